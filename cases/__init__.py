@@ -1,0 +1,1 @@
+"""The catalogue's cases, one module per family. Installed as `harness.catalogue`."""

@@ -1,0 +1,89 @@
+"""What a backend is: a forward that returns its outputs and a pullback. All else is optional."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.model.call import Call
+from harness.model.dtypes import BOOL, INTEGERS, WIDE_FLOATS, Array
+from harness.model.tree import Slot
+
+Arrays = Sequence[Array | None]
+
+
+class Run(NamedTuple):
+    """A finished forward. A plain `(outputs, pullback)` pair does as well."""
+
+    outputs: Sequence[Array]
+    # From one cotangent per output (None for those that are not floating) to one gradient per entry of
+    # `call.wrt`, where None means zero. It may be called more than once.
+    pullback: Callable[[Arrays], Arrays] | None
+    # The present contents of the inputs, the outputs and the last cotangents. Needed only by a backend that
+    # works on copies: otherwise the arrays themselves are looked at.
+    read_back: Callable[[], tuple[Arrays, Arrays, Arrays]] | None = None
+    # The device of each output.
+    devices: Sequence[str] | None = None
+
+
+class Backend:
+    """Subclass this, list `ops` and write `forward`."""
+
+    # Op name to implementation. Only these ops are run.
+    ops: Mapping[str, Any] = {}
+    dtypes: Collection[str] = WIDE_FLOATS + INTEGERS + BOOL
+    # The devices tried by default.
+    devices: Sequence[str] = ("cpu",)
+    # Whether `forward` honours the strides of the arrays that it is given. If not, they are always dense.
+    strides: bool = False
+    # The default level; "quick" for a backend that compiles slowly.
+    level: str = "standard"
+    # By op: what its kernel computes in, and a factor on the bound for a knowingly approximate one.
+    precision: Mapping[str, str] = {}
+    slack: Mapping[str, float] = {}
+    # Ops that must refuse invalid input with the same exception class as the reference.
+    pinned_errors: Collection[str] = ()
+    known_issues: Path | str | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def forward(self, fn: Any, call: Call) -> Run | tuple[Sequence[Array], Callable[[Arrays], Arrays] | None]:
+        """Run `fn`, the entry of `ops`, on `call.arrays`."""
+        raise NotImplementedError("the backend has no forward")
+
+    def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
+        """Each output's tangent, given one for each of `call.wrt`."""
+        raise NotImplementedError("the backend has no forward mode")
+
+    def second_order(
+        self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
+    ) -> tuple[Arrays, Arrays]:
+        """The gradients of sum(tangents * pullback(cotangents)): to `call.wrt`, and to each cotangent."""
+        raise NotImplementedError("the backend has no second derivatives")
+
+    def is_unsupported(self, error: Exception) -> bool:
+        """Whether an exception means "not implemented". Any other one on a valid case is a failure."""
+        return isinstance(error, NotImplementedError)
+
+    def device_problem(self, device: str) -> str | None:
+        """Why `device` cannot be used on this machine, or None if it can."""
+        return None if device in self.devices else f"{self.name} runs on {', '.join(self.devices)} only"
+
+    def session(self, device: str) -> AbstractContextManager[Any]:
+        """Entered around each item: the place to set global flags and restore them."""
+        return nullcontext()
+
+    def poisoned_memory(self) -> AbstractContextManager[Any]:
+        """While entered, freshly allocated memory holds NaN."""
+        raise NotImplementedError("the backend cannot poison fresh memory")
+
+    def echo(self, array: Array, device: str) -> tuple[Array, str | None]:
+        """For the self-check: `array` after a trip through the framework, and the device that it reached."""
+        run = Run(*self.forward(lambda x: x, Call("echo", (Slot(0),), {}, [array], ("x",), (), device)))
+        return run.outputs[0], run.devices[0] if run.devices else None
+
+    def versions(self) -> dict[str, str]:
+        """Package name to version, for reports and for known-issues entries."""
+        return {}

@@ -1,0 +1,210 @@
+"""PyTorch as a backend, on any of its devices through one code path."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.torch_ops import stock_ops
+from harness.model.call import Call
+from harness.model.dtypes import DTYPES, Array
+from harness.model.errors import one_line
+
+_NOT_IMPLEMENTED = re.compile(
+    r"not implemented|not yet implemented|unsupported (d|scalar ?)?type|low precision dtypes not supported"
+    r"|(does not|doesn't) (currently )?support (complex|half|bfloat16|float64|bool|double backward|automatic diff)"
+    r"|once_differentiable|must implement (the )?jvp",
+    re.IGNORECASE,
+)
+
+
+class TorchBackend(Backend):
+    """Subclass this and list your kernels: `ops = {"softmax": my_softmax}`."""
+
+    dtypes = tuple(DTYPES)
+    devices: Sequence[str] = ("cpu", "cuda")
+    strides = True
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        tensors = self.tensors(call)
+        outputs = self.apply(fn, call, tensors)
+        last_cotangents: list[torch.Tensor | None] = []
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            last_cotangents[:] = [
+                None if each is None else to_tensor(each, call.device) for each in cotangents
+            ]
+            return _arrays(differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents))
+
+        def read_back() -> tuple[Arrays, Arrays, Arrays]:
+            return _arrays(tensors), _arrays(outputs), _arrays(last_cotangents)
+
+        devices = [
+            str(getattr(output, "device", "cpu")) if torch.is_tensor(output) else "" for output in outputs
+        ]
+        tracked = any(getattr(output, "requires_grad", False) for output in outputs)
+        return Run(
+            [to_array(output) for output in outputs], pullback if tracked else None, read_back, devices
+        )
+
+    def tensors(self, call: Call) -> list[torch.Tensor]:
+        tensors = [to_tensor(array, call.device) for array in call.arrays]
+        for index in call.wrt:
+            tensors[index].requires_grad_()
+        return tensors
+
+    def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The flat outputs of `fn` on `tensors`. Every mode of differentiation goes through here."""
+        return call.apply(fn, tensors)
+
+    def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
+        tensors = self.tensors(call.with_arrays([array.copy() for array in call.arrays]))
+        with forward_ad.dual_level():
+            for index, tangent in zip(call.wrt, tangents):
+                tensors[index] = forward_ad.make_dual(tensors[index], to_tensor(tangent, call.device))
+            outputs = self.apply(fn, call, tensors)
+            pushed = [
+                forward_ad.unpack_dual(each).tangent if torch.is_tensor(each) else None for each in outputs
+            ]
+        if all(tangent is None for tangent in pushed):
+            raise NotImplementedError("no output carries a tangent")
+        return _arrays(pushed)
+
+    def second_order(
+        self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
+    ) -> tuple[Arrays, Arrays]:
+        tensors = self.tensors(call)
+        inputs = [tensors[index] for index in call.wrt]
+        weights = [
+            None if each is None else to_tensor(each, call.device).requires_grad_() for each in cotangents
+        ]
+        gradients = differentiate(self.apply(fn, call, tensors), inputs, weights, create_graph=True)
+        tracked = [each for each in gradients if each is not None and each.requires_grad]
+        if not tracked:
+            raise NotImplementedError("the gradients are not differentiable: they carry no graph")
+        # once_differentiable hangs its error on detached copies, which a gradient to the inputs never reaches.
+        if _has_error_node(tracked):
+            raise NotImplementedError("the backward is marked once_differentiable")
+        leaves = inputs + [each for each in weights if each is not None]
+        second = iter(
+            _arrays(differentiate(gradients, leaves, [to_tensor(each, call.device) for each in tangents]))
+        )
+        return [next(second) for _ in inputs], [None if each is None else next(second) for each in weights]
+
+    def is_unsupported(self, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError) or bool(_NOT_IMPLEMENTED.search(str(error)))
+
+    def device_problem(self, device: str) -> str | None:
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            built = torch.backends.cuda.is_built()
+            return (
+                "torch finds no CUDA device" if built else f"torch {torch.__version__} is built without CUDA"
+            )
+        try:
+            torch.ones(1, device=device).cpu()
+        except Exception as error:
+            return one_line(error)
+        return None
+
+    @contextmanager
+    def session(self, device: str) -> Iterator[None]:
+        with full_precision(), torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    @contextmanager
+    def poisoned_memory(self) -> Iterator[None]:
+        # Deterministic mode fills `empty` with NaN. The public switch also imports the compiler, which is slow.
+        enabled, warn_only = (
+            torch._C._get_deterministic_algorithms(),
+            torch._C._get_deterministic_algorithms_warn_only(),
+        )
+        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield
+        finally:
+            torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+
+    def versions(self) -> dict[str, str]:
+        return {"torch": str(torch.__version__)}
+
+
+class StockTorch(TorchBackend):
+    """PyTorch's own kernels: the built-in backend `torch`."""
+
+    name = "torch"
+    known_issues = Path(__file__).with_name("known") / "torch.toml"
+
+    def __init__(self) -> None:
+        self.ops = stock_ops()
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32, and half-precision accumulation in CUDA matmuls, and restore both afterwards."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    wanted: list[tuple[Any, str, Any]] = [
+        (matmul, "allow_fp16_reduced_precision_reduction", False),
+        (matmul, "allow_bf16_reduced_precision_reduction", False),
+    ]
+    try:
+        before = (torch.get_float32_matmul_precision(), cudnn.allow_tf32)
+    except RuntimeError:
+        # Torch refuses to read these flags once the caller has used the newer, per-operator ones.
+        before = None
+        wanted += [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
+    else:
+        wanted.append((cudnn, "allow_tf32", False))
+    saved = [(owner, flag, getattr(owner, flag)) for owner, flag, _ in wanted]
+    lowered = before is not None and before[0] != "highest"
+    for owner, flag, value in wanted:
+        setattr(owner, flag, value)
+    if lowered:
+        torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        for owner, flag, value in saved:
+            setattr(owner, flag, value)
+        if before and lowered:
+            torch.set_float32_matmul_precision(before[0])
+
+
+def differentiate(
+    outputs: Sequence[Any],
+    inputs: Sequence[torch.Tensor],
+    cotangents: Sequence[torch.Tensor | None],
+    create_graph: bool = False,
+) -> Sequence[torch.Tensor | None]:
+    """A repeatable VJP over those outputs that have both a graph and a cotangent."""
+    pairs = [
+        pair
+        for pair in zip(outputs, cotangents)
+        if pair[1] is not None and getattr(pair[0], "requires_grad", 0)
+    ]
+    if not pairs or not inputs:
+        return [None] * len(inputs)
+    tracked, weights = zip(*pairs)
+    return torch.autograd.grad(tracked, inputs, weights, True, create_graph, allow_unused=True)
+
+
+def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:
+    pending, seen = [tensor.grad_fn for tensor in tensors], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name().endswith("::Error"):
+                return True
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return False
+
+
+def _arrays(tensors: Sequence[Any]) -> list[Array | None]:
+    return [None if tensor is None else to_array(tensor) for tensor in tensors]

@@ -1,0 +1,1 @@
+"""Saving, replaying, shrinking and diagnosing failures."""

@@ -1,0 +1,1 @@
+"""Stand-alone helpers that import nothing else from the harness."""

@@ -1,0 +1,1 @@
+"""Plain data: ops, cases, calls and results."""

@@ -1,0 +1,57 @@
+"""One call of an op, with its tensors held apart as NumPy arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.model.dtypes import Array
+from harness.model.tree import fill, flatten_outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op: str
+    # The arguments, with a Slot wherever one of `arrays` goes.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # In the working dtype, and with the strides that the implementation is to see.
+    arrays: Sequence[Array]
+    names: tuple[str, ...]
+    # Positions in `arrays` whose gradients are wanted.
+    wrt: tuple[int, ...]
+    device: str = "cpu"
+    # Positions of a module's parameters and buffers, which variants leave as they are.
+    pinned: tuple[int, ...] = ()
+    # Positions that the implementation is meant to overwrite.
+    mutates: tuple[int, ...] = ()
+
+    def bind(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and keyword arguments, with `tensors` in place of `arrays`."""
+        args = [fill(arg, tensors) for arg in self.args]
+        return args, {key: fill(value, tensors) for key, value in self.kwargs.items()}
+
+    def apply(self, fn: Callable[..., Any], tensors: Sequence[Any]) -> list[Any]:
+        """Call `fn` with `tensors` in place of `arrays`, and return its outputs as a flat list."""
+        args, kwargs = self.bind(tensors)
+        return flatten_outputs(fn(*args, **kwargs))
+
+    def with_arrays(self, arrays: Sequence[Array]) -> "Call":
+        return Call(
+            self.op,
+            self.args,
+            self.kwargs,
+            arrays,
+            self.names,
+            self.wrt,
+            self.device,
+            self.pinned,
+            self.mutates,
+        )
+
+    def with_array(self, position: int, array: Array) -> "Call":
+        return self.with_arrays(
+            [array if index == position else old for index, old in enumerate(self.arrays)]
+        )
+
+    def with_wrt(self, wrt: Sequence[int]) -> "Call":
+        return replace(self, wrt=tuple(wrt))

@@ -1,0 +1,84 @@
+"""Dtypes by name, and what each one can represent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.model.errors import unknown_name
+
+Array = NDArray[Any]
+
+WIDE_FLOATS = ("float64", "float32")
+HALVES = ("float16", "bfloat16")
+FLOATS = WIDE_FLOATS + HALVES
+COMPLEX = ("complex128", "complex64")
+INTEGERS = ("int64", "int32")
+BOOL = ("bool",)
+ALL_DTYPES = FLOATS + COMPLEX + INTEGERS + BOOL
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    numpy: np.dtype[Any]
+    inexact: bool = False
+    complex: bool = False
+    roundoff: float = 0.0
+    largest: float = float("inf")
+    # Absolute error near zero. Every dtype but float16 may flush its subnormals.
+    underflow: float = 0.0
+
+    @property
+    def half(self) -> bool:
+        return self.roundoff > 1e-6
+
+
+def _describe(scalar: Any) -> DType:
+    numpy = np.dtype(scalar)
+    if numpy.kind in "biu":
+        return DType(numpy.name, numpy)
+    info = ml_dtypes.finfo(numpy)
+    narrow_range = float(info.max) < 1e30
+    underflow = 2 * float(info.smallest_subnormal) if narrow_range else float(info.smallest_normal)
+    return DType(numpy.name, numpy, True, numpy.kind == "c", float(info.eps) / 2, float(info.max), underflow)
+
+
+_NUMPY_NAMES = (
+    "float64 float32 float16 complex128 complex64 int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool"
+)
+_SCALARS = [*_NUMPY_NAMES.split(), ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+DTYPES = {dtype.name: dtype for dtype in map(_describe, _SCALARS)}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def dtype_named(name: str) -> DType:
+    if name not in DTYPES:
+        raise unknown_name("dtype", name, ALL_DTYPES)
+    return DTYPES[name]
+
+
+def dtype_of(array: Array) -> DType:
+    return _BY_NUMPY[array.dtype]
+
+
+def counterpart(dtype: DType, *, complex: bool) -> DType:
+    """The real or complex dtype of the same precision."""
+    if dtype.complex == complex:
+        return dtype
+    double = dtype.name in ("float64", "complex128")
+    return DTYPES[(COMPLEX if complex else WIDE_FLOATS)[0 if double else 1]]
+
+
+def widen(array: Array, *, copy: bool = False) -> Array:
+    """The same values, dense, in float64 or complex128. Integers and booleans keep their dtype."""
+    dtype = _BY_NUMPY[array.dtype]
+    wide = np.complex128 if dtype.complex else np.float64 if dtype.inexact else array.dtype
+    return array.astype(wide, order="C", copy=copy)
+
+
+def round_to(values: Any, dtype: DType) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(values).astype(dtype.numpy, order="C")

@@ -1,0 +1,48 @@
+"""The evidence behind a failure: what was run, and where it differed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.model.call import Call
+from harness.model.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """All that is needed to ask one check's question again."""
+
+    check: str
+    call: Call
+    # One per output, None for those that are not floating. None for the lot has them drawn afresh.
+    cotangents: Sequence[Array | None] | None = None
+    # The name that `skip` takes, such as "transposed" or "size-1"; empty for the example itself.
+    variant: str = ""
+    # The variant in words, such as "x transposed".
+    detail: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """One tensor that is wrong. The arrays share a shape, and floating ones are 64-bit."""
+
+    # "output", "gradient", "tangent" or "second derivative".
+    kind: str
+    # Position among the outputs or, for a gradient, among the call's arrays.
+    position: int
+    # As a message names it: "the gradient to x".
+    subject: str
+    actual: Array
+    expected: Array
+    bound: Array
+    wrong: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    probe: Probe
+    # One line: "the gradient to x is wrong".
+    headline: str
+    # Empty where no values were compared: an exception, a wrong shape, an overwritten input.
+    mismatches: Sequence[Mismatch] = ()
+    # Further lines of the message.
+    lines: Sequence[str] = ()

@@ -1,0 +1,109 @@
+"""Verdicts: an Outcome per check, and a Result per item."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from harness.model.finding import Finding
+
+STATUSES = ("passed", "failed", "crashed", "known", "inconclusive", "unsupported", "skipped")
+
+
+@dataclass
+class Outcome:
+    """One check's verdict, and how much it proves."""
+
+    status: str
+    # What went wrong, or why the check proves nothing.
+    message: str = ""
+    # The worst error as a share of its bound.
+    margin: float | None = None
+    # The smallest relative error of a whole tensor that would have failed, for the least sensitive tensor.
+    sensitivity: float | None = None
+    # The share of non-zero elements for which zero would have passed.
+    blind_share: float | None = None
+    # Variants that the implementation declined, and those left out or undecided, each with the reason.
+    refused: dict[str, str] = field(default_factory=dict)
+    not_checked: dict[str, str] = field(default_factory=dict)
+    # Held in memory only; a saved failure is its stored form.
+    finding: Finding | None = field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key != "finding" and value not in (None, "", {})
+        }
+
+
+@dataclass
+class Result:
+    """The verdict on one op, case, dtype, backend and device."""
+
+    id: str
+    op: str
+    case: str
+    dtype: str
+    backend: str
+    device: str
+    status: str
+    checks: dict[str, Outcome] = field(default_factory=dict)
+    # The whole text for a person; for any status but "passed" it gives the reason.
+    message: str = ""
+    # What qualifies the verdict, such as a declared precision or slack.
+    notes: list[str] = field(default_factory=list)
+    saved: str | None = None
+    # The shell command that replays `saved`.
+    replay: str | None = None
+    # The likely cause, where the errors show one.
+    hint: str | None = None
+    # Failures with one likely cause share this key.
+    group: str | None = None
+    # {"subject", "shape", "cells"}: rows of the worst error per cell as a multiple of its bound, all finite.
+    heatmap: dict[str, Any] | None = None
+    # The reason of a known-issues entry that names this item, which no longer fails.
+    stale: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def margin(self) -> float | None:
+        """The worst error of any check that passed, as a share of its bound."""
+        passed = (outcome for outcome in self.checks.values() if outcome.status == "passed")
+        return max((outcome.margin for outcome in passed if outcome.margin is not None), default=None)
+
+    @property
+    def finding(self) -> Finding | None:
+        """The evidence of the first check that failed."""
+        return next((outcome.finding for outcome in self.checks.values() if outcome.finding), None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain builtins, with every number finite."""
+        record = {key: value for key, value in vars(self).items() if value or key == "saved"}
+        return record | {"checks": {name: outcome.to_json() for name, outcome in self.checks.items()}}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Result":
+        checks = {name: Outcome(**_own_fields(Outcome, each)) for name, each in record["checks"].items()}
+        return cls(**{"case": ""} | _own_fields(cls, record) | {"checks": checks})
+
+    def __str__(self) -> str:
+        lines = [f"{self.id}: {self.status}", *(f"  {note}" for note in self.notes)]
+        for name, outcome in self.checks.items():
+            lines.append(f"  {name}: {outcome.status}{_proof(outcome)}")
+            lines += [f"    refused {variant}: {why}" for variant, why in outcome.refused.items()]
+            lines += [f"    not checked {variant}: {why}" for variant, why in outcome.not_checked.items()]
+        return "\n".join(lines)
+
+
+def _own_fields(kind: type, record: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: record[each.name] for each in fields(kind) if each.name in record}
+
+
+def _proof(outcome: Outcome) -> str:
+    parts = outcome.message.splitlines()[:1]
+    if outcome.margin is not None:
+        parts.append(f"worst error {outcome.margin:.0%} of its bound")
+    if outcome.sensitivity is not None:
+        parts.append(f"a relative error of {outcome.sensitivity:.1e} would fail")
+    if outcome.blind_share is not None:
+        parts.append(f"zero would pass for {outcome.blind_share:.0%} of elements")
+    return f" ({'; '.join(parts)})" if parts else ""

@@ -1,0 +1,59 @@
+"""Which checks run, and how."""
+
+import math
+from dataclasses import dataclass
+
+from harness.model.errors import UsageError, unknown_name
+
+CHECKS = (
+    "output",
+    "gradient",
+    "gradcheck",
+    "torch-gradcheck",
+    "forward-mode",
+    "second-order",
+    "layout",
+    "values",
+    "shapes",
+    "state",
+    "errors",
+)
+LEVELS = {
+    "quick": ("output", "gradient"),
+    "standard": tuple(check for check in CHECKS if check not in ("values", "shapes")),
+    "thorough": CHECKS,
+}
+QUICK_CASES_PER_OP = 3
+THOROUGH_SEEDS = 3
+
+# The unit roundoff of each precision that a kernel may declare. TF32 may truncate, so it has a whole step.
+PRECISIONS = {
+    "float64": 2.0**-53,
+    "float32": 2.0**-24,
+    "tf32": 2.0**-10,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    checks: tuple[str, ...] = LEVELS["standard"]
+    # Whether the user named the checks. If not, one that adds nothing in this dtype is skipped.
+    named: bool = False
+    # Variants to leave out, by name.
+    skip: frozenset[str] = frozenset()
+    seed: int = 0
+    precision: str | None = None
+    slack: float = 1.0
+
+    def __post_init__(self) -> None:
+        for check in self.checks:
+            if check not in CHECKS:
+                raise unknown_name("check", check, CHECKS)
+        if self.precision is not None and self.precision not in PRECISIONS:
+            raise unknown_name("precision", self.precision, PRECISIONS)
+        if not (isinstance(self.slack, int | float) and 0 < self.slack < math.inf):
+            raise UsageError(f"slack must be a positive, finite number, not {self.slack!r}")
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise UsageError(f"seed must be a whole number, 0 or more, not {self.seed!r}")

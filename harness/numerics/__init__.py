@@ -1,0 +1,1 @@
+"""Bounds, comparison, kinks and finite differences, in NumPy alone."""

@@ -1,0 +1,1 @@
+"""Renderings of Results: terminal, JSON, JUnit, Markdown and HTML."""
