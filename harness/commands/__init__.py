@@ -1,0 +1,1 @@
+"""The subcommands of `harness`, one to a module."""

@@ -1,0 +1,55 @@
+"""`harness report`: merge, compare, render."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.model.errors import UsageError
+
+
+def report(
+    results: Annotated[
+        list[Path], typer.Argument(metavar="RESULTS...", help="Results files, or the folders that hold them.")
+    ],
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="RESULTS", help="An earlier results file to compare with.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write the reports.", show_default="reports")
+    ] = None,
+) -> None:
+    """Merge results files, compare them with a baseline, and write the reports.
+
+    Exits 1 if anything failed, or 2 if a shard is missing, repeated or partial, or nothing was verified.
+    """
+    from harness.report import results_file, saved_files
+    from harness.report.merging import merge
+    from harness.report.overview import Overview
+    from harness.report.terminal import print_summary
+    from harness.report.text import counted
+    from harness.report.writing import write_reports
+
+    paths = [results_file.locate(path) for path in results]
+    records = [results_file.read(path) for path in paths]
+    earlier = results_file.read(baseline) if baseline else None
+    out_dir = _output_folder(out, paths, baseline)
+    lost = sum(saved_files.gather(each.results, path.parent, out_dir) for path, each in zip(paths, records))
+    merged = merge(list(zip(map(str, paths), records)))
+    write_reports(merged, out_dir, earlier)
+    print_summary(merged, earlier)
+    if lost:
+        typer.echo(f"{counted(lost, 'saved failure')} not found: keep failures/ beside each results file")
+    typer.echo(f"Reports are in {out_dir}")
+    raise typer.Exit({"PASSED": 0, "FAILED": 1}.get(Overview(merged).verdict, 2))
+
+
+def _output_folder(out: Path | None, inputs: list[Path], baseline: Path | None) -> Path:
+    """A lone input may be rendered again in place; no other file that was read is overwritten."""
+    from harness.report.results_file import NAME, locate
+
+    precious = [*(inputs if len(inputs) > 1 else []), *([locate(baseline)] if baseline else [])]
+    for folder in [out] if out else [Path("reports"), Path("reports/merged")]:
+        if not any((folder / NAME).resolve() == path.resolve() for path in precious):
+            return folder
+    raise UsageError(f"the new reports would overwrite {folder / NAME}, an input; choose another --out")

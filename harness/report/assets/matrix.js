@@ -1,0 +1,40 @@
+// The matrix of op by dtype, one for each backend and device.
+
+function matrixCell(members, onSelect) {
+  if (!members) return element("td");
+  const byStatus = groupBy(members, (item) => item.status);
+  const statuses = STATUSES.filter((status) => byStatus.has(status));
+  const margin = members.reduce((most, item) => Math.max(most, item.margin ?? -1), -1);
+  const parts = statuses.map((status) => span(status, `${SIGNS[status]}${byStatus.get(status).length}`));
+  const cell = button(`cell ${statuses[0]}`, () => onSelect(members), span("counts", parts), margin >= 0 && bar(margin));
+  const tally = statuses.map((status) => `${byStatus.get(status).length} ${status}`).join(", ");
+  const closest = margin >= 0 ? `; the closest pass used ${percent(margin)} of its bound` : "";
+  cell.title = cell.ariaLabel = `${members[0].op}, ${members[0].dtype}: ${tally}${closest}`;
+  return element("td", {}, cell);
+}
+
+function matrix(target, members, onSelect) {
+  const present = new Set(members.map((item) => item.dtype));
+  const columns = dtypes.filter((dtype) => present.has(dtype));
+  const ops = [...groupBy(members, (item) => item.op)].map(([op, list]) => ({ op, list, rank: gravest(list) }));
+  ops.sort((a, b) => a.rank - b.rank || (a.op < b.op ? -1 : 1));
+  const row = ({ op, list }) => {
+    const byDtype = groupBy(list, (item) => item.dtype);
+    const name = element("th", { scope: "row" }, button("op", () => onSelect(list), op));
+    return element("tr", {}, name, columns.map((dtype) => matrixCell(byDtype.get(dtype), onSelect)));
+  };
+  const header = element("tr", {}, ["op", ...columns].map((name) => element("th", { scope: "col" }, name)));
+  const body = paged(element("tbody"), ops, row, 250, wholeRow);
+  return element("div", { className: "matrix" },
+    element("h2", {}, target, " ", span("muted", `${counted(ops.length, "op")}, ${counted(members.length, "item")}`)),
+    element("table", {}, element("thead", {}, header), body));
+}
+
+function matrices(shown, onSelect) {
+  const present = new Set(shown.map((item) => item.status));
+  const legend = element("p", { className: "legend" },
+    STATUSES.filter((status) => present.has(status)).map((status) => span("", sign(status), ` ${status}`)),
+    present.has("passed") && span("", bar(0.35), " worst pass / its bound"));
+  const targets = [...groupBy(shown, (item) => item.target)].sort((a, b) => gravest(a[1]) - gravest(b[1]));
+  return [legend, ...targets.map(([target, members]) => matrix(target, members, onSelect))];
+}

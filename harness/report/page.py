@@ -1,0 +1,106 @@
+"""report.html: one file that holds its data, style and script. The script draws only what is on show."""
+
+import base64
+import hashlib
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from harness.model.result import Outcome, Result
+from harness.report.overview import Overview, describe, in_dtype_order, reason
+from harness.report.results_file import strict_json
+from harness.report.text import printable
+
+_ASSETS = Path(__file__).with_name("assets")
+# In this order: each uses what those before it define.
+_SCRIPTS = ("data.js", "elements.js", "matrix.js", "panels.js", "main.js")
+
+
+def render(overview: Overview) -> str:
+    script = "\n".join(map(_asset, _SCRIPTS))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    return environment.from_string(_asset("report.html.j2")).render(
+        overview=overview,
+        style=_asset("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # With no "<" in it, nothing can end the element that holds it.
+        data=strict_json(_payload(overview)).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+class _Table(dict[Hashable, int]):
+    """Numbers each distinct value, so that the page holds it once."""
+
+    def __missing__(self, value: Hashable) -> int:
+        self[value] = len(self)
+        return self[value]
+
+
+def _payload(overview: Overview) -> dict[str, Any]:
+    """What assets/data.js unpacks."""
+    words, outcomes = _Table(), _Table()
+    position = {id(result): index for index, result in enumerate(overview.results)}
+    items = [
+        [
+            *(
+                words[text]
+                for text in (each.op, each.case, each.dtype, each.backend, each.device, each.status)
+            ),
+            _rounded(each.margin) if each.status == "passed" else None,
+            [_check(name, outcome, outcomes) for name, outcome in each.checks.items()],
+            _particulars(each, words),
+        ]
+        for each in overview.results
+    ]
+    changes = overview.changes and {
+        kind: [list(map(printable, (change.id, change.before, change.after))) for change in found]
+        for kind, found in overview.changes.items()
+    }
+    return {
+        "items": items,
+        "words": list(words),
+        "outcomes": list(outcomes),
+        "dtypes": in_dtype_order(result.dtype for result in overview.results),
+        "bugs": [[position[id(result)] for result in bug.results] for bug in overview.bugs],
+        "changes": changes,
+    }
+
+
+def _check(name: str, outcome: Outcome, outcomes: _Table) -> list[Any]:
+    remarks = outcome.message.partition("\n")[0]
+    for verb, variants in (("refused", outcome.refused), ("not checked", outcome.not_checked)):
+        for variant, why in variants.items():
+            remarks += f"\n{verb} {variant}: {why}"
+    entry: list[Any] = [outcomes[name, outcome.status, remarks]]
+    figures = (outcome.margin, outcome.sensitivity, outcome.blind_share)
+    return entry if figures == (None, None, None) else entry + list(map(_rounded, figures))
+
+
+def _particulars(result: Result, words: _Table) -> dict[str, Any]:
+    """What most items lack."""
+    found: dict[str, Any] = {}
+    if result.id != f"{result.op}-{result.case}-{result.dtype}-{result.backend}-{result.device}":
+        found["id"] = words[result.id]
+    if result.status != "passed":
+        found["reason"] = words[reason(result)]
+        details = describe(result).partition("\n")[2].split("\n")
+        if kept := [line.removeprefix("  ") for line in details if line.strip() not in ("", result.replay)]:
+            found["details"] = words["\n".join(kept)]
+    for key in ("replay", "hint", "stale"):
+        if text := getattr(result, key):
+            found[key] = words[text]
+    if result.notes:
+        found["notes"] = words["\n".join(result.notes)]
+    return {"heatmap": result.heatmap, **found} if result.heatmap else found
+
+
+def _rounded(value: float | None) -> float | None:
+    return value and float(f"{value:.2g}")
