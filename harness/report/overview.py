@@ -112,11 +112,13 @@ class Overview:
         record = self.record
         gaps = record.gaps or ["the run stopped before its end"]
         lines = [f"Partial results: {gap}" for gap in gaps] if record.partial else []
-        lines += [f"Not run on {device}: {why}" for device, why in record.not_run.items()]
+        lines += [f"{what}: not run: {why}" for what, why in record.not_run.items()]
         noted = defaultdict(list)
         for result in self.results:
             for note in result.notes:
-                noted[note].append(result)
+                # Known issues have a section of their own.
+                if not note.startswith("known issue"):
+                    noted[note].append(result)
         return lines + [
             f"Note on {ops_of(results)} ({counted(len(results), 'item')}): {note}"
             for note, results in noted.items()

@@ -36,7 +36,7 @@ class RunRecord:
     partial: bool = False
     # (I, N), from 1.
     shard: tuple[int, int] | None = None
-    # Device to the reason why it was left out.
+    # What was left out, such as a device, and why.
     not_run: dict[str, str] = field(default_factory=dict)
     # Why a merged record is partial, a sentence each.
     gaps: list[str] = field(default_factory=list)
