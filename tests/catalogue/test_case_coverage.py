@@ -27,6 +27,8 @@ from tests.catalogue.inventory import (
 )
 
 FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "triton", "tensorflow"}
+# Momentum only updates the running statistics, which are not outputs.
+NO_EFFECT_ON_RESULTS = {("batch_norm", "momentum"), ("instance_norm", "momentum")}
 
 
 def test_there_are_at_least_180_differentiable_ops():
@@ -67,7 +69,8 @@ def test_every_argument_changes_a_result(name):
     idle = [
         parameter
         for parameter, values in options(name).items()
-        if not any(_matters(op, call, parameter, value) for call in calls for value in values)
+        if (name, parameter) not in NO_EFFECT_ON_RESULTS
+        and not any(_matters(op, call, parameter, value) for call in calls for value in values)
     ]
     assert not idle, f"no case of {name} gives {idle} a value that changes its outputs or gradients"
 

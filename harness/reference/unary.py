@@ -1,0 +1,167 @@
+"""Functions of one tensor, element by element."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness.model.dtypes import ALL_DTYPES, COMPLEX, Array
+from harness.model.op import op
+from harness.reference._pointwise import NUMBERS, ORDERED, is_whole, pointwise
+
+LN2, LN10 = math.log(2), math.log(10)
+
+
+def _log1p(x: Array) -> Array:
+    if not np.iscomplexobj(x):
+        return np.log1p(x)
+    # NumPy's complex log1p is log(1 + x), which loses a small x.
+    a, b = np.real(x), np.imag(x)
+    size = np.where(np.abs(x) < 0.5, np.log1p(a * (2 + a) + b * b) / 2, np.log(np.abs(1 + x)))
+    return size + 1j * np.arctan2(b, 1 + a)
+
+
+def _sinc(x: Array) -> Array:
+    angle = np.pi * x
+    return np.where(x == 0, 1, np.sin(angle) / angle)
+
+
+def _unless_whole(rounding: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda x: x if is_whole(x) else rounding(x)
+
+
+exp = pointwise("exp", np.exp, lambda y, x: y, ALL_DTYPES)
+exp2 = pointwise("exp2", np.exp2, lambda y, x: y * LN2, ALL_DTYPES)
+expm1 = pointwise("expm1", np.expm1, lambda y, x: y + 1, ALL_DTYPES)
+log = pointwise("log", np.log, lambda y, x: 1 / x, ALL_DTYPES)
+log2 = pointwise("log2", np.log2, lambda y, x: 1 / (x * LN2), ALL_DTYPES)
+log10 = pointwise("log10", np.log10, lambda y, x: 1 / (x * LN10), ALL_DTYPES)
+log1p = pointwise("log1p", _log1p, lambda y, x: 1 / (1 + x), ALL_DTYPES)
+
+sqrt = pointwise("sqrt", np.sqrt, lambda y, x: 0.5 / y, ALL_DTYPES)
+rsqrt = pointwise("rsqrt", lambda x: 1 / np.sqrt(x), lambda y, x: -0.5 * y * y * y, ALL_DTYPES)
+reciprocal = pointwise("reciprocal", lambda x: 1 / x, lambda y, x: -y * y, ALL_DTYPES)
+square = pointwise("square", np.square, lambda y, x: 2 * x, NUMBERS, keeps_integers=True)
+neg = pointwise("neg", np.negative, lambda y, x: -1, NUMBERS, exact=True, keeps_integers=True)
+
+sin = pointwise("sin", np.sin, lambda y, x: np.cos(x), ALL_DTYPES)
+cos = pointwise("cos", np.cos, lambda y, x: -np.sin(x), ALL_DTYPES)
+tan = pointwise("tan", np.tan, lambda y, x: 1 + y * y, ALL_DTYPES)
+asin = pointwise("asin", np.arcsin, lambda y, x: 1 / np.sqrt(1 - x * x), ALL_DTYPES)
+acos = pointwise("acos", np.arccos, lambda y, x: -1 / np.sqrt(1 - x * x), ALL_DTYPES)
+atan = pointwise("atan", np.arctan, lambda y, x: 1 / (1 + x * x), ALL_DTYPES)
+sinh = pointwise("sinh", np.sinh, lambda y, x: np.cosh(x), ALL_DTYPES)
+cosh = pointwise("cosh", np.cosh, lambda y, x: np.sinh(x), ALL_DTYPES)
+asinh = pointwise("asinh", np.arcsinh, lambda y, x: 1 / np.sqrt(x * x + 1), ALL_DTYPES)
+# Two roots, because sqrt(x * x - 1) is on the wrong branch in the left half of the complex plane.
+acosh = pointwise("acosh", np.arccosh, lambda y, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), ALL_DTYPES)
+atanh = pointwise("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x), ALL_DTYPES)
+sinc = pointwise("sinc", _sinc, lambda y, x: np.where(x == 0, 0, (np.cos(np.pi * x) - y) / x), ALL_DTYPES)
+
+sign = pointwise("sign", np.sign, lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
+floor = pointwise("floor", _unless_whole(np.floor), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
+ceil = pointwise("ceil", _unless_whole(np.ceil), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
+trunc = pointwise("trunc", _unless_whole(np.trunc), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
+frac = pointwise("frac", lambda x: np.fmod(x, 1), lambda y, x: 1, exact=True)
+
+
+@op(name="round", dtypes=ORDERED, exact=True)
+def round_(x: Array, *, decimals: int = 0) -> Array:
+    """Halves go to the even neighbour."""
+    return np.round(x, decimals)
+
+
+@round_.vjp
+def _(g: Array, y: Array, x: Array, *, decimals: int) -> Array:
+    return np.zeros_like(g)
+
+
+@op(name="abs", dtypes=NUMBERS)
+def abs_(x: Array) -> Array:
+    return np.abs(x)
+
+
+@abs_.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return g * np.sign(x)
+
+
+@op(dtypes=COMPLEX)
+def sgn(x: Array) -> Array:
+    return np.sign(x)
+
+
+@sgn.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return (g - y * y * np.conj(g)) / (2 * np.abs(x))
+
+
+@op(dtypes=ALL_DTYPES)
+def angle(x: Array) -> Array:
+    return np.arctan2(np.imag(x), np.real(x)) if np.iscomplexobj(x) else np.where(x < 0, np.pi, 0.0)
+
+
+@angle.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return g * 1j / np.conj(x) if np.iscomplexobj(x) else np.zeros_like(g)
+
+
+@op(dtypes=COMPLEX, exact=True)
+def conj(x: Array) -> Array:
+    return np.conj(x)
+
+
+@conj.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return np.conj(g)
+
+
+@op(dtypes=COMPLEX, exact=True)
+def real(x: Array) -> Array:
+    return np.real(x)
+
+
+@real.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return g + 0j
+
+
+@op(dtypes=COMPLEX, exact=True)
+def imag(x: Array) -> Array:
+    return np.imag(x)
+
+
+@imag.vjp
+def _(g: Array, y: Array, x: Array) -> Array:
+    return g * 1j
+
+
+@op(exact=True)
+def nan_to_num(
+    x: Array, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Array:
+    """By default infinities become the largest finite number, which here is that of float64."""
+    return np.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+@nan_to_num.vjp
+def _(g: Array, y: Array, x: Array, *, nan: float, posinf: float | None, neginf: float | None) -> Array:
+    return np.where(np.isfinite(x), g, 0)
+
+
+@op(dtypes=ORDERED, exact=True)
+def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    """The bounds are both numbers or both tensors. Where they cross, `max` wins."""
+    if min is None and max is None:
+        raise ValueError("clamp needs min or max")
+    raised = x if min is None else np.maximum(x, min)
+    return raised if max is None else np.minimum(raised, max)
+
+
+@clamp.vjp
+def _(g: Array, y: Array, x: Array, min: Any, max: Any) -> tuple[Array, Array, Array]:
+    low, high = -np.inf if min is None else min, np.inf if max is None else max
+    inside = (low <= x) & (x <= high)
+    below = (x < low) & (low < high)
+    return np.where(inside, g, 0), np.where(below, g, 0), np.where(inside | below, 0, g)
