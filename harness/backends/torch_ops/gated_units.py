@@ -1,0 +1,8 @@
+"""Gated linear units, composed from PyTorch's activations."""
+
+from torch.nn import functional
+
+OPS = {
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "geglu": lambda gate, up, *, approximate="none": functional.gelu(gate, approximate=approximate) * up,
+}

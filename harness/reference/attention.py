@@ -1,0 +1,160 @@
+"""Attention, dense and over sequences of different lengths, and its rotary position embedding."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from harness.helpers.ragged import Ragged
+from harness.model.dtypes import Array
+from harness.model.op import op
+
+
+def _repeat_heads(x: Array, query: Array, grouped: bool) -> Array:
+    if not grouped:
+        return x
+    if not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        raise ValueError(
+            f"{query.shape[-3]} query heads do not split among {x.shape[-3]} key and value heads"
+        )
+    return x.repeat(query.shape[-3] // x.shape[-3], -3)
+
+
+def _sum_heads(gradient: Array, x: Array, grouped: bool) -> Array:
+    if not grouped:
+        return gradient
+    *batch, heads, length, width = gradient.shape
+    return gradient.reshape(*batch, x.shape[-3], heads // x.shape[-3], length, width).sum(-3)
+
+
+def _scale(query: Array, scale: float | None) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+
+
+def _probabilities(
+    query: Array, key: Array, mask: Array | None, is_causal: bool, scale: float | None
+) -> Array:
+    scores = query @ key.swapaxes(-1, -2) * _scale(query, scale)
+    if mask is not None:
+        mask = np.broadcast_to(mask, scores.shape, subok=True)
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    # Fused kernels keep only this sum, and recompute the probabilities from it.
+    logsumexp = peak + np.log(np.exp(scores - peak).sum(-1, keepdims=True))
+    return np.where(peak == -np.inf, 0.0, np.exp(scores - logsumexp))
+
+
+@op
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """Under `is_causal`, query i sees keys 0 to i. A query that sees no key gives zeros."""
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError("query, key and value need at least two axes: [..., length, width]")
+    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    return _probabilities(query, keys, attn_mask, is_causal, scale) @ values
+
+
+@scaled_dot_product_attention.vjp
+def _attention_gradients(
+    g: Array,
+    y: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    *,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> tuple[Array, ...]:
+    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    probabilities = _probabilities(query, keys, attn_mask, is_causal, scale)
+    to_scores = probabilities * (g @ values.swapaxes(-1, -2) - (g * y).sum(-1, keepdims=True))
+    to_product = to_scores * _scale(query, scale)
+    return (
+        to_product @ keys,
+        _sum_heads(to_product.swapaxes(-1, -2) @ query, key, enable_gqa),
+        _sum_heads(probabilities.swapaxes(-1, -2) @ g, value, enable_gqa),
+        to_scores,
+    )
+
+
+def _heads_first(x: Ragged) -> Array:
+    if x.data.ndim != 3:
+        raise ValueError(f"the rows must be [heads, width], not {x.data.shape[1:]}")
+    return x.data.swapaxes(0, 1)
+
+
+def _visible(query: Ragged, key: Ragged, value: Ragged, is_causal: bool) -> Array:
+    """Which of all the keys each of all the queries attends to."""
+    query_starts, key_starts = query.lod()[-1], key.lod()[-1]
+    if len(query_starts) != len(key_starts) or key_starts != value.lod()[-1]:
+        raise ValueError("there must be as many query sequences as key sequences, and a value for each key")
+    visible = np.zeros((len(query.data), len(key.data)), bool)
+    for top, bottom, left, right in zip(query_starts, query_starts[1:], key_starts, key_starts[1:]):
+        visible[top:bottom, left:right] = (
+            np.tri(bottom - top, right - left, dtype=bool) if is_causal else True
+        )
+    return visible
+
+
+@op
+def varlen_attention(
+    query: Ragged, key: Ragged, value: Ragged, *, is_causal: bool = False, scale: float | None = None
+) -> Ragged:
+    """`scaled_dot_product_attention` within each sequence.
+
+    Rows are [heads, width]. Keys and values may have fewer heads, each shared by a group of query heads.
+    """
+    dense = [_heads_first(each) for each in (query, key, value)]
+    visible = _visible(query, key, value, is_causal)
+    attended = scaled_dot_product_attention(*dense, visible, scale=scale, enable_gqa=True)
+    return query.with_data(attended.swapaxes(0, 1))
+
+
+@varlen_attention.vjp
+def _(
+    g: Ragged, y: Ragged, query: Ragged, key: Ragged, value: Ragged, *, is_causal: bool, scale: float | None
+) -> tuple[Array, ...]:
+    arguments: list[Any] = [_heads_first(each) for each in (g, y, query, key, value)]
+    arguments.append(_visible(query, key, value, is_causal))
+    gradients = _attention_gradients(*arguments, is_causal=False, scale=scale, enable_gqa=True)
+    return tuple(gradient.swapaxes(0, 1) for gradient in gradients[:3])
+
+
+def _pairs(x: Array, count: int, interleaved: bool) -> tuple[Array, Array]:
+    if interleaved:
+        return x[..., 0 : 2 * count : 2], x[..., 1 : 2 * count : 2]
+    return x[..., :count], x[..., count : 2 * count]
+
+
+@op
+def rotary_embedding(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    """Rotates n pairs of features, where `cos` and `sin` broadcast to `x.shape[:-1] + (n,)`.
+
+    Pair i is features (i, n + i), or (2i, 2i + 1) if `interleaved`. Features from 2n on pass through.
+    """
+    count = cos.shape[-1]
+    if cos.shape != sin.shape or 2 * count > x.shape[-1]:
+        raise ValueError(
+            f"tables of shapes {cos.shape} and {sin.shape} do not fit an input of shape {x.shape}"
+        )
+    first, second = _pairs(x, count, interleaved)
+    rotated = np.stack([first * cos - second * sin, first * sin + second * cos], -1 if interleaved else -2)
+    return np.concatenate([rotated.reshape(*x.shape[:-1], 2 * count), x[..., 2 * count :]], -1)
+
+
+@rotary_embedding.vjp
+def _(g: Array, y: Array, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> tuple[Array, ...]:
+    (x1, x2), (g1, g2) = (_pairs(each, cos.shape[-1], interleaved) for each in (x, g))
+    return rotary_embedding(g, cos, -sin, interleaved=interleaved), g1 * x1 + g2 * x2, g2 * x1 - g1 * x2
