@@ -78,7 +78,8 @@ class CaseSet:
         args, kwargs = self.op.arrange(case.args, case.kwargs)
         args = [map_leaves(draw, arg, path) for arg, path in zip(args, self.op.argument_names(len(args)))]
         kwargs = {key: map_leaves(draw, value, key) for key, value in kwargs.items()}
-        return Call(self.op.name, tuple(args), kwargs, arrays, tuple(names), tuple(wrt), device)
+        mutates = tuple(index for index, path in enumerate(names) if path in self.op.mutates)
+        return Call(self.op.name, tuple(args), kwargs, arrays, tuple(names), tuple(wrt), device, (), mutates)
 
 
 def cases(op: Op, /, **named: Case) -> CaseSet:

@@ -18,7 +18,13 @@ class Op:
     """Made by `@op`. Tensors that lead the signature are positional; all else is keyword-only."""
 
     def __init__(
-        self, forward: Callable[..., Any], name: str | None, dtypes: Sequence[str], exact: bool, random: bool
+        self,
+        forward: Callable[..., Any],
+        name: str | None,
+        dtypes: Sequence[str],
+        exact: bool,
+        random: bool,
+        mutates: Sequence[str],
     ) -> None:
         self.forward = forward
         self.name = name or forward.__name__
@@ -27,6 +33,7 @@ class Op:
         self.dtypes = tuple(dtype_named(dtype).name for dtype in dtypes)
         self.exact = exact
         self.random = random
+        self.mutates = tuple(mutates)
         self.vjp_rule: Callable[..., Any] | None = None
         self.properties_rule: Callable[..., None] | None = None
         self.follow_rule: Callable[..., Any] | None = None
@@ -146,7 +153,12 @@ def _collect(
 def op(forward: Callable[..., Any], /) -> Op: ...
 @overload
 def op(
-    *, name: str | None = None, dtypes: Sequence[str] = FLOATS, exact: bool = False, random: bool = False
+    *,
+    name: str | None = None,
+    dtypes: Sequence[str] = FLOATS,
+    exact: bool = False,
+    random: bool = False,
+    mutates: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Op]: ...
 def op(
     forward: Callable[..., Any] | None = None,
@@ -156,13 +168,15 @@ def op(
     dtypes: Sequence[str] = FLOATS,
     exact: bool = False,
     random: bool = False,
+    mutates: Sequence[str] = (),
 ) -> Any:
     """Make an Op of a NumPy forward.
 
     Floating inputs arrive as float64 or complex128, and such outputs are expected back in the working dtype.
     Integer and boolean outputs are expected in the dtype that the forward gives. An `exact` op only moves
     or selects data, so its outputs must match bit for bit. A `random` op is judged by its properties.
+    `mutates` names the arguments that an implementation may overwrite.
     """
     if forward is None:
-        return lambda forward: Op(forward, name, dtypes, exact, random)
-    return Op(forward, name, dtypes, exact, random)
+        return lambda forward: Op(forward, name, dtypes, exact, random, mutates)
+    return Op(forward, name, dtypes, exact, random, mutates)

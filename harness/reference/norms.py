@@ -160,7 +160,7 @@ def _channel_norm_gradients(
     return {"x": to_x, **to_parameters}
 
 
-@op
+@op(mutates=("running_mean", "running_var"))
 def batch_norm(
     x: Array,
     running_mean: Array | None,
@@ -185,7 +185,7 @@ def _(
     return _channel_norm_gradients(g, x, mean, variance, weight, axes, options["eps"])
 
 
-@op
+@op(mutates=("running_mean", "running_var"))
 def instance_norm(
     x: Array,
     running_mean: Array | None = None,

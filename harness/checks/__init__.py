@@ -1,0 +1,1 @@
+"""One file per check. Each takes a Trial and gives an Outcome."""
