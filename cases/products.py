@@ -1,0 +1,153 @@
+import numpy as np
+
+from harness import Case, Invalid, cases, constant, normal, positive, values
+from harness.model.dtypes import COMPLEX, FLOATS
+from harness.reference import products as ops
+
+INEXACT = FLOATS + COMPLEX
+
+# Square operands let a missing transpose keep its shape. Long sums of positive terms expose an accumulator
+# in half precision: the inner axis in the output, the outer ones in the gradients.
+matmul_cases = cases(
+    ops.matmul,
+    matrices=Case(normal(3, 5), normal(5, 4)),
+    both_batches_broadcast=Case(normal(2, 1, 3, 3), normal(3, 3, 3)),
+    long_inner=Case(positive(2, 2053), positive(2053, 2)),
+    long_rows=Case(normal(1031, 2), normal(2, 2)).only(*FLOATS),
+    long_columns=Case(normal(2, 2), normal(2, 1031)).only(*FLOATS),
+    partial_tiles=Case(normal(35, 19), normal(19, 33)).only(*FLOATS),
+    square=Case(normal(4, 4), normal(4, 4)),
+    vector_vector=Case(normal(5), normal(5)),
+    matrix_vector=Case(normal(3, 5), normal(5)),
+    vector_matrix=Case(normal(5), normal(5, 3)),
+    batch_vector=Case(normal(2, 3, 4), normal(4)),
+    vector_batch=Case(normal(4), normal(2, 4, 3)),
+    batch_matrix=Case(normal(2, 3, 4), normal(4, 5)),
+    matrix_batch=Case(normal(3, 4), normal(2, 4, 5)),
+    right_batch_of_one=Case(normal(3, 2, 4), normal(1, 4, 2)),
+    inner_of_one=Case(normal(3, 1), normal(1, 4)),
+    outer_of_one=Case(normal(1, 1, 4), normal(1, 4, 1)),
+    empty_inner=Case(normal(3, 0), normal(0, 4)),
+    empty_batch=Case(normal(0, 3, 4), normal(4, 2)),
+    large_by_tiny=Case(normal(3, 4, std=1e12), normal(4, 2, std=1e-12)).only(
+        "float64", "float32", "bfloat16"
+    ),
+    inner_sizes_differ=Invalid(normal(3, 4), normal(5, 2)),
+    batches_differ=Invalid(normal(2, 3, 4), normal(3, 4, 2)),
+    zero_dim=Invalid(normal(), normal(3)),
+)
+
+bmm_cases = cases(
+    ops.bmm,
+    batch=Case(normal(2, 3, 5), normal(2, 5, 4)),
+    square=Case(normal(3, 3, 3), normal(3, 3, 3)),
+    long_inner=Case(positive(2, 1, 1031), positive(2, 1031, 2)),
+    partial_tiles=Case(normal(2, 19, 9), normal(2, 9, 17)).only(*FLOATS),
+    sizes_of_one=Case(normal(1, 3, 1), normal(1, 1, 2)),
+    empty_inner=Case(normal(2, 3, 0), normal(2, 0, 4)),
+    empty_batch=Case(normal(0, 3, 4), normal(0, 4, 2)),
+    no_broadcasting=Invalid(normal(2, 3, 4), normal(1, 4, 2)),
+    unbatched=Invalid(normal(3, 4), normal(4, 2)),
+)
+
+
+def scaled_sums(*batch: int) -> dict[str, Case]:
+    def factors(rows: int, inner: int, columns: int, draw=normal):
+        return draw(*batch, rows, inner), draw(*batch, inner, columns)
+
+    return {
+        "full_addend": Case(normal(*batch, 3, 4), *factors(3, 5, 4)),
+        "scaled_row": Case(normal(3), *factors(3, 3, 3), beta=-2, alpha=3),
+        "long_inner": Case(normal(2, 2), *factors(2, 1031, 2, positive)),
+        "column": Case(normal(3, 1), *factors(3, 2, 4), beta=0.5).only(*INEXACT),
+        "zero_dim_addend": Case(normal(), *factors(3, 2, 4), alpha=-0.25).only(*INEXACT),
+        "complex_scales": Case(normal(3, 4), *factors(3, 2, 4), beta=1 - 2j, alpha=0.5j).only(*COMPLEX),
+        "beta_zero_ignores_nan": Case(values(np.full((3, 4), np.nan)), *factors(3, 2, 4), beta=0).only(
+            *FLOATS
+        ),
+        "alpha_zero": Case(normal(3, 4), *factors(3, 2, 4), beta=2, alpha=0),
+        "empty_inner": Case(normal(3, 4), *factors(3, 0, 4), beta=2),
+        "empty_rows": Case(normal(4), *factors(0, 2, 4)),
+        "addend_of_other_shape": Invalid(normal(2, 4), *factors(3, 2, 4)),
+        "addend_wider_than_product": Invalid(normal(3, 4), *factors(3, 2, 1)),
+    }
+
+
+addmm_cases = cases(ops.addmm, **scaled_sums())
+baddbmm_cases = cases(ops.baddbmm, **scaled_sums(2))
+
+dot_cases = cases(
+    ops.dot,
+    short=Case(normal(7), normal(7)),
+    partial_block=Case(normal(1031), normal(1031)),
+    long_positive=Case(positive(4099), positive(4099)).only(*FLOATS),
+    one_element=Case(normal(1), normal(1)),
+    empty=Case(normal(0), normal(0)),
+    lengths_differ=Invalid(normal(3), normal(1)),
+    matrices=Invalid(normal(3, 3), normal(3, 3)),
+)
+
+outer_cases = cases(
+    ops.outer,
+    unequal=Case(normal(3), normal(5)),
+    square=Case(normal(4), normal(4)),
+    long_right=Case(normal(2), normal(1031)),
+    long_left=Case(normal(1031), normal(2)).only(*FLOATS),
+    one_element=Case(normal(1), normal(4)),
+    empty=Case(normal(0), normal(3)),
+    matrix=Invalid(normal(2, 3), normal(3)),
+)
+
+kron_cases = cases(
+    ops.kron,
+    matrices=Case(normal(2, 3), normal(4, 2)),
+    same_shape=Case(normal(3, 3), normal(3, 3)),
+    left_of_lower_rank=Case(normal(3), normal(2, 2, 3)),
+    right_of_lower_rank=Case(normal(2, 3, 2), normal(2, 3)),
+    long_vector=Case(normal(2), normal(1031)).only(*FLOATS),
+    zero_dim=Case(normal(), normal(2, 3)),
+    empty=Case(normal(0, 2), normal(2, 3)),
+)
+
+cross_cases = cases(
+    ops.cross,
+    last_axis=Case(normal(4, 3), normal(4, 3)),
+    first_of_several_threes=Case(normal(3, 3, 3), normal(3, 3, 3), dim=0),
+    both_broadcast=Case(normal(2, 3, 1), normal(1, 3, 4), dim=-2),
+    default_among_threes=Case(normal(3, 3), normal(3, 3)),
+    vectors=Case(normal(3), normal(3)),
+    many=Case(normal(259, 3), normal(259, 3)).only(*FLOATS),
+    empty=Case(normal(0, 3), normal(0, 3)),
+    not_three=Invalid(normal(3, 4), normal(3, 4)),
+    ranks_differ=Invalid(normal(2, 3), normal(3)),
+)
+
+linear_cases = cases(
+    ops.linear,
+    tokens=Case(normal(2, 3, 5), normal(4, 5), normal(4)),
+    square_without_bias=Case(normal(4, 4), normal(4, 4)),
+    many_tokens=Case(normal(1031, 2), normal(3, 2), normal(3)),
+    long_inner=Case(positive(2, 2053), positive(2, 2053), normal(2)).only(*FLOATS),
+    partial_tiles=Case(normal(35, 19), normal(33, 19), normal(33)).only(*FLOATS),
+    one_vector=Case(normal(5), normal(3, 5), normal(3)),
+    vector_weight=Case(normal(3, 5), normal(5)),
+    one_feature=Case(normal(3, 1), normal(1, 1), normal(1)),
+    frozen_weight=Case(normal(3, 5), constant(normal(4, 5)), normal(4)).only(*FLOATS),
+    empty_batch=Case(normal(0, 5), normal(4, 5), normal(4)),
+    no_features=Case(normal(3, 0), normal(4, 0), normal(4)),
+    features_differ=Invalid(normal(3, 5), normal(5, 4)),
+    bias_of_other_size=Invalid(normal(3, 5), normal(4, 5), normal(5)),
+)
+
+bilinear_cases = cases(
+    ops.bilinear,
+    batch=Case(normal(3, 4), normal(3, 5), normal(2, 4, 5), normal(2)),
+    cube_without_bias=Case(normal(3, 3), normal(3, 3), normal(3, 3, 3)),
+    two_batch_axes=Case(normal(2, 3, 2), normal(2, 3, 3), normal(4, 2, 3), normal(4)),
+    many_rows=Case(normal(259, 2), normal(259, 3), normal(2, 2, 3), normal(2)).only(*FLOATS),
+    unbatched=Case(normal(4), normal(3), normal(2, 4, 3), normal(2)),
+    sizes_of_one=Case(normal(3, 1), normal(3, 2), normal(1, 1, 2), normal(1)),
+    empty_batch=Case(normal(0, 4), normal(0, 3), normal(2, 4, 3), normal(2)),
+    batches_differ=Invalid(normal(3, 4), normal(2, 5), normal(2, 4, 5)),
+    weight_transposed=Invalid(normal(3, 4), normal(3, 5), normal(2, 5, 4)),
+)
