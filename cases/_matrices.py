@@ -1,13 +1,15 @@
-"""Random matrices whose conditioning does not depend on the seed."""
+"""Random matrices whose conditioning does not depend on the seed, and the cases that are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from harness import Input, normal
-from harness.model.dtypes import Array, DType
+from harness import Case, Input, Invalid, normal, values
+from harness.model.dtypes import WIDE_FLOATS, Array, DType
 
 ONE_TRIANGLE = "the forward reads one triangle, and the gradient is the one among Hermitian matrices"
+NEEDS_PIVOTING = [[0, 2, 1], [1e-9, 1, -3], [2, -1, 1]]
 
 
 def _orthonormal(rng: np.random.Generator, dtype: DType, *shape: int) -> Array:
@@ -59,11 +61,72 @@ def dominant_diagonal(*shape: int) -> Input:
     return Input(draw)
 
 
-def only_triangle(base: Input, *, upper: bool) -> Input:
-    """`base` with other numbers in the triangle that is not to be read."""
+def positive_definite(*shape: int) -> Input:
+    return hermitian(*shape, definite=True)
+
+
+def scaled(base: Input, factor: float) -> Input:
+    return base.map(lambda a: a * factor)
+
+
+def nan_outside(base: Input, *, upper: bool) -> Input:
+    """`base` with NaN in the triangle that is not to be read."""
 
     def spoil(a: Array) -> Array:
         below = np.tri(a.shape[-1], k=-1, dtype=bool)
-        return np.where(below if upper else below.T, 1 - 2 * a, a)
+        return np.where(below if upper else below.T, np.nan, a)
 
     return base.map(spoil)
+
+
+def square_matrices(**options: Any) -> dict[str, Case]:
+    return {
+        "matrix": Case(conditioned(4, 4), **options),
+        "batch": Case(conditioned(2, 3, 3, 3), **options),
+        "needs_pivoting": Case(values(NEEDS_PIVOTING), **options),
+        "two_by_two": Case(conditioned(3, 2, 2), **options),
+        "partial_block": Case(conditioned(19, 19), **options),
+        "one_by_one": Case(conditioned(2, 1, 1), **options),
+        "no_rows": Case(normal(0, 0), **options),
+        "empty_batch": Case(normal(0, 3, 3), **options),
+        "not_square": Invalid(normal(3, 4), **options),
+        "vector": Invalid(normal(4), **options),
+    }
+
+
+def any_matrices(**options: Any) -> dict[str, Case]:
+    return {
+        "tall": Case(conditioned(5, 3), **options),
+        "wide_batch": Case(conditioned(2, 3, 4), **options),
+        "square": Case(conditioned(4, 4), **options),
+        "two_batch_axes": Case(conditioned(2, 2, 3, 2), **options),
+        "partial_block": Case(conditioned(67, 5), **options),
+        "large": Case(scaled(conditioned(3, 3), 1e9), **options),
+        "tiny": Case(scaled(conditioned(4, 3), 1e-9), **options),
+        "one_column": Case(conditioned(4, 1), **options),
+        "one_row": Case(conditioned(1, 4), **options),
+        "no_columns": Case(normal(3, 0), **options),
+        "empty_batch": Case(normal(0, 3, 2), **options),
+        "vector": Invalid(normal(4), **options),
+    }
+
+
+def hermitian_matrices(draw: Callable[..., Input], **from_upper: Any) -> dict[str, Case]:
+    """Cases for an op that reads the lower triangle, or the upper one when it is given `from_upper`."""
+    one_triangle = {
+        "matrix": Case(draw(4, 4)),
+        "upper_batch": Case(draw(2, 3, 3), **from_upper),
+        "two_batch_axes": Case(draw(2, 2, 2, 2)),
+        "partial_block": Case(draw(19, 19)),
+        "large": Case(scaled(draw(3, 3), 1e12)),
+        "tiny": Case(scaled(draw(3, 3), 1e-12), **from_upper),
+        "only_lower_is_read": Case(draw(3, 3).map(np.tril)),
+        "only_upper_is_read": Case(draw(3, 3).map(np.triu), **from_upper),
+    }
+    return {name: case.not_derivative(ONE_TRIANGLE) for name, case in one_triangle.items()} | {
+        "one_by_one": Case(draw(3, 1, 1)).only(*WIDE_FLOATS),
+        "no_rows": Case(normal(0, 0)),
+        "empty_batch": Case(normal(0, 3, 3)),
+        "not_square": Invalid(normal(3, 4)),
+        "vector": Invalid(normal(4)),
+    }

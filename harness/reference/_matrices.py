@@ -32,10 +32,6 @@ def hermitian_from(a: Array, upper: bool) -> Array:
     return off_diagonal + adjoint(off_diagonal) + diagonal_matrix(a.diagonal(0, -2, -1).real)
 
 
-def hermitian_part(a: Array) -> Array:
-    return (a + adjoint(a)) / 2
-
-
 def skew_part(a: Array) -> Array:
     return (a - adjoint(a)) / 2
 

@@ -48,7 +48,7 @@ def from_rows(rows: Array, x: Array, dim: int) -> Array:
 
 
 def require_same_elements(index: Array, found: Array, wanted: Array) -> None:
-    """Raise AssertionError unless the elements `found` at an implementation's `index` are the `wanted` ones."""
+    """Raise AssertionError unless the elements `found` at `index` are the `wanted` ones."""
     wrong = np.argwhere((found != wanted) & ~(np.isnan(found) & np.isnan(wanted)))
     if len(wrong):
         at = tuple(wrong[0].tolist())
