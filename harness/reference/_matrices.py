@@ -19,9 +19,9 @@ def identity_like(a: Array) -> Array:
 def triangle(a: Array, upper: bool, *, strict: bool = False) -> Array:
     """`a` with zeros outside one triangle, whatever was there."""
     part = a.copy()
-    below = np.tri(*a.shape[-2:], 0 if strict else -1, dtype=bool)
-    above = ~np.tri(*a.shape[-2:], -1 if strict else 0, dtype=bool)
-    part[..., below if upper else above] = 0
+    row, column = np.indices(a.shape[-2:], sparse=True)
+    depth = column - row if upper else row - column
+    part[..., depth < strict] = 0
     return part
 
 

@@ -53,7 +53,7 @@ def _phases(r: Array) -> Array:
 
 def _dependent(r: Array) -> Array:
     """Whether one of the leading columns depends on those before it, which leaves the rest of Q free."""
-    return negligible(r.diagonal(0, -2, -1)).any(-1)
+    return np.asarray(negligible(r.diagonal(0, -2, -1)).any(-1))
 
 
 @qr.properties

@@ -80,7 +80,7 @@ def _(g: Array, y: Array, A: Array) -> Array:
 @op(dtypes=FULL_PRECISION)
 def pinv(A: Array, *, rtol: float | None = None) -> Array:
     """Singular values below `rtol` times the largest count as zero. The gradient holds the rank fixed."""
-    return np.linalg.pinv(A, rtol=rtol)
+    return np.linalg.pinv(A, rtol)
 
 
 @pinv.vjp

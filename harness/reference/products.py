@@ -161,7 +161,7 @@ def _pair_features(x1: Array, x2: Array) -> Array:
     return pairs.reshape(*x1.shape[:-1], x1.shape[-1] * x2.shape[-1])
 
 
-@op(dtypes=FLOATS + COMPLEX)
+@op
 def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
     if input1.shape[:-1] != input2.shape[:-1] or weight.shape[1:] != (input1.shape[-1], input2.shape[-1]):
         raise ValueError(f"inputs {input1.shape} and {input2.shape} do not fit a weight of {weight.shape}")
@@ -173,11 +173,11 @@ def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = N
 def _(
     g: Array, y: Array, input1: Array, input2: Array, weight: Array, bias: Array | None
 ) -> tuple[Array, ...]:
-    to_pairs = (g[..., None, None] * weight.conj()).sum(-3)
-    to_weight = _token_rows(g).T @ _token_rows(_pair_features(input1, input2)).conj()
+    to_pairs = (g[..., None, None] * weight).sum(-3)
+    to_weight = _token_rows(g).T @ _token_rows(_pair_features(input1, input2))
     return (
-        (to_pairs * input2.conj()[..., None, :]).sum(-1),
-        (to_pairs * input1.conj()[..., :, None]).sum(-2),
+        (to_pairs * input2[..., None, :]).sum(-1),
+        (to_pairs * input1[..., :, None]).sum(-2),
         to_weight.reshape(weight.shape),
         g,
     )
