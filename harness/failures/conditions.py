@@ -1,0 +1,193 @@
+"""What a failure depends on: a layout, a kind of value, a size or a dtype.
+
+Each claim is an experiment. The suspect is taken away and the check must pass; where taking it away changes
+something else too, a control changes only that, and must still fail.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.checks.resizing import resized, size_groups
+from harness.failures.edits import (
+    free_positions,
+    in_dtype,
+    in_layout,
+    reshaped,
+    tensors_of,
+    with_tensors,
+    with_values,
+)
+from harness.failures.patterns import Clue
+from harness.failures.trials import Trials, element_count
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Finding, Probe
+from harness.model.layouts import is_plain, layout_of
+
+_LAYOUT_WORDS = {
+    "offset": "at a storage offset",
+    "stepped": "stepped (it has gaps)",
+    "stride-0": "expanded (stride 0)",
+}
+_BLOCK = 128
+
+
+def layout_clue(trials: Trials, finding: Finding) -> Clue | None:
+    probe = finding.probe
+    tensors = tensors_of(probe)
+    strided = {at: each for at, each in enumerate(tensors) if each is not None and not is_plain(each)}
+    if not strided:
+        other = in_layout(probe, "stepped")
+        varied = any(each is not None and not is_plain(each) for each in tensors_of(other))
+        if trials.task.backend.strides and varied and _passes_twice(trials, other):
+            return Clue("layout", "only when dense: the same values pass with gaps between them")
+        return None
+    if not _passes_twice(trials, in_layout(probe, "dense")):
+        return None
+    for position, tensor in strided.items():
+        alone = with_tensors(probe, lambda at, each, kept=position: None if at == kept else each.copy())  # type: ignore[misc]
+        if len(strided) == 1 or trials.fails(alone):
+            name = probe.call.names[position] if position < len(probe.call.names) else "the cotangent"
+            layout = _LAYOUT_WORDS.get(layout_of(tensor), layout_of(tensor))
+            return Clue("layout", f"only when {name} is {layout}: the same values pass when dense")
+    return Clue("layout", "only in these layouts: the same values pass when dense")
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    cause: str
+    # With a place for the inputs' names.
+    text: str
+    applies: Callable[[Array], bool]
+    remove: Callable[[Array], Array]
+    control: Callable[[Array], Array] | None = None
+
+
+def values_clue(trials: Trials, finding: Finding) -> Clue | None:
+    probe = finding.probe
+    inputs = {at: widen(probe.call.arrays[at]) for at in free_positions(probe.call)}
+    for suspect in _suspects(list(inputs.values())):
+        positions = [at for at, values in inputs.items() if suspect.applies(values)]
+        if not positions or not _passes_twice(trials, with_values(probe, positions, suspect.remove)):
+            continue
+        if suspect.control and not trials.fails(with_values(probe, positions, suspect.control)):
+            continue
+        alone = (at for at in positions if trials.passes(with_values(probe, [at], suspect.remove)))
+        blamed = list(alone) if 1 < len(positions) <= 4 else []
+        names = [probe.call.names[at] for at in blamed or positions]
+        return Clue(suspect.cause, suspect.text.format(" and ".join(names[:4])))
+    return None
+
+
+def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
+    """Each removal keeps what the later ones take away, so the first that passes is the cause."""
+    yield _Suspect(
+        "non-finite",
+        "only with infinities or NaN in {}: it passes with finite values in their place",
+        lambda values: not np.isfinite(values).all(),
+        lambda values: np.where(np.isfinite(values), values, _typical(values) * _wobble(values, 1.0)),
+        lambda values: values * _wobble(values, 1.0),
+    )
+    yield _Suspect(
+        "large",
+        "only at large values of {}: it passes when scaled down",
+        lambda each: _peak(each) >= 8,
+        _to_unit_scale,
+    )
+    yield _Suspect(
+        "large",
+        "only far from zero (cancellation?): it passes with the mean of {} taken out",
+        lambda values: (
+            _peak(values) >= 8 and np.isfinite(values).all() and abs(values.mean()) > 4 * values.std() > 0
+        ),
+        lambda values: values - values.mean(),
+    )
+    yield _Suspect(
+        "small",
+        "only at small values of {} (an epsilon?): it passes when scaled up",
+        lambda values: 0 < _peak(values) < 0.125,
+        _to_unit_scale,
+    )
+    yield _Suspect(
+        "at-zero",
+        "only with exact zeros in {}: it passes with another value in their place",
+        lambda values: not values.all(),
+        lambda values: np.where(values == 0, 0.37 * _typical(values), values),
+        lambda values: values * _wobble(values, 1.0),
+    )
+    pooled = np.abs(np.concatenate([values[np.isfinite(values)] for values in inputs] or [[]]))
+    distinct, counts = np.unique(pooled, return_counts=True)
+    # One shift for all inputs, so that the control keeps the ties between them too.
+    step = 0.11 * _typical(pooled)
+    yield _Suspect(
+        "ties",
+        "only with ties in {}: it passes once equal values are moved apart",
+        lambda values: bool(np.isin(np.abs(values), distinct[counts > 1]).any()),
+        lambda values: values + step * _wobble(values, 0.0) * 10,
+        lambda values: values + step * np.where(values.real < 0, -1, 1),
+    )
+
+
+def _peak(values: Array) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def _typical(values: Array) -> float:
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.median(sizes)) if sizes.size else 1.0
+
+
+def _to_unit_scale(values: Array) -> Array:
+    """By a power of two, which keeps zeros, signs and ties."""
+    return values * 2.0 ** (1 - np.ceil(np.log2(_peak(values))))
+
+
+def _wobble(values: Array, centre: float) -> Array:
+    """Evenly spaced numbers within 0.1 of `centre`, in an order that differs from one input to the next."""
+    seed = np.frombuffer(np.ascontiguousarray(values).tobytes()[:64], np.uint8).tolist()
+    spaced = np.linspace(-0.1, 0.1, values.size + 2)[1:-1] + 0.013
+    return centre + np.random.default_rng(seed).permutation(spaced).reshape(values.shape)
+
+
+def block_clue(trials: Trials, finding: Finding) -> Clue | None:
+    """Whole blocks pass, and the sizes beside them fail. Both are longer than the axis that failed."""
+    probe, call = finding.probe, finding.probe.call
+
+    def at_size(group: object, size: int) -> Iterator[Probe]:
+        return (reshaped(trials, probe, each) for each in resized(call, group, size)[:2])
+
+    groups = sorted((each for each in size_groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
+    for group in groups[:4]:
+        whole = -(-group.size // _BLOCK) * _BLOCK
+        if element_count(call) * whole // group.size > 100_000:
+            continue
+        if all(
+            any(map(trials.passes, at_size(group, size))) and trials.first_failing(at_size(group, size + 3))
+            for size in (whole, whole + _BLOCK)
+        ):
+            position, axis = min(group.axes)
+            where = f"axis {axis} of {call.names[position]}"
+            return Clue(
+                "tail", f"only with a partial block in {where}: size {whole} passes, and {whole + 3} fails"
+            )
+    return None
+
+
+def dtype_clue(trials: Trials, finding: Finding) -> Clue | None:
+    """A wider dtype has a tighter bound, so a pass there is evidence. A pass in a narrower one is not."""
+    call = finding.probe.call
+    dtypes = [dtype_of(array) for array in call.arrays if dtype_of(array).inexact]
+    narrowest = max(dtypes, key=lambda each: each.roundoff, default=None)
+    if narrowest is None or narrowest.name in ("float64", "complex128"):
+        return None
+    wider = "float32" if narrowest.half else "float64"
+    if wider in trials.task.backend.dtypes and _passes_twice(trials, in_dtype(finding.probe, wider)):
+        wider = "complex128" if narrowest.complex else wider
+        return Clue("dtype", f"the same values pass in {wider}, so look at what is done in {narrowest.name}")
+    return None
+
+
+def _passes_twice(trials: Trials, probe: Probe) -> bool:
+    """Once could be the luck of a race."""
+    return trials.passes(probe) and trials.passes(probe)

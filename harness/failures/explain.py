@@ -1,0 +1,110 @@
+"""From a failed Result to one that leads to the bug: diagnosed, grouped, shrunk and saved."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from harness import engine
+from harness.backends.protocol import Backend
+from harness.failures import diagnose, shrink, store
+from harness.failures.edits import in_dtype
+from harness.failures.grouping import group_of
+from harness.failures.heatmap import heatmap
+from harness.failures.patterns import Clue
+from harness.failures.record import crash_record, finding_record, task_record
+from harness.failures.trials import Trials, element_count
+from harness.failures.wording import still_fails
+from harness.helpers.saving import PathLike
+from harness.model.errors import one_line
+from harness.model.finding import Finding, Probe
+from harness.model.result import Result
+
+# By backend, then by device and group: what the group's first failure shrank to, if anything.
+_shrunk: WeakKeyDictionary[Backend, dict[tuple[str, str], Probe | None]] = WeakKeyDictionary()
+_COUNT = re.compile(r"^ *[\d,]+ of [\d,]+ elements?.*$", re.MULTILINE)
+
+
+def explain(
+    task: engine.Task, result: Result, error_dir: PathLike | None, replay_options: Sequence[str] | None = None
+) -> None:
+    """Rewrite a failed `result` in place. A step that goes wrong is noted, and the others still run.
+
+    `replay_options` follow the path in the replay command. They are None for `harness.check`.
+    """
+    finding, shrunk = result.finding, None
+    if finding is not None:
+        handy = finding
+        result.group = group_of(finding, ())
+        with _step(result, "draw"):
+            result.heatmap = heatmap(finding.mismatches[0]) if finding.mismatches else None
+        if not task.invalid:
+            with _step(result, "diagnose"):
+                trials = Trials(task, finding, diagnose.BUDGET)
+                handy = shrink.cut_down(trials, finding)
+                _add_clues(result, finding, diagnose.diagnose(trials, finding, handy))
+            with _step(result, "shrink"):
+                shrunk = _shrink(task, result, finding, handy, once=replay_options is not None)
+                if shrunk:
+                    result.message += f"\n  {still_fails(shrunk.probe, finding.probe)}"
+    if error_dir is not None:
+        with _step(result, "save"):
+            record = task_record(task, result.message, replay_options)
+            record |= finding_record(finding) if finding else crash_record(task.call)
+            record |= {"hint": result.hint, "shrunk": shrunk and finding_record(shrunk)}
+            store.attach(record, result, Path(error_dir))
+
+
+@contextmanager
+def _step(result: Result, verb: str) -> Iterator[None]:
+    try:
+        # Made-up inputs may draw warnings that say nothing about the caller's own.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:
+        result.message += f"\n  could not {verb} this failure: {one_line(error)}"
+
+
+def _add_clues(result: Result, finding: Finding, clues: list[Clue]) -> None:
+    result.group = group_of(finding, [clue.cause for clue in clues])
+    clues = [*_forward_clues(result, finding), *clues]
+    result.hint = "; ".join(clue.text for clue in clues) or None
+    for clue in clues:
+        count = _COUNT.search(result.message)
+        if clue.text.startswith("all in") and count:
+            result.message = f"{result.message[: count.end()]}, {clue.text}{result.message[count.end() :]}"
+        else:
+            result.message += f"\n  {clue.text}"
+
+
+def _forward_clues(result: Result, finding: Finding) -> list[Clue]:
+    findings = [outcome.finding for outcome in result.checks.values() if outcome.finding]
+    kinds = [mismatch.kind for each in findings for mismatch in each.mismatches]
+    if finding.mismatches and kinds[0] == "output" and "gradient" in kinds:
+        return [Clue("forward", "the forward is already wrong: fix it before the gradient, which fails too")]
+    return []
+
+
+def _shrink(
+    task: engine.Task, result: Result, finding: Finding, handy: Finding, once: bool
+) -> Finding | None:
+    """With `once`, only a group's first failure is searched. The others try what it found, in one call."""
+    trials = Trials(task, finding, shrink.BUDGET)
+    earlier = _shrunk.setdefault(task.backend, {}) if once else {}
+    key = (task.call.device, result.group or result.id)
+    if key not in earlier:
+        earlier[key] = None
+        found = shrink.shrink(trials, handy)
+        if found is finding:
+            return None
+        if element_count(found.probe.call) <= shrink.HANDY_SIZE:
+            earlier[key] = found.probe
+        return found
+    probe = earlier[key]
+    if probe is None or element_count(probe.call) > element_count(finding.probe.call):
+        return None
+    return trials.fails(in_dtype(probe, task.dtype))

@@ -1,0 +1,36 @@
+"""Where the errors lie, at a size that a report can draw."""
+
+from typing import Any
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.model.finding import Mismatch
+
+MAX_ROWS, MAX_COLUMNS = 24, 64
+# Stands for an error that is infinite or NaN, or has a bound of zero.
+CEILING = 1e6
+
+
+def severity(mismatch: Mismatch) -> Array:
+    """Each error as a multiple of its bound: finite, and above 1 exactly where the element is wrong."""
+    with np.errstate(all="ignore"):
+        ratio = np.abs(mismatch.actual * 1.0 - mismatch.expected * 1.0) / mismatch.bound
+    wrong = np.fmax(np.fmin(ratio, CEILING), 1.01)
+    return np.where(mismatch.wrong, wrong, np.where(np.isfinite(ratio), np.minimum(ratio, 1.0), 0.0))
+
+
+def worst_index(mismatch: Mismatch) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(severity(mismatch).argmax(), np.shape(mismatch.wrong))))
+
+
+def heatmap(mismatch: Mismatch) -> dict[str, Any] | None:
+    """The last axis runs across and all others down. A cell shows the worst of the elements that it covers."""
+    shape = np.shape(mismatch.wrong)
+    if not np.size(mismatch.wrong):
+        return None
+    cells = severity(mismatch).reshape(-1, shape[-1] if shape else 1)
+    for axis, limit in ((1, MAX_COLUMNS), (0, MAX_ROWS)):
+        count = min(cells.shape[axis], limit)
+        cells = np.maximum.reduceat(cells, np.arange(count) * cells.shape[axis] // count, axis)
+    return {"subject": mismatch.subject, "shape": list(shape), "cells": cells.round(2).tolist()}

@@ -1,0 +1,162 @@
+"""Asking a saved failure's question again."""
+
+import functools
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from harness import engine
+from harness.backends.loading import BUILT_IN, implementation, load_backend, load_ops
+from harness.backends.protocol import Backend
+from harness.failures import store
+from harness.failures.record import SavedFailure
+from harness.failures.wording import describe_inputs
+from harness.model.errors import UsageError
+from harness.model.finding import Probe
+from harness.model.op import Op
+from harness.model.result import Outcome, Result
+from harness.reference import catalogue_ops
+
+CRASH_TIMEOUT_SECONDS = 120.0
+_STACK_LINES = 12
+
+
+class NotReplayable(UsageError):
+    """The file is sound, but cannot be run with this backend or on this machine."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where to replay, as the user gave it. What is None is taken from the file."""
+
+    backend: str | None = None
+    device: str | None = None
+    cases: Sequence[str] = ()
+    timeout: float = CRASH_TIMEOUT_SECONDS
+
+    @functools.cached_property
+    def _ops(self) -> dict[str, Op]:
+        own = {name: op for path in self.cases for name, op in load_ops(Path(path)).items()}
+        return catalogue_ops() | own
+
+    @functools.cached_property
+    def _backend(self) -> Backend | None:
+        return load_backend(self.backend) if self.backend else None
+
+    def validate(self) -> None:
+        """Raise for a bad option now, so that it is not reported once for each file."""
+        if self._ops and self._backend and self.device:
+            self._require_device(self._backend, self.device)
+
+    def task(self, saved: SavedFailure) -> engine.Task:
+        if saved.from_check:
+            raise NotReplayable(
+                f"harness.check saved it, and only Python has the function: {store.replay_command('FILE', None)}"
+            )
+        advice = f" (the run used: {shlex.join(saved.replay_options)})" if saved.replay_options else ""
+        if not self.backend and saved.backend not in BUILT_IN:
+            raise UsageError(f"it failed on {saved.backend!r}, which is not built in: give --backend{advice}")
+        backend = self._backend or load_backend(saved.backend)
+        if saved.op not in self._ops or ("--cases" in saved.replay_options and not self.cases):
+            raise UsageError(
+                f"its op {saved.op!r} is not the catalogue's: give its file with --cases{advice}"
+            )
+        if implementation(backend, saved.op) is None:
+            raise NotReplayable(f"{backend.name} does not implement {saved.op}")
+        device = self.device or saved.device
+        self._require_device(backend, device)
+        return engine.op_task(
+            self._ops[saved.op],
+            replace(saved.call, device=device),
+            backend,
+            # What one backend declares about its precision says nothing of another.
+            replace(saved.settings, precision=None, slack=1.0),
+            case=saved.case,
+            dtype=saved.dtype,
+            invalid=saved.invalid,
+            derivative=saved.derivative,
+        )
+
+    def _require_device(self, backend: Backend, device: str) -> None:
+        problem = backend.device_problem(device)
+        if problem and self.device:
+            raise UsageError(f"device {device} cannot be used: {problem}")
+        if problem:
+            raise NotReplayable(f"it failed on {device}, and {problem}: name another with --device")
+
+
+def replay_file(path: Path, saved: SavedFailure, target: Target) -> Result:
+    task = target.task(saved)
+    return replay_task(task, saved) if saved.probe else _replay_apart(path, task, target)
+
+
+def replay_task(task: engine.Task, saved: SavedFailure) -> Result:
+    """The verdict on the saved example and on its shrunk form, of which neither may fail."""
+    if saved.probe is None:
+        return engine.run(task)
+    outcome = engine.recheck(task, on_device(saved.probe, task))
+    lines = _lines(outcome)
+    if outcome.status == "passed" and saved.shrunk:
+        smaller = engine.recheck(task, on_device(saved.shrunk, task))
+        if smaller.status == "failed":
+            outcome = smaller
+            lines = [*_lines(smaller), f"the original passes; this is with {describe_inputs(saved.shrunk)}"]
+    message = "" if outcome.status == "passed" else f"{task.id}: " + "\n  ".join(lines)
+    return _result(task, outcome.status, message, {saved.probe.check: outcome})
+
+
+def on_device(probe: Probe, task: engine.Task) -> Probe:
+    return replace(probe, call=replace(probe.call, device=task.call.device))
+
+
+def _lines(outcome: Outcome) -> list[str]:
+    return [line.strip() for line in outcome.message.splitlines()] or [outcome.status]
+
+
+def _result(task: engine.Task, status: str, message: str, checks: dict[str, Outcome]) -> Result:
+    call = task.call
+    return Result(
+        task.id, call.op, task.case, task.dtype, task.backend.name, call.device, status, checks, message
+    )
+
+
+def _replay_apart(path: Path, task: engine.Task, target: Target) -> Result:
+    """Run a saved crash in a process of its own, so that it can crash or hang again."""
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "result.json"
+        request = json.dumps([str(path), asdict(target), str(answer), sys.path])
+        command = [sys.executable, "-X", "faulthandler", "-m", __name__, request]
+        try:
+            child = subprocess.run(command, capture_output=True, timeout=target.timeout)
+        except subprocess.TimeoutExpired:
+            return _result(task, "crashed", f"{task.id}: still running after {target.timeout:g} s", {})
+        if answer.exists():
+            reply = json.loads(answer.read_bytes())
+            if isinstance(reply, str):
+                raise UsageError(reply)
+            return Result.from_json(reply)
+    code = child.returncode
+    cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+    stack = [line for line in child.stderr.decode(errors="replace").splitlines() if line.strip()][
+        :_STACK_LINES
+    ]
+    return _result(task, "crashed", "\n  ".join([f"{task.id}: the process died ({cause})", *stack]), {})
+
+
+def _answer(request: str) -> None:
+    path, options, answer, sys.path[:] = json.loads(request)
+    try:
+        reply = json.dumps(engine.run(Target(**options).task(store.load(path))).to_json())
+    except UsageError as error:
+        reply = json.dumps(str(error))
+    Path(answer).write_text(reply)
+
+
+if __name__ == "__main__":
+    _answer(sys.argv[1])

@@ -1,0 +1,195 @@
+"""The smallest and plainest inputs on which a check still fails in the same way."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from harness.checks.resizing import resized, size_groups
+from harness.failures.edits import (
+    free_positions,
+    in_layout,
+    reshaped,
+    tensors_of,
+    with_cotangents,
+    with_values,
+)
+from harness.failures.heatmap import worst_index
+from harness.failures.trials import Budget, Trials, element_count
+from harness.model.call import Call
+from harness.model.dtypes import Array
+from harness.model.finding import Finding, Mismatch
+from harness.model.layouts import is_plain
+
+BUDGET = Budget(calls=200, elements=1_000_000, seconds=10.0)
+# An example above this many elements is cut down before anything else is tried on it.
+HANDY_SIZE = 20_000
+# Values are made plainer only where a person would read them.
+_READABLE_SIZE = 256
+# Even sizes for ops that split an axis, and one past each block for kernels that work in blocks.
+_LADDER = (1, 2, 3, 4, 5, 8, 9, 16, *(2**power + 1 for power in range(4, 40)))
+_AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "axis", "axes")
+
+
+def cut_down(trials: Trials, finding: Finding) -> Finding:
+    """A failing example of a handy size, with the original's own values, or else the original."""
+    call = finding.probe.call
+    if element_count(call) <= HANDY_SIZE or "shapes" in trials.task.settings.skip:
+        return finding
+    start = _worst_first(call, finding.mismatches[0]) if finding.mismatches else call
+    candidates = (_capped(start, limit) for limit in (1031, 131, 67, 19, 7))
+    handy = (each for each in candidates if element_count(each) <= HANDY_SIZE)
+    return trials.first_failing(reshaped(trials, finding.probe, each) for each in handy) or finding
+
+
+def shrink(trials: Trials, finding: Finding) -> Finding:
+    """The finding itself if nothing smaller or plainer fails. The dtypes are never changed."""
+    waived = trials.task.settings.skip
+    if not all(each is None or is_plain(each) for each in tensors_of(finding.probe)):
+        finding = trials.fails(in_layout(finding.probe, "dense")) or finding
+    if "shapes" not in waived:
+        finding = _fewer_axes(trials, _shorter_axes(trials, finding))
+    if "values" not in waived and element_count(finding.probe.call) <= _READABLE_SIZE:
+        finding = _plainer_values(trials, finding)
+    return finding
+
+
+def _smaller(trials: Trials, finding: Finding, calls: Iterable[Call]) -> Finding | None:
+    return trials.first_failing(reshaped(trials, finding.probe, call) for call in calls)
+
+
+def _shorter_axes(trials: Trials, finding: Finding) -> Finding:
+    call = finding.probe.call
+    # Most bugs show at any size, and need no search.
+    tiny = [each for limit in (1, 2) if (each := _capped(call, limit)) is not call]
+    finding = _smaller(trials, finding, tiny) or finding
+    settled: set[Any] = set()
+    while not trials.spent:
+        groups = [each for each in size_groups(finding.probe.call) if each.size > 1 and each not in settled]
+        if not groups:
+            break
+        group = max(groups, key=lambda each: (each.size, len(each.axes)))
+        settled.add(group)
+        call = finding.probe.call
+        # The shortest prefix that fails ends in an element that matters, so next that one goes first.
+        finding = (
+            _shortest_prefix(trials, finding, call, group)
+            or _shortest_prefix(trials, finding, _last_first(call, group), group, bisect=False)
+            or finding
+        )
+    return finding
+
+
+def _shortest_prefix(
+    trials: Trials, finding: Finding, call: Call, group: Any, bisect: bool = True
+) -> Finding | None:
+    def attempt(size: int) -> Finding | None:
+        if not trials.affords(element_count(call) * size // group.size // 2):
+            return None
+        return _smaller(trials, finding, resized(call, group, size))
+
+    best, passing, failing = None, 0, group.size
+    for size in (each for each in _LADDER if each < group.size):
+        if best := attempt(size):
+            failing = size
+            break
+        passing = size
+    while (best or bisect) and failing - passing > 1 and not trials.spent:
+        middle = (passing + failing) // 2
+        if found := attempt(middle):
+            best, failing = found, middle
+        else:
+            passing = middle
+    return best
+
+
+def _capped(call: Call, limit: int) -> Call:
+    """The call with every size that can be changed cut to `limit`."""
+    for group in size_groups(call):
+        if group.size > limit and (candidates := resized(call, group, limit)):
+            return _capped(candidates[0], limit)
+    return call
+
+
+def _last_first(call: Call, group: Any) -> Call:
+    arrays = list(call.arrays)
+    for position, axis in group.axes:
+        arrays[position] = np.roll(arrays[position], 1, axis)
+    return call.with_arrays(arrays)
+
+
+def _worst_first(call: Call, mismatch: Mismatch) -> Call:
+    """The call rotated so that the inputs nearest to the worst error come first, and survive a cut."""
+    worst, shape = worst_index(mismatch), np.shape(mismatch.wrong)
+    arrays = list(call.arrays)
+    for position, array in enumerate(arrays):
+        shifts = {}
+        for axis in range(-array.ndim, 0):
+            same_size = [other for other in range(-len(shape), 0) if shape[other] == array.shape[axis]]
+            if same_size and position not in call.pinned:
+                shifts[axis] = -worst[axis if axis in same_size else same_size[0]]
+        if shifts:
+            arrays[position] = np.roll(array, tuple(shifts.values()), tuple(shifts))
+    return call.with_arrays(arrays)
+
+
+def _fewer_axes(trials: Trials, finding: Finding) -> Finding:
+    while found := _smaller(trials, finding, _squeezed(finding.probe.call)):
+        finding = found
+    return finding
+
+
+def _squeezed(call: Call) -> Iterator[Call]:
+    """The call without one axis of size 1 in its inputs of the highest rank, and with `dim` to match."""
+    ranks = {
+        position: array.ndim for position, array in enumerate(call.arrays) if position not in call.pinned
+    }
+    rank = max(ranks.values(), default=0)
+    highest = [position for position in ranks if ranks[position] == rank]
+    for axis in range(rank if rank > 1 else 0):
+        if all(call.arrays[position].shape[axis] == 1 for position in highest):
+            arrays = [
+                array.squeeze(axis).copy() if position in highest else array
+                for position, array in enumerate(call.arrays)
+            ]
+            kwargs = {
+                key: _renumbered(value, axis, rank) if key in _AXIS_ARGUMENTS else value
+                for key, value in call.kwargs.items()
+            }
+            yield replace(call, arrays=arrays, kwargs=kwargs)
+
+
+def _renumbered(value: Any, dropped: int, rank: int) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_renumbered(each, dropped, rank) for each in value)
+    if type(value) is not int:
+        return value
+    return value - (value > dropped) if value >= 0 else value + (value + rank < dropped)
+
+
+def _plainer_values(trials: Trials, finding: Finding) -> Finding:
+    roundings = [partial(_rounded, digits=digits) for digits in (1, 2, 3)]
+    for position in free_positions(finding.probe.call):
+        probes = (with_values(finding.probe, [position], change) for change in (_counting, *roundings))
+        finding = trials.first_failing(probes) or finding
+    if finding.probe.cotangents:
+        changes = (np.ones_like, _first_only, _counting, *roundings)
+        finding = trials.first_failing(with_cotangents(finding.probe, each) for each in changes) or finding
+    return finding
+
+
+def _counting(values: Array) -> Array:
+    return np.arange(1.0, values.size + 1).reshape(values.shape)
+
+
+def _first_only(values: Array) -> Array:
+    return _counting(values) == 1
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    """To significant digits, which makes no new zeros."""
+    if np.iscomplexobj(values):
+        return _rounded(values.real, digits) + 1j * _rounded(values.imag, digits)
+    return np.array([float(f"{value:.{digits}g}") for value in values.flat]).reshape(values.shape)
