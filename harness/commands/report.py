@@ -30,7 +30,7 @@ def report(
     from harness.report.text import counted
     from harness.report.writing import write_reports
 
-    paths = [results_file.locate(path) for path in results]
+    paths = [path for given in results for path in results_file.locate_all(given)]
     records = [results_file.read(path) for path in paths]
     earlier = results_file.read(baseline) if baseline else None
     out_dir = _output_folder(out, paths, baseline)

@@ -6,9 +6,9 @@ from harness.model.result import Result
 from harness.report.results_file import RunRecord
 
 FAILING = ("failed", "crashed")
-# A pass is much closer to its bound when it uses this share of it, and this many times what it used before.
-CLOSE_MARGIN = 0.25
-MARGIN_GROWTH = 4.0
+# A pass is much closer to its bound when it uses this much more of it, and this many times what it did.
+MARGIN_STEP = 0.25
+MARGIN_GROWTH = 1.5
 
 KINDS = ("newly failing", "newly passing", "no longer run", "newly inconclusive", "much closer to the bound")
 
@@ -48,7 +48,7 @@ def _was_run(status: str | None) -> bool:
 def _change_of_status(old: str | None, new: str) -> str | None:
     if (new in FAILING and old not in FAILING) or (old, new) == ("passed", "known"):
         return "newly failing"
-    if new == "passed" and old in (*FAILING, "known", "inconclusive"):
+    if new == "passed" and old not in (None, "passed"):
         return "newly passing"
     if _was_run(old) and not _was_run(new):
         return "no longer run"
@@ -59,6 +59,6 @@ def _closer(old: Result, new: Result) -> Change | None:
     """Check by check, so that a loose check does not mask another, and an added one is no regression."""
     for name, outcome in new.checks.items():
         was = old.checks[name].margin if name in old.checks else None
-        if was is not None and (outcome.margin or 0) >= max(CLOSE_MARGIN, MARGIN_GROWTH * was):
+        if was is not None and (outcome.margin or 0) >= max(was + MARGIN_STEP, was * MARGIN_GROWTH):
             return Change(new.id, f"{name} at {was:.0%} of its bound", f"{outcome.margin:.0%}")
     return None

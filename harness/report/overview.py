@@ -92,11 +92,17 @@ class Overview:
 
     @property
     def verdict(self) -> str:
-        if self.bugs:
+        if self.bugs or self._fails_strictly:
             return "FAILED"
         if self.record.partial:
             return "INCOMPLETE"
         return "PASSED" if self.counts["passed"] else "NOTHING VERIFIED"
+
+    @property
+    def _fails_strictly(self) -> bool:
+        options = self.record.environment.get("options")
+        strict = isinstance(options, dict) and options.get("strict")
+        return bool(strict and (self.counts["inconclusive"] or self.stale))
 
     @property
     def tally(self) -> str:
@@ -106,12 +112,14 @@ class Overview:
             scope.append("shard {}/{}".format(*self.record.shard))
         return tally(self.counts) + (f" ({', '.join(scope)})" if scope else "")
 
-    @property
+    @cached_property
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the counts."""
         record = self.record
         gaps = record.gaps or ["the run stopped before its end"]
         lines = [f"Partial results: {gap}" for gap in gaps] if record.partial else []
+        if self._fails_strictly:
+            lines.append("Under --strict, an inconclusive item or a stale known issue fails the run")
         lines += [f"{what}: not run: {why}" for what, why in record.not_run.items()]
         noted = defaultdict(list)
         for result in self.results:
@@ -127,7 +135,7 @@ class Overview:
     @cached_property
     def bugs(self) -> list[Bug]:
         failing = (result for result in self.results if result.status in FAILING)
-        groups = grouped(failing, lambda each: (each.backend, each.device, each.group or each.id))
+        groups = grouped(failing, lambda each: (each.backend, each.device, _cause(each)))
         return [Bug(sorted(results, key=_least_telling)) for results in groups.values()]
 
     @cached_property
@@ -164,6 +172,11 @@ def cell_parts(counts: Counter[str]) -> list[tuple[str, str]]:
 def legend(counts: Counter[str]) -> str:
     marks = [f"{mark} {status}" for status, mark in MARKS.items() if mark and counts[status]]
     return "; ".join(["A bare number counts passes", *marks]) + "."
+
+
+def _cause(result: Result) -> object:
+    # A crash leaves no errors to diagnose, so those of one op that died alike go together.
+    return result.group or ((result.op, reason(result)) if result.status == "crashed" else result.id)
 
 
 def _least_telling(result: Result) -> tuple[bool, bool, int]:

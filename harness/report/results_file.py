@@ -72,7 +72,8 @@ def read(path: Path | str) -> RunRecord:
     """Read a results file, or the one in an output folder."""
     path = locate(path)
     try:
-        document = _parse(path.read_text(encoding="utf-8"))
+        # As bytes, so that json sees a byte-order mark or UTF-16 for what it is.
+        document = _parse(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -82,6 +83,16 @@ def read(path: Path | str) -> RunRecord:
 
 def locate(path: Path | str) -> Path:
     return Path(path) / NAME if Path(path).is_dir() else Path(path)
+
+
+def locate_all(path: Path) -> list[Path]:
+    """A folder with no results file of its own stands for all below it, as downloaded CI artifacts do."""
+    if not path.is_dir() or (path / NAME).exists():
+        return [locate(path)]
+    found = sorted(each for each in path.glob(f"**/{NAME}") if not each.parent.name.startswith("."))
+    if not found:
+        raise UsageError(f"there is no {NAME} in or below {path}")
+    return found
 
 
 def from_json(document: Any, source: str = "the record") -> RunRecord:
@@ -107,7 +118,7 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
     return record
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str | bytes) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 

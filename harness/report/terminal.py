@@ -13,9 +13,11 @@ from harness.report.results_file import RunRecord
 from harness.report.text import clipped, counted, printable, single_line
 
 MAX_BUGS = 25
+MAX_CAVEATS = 12
 MAX_LISTED = 8
 ROWS_PER_HEADER = 40
 MIN_OP_WIDTH = 16
+LOG_WIDTH = 140
 
 _STYLES = {
     "passed": "green",
@@ -32,10 +34,12 @@ _SHORT_DTYPES = {"float": "f", "complex": "c", "int": "i"}
 
 def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO[str] | None = None) -> None:
     overview = Overview(record, baseline)
-    # Soft wrapping leaves a replay command on one line, to be copied.
-    console = Console(file=file or sys.stdout, soft_wrap=True, highlight=False)
+    console = plain_console(file)
+    # A log or a pipe has no edge to wrap at.
+    width = console.width if console.is_terminal else max(console.width, LOG_WIDTH)
     sections = [
-        *(_table(matrix, console.width) for matrix in overview.matrices),
+        *(_table(matrix, width) for matrix in overview.matrices),
+        _reasons(overview, "unsupported", "Unsupported"),
         _reasons(overview, "known", "Known issues"),
         _reasons(overview, "inconclusive", "Inconclusive"),
         _stale(overview),
@@ -45,7 +49,20 @@ def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO
     ]
     for section in sections:
         if lines := list(section):
-            console.print(Text("\n").join([Text(), *lines]))
+            show(console, Text("\n").join([Text(), *lines]))
+
+
+def plain_console(file: IO[str] | None = None) -> Console:
+    # Soft wrapping leaves a replay command on one line, to be copied.
+    return Console(file=file or sys.stdout, soft_wrap=True, highlight=False)
+
+
+def show(console: Console, text: Text) -> None:
+    """Print `text`, spelling out what the stream's encoding cannot hold."""
+    with console.capture() as captured:
+        console.print(text)
+    console.file.write(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding))
+    console.file.flush()
 
 
 def _heading(text: str) -> Text:
@@ -146,5 +163,9 @@ def _changes(overview: Overview) -> Iterator[Text]:
 
 
 def _closing(overview: Overview) -> Iterator[Text]:
-    yield from (Text(single_line(caveat), "yellow") for caveat in overview.caveats)
+    yield from (Text(single_line(caveat), "yellow") for caveat in overview.caveats[:MAX_CAVEATS])
+    if len(overview.caveats) > MAX_CAVEATS:
+        yield Text(
+            f"and {counted(len(overview.caveats) - MAX_CAVEATS, 'more note')}, in report.html", "yellow"
+        )
     yield Text(f"{overview.verdict}: {overview.tally}", _VERDICT_STYLES.get(overview.verdict, "bold yellow"))

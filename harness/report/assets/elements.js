@@ -55,8 +55,7 @@ function heatmap({ subject, shape, cells }) {
   const worst = cells.flat().reduce((most, ratio) => Math.max(most, ratio), 0);
   const grid = element("div", { className: "grid", role: "img", ariaLabel: "Where the errors lie" });
   grid.style.gridTemplate = `repeat(${cells.length}, 1fr) / repeat(${cells[0].length}, 1fr)`;
-  grid.style.height = `${Math.min(cells.length * 18, 144)}px`;
-  grid.style.maxWidth = `${cells[0].length * 36}px`;
+  grid.style.height = `${Math.min(cells.length * 16, 96)}px`;
   cells.forEach((ratios, row) => ratios.forEach((ratio, column) => {
     if (!(ratio > 1)) return;
     const cell = element("i", { title: `${multiple(ratio)} the bound` });
@@ -66,9 +65,14 @@ function heatmap({ subject, shape, cells }) {
   }));
   const key = span("key", span("swatch"), "within the bound",
     worst > 1 && [span("swatch ramp"), `1× to ${multiple(worst)} the bound`]);
-  const title = `Errors in ${printable(subject ?? "the result")}, shape (${[shape ?? []].flat().join(", ")})`;
-  return element("figure", { className: "heatmap" }, element("figcaption", {}, span("", title), key), grid);
+  const title = printable(`Errors in ${subject ?? "the result"}, shape (${[shape ?? []].flat().join(", ")})`);
+  const plot = element("div", { className: "plot" }, grid, lastAxis([shape ?? []].flat()));
+  plot.style.maxWidth = `${Math.max(cells[0].length * 36, 180)}px`;
+  return element("figure", { className: "heatmap" }, element("figcaption", {}, span("", title), key), plot);
 }
+
+const lastAxis = (shape) => shape.at(-1) > 1 && element("div", { className: "axis" },
+  span("", "0"), span("", `axis ${shape.length - 1}`), span("", number(shape.at(-1) - 1)));
 
 function replayCommand(command) {
   const code = element("code", {}, command);

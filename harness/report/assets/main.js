@@ -15,13 +15,16 @@ function drawPanel() {
   if (view.selection) {
     const [{ op, target }] = view.selection;
     const title = `${op} in ${firstFew(view.selection.map((item) => item.dtype), 9)}, ${target}`;
-    byId("panel").replaceChildren(about(title), selectionPanel(view.selection));
+    const close = button("close", () => show(view.tab, null), `Back to ${view.tab.name.toLowerCase()}`);
+    byId("panel").replaceChildren(about(span("", title), close), selectionPanel(view.selection));
   } else {
-    byId("panel").replaceChildren(...(list.length ? [about(view.tab.about), view.tab.draw(list)] : [about("None.")]));
+    byId("panel").replaceChildren(...(list.length ? [about(view.tab.about), view.tab.draw(list)] : [about("Nothing to show.")]));
   }
 }
 
-function show(tab, selection) {
+function show(tab, selection, source) {
+  byId("matrices").querySelector(".selected")?.classList.remove("selected");
+  source?.classList.add("selected");
   const focused = byId("tabs").contains(document.activeElement);
   Object.assign(view, { tab, selection });
   drawPanel();
@@ -38,7 +41,7 @@ function applyFilters() {
     && (!status || (status === "stale" ? item.stale : item.status === status))
     && view.terms.every((term) => searchText(item).includes(term)));
   byId("shown").textContent = `${number(view.shown.length)} of ${counted(items.length, "item")}`;
-  byId("matrices").replaceChildren(...matrices(view.shown, (members) => show(view.tab, members)));
+  byId("matrices").replaceChildren(...matrices(view.shown, (members, source) => show(view.tab, members, source)));
   // Stay on this tab unless the filters have emptied it.
   show([view.tab, ...TABS].find((tab) => tab?.pick(view.shown, view.terms).length) ?? view.tab, null);
 }

@@ -5,8 +5,11 @@ function matrixCell(members, onSelect) {
   const byStatus = groupBy(members, (item) => item.status);
   const statuses = STATUSES.filter((status) => byStatus.has(status));
   const margin = members.reduce((most, item) => Math.max(most, item.margin ?? -1), -1);
-  const parts = statuses.map((status) => span(status, `${SIGNS[status]}${byStatus.get(status).length}`));
-  const cell = button(`cell ${statuses[0]}`, () => onSelect(members), span("counts", parts), margin >= 0 && bar(margin));
+  // Only the gravest status is spelled out, so that every dtype fits on the screen.
+  const [worst] = statuses;
+  const count = span("count-of", `${SIGNS[worst]}${byStatus.get(worst).length}`);
+  const total = statuses.length > 1 && span("total", `/${members.length}`);
+  const cell = button(`cell ${worst}`, () => onSelect(members, cell), count, total, margin >= 0 && bar(margin));
   const tally = statuses.map((status) => `${byStatus.get(status).length} ${status}`).join(", ");
   const closest = margin >= 0 ? `; the closest pass used ${percent(margin)} of its bound` : "";
   cell.title = cell.ariaLabel = `${members[0].op}, ${members[0].dtype}: ${tally}${closest}`;
@@ -20,11 +23,13 @@ function matrix(target, members, onSelect) {
   ops.sort((a, b) => a.rank - b.rank || (a.op < b.op ? -1 : 1));
   const row = ({ op, list }) => {
     const byDtype = groupBy(list, (item) => item.dtype);
-    const name = element("th", { scope: "row" }, button("op", () => onSelect(list), op));
-    return element("tr", {}, name, columns.map((dtype) => matrixCell(byDtype.get(dtype), onSelect)));
+    const name = Object.assign(button("op", () => onSelect(list, name), op), { title: op });
+    return element("tr", {}, element("th", { scope: "row" }, name), columns.map((dtype) => matrixCell(byDtype.get(dtype), onSelect)));
   };
-  const header = element("tr", {}, ["op", ...columns].map((name) => element("th", { scope: "col" }, name)));
-  const body = paged(element("tbody"), ops, row, 250, wholeRow);
+  const label = (name) => (columns.length > 5 ? name.replace(/(f)loat|(c)omplex|(i)nt/, "$1$2$3") : name);
+  const header = element("tr", {},
+    ["op", ...columns].map((name) => element("th", { scope: "col", title: name }, label(name))));
+  const body = paged(element("tbody"), ops, row, 400, wholeRow);
   return element("div", { className: "matrix" },
     element("h2", {}, target, " ", span("muted", `${counted(ops.length, "op")}, ${counted(members.length, "item")}`)),
     element("table", {}, element("thead", {}, header), body));
@@ -34,7 +39,7 @@ function matrices(shown, onSelect) {
   const present = new Set(shown.map((item) => item.status));
   const legend = element("p", { className: "legend" },
     STATUSES.filter((status) => present.has(status)).map((status) => span("", sign(status), ` ${status}`)),
-    present.has("passed") && span("", bar(0.35), " worst pass / its bound"));
+    present.has("passed") && span("", bar(0.35), " closest pass to its bound"));
   const targets = [...groupBy(shown, (item) => item.target)].sort((a, b) => gravest(a[1]) - gravest(b[1]));
   return [legend, ...targets.map(([target, members]) => matrix(target, members, onSelect))];
 }

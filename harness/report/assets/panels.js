@@ -49,6 +49,13 @@ function changesPanel(list) {
 const changes = Object.entries(data.changes ?? {}).flatMap(([kind, found]) =>
   found.map(([id, before, after]) => ({ kind, id, before, after })));
 
+// An item that this run lacks has only its id to be filtered by.
+function changesAmong(shown, terms) {
+  const ids = changes.length > 0 && new Set(shown.map((item) => item.id));
+  return changes.filter(({ id, after }) =>
+    (after === "absent" ? terms.every((term) => id.toLowerCase().includes(term)) : ids.has(id)));
+}
+
 function statusTab(status, about, draw = byReason((item) => item.reason)) {
   const name = status[0].toUpperCase() + status.slice(1);
   return { name, about, draw, pick: (shown) => shown.filter((item) => item.status === status) };
@@ -61,7 +68,7 @@ const TABS = [
   },
   {
     name: "Changes", about: "Since the baseline.", draw: changesPanel, always: data.changes != null,
-    pick: (_, terms) => changes.filter((change) => terms.every((term) => change.id.toLowerCase().includes(term))),
+    pick: changesAmong,
   },
   statusTab("passed", "Verified. By the worst error as a share of its bound, closest first.", passesPanel),
   statusTab("known", "Wrong, and listed in a known-issues file. Not verified."),
