@@ -1,0 +1,172 @@
+"""report.html, opened from the disk in headless Chromium."""
+
+import shutil
+
+import pytest
+
+from harness.report import page
+from harness.report.overview import Overview
+from tests.extras import missing, require
+from tests.report.records import hostile_record, large_record, record, result
+
+pytestmark = pytest.mark.slow
+
+REPLAY = "harness replay 'my reports/T_1.pt' --backend kernels.py:Mine"
+HEATMAP = {"subject": "the gradient to x", "shape": [2, 4], "cells": [[0, 0.5, 0, 40], [0, 0, 1, 3]]}
+RUN = record(
+    result(case="long", status="failed", group="tail", saved="T_1.pt", replay=REPLAY, heatmap=HEATMAP),
+    result(case="long", status="failed", group="tail", dtype="bfloat16"),
+    result(margin=0.02),
+    result("relu", margin=0.93),
+    result("relu", device="cuda", stale="was wrong at 0"),
+    result("det", status="known"),
+    result("erf", status="inconclusive"),
+    result("fft", status="unsupported", dtype="bfloat16"),
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    executable = shutil.which("chromium") or shutil.which("google-chrome") or missing("there is no Chromium")
+    with require("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def expect(browser):
+    return require("playwright.sync_api").expect
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a run's page. Afterwards, it must have logged no error and asked for no other file."""
+    context = browser.new_context(viewport={"width": 1400, "height": 860}, offline=True)
+    tab, path, errors, requests = context.new_page(), tmp_path / "report.html", [], []
+    tab.on("pageerror", lambda error: errors.append(error))
+    tab.on("console", lambda message: errors.append(message.text))
+    tab.on("request", lambda request: requests.append(request.url))
+
+    def open_report(run, baseline=None):
+        path.write_text(page.render(Overview(run, baseline)), encoding="utf-8")
+        tab.goto(path.as_uri())
+        return tab
+
+    yield open_report
+    context.close()
+    assert (errors, requests) == ([], [path.as_uri()])
+
+
+def test_a_bug_is_one_card_with_its_heat_map_and_command(opened, expect):
+    card = opened(RUN).locator(".bug")
+    expect(card).to_have_count(1)
+    expect(card).to_contain_text("21 of 3093 elements")
+    expect(card.locator(".replay code")).to_have_text(REPLAY)
+    areas = card.locator(".grid i").evaluate_all("cells => cells.map((cell) => cell.style.gridArea)")
+    assert areas == ["1 / 4", "2 / 4"]
+    card.get_by_text("1 more item with the same likely cause").click()
+    expect(card.locator(".item")).to_contain_text("softmax-long-bfloat16")
+
+
+def test_each_backend_and_device_has_a_matrix_whose_cells_open(opened, expect):
+    tab = opened(RUN)
+    expect(tab.locator(".matrix h2")).to_contain_text(["Mine on cpu", "Mine on cuda"])
+    # Signs, not only colours, tell the cells apart.
+    expect(tab.locator(".cell")).to_have_text(["✕1/2", "✕1", "?1", "K1", "✓1", "U1", "✓1"])
+    tab.get_by_label("softmax, float32: 1 failed, 1 passed").click()
+    expect(tab.locator("#panel .item .id")).to_contain_text(["softmax-long-float32", "softmax-plain-float32"])
+    expect(tab.locator("#panel .replay")).to_be_visible()
+
+
+def test_each_kind_of_result_has_a_tab_of_its_own(opened, expect):
+    tab = opened(RUN, baseline=record(result(case="long")))
+    for name, text in {
+        "Changes": "Newly failing",
+        "Known": "the reason for known",
+        "Stale": "was wrong at 0",
+        "Inconclusive": "the reason for inconclusive",
+        "Unsupported": "the reason for unsupported",
+    }.items():
+        tab.locator(".tab", has_text=name).click()
+        expect(tab.locator("#panel")).to_contain_text(text)
+    tab.locator(".tab", has_text="Passed").click()
+    expect(tab.locator("#panel .item .gauge")).to_have_text(["93%", "10%", "2%"])
+
+
+def test_filters_combine(opened, expect):
+    tab = opened(RUN)
+    tab.select_option("#dtype", "bfloat16")
+    expect(tab.locator(".op")).to_have_text(["softmax", "fft"])
+    tab.select_option("#status", "unsupported")
+    expect(tab.locator(".op")).to_have_text(["fft"])
+    tab.select_option("#status", "")
+    tab.select_option("#dtype", "")
+    tab.fill("#text", "3093 FLOAT32")
+    expect(tab.locator("#shown")).to_have_text("1 of 8 items")
+    tab.select_option("#target", "Mine on cuda")
+    expect(tab.locator("#panel")).to_have_text("Nothing to show.")
+
+
+def test_an_empty_run_opens(opened, expect):
+    expect(opened(record()).locator("h1")).to_have_text("NOTHING VERIFIED no items")
+
+
+def test_any_name_or_message_stays_text(opened, expect):
+    tab = opened(hostile_record(), baseline=record(result()))
+    views = tab.locator(".cell, .tab")
+    for index in range(views.count()):
+        views.nth(index).click()
+        while (closed := tab.locator("#panel details:not([open]) > summary")).count():
+            closed.first.click()
+        assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 2)
+        assert not set(tab.inner_text("body")) & set("\x00\x1b\u202e")
+    expect(tab.locator(".op")).to_contain_text(["</script><!--<script><img src=x", "__proto__"])
+    assert "{{ 7 * 7 }}" in tab.inner_text("#caveats")
+
+
+# The least WCAG contrast of any text against what lies behind it.
+WORST_CONTRAST = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (canvas.fillStyle of colours) canvas.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((value) => (value / 255) ** 2.2);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
+  const texts = [...document.body.querySelectorAll("*")].filter((node) =>
+    node.checkVisibility() && [...node.childNodes].some((child) => child.data?.trim()));
+  return Math.min(...texts.map((node) => {
+    const ratio = luminance([getComputedStyle(node).color]) / luminance(behind(node));
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+def test_it_reads_in_light_and_dark(opened):
+    tab, backgrounds = opened(RUN), []
+    background = "getComputedStyle(document.body).backgroundColor"
+    for scheme in ("light", "dark"):
+        tab.emulate_media(color_scheme=scheme)
+        assert tab.evaluate(WORST_CONTRAST) >= 4.5
+        backgrounds.append(tab.evaluate(background))
+    tab.click("#theme")
+    assert tab.evaluate(background) == backgrounds[0] != backgrounds[1]
+
+
+def test_it_fits_a_phone(opened):
+    tab = opened(RUN)
+    tab.set_viewport_size({"width": 390, "height": 800})
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_of_50000_results_only_what_is_on_show_is_drawn(opened, expect):
+    run = large_record(50_000)
+    tab = opened(run)
+    expect(tab.locator("#shown")).to_have_text("50,000 of 50,000 items")
+    assert tab.locator("#matrices").evaluate("node => node.scrollWidth - node.clientWidth") == 0
+    tab.locator(".tab", has_text="Passed").click()
+    tab.locator("#panel .more").click()
+    expect(tab.locator("#panel .item")).to_have_count(100)
+    assert tab.locator("*").count() < 15_000
+    tab.fill("#text", "op117-")
+    matching = sum(each.op == "op117" for each in run.results)
+    expect(tab.locator("#shown")).to_have_text(f"{matching} of 50,000 items")
