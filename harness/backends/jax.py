@@ -1,0 +1,184 @@
+"""JAX as a backend: every forward, pullback, JVP and second derivative is jitted."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+
+from harness.backends.jax_ops import stock_ops
+from harness.backends.protocol import Arrays, Backend, Run
+from harness.model.call import Call
+from harness.model.dtypes import ALL_DTYPES, Array
+from harness.model.errors import one_line
+
+Tensors = list[Any]
+
+
+class JaxBackend(Backend):
+    """The built-in backend `jax`. A subclass that lists `ops` has its own functions checked."""
+
+    dtypes = ALL_DTYPES
+    devices: Sequence[str] = ("cpu", "cuda")
+    level = "quick"
+
+    def __init__(self) -> None:
+        if not self.ops:
+            self.ops = stock_ops()
+            self.known_issues = Path(__file__).with_name("known") / "jax.toml"
+
+    @property
+    def name(self) -> str:
+        return "jax" if type(self) is JaxBackend else super().name
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        program, tensors = _program(fn, call), _to_device(call.arrays, call.device)
+        try:
+            outputs, transpose = program.linearized(tensors)
+        except NotImplementedError:
+            # The outputs can be judged even where JAX has no derivative. The pullback raises again.
+            outputs, transpose = program.outputs(tensors), None
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            linear = transpose or program.linearized(tensors)[1]
+            return _to_host(program.pull(linear, _to_device(cotangents, call.device), outputs))
+
+        devices = [str(output.device) for output in outputs]
+        return Run([np.array(output) for output in outputs], pullback if call.wrt else None, None, devices)
+
+    def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
+        operands = (_to_device(each, call.device) for each in (call.arrays, tangents))
+        return _to_host(_program(fn, call).push(*operands))
+
+    def second_order(
+        self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
+    ) -> tuple[Arrays, Arrays]:
+        operands = (_to_device(each, call.device) for each in (call.arrays, cotangents, tangents))
+        to_inputs, to_cotangents = _program(fn, call).second_order(*operands)
+        return _to_host(to_inputs), _to_host(to_cotangents)
+
+    def is_unsupported(self, error: Exception) -> bool:
+        no_rule = ("UNIMPLEMENTED", "forward-mode autodiff (jvp) to a custom_vjp")
+        return isinstance(error, NotImplementedError) or any(words in str(error) for words in no_rule)
+
+    def device_problem(self, device: str) -> str | None:
+        try:
+            _device(device)
+        except (RuntimeError, IndexError, ValueError) as error:
+            return f"JAX finds no device {device} ({one_line(error)})"
+        return None
+
+    @contextmanager
+    def session(self, device: str) -> Iterator[None]:
+        # Without x64, float64 silently becomes float32; without "highest", a GPU multiplies in TF32.
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision("highest"),
+            jax.default_device(_device(device)),
+        ):
+            try:
+                yield
+            finally:
+                _programs.clear()
+
+    def echo(self, array: Array, device: str) -> tuple[Array, str | None]:
+        (tensor,) = _to_device([array], device)
+        return np.array(tensor), str(tensor.device)
+
+    def versions(self) -> dict[str, str]:
+        return {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
+
+
+class _Program:
+    """The jitted functions of one op with one set of plain arguments. Each compiles when first called."""
+
+    def __init__(self, fn: Any, call: Call, concrete: dict[int, Array]) -> None:
+        self._fn, self._call, self._concrete = fn, call, concrete
+        self.outputs = jax.jit(self._outputs)
+        self.linearized = jax.jit(self._linearized)
+        # JAX keeps compiled code for as long as its function lives, and this one dies with the program.
+        self.pull = jax.jit(functools.partial(_pull))
+        self.push = jax.jit(self._push)
+        self.second_order = jax.jit(self._second_order)
+
+    def _outputs(self, tensors: Tensors) -> Tensors:
+        given = [self._concrete.get(index, tensor) for index, tensor in enumerate(tensors)]
+        return [jnp.asarray(output) for output in self._call.apply(self._fn, given)]
+
+    def _wanted(self, tensors: Tensors) -> Tensors:
+        return [tensors[index] for index in self._call.wrt]
+
+    def _of_wanted(self, tensors: Tensors) -> Callable[[Tensors], Tensors]:
+        def outputs(wanted: Tensors) -> Tensors:
+            varied = dict(zip(self._call.wrt, wanted))
+            return self._outputs([varied.get(index, tensor) for index, tensor in enumerate(tensors)])
+
+        return outputs
+
+    def _linearized(self, tensors: Tensors) -> tuple[Tensors, Any]:
+        return jax.vjp(self._of_wanted(tensors), self._wanted(tensors))
+
+    def _push(self, tensors: Tensors, tangents: Tensors) -> Tensors:
+        outputs, pushed = jax.jvp(self._of_wanted(tensors), [self._wanted(tensors)], [tangents])
+        return [tangent if _inexact(output) else None for output, tangent in zip(outputs, pushed)]
+
+    def _second_order(self, tensors: Tensors, cotangents: Tensors, tangents: Tensors) -> Any:
+        def gradients(point: tuple[Tensors, Tensors]) -> Tensors:
+            outputs, transpose = jax.vjp(self._of_wanted(tensors), point[0])
+            return _pull(transpose, point[1], outputs)
+
+        first, transpose = jax.vjp(gradients, (self._wanted(tensors), cotangents))
+        return _pull(transpose, tangents, first)
+
+
+# An item calls the same op many times with new values. Kept until its session ends.
+_programs: dict[Any, _Program] = {}
+
+
+def _program(fn: Any, call: Call) -> _Program:
+    needed = getattr(fn, "concrete", ())
+    concrete = {
+        index: array
+        for index, (name, array) in enumerate(zip(call.names, call.arrays))
+        if name.partition("[")[0] in needed
+    }
+    values = [(index, array.shape, array.tolist()) for index, array in concrete.items()]
+    key = (id(fn), call.wrt, repr((call.args, call.kwargs, values)))
+    if key not in _programs:
+        _programs[key] = _Program(fn, call, concrete)
+    return _programs[key]
+
+
+def _pull(transpose: Any, cotangents: Tensors, outputs: Tensors) -> Any:
+    """The VJP in the harness's convention. JAX's is the plain transpose, with no conjugates."""
+    weights = [_weight(cotangent, output) for cotangent, output in zip(cotangents, outputs, strict=True)]
+    return jax.tree.map(jnp.conj, transpose(weights)[0])
+
+
+def _weight(cotangent: Any, output: Any) -> Any:
+    if not _inexact(output):
+        return np.zeros(output.shape, jax.dtypes.float0)
+    return jnp.zeros_like(output) if cotangent is None else jnp.conj(cotangent)
+
+
+def _inexact(tensor: Any) -> bool:
+    return jnp.issubdtype(tensor.dtype, jnp.inexact)
+
+
+def _device(name: str) -> Any:
+    platform, _, index = name.partition(":")
+    return jax.devices(platform)[int(index or 0)]
+
+
+def _to_device(arrays: Arrays, device: str) -> Tensors:
+    # A copy, since on the CPU JAX may keep the array's own memory, and read it after the call returns.
+    return jax.device_put([None if array is None else np.array(array) for array in arrays], _device(device))
+
+
+def _to_host(tensors: Tensors) -> Arrays:
+    return [None if tensor is None else np.array(tensor) for tensor in tensors]

@@ -1,0 +1,179 @@
+"""Gathering, scattering, masking and slice assignment, through JAX's indexing and `.at[]`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, nn
+
+from harness.backends.jax_ops._conventions import (
+    Bindings,
+    Tensor,
+    axis_of,
+    concrete,
+    is_whole,
+    require,
+    scalar_as_row,
+)
+from harness.helpers.arrangements import check_permutable, combination_indices
+from harness.helpers.slices import fitted_shape, slice_index
+
+Places = tuple[Any, ...]
+# The method of `.at[]` behind each of scatter_reduce's reductions.
+_UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
+
+
+def _elements(x: Tensor, dim: int, index: Tensor) -> Places:
+    """Each entry of `index` at its own place, but for axis `dim`."""
+    axis, shape = axis_of(x, dim), index.shape or (1,)
+    fits = len(shape) == x.ndim and (np.delete(shape, axis) <= np.delete(x.shape, axis)).all()
+    require(fits, f"an index of shape {index.shape} does not fit shape {x.shape}")
+    places: list[Any] = list(np.indices(shape, sparse=True))
+    places[axis] = index.reshape(shape)
+    return tuple(places)
+
+
+def _slabs(x: Tensor, dim: int, index: Tensor, source: Tensor | None = None) -> Places:
+    """Whole slices of axis `dim`, of which `source` must have the very shape."""
+    axis = axis_of(x, dim)
+    require(index.ndim <= 1, f"the index has shape {index.shape}")
+    shape = (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
+    require(source is None or (source.shape or (1,)) == shape, f"the source must have shape {shape}")
+    return (*[slice(None)] * axis, index.reshape(-1))
+
+
+def _corner(src: Tensor, index: Tensor) -> Tensor:
+    shape = index.shape or (1,)
+    return lax.slice(jnp.atleast_1d(src), [0] * len(shape), shape)
+
+
+def _fill(value: Any, x: Tensor) -> Tensor:
+    require(not jnp.ndim(value), "a fill value must be 0-dim")
+    return jnp.asarray(value).astype(x.dtype)
+
+
+def _boolean(mask: Any) -> Any:
+    require(mask.dtype == bool, f"a mask must be boolean, not {mask.dtype}")
+    return mask
+
+
+def gather(x: Tensor, *, dim: int, index: Tensor) -> Tensor:
+    rows = jnp.atleast_1d(x)
+    return rows[_elements(rows, dim, index)].reshape(index.shape)
+
+
+def take_along_dim(x: Tensor, indices: Tensor, *, dim: int | None = None) -> Tensor:
+    return jnp.take_along_axis(x, indices.ravel() if dim is None else indices, dim)
+
+
+def index_select(x: Tensor, *, dim: int, index: Tensor) -> Tensor:
+    return jnp.take(x, _slabs(x, dim, index)[-1], dim)
+
+
+@concrete("x")
+def one_hot(x: Any, *, num_classes: int = -1) -> Tensor:
+    count = int(x.max()) + 1 if num_classes == -1 else num_classes
+    require(count > 0, f"num_classes is {count}")
+    return nn.one_hot(x, count, dtype=jnp.int64)
+
+
+def embedding(
+    x: Tensor, weight: Tensor, *, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+) -> Tensor:
+    require(weight.ndim == 2, f"the table has shape {weight.shape}")
+    if scale_grad_by_freq:
+        raise NotImplementedError("JAX has no lookup that scales its gradient by frequency")
+    rows = jnp.take(weight, x, 0)
+    if padding_idx is None:
+        return rows
+    return jnp.where((x == range(len(weight))[padding_idx])[..., None], lax.stop_gradient(rows), rows)
+
+
+def index_add(x: Tensor, *, dim: int, index: Tensor, source: Tensor, alpha: complex = 1) -> Tensor:
+    return x.at[_slabs(x, dim, index, source)].add(alpha * source)
+
+
+@concrete("indices")
+def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, *, accumulate: bool = False) -> Tensor:
+    places = x.at[tuple(indices)]
+    return places.add(values) if accumulate else places.set(values)
+
+
+def scatter(x: Tensor, *, dim: int, index: Tensor, src: Tensor | None = None, value: Any = None) -> Tensor:
+    require((src is None) != (value is None), "scatter takes either src or value")
+    return x.at[_elements(x, dim, index)].set(_fill(value, x) if src is None else _corner(src, index))
+
+
+def scatter_reduce(
+    x: Tensor, *, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    places, update = _elements(x, dim, index), _UPDATES[reduce]
+    start = x if include_self else x.at[places].set(_neutral(update, x))
+    reduced = getattr(start.at[places], update)(_corner(src, index))
+    if reduce != "mean":
+        return reduced
+    counts = jnp.maximum(jnp.zeros(x.shape, int).at[places].add(1) + include_self, 1).astype(x.dtype)
+    return reduced // counts if is_whole(x) else reduced / counts
+
+
+def _neutral(update: str, x: Tensor) -> float:
+    low, high = (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max) if is_whole(x) else (-np.inf, np.inf)
+    return {"add": 0, "multiply": 1, "max": low, "min": high}[update]
+
+
+@concrete("mask")
+def masked_select(x: Tensor, mask: Any) -> Tensor:
+    shape = jnp.broadcast_shapes(x.shape, mask.shape)
+    return jnp.broadcast_to(x, shape)[np.broadcast_to(_boolean(mask), shape)]
+
+
+@concrete("mask")
+def masked_scatter(x: Tensor, mask: Any, source: Tensor) -> Tensor:
+    shape = jnp.broadcast_shapes(x.shape, mask.shape)
+    places = np.flatnonzero(np.broadcast_to(_boolean(mask), shape))
+    used = lax.slice(source.ravel(), [0], [len(places)])
+    return jnp.broadcast_to(x, shape).ravel().at[places].set(used).reshape(shape)
+
+
+@concrete("starts", "ends", "steps")
+def set_value(x: Tensor, value: Any, **where: Any) -> Tensor:
+    index = slice_index(x.shape, **where)
+    value = jnp.asarray(value).astype(x.dtype)
+    return x.at[index].set(value.reshape(fitted_shape(value.shape, x[index].shape)))
+
+
+def batch_permute(perm: Tensor, x: Tensor) -> Tensor:
+    check_permutable(perm.shape, x.shape)
+    return x[perm]
+
+
+def combinations(x: Tensor, *, r: int = 2, with_replacement: bool = False) -> Tensor:
+    return x[combination_indices(x.shape, r, with_replacement)]
+
+
+OPS: Bindings = {
+    "batch_permute": batch_permute,
+    "combinations": combinations,
+    "embedding": embedding,
+    "gather": gather,
+    "index_add": scalar_as_row(index_add),
+    "index_copy": scalar_as_row(
+        lambda x, *, dim, index, source: x.at[_slabs(x, dim, index, source)].set(source)
+    ),
+    "index_fill": scalar_as_row(
+        lambda x, *, dim, index, value: x.at[_slabs(x, dim, index)].set(_fill(value, x))
+    ),
+    "index_put": index_put,
+    "index_select": scalar_as_row(index_select),
+    "masked_fill": lambda x, mask, *, value: jnp.where(_boolean(mask), _fill(value, x), x),
+    "masked_scatter": masked_scatter,
+    "masked_select": masked_select,
+    "one_hot": one_hot,
+    "scatter": scalar_as_row(scatter),
+    "scatter_add": scalar_as_row(lambda x, **where: scatter_reduce(x, reduce="sum", **where)),
+    "scatter_reduce": scalar_as_row(scatter_reduce),
+    "set_value": set_value,
+    "take_along_dim": take_along_dim,
+    "where": lambda condition, x, other: jnp.where(_boolean(condition), x, other),
+}

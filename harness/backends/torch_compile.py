@@ -1,0 +1,100 @@
+"""The torch bindings under `torch.compile`, with proof on every call that compiled code ran."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+
+from harness.backends.protocol import Arrays
+from harness.backends.torch import TorchBackend
+from harness.backends.torch_ops import stock_ops
+from harness.model.call import Call
+from harness.model.dtypes import Array
+from harness.model.tree import flatten_outputs
+
+# Every layout and shape of an item compiles a graph of its own.
+_GRAPHS_PER_ITEM = 1024
+
+
+class CountingInductor:
+    """Inductor as a compiler for Dynamo, counting the calls of the graphs that it has compiled."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+        def counted(*tensors: torch.Tensor) -> Any:
+            self.calls += 1
+            return compiled(*tensors)
+
+        return counted
+
+
+_inductor = CountingInductor()
+
+
+def _call(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    # Dynamo skips a frame that belongs to torch, but inlines it into one that does not.
+    return fn(*args, **kwargs)
+
+
+class CompiledTorch(TorchBackend):
+    """The built-in backend `torch-compile`. A subclass that lists `ops` has its own functions compiled."""
+
+    level = "quick"
+
+    def __init__(self) -> None:
+        if not self.ops:
+            self.ops = stock_ops()
+            self.known_issues = Path(__file__).with_name("known") / "torch-compile.toml"
+
+    @property
+    def name(self) -> str:
+        return "torch-compile" if type(self) is CompiledTorch else super().name
+
+    def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        # With a graph break, part of the op would run eagerly and pass in the compiler's name.
+        compiled = torch.compile(_call, backend=_inductor, fullgraph=True, dynamic=False)
+        before = _inductor.calls
+        outputs = compiled(fn, *call.bind(tensors))
+        if _inductor.calls == before:
+            raise NotImplementedError(
+                "no compiled graph ran: the op does nothing here, or Dynamo is disabled"
+            )
+        return flatten_outputs(outputs)
+
+    def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
+        raise NotImplementedError("compiled graphs have no forward mode")
+
+    def second_order(
+        self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
+    ) -> tuple[Arrays, Arrays]:
+        raise NotImplementedError("compiled graphs have no double backward")
+
+    def is_unsupported(self, error: Exception) -> bool:
+        untraceable = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
+        return isinstance(error, untraceable) or super().is_unsupported(error)
+
+    @contextmanager
+    def session(self, device: str) -> Iterator[None]:
+        limits = {"recompile_limit": _GRAPHS_PER_ITEM, "accumulated_recompile_limit": _GRAPHS_PER_ITEM}
+        with (
+            super().session(device),
+            torch._dynamo.config.patch(**limits, suppress_errors=False),
+            # A backward that reuses its saved buffers cannot be called twice.
+            torch._functorch.config.patch(donated_buffer=False),
+        ):
+            try:
+                yield
+            finally:
+                torch._dynamo.eval_frame.remove_from_cache(_call)
+
+    def echo(self, array: Array, device: str) -> tuple[Array, str | None]:
+        # The transfer is the same as in eager mode, and a compilation per dtype would cost seconds.
+        return TorchBackend().echo(array, device)
