@@ -32,8 +32,9 @@ def combination_indices(shape: Sequence[int], r: int, with_replacement: bool) ->
     choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
     # Given the count, NumPy refuses a result too large for memory at once, instead of growing towards it.
     count = math.comb(shape[0] + r - 1 if with_replacement else shape[0], r)
-    flat = itertools.chain.from_iterable(choose(range(shape[0]), r))
-    return np.fromiter(flat, np.int64, count * r).reshape(count, r)
+    # itertools sets aside `r` slots even when it has no row to give.
+    rows = choose(range(shape[0]), r) if count else ()
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int64, count * r).reshape(count, r)
 
 
 def batch_permute(perm: Any, x: Any) -> "Tensor":

@@ -59,7 +59,7 @@ def save_permutation_error(
     Returns None with no `error_dir`, once `max_cases` are there, or, with a warning, if the save fails.
     If a case with the given `digest` is already there, its path is returned and nothing is written.
     """
-    if error_dir is None:
+    if not error_dir:
         return None
     if digest is not None and not digest.isalnum():
         raise ValueError(f"digest must be letters and digits, not {digest!r}")

@@ -80,7 +80,7 @@ def fitted_shape(value_shape: Sequence[int], slice_shape: Sequence[int]) -> tupl
     pairs = zip(reversed(shape), reversed(slice_shape))
     if len(shape) > len(slice_shape) or any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(
-            f"value of shape {tuple(value_shape)} does not broadcast to the slice's shape {tuple(slice_shape)}"
+            f"value of shape {tuple(value_shape)} does not broadcast to slice shape {tuple(slice_shape)}"
         )
     return shape
 

@@ -1,0 +1,61 @@
+"""Diagonals and triangles of matrices."""
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.reference._indexing import movement
+
+
+@movement
+def diagonal(x: Array, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
+    """With the defaults of torch.linalg.diagonal, which differ from torch.diagonal's."""
+    return x.diagonal(offset, dim1, dim2)
+
+
+@diagonal.vjp
+def _(g: Array, y: Array, x: Array, *, offset: int, dim1: int, dim2: int) -> Array:
+    return _on_diagonal(g, (x.shape[dim1], x.shape[dim2]), offset, dim1, dim2)
+
+
+@movement
+def diag_embed(x: Array, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
+    size = x.shape[-1] + abs(offset)
+    return _on_diagonal(x, (size, size), offset, dim1, dim2)
+
+
+@diag_embed.vjp
+def _(g: Array, y: Array, x: Array, *, offset: int, dim1: int, dim2: int) -> Array:
+    return g.diagonal(offset, dim1, dim2)
+
+
+@movement
+def tril(x: Array, *, diagonal: int = 0) -> Array:
+    return np.tril(_matrices(x), diagonal)
+
+
+@tril.vjp
+def _(g: Array, y: Array, x: Array, *, diagonal: int) -> Array:
+    return np.tril(g, diagonal)
+
+
+@movement
+def triu(x: Array, *, diagonal: int = 0) -> Array:
+    return np.triu(_matrices(x), diagonal)
+
+
+@triu.vjp
+def _(g: Array, y: Array, x: Array, *, diagonal: int) -> Array:
+    return np.triu(g, diagonal)
+
+
+def _on_diagonal(values: Array, matrix_shape: tuple[int, int], offset: int, dim1: int, dim2: int) -> Array:
+    matrices = np.zeros_like(values, shape=(*values.shape[:-1], *matrix_shape))
+    steps = np.arange(values.shape[-1])
+    matrices[..., steps + max(-offset, 0), steps + max(offset, 0)] = values
+    return np.moveaxis(matrices, (-2, -1), (dim1, dim2))
+
+
+def _matrices(x: Array) -> Array:
+    if x.ndim < 2:
+        raise ValueError(f"expected matrices, not shape {x.shape}")
+    return x

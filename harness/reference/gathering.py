@@ -1,0 +1,50 @@
+"""Reading at indices. Where an index repeats, the gradients add up."""
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.model.op import op
+from harness.reference._indexing import element_index, in_range, movement, read, slab_index, summed_at
+
+
+@movement
+def gather(x: Array, *, dim: int, index: Array) -> Array:
+    return read(x, element_index(x, dim, index)).reshape(index.shape)
+
+
+@gather.vjp
+def _(g: Array, y: Array, x: Array, *, dim: int, index: Array) -> Array:
+    return summed_at(x.shape, element_index(x, dim, index), np.atleast_1d(g))
+
+
+@movement
+def take_along_dim(x: Array, indices: Array, *, dim: int | None = None) -> Array:
+    """Like gather, but the other axes broadcast. With no `dim`, both tensors are flattened."""
+    if dim is None:
+        return x.ravel()[in_range(indices, x.size).ravel()]
+    return np.take_along_axis(x, in_range(indices, x.shape[dim]), dim)
+
+
+@take_along_dim.vjp
+def _(g: Array, y: Array, x: Array, indices: Array, *, dim: int | None) -> Array:
+    sources = take_along_dim(np.arange(x.size).reshape(x.shape), indices, dim=dim)
+    return summed_at((x.size,), sources, g).reshape(x.shape)
+
+
+@movement
+def index_select(x: Array, *, dim: int, index: Array) -> Array:
+    selected = read(x, slab_index(x, dim, index))
+    return selected if x.ndim else selected.reshape(())
+
+
+@index_select.vjp
+def _(g: Array, y: Array, x: Array, *, dim: int, index: Array) -> Array:
+    return summed_at(x.shape, slab_index(x, dim, index), np.atleast_1d(g))
+
+
+@op(dtypes=("int64",), exact=True)
+def one_hot(x: Array, *, num_classes: int = -1) -> Array:
+    count = x.max() + 1 if num_classes == -1 else num_classes
+    if count < 1:
+        raise ValueError(f"num_classes must be positive, not {count}")
+    return (in_range(x, count)[..., None] == np.arange(count)).astype(np.int64)

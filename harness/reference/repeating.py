@@ -1,0 +1,115 @@
+"""Ops that copy an element to several places, so that its gradient is a sum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.reference._indexing import axis_of, fill_value, movement, on_axis, summed_at, written
+
+
+@movement
+def broadcast_to(x: Array, *, size: Sequence[int]) -> Array:
+    """A size of -1 keeps the axis as it is."""
+    shape = [x.shape[axis] if wanted == -1 else wanted for axis, wanted in enumerate(size, -len(size))]
+    return np.broadcast_to(x, shape, subok=True)
+
+
+@broadcast_to.vjp
+def _(g: Array, y: Array, x: Array, *, size: Sequence[int]) -> Array:
+    return g
+
+
+@movement
+def tile(x: Array, *, dims: Sequence[int]) -> Array:
+    if min(dims, default=0) < 0:
+        raise ValueError(f"dims {dims} has a negative count")
+    return np.tile(x, dims)
+
+
+@tile.vjp
+def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
+    counts, sizes = ((1,) * (g.ndim - len(each)) + tuple(each) for each in (dims, x.shape))
+    tiles = g.reshape([size for pair in zip(counts, sizes) for size in pair])
+    return tiles.sum(tuple(range(0, tiles.ndim, 2))).reshape(x.shape)
+
+
+@movement
+def repeat_interleave(x: Array, *, repeats: Any, dim: int | None = None) -> Array:
+    return np.repeat(x, repeats, dim)
+
+
+@repeat_interleave.vjp
+def _(g: Array, y: Array, x: Array, *, repeats: Any, dim: int | None) -> Array:
+    shape, axis = ((x.size,), 0) if dim is None else (x.shape or (1,), axis_of(x, dim))
+    sources = np.repeat(np.arange(shape[axis]), repeats)
+    return summed_at(shape, on_axis(axis, sources), g).reshape(x.shape)
+
+
+@movement
+def unfold_copy(x: Array, *, dimension: int, size: int, step: int) -> Array:
+    """Tensor.unfold: windows along one axis, with their contents on a new last axis."""
+    axis = axis_of(x, dimension)
+    return np.moveaxis(x.take(_windows(x.shape[axis], size, step), axis), axis + 1, -1)
+
+
+@unfold_copy.vjp
+def _(g: Array, y: Array, x: Array, *, dimension: int, size: int, step: int) -> Array:
+    axis = axis_of(x, dimension)
+    places = on_axis(axis, _windows(x.shape[axis], size, step))
+    return summed_at(x.shape, places, np.moveaxis(g, -1, axis + 1))
+
+
+@movement
+def pad(x: Array, *, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Array:
+    """`pad` has the widths before and after each axis, last axis first. A negative width crops."""
+    if value and mode != "constant":
+        raise ValueError(f"mode {mode!r} takes no value")
+    for axis, sources in _pad_sources(x.shape, pad, mode):
+        inside = sources >= 0
+        shape = (*x.shape[:axis], len(sources), *x.shape[axis + 1 :])
+        blank = np.full_like(x, fill_value(value or 0, x), shape=shape)
+        x = written(blank, on_axis(axis, inside), x.take(sources[inside], axis))
+    return x
+
+
+@pad.vjp
+def _(g: Array, y: Array, x: Array, *, pad: Sequence[int], mode: str, value: float | None) -> Array:
+    for axis, sources in _pad_sources(x.shape, pad, mode):
+        inside = sources >= 0
+        shape = (*g.shape[:axis], x.shape[axis], *g.shape[axis + 1 :])
+        g = summed_at(shape, on_axis(axis, sources[inside]), g[on_axis(axis, inside)])
+    return g
+
+
+def _windows(length: int, size: int, step: int) -> Array:
+    if step < 1 or not 0 <= size <= length:
+        raise ValueError(f"an axis of size {length} has no windows of size {size} at steps of {step}")
+    return np.arange(0, length - size + 1, step)[:, None] + np.arange(size)
+
+
+def _pad_sources(shape: tuple[int, ...], pad: Sequence[int], mode: str) -> list[tuple[int, Array]]:
+    """Each padded axis, and the position that each output along it is read from; -1 for the constant."""
+    count, rank = len(pad) // 2, len(shape)
+    if len(pad) % 2 or count > rank:
+        raise ValueError(f"pad {pad} is not a pair of widths for each of the last axes of shape {shape}")
+    if mode != "constant" and not (1 <= count <= 3 and rank - count in (1, 2) and all(shape[-count - 1 :])):
+        raise ValueError(f"mode {mode!r} pads the 1 to 3 axes that follow the channels, not {pad} of {shape}")
+    axes = reversed(range(rank))
+    return [(axis, _sources(shape[axis], *widths, mode)) for axis, *widths in zip(axes, pad[::2], pad[1::2])]
+
+
+def _sources(size: int, before: int, after: int, mode: str) -> Array:
+    places, widest = np.arange(-before, size + after), max(before, after)
+    kept = size + min(before, 0) + min(after, 0)
+    if mode == "constant" and kept >= 0:
+        return np.where((places >= 0) & (places < size), places, -1)
+    if mode == "replicate" and kept > 0:
+        return places.clip(0, size - 1)
+    if mode == "reflect" and kept > 0 and widest < size:
+        return size - 1 - abs(size - 1 - abs(places))
+    if mode == "circular" and kept > 0 and widest <= kept:
+        cropped = max(-before, 0)
+        return cropped + (places - cropped) % kept
+    raise ValueError(f"mode {mode!r} cannot pad an axis of size {size} by {before} and {after}")
