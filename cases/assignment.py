@@ -97,6 +97,7 @@ set_value_cases = cases(
     tensor_steps=with_tensor_bounds(assign((5, 6), s_[2, ::-2], (3,)), "steps"),
     empty_slice=assign((4, 5), s_[3:1], (1, 5)),
     empty_reversed_slice=assign((4, 5), s_[:, 1:3:-1], (4, 0)),
+    empty_reversed_inserted=assign((4, 5), s_[1:3:-1, None], (0, 1, 5)),
     empty_slice_scalar=assign((4, 5), s_[7:9], 3),
     empty_x=assign((0, 5), s_[:, ::-2], (3,)),
     value_frozen=Case(normal(4, 5), constant(normal(3)), **slicing((4, 5), s_[1:3, ::-2])).only(*FLOATS),

@@ -53,7 +53,7 @@ def join_sequences(sequences: Sequence[Any]) -> "torch.Tensor":
 def lengths_of(sequences: Sequence[Any]) -> list[int]:
     lengths = []
     for position, sequence in enumerate(sequences):
-        if not (isinstance(sequence, list | tuple | range) or getattr(sequence, "ndim", 0)):
+        if not (isinstance(sequence, list | tuple | range) or getattr(sequence, "ndim", 0) > 0):
             raise TypeError(f"item {position} is not a sequence of numbers: {sequence!r:.60}")
         lengths.append(len(sequence))
     return lengths

@@ -36,7 +36,7 @@ def element_index(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
     axis, shape, index = axis_of(x, dim), x.shape or (1,), np.atleast_1d(index)
     if index.ndim != len(shape) or (np.delete(index.shape, axis) > np.delete(shape, axis)).any():
         raise ValueError(f"an index of shape {index.shape} does not fit shape {x.shape}")
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[axis] = in_range(index, shape[axis])
     return tuple(places)
 

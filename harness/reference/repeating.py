@@ -96,8 +96,8 @@ def _pad_sources(shape: tuple[int, ...], pad: Sequence[int], mode: str) -> list[
         raise ValueError(f"pad {pad} is not a pair of widths for each of the last axes of shape {shape}")
     if mode != "constant" and not (1 <= count <= 3 and rank - count in (1, 2) and all(shape[-count - 1 :])):
         raise ValueError(f"mode {mode!r} pads the 1 to 3 axes that follow the channels, not {pad} of {shape}")
-    axes = reversed(range(rank))
-    return [(axis, _sources(shape[axis], *widths, mode)) for axis, *widths in zip(axes, pad[::2], pad[1::2])]
+    widths = zip(reversed(range(rank)), pad[::2], pad[1::2])
+    return [(axis, _sources(shape[axis], before, after, mode)) for axis, before, after in widths]
 
 
 def _sources(size: int, before: int, after: int, mode: str) -> Array:

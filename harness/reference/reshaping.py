@@ -118,8 +118,8 @@ def _(g: Array, y: Array, x: Array, *, downscale_factor: int) -> Array:
     return pixel_shuffle(g, upscale_factor=downscale_factor)
 
 
-def _distinct_axes(x: Array, dims: Dims) -> list[int]:
+def _distinct_axes(x: Array, dims: Dims) -> tuple[int, ...]:
     axes = [axis_of(x, dim) for dim in ([dims] if isinstance(dims, int) else dims)]
     if len(set(axes)) < len(axes):
         raise ValueError(f"{dims} names an axis twice")
-    return axes
+    return tuple(axes)
