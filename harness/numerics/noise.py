@@ -1,0 +1,86 @@
+"""Rounding errors, imitated in float64 at any scale."""
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.numerics.bounds import Precision
+
+# Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
+_PERIOD = 65537
+_POOL = np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD), 2)
+_POOL.flags.writeable = False
+# The error of n terms summed one after another, in roundings, is about this times the root of n.
+_SUM_GROWTH = 0.2
+
+
+def pattern(shape: tuple[int, ...], start: int) -> Array:
+    """Fixed pseudo-random values in (-1, 1)."""
+    size, start = math.prod(shape), start % _PERIOD
+    if size <= _PERIOD:
+        return _POOL[start : start + size].reshape(shape)
+    return np.resize(_POOL[start : start + _PERIOD], shape)
+
+
+class Noise:
+    """The errors of one run. The same seed gives the same pattern at another `scale`."""
+
+    def __init__(self, seed: int, scale: float, precision: Precision) -> None:
+        self.scale = scale
+        self.precision = precision
+        # The element count of each intermediate result.
+        self.sizes: list[int] = []
+        self._starts = random.Random(seed)
+        self._peak: Array | None = None
+        self._exponentiated = False
+
+    def draw(self, shape: tuple[int, ...], is_complex: bool = False) -> Array:
+        real = pattern(shape, self._starts.getrandbits(30))
+        return real + 1j * self.draw(shape) if is_complex else real
+
+    def rounded(self, array: Array, roundoff: Any) -> Array:
+        """`array` with a random relative error of up to `roundoff`."""
+        factor = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * roundoff)
+        factor += 1
+        factor *= array
+        return np.asarray(factor)
+
+    def stored(self, result: Array, terms: float = 1, extra: Array | float = 0.0) -> Array:
+        """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
+        self.sizes.append(result.size)
+        noisy = self.rounded(result, max(self.precision.roundoff, self._summing(terms)) + extra)
+        if self.precision.subnormal:
+            noisy += self.draw(result.shape) * (result != 0) * (self.scale * self.precision.subnormal)
+        return noisy
+
+    def is_long(self, terms: float) -> bool:
+        """Whether the order of a sum matters more than the rounding of its result."""
+        return self._summing(terms) > self.precision.roundoff
+
+    def summand(self, operand: Array, terms: float) -> Array:
+        """The operand of a long sum, with the errors of the partial sums laid on its elements."""
+        return self.rounded(operand, self._summing(terms))
+
+    def _summing(self, terms: float) -> float:
+        return _SUM_GROWTH * math.sqrt(terms) * self.precision.accumulator
+
+    # A fused kernel may rebuild a softmax as exp(x - logsumexp), whose error grows with the row's peak.
+    # The three methods below spot max, exp and divide in that order, and give the quotient that error.
+
+    def saw_maximum(self, peak: Array) -> None:
+        self._peak, self._exponentiated = peak, False
+
+    def saw_exponential(self) -> None:
+        self._exponentiated = True
+
+    def quotient(self, result: Array) -> Array:
+        peak = self._peak
+        if peak is None or not self._exponentiated or peak.ndim not in (0, result.ndim):
+            return self.stored(result)
+        if any(size not in (1, full) for size, full in zip(peak.shape, result.shape)):
+            return self.stored(result)
+        self._peak = None
+        return self.stored(result, extra=np.where(np.isfinite(peak), abs(peak), 0) * self.precision.accumulator)

@@ -1,0 +1,73 @@
+"""An op of the catalogue, or a user's op in the same form, as the oracle."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from harness.backends.protocol import Arrays
+from harness.model.call import Call
+from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, widen
+from harness.model.op import Op, shaped_like
+from harness.model.tree import flatten_outputs
+from harness.numerics.noise import Noise
+from harness.numerics.noisy_array import noisy, rounding
+from harness.oracles.protocol import Evaluation, Oracle
+
+
+class OpOracle(Oracle):
+    def __init__(self, op: Op, working: DType | None, actual: Any = None) -> None:
+        """`working` is None for inputs of mixed dtypes, where the op does not say what the outputs' are."""
+        self.op = op
+        self.working = working
+        self.exact = op.exact
+        self.random = op.random
+        self.follows = bool(op.follow_rule or op.properties_rule)
+        self._actual = actual
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        op, given = self.op, _guarded(arrays, noise)
+        with rounding(noise) if noise else nullcontext():
+            if self._actual is None:
+                args, kwargs = call.bind(given)
+                result = op.forward(*args, **kwargs)
+            elif op.follow_rule:
+                args, kwargs = op.all_arguments(call, given)
+                result = op.follow_rule(self._actual, *args, **kwargs)
+            else:
+                # The properties were all that could be asked.
+                result = self._actual
+
+        def pullback(cotangents: Arrays) -> list[Array]:
+            with rounding(noise) if noise else nullcontext():
+                gradients = op.gradients(call, given, result, _guarded(cotangents, noise))
+            return [widen(np.asarray(gradient)) for gradient in gradients]
+
+        return Evaluation([widen(np.asarray(output)) for output in flatten_outputs(result)], pullback)
+
+    def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> list[DType | None]:
+        working = self.working
+        if working and not working.inexact:
+            floating = (dtype for dtype in map(dtype_of, call.arrays) if dtype.inexact)
+            working = next(floating, DTYPES["float32"])
+        kinds = map(dtype_of, outputs)
+        return [(working and counterpart(working, complex=k.complex)) if k.inexact else k for k in kinds]
+
+    def following(self, call: Call, arrays: Sequence[Array], actual: Sequence[Array]) -> Oracle:
+        given = _guarded(arrays, None)
+        args, kwargs = call.bind(given)
+        answer = shaped_like(self.op.forward(*args, **kwargs), actual)
+        if self.op.properties_rule:
+            args, kwargs = self.op.all_arguments(call, given)
+            self.op.properties_rule(answer, *args, **kwargs)
+        return OpOracle(self.op, self.working, answer)
+
+
+def _guarded(arrays: Arrays, noise: Noise | None) -> list[Any]:
+    """Read-only views, so that a reference which writes into an argument fails and spoils nothing."""
+    views = [None if array is None else array.view() for array in arrays]
+    for view in views:
+        if view is not None:
+            view.setflags(write=False)
+    return noisy(views) if noise else views

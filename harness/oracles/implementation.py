@@ -1,0 +1,42 @@
+"""The implementation itself, as the function that finite differences are taken of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.backends.protocol import Arrays, Backend, Run
+from harness.model.call import Call
+from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
+from harness.numerics.noise import Noise
+from harness.oracles.protocol import Evaluation, Oracle
+
+
+class ImplementationOracle(Oracle):
+    independent = False
+
+    def __init__(self, backend: Backend, fn: Any, dtype: DType | None, roundoff: float) -> None:
+        """Floating inputs are run in the precision of `dtype`, or with None each in its own."""
+        self.backend = backend
+        self.fn = fn
+        self.dtype = dtype
+        self.own_roundoff = roundoff if roundoff > 2.0**-53 else 0.0
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
+        run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
+        outputs = [np.asarray(output) for output in run.outputs]
+
+        def pullback(cotangents: Arrays) -> list[Array]:
+            if run.pullback is None:
+                raise NotImplementedError("the backend has no backward for this op")
+            rounded = [g if g is None else round_to(g, dtype_of(y)) for g, y in zip(cotangents, outputs)]
+            return [
+                np.zeros_like(arrays[index]) if gradient is None else widen(np.asarray(gradient), copy=True)
+                for gradient, index in zip(run.pullback(rounded), call.wrt)
+            ]
+
+        return Evaluation([widen(output, copy=True) for output in outputs], pullback)
+
+    def _dtype_for(self, own: DType) -> DType:
+        return counterpart(self.dtype, complex=own.complex) if self.dtype and own.inexact else own

@@ -1,0 +1,46 @@
+"""What says which answer is right."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from harness.backends.protocol import Arrays
+from harness.model.call import Call
+from harness.model.dtypes import Array, DType
+from harness.numerics.noise import Noise
+
+
+class Evaluation(NamedTuple):
+    """Floating arrays are 64-bit, here and in what `pullback` takes and gives."""
+
+    outputs: Sequence[Array]
+    pullback: Callable[[Arrays], Sequence[Array]]
+    # Whether each output is meant to carry a gradient. None means all that are floating.
+    tracked: Sequence[bool] | None = None
+
+
+class Oracle:
+    # False for the implementation standing in for a reference: finite differences must confirm its gradient.
+    independent = True
+    # Whether the outputs only move or select data, and so must match bit for bit.
+    exact = False
+    random = False
+    # Whether there are several right answers, of which `following` picks the implementation's.
+    follows = False
+    # Whether an integer output may be any index of a tie.
+    indices_may_tie = False
+    # The roundoff of the oracle's own arithmetic, if that is coarser than float64.
+    own_roundoff = 0.0
+    # The roundoff of a narrow dtype that the reference asks for by name, which the kernel may then use too.
+    allowed_roundoff = 0.0
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        """The call on 64-bit `arrays`, which it leaves unchanged. `noise` rounds its intermediate results."""
+        raise NotImplementedError
+
+    def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
+        """The dtype that each output should have; None where any will do."""
+        return [None] * len(outputs)
+
+    def following(self, call: Call, arrays: Sequence[Array], actual: Sequence[Array]) -> "Oracle":
+        """The oracle that makes the free choices as `actual` did. AssertionError if `actual` is no answer."""
+        return self
