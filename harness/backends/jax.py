@@ -1,6 +1,7 @@
 """JAX as a backend: every forward, pullback, JVP and second derivative is jitted."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 from harness.backends.jax_ops import stock_ops
 from harness.backends.protocol import Arrays, Backend, Run
@@ -80,6 +82,7 @@ class JaxBackend(Backend):
             jax.enable_x64(True),
             jax.default_matmul_precision("highest"),
             jax.default_device(_device(device)),
+            _persistent_cache(),
         ):
             try:
                 yield
@@ -92,6 +95,32 @@ class JaxBackend(Backend):
 
     def versions(self) -> dict[str, str]:
         return {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
+
+
+@contextmanager
+def _persistent_cache() -> Iterator[None]:
+    """Keep compiled code on disk, unless the user has set up JAX's cache their own way."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        yield
+        return
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    wanted = {
+        "jax_compilation_cache_dir": str(home / "gradient-harness" / "jax"),
+        # By default only compilations of over a second are kept, and none of these takes that long.
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {option: jax.config.values[option] for option in wanted}
+    _configure_cache(wanted)
+    try:
+        yield
+    finally:
+        _configure_cache(before)
+
+
+def _configure_cache(options: dict[str, Any]) -> None:
+    for option, value in options.items():
+        jax.config.update(option, value)
+    compilation_cache.reset_cache()
 
 
 class _Program:
