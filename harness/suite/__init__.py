@@ -1,0 +1,1 @@
+"""Cases as pytest items. Workers collect and judge them; one controller keeps the results."""

@@ -1,0 +1,74 @@
+"""Digests of the code behind a run's verdicts, so that it is not resumed after that code has changed."""
+
+import hashlib
+import os
+import site
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness.suite.targets import Target
+
+# These change with their version, which is compared too.
+_FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "numpy", "scipy", "builtins", "functools", "ctypes"}
+_INSTALLED = (
+    *{os.path.join(each, "") for each in (*site.getsitepackages(), site.getusersitepackages())},
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.join(sys.base_prefix, "lib", ""),
+    os.path.join(sys.prefix, "bin", ""),
+    *("/usr/lib", "/lib", "/dev/", "/System/"),
+)
+
+
+class Fingerprint:
+    """Covers the harness, the backends' packages, and every module and library that is not installed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: set[str] = set()
+        self._module_count = 0
+
+    def news(self, targets: Iterable[Target], libraries: bool = False) -> dict[str, str]:
+        """The digest of each file that has been loaded since the last call."""
+        if len(sys.modules) == self._module_count and not libraries:
+            return {}
+        self._module_count = len(sys.modules)
+        packages, files = {"harness"}, set()
+        for target in targets:
+            owners = [type(target.backend), *target.backend.ops.values()]
+            packages |= {str(getattr(each, "__module__", "")).partition(".")[0] for each in owners}
+            files |= {str(file) for file in target.known.files}
+        packages -= _FRAMEWORKS
+        for name, module in list(sys.modules.items()):
+            # Not getattr, which makes a lazy module load itself.
+            file = object.__getattribute__(module, "__dict__").get("__file__") if _has_dict(module) else None
+            if isinstance(file, str) and (name.partition(".")[0] in packages or not file.startswith(_INSTALLED)):
+                files.add(file)
+        if libraries and hasattr(psutil.Process, "memory_maps"):
+            mapped = (each.path for each in psutil.Process().memory_maps())
+            files |= {path for path in mapped if ".so" in path and not path.startswith(_INSTALLED)}
+        files -= self._seen
+        self._seen |= files
+        digests = {self._name(file): _digest(Path(file)) for file in files}
+        return {name: digest for name, digest in digests.items() if digest}
+
+    def changed(self, recorded: Mapping[str, str]) -> list[str]:
+        """The recorded files that are on this host with other contents."""
+        return sorted(name for name, was in recorded.items() if _digest(self._folder / name) not in (was, None))
+
+    def _name(self, file: str) -> str:
+        path = Path(os.path.abspath(file))
+        return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
+
+
+def _has_dict(module: object) -> bool:
+    return isinstance(module, type(sys))
+
+
+def _digest(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return None

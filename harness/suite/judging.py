@@ -1,0 +1,67 @@
+"""From an entry to its verdict."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from harness import engine
+from harness.backends import known_issues
+from harness.backends.loading import implementation
+from harness.model.result import Result
+from harness.model.settings import THOROUGH_SEEDS
+from harness.reference import catalogue_ops
+from harness.suite.selection import Entry
+
+
+def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:
+    settings = entry.target.settings
+    if extra_seed:
+        settings = replace(settings, seed=settings.seed + extra_seed)
+    task = engine.case_task(entry.case_set, entry.case, entry.dtype, entry.target.backend, entry.device, settings)
+    return task if entry.label == entry.case else replace(task, id=entry.id)
+
+
+def bare_result(entry: Entry, status: str, message: str) -> Result:
+    """A verdict that no check gave."""
+    names = entry.case_set.op.name, entry.case, entry.dtype, entry.target.backend.name, entry.device
+    return Result(entry.id, *names, status, message=message)
+
+
+def judge(entry: Entry) -> tuple[Result, engine.Task | None]:
+    """The verdict after known issues, and the task that gave it, if one ran."""
+    op, target = entry.case_set.op.name, entry.target
+    if problem := target.devices[entry.device]:
+        return bare_result(entry, "skipped", problem), None
+    if implementation(target.backend, op) is None:
+        why = f"{target.backend.name} has no {op}: name a backend that lists it, or define one in its file"
+        return bare_result(entry, "unsupported", why), None
+    issues = target.known.naming(op, entry.case, entry.dtype, entry.device)
+    if fatal := next((issue for issue in issues if issue.crashes), None):
+        return bare_result(entry, "known", f"{fatal.label}\n  not run, because it crashes"), None
+    task = task_for(entry)
+    result = engine.run(task)
+    if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
+        result, task = _with_more_seeds(entry, result, task)
+    if issues:
+        known_issues.apply(issues, result)
+    return result, task
+
+
+def _with_more_seeds(entry: Entry, first: Result, first_task: engine.Task) -> tuple[Result, engine.Task]:
+    for extra_seed in range(1, THOROUGH_SEEDS):
+        task = task_for(entry, extra_seed)
+        result = engine.run(task)
+        if result.status == "failed":
+            result.notes.append(f"failed with seed {task.settings.seed}")
+            return result, task
+        for name, outcome in result.checks.items():
+            kept = first.checks.get(name)
+            if kept and kept.status == outcome.status and (outcome.margin or 0) > (kept.margin or 0):
+                first.checks[name] = outcome
+    return first, first_task
+
+
+def replay_options(entry: Entry, case_file: Path) -> list[str]:
+    op = entry.case_set.op
+    own = [] if catalogue_ops().get(op.name) is op else ["--cases", os.path.relpath(case_file)]
+    return ["--backend", entry.target.spec, *own]

@@ -1,0 +1,136 @@
+"""A run's options: those given, over the defaults in `[tool.harness]`."""
+
+import math
+import os
+import re
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.model.toml_files import read_toml
+from harness.model.errors import UsageError, unknown_name
+
+_LISTS = ("paths", "backend", "device", "dtype", "op", "check", "known")
+_SCALARS: dict[str, tuple[Any, str]] = {
+    "level": (str, "a string"),
+    "out": (str, "a string"),
+    "seed": (int, "a whole number"),
+    "timeout": (int | float, "a number of seconds"),
+    "strict": (bool, "true or false"),
+    "workers": (int | str, 'a whole number or "auto"'),
+}
+# What decides which items run, and their verdicts.
+_SELECTING = (*_LISTS, "level", "seed")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Plain data, so that it crosses to any worker."""
+
+    paths: list[str] = field(default_factory=list)
+    backend: list[str] = field(default_factory=list)
+    device: list[str] = field(default_factory=list)
+    dtype: list[str] = field(default_factory=list)
+    op: list[str] = field(default_factory=list)
+    check: list[str] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
+    level: str | None = None
+    seed: int = 0
+    out: str = "reports"
+    strict: bool = False
+    # 0 is no limit, and None the default.
+    timeout: float | None = None
+    shard: str | None = None
+    resume: bool = False
+    draft_known: str | None = None
+    workers: int | str = 1
+
+    @property
+    def shard_numbers(self) -> tuple[int, int] | None:
+        if self.shard is None:
+            return None
+        match = re.fullmatch(r"(\d+)/(\d+)", self.shard)
+        if not (match and 1 <= int(match[1]) <= int(match[2])):
+            raise UsageError(f"the shard must be I/N with I from 1 to N, as in 2/4, not {self.shard!r}")
+        return int(match[1]), int(match[2])
+
+    @property
+    def selection(self) -> dict[str, Any]:
+        """What the shards of one run have in common."""
+        chosen = {key: value for key, value in asdict(self).items() if key in _SELECTING}
+        return {key: sorted(value) if key in _LISTS else value for key, value in chosen.items()}
+
+    def validate(self) -> None:
+        """Refuse all that can be refused without importing a backend or a case."""
+        from harness.model.dtypes import dtype_named
+        from harness.model.settings import LEVELS, Settings
+
+        for name in self.dtype:
+            dtype_named(name)
+        Settings(checks=tuple(self.check), seed=self.seed)
+        if self.level is not None and self.level not in LEVELS:
+            raise unknown_name("level", self.level, LEVELS)
+        if self.timeout is not None and not 0 <= self.timeout < math.inf:
+            raise UsageError(f"the timeout must be a number of seconds, or 0 for none, not {self.timeout}")
+        if not re.fullmatch(r"\d+|auto", str(self.workers)):
+            raise UsageError(f'the workers must be a whole number or "auto", not {self.workers!r}')
+        for key in (*_LISTS, "out"):
+            if "" in (getattr(self, key) if key in _LISTS else [self.out]):
+                raise UsageError(f"the option `{key}` is empty; is a variable unset?")
+        _ = self.shard_numbers
+
+
+def resolve(given: Mapping[str, Any], folder: Path) -> Options:
+    """The options for a run started in `folder`. What is None or empty in `given` was not given."""
+    values = _defaults(folder) | {key: value for key, value in given.items() if value not in (None, [])}
+    for key, kind in (("seed", int), ("timeout", float)):
+        try:
+            values |= {key: kind(values[key])} if key in values else {}
+        except ValueError:
+            raise UsageError(f"the {key} must be {_SCALARS[key][1]}, not {values[key]!r}") from None
+    values |= {key: list(dict.fromkeys(values[key])) for key in _LISTS if key in values}
+    options = Options(**values)
+    options.validate()
+    return options
+
+
+def _defaults(folder: Path) -> dict[str, Any]:
+    """`[tool.harness]` of the nearest pyproject.toml, with its paths made relative to `folder`."""
+    file = next(filter(Path.is_file, (each / "pyproject.toml" for each in (folder, *folder.parents))), None)
+    if file is None:
+        return {}
+    tools = read_toml(file, str(file)).get("tool", {})
+    table = tools.get("harness", {}) if isinstance(tools, dict) else {}
+    try:
+        if not isinstance(table, dict):
+            raise UsageError("it must be a table")
+        values = {key: _checked(key, value) for key, value in table.items()}
+    except UsageError as error:
+        raise UsageError(f"[tool.harness] in {file}: {error}") from None
+
+    def rebased(path: str) -> str:
+        return path if not path or os.path.isabs(path) else os.path.relpath(file.parent / path, folder)
+
+    for key in values.keys() & {"paths", "known"}:
+        values[key] = list(map(rebased, values[key]))
+    if "backend" in values:
+        values["backend"] = [rebased(spec) if ".py:" in spec else spec for spec in values["backend"]]
+    if "out" in values:
+        values["out"] = rebased(values["out"])
+    return values
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _LISTS:
+        listed = [value] if isinstance(value, str) else value
+        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+            raise UsageError(f"`{key}` must be a string or a list of strings, not {value!r}")
+        return listed
+    if key not in _SCALARS:
+        raise unknown_name("key", key, [*_LISTS, *_SCALARS])
+    kind, in_words = _SCALARS[key]
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise UsageError(f"`{key}` must be {in_words}, not {value!r}")
+    return value

@@ -1,0 +1,170 @@
+"""Running one item so that, however it ends, its verdict and its inputs reach the controller."""
+
+import os
+import shutil
+import time
+import traceback
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.model.errors import UsageError, one_line
+from harness.model.result import Result
+from harness.report.results_file import strict_json
+from harness.suite import crashes, judging
+from harness.suite.items import CaseItem
+from harness.suite.link import Link
+from harness.suite.options import Options
+
+if TYPE_CHECKING:
+    from harness.engine import Task
+
+DEFAULT_TIMEOUT = 300.0
+# Shrinking has a budget of its own, which the item's timeout must not cut short.
+_SHRINKING_SECONDS = 30.0
+
+
+class Runner:
+    def __init__(
+        self, config: pytest.Config, options: Options, link: Link, folder: Path, place: dict[str, Any] | None
+    ) -> None:
+        self._link = link
+        self._start_folder = config.invocation_params.dir
+        # Only an xdist worker is replaced when it dies.
+        self._replaceable = place is not None
+        self._remote = bool(place and place["remote"])
+        self._error_dir = (folder if self._remote else Path(options.out)) / "failures"
+        self._poisoned: dict[str, str] = {}
+        standalone = bool(config.option.harness_command)
+        self._timeout = options.timeout if options.timeout is not None else DEFAULT_TIMEOUT * standalone
+        self._watchdog = None
+        if self._replaceable:
+            take_stderr = standalone and config.option.capture == "sys"
+            self._watchdog = crashes.Watchdog(folder, self._timeout, take_stderr)
+
+    @property
+    def error_dir(self) -> Path:
+        """Relative, to keep replay commands short, unless a test has moved to another folder."""
+        return self._error_dir if Path.cwd() == self._start_folder else self._start_folder / self._error_dir
+
+    def run(self, item: CaseItem) -> Result:
+        if why := self._poisoned.get(item.entry.device):
+            return judging.bare_result(item.entry, "skipped", why)
+        started = time.perf_counter()
+        with self._watchdog or nullcontext():
+            result, task = self._judge(item)
+            result.seconds = round(time.perf_counter() - started, 4)
+            if task is None:
+                return result
+            if error := self._poisoning(item, result):
+                self._give_up_on_device(item, task, result, error)
+            elif result.status == "failed":
+                self._explain(item, task, result)
+        return result
+
+    def _judge(self, item: CaseItem) -> tuple[Result, "Task | None"]:
+        entry = item.entry
+        try:
+            return judging.judge(entry)
+        except UsageError as error:
+            message = str(error) if entry.id in str(error) else f"{entry.id}: {error}"
+            self._link.tell("fault", message)
+            return judging.bare_result(entry, "skipped", message), None
+        except pytest.skip.Exception as skip:
+            return judging.bare_result(entry, "skipped", str(skip)), None
+        except (Exception, SystemExit, pytest.fail.Exception) as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
+            result = judging.bare_result(entry, "crashed", f"{entry.id}: {one_line(error)}\n{frames}")
+            self._save_inputs(item, result)
+            return result, None
+
+    def _explain(self, item: CaseItem, task: "Task", result: Result) -> None:
+        from harness.failures.explain import explain
+
+        # Shrinking tries other sizes, which may crash. The verdict must not depend on who shrinks.
+        self._link.tell("last_words", item.nodeid, strict_json(result.to_json()))
+        if self._watchdog:
+            self._watchdog.allow(_SHRINKING_SECONDS)
+        options = judging.replay_options(item.entry, item.path)
+        explain(task, result, self.error_dir, options, claim=partial(self._link.ask, "claim"))
+        if self._replaceable and item.entry.target.backend.device_problem(item.entry.device):
+            self._retire(item, result)
+
+    def _poisoning(self, item: CaseItem, result: Result) -> str | None:
+        entry = item.entry
+        if entry.device == "cpu" and result.status == "passed" and not _has_refusals(result):
+            return None
+        return crashes.poisoning(result) or entry.target.backend.device_problem(entry.device)
+
+    def _give_up_on_device(self, item: CaseItem, task: "Task", result: Result, error: str) -> None:
+        """A device-side assert is how a GPU refuses invalid input. On any other, it is a crash."""
+        if not task.invalid and result.status != "known":
+            result.status = "crashed"
+            result.group = f"{result.op}: poisons the device"
+            details = result.message.removeprefix(f"{result.id}: ").splitlines()
+            result.message = "\n  ".join([f"{result.id}: it left the device unusable: {error}", *details])
+        if self._replaceable:
+            self._retire(item, result)
+        if result.status in ("failed", "crashed"):
+            self._save_inputs(item, result)
+        self._poisoned[result.device] = f"{result.id} left {result.device} unusable; use workers to go on"
+
+    def _retire(self, item: CaseItem, result: Result) -> None:
+        """End this process, so that xdist starts a fresh one."""
+        self._link.ask("last_words", item.nodeid, strict_json(result.to_json()), True)
+        os._exit(1)
+
+    def examine(self, item: CaseItem, crash: dict[str, Any]) -> None:
+        """Finish the verdict on the item that this worker's predecessor died in, without running it."""
+        folder = Path(crash["folder"])
+        timed_out, evidence = crashes.read_log(folder)
+        cause = f"it was still running after {self._timeout:g} s" if timed_out else crash["cause"]
+        result = Result.from_json(crash["last_words"]) if crash["last_words"] else None
+        if result is None:
+            message = "\n  ".join([f"{item.name}: {cause}", *evidence])
+            result = judging.bare_result(item.entry, "crashed", message)
+            result.group = f"{result.op}: {cause}"
+        elif not crash["retired"]:
+            result.message = "\n  ".join([result.message, f"not shrunk: on other inputs, {cause}", *evidence])
+        # First without the inputs, in case it was building them that took all the memory.
+        self._link.tell("deliver", strict_json(result.to_json()), result.id, result.status, None)
+        if result.status in ("failed", "crashed"):
+            if result.saved is None:
+                self._save_inputs(item, result)
+            self.deliver(result)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _save_inputs(self, item: CaseItem, result: Result) -> None:
+        from harness.failures import store
+
+        options = judging.replay_options(item.entry, item.path)
+        try:
+            path = store.save_crash(judging.task_for(item.entry), result.message, self.error_dir, options)
+        except Exception as error:
+            result.message += f"\n  not saved: {one_line(error)}"
+            return
+        if path is None:
+            result.message += f"\n  not saved: {self.error_dir} is full, or cannot be written"
+            return
+        result.saved, result.replay = str(path), store.replay_command(path, options)
+        result.message += f"\n  {result.replay}"
+
+    def deliver(self, result: Result) -> None:
+        file = None
+        if self._remote and result.saved:
+            with suppress(OSError):
+                file = Path(result.saved).read_bytes()
+                Path(result.saved).unlink()
+        self._link.tell("deliver", strict_json(result.to_json()), result.id, result.status, file)
+
+    def deliver_unrun(self, item: CaseItem, report: pytest.TestReport) -> None:
+        """For an item that a mark, or a failed set-up, kept from running."""
+        why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        self.deliver(judging.bare_result(item.entry, "skipped", why))
+
+
+def _has_refusals(result: Result) -> bool:
+    return any(outcome.refused or outcome.message for outcome in result.checks.values())

@@ -1,0 +1,109 @@
+"""Which items a run has. No input is built here."""
+
+import difflib
+import hashlib
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+from harness.model.case import Case, CaseSet, Invalid
+from harness.model.errors import UsageError, unknown_name
+from harness.model.settings import QUICK_CASES_PER_OP
+from harness.reference import catalogue_ops
+from harness.suite.targets import Target, Targets
+
+
+class Entry(NamedTuple):
+    """One op, case, dtype, backend and device."""
+
+    case_set: CaseSet
+    case: str
+    dtype: str
+    target: Target
+    device: str
+    # The case's name in the id. It has a number if another case of the op has taken the name.
+    label: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.case_set.op.name}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"
+
+
+class Selection:
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
+        self.options = targets.options
+        self._ops_with_cases: set[str] = set()
+        self._ops_implemented: set[str] = set()
+        # By op, case name and backend: the cases already taken.
+        self._taken: dict[tuple[str, str, Target], list[Case]] = {}
+
+    def entries(self, case_set: CaseSet, module: ModuleType) -> Iterator[Entry]:
+        name = case_set.op.name
+        self._ops_with_cases.add(name)
+        if self.options.op and name not in self.options.op:
+            return
+        for target in self.targets.for_op(name, module):
+            self._ops_implemented.add(name)
+            for case in _cases(case_set, target):
+                namesakes = self._taken.setdefault((name, case, target), [])
+                # One set of cases may be imported into several files.
+                if case_set.cases[case] in namesakes:
+                    continue
+                namesakes.append(case_set.cases[case])
+                label = case if len(namesakes) == 1 else f"{case}~{len(namesakes)}"
+                for dtype in case_set.dtypes(case):
+                    if not self.options.dtype or dtype in self.options.dtype:
+                        yield from (Entry(case_set, case, dtype, target, each, label) for each in target.devices)
+
+    def confirm(self, entries: Sequence[Entry]) -> None:
+        """Once all is collected: refuse a request that nothing answers, and note what has no cases."""
+        requested = self.targets.requested()
+        for name in self.options.op:
+            if name not in self._ops_with_cases:
+                if name in catalogue_ops():
+                    raise UsageError(f"the files that were given have no cases for op {name!r}")
+                raise unknown_name("op", name, self._ops_with_cases)
+            if name not in self._ops_implemented:
+                raise UsageError(f"op {name!r} is not among the ops of {' or '.join(self.options.backend)}")
+        used = {entry.target for entry in entries}
+        for target in requested:
+            strangers = self._ops_without_cases(target)
+            if not target.backend.ops.keys() & self._ops_with_cases:
+                advice = "; ".join(f"{name}: {why}" for name, why in list(strangers.items())[:3])
+                raise UsageError(f"backend {target.spec} lists no op that has cases here ({advice or 'see `ops`'})")
+            if target not in used:
+                self.targets.not_run[target.backend.name] = "the selection has nothing for it"
+            elif not self.options.op:
+                self.targets.not_run |= {f"op {name}": why for name, why in strangers.items()}
+
+    def _ops_without_cases(self, target: Target) -> dict[str, str]:
+        known = {*self._ops_with_cases, *catalogue_ops()}
+        reasons = {}
+        for name in target.backend.ops:
+            if name not in known:
+                nearest = difflib.get_close_matches(name, known, n=1)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else "give the file that has them"
+                reasons[name] = f"{target.backend.name} lists it, but it has no cases; {advice}"
+        return reasons
+
+
+def _cases(case_set: CaseSet, target: Target) -> list[str]:
+    checks = target.settings.checks
+    invalid = [name for name, case in case_set.cases.items() if isinstance(case, Invalid)]
+    valid = [name for name in case_set.cases if name not in invalid]
+    limit = QUICK_CASES_PER_OP if target.level == "quick" else None
+    return (valid[:limit] if checks != ("errors",) else []) + (invalid[:limit] if "errors" in checks else [])
+
+
+def shard(entries: Sequence[Entry], index: int, count: int) -> list[bool]:
+    """Whether each entry is in the shard.
+
+    Entries are ranked by a hash and cut into equal runs, so that a new case moves only those next to a cut.
+    The device is no part of the hash: machines with and without a GPU agree on the split.
+    """
+    names = (entry._replace(device="").id for entry in entries)
+    keys = [hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names]
+    ranked = sorted(set(keys))
+    mine = set(ranked[(index - 1) * len(ranked) // count : index * len(ranked) // count])
+    return [key in mine for key in keys]

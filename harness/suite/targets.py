@@ -1,0 +1,100 @@
+"""The backends of a run, each loaded once, with its devices, its level and its known issues."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from harness.backends.known_issues import KnownIssues
+from harness.backends.loading import (
+    backend_classes,
+    blaming,
+    create_backend,
+    implementation,
+    load_backend,
+)
+from harness.backends.protocol import Backend
+from harness.model.errors import UsageError
+from harness.model.settings import LEVELS, Settings
+from harness.suite.options import Options
+
+# From a backend's name and this host's problem with each device, to the devices that no host can use.
+Agreement = Callable[[str, dict[str, str | None]], dict[str, str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    # As `--backend` takes it.
+    spec: str
+    backend: Backend
+    level: str
+    settings: Settings
+    known: KnownIssues
+    # The devices that some host has, each with the reason if this host does not.
+    devices: dict[str, str | None]
+
+
+class Targets:
+    def __init__(self, options: Options, agree: Agreement) -> None:
+        self.options = options
+        self.loaded: dict[str, Target] = {}
+        # What is left out, and why.
+        self.not_run: dict[str, str] = {}
+        self._agree = agree
+
+    def requested(self) -> list[Target]:
+        return [self._target(spec, lambda: load_backend(spec)) for spec in self.options.backend]  # noqa: B023
+
+    def for_op(self, op_name: str, module: ModuleType) -> list[Target]:
+        """The backends that run an op: those asked for, or else those in its file, or else stock torch."""
+        if self.options.backend:
+            return _implementing(self.requested(), op_name)
+        return _implementing(self._defined_in(module), op_name) or [
+            self._target("torch", lambda: load_backend("torch"))
+        ]
+
+    def _defined_in(self, module: ModuleType) -> Iterable[Target]:
+        for name, kind in backend_classes(module).items():
+            if not name.startswith("_") and not kind.__module__.startswith("harness."):
+                spec = f"{os.path.relpath(str(module.__file__))}:{name}"
+                same = (each for each in self.loaded.values() if type(each.backend) is kind)
+                yield next(same, None) or self._target(spec, lambda: create_backend(kind, spec))  # noqa: B023
+
+    def _target(self, spec: str, load: Callable[[], Backend]) -> Target:
+        if spec not in self.loaded:
+            backend = load()
+            for other in self.loaded.values():
+                if other.backend.name == backend.name:
+                    raise UsageError(
+                        f"backends {other.spec} and {spec} are both called {backend.name}, so their results "
+                        "could not be told apart: give one a `name`"
+                    )
+            with blaming(f"backend {spec} cannot say which versions and devices it has"):
+                backend.versions()
+                wanted = self.options.device or backend.devices
+                problems = {device: backend.device_problem(device) for device in wanted}
+            level = self._level(backend)
+            checks = tuple(self.options.check) or LEVELS[level]
+            settings = Settings(checks, named=bool(self.options.check), seed=self.options.seed)
+            known = KnownIssues(backend, map(Path, self.options.known))
+            self.loaded[spec] = Target(spec, backend, level, settings, known, self._devices(backend, problems))
+        return self.loaded[spec]
+
+    def _level(self, backend: Backend) -> str:
+        if self.options.level is None and backend.level == "quick":
+            why = f"{backend.name} is slow to compile, so it defaults to quick; pass --level standard"
+            self.not_run[f"standard level on {backend.name}"] = why
+        return self.options.level or backend.level
+
+    def _devices(self, backend: Backend, problems: dict[str, str | None]) -> dict[str, str | None]:
+        missing = self._agree(backend.name, problems)
+        for device, why in missing.items():
+            if self.options.device or len(missing) == len(problems):
+                raise UsageError(f"device {device} cannot be used with {backend.name}: {why}")
+            self.not_run[device if len(self.options.backend) < 2 else f"{device} on {backend.name}"] = why
+        return {device: problem for device, problem in problems.items() if device not in missing}
+
+
+def _implementing(targets: Iterable[Target], op_name: str) -> list[Target]:
+    return [target for target in targets if implementation(target.backend, op_name) is not None]
