@@ -84,10 +84,9 @@ jobs:
           restore-keys: gradients-
       - name: Merge and compare
         run: |
-          shopt -s globstar
           options=(--out reports)
           if [ -f baseline/results.json ]; then options+=(--baseline baseline/results.json); fi
-          harness report shards/**/results.json "${options[@]}"
+          harness report shards "${options[@]}"
       - name: Job summary
         if: ${{ !cancelled() && hashFiles('reports/summary.md') != '' }}
         run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
