@@ -57,10 +57,10 @@ def plain_console(file: IO[str] | None = None) -> Console:
     return Console(file=file or sys.stdout, soft_wrap=True, highlight=False)
 
 
-def show(console: Console, text: Text) -> None:
+def show(console: Console, text: Text, end: str = "\n") -> None:
     """Print `text`, spelling out what the stream's encoding cannot hold."""
     with console.capture() as captured:
-        console.print(text)
+        console.print(text, end=end)
     console.file.write(captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding))
     console.file.flush()
 

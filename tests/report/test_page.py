@@ -1,12 +1,11 @@
 """report.html, opened from the disk in headless Chromium."""
 
-import shutil
-
 import pytest
 
 from harness.report import page
 from harness.report.overview import Overview
-from tests.extras import missing, require
+from tests.extras import require
+from tests.report.browser import chromium
 from tests.report.records import hostile_record, large_record, record, result
 
 pytestmark = pytest.mark.slow
@@ -27,9 +26,8 @@ RUN = record(
 
 @pytest.fixture(scope="module")
 def browser():
-    executable = shutil.which("chromium") or shutil.which("google-chrome") or missing("there is no Chromium")
-    with require("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=["--disable-background-networking"])
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
@@ -131,7 +129,8 @@ WORST_CONTRAST = """() => {
     const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((value) => (value / 255) ** 2.2);
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
-  const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
+  const behind = (node) =>
+    (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
   const texts = [...document.body.querySelectorAll("*")].filter((node) =>
     node.checkVisibility() && [...node.childNodes].some((child) => child.data?.trim()));
   return Math.min(...texts.map((node) => {

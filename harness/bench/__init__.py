@@ -1,0 +1,1 @@
+"""`harness bench`: verify each op at a model-like size, then time it beside eager torch."""

@@ -1,0 +1,114 @@
+"""One op at one size: verified first, and timed only if it passed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness import engine
+from harness.backends.loading import implementation
+from harness.backends.protocol import Backend
+from harness.bench.passes import Passes, ProtocolPasses, ResidentPasses, keeps_tensors
+from harness.bench.timing import Step, Timing, measure
+from harness.failures.explain import explain
+from harness.model.call import Call
+from harness.model.case import CaseSet
+from harness.model.errors import one_line
+from harness.model.result import Result
+from harness.model.settings import LEVELS, Settings
+
+PHASES = ("forward", "backward")
+VERIFICATION = Settings(checks=LEVELS["quick"])
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What the jobs of one run share."""
+
+    backend: Backend
+    eager: Backend
+    device: str
+    error_dir: Path
+    replay_options: Sequence[str]
+
+
+@dataclass
+class Row:
+    result: Result
+    shapes: list[list[int]]
+    # By phase. Empty unless the result passed.
+    times: dict[str, Timing] = field(default_factory=dict)
+    torch_times: dict[str, Timing] = field(default_factory=dict)
+
+
+class Job:
+    def __init__(self, bench: Bench, case_set: CaseSet, case: str, dtype: str) -> None:
+        self.bench, self.case_set, self.case, self.dtype = bench, case_set, case, dtype
+        self.op = case_set.op.name
+
+    def steps(self, on_start: Callable[["Job"], None], on_done: Callable[[Row], None]) -> list[Step]:
+        """The two sides of each ratio are timed back to back, so that they meet the same machine."""
+
+        def verify(_: Any) -> None:
+            on_start(self)
+            self._verify()
+
+        def finish(_: Any) -> None:
+            del self.call
+            on_done(self.row)
+
+        timings = [
+            partial(time, phase) for phase in PHASES for time in (self._time_backend, self._time_torch)
+        ]
+        return [verify, *timings, finish]
+
+    def _verify(self) -> None:
+        bench = self.bench
+        task = engine.case_task(
+            self.case_set, self.case, self.dtype, bench.backend, bench.device, VERIFICATION
+        )
+        result = engine.run(task)
+        if result.status == "failed":
+            explain(task, result, bench.error_dir, bench.replay_options)
+        for outcome in result.checks.values():
+            outcome.finding = None
+        self.call: Call = task.call
+        self.row = Row(result, [list(array.shape) for array in task.call.arrays])
+
+    def _wanted(self, phase: str) -> bool:
+        """A forward can pass on a backend that has no backward for it."""
+        result = self.row.result
+        outcome = result.checks.get("output" if phase == "forward" else "gradient")
+        return result.status == "passed" and outcome is not None and outcome.status == "passed"
+
+    def _time_backend(self, phase: str, benchmark: Any) -> None:
+        if not self._wanted(phase):
+            return
+        try:
+            self.row.times[phase] = self._time(self.bench.backend, phase, benchmark)
+        except Exception as error:
+            result = self.row.result
+            result.status = "failed"
+            result.message = f"{result.id}: the {phase} passed once, then raised {one_line(error)}"
+            self.row.times, self.row.torch_times = {}, {}
+
+    def _time_torch(self, phase: str, benchmark: Any) -> None:
+        if not self._wanted(phase):
+            return
+        try:
+            self.row.torch_times[phase] = self._time(self.bench.eager, phase, benchmark)
+        except Exception as error:
+            self.row.result.notes.append(f"eager torch has no {phase} time: {one_line(error)}")
+
+    def _time(self, backend: Backend, phase: str, benchmark: Any) -> Timing:
+        fn = implementation(backend, self.op)
+        if fn is None:
+            raise NotImplementedError("PyTorch has no op of this name")
+        # Both sides go the same way, so that both pay for transfers or neither does.
+        kind: Any = ResidentPasses if keeps_tensors(self.bench.backend) else ProtocolPasses
+        with backend.session(self.bench.device):
+            passes: Passes = kind(backend, fn, self.call)
+            return measure(
+                benchmark, passes.prepare_backward if phase == "backward" else lambda: passes.forward
+            )
