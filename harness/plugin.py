@@ -26,12 +26,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("timeout", "SECONDS", "end a worker that spends longer on one item")
     add("shard", "I/N", "run the I-th of N parts, from 1")
     add("cases", "PATH", "where the ops of saved failures are defined, if they are your own", "append")
-    group.addoption("--harness-strict", action="store_const", const=True, help="fail on stale or inconclusive")
+    group.addoption(
+        "--harness-strict", action="store_const", const=True, help="fail if inconclusive or stale"
+    )
     group.addoption("--harness-resume", action="store_const", const=True, help="go on from the checkpoint")
-    # All the options of `harness run`, as JSON.
+    # What a process of `harness run` must know before it can ask the controller, as JSON.
     group.addoption("--harness-command", help="==SUPPRESS==")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.harness_command:
         from harness.suite import standalone
@@ -40,10 +43,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+def pytest_xdist_setupnodes(config: pytest.Config, specs: Any) -> None:
     from harness.suite.cluster import Cluster
 
-    config.pluginmanager.register(Cluster(config), "harness-cluster")
+    config.pluginmanager.register(Cluster(config, specs), "harness-cluster")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
 from harness.backends.protocol import Backend
+from harness.helpers.saving import write_atomically
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Result
@@ -169,6 +170,33 @@ def _specifiers(versions: Any) -> dict[str, SpecifierSet]:
         return {package: SpecifierSet(wanted) for package, wanted in versions.items()}
     except InvalidSpecifier as error:
         raise UsageError(f"{advice}: {error}") from None
+
+
+def write_draft(path: Path, results: Iterable[Result]) -> int:
+    """Add to `path` the drafted entries that it lacks, and return how many those were."""
+    text = read_draft(path)
+    entries = [entry for entry in draft(results) if _identity(entry) not in text]
+    if entries:
+        text = (text or f"format = {FORMAT}\n") + "".join(entries)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, lambda file: file.write(text.encode()))
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    return len(entries)
+
+
+def read_draft(path: Path) -> str:
+    """The text that drafts are added to. Its entries may still lack reasons, but no other file will do."""
+    if not path.exists():
+        return ""
+    if read_toml(path, f"known-issues file {path}").keys() - {"format", "issue"}:
+        raise UsageError(f"{path} is not a known-issues file, so no draft is added to it")
+    return path.read_text(encoding="utf-8")
+
+
+def _identity(entry: str) -> str:
+    return entry[entry.rindex("\n[[issue]]") : entry.rindex("reason = ")]
 
 
 def draft(results: Iterable[Result]) -> list[str]:

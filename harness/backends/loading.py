@@ -103,7 +103,10 @@ def implementation(backend: Backend, op_name: str) -> Any:
 
     For a user's own op, `torch` takes PyTorch's function of that name, and lists it from then on.
     """
-    if op_name not in backend.ops and f"{type(backend).__module__}:{type(backend).__name__}" == BUILT_IN["torch"]:
+    if (
+        op_name not in backend.ops
+        and f"{type(backend).__module__}:{type(backend).__name__}" == BUILT_IN["torch"]
+    ):
         from harness.backends.torch_ops import native
 
         if function := native(op_name):
@@ -134,7 +137,12 @@ def case_files_in(path: Path) -> list[Path]:
 
 
 def _may_hold_cases(folder: Path) -> bool:
-    generated = folder.name.startswith(".") or folder.name in ("build", "dist", "node_modules", "site-packages")
+    generated = folder.name.startswith(".") or folder.name in (
+        "build",
+        "dist",
+        "node_modules",
+        "site-packages",
+    )
     return not (generated or (folder / "pyvenv.cfg").exists())
 
 
@@ -195,6 +203,8 @@ def blaming(what: str) -> Iterator[None]:
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's code that it passed through."""
     ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
+    ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{error if isinstance(error, UsageError) else one_line(error)}{where}"

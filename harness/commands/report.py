@@ -13,7 +13,10 @@ def report(
         list[Path], typer.Argument(metavar="RESULTS...", help="Results files, or the folders that hold them.")
     ],
     baseline: Annotated[
-        Path | None, typer.Option(metavar="RESULTS", help="An earlier results file to compare with.")
+        Path | None,
+        typer.Option(
+            metavar="RESULTS", help="An earlier results file to compare with.", show_default="the best run"
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write the reports.", show_default="reports")
@@ -23,12 +26,14 @@ def report(
 
     Exits 1 if anything failed, or 2 if a shard is missing, repeated or partial, or nothing was verified.
     """
+    from harness.backends.known_issues import settle_stale
     from harness.report import results_file, saved_files
     from harness.report.merging import merge
     from harness.report.overview import Overview
     from harness.report.terminal import print_summary
     from harness.report.text import counted
     from harness.report.writing import write_reports
+    from harness.suite.checkpoints import Checkpoints
 
     paths = [path for given in results for path in results_file.locate_all(given)]
     records = [results_file.read(path) for path in paths]
@@ -36,6 +41,10 @@ def report(
     out_dir = _output_folder(out, paths, baseline)
     lost = sum(saved_files.gather(each.results, path.parent, out_dir) for path, each in zip(paths, records))
     merged = merge(list(zip(map(str, paths), records)))
+    settle_stale(merged.results)
+    options = merged.environment.get("options")
+    if earlier is None and len(paths) == 1 and isinstance(options, dict):
+        earlier = Checkpoints(paths[0].parent, options, merged.shard).best()
     write_reports(merged, out_dir, earlier)
     print_summary(merged, earlier)
     if lost:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -30,11 +30,16 @@ _COUNT = re.compile(r"^ *[\d,]+ of [\d,]+ elements?.*$", re.MULTILINE)
 
 
 def explain(
-    task: engine.Task, result: Result, error_dir: PathLike | None, replay_options: Sequence[str] | None = None
+    task: engine.Task,
+    result: Result,
+    error_dir: PathLike | None,
+    replay_options: Sequence[str] | None = None,
+    claim: Callable[[str], bool] | None = None,
 ) -> None:
     """Rewrite a failed `result` in place. A step that goes wrong is noted, and the others still run.
 
     `replay_options` follow the path in the replay command. They are None for `harness.check`.
+    `claim` is given a key for the failure's group before it is shrunk, and may forbid that.
     """
     finding, shrunk = result.finding, None
     if finding is not None:
@@ -48,7 +53,8 @@ def explain(
                 handy = shrink.cut_down(trials, finding)
                 _add_clues(result, finding, diagnose.diagnose(trials, finding, handy))
             with _step(result, "shrink"):
-                shrunk = _shrink(task, result, finding, handy, once=replay_options is not None)
+                if claim is None or claim(f"{task.backend.name} {task.call.device} {result.group}"):
+                    shrunk = _shrink(task, result, finding, handy, once=replay_options is not None)
                 if shrunk:
                     result.message += f"\n  {still_fails(shrunk.probe, finding.probe)}"
     if error_dir is not None:

@@ -30,7 +30,7 @@ def merge(sources: Sources) -> RunRecord:
     not_run = {
         device: why for each in records for device, why in each.not_run.items() if device not in ran_on
     }
-    environment = _merged_settings([record.environment for record in records])
+    environment = merged_settings([record.environment for record in records])
     shard = records[0].shard if len(records) == 1 else None
     return RunRecord(environment, list(results.values()), bool(gaps), shard, not_run, gaps)
 
@@ -70,14 +70,14 @@ def _missing_or_repeated(sources: Sources) -> Iterator[str]:
             yield f"the shards{run} overlap in {counted(doubled, 'item')}, so they were not cut from one run"
 
 
-def _merged_settings(mappings: list[dict[str, Any]]) -> dict[str, Any]:
+def merged_settings(mappings: list[dict[str, Any]]) -> dict[str, Any]:
     """Where the mappings disagree, the value is the list of their distinct values."""
     merged: dict[str, Any] = {}
     for key in dict.fromkeys(key for mapping in mappings for key in mapping):
         values = [mapping[key] for mapping in mappings if key in mapping]
         distinct = [value for index, value in enumerate(values) if value not in values[:index]]
         if all(isinstance(value, dict) for value in values):
-            merged[key] = _merged_settings(values)
+            merged[key] = merged_settings(values)
         else:
             merged[key] = distinct if len(distinct) > 1 else distinct[0]
     return merged

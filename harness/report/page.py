@@ -60,9 +60,9 @@ def _payload(overview: Overview) -> dict[str, Any]:
         ]
         for each in overview.results
     ]
-    changes = overview.changes and {
+    changes = {
         kind: [list(map(printable, (change.id, change.before, change.after))) for change in found]
-        for kind, found in overview.changes.items()
+        for kind, found in (overview.changes or {}).items()
     }
     return {
         "items": items,
@@ -70,7 +70,7 @@ def _payload(overview: Overview) -> dict[str, Any]:
         "outcomes": list(outcomes),
         "dtypes": in_dtype_order(result.dtype for result in overview.results),
         "bugs": [[position[id(result)] for result in bug.results] for bug in overview.bugs],
-        "changes": changes,
+        "changes": None if overview.changes is None else changes,
     }
 
 

@@ -104,7 +104,7 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
         )
     place = "at its top level"
     try:
-        record = RunRecord(**{"environment": {}} | _known_keys(document), results=[])
+        record = RunRecord(**_known_keys({"environment": {}} | document), results=[])
         _require_types(record, _RECORD_TYPES)
         _require_text([*record.gaps, *record.not_run.values()])
         record.shard = _shard(document.get("shard"))

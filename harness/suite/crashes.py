@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.model.result import Result
 
@@ -30,6 +31,8 @@ class Watchdog:
         self._log = os.open(folder / LOG_NAME, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._timeout = timeout
         self._take_stderr = take_stderr
+        if take_stderr:
+            faulthandler.enable(self._log)
 
     def __enter__(self) -> None:
         if os.fstat(self._log).st_size:
@@ -70,19 +73,31 @@ def cause_of_death(exit_code: int | None) -> str:
     return f"the process died of {name} ({signal.strsignal(-exit_code)})"
 
 
-def read_log(folder: Path) -> tuple[bool, list[str]]:
-    """Whether a dead worker had run out of time, and the end of its stderr with its stack."""
+class Log(NamedTuple):
+    timed_out: bool
+    # Python's own word for the signal, for a host that cannot tell how its process ended.
+    fatal_error: str
+    # The end of stderr, and the stack.
+    lines: list[str]
+
+
+def read_log(folder: Path) -> Log:
     try:
         with (folder / LOG_NAME).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
             text = file.read().decode(errors="replace")
     except OSError:
-        return False, []
-    output, marker, dump = [*re.split(r"(Fatal Python error: |Timeout \([\d:.]+\)!)", text, maxsplit=1), "", ""][:3]
+        return Log(False, "", [])
+    output, marker, dump = [
+        *re.split(r"(Fatal Python error: |Timeout \([\d:.]+\)!)", text, maxsplit=1),
+        "",
+        "",
+    ][:3]
     lines = [f"stderr: {line[:300]}" for line in output.splitlines() if line.strip()][-_OUTPUT_LINES:]
     if frames := _kernel_frames(dump):
         lines += ["stack, most recent call first:", *(f"  {frame}" for frame in frames)]
-    return marker.startswith("Timeout"), lines
+    fatal_error = dump.partition("\n")[0] if marker.startswith("Fatal") else ""
+    return Log(marker.startswith("Timeout"), fatal_error, lines)
 
 
 def _kernel_frames(dump: str) -> list[str]:
@@ -93,4 +108,4 @@ def _kernel_frames(dump: str) -> list[str]:
     frames = re.findall(r"^ +(File .*)", chosen[0], re.MULTILINE) if chosen else []
     ours = str(Path(__file__).parents[1]) + os.sep
     first_of_ours = next((index for index, frame in enumerate(frames) if ours in frame), len(frames))
-    return frames[: first_of_ours + 1][:_STACK_LINES]
+    return [frame for frame in frames[: first_of_ours or 1] if "<frozen" not in frame][:_STACK_LINES]

@@ -45,7 +45,9 @@ class Fingerprint:
         for name, module in list(sys.modules.items()):
             # Not getattr, which makes a lazy module load itself.
             file = object.__getattribute__(module, "__dict__").get("__file__") if _has_dict(module) else None
-            if isinstance(file, str) and (name.partition(".")[0] in packages or not file.startswith(_INSTALLED)):
+            if isinstance(file, str) and (
+                name.partition(".")[0] in packages or not file.startswith(_INSTALLED)
+            ):
                 files.add(file)
         if libraries and hasattr(psutil.Process, "memory_maps"):
             mapped = (each.path for each in psutil.Process().memory_maps())
@@ -57,7 +59,9 @@ class Fingerprint:
 
     def changed(self, recorded: Mapping[str, str]) -> list[str]:
         """The recorded files that are on this host with other contents."""
-        return sorted(name for name, was in recorded.items() if _digest(self._folder / name) not in (was, None))
+        return sorted(
+            name for name, was in recorded.items() if _digest(self._folder / name) not in (was, None)
+        )
 
     def _name(self, file: str) -> str:
         path = Path(os.path.abspath(file))

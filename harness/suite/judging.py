@@ -17,7 +17,9 @@ def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:
     settings = entry.target.settings
     if extra_seed:
         settings = replace(settings, seed=settings.seed + extra_seed)
-    task = engine.case_task(entry.case_set, entry.case, entry.dtype, entry.target.backend, entry.device, settings)
+    task = engine.case_task(
+        entry.case_set, entry.case, entry.dtype, entry.target.backend, entry.device, settings
+    )
     return task if entry.label == entry.case else replace(task, id=entry.id)
 
 

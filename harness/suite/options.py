@@ -3,14 +3,13 @@
 import math
 import os
 import re
-
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.model.toml_files import read_toml
 from harness.model.errors import UsageError, unknown_name
+from harness.model.toml_files import read_toml
 
 _LISTS = ("paths", "backend", "device", "dtype", "op", "check", "known")
 _SCALARS: dict[str, tuple[Any, str]] = {
@@ -84,7 +83,7 @@ class Options:
 
 def resolve(given: Mapping[str, Any], folder: Path) -> Options:
     """The options for a run started in `folder`. What is None or empty in `given` was not given."""
-    values = _defaults(folder) | {key: value for key, value in given.items() if value not in (None, [])}
+    values = _defaults(folder) | {key: value for key, value in given.items() if value not in (None, [], ())}
     for key, kind in (("seed", int), ("timeout", float)):
         try:
             values |= {key: kind(values[key])} if key in values else {}

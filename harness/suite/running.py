@@ -1,5 +1,6 @@
 """Running one item so that, however it ends, its verdict and its inputs reach the controller."""
 
+import json
 import os
 import shutil
 import time
@@ -34,14 +35,14 @@ class Runner:
         self._link = link
         self._start_folder = config.invocation_params.dir
         # Only an xdist worker is replaced when it dies.
-        self._replaceable = place is not None
+        self.replaceable = place is not None
         self._remote = bool(place and place["remote"])
         self._error_dir = (folder if self._remote else Path(options.out)) / "failures"
         self._poisoned: dict[str, str] = {}
         standalone = bool(config.option.harness_command)
         self._timeout = options.timeout if options.timeout is not None else DEFAULT_TIMEOUT * standalone
         self._watchdog = None
-        if self._replaceable:
+        if self.replaceable:
             take_stderr = standalone and config.option.capture == "sys"
             self._watchdog = crashes.Watchdog(folder, self._timeout, take_stderr)
 
@@ -90,7 +91,7 @@ class Runner:
             self._watchdog.allow(_SHRINKING_SECONDS)
         options = judging.replay_options(item.entry, item.path)
         explain(task, result, self.error_dir, options, claim=partial(self._link.ask, "claim"))
-        if self._replaceable and item.entry.target.backend.device_problem(item.entry.device):
+        if self.replaceable and item.entry.target.backend.device_problem(item.entry.device):
             self._retire(item, result)
 
     def _poisoning(self, item: CaseItem, result: Result) -> str | None:
@@ -106,7 +107,7 @@ class Runner:
             result.group = f"{result.op}: poisons the device"
             details = result.message.removeprefix(f"{result.id}: ").splitlines()
             result.message = "\n  ".join([f"{result.id}: it left the device unusable: {error}", *details])
-        if self._replaceable:
+        if self.replaceable:
             self._retire(item, result)
         if result.status in ("failed", "crashed"):
             self._save_inputs(item, result)
@@ -120,9 +121,13 @@ class Runner:
     def examine(self, item: CaseItem, crash: dict[str, Any]) -> None:
         """Finish the verdict on the item that this worker's predecessor died in, without running it."""
         folder = Path(crash["folder"])
-        timed_out, evidence = crashes.read_log(folder)
-        cause = f"it was still running after {self._timeout:g} s" if timed_out else crash["cause"]
-        result = Result.from_json(crash["last_words"]) if crash["last_words"] else None
+        timed_out, fatal_error, evidence = crashes.read_log(folder)
+        cause = crash["cause"]
+        if timed_out:
+            cause = f"it timed out, still running after {self._timeout:g} s"
+        elif fatal_error and "died of" not in cause:
+            cause = f"the process died ({fatal_error})"
+        result = Result.from_json(json.loads(crash["last_words"])) if crash["last_words"] else None
         if result is None:
             message = "\n  ".join([f"{item.name}: {cause}", *evidence])
             result = judging.bare_result(item.entry, "crashed", message)

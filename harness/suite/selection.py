@@ -54,7 +54,9 @@ class Selection:
                 label = case if len(namesakes) == 1 else f"{case}~{len(namesakes)}"
                 for dtype in case_set.dtypes(case):
                     if not self.options.dtype or dtype in self.options.dtype:
-                        yield from (Entry(case_set, case, dtype, target, each, label) for each in target.devices)
+                        yield from (
+                            Entry(case_set, case, dtype, target, each, label) for each in target.devices
+                        )
 
     def confirm(self, entries: Sequence[Entry]) -> None:
         """Once all is collected: refuse a request that nothing answers, and note what has no cases."""
@@ -71,7 +73,9 @@ class Selection:
             strangers = self._ops_without_cases(target)
             if not target.backend.ops.keys() & self._ops_with_cases:
                 advice = "; ".join(f"{name}: {why}" for name, why in list(strangers.items())[:3])
-                raise UsageError(f"backend {target.spec} lists no op that has cases here ({advice or 'see `ops`'})")
+                raise UsageError(
+                    f"backend {target.spec} lists no op that has cases here ({advice or 'see `ops`'})"
+                )
             if target not in used:
                 self.targets.not_run[target.backend.name] = "the selection has nothing for it"
             elif not self.options.op:

@@ -78,7 +78,9 @@ class Targets:
             checks = tuple(self.options.check) or LEVELS[level]
             settings = Settings(checks, named=bool(self.options.check), seed=self.options.seed)
             known = KnownIssues(backend, map(Path, self.options.known))
-            self.loaded[spec] = Target(spec, backend, level, settings, known, self._devices(backend, problems))
+            self.loaded[spec] = Target(
+                spec, backend, level, settings, known, self._devices(backend, problems)
+            )
         return self.loaded[spec]
 
     def _level(self, backend: Backend) -> str:

@@ -72,13 +72,20 @@ class Worker:
 
     def items_for(self, collector: pytest.Collector, case_set: CaseSet) -> list[pytest.Item]:
         module = collector.getparent(pytest.Module)
+        items: list[pytest.Item] = []
         if module and not self.refused:
             with self.refusing():
-                return [
-                    CaseItem.from_parent(collector, name=entry.id, entry=entry, worker=self)
-                    for entry in self.selection.entries(case_set, module.obj)
-                ]
-        return []
+                entries = self.selection.entries(case_set, module.obj)
+                items += [CaseItem.from_parent(collector, name=e.id, entry=e, worker=self) for e in entries]
+        # With no worker to replace, pytest-timeout can still break into Python code.
+        if (
+            self.options.timeout
+            and not self.runner.replaceable
+            and self.config.pluginmanager.has_plugin("timeout")
+        ):
+            for item in items:
+                item.add_marker(pytest.mark.timeout(self.options.timeout))
+        return items
 
     def _agree_on_devices(self, backend: str, problems: dict[str, str | None]) -> dict[str, str]:
         while (missing := self.link.ask("offer_devices", backend, problems)) is None:
@@ -95,14 +102,18 @@ class Worker:
         cases = [item for item in items if isinstance(item, CaseItem)]
         selected = len(cases)
         if numbers := self.options.shard_numbers:
-            cases = [item for item, kept in zip(cases, shard([each.entry for each in cases], *numbers)) if kept]
+            cases = [
+                item for item, kept in zip(cases, shard([each.entry for each in cases], *numbers)) if kept
+            ]
         if not self.refused:
             with self.refusing():
                 self._report_collection(cases, selected)
         done = set(self.briefing["done"])
         left = {item for item in cases if item.name not in done}
         self.briefing["done"] = []
-        items[:] = [] if self.refused else [each for each in items if each in left or not isinstance(each, CaseItem)]
+        items[:] = (
+            [] if self.refused else [each for each in items if each in left or not isinstance(each, CaseItem)]
+        )
         if crash := self.briefing["crash"]:
             for item in cases:
                 if item.nodeid == crash["nodeid"]:
@@ -135,7 +146,8 @@ class Worker:
             "not_run": self.targets.not_run,
         }
         self.link.tell("loaded", self.fingerprint.news(targets, libraries=True))
-        self.link.tell("collected", facts)
+        if refusal := self.link.ask("collected", facts):
+            raise UsageError(refusal)
 
     def _self_check(self, cases: list[CaseItem]) -> None:
         dtypes: dict[tuple[Target, str], set[str]] = defaultdict(set)

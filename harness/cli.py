@@ -1,0 +1,37 @@
+"""The `harness` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from harness.commands.bench import bench
+from harness.commands.listing import list_ops
+from harness.commands.replay import replay
+from harness.commands.report import report
+from harness.commands.run import run
+from harness.model.errors import UsageError
+
+app = typer.Typer(
+    help="Check the outputs and gradients of kernels against float64 references.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command("list")(list_ops)
+app.command()(replay)
+app.command()(report)
+app.command()(bench)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # The parser would drop the `--`, and take pytest's arguments for paths.
+    cut = arguments.index("--") if arguments[:1] == ["run"] and "--" in arguments else len(arguments)
+    try:
+        app(arguments[:cut], prog_name="harness", obj=arguments[cut + 1 :])
+    except UsageError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2)

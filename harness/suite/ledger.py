@@ -1,0 +1,182 @@
+"""The one account of a run: what it was asked, what has been judged, and what it leaves on disk."""
+
+import copy
+import importlib
+import json
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.backends import known_issues
+from harness.model.errors import UsageError
+from harness.report.merging import merged_settings
+from harness.report.overview import Overview
+from harness.report.results_file import RunRecord
+from harness.report.text import counted
+from harness.report.writing import write_reports
+from harness.suite.checkpoints import Checkpoints, State
+from harness.suite.options import Options
+
+CHECKPOINT_SECONDS = 1.0
+# The pause after a checkpoint, as a multiple of the time it took: a larger run saves less often.
+_CHECKPOINT_PAUSE = 50
+
+
+@dataclass
+class Conclusion:
+    record: RunRecord
+    baseline: RunRecord | None
+    verdict: str
+    remarks: list[str] = field(default_factory=list)
+    # What could not be written.
+    errors: list[str] = field(default_factory=list)
+
+
+class Ledger:
+    """Workers' messages arrive on several threads, each of which must hold `lock`."""
+
+    def __init__(
+        self, options: Options, folder: Path, narrowing: Mapping[str, Any], lock: threading.RLock
+    ) -> None:
+        self.options = options
+        self._folder, self._out, self._lock = folder, folder / options.out, lock
+        self._described = options.selection | {"pytest": dict(narrowing), "strict": options.strict}
+        self._checkpoints = Checkpoints(self._out, self._described, options.shard_numbers)
+        resumed = self._checkpoints.resume() if options.resume else None
+        self.state = resumed or State()
+        # What every worker is told, so that a replacement collects the same items as the first did.
+        self.resumed_ids, self.resumed_code = list(self.state.results), dict(self.state.code)
+        self._resumed_environments = list(self.state.environments)
+        self._statuses = {id: json.loads(text)["status"] for id, text in self.state.results.items()}
+        # None until a worker has collected.
+        self.total: int | None = None
+        self.total_in_all_shards = 0
+        self._not_run: dict[str, str] = {}
+        self._unsaved = False
+        self._closed = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, name="harness-checkpoints", daemon=True)
+
+    @property
+    def counts(self) -> Counter[str]:
+        with self._lock:
+            return Counter(self._statuses.values())
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.state.results) > len(self.resumed_ids)
+
+    def require_writable(self) -> None:
+        """Refuse now what would otherwise fail after the last item. Nothing is created."""
+        folders = {self.options.out: self._out}
+        if drafts := self.options.draft_known:
+            folders[drafts] = (self._folder / drafts).parent
+            known_issues.read_draft(self._folder / drafts)
+        for name, folder in folders.items():
+            try:
+                nearest = next(
+                    each for each in (folder, *folder.parents) if each.is_symlink() or each.exists()
+                )
+                tempfile.TemporaryFile(dir=nearest).close()
+            except OSError as error:
+                raise UsageError(f"cannot write to {name}: {error.strerror}") from None
+
+    def enter_collection(self, facts: dict[str, Any]) -> None:
+        environment, before = facts["environment"], self._resumed_environments
+        if before and (change := _change_of_versions(before, environment)):
+            raise UsageError(f"cannot resume: {change} since the checkpoint was saved")
+        if self.state.items not in ("", facts["items"]):
+            if self.total is None:
+                raise UsageError("cannot resume: the checkpoint is from a run with other items")
+            raise UsageError("two workers collected different items: each needs the same backends and cases")
+        if environment not in self.state.environments:
+            self.state.environments.append(environment)
+        self._not_run |= facts["not_run"]
+        self.state.items = facts["items"]
+        self.total, self.total_in_all_shards = facts["count"], facts["count_in_all_shards"]
+
+    def enter_result(self, id: str, status: str, text: str) -> None:
+        if not self._closed.is_set():
+            self.state.results[id], self._statuses[id] = text, status
+            self._unsaved = True
+
+    def start_saving(self) -> None:
+        if self._saver.ident is None:
+            self._saver.start()
+
+    def _keep_saving(self) -> None:
+        pause = CHECKPOINT_SECONDS
+        while not self._closed.wait(pause):
+            if self._unsaved:
+                importlib.import_module("torch")
+                with self._lock:
+                    self._unsaved = False
+                    state = State(**{name: copy.copy(value) for name, value in vars(self.state).items()})
+                started = time.perf_counter()
+                # A disk that is still full at the end is reported then.
+                self._save(state)
+                pause = max(CHECKPOINT_SECONDS, _CHECKPOINT_PAUSE * (time.perf_counter() - started))
+
+    def _save(self, state: State, is_best: bool = False) -> str | None:
+        try:
+            self._checkpoints.save(state, is_best)
+        except OSError as error:
+            return f"cannot save the checkpoint in {self._checkpoints.path.parent}: {error.strerror}"
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+        if self._saver.is_alive():
+            self._saver.join()
+
+    def conclude(self, why_stopped: str | None) -> Conclusion:
+        """Write the reports, the last checkpoint and any drafted known issues."""
+        record, baseline = self._record(why_stopped), self._checkpoints.best()
+        conclusion = Conclusion(record, baseline, Overview(record).verdict)
+        unsaved = self._save(self.state, is_best=conclusion.verdict == "PASSED")
+        self._checkpoints.prune()
+        try:
+            write_reports(record, self._out, baseline)
+            conclusion.remarks.append(f"Reports are in {self.options.out}")
+            if drafts := self.options.draft_known:
+                added = known_issues.write_draft(self._folder / drafts, record.results)
+                advice = ": give each a reason" if added else ""
+                conclusion.remarks.append(f"Drafted {counted(added, 'known issue')} in {drafts}{advice}")
+        except UsageError as error:
+            conclusion.errors.append(str(error))
+        if unsaved and not conclusion.errors:
+            conclusion.errors.append(unsaved)
+        if not unsaved and len(record.results) < (self.total or 0):
+            conclusion.remarks.append("To go on from here, run it again with --resume")
+        return conclusion
+
+    def _record(self, why_stopped: str | None) -> RunRecord:
+        results = self.state.parsed_results()
+        known_issues.settle_stale(results)
+        gaps = sorted(set(self.state.faults))
+        if len(results) < (self.total or 0):
+            why = why_stopped or "the run stopped"
+            gaps.insert(0, f"{why} after {len(results):,} of {counted(self.total or 0, 'item')}")
+        environment = merged_settings(self.state.environments) | {"options": self._described}
+        return RunRecord(environment, results, bool(gaps), self.options.shard_numbers, self._not_run, gaps)
+
+
+def _change_of_versions(before: list[dict[str, Any]], now: dict[str, Any]) -> str | None:
+    """How `now` differs from the first of `before`, unless it matches one. The host itself may change."""
+
+    def versions(environment: dict[str, Any]) -> dict[str, Any]:
+        packages = {key: value for key, value in environment.items() if key not in ("platform", "backends")}
+        return packages | {
+            key: value for each in environment["backends"].values() for key, value in each.items()
+        }
+
+    new, olds = versions(now), list(map(versions, before))
+    if new in olds:
+        return None
+    key = next(key for key in {**olds[0], **new} if olds[0].get(key) != new.get(key))
+    return f"{key} changed from {olds[0].get(key)} to {new.get(key)}"

@@ -1,0 +1,65 @@
+"""Progress on stderr: a bar on a terminal, and now and then a line in a log."""
+
+import time
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from harness.suite.ledger import Ledger
+
+BAR_SECONDS = 0.2
+LOG_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, ledger: "Ledger") -> None:
+        self._ledger = ledger
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._bar: progress.Progress | None = None
+        self._started: float | None = None
+        self._due = 0.0
+
+    def update(self) -> None:
+        now = time.monotonic()
+        if now < self._due:
+            return
+        self._due = now + (BAR_SECONDS if self._console.is_interactive else LOG_SECONDS)
+        if self._started is None:
+            self._started = now
+            self._begin()
+            return
+        from harness.report.overview import tally
+
+        counts = self._ledger.counts
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=counts.total(), description=tally(counts))
+        else:
+            done = f"{counts.total():,} of {self._ledger.total:,}"
+            self._console.print(f"{done} after {now - self._started:.0f} s: {tally(counts)}")
+
+    def _begin(self) -> None:
+        total, resumed = self._ledger.total or 0, len(self._ledger.resumed_ids)
+        line = f"Checking {total:,} item{'s' * (total != 1)}"
+        if self._ledger.options.resume:
+            line += f", of which the checkpoint holds {resumed:,}" if resumed else "; there is no checkpoint"
+        self._console.print(line)
+        if self._console.is_interactive:
+            self._bar = progress.Progress(
+                progress.BarColumn(20),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(compact=True),
+                "{task.description}",
+                console=self._console,
+                transient=True,
+                refresh_per_second=4,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task("", total=total, completed=resumed)
+            self._bar.start()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,65 @@
+"""What every process of `harness run` changes in pytest."""
+
+import gc
+import json
+import signal
+from typing import Any
+
+import pytest
+
+from harness.suite import resources
+
+
+def configure(config: pytest.Config) -> None:
+    command = json.loads(config.option.harness_command)
+    place = getattr(config, "workerinput", {}).get("harness")
+    if place:
+        # Ctrl-C reaches the whole process group, and is the controller's to answer.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        resources.limit_threads(place["workers_on_host"])
+        if place["workers_on_host"] > 1 and not any(":" in device for device in command["device"]):
+            resources.take_one_gpu(place["rank_on_host"])
+    if place or not shows_pytest_output(config):
+        _silence(config)
+    config.pluginmanager.register(_Collection(command["paths"]), "harness-collection")
+
+
+def shows_pytest_output(config: pytest.Config) -> bool:
+    option = config.option
+    return bool(option.verbose > 0 or option.collectonly or option.usepdb or option.durations is not None)
+
+
+def _silence(config: pytest.Config) -> None:
+    """This also spares the memory in which pytest's reporter keeps every report."""
+    for name in ("terminalreporter", "terminaldistreporter"):
+        config.pluginmanager.unregister(name=name)
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    if session:
+        session.terminal = None
+
+
+class _Collection:
+    """Collects case files under names that are the same on every host, and nothing else."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if not isinstance(collector, pytest.Session):
+            return None
+        from harness.suite import case_files
+        from harness.suite.worker import Worker
+
+        files: list[Any] = []
+        with Worker.of(collector.config).refusing():
+            for name, path in case_files.find(self._paths).items():
+                files.append(case_files.CaseFile.from_parent(collector, path=path, nodeid=name))
+        return pytest.CollectReport(collector.nodeid, "passed", None, files)
+
+    def pytest_collection_finish(self) -> None:
+        # Or each full garbage collection walks every item, and time grows faster than the run.
+        gc.freeze()
+
+    def pytest_unconfigure(self) -> None:
+        gc.unfreeze()
