@@ -12,6 +12,10 @@ from harness.model.tree import Slot
 Arrays = Sequence[Array | None]
 
 
+class NoGraph(NotImplementedError):
+    """The gradients are constants to the framework, so second derivatives would silently be zero."""
+
+
 class Run(NamedTuple):
     """A finished forward. A plain `(outputs, pullback)` pair does as well."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
@@ -48,10 +48,7 @@ class TorchBackend(Backend):
         devices = [
             str(getattr(output, "device", "cpu")) if torch.is_tensor(output) else "" for output in outputs
         ]
-        tracked = any(getattr(output, "requires_grad", False) for output in outputs)
-        return Run(
-            [to_array(output) for output in outputs], pullback if tracked else None, read_back, devices
-        )
+        return Run([to_array(output) for output in outputs], pullback, read_back, devices)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
         tensors = [to_tensor(array, call.device) for array in call.arrays]
@@ -61,6 +58,9 @@ class TorchBackend(Backend):
 
     def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The flat outputs of `fn` on `tensors`. Every mode of differentiation goes through here."""
+        if call.mutates:
+            # Autograd refuses a write into a leaf.
+            tensors = [each.clone() if at in call.mutates else each for at, each in enumerate(tensors)]
         return call.apply(fn, tensors)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
@@ -87,7 +87,7 @@ class TorchBackend(Backend):
         gradients = differentiate(self.apply(fn, call, tensors), inputs, weights, create_graph=True)
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         if not tracked:
-            raise NotImplementedError("the gradients are not differentiable: they carry no graph")
+            raise NoGraph("the gradients are not differentiable: they carry no graph")
         # once_differentiable hangs its error on detached copies, which a gradient to the inputs never reaches.
         if _has_error_node(tracked):
             raise NotImplementedError("the backward is marked once_differentiable")

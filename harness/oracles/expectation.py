@@ -86,10 +86,14 @@ class Expectation:
             self._bounds[index] = np.asarray(self._derive_bound(index))
         return self._bounds[index]
 
+    def is_exact(self, index: int) -> bool:
+        moved = self.oracle.exact and index < self.output_count
+        knowingly_rough = self.precision.declared or self.precision.slack > 1
+        return not self.dtypes[index].inexact or (moved and not knowingly_rough)
+
     def _derive_bound(self, index: int) -> Array:
         value, dtype, precision = self.values[index], self.dtypes[index], self.precision
-        knowingly_rough = precision.declared or precision.slack > 1
-        if not dtype.inexact or (self.oracle.exact and index < self.output_count and not knowingly_rough):
+        if self.is_exact(index):
             return np.zeros(value.shape)
         sizes, spread = magnitudes(value), self.spread(index)
         if not self.extreme:

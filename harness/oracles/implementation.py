@@ -20,6 +20,7 @@ class ImplementationOracle(Oracle):
         self.backend = backend
         self.fn = fn
         self.dtype = dtype
+        self.tracked: Sequence[bool] | None = None
         self.own_roundoff = roundoff if roundoff > 2.0**-53 else 0.0
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
@@ -36,7 +37,10 @@ class ImplementationOracle(Oracle):
                 for gradient, index in zip(run.pullback(rounded), call.wrt)
             ]
 
-        return Evaluation([widen(output, copy=True) for output in outputs], pullback)
+        return Evaluation([widen(output, copy=True) for output in outputs], pullback, self.tracked)
+
+    def repeats(self, call: Call) -> bool:
+        return all(self._dtype_for(dtype) is dtype for dtype in map(dtype_of, call.arrays))
 
     def _dtype_for(self, own: DType) -> DType:
         return counterpart(self.dtype, complex=own.complex) if self.dtype and own.inexact else own

@@ -28,6 +28,8 @@ class Oracle:
     follows = False
     # Whether an integer output may be any index of a tie.
     indices_may_tie = False
+    # Whether tensors that do not fit each other raise an exception, as they may not in a raw kernel.
+    checks_shapes = False
     # The roundoff of the oracle's own arithmetic, if that is coarser than float64.
     own_roundoff = 0.0
     # The roundoff of a narrow dtype that the reference asks for by name, which the kernel may then use too.
@@ -40,6 +42,13 @@ class Oracle:
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         """The dtype that each output should have; None where any will do."""
         return [None] * len(outputs)
+
+    def output_devices(self, call: Call, outputs: Sequence[Array]) -> Sequence[str]:
+        return [call.device] * len(outputs)
+
+    def repeats(self, call: Call) -> bool:
+        """Whether evaluating the call only runs the implementation again as it is."""
+        return False
 
     def following(self, call: Call, arrays: Sequence[Array], actual: Sequence[Array]) -> "Oracle":
         """The oracle that makes the free choices as `actual` did. AssertionError if `actual` is no answer."""

@@ -1,0 +1,146 @@
+"""`gradcheck`: the gradient against finite differences of the implementation's own forward."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.checks import verdicts
+from harness.checks.differencing import Differencer, Reading
+from harness.checks.locating import locate
+from harness.checks.trial import Trial
+from harness.model.dtypes import DTYPES, Array, DType, dtype_named, dtype_of
+from harness.model.errors import one_line
+from harness.model.finding import Mismatch
+from harness.model.result import Outcome
+from harness.numerics.bounds import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF
+from harness.numerics.differences import Step, steps_for
+from harness.oracles.implementation import ImplementationOracle
+from harness.oracles.nearby import judge_nearby
+from harness.oracles.protocol import Oracle
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    outcome: Outcome
+    # Whether no output crossed a kink.
+    smooth: bool = False
+
+
+def run(trial: Trial) -> Outcome:
+    task = trial.task
+    if task.oracle.independent and not task.settings.named and dtype_named(task.dtype).roundoff > _finest(trial).roundoff:
+        return Outcome("skipped", f"finite differences are taken in {_finest(trial).name}")
+    return trial.once(confirm).outcome
+
+
+def confirm(trial: Trial) -> Confirmation:
+    if trial.broken or not trial.differentiable or trial.backward_problem():
+        return Confirmation(Outcome("skipped", "there is no gradient to confirm"))
+    if why := not_a_derivative(trial):
+        return Confirmation(Outcome("skipped", why))
+    try:
+        return _confirm(trial, Differencer(trial, _subject(trial)))
+    except Exception as error:
+        return Confirmation(Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}"))
+
+
+def not_a_derivative(trial: Trial) -> str | None:
+    if trial.oracle.random:
+        return "the function is random"
+    return None if trial.task.derivative else "the gradient is on purpose not the derivative"
+
+
+def _finest(trial: Trial) -> DType:
+    offered = (DTYPES[name] for name in trial.task.backend.dtypes)
+    return min((each for each in offered if each.inexact), key=lambda each: each.roundoff, default=DTYPES["float64"])
+
+
+def _subject(trial: Trial) -> Oracle:
+    """The implementation in the widest dtype that it takes."""
+    task = trial.task
+    if not task.oracle.independent:
+        return task.oracle
+    roundoff = max(dtype_of(trial.call.arrays[index]).roundoff for index in trial.call.wrt)
+    if roundoff > (finest := _finest(trial)).roundoff:
+        wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
+        try:
+            wide.evaluate(trial.call, trial.arrays)
+            return wide
+        except Exception:
+            pass
+    return ImplementationOracle(task.backend, task.fn, None, roundoff)
+
+
+def _confirm(trial: Trial, differencer: Differencer) -> Confirmation:
+    readings: list[tuple[int, Reading]] = []
+    smooth = True
+    for position in trial.call.wrt:
+        nonzero = trial.arrays[position] != 0
+        # Zeros are where kinks lie, so they are moved apart from the rest.
+        for main, moved in ((True, nonzero), (not nonzero.any(), ~nonzero)):
+            if not moved.any():
+                continue
+            reading, kinked = _settle(differencer, position, moved)
+            smooth &= not kinked
+            if reading.disagrees:
+                return Confirmation(locate(trial, differencer, reading))
+            if main:
+                readings.append((position, reading))
+    if not smooth and not trial.oracle.independent and (objection := _outside_own_hull(trial, differencer)):
+        return Confirmation(objection)
+    for position, reading in readings:
+        if reading.weak:
+            why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"
+            message = f"finite differences cannot confirm the gradient to {trial.call.names[position]}: {why}"
+            return Confirmation(Outcome("inconclusive", message))
+    outcome = Outcome("passed", _how(differencer.roundoff))
+    outcome.margin = max((min(each.margin, 1.0) for _, each in readings), default=0.0)
+    outcome.sensitivity = max((each.sensitivity for _, each in readings if not each.is_zero), default=None)
+    return Confirmation(outcome, smooth)
+
+
+def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Reading, bool]:
+    """The reading that decides, and whether any crossed a kink. To fail takes two steps that disagree."""
+    readings: list[Reading] = []
+    for attempt in range(4):
+        steps = steps_for(differencer.roundoff)
+        step = steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
+        against = [each for each in readings if each.disagrees]
+        if attempt >= len(steps) and not against:
+            break
+        reading = differencer.read(position, moved, step)
+        readings.append(reading)
+        if reading.disagrees and against:
+            return min(against[0], reading, key=lambda each: each.sensitivity), False
+        clears = all(reading.sensitivity < each.relative_error / 2 for each in against)
+        if not reading.disagrees and reading.is_sharp and clears:
+            break
+    agreeing = [each for each in readings if not each.disagrees]
+    best = min(agreeing, key=lambda each: (each.weak, each.sensitivity))
+    return best, any(each.coverage < 1 for each in readings[:1])
+
+
+def _outside_own_hull(trial: Trial, differencer: Differencer) -> Outcome | None:
+    """At a kink, the gradient must lie between the function's own gradients at nearby points."""
+    own = differencer.expectation
+    own.sample(4)
+    gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
+    # Where it is infinite or NaN at a kink, the mathematics may have no value either.
+    excused = {index: own.undefined_gradients(index) for index in gradients}
+    wrong, undecided = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False)
+    if not wrong or undecided:
+        return None
+    nearby = differencer.nearby_values()
+    mismatches = [
+        Mismatch("gradient", trial.call.wrt[index - own.output_count], trial.subject(index), own.values[index], np.asarray(nearby[index]), own.bound(index), mask)
+        for index, mask in wrong.items()
+    ]
+    why = "this is at a kink or a tie, and is no subgradient; the expected value is that of a nearby point"
+    return verdicts.wrong_values(trial.asked_as("gradcheck"), mismatches, [why])
+
+
+def _how(roundoff: float) -> str:
+    if roundoff <= FLOAT64_ROUNDOFF:
+        return "by finite differences in float64"
+    precision = "float32" if roundoff <= FLOAT32_ROUNDOFF else "half precision"
+    return f"by finite differences in {precision} only, which miss small and local errors"

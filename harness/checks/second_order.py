@@ -1,0 +1,43 @@
+"""`second-order`: the derivatives of the gradient, in the inputs and in the cotangent."""
+
+from harness.backends.protocol import NoGraph
+from harness.checks.directional import Claim, Directional, obstacle
+from harness.checks.observing import output_name
+from harness.checks.trial import Trial
+from harness.checks.variants import handy
+from harness.model.errors import one_line
+from harness.model.result import Outcome
+
+_KIND = "second derivative"
+
+
+def run(example: Trial) -> Outcome:
+    if why_not := obstacle(example):
+        return why_not
+    trial = example.once(handy)
+    task, call, directional = trial.task, trial.call, trial.once(Directional)
+    cotangents = trial.seen.cotangents or ()
+    try:
+        to_inputs, to_cotangents = task.backend.second_order(
+            task.fn,
+            call.with_arrays([array.copy() for array in call.arrays]),
+            [None if each is None else each.copy() for each in cotangents],
+            [each.copy() for each in directional.tangents],
+        )
+    except NoGraph as error:
+        if not task.settings.named and task.case:
+            return Outcome("unsupported", str(error))
+        # Whoever asks for second derivatives would be given zeros, with no error.
+        to_inputs, to_cotangents = [None] * len(call.wrt), [None] * len(cotangents)
+    except Exception as error:
+        return Outcome("unsupported", one_line(error))
+    # The Hessian is symmetric, so both are the changes of the gradients and the outputs along the tangent.
+    claims = {
+        index: Claim(_KIND, position, f"the second derivative in {call.names[position]}", actual)
+        for index, (position, actual) in enumerate(zip(call.wrt, to_inputs), len(cotangents))
+    }
+    for index, actual in enumerate(to_cotangents):
+        if cotangents[index] is not None:
+            subject = f"the derivative of the gradient in the cotangent of {output_name(index, len(cotangents))}"
+            claims[index] = Claim(_KIND, len(call.arrays) + index, subject, actual)
+    return directional.judge("second-order", claims)

@@ -1,0 +1,144 @@
+"""`state`: mutation, repeated and interleaved calls, frozen and aliased inputs, and unwritten memory."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from harness.checks import variants, verdicts
+from harness.checks.observing import Observation
+from harness.checks.task import Task
+from harness.checks.trial import ReferenceRefuses, Trial
+from harness.model.call import Call
+from harness.model.dtypes import dtype_of, round_to, widen
+from harness.model.finding import Probe
+from harness.model.result import Outcome
+from harness.model.tree import Slot, map_leaves
+
+_MOST_FROZEN, _MOST_PAIRS = 8, 3
+
+
+def run(example: Trial) -> Outcome:
+    tally = variants.Tally(example.task)
+    # A race shows at full size, where there are threads to race.
+    for variant, detail in (("mutation", ""), ("second-backward", "in a second backward"), ("repeat", "when run again")):
+        if variant != "second-backward" or example.seen.gradients is not None:
+            tally.ask(_probe(example, variant, detail), partial(_QUESTIONS[variant], example))
+    base = example.once(variants.handy)
+    for probe in _probes(base):
+        tally.ask(probe, partial(_QUESTIONS[probe.variant], base))
+    return tally.outcome()
+
+
+def recheck(task: Task, probe: Probe) -> Outcome:
+    if probe.variant == "aliased":
+        return variants.ask(task, probe)
+    try:
+        base = Trial(task, probe)
+    except ReferenceRefuses as refusal:
+        return Outcome("skipped", str(refusal))
+    if base.broken or (base.seen.error and probe.variant != "mutation"):
+        return variants.judge(base)
+    return _QUESTIONS[probe.variant](base, base.probe)
+
+
+def _probe(base: Trial, variant: str, detail: str, call: Call | None = None) -> Probe:
+    cotangents = None if base.seen.gradients is None else base.seen.cotangents
+    return Probe("state", call or base.call, cotangents, variant, detail)
+
+
+def _probes(base: Trial) -> Iterator[Probe]:
+    call = base.call
+    yield _probe(base, "poisoned-memory", "when fresh memory holds NaN")
+    yield _probe(base, "interleaved", "after another forward")
+    if base.seen.gradients is None:
+        return
+    yield replace(_probe(base, "frozen", "when no gradient is wanted", call.with_wrt(())), cotangents=None)
+    for index in call.wrt[:_MOST_FROZEN] if len(call.wrt) > 1 else ():
+        others = [each for each in call.wrt if each != index]
+        yield _probe(base, "frozen", f"with {call.names[index]} frozen", call.with_wrt(others))
+        if len(others) > 1:
+            yield _probe(base, "frozen", f"with all but {call.names[index]} frozen", call.with_wrt([index]))
+    free = [index for index in call.wrt if index not in call.pinned and index not in call.mutates]
+    pairs = (pair for pair in itertools.combinations(free, 2) if _alike(call, *pair))
+    for kept, dropped in itertools.islice(pairs, _MOST_PAIRS):
+        detail = f"with {call.names[kept]} passed as {call.names[dropped]} too"
+        yield replace(_probe(base, "aliased", detail, _aliased(call, kept, dropped)), cotangents=None)
+
+
+def _alike(call: Call, first: int, second: int) -> bool:
+    a, b = call.arrays[first], call.arrays[second]
+    return a.shape == b.shape and a.dtype == b.dtype and a.size > 0
+
+
+def _aliased(call: Call, kept: int, dropped: int) -> Call:
+    args, kwargs = map_leaves(lambda leaf, _: Slot(kept) if type(leaf) is Slot and leaf.index == dropped else leaf, (call.args, call.kwargs))
+    return replace(call, args=args, kwargs=kwargs, wrt=tuple(each for each in call.wrt if each != dropped))
+
+
+def _mutation(base: Trial, probe: Probe) -> Outcome:
+    if base.overwritten_by_forward:
+        advice = "if that is meant, say so with `mutates`"
+        return verdicts.failure(probe, f"the forward overwrote {base.overwritten_by_forward}", lines=[advice])
+    if victim := base.seen.overwritten():
+        return verdicts.failure(probe, f"the backward overwrote {victim}")
+    return Outcome("passed")
+
+
+def _second_backward(base: Trial, probe: Probe) -> Outcome:
+    """For the opposite cotangent, so that handing back the first answer does not do."""
+    assert probe.cotangents is not None
+    again = copy.copy(base.seen).pull([None if each is None else np.asarray(-each) for each in probe.cotangents])
+    if again.gradients is not None:
+        if victim := base.seen.overwritten_gradient():
+            return verdicts.failure(probe, f"{victim} was overwritten")
+        again.cotangents = probe.cotangents
+        again.gradients = [None if each is None else np.asarray(-each) for each in again.gradients]
+    return variants.ask_again(base, probe, again)
+
+
+def _poisoned_memory(base: Trial, probe: Probe) -> Outcome:
+    try:
+        with base.task.backend.poisoned_memory():
+            seen = variants.observe(base.task, probe)
+    except NotImplementedError as error:
+        return Outcome("skipped", str(error))
+    return variants.ask_again(base, probe, seen)
+
+
+def _interleaved(base: Trial, probe: Probe) -> Outcome:
+    task, call = base.task, probe.call
+    seen = Observation(task, call)
+    if seen.error is None:
+        # Other values of the same shapes, which would land in the same workspace.
+        other = Observation(task, _other_values(call, flip=True))
+        if other.error is not None:
+            Observation(task, _other_values(call, flip=False))
+        if (victim := seen.overwritten()) and not base.overwritten_by_forward:
+            return verdicts.failure(probe, f"{victim} was overwritten")
+        if probe.cotangents is not None:
+            seen.pull(probe.cotangents)
+    return variants.ask_again(base, probe, seen)
+
+
+def _other_values(call: Call, flip: bool) -> Call:
+    arrays = list(call.arrays)
+    for index, array in enumerate(arrays):
+        if dtype_of(array).inexact:
+            arrays[index] = round_to(0.75 * widen(np.asarray(np.flip(array)) if flip else array), dtype_of(array))
+    return call.with_arrays(arrays)
+
+
+_QUESTIONS: dict[str, Callable[[Trial, Probe], Outcome]] = {
+    "mutation": _mutation,
+    "second-backward": _second_backward,
+    "repeat": variants.ask_again,
+    "poisoned-memory": _poisoned_memory,
+    "interleaved": _interleaved,
+    "frozen": variants.ask_again,
+    "aliased": lambda base, probe: variants.ask(base.task, probe),
+}
+VARIANTS = tuple(_QUESTIONS)

@@ -1,0 +1,35 @@
+"""One call of one implementation, with all that is needed to judge it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.backends.protocol import Backend
+from harness.model.call import Call
+from harness.model.settings import Settings
+from harness.oracles.protocol import Oracle
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    id: str
+    case: str
+    dtype: str
+    call: Call
+    backend: Backend
+    # The backend's entry for the op.
+    fn: Any
+    oracle: Oracle
+    settings: Settings
+    # Whether the call must be refused.
+    invalid: bool = False
+    # False where the gradient is on purpose not the derivative.
+    derivative: bool = True
+
+    @property
+    def wants_gradients(self) -> bool:
+        return "gradient" not in self.settings.skip and self.settings.checks != ("output",)
+
+    @property
+    def needs_differences(self) -> bool:
+        """Whether only finite differences can say that a gradient is right."""
+        return not self.oracle.independent and "gradcheck" not in self.settings.skip
