@@ -30,22 +30,50 @@ _SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
 
 
 def case_task(
-    case_set: CaseSet, name: str, dtype: str, backend: Backend, device: str = "cpu", settings: Settings | None = None
+    case_set: CaseSet,
+    name: str,
+    dtype: str,
+    backend: Backend,
+    device: str = "cpu",
+    settings: Settings | None = None,
 ) -> Task:
     settings, case = settings or Settings(), case_set.cases[name]
     call = case_set.build(name, dtype, settings.seed, device)
     invalid, derivative = isinstance(case, Invalid), case.not_derivative_reason is None
-    return op_task(case_set.op, call, backend, settings, case=name, dtype=dtype, invalid=invalid, derivative=derivative)
+    return op_task(
+        case_set.op, call, backend, settings, case=name, dtype=dtype, invalid=invalid, derivative=derivative
+    )
 
 
 def op_task(
-    op: Op, call: Call, backend: Backend, settings: Settings, *, case: str, dtype: str, invalid: bool = False, derivative: bool = True
+    op: Op,
+    call: Call,
+    backend: Backend,
+    settings: Settings,
+    *,
+    case: str,
+    dtype: str,
+    invalid: bool = False,
+    derivative: bool = True,
 ) -> Task:
     if op.name in backend.precision or op.name in backend.slack:
-        settings = replace(settings, precision=backend.precision.get(op.name), slack=backend.slack.get(op.name, 1.0))
+        settings = replace(
+            settings, precision=backend.precision.get(op.name), slack=backend.slack.get(op.name, 1.0)
+        )
     name = f"{op.name}-{case}-{dtype}-{backend.name}-{call.device}"
     oracle = OpOracle(op, dtype_named(dtype))
-    return Task(name, case, dtype, call, backend, implementation(backend, op.name), oracle, settings, invalid, derivative)
+    return Task(
+        name,
+        case,
+        dtype,
+        call,
+        backend,
+        implementation(backend, op.name),
+        oracle,
+        settings,
+        invalid,
+        derivative,
+    )
 
 
 @cache
@@ -66,9 +94,13 @@ def run(task: Task) -> Result:
         result.notes.append(f"the bound is multiplied by a declared slack of {settings.slack:g}")
     with session(task.backend, call.device):
         try:
-            result.checks = {"errors": _recheck(task, Probe("errors", call))} if task.invalid else _outcomes(task)
+            result.checks = (
+                {"errors": _recheck(task, Probe("errors", call))} if task.invalid else _outcomes(task)
+            )
         except ReferenceRefuses as refusal:
-            raise UsageError(f"{task.id}: the reference fails on the example: {refusal}") from refusal.__cause__
+            raise UsageError(
+                f"{task.id}: the reference fails on the example: {refusal}"
+            ) from refusal.__cause__
     _conclude(result)
     return result
 
@@ -104,7 +136,9 @@ def _outcomes(task: Task) -> dict[str, Outcome]:
             continue
         already_wrong = any(outcomes[each].status == "failed" for each in _OF_THE_EXAMPLE if each in outcomes)
         if trial.broken:
-            outcomes[name] = Outcome("skipped", "the forward gave nothing to judge") if outcomes else trial.broken
+            outcomes[name] = (
+                Outcome("skipped", "the forward gave nothing to judge") if outcomes else trial.broken
+            )
         elif already_wrong and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
             outcomes[name] = Outcome("skipped", "the example itself is wrong")
         else:
@@ -121,9 +155,19 @@ def _conclude(result: Result) -> None:
             if checks[name] is not first:
                 result.message += f"\n  {name} fails too: {checks[name].message.splitlines()[0]}"
         return
-    deciding = [checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"]
+    deciding = [
+        checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"
+    ]
     # With neither of those, the best of the checks that were asked for decides.
-    order = ("unsupported", "inconclusive", "passed") if deciding else ("passed", "inconclusive", "unsupported", "skipped")
-    verdict = min(deciding or checks.values(), key=lambda each: order.index(each.status), default=Outcome("skipped", "no check applies"))
+    order = (
+        ("unsupported", "inconclusive", "passed")
+        if deciding
+        else ("passed", "inconclusive", "unsupported", "skipped")
+    )
+    verdict = min(
+        deciding or checks.values(),
+        key=lambda each: order.index(each.status),
+        default=Outcome("skipped", "no check applies"),
+    )
     result.status = verdict.status
     result.message = "" if verdict.status == "passed" else verdict.message

@@ -76,11 +76,16 @@ class Differencer:
         self.evaluation = trial.evaluation if own else subject.evaluate(trial.call, trial.arrays)
         self.cotangents = [None if each is None else widen(each) for each in trial.seen.cotangents or ()]
         expected = trial.expectation
-        self.gradients = expected.values[expected.output_count :] if own else self.evaluation.pullback(self.cotangents)
+        self.gradients = (
+            expected.values[expected.output_count :] if own else self.evaluation.pullback(self.cotangents)
+        )
         self.used = [index for index, each in enumerate(self.cotangents) if each is not None]
         declared = PRECISIONS.get(settings.precision or "", 0.0)
         self.roundoff = max(FLOAT64_ROUNDOFF, subject.own_roundoff, declared, trial.oracle.allowed_roundoff)
-        self._approximation = max(_LEAST_RELATIVE_ERROR, trial.expectation.precision.roundoff * (settings.slack > 1)) * settings.slack
+        self._approximation = (
+            max(_LEAST_RELATIVE_ERROR, trial.expectation.precision.roundoff * (settings.slack > 1))
+            * settings.slack
+        )
 
     @cached_property
     def expectation(self) -> Expectation:
@@ -89,12 +94,16 @@ class Differencer:
         call = trial.call if self.subject.own_roundoff else trial.call.with_arrays(trial.arrays)
         precision = Precision(self.roundoff, self.roundoff, slack=trial.task.settings.slack)
         dtypes = [dtype_of(output) for output in outputs]
-        return Expectation(self.subject, call, trial.arrays, self.evaluation, dtypes, self.cotangents, precision, True)
+        return Expectation(
+            self.subject, call, trial.arrays, self.evaluation, dtypes, self.cotangents, precision, True
+        )
 
     def nearby_values(self) -> Sequence[Array]:
         noise = Noise(0, 2**10, self.expectation.precision)
         arrays = [
-            array + noise.draw(array.shape) * noise.scale * self.roundoff * typical_size([array]) if index in self.trial.call.wrt else array
+            array + noise.draw(array.shape) * noise.scale * self.roundoff * typical_size([array])
+            if index in self.trial.call.wrt
+            else array
             for index, array in enumerate(self.trial.arrays)
         ]
         return self.expectation.run(arrays, self.cotangents) or self.expectation.values
@@ -122,7 +131,9 @@ class Differencer:
     def along(self, position: int, displacement: Array, step: Step, like: Reading | None = None) -> Reading:
         """With `like`, its cotangents and gradient are used again."""
         centre = [self.evaluation.outputs[index] for index in self.used]
-        found, self.roundoff = slopes(lambda t: self.outputs_at(position, t * displacement), centre, self.roundoff)
+        found, self.roundoff = slopes(
+            lambda t: self.outputs_at(position, t * displacement), centre, self.roundoff
+        )
         cotangents = list(like.cotangents if like else self.cotangents)
         measured = variance = power = level = 0.0
         moving = rough = 0
@@ -156,15 +167,36 @@ class Differencer:
             # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
             left_out = ~np.isfinite(terms)
             if like is None and not (left_out == (displacement != 0)).all():
-                return replace(self._without(position, displacement, left_out, step), coverage=min(0.99, 1 - rough / max(moving, 1)))
+                return replace(
+                    self._without(position, displacement, left_out, step),
+                    coverage=min(0.99, 1 - rough / max(moving, 1)),
+                )
             return Reading(position, step, displacement, cotangents, gradient, 0, 0, math.inf, 0, 0, False)
         norm, own_norm = math.sqrt(power), math.sqrt(_squares(magnitudes(terms)))
-        tolerance = _DEVIATIONS * math.sqrt(variance) + max(self._approximation, 16 * self.roundoff) * max(norm, own_norm)
+        tolerance = _DEVIATIONS * math.sqrt(variance) + max(self._approximation, 16 * self.roundoff) * max(
+            norm, own_norm
+        )
         # Below the outputs' own rounding, a gradient is zero for all that any difference can tell.
         is_zero = norm <= tolerance and own_norm <= 64 * step.size * math.sqrt(level) + 1e-6 * tolerance
         coverage = 1 - rough / max(moving, 1)
-        reading = Reading(position, step, displacement, cotangents, gradient, float(measured), float(terms.sum()), tolerance, max(norm, own_norm), coverage, is_zero)
-        return self._allowing_for_rounding(reading, at) if reading.disagrees or (reading.weak and coverage > 0.5) else reading
+        reading = Reading(
+            position,
+            step,
+            displacement,
+            cotangents,
+            gradient,
+            float(measured),
+            float(terms.sum()),
+            tolerance,
+            max(norm, own_norm),
+            coverage,
+            is_zero,
+        )
+        return (
+            self._allowing_for_rounding(reading, at)
+            if reading.disagrees or (reading.weak and coverage > 0.5)
+            else reading
+        )
 
     def _without(self, position: int, displacement: Array, left_out: Array, step: Step) -> Reading:
         return self.along(position, np.asarray(displacement * ~left_out), step)

@@ -56,7 +56,9 @@ def dimensions(oracle: Oracle, call: Call) -> tuple[list[Group], list[Group]]:
 
 def _free(oracle: Oracle, call: Call, group: Group, sizes: Iterable[int]) -> Group | None:
     forms = [group, replace(group, in_arguments=True)][: 1 + names_size(call, group.size)]
-    return next((each for size in sizes for each in forms if accepts(oracle, with_sizes(call, {each: size}))), None)
+    return next(
+        (each for size in sizes for each in forms if accepts(oracle, with_sizes(call, {each: size}))), None
+    )
 
 
 def _parts(oracle: Oracle, call: Call, group: Group) -> list[Group]:
@@ -69,5 +71,9 @@ def _parts(oracle: Oracle, call: Call, group: Group) -> list[Group]:
                 if part := _free(oracle, call, Group(group.size, axes), [group.size + 1]):
                     found.append(part)
                     left = [each for each in left if each not in axes]
-    rest = _free(oracle, call, Group(group.size, tuple(left)), (group.size + 1, 2 * group.size)) if found else None
+    rest = (
+        _free(oracle, call, Group(group.size, tuple(left)), (group.size + 1, 2 * group.size))
+        if found
+        else None
+    )
     return [*found, rest] if rest else found

@@ -67,7 +67,10 @@ class Directional:
 
     def _central(self, origin: Sequence[Array] | None = None) -> list[Array]:
         step = self._steps[0].size
-        return [(a - b) / (2 * step * self._scale) for a, b in zip(self._at(step, origin), self._at(-step, origin))]
+        return [
+            (a - b) / (2 * step * self._scale)
+            for a, b in zip(self._at(step, origin), self._at(-step, origin))
+        ]
 
     @cached_property
     def _quick(self) -> list[Array]:
@@ -106,19 +109,39 @@ class Directional:
             if self._is_not_derivative():
                 return Outcome("skipped", "the reference's gradient is not its derivative here")
             mismatches = [
-                Mismatch(claims[index].kind, claims[index].position, claims[index].subject, actual[index], expected[index], bounds[index], mask)
+                Mismatch(
+                    claims[index].kind,
+                    claims[index].position,
+                    claims[index].subject,
+                    actual[index],
+                    expected[index],
+                    bounds[index],
+                    mask,
+                )
                 for index, mask in wrong.items()
             ]
             return verdicts.wrong_values(self.trial.asked_as(check), mismatches)
-        if any(each.size for each in bounds.values()) and not any(np.isfinite(each).any() for each in bounds.values()):
+        if any(each.size for each in bounds.values()) and not any(
+            np.isfinite(each).any() for each in bounds.values()
+        ):
             return Outcome("skipped", "it is not judged at a kink")
         proofs = {
-            claims[index].subject: proof(actual[index], expected[index], magnitudes(expected[index]), bound, bound * 1e-9 / expectation.precision.roundoff if expectation.precision.roundoff > 1e-9 else bound)
+            claims[index].subject: proof(
+                actual[index],
+                expected[index],
+                magnitudes(expected[index]),
+                bound,
+                bound * 1e-9 / expectation.precision.roundoff
+                if expectation.precision.roundoff > 1e-9
+                else bound,
+            )
             for index, bound in bounds.items()
         }
         return verdicts.proven(proofs)
 
-    def _wrong(self, actual: dict[int, Array], expected: dict[int, Array], bounds: dict[int, Array]) -> dict[int, Array]:
+    def _wrong(
+        self, actual: dict[int, Array], expected: dict[int, Array], bounds: dict[int, Array]
+    ) -> dict[int, Array]:
         wrong = {}
         for index, bound in bounds.items():
             mask = outside(actual[index], expected[index], bound, self.expectation.dtypes[index])
@@ -140,7 +163,11 @@ class Directional:
         for index in actual:
             slope = careful[index]
             bound = self._bound(index, slope.value)
-            undefined = expectation.undefined_outputs if index < expectation.output_count else expectation.undefined_gradients
+            undefined = (
+                expectation.undefined_outputs
+                if index < expectation.output_count
+                else expectation.undefined_gradients
+            )
             free = (slope.rough(step.roughness) & (slope.error > bound)) | undefined(index)
             # Zero times an infinite slope at a kink is NaN, and spreads to the elements around it.
             free |= ~np.isfinite(actual[index]) & self._touches_singularity(careful)

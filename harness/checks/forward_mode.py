@@ -22,7 +22,9 @@ def run(example: Trial) -> Outcome:
         return Outcome("unsupported", one_line(error))
     cotangents = trial.seen.cotangents or ()
     if len(pushed) != len(cotangents):
-        return verdicts.failure(trial.asked_as("forward-mode"), f"there are {len(pushed)} tangents, not {len(cotangents)}")
+        return verdicts.failure(
+            trial.asked_as("forward-mode"), f"there are {len(pushed)} tangents, not {len(cotangents)}"
+        )
     claims = {
         index: Claim("tangent", index, f"the tangent of {output_name(index, len(pushed))}", tangent)
         for index, tangent in enumerate(pushed)

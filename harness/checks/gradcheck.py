@@ -28,7 +28,11 @@ class Confirmation:
 
 def run(trial: Trial) -> Outcome:
     task = trial.task
-    if task.oracle.independent and not task.settings.named and dtype_named(task.dtype).roundoff > _finest(trial).roundoff:
+    if (
+        task.oracle.independent
+        and not task.settings.named
+        and dtype_named(task.dtype).roundoff > _finest(trial).roundoff
+    ):
         return Outcome("skipped", f"finite differences are taken in {_finest(trial).name}")
     return trial.once(confirm).outcome
 
@@ -41,7 +45,9 @@ def confirm(trial: Trial) -> Confirmation:
     try:
         return _confirm(trial, Differencer(trial, _subject(trial)))
     except Exception as error:
-        return Confirmation(Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}"))
+        return Confirmation(
+            Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}")
+        )
 
 
 def not_a_derivative(trial: Trial) -> str | None:
@@ -52,7 +58,9 @@ def not_a_derivative(trial: Trial) -> str | None:
 
 def _finest(trial: Trial) -> DType:
     offered = (DTYPES[name] for name in trial.task.backend.dtypes)
-    return min((each for each in offered if each.inexact), key=lambda each: each.roundoff, default=DTYPES["float64"])
+    return min(
+        (each for each in offered if each.inexact), key=lambda each: each.roundoff, default=DTYPES["float64"]
+    )
 
 
 def _subject(trial: Trial) -> Oracle:
@@ -104,7 +112,9 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
     readings: list[Reading] = []
     for attempt in range(4):
         steps = steps_for(differencer.roundoff)
-        step = steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
+        step = (
+            steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
+        )
         against = [each for each in readings if each.disagrees]
         if attempt >= len(steps) and not against:
             break
@@ -132,7 +142,15 @@ def _outside_own_hull(trial: Trial, differencer: Differencer) -> Outcome | None:
         return None
     nearby = differencer.nearby_values()
     mismatches = [
-        Mismatch("gradient", trial.call.wrt[index - own.output_count], trial.subject(index), own.values[index], np.asarray(nearby[index]), own.bound(index), mask)
+        Mismatch(
+            "gradient",
+            trial.call.wrt[index - own.output_count],
+            trial.subject(index),
+            own.values[index],
+            np.asarray(nearby[index]),
+            own.bound(index),
+            mask,
+        )
         for index, mask in wrong.items()
     ]
     why = "this is at a kink or a tie, and is no subgradient; the expected value is that of a nearby point"

@@ -21,11 +21,15 @@ def run(trial: Trial) -> Outcome:
         return objection
     proofs, seed = trial.proofs(comparison), trial.task.settings.seed
     # A gradient may be small by the luck of one cotangent, and random signs hide a sum that stalls.
-    draws = [(seed, False)] * _may_stall(trial) + [(seed + 1000 * each, True) for each in range(1, _REDRAWS + 1)]
+    draws = [(seed, False)] * _may_stall(trial) + [
+        (seed + 1000 * each, True) for each in range(1, _REDRAWS + 1)
+    ]
     for other_seed, signed in draws:
         if signed and not any(each.weak for each in proofs.values()):
             break
-        other = trial.with_cotangents(draw_cotangents(trial.seen.outputs, trial.evaluation.tracked, other_seed, signed))
+        other = trial.with_cotangents(
+            draw_cotangents(trial.seen.outputs, trial.evaluation.tracked, other_seed, signed)
+        )
         if obstacle := obstacle_to_gradients(other):
             return obstacle
         comparison = other.compare_gradients()

@@ -15,7 +15,11 @@ from harness.model.result import Outcome
 VARIANTS = LAYOUTS
 # Of a long list of inputs, the first few stand for the rest.
 _MOST_TENSORS = 8
-_IN_WORDS = {"stepped": "with gaps between its elements", "offset": "at a storage offset", "stride-0": "expanded along an axis"}
+_IN_WORDS = {
+    "stepped": "with gaps between its elements",
+    "offset": "at a storage offset",
+    "stride-0": "expanded along an axis",
+}
 
 
 def run(example: Trial) -> Outcome:
@@ -47,7 +51,9 @@ def _probes(base: Trial, tally: variants.Tally) -> Iterator[Probe]:
     probe, call = base.probe, base.call
     if base.seen.gradients is None:
         probe = replace(probe, cotangents=None)
-    tensors = {at: each for at, each in enumerate(_tensors(probe)) if each is not None and at not in call.pinned}
+    tensors = {
+        at: each for at, each in enumerate(_tensors(probe)) if each is not None and at not in call.pinned
+    }
     names = dict(enumerate(call.names))
     inputs = [at for at in tensors if at in names][:_MOST_TENSORS]
     varied = inputs + [at for at in tensors if at not in names][:_MOST_TENSORS]
@@ -56,7 +62,9 @@ def _probes(base: Trial, tally: variants.Tally) -> Iterator[Probe]:
         changed = {}
         for at in varied:
             # An argument that is written to cannot share memory between its elements.
-            pointless = is_plain(tensors[at]) if layout == "dense" else layout == "stride-0" and at in call.mutates
+            pointless = (
+                is_plain(tensors[at]) if layout == "dense" else layout == "stride-0" and at in call.mutates
+            )
             if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
                 changed[at] = laid_out
                 yield _with(probe, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
@@ -68,11 +76,18 @@ def _probes(base: Trial, tally: variants.Tally) -> Iterator[Probe]:
 def _expanded(base: Trial, probe: Probe) -> Outcome:
     """Stride 0 changes the values too, so the layout is to blame only if a dense copy of them passes."""
     task = base.task
-    dense = _with(probe, {at: each.copy() for at, each in enumerate(_tensors(probe)) if each is not None}, probe.variant, probe.detail)
+    dense = _with(
+        probe,
+        {at: each.copy() for at, each in enumerate(_tensors(probe)) if each is not None},
+        probe.variant,
+        probe.detail,
+    )
     seen, seen_dense = (variants.observe(task, each) for each in (probe, dense))
     if seen.repeats(seen_dense):
         return Outcome("passed")
     outcome = variants.ask(task, probe)
     if outcome.status == "failed" and variants.ask(task, dense).status != "passed":
-        return Outcome("skipped", "its repeated values fail in a dense tensor too, which is for the values check")
+        return Outcome(
+            "skipped", "its repeated values fail in a dense tensor too, which is for the values check"
+        )
     return outcome

@@ -22,14 +22,21 @@ def locate(trial: Trial, differencer: Differencer, reading: Reading) -> Outcome:
     wrong = np.zeros(gradient.shape, bool)
     wrong.flat[places] = (~(np.abs(gradient - expected) <= bound) & np.isfinite(expected)).flat[places]
     subject = f"the gradient to {trial.call.names[reading.position]}"
-    probe, source = trial.asked_as("gradcheck"), "expected values are finite differences of the function itself"
+    probe, source = (
+        trial.asked_as("gradcheck"),
+        "expected values are finite differences of the function itself",
+    )
     if not wrong.any():
         line = f"along a random direction it predicts a change of {reading.predicted:.6g}, and the function changes by {reading.measured:.6g} +- {reading.tolerance:.1g}"
         return verdicts.failure(probe, f"{subject} is wrong", lines=[line])
     mismatch = Mismatch("gradient", reading.position, subject, gradient, expected, bound, wrong)
     if places is moved:
         return verdicts.wrong_values(probe, [mismatch], [source])
-    lines = [f"one of {gradient.size} elements was located by bisection; others may be wrong too", verdicts.worst_element(mismatch).removeprefix("worst "), source]
+    lines = [
+        f"one of {gradient.size} elements was located by bisection; others may be wrong too",
+        verdicts.worst_element(mismatch).removeprefix("worst "),
+        source,
+    ]
     return verdicts.failure(probe, f"{subject} is wrong", [mismatch], lines)
 
 
@@ -56,7 +63,11 @@ def _difference(differencer: Differencer, reading: Reading, place: int) -> tuple
     """One element's gradient, and how far off that may be."""
     value: complex = 0.0
     bound, displacement = 0.0, _only(reading, place)
-    parts = (displacement.real + 0j, 1j * displacement.imag) if displacement.dtype.kind == "c" else (displacement,)
+    parts = (
+        (displacement.real + 0j, 1j * displacement.imag)
+        if displacement.dtype.kind == "c"
+        else (displacement,)
+    )
     for part in parts:
         found = differencer.along(reading.position, part, reading.step, like=reading)
         value += found.measured / np.conj(part.flat[place])

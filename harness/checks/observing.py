@@ -61,7 +61,9 @@ class Observation:
         """The first tensor whose bytes have changed. Version counters would miss a raw kernel."""
         assert self.run is not None
         call, run = self.call, self.run
-        inputs, outputs, cotangents = run.read_back() if run.read_back else (self._inputs, run.outputs, self._given)
+        inputs, outputs, cotangents = (
+            run.read_back() if run.read_back else (self._inputs, run.outputs, self._given)
+        )
         for index, (now, before) in enumerate(zip(inputs, call.arrays)):
             if index not in call.mutates and _changed(now, before):
                 return f"the input {call.names[index]}"
@@ -83,7 +85,12 @@ def _equal(first: Array | None, second: Array | None) -> bool:
     """As `same_bits`, but for the sign of a zero."""
     if same_bits(first, second):
         return True
-    return first is not None and second is not None and first.dtype == second.dtype and np.array_equal(first, second)
+    return (
+        first is not None
+        and second is not None
+        and first.dtype == second.dtype
+        and np.array_equal(first, second)
+    )
 
 
 def _changed(now: Array | None, before: Array | None) -> bool:

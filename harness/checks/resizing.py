@@ -56,7 +56,9 @@ def resized(call: Call, group: Group, size: int) -> list[Call]:
 
 def names_size(call: Call, size: int) -> bool:
     found: list[bool] = []
-    map_leaves(lambda leaf, _: found.append(type(leaf) is int and leaf == size), (call.args, _sizing(call.kwargs)))
+    map_leaves(
+        lambda leaf, _: found.append(type(leaf) is int and leaf == size), (call.args, _sizing(call.kwargs))
+    )
     return size > 1 and any(found)
 
 
@@ -98,7 +100,9 @@ def _holds_offsets(array: Array, call: Call) -> bool:
     """Whether it looks like the cumulative lengths of packed sequences."""
     if array.dtype.kind not in "iu" or array.ndim != 1 or array.size < 2 or array[0] != 0:
         return False
-    return bool((array[1:] >= array[:-1]).all()) and any(array[-1] in each.shape[:2] for each in call.arrays if each is not array)
+    return bool((array[1:] >= array[:-1]).all()) and any(
+        array[-1] in each.shape[:2] for each in call.arrays if each is not array
+    )
 
 
 def _refilled(array: Array, shape: Sequence[int]) -> Array:
@@ -114,7 +118,12 @@ def _refilled(array: Array, shape: Sequence[int]) -> Array:
     ranks = (pattern(tuple(shape), array.size) + 1) / 2
     grown = pool[(ranks * pool.size).astype(np.intp)]
     # Values in between make no ties that the example did not have.
-    if dtype.inexact and pool.size > 1 and np.isfinite(pool).all() and np.unique(pool).size > max(2, pool.size // 4):
+    if (
+        dtype.inexact
+        and pool.size > 1
+        and np.isfinite(pool).all()
+        and np.unique(pool).size > max(2, pool.size // 4)
+    ):
         grown = np.interp(ranks * (pool.size - 1), np.arange(pool.size), pool)
     grown = round_to(grown, dtype)
     grown[kept] = array[kept]

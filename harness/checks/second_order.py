@@ -38,6 +38,8 @@ def run(example: Trial) -> Outcome:
     }
     for index, actual in enumerate(to_cotangents):
         if cotangents[index] is not None:
-            subject = f"the derivative of the gradient in the cotangent of {output_name(index, len(cotangents))}"
+            subject = (
+                f"the derivative of the gradient in the cotangent of {output_name(index, len(cotangents))}"
+            )
             claims[index] = Claim(_KIND, len(call.arrays) + index, subject, actual)
     return directional.judge("second-order", claims)

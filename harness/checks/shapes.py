@@ -92,7 +92,9 @@ class Resizer:
         if size == _LONG and len(self._intermediates) > 8 * _PRIME:
             return False
         powers = (sum(count % _PRIME**power == 0 for power in (1, 2, 3)) for count in self._intermediates)
-        grown = (count * (size / _PRIME) ** power for count, power in zip(self._intermediates, powers) if power)
+        grown = (
+            count * (size / _PRIME) ** power for count, power in zip(self._intermediates, powers) if power
+        )
         return max(grown, default=0) <= _MOST_ELEMENTS * (4 if size < _LONG else 1)
 
     def _sizes_at(self, size: int) -> list[int]:
@@ -100,7 +102,9 @@ class Resizer:
         if call is None:
             return []
         try:
-            outputs = self._base.task.oracle.evaluate(call.with_wrt(()), list(map(widen, call.arrays)), noise).outputs
+            outputs = self._base.task.oracle.evaluate(
+                call.with_wrt(()), list(map(widen, call.arrays)), noise
+            ).outputs
         except Exception:
             return []
         return [*noise.sizes, *(array.size for array in (*call.arrays, *outputs))]

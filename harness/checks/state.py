@@ -24,7 +24,11 @@ _MOST_FROZEN, _MOST_PAIRS = 8, 3
 def run(example: Trial) -> Outcome:
     tally = variants.Tally(example.task)
     # A race shows at full size, where there are threads to race.
-    for variant, detail in (("mutation", ""), ("second-backward", "in a second backward"), ("repeat", "when run again")):
+    for variant, detail in (
+        ("mutation", ""),
+        ("second-backward", "in a second backward"),
+        ("repeat", "when run again"),
+    ):
         if variant != "second-backward" or example.seen.gradients is not None:
             tally.ask(_probe(example, variant, detail), partial(_QUESTIONS[variant], example))
     base = example.once(variants.handy)
@@ -75,7 +79,10 @@ def _alike(call: Call, first: int, second: int) -> bool:
 
 
 def _aliased(call: Call, kept: int, dropped: int) -> Call:
-    args, kwargs = map_leaves(lambda leaf, _: Slot(kept) if type(leaf) is Slot and leaf.index == dropped else leaf, (call.args, call.kwargs))
+    args, kwargs = map_leaves(
+        lambda leaf, _: Slot(kept) if type(leaf) is Slot and leaf.index == dropped else leaf,
+        (call.args, call.kwargs),
+    )
     return replace(call, args=args, kwargs=kwargs, wrt=tuple(each for each in call.wrt if each != dropped))
 
 
@@ -91,7 +98,9 @@ def _mutation(base: Trial, probe: Probe) -> Outcome:
 def _second_backward(base: Trial, probe: Probe) -> Outcome:
     """For the opposite cotangent, so that handing back the first answer does not do."""
     assert probe.cotangents is not None
-    again = copy.copy(base.seen).pull([None if each is None else np.asarray(-each) for each in probe.cotangents])
+    again = copy.copy(base.seen).pull(
+        [None if each is None else np.asarray(-each) for each in probe.cotangents]
+    )
     if again.gradients is not None:
         if victim := base.seen.overwritten_gradient():
             return verdicts.failure(probe, f"{victim} was overwritten")
@@ -128,7 +137,9 @@ def _other_values(call: Call, flip: bool) -> Call:
     arrays = list(call.arrays)
     for index, array in enumerate(arrays):
         if dtype_of(array).inexact:
-            arrays[index] = round_to(0.75 * widen(np.asarray(np.flip(array)) if flip else array), dtype_of(array))
+            arrays[index] = round_to(
+                0.75 * widen(np.asarray(np.flip(array)) if flip else array), dtype_of(array)
+            )
     return call.with_arrays(arrays)
 
 

@@ -35,9 +35,13 @@ def run(trial: Trial) -> Outcome:
 
     try:
         inputs = tuple(tensors[index] for index in call.wrt)
-        torch.autograd.gradcheck(function, inputs, fast_mode=True, check_undefined_grad=False, nondet_tol=1e-9)
+        torch.autograd.gradcheck(
+            function, inputs, fast_mode=True, check_undefined_grad=False, nondet_tol=1e-9
+        )
     except GradcheckError as error:
-        return verdicts.failure(trial.asked_as("torch-gradcheck"), "torch.autograd.gradcheck fails", lines=[one_line(error)])
+        return verdicts.failure(
+            trial.asked_as("torch-gradcheck"), "torch.autograd.gradcheck fails", lines=[one_line(error)]
+        )
     except Exception as error:
         return Outcome("unsupported", one_line(error))
     return Outcome("passed")
@@ -59,5 +63,9 @@ def _unfair(trial: Trial) -> str | None:
         return "the values are too large or too small for its fixed step"
     confirmation = trial.once(gradcheck.confirm)
     if not (confirmation.smooth or confirmation.outcome.status == "failed"):
-        return confirmation.outcome.message if confirmation.outcome.status == "skipped" else "the case is not smooth"
+        return (
+            confirmation.outcome.message
+            if confirmation.outcome.status == "skipped"
+            else "the case is not smooth"
+        )
     return None

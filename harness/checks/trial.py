@@ -44,7 +44,9 @@ class Comparison:
 
 
 class Trial:
-    def __init__(self, task: Task, probe: Probe, seen: Observation | None = None, signed: bool = True) -> None:
+    def __init__(
+        self, task: Task, probe: Probe, seen: Observation | None = None, signed: bool = True
+    ) -> None:
         """Unless `seen` has done so, run the implementation. The reference goes first, as it may refuse."""
         self.task, self.probe, self.call = task, probe, probe.call
         self.oracle = task.oracle
@@ -57,7 +59,9 @@ class Trial:
         self.overwritten_by_forward = None if self.broken or seen else self.seen.overwritten()
         if seen is None and not self.broken and self.differentiable:
             tracked = self.evaluation.tracked
-            self.seen.pull(probe.cotangents or draw_cotangents(self.seen.outputs, tracked, task.settings.seed, signed))
+            self.seen.pull(
+                probe.cotangents or draw_cotangents(self.seen.outputs, tracked, task.settings.seed, signed)
+            )
         if self.seen.cotangents is not probe.cotangents:
             self.probe = replace(probe, cotangents=self.seen.cotangents)
 
@@ -98,7 +102,11 @@ class Trial:
     def differentiable(self) -> bool:
         tracked = self.evaluation.tracked
         floating = (output.dtype.kind in "fc" for output in self.evaluation.outputs)
-        return bool(self.call.wrt) and self.task.wants_gradients and any(floating if tracked is None else tracked)
+        return (
+            bool(self.call.wrt)
+            and self.task.wants_gradients
+            and any(floating if tracked is None else tracked)
+        )
 
     def _forward_problem(self) -> Outcome | None:
         seen, expected = self.seen, self.evaluation.outputs
@@ -114,7 +122,9 @@ class Trial:
             self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
         return None if problem is None else verdicts.failure(self.asked_as("output"), problem)
 
-    def _wrong_form(self, actual: Sequence[Array], expected: Sequence[Array], devices: Sequence[str]) -> str | None:
+    def _wrong_form(
+        self, actual: Sequence[Array], expected: Sequence[Array], devices: Sequence[str]
+    ) -> str | None:
         if len(actual) != len(expected):
             return f"there are {len(actual)} outputs, not {len(expected)}"
         dtypes = self.oracle.output_dtypes(self.call, expected)
@@ -124,7 +134,9 @@ class Trial:
                 return f"{name} has shape {got.shape}, not {wanted.shape}"
             if got.dtype.kind == "O" or (got.dtype != dtype.numpy if dtype else _kind(got) != _kind(wanted)):
                 return f"{name} has dtype {got.dtype}, not {dtype.name if dtype else _kind(wanted)}"
-        for index, (device, wanted_device) in enumerate(zip(devices, self.oracle.output_devices(self.call, expected))):
+        for index, (device, wanted_device) in enumerate(
+            zip(devices, self.oracle.output_devices(self.call, expected))
+        ):
             if device and not _same_device(device, wanted_device):
                 return f"{output_name(index, len(actual))} is on {device}, not {wanted_device}"
         return None
@@ -135,7 +147,11 @@ class Trial:
         if seen.error is not None:
             return verdicts.raised(self.task.backend, self.asked_as("gradient"), seen.error, "backward")
         gradients = seen.gradients or []
-        problem = None if len(gradients) == len(call.wrt) else f"there are {len(gradients)} gradients, not {len(call.wrt)}"
+        problem = (
+            None
+            if len(gradients) == len(call.wrt)
+            else f"there are {len(gradients)} gradients, not {len(call.wrt)}"
+        )
         for index, got in zip(call.wrt, gradients):
             wanted = call.arrays[index]
             if got is not None and (got.shape != wanted.shape or got.dtype != wanted.dtype):
@@ -148,7 +164,9 @@ class Trial:
         settings, oracle = self.task.settings, self.oracle
         dtypes = [dtype_of(output) for output in self.seen.outputs]
         declared = max(PRECISIONS.get(settings.precision or "", 0.0), oracle.allowed_roundoff)
-        precision = Precision.working_in([*map(dtype_of, self.call.arrays), *dtypes], declared, settings.slack)
+        precision = Precision.working_in(
+            [*map(dtype_of, self.call.arrays), *dtypes], declared, settings.slack
+        )
         cotangents = None if self.seen.gradients is None else self.seen.cotangents
         extreme = self.probe.variant in EXTREME_VARIANTS
         arguments = oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents, precision, extreme
@@ -176,7 +194,9 @@ class Trial:
                 value, dtype = expectation.values[index], expectation.dtypes[index]
                 mask = outside(actual[index], value, expectation.bound(index), dtype)
                 if mask is not None and dtype.inexact and (gradients or self.probe.variant):
-                    undefined = expectation.undefined_gradients if gradients else expectation.undefined_outputs
+                    undefined = (
+                        expectation.undefined_gradients if gradients else expectation.undefined_outputs
+                    )
                     excused[index] = undefined(index)
                     mask = remaining(mask & ~excused[index])
                 if mask is not None:
@@ -189,7 +209,9 @@ class Trial:
         judged = actual if gradients else {index: actual[index] for index in wrong}
         if gradients:
             excused = {index: expectation.undefined_gradients(index) for index in actual}
-        return Comparison(actual, *judge_nearby(expectation, judged, excused, move_inputs=gradients or may_tie))
+        return Comparison(
+            actual, *judge_nearby(expectation, judged, excused, move_inputs=gradients or may_tie)
+        )
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count
@@ -214,7 +236,9 @@ class Trial:
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])
 
     def proofs(self, comparison: Comparison) -> dict[str, Proof]:
-        return {self.subject(index): self._proof(index, actual) for index, actual in comparison.actual.items()}
+        return {
+            self.subject(index): self._proof(index, actual) for index, actual in comparison.actual.items()
+        }
 
     def _proof(self, index: int, actual: Array) -> Proof:
         expectation = self.expectation
@@ -229,7 +253,9 @@ class Trial:
 
 
 def _kind(array: Array) -> str:
-    return {"b": "a boolean", "i": "an integer", "u": "an integer", "c": "a complex"}.get(array.dtype.kind, "a floating") + " one"
+    return {"b": "a boolean", "i": "an integer", "u": "an integer", "c": "a complex"}.get(
+        array.dtype.kind, "a floating"
+    ) + " one"
 
 
 def _same_device(found: str, wanted: str) -> bool:

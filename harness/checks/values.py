@@ -48,7 +48,11 @@ def recheck(task: Task, probe: Probe) -> Outcome:
 
 def _varied(call: Call) -> list[int]:
     """The inputs with a gradient. The others are often targets and masks, with narrow domains."""
-    floating = [at for at, array in enumerate(call.arrays) if dtype_of(array).inexact and array.size and at not in call.pinned]
+    floating = [
+        at
+        for at, array in enumerate(call.arrays)
+        if dtype_of(array).inexact and array.size and at not in call.pinned
+    ]
     return [at for at in floating if at in call.wrt] or floating
 
 
@@ -139,7 +143,9 @@ def _masked(base: Trial) -> Iterator[Probe]:
             if group and group.size < 192 and "shapes" not in base.task.settings.skip:
                 longer = with_sizes(call, {group: 192})
                 if longer and longer.arrays[at].size <= 1 << 16 and accepts(base.task.oracle, longer):
-                    yield _probe(longer, [at], _with_masked_run, "masked", "144 leading -inf in rows of 192 in {}")
+                    yield _probe(
+                        longer, [at], _with_masked_run, "masked", "144 leading -inf in rows of 192 in {}"
+                    )
 
 
 def _with_masked_run(x: Array) -> Array:
@@ -170,7 +176,9 @@ def _flags(base: Trial) -> Iterator[Probe]:
     arguments = {**{f"argument {at}": each for at, each in enumerate(call.args)}, **call.kwargs}
     for name, value in arguments.items():
         if name not in _UNTURNED_FLAGS:
-            map_leaves(lambda leaf, path: paths.append((path, leaf)) if type(leaf) is bool else None, value, name)
+            map_leaves(
+                lambda leaf, path: paths.append((path, leaf)) if type(leaf) is bool else None, value, name
+            )
     for path, value in paths:
 
         def turn(leaf: Any, at: str, wanted: str = path) -> Any:

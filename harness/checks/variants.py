@@ -19,9 +19,15 @@ def judge(trial: Trial, differences: bool = True) -> Outcome:
     if trial.broken:
         return trial.broken
     task = trial.task
-    objection = None if "output" in task.settings.skip else trial.objection(trial.once(Trial.compare_outputs), "output")
+    objection = (
+        None
+        if "output" in task.settings.skip
+        else trial.objection(trial.once(Trial.compare_outputs), "output")
+    )
     if objection is None and trial.seen.cotangents is not None:
-        objection = trial.backward_problem() or trial.objection(trial.once(Trial.compare_gradients), "gradient")
+        objection = trial.backward_problem() or trial.objection(
+            trial.once(Trial.compare_gradients), "gradient"
+        )
         if objection is None and differences and task.needs_differences:
             confirmation = trial.once(gradcheck.confirm).outcome
             objection = confirmation if confirmation.status == "failed" else None
@@ -35,7 +41,11 @@ def ask(task: Task, probe: Probe, signed: bool = True) -> Outcome:
         outcome = judge(trial)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", f"the reference refuses it: {refusal}")
-    if outcome.status == "passed" and "mutation" not in task.settings.skip and "state" in task.settings.checks:
+    if (
+        outcome.status == "passed"
+        and "mutation" not in task.settings.skip
+        and "state" in task.settings.checks
+    ):
         if victim := trial.seen.overwritten():
             return verdicts.failure(trial.probe, f"{victim} was overwritten")
     return outcome
@@ -120,5 +130,7 @@ class Tally:
         total = self._outcome
         if not self.failed:
             total.status = "passed" if self._passed else "unsupported" if total.refused else "skipped"
-            total.message = "" if self._passed else "every variant was refused" if total.refused else "no variant applies"
+            total.message = (
+                "" if self._passed else "every variant was refused" if total.refused else "no variant applies"
+            )
         return total

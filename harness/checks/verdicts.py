@@ -30,7 +30,9 @@ def wrong_values(probe: Probe, mismatches: Sequence[Mismatch], more: Sequence[st
 
 def worst_element(mismatch: Mismatch) -> str:
     places = np.flatnonzero(mismatch.wrong)
-    actual, expected, bound = (np.ravel(each)[places] for each in (mismatch.actual, mismatch.expected, mismatch.bound))
+    actual, expected, bound = (
+        np.ravel(each)[places] for each in (mismatch.actual, mismatch.expected, mismatch.bound)
+    )
     shares = np.abs(actual * 1.0 - expected) / np.where(bound > 0, bound, 1.0)
     worst = int(np.argmax(np.where(np.isnan(shares), np.inf, shares)))
     index = [int(each) for each in np.unravel_index(places[worst], np.shape(mismatch.wrong))]

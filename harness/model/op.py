@@ -80,6 +80,11 @@ class Op:
         extra = [f"{self._variadic}[{index}]" for index in range(count - len(self._positional))]
         return self._positional[:count] + extra
 
+    def is_arranged(self, call: Call) -> bool:
+        if self._variadic:
+            return True
+        return len(call.args) <= len(self._positional) and call.kwargs.keys().isdisjoint(self._positional)
+
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as a backend gets them: leading tensors by position, the rest by keyword."""
         self.signature.bind(*args, **kwargs)

@@ -52,7 +52,7 @@ def slopes(
 ) -> tuple[list[Slope], float]:
     """Five-point slopes of the tensors `at(t)` at t = 0, and the roundoff that their values show."""
     ahead, behind = at(1), at(-1)
-    roundoff = max(roundoff, _visible_roundoff(ahead))
+    roundoff = max(roundoff, visible_roundoff(ahead))
     inner = [(a - b, (a - c) + (b - c)) for a, b, c in zip(ahead, behind, centre)]
     ahead, behind = at(2), at(-2)
     found = []
@@ -66,7 +66,7 @@ def slopes(
     return found, roundoff
 
 
-def _visible_roundoff(tensors: Sequence[Array]) -> float:
+def visible_roundoff(tensors: Sequence[Array]) -> float:
     """That of a narrower dtype, if every value fits in it: the function rounds inside."""
     values = np.concatenate([np.real(each.flat[:: each.size // 64 + 1]) for each in tensors] or [[]])
     values = values[np.isfinite(values) & (values != np.rint(values))]

@@ -83,4 +83,6 @@ class Noise:
         if any(size not in (1, full) for size, full in zip(peak.shape, result.shape)):
             return self.stored(result)
         self._peak = None
-        return self.stored(result, extra=np.where(np.isfinite(peak), abs(peak), 0) * self.precision.accumulator)
+        return self.stored(
+            result, extra=np.where(np.isfinite(peak), abs(peak), 0) * self.precision.accumulator
+        )

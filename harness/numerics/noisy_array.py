@@ -71,7 +71,9 @@ class NoisyArray(np.ndarray):
         elif (name in _SUMS or name in _SCANS or name in _CONTRACTIONS) and _is_floating(result):
             result = _summed(noise, name, function, operands, options, np.asarray(result))
         elif name in _OTHER_ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
-            result = _each(lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result)
+            result = _each(
+                lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result
+            )
         return noisy(result)
 
 
@@ -110,5 +112,7 @@ def _summed(
         terms = arrays[0].size / result.size
     if noise.is_long(terms) and name not in ("prod", "cumprod"):
         summand = noise.summand(np.asarray(arrays[0]), terms)
-        result = np.asarray(function(*(summand if each is arrays[0] else each for each in operands), **options))
+        result = np.asarray(
+            function(*(summand if each is arrays[0] else each for each in operands), **options)
+        )
     return noise.stored(result, terms)

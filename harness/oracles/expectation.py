@@ -132,7 +132,9 @@ class Expectation:
                 values += evaluation.pullback(cotangents)
         except Exception:
             return None
-        shapes = [value.shape for value in self.values[: None if cotangents is not None else self.output_count]]
+        shapes = [
+            value.shape for value in self.values[: None if cotangents is not None else self.output_count]
+        ]
         return values if [value.shape for value in values] == shapes else None
 
     def rounded_inputs(self, noise: Noise) -> list[Array]:
@@ -179,6 +181,8 @@ class Expectation:
         undefined = [self.undefined_outputs(index) for index in range(self.output_count)]
         values = None
         if any(each.any() for each in undefined):
-            poison = [g if g is None else np.where(at, np.nan, g) for g, at in zip(self.cotangents, undefined)]
+            poison = [
+                g if g is None else np.where(at, np.nan, g) for g, at in zip(self.cotangents, undefined)
+            ]
             values = self.run(self.arrays, poison)
         return [np.isnan(value) for value in values] if values else [False] * len(self.values)

@@ -29,10 +29,14 @@ def judge_nearby(
     indices = list(actual)
     values = [expectation.values[index] for index in indices]
     are_gradients = indices[0] >= expectation.output_count
-    free = _flat([np.broadcast_to(excused.get(index, False), actual[index].shape) for index in indices], values)
+    free = _flat(
+        [np.broadcast_to(excused.get(index, False), actual[index].shape) for index in indices], values
+    )
     centre = _flat(values, values)
     measured = _flat([actual[index] for index in indices], values)
-    error = np.where((free != 0) | (measured == centre) | np.isnan(measured) & np.isnan(centre), 0, measured - centre)
+    error = np.where(
+        (free != 0) | (measured == centre) | np.isnan(measured) & np.isnan(centre), 0, measured - centre
+    )
     bound = _flat([expectation.bound(index) for index in indices], values)
     smooth = _flat([_smooth_change(expectation, index) for index in indices], values)
 

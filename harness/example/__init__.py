@@ -1,0 +1,1 @@
+"""From what a user hands to `harness.check`, to a Task."""

@@ -1,0 +1,121 @@
+"""A torch callable as the oracle: run in float64, and differentiated by autograd."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from harness.backends.protocol import Arrays
+from harness.backends.torch import TorchBackend, differentiate
+from harness.backends.torch_arrays import to_array, to_tensor
+from harness.model.call import Call
+from harness.model.dtypes import Array, DType, dtype_of, widen
+from harness.numerics.bounds import FLOAT64_ROUNDOFF
+from harness.numerics.noise import Noise
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.torch_modes import Rounding, Widening
+
+
+class TorchOracle(Oracle):
+    indices_may_tie = True
+
+    def __init__(self, fn: Any, independent: bool) -> None:
+        self.fn = fn
+        self.independent = independent
+        # None until the first call has shown whether the function names narrower dtypes.
+        self.widens: bool | None = None
+        self._backend = TorchBackend()
+        self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        # Copies, since the function may write into its arguments.
+        tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
+        widening = Widening() if self.widens is not False else None
+        with _in_float64(widening, noise):
+            outputs = self._backend.apply(self.fn, call, tensors)
+
+        def pullback(cotangents: Arrays) -> list[Array]:
+            weights = [None if each is None else to_tensor(each.copy(), call.device) for each in cotangents]
+            with _in_float64(widening, noise):
+                gradients = differentiate(outputs, [tensors[index] for index in call.wrt], weights)
+            if widening and self.widens is None:
+                self.widens = widening.needed
+            # A stand-in may hand back a buffer that its next call overwrites.
+            return [
+                np.zeros_like(arrays[index])
+                if each is None
+                else widen(to_array(each), copy=not self.independent)
+                for each, index in zip(gradients, call.wrt)
+            ]
+
+        if widening and widening.needed:
+            self.widens = True
+        tracked = [bool(getattr(output, "requires_grad", False)) for output in outputs]
+        return Evaluation(
+            [widen(to_array(each), copy=not self.independent) for each in outputs], pullback, tracked
+        )
+
+    def repeats(self, call: Call) -> bool:
+        return not self.widens and all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+
+    def learn_form(self, call: Call, outputs: Sequence[Any] | None) -> None:
+        """Keep the dtypes and devices of a run in the call's own dtypes. None if there can be no such run."""
+        self._forms[_signature(call)] = outputs and [  # type: ignore[assignment]
+            (
+                dtype_of(to_array(each.new_empty(0) if torch.is_tensor(each) else each)),
+                str(getattr(each, "device", "")),
+            )
+            for each in outputs
+        ]
+
+    def _form(self, call: Call, count: int) -> list[tuple[DType, str]] | None:
+        if not self.independent:
+            return None
+        if _signature(call) not in self._forms:
+            own = call.with_arrays([array.copy() for array in call.arrays])
+            try:
+                self.learn_form(call, self._backend.apply(self.fn, own, self._backend.tensors(own)))
+            except Exception:
+                self.learn_form(call, None)
+        form = self._forms[_signature(call)]
+        return form if form and len(form) == count else None
+
+    def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
+        form = self._form(call, len(outputs))
+        if form is None:
+            return super().output_dtypes(call, outputs)
+        # A reference that casts to float64 does so for its own accuracy, and asks it of nobody.
+        given = any(0 < dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+        return [
+            None if not device or (0 < dtype.roundoff <= FLOAT64_ROUNDOFF and not given) else dtype
+            for dtype, device in form
+        ]
+
+    def output_devices(self, call: Call, outputs: Sequence[Array]) -> Sequence[str]:
+        return [device or call.device for _, device in self._form(call, len(outputs)) or ()]
+
+
+def _signature(call: Call) -> Any:
+    """All that type promotion looks at, and the flags, which may choose what is returned."""
+    flags = tuple(each for each in (*call.args, *call.kwargs.values()) if type(each) is bool)
+    return tuple((array.dtype, array.ndim > 0) for array in call.arrays), flags
+
+
+@contextmanager
+def _in_float64(widening: Widening | None, noise: Noise | None) -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with ExitStack() as stack:
+            if noise:
+                # Fused attention would hide its intermediate results.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                stack.enter_context(Rounding(noise))
+            if widening:
+                stack.enter_context(widening)
+            yield
+    finally:
+        torch.set_default_dtype(default)
