@@ -80,6 +80,8 @@ def run_steps(steps: Sequence[Step]) -> None:
         *("-x", "--capture=no", "--tb=no", "--benchmark-quiet", "--benchmark-disable-gc"),
     ]
     isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+    # pytest-benchmark turns itself off in what looks like an xdist worker.
+    isolated["PYTEST_XDIST_WORKER"] = ""
     with mock.patch.dict(os.environ, isolated), redirect_stdout(log):
         code = pytest.main([*options, __file__], [plugin])
     if plugin.error:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def list_ops(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH...]", help="Your own case files, in place of the catalogue."),
+        typer.Argument(metavar="PATH", help="Your own case files, in place of the catalogue."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

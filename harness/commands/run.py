@@ -15,7 +15,7 @@ def _option(metavar: str, help: str, default: str | bool = False) -> Any:
 def run(
     context: typer.Context,
     paths: Annotated[
-        Names, typer.Argument(metavar="[PATH...]", help="Your own case files, in place of the catalogue.")
+        Names, typer.Argument(metavar="PATH", help="Your own case files, in place of the catalogue.")
     ] = None,
     backend: Annotated[
         Names, _option("B", "A built-in name, file.py:Class, module:Class or an entry point.", "torch")

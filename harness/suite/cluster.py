@@ -117,7 +117,8 @@ class Cluster:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self) -> Any:
-        if self._controller.standalone:
+        if self._relays:
+            self._relays.forget_the_lost()
             # Any that are still at work have been interrupted, and may be stuck in native code.
             for node in self._seats:
                 hosts.kill_if_busy(node)

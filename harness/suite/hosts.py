@@ -11,6 +11,7 @@ from harness.model.errors import UsageError, one_line
 # What xdist reports when a worker's process ends without a word.
 _VANISHED = "Not properly terminated"
 _XDIST_FOLDER = "pyexecnetcache"
+_ANSWER_SECONDS = 30
 
 
 def name_of(spec: Any) -> str:
@@ -40,6 +41,7 @@ class Relays:
     def __init__(self, config: pytest.Config, specs: Sequence[Any]) -> None:
         session: Any = config.pluginmanager.get_plugin("dsession")
         manager = session.nodemanager
+        self._group = manager.group
         # A host that has the harness has pytest, so xdist need not copy it there, nor needs a folder for it.
         roots = manager.roots = [
             root for root in getattr(manager, "roots", []) if root.name not in ("pytest", "_pytest")
@@ -64,7 +66,20 @@ class Relays:
         if id(spec) not in self._servers:
             return True
         spec.popen = True
-        return bool(self._servers[id(spec)].hasreceiver())
+        return _answers(self._servers[id(spec)])
+
+    def forget_the_lost(self) -> None:
+        """execnet would ask a server that is gone to end its workers, and raise."""
+        lost = {server.id for server in set(self._servers.values()) if not _answers(server)}
+        self._group._gateways[:] = [each for each in self._group if each.spec.via not in lost]
+
+
+def _answers(server: Any) -> bool:
+    try:
+        server.remote_exec("pass").waitclose(_ANSWER_SECONDS)
+    except (OSError, EOFError):
+        return False
+    return True
 
 
 def _connect(group: Any, address: str, name: str) -> Any:

@@ -136,7 +136,8 @@ class _Driver:
             from harness.report.terminal import print_summary
 
             print_summary(conclusion.record, conclusion.baseline)
-            print(*conclusion.remarks, sep="\n", flush=True)
+            for remark in conclusion.remarks:
+                print(remark, flush=True)
         if problem := controller.refusal or (conclusion and "; ".join(conclusion.errors)):
             raise UsageError(problem)
         if controller.interrupted:

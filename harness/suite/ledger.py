@@ -141,7 +141,8 @@ class Ledger:
         unsaved = self._save(self.state, is_best=conclusion.verdict == "PASSED")
         self._checkpoints.prune()
         try:
-            write_reports(record, self._out, baseline)
+            # As the user gave it, for the message, unless a test has moved to another folder.
+            write_reports(record, self.options.out if Path.cwd() == self._folder else self._out, baseline)
             conclusion.remarks.append(f"Reports are in {self.options.out}")
             if drafts := self.options.draft_known:
                 added = known_issues.write_draft(self._folder / drafts, record.results)

@@ -68,6 +68,7 @@ def test_a_backend_without_torch_is_timed_through_the_protocol(capsys):
     assert "conversions included" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_op_that_is_wrong_only_at_model_size_gets_no_time(capsys):
     assert run("WrongWhenLarge")[0] == 0
     capsys.readouterr()
