@@ -1,0 +1,3 @@
+from tests.suite.conftest import project
+
+__all__ = ["project"]

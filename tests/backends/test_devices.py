@@ -1,0 +1,31 @@
+"""Any torch device string works with no new code."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "mps:99", "xpu:99", "meta", "no-such-device"])
+def test_a_device_that_cannot_be_used_is_a_usage_error_with_the_reason(project, device):
+    code, text = project.run("--op", "exp", "--device", device)
+    assert code not in (0, 1)
+    assert f"device {device} cannot be used with torch: " in text
+
+
+def test_a_device_index_reaches_the_kernel_and_the_results(project):
+    code, _ = project.run("--op", "softmax", "--device", "cpu:0", "--level", "quick")
+    assert code == 0
+    assert {(each["device"], each["status"]) for each in project.record()["results"]} == {("cpu:0", "passed")}
+
+
+@pytest.mark.slow
+def test_an_out_of_tree_device_is_judged_on_its_own_kernels(project):
+    backend = f"{Path(__file__).with_name('toy_device.py')}:Toy"
+    options = "--device", "toy", "--dtype", "float32", "--level", "quick"
+    assert project.spawn("run", "--backend", backend, *options).code == 1
+    verdicts = {(each["op"], each["device"], each["status"]) for each in project.record()["results"]}
+    assert verdicts == {
+        ("tanh", "toy", "passed"),
+        ("sigmoid", "toy", "failed"),
+        ("exp", "toy", "unsupported"),
+    }
