@@ -28,7 +28,7 @@ def build(*flags):
 
 
 def layer_norm(library, x, *, normalized_shape, weight=None, bias=None, eps=1e-5):
-    """The output, and a function from its cotangent to the gradients by argument name."""
+    """The output, and a function from its cotangent to each tensor argument paired with its gradient."""
     shape = tuple(normalized_shape)
     weight = np.ones(shape, np.float32) if weight is None else weight
     bias = np.zeros(shape, np.float32) if bias is None else bias
@@ -41,7 +41,7 @@ def layer_norm(library, x, *, normalized_shape, weight=None, bias=None, eps=1e-5
     def backward(g):
         dx, dweight, dbias = np.empty_like(x), np.zeros_like(weight), np.zeros_like(bias)
         library.layer_norm_backward(rows, width, g, weight, unit, scale, dx, dweight, dbias)
-        return {"x": dx, "weight": dweight, "bias": dbias}
+        return [(x, dx), (weight, dweight), (bias, dbias)]
 
     return y, backward
 
@@ -59,8 +59,9 @@ class CLibrary(harness.Backend):
         y, backward = fn(self.library, *args, **kwargs)
 
         def pullback(cotangents):
-            gradients = backward(cotangents[0])
-            return [gradients[call.names[index]] for index in call.wrt]
+            # One array may be passed as two arguments, and then gets the sum of their gradients.
+            pairs = backward(cotangents[0])
+            return [sum(each for given, each in pairs if given is call.arrays[index]) for index in call.wrt]
 
         return [y], pullback
 
