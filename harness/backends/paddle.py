@@ -33,10 +33,18 @@ _BUILD_STACK = re.compile(r"\A\s*In user code:.*?^\s*(?=\w+Error: )", re.DOTALL 
 class _Paddle(Backend):
     dtypes = ALL_DTYPES
     pinned_errors = ("combinations",)
+    _stock_name: str
 
     def __init__(self) -> None:
-        # A subclass that lists its own kernels keeps them.
-        self.ops = self.ops or stock_ops()
+        if not self.ops:
+            self.ops = stock_ops()
+            self.known_issues = _KNOWN / f"{self._stock_name}.toml"
+        # Paddle's handler allocates, so after a kernel has corrupted the heap it hangs instead of dying.
+        paddle.disable_signal_handler()
+
+    @property
+    def name(self) -> str:
+        return self._stock_name if type(self).__module__ == __name__ else super().name
 
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_NOT_IMPLEMENTED.search(str(error)))
@@ -46,11 +54,10 @@ class _Paddle(Backend):
 
 
 class PaddleBackend(_Paddle):
-    """Paddle's dynamic graph."""
+    """Paddle's dynamic graph. A subclass that lists `ops` has its own functions checked."""
 
-    name = "paddle"
+    _stock_name = "paddle"
     strides = True
-    known_issues = _KNOWN / "paddle.toml"
 
     def forward(self, fn: Any, call: Call) -> Run:
         tensors = _tensors(call)
@@ -88,8 +95,7 @@ class PaddleBackend(_Paddle):
 class StaticPaddleBackend(_Paddle):
     """Paddle's static graph: each forward and each pullback is a program, run by an executor."""
 
-    name = "paddle-static"
-    known_issues = _KNOWN / "paddle-static.toml"
+    _stock_name = "paddle-static"
 
     def __init__(self) -> None:
         super().__init__()
