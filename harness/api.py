@@ -14,6 +14,7 @@ from harness.example.arguments import gather, in_dtype, working_dtype
 from harness.example.functions import name_of
 from harness.example.merging import merged
 from harness.example.randomness import random_state_kept
+from harness.example.stock_kernels import excusing_stock_kernels
 from harness.example.tasks import Random, UsersFunction, settings_for, task_for
 from harness.failures import store
 from harness.failures.explain import explain
@@ -136,6 +137,8 @@ def _judge(
     except Random as which:
         return _of_random(call, settings, str(which))
     result = engine.run(task)
+    if result.status == "failed":
+        result = excusing_stock_kernels(task, result)
     if result.status == "failed":
         explain(task, result, error_dir)
     return result

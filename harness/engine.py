@@ -101,8 +101,7 @@ def run(task: Task) -> Result:
             raise UsageError(
                 f"{task.id}: the reference fails on the example: {refusal}"
             ) from refusal.__cause__
-    _conclude(result)
-    return result
+    return concluded(result)
 
 
 def recheck(task: Task, probe: Probe) -> Outcome:
@@ -146,7 +145,8 @@ def _outcomes(task: Task) -> dict[str, Outcome]:
     return outcomes
 
 
-def _conclude(result: Result) -> None:
+def concluded(result: Result) -> Result:
+    """`result`, with the status and message that its checks add up to."""
     checks = result.checks
     if failed := [name for name, outcome in checks.items() if outcome.status == "failed"]:
         first = checks[failed[0]]
@@ -154,7 +154,7 @@ def _conclude(result: Result) -> None:
         for name in failed[1:]:
             if checks[name] is not first:
                 result.message += f"\n  {name} fails too: {checks[name].message.splitlines()[0]}"
-        return
+        return result
     deciding = [
         checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"
     ]
@@ -171,3 +171,4 @@ def _conclude(result: Result) -> None:
     )
     result.status = verdict.status
     result.message = "" if verdict.status == "passed" else verdict.message
+    return result

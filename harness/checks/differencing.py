@@ -11,8 +11,8 @@ from harness.checks.trial import Trial
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.settings import PRECISIONS
 from harness.numerics.bounds import FLOAT64_ROUNDOFF, Precision, magnitudes, typical_size
-from harness.numerics.differences import Step, direction, slopes
-from harness.numerics.noise import Noise, pattern
+from harness.numerics.differences import Slope, Step, direction, slopes
+from harness.numerics.noise import Noise
 from harness.oracles.expectation import Expectation
 from harness.oracles.protocol import Oracle
 
@@ -20,6 +20,9 @@ from harness.oracles.protocol import Oracle
 _DEVIATIONS = 6.0
 # An iterative or polynomial kernel is not exact to the last bit even in float64.
 _LEAST_RELATIVE_ERROR = 1e-8
+# One split in about six misses a hidden kink.
+_QUIET_SPLITS, _MOST_SPLITS = 6, 24
+_PLAIN_KINK = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +33,16 @@ class Reading:
     # Zero for the outputs that cross a kink.
     cotangents: Sequence[Array | None]
     gradient: Array
-    # The change of sum(cotangents * outputs): as measured, and as the gradient predicts.
-    measured: float
-    predicted: float
-    tolerance: float
-    # The size that the change has for a direction of ordinary luck.
-    norm: float
     # The share of the moving outputs that cross no kink.
     coverage: float
+    # The change of sum(cotangents * outputs): as measured, and as the gradient predicts.
+    measured: float = 0.0
+    predicted: float = 0.0
+    tolerance: float = 0.0
+    # The size that the change has for a direction of ordinary luck.
+    norm: float = 0.0
     # Whether both sides agree that the gradient is zero.
-    is_zero: bool
+    is_zero: bool = False
 
     @property
     def disagrees(self) -> bool:
@@ -108,15 +111,41 @@ class Differencer:
         ]
         return self.expectation.run(arrays, self.cotangents) or self.expectation.values
 
-    def read(self, position: int, moved: Array, step: Step) -> Reading:
-        x = self.trial.arrays[position]
-        start = 104729 * self.trial.task.settings.seed + 15013 * position + 977
-        displacement = direction(x, step.size, pattern(x.shape, start))
-        if x.dtype.kind == "c":
-            displacement = displacement + 1j * direction(x, step.size, pattern(x.shape, start + 20011))
-        return self.along(position, np.asarray(displacement * moved), step)
+    def read(self, position: int, moved: Array, step: Step, wary: bool) -> Reading:
+        """`wary` spends more calls on finding kinks."""
+        displacement = self._direction(position, step, 0) * moved
+        found = self._slopes(position, displacement)
+        if wary:
+            found = self._with_hidden_kinks(position, displacement, step, found)
+        cotangents, moving, rough = list(self.cotangents), 0, 0
+        for index, slope in zip(self.used, found):
+            value = self.evaluation.outputs[index]
+            kinked = slope.rough(step.roughness) & (slope.error > 16 * self.roundoff * magnitudes(value))
+            if kinked.any():
+                cotangents[index] = np.where(kinked, 0, cotangents[index])  # type: ignore[arg-type]
+                rough += np.count_nonzero(kinked & np.isfinite(value))
+            moving += np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value))
+        at = self.trial.call.wrt.index(position)
+        whole = all(ours is theirs for ours, theirs in zip(cotangents, self.cotangents))
+        gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]
+        spoilt = moved & ~np.isfinite(gradient)
+        if spoilt.any() and not whole:
+            # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
+            return self.read(position, moved & ~spoilt, step, wary)
+        coverage = 1 - rough / max(moving, 1) if moved.any() else 0.0
+        blank = Reading(position, step, np.asarray(displacement), cotangents, gradient, coverage)
+        return self._measured(blank, found)
 
-    def outputs_at(self, position: int, displacement: Array) -> list[Array]:
+    def along(self, reading: Reading, displacement: Array) -> Reading:
+        """The same gradient and cotangents, along another direction."""
+        found = self._slopes(reading.position, displacement)
+        return self._measured(replace(reading, displacement=displacement), found)
+
+    def _direction(self, position: int, step: Step, draw: int) -> Array:
+        seed = 104729 * self.trial.task.settings.seed + 15013 * position + 3001 * draw
+        return direction(self.trial.arrays[position], step.size, seed)
+
+    def _outputs_at(self, position: int, displacement: Array) -> list[Array]:
         """NaN throughout if the function refuses that point, or changes shape there."""
         arrays, centre = list(self.trial.arrays), self.evaluation.outputs
         arrays[position] = np.asarray(arrays[position] + displacement)
@@ -128,88 +157,63 @@ class Differencer:
             return [np.full_like(centre[index], np.nan) for index in self.used]
         return [outputs[index] for index in self.used]
 
-    def along(self, position: int, displacement: Array, step: Step, like: Reading | None = None) -> Reading:
-        """With `like`, its cotangents and gradient are used again."""
+    def _slopes(self, position: int, displacement: Array) -> list[Slope]:
         centre = [self.evaluation.outputs[index] for index in self.used]
-        found, self.roundoff = slopes(
-            lambda t: self.outputs_at(position, t * displacement), centre, self.roundoff
-        )
-        cotangents = list(like.cotangents if like else self.cotangents)
-        measured = variance = power = level = 0.0
-        moving = rough = 0
-        for index, slope, value in zip(self.used, found, centre):
-            rounding = self.roundoff * magnitudes(value)
-            weights = cotangents[index]
-            assert weights is not None
-            kinked = slope.rough(step.roughness) & (slope.error > 16 * rounding)
-            if like is None and kinked.any():
-                weights = cotangents[index] = np.where(kinked, 0, weights)
-            rough += np.count_nonzero(kinked & np.isfinite(value))
+        found, self.roundoff = slopes(lambda t: self._outputs_at(position, t * displacement), centre, self.roundoff)
+        return found
+
+    def _with_hidden_kinks(self, position: int, displacement: Array, step: Step, found: list[Slope]) -> list[Slope]:
+        """The middle of three tied values is straight along any line. Only its slopes do not add up."""
+        errors = [slope.error for slope in found]
+        kinked = [slope.rough(step.roughness) for slope in found]
+        last_find = 0
+        for draw in range(1, _MOST_SPLITS):
+            part = self._direction(position, step, draw) * (displacement != 0)
+            points = (part, -part, displacement - part, part - displacement)
+            ends = zip(found, *(self._outputs_at(position, each) for each in points))
+            for index, (slope, a, b, c, d) in enumerate(ends):
+                gap = Slope(slope.value, np.abs((a - b + c - d) / 2 - slope.value))
+                new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
+                errors[index], kinked[index] = np.where(new, gap.error, errors[index]), kinked[index] | new
+                last_find = draw if new.any() else last_find
+            if draw >= last_find + _QUIET_SPLITS:
+                break
+        return [Slope(slope.value, error) for slope, error in zip(found, errors)]
+
+    def _measured(self, reading: Reading, found: Sequence[Slope]) -> Reading:
+        measured = noise = size = level = 0.0
+        for index, slope in zip(self.used, found):
+            weights = np.asarray(reading.cotangents[index])
+            sizes, rounding = np.abs(weights), self.roundoff * magnitudes(self.evaluation.outputs[index])
+            measured += float(np.vdot(weights, slope.value).real)
+            # An output that does not move adds no rounding, unless none does.
             moves = (slope.value != 0) | (slope.error > 0)
-            moving += np.count_nonzero(moves & np.isfinite(value))
-            sizes = np.abs(weights)
-            measured += np.vdot(weights, slope.value).real
-            # An output that does not move at all adds no rounding, unless none does.
-            noise = np.where(sizes > 0, slope.error + rounding * (moves if moves.any() else 1), 0)
-            variance += _squares(sizes * noise)
-            power += _squares(sizes * slope.value)
-            level += _squares(sizes * rounding)
-        at = self.trial.call.wrt.index(position)
-        if like:
-            gradient = like.gradient
-        elif all(ours is theirs for ours, theirs in zip(cotangents, self.cotangents)):
-            gradient = self.gradients[at]
-        else:
-            gradient = self.evaluation.pullback(cotangents)[at]
-        terms = np.where(displacement != 0, np.conj(gradient) * displacement, 0).real
-        kinked_somewhere = any(ours is not theirs for ours, theirs in zip(cotangents, self.cotangents))
-        if kinked_somewhere and not np.isfinite(terms).all():
-            # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
-            left_out = ~np.isfinite(terms)
-            if like is None and not (left_out == (displacement != 0)).all():
-                return replace(
-                    self._without(position, displacement, left_out, step),
-                    coverage=min(0.99, 1 - rough / max(moving, 1)),
-                )
-            return Reading(position, step, displacement, cotangents, gradient, 0, 0, math.inf, 0, 0, False)
-        norm, own_norm = math.sqrt(power), math.sqrt(_squares(magnitudes(terms)))
-        tolerance = _DEVIATIONS * math.sqrt(variance) + max(self._approximation, 16 * self.roundoff) * max(
-            norm, own_norm
-        )
-        # Below the outputs' own rounding, a gradient is zero for all that any difference can tell.
-        is_zero = norm <= tolerance and own_norm <= 64 * step.size * math.sqrt(level) + 1e-6 * tolerance
-        coverage = 1 - rough / max(moving, 1)
-        reading = Reading(
-            position,
-            step,
-            displacement,
-            cotangents,
-            gradient,
-            float(measured),
-            float(terms.sum()),
-            tolerance,
-            max(norm, own_norm),
-            coverage,
-            is_zero,
-        )
-        return (
-            self._allowing_for_rounding(reading, at)
-            if reading.disagrees or (reading.weak and coverage > 0.5)
-            else reading
-        )
-
-    def _without(self, position: int, displacement: Array, left_out: Array, step: Step) -> Reading:
-        return self.along(position, np.asarray(displacement * ~left_out), step)
-
-    def _allowing_for_rounding(self, reading: Reading, at: int) -> Reading:
-        """The gradient has rounding errors of its own, which matter where it cancels to about zero."""
-        own = self.expectation
-        own.sample(2)
-        rounding = math.sqrt(_squares(own.bound(own.output_count + at) * reading.displacement))
-        is_zero = abs(reading.predicted) <= rounding and abs(reading.measured) <= reading.tolerance
-        is_zero &= self.roundoff <= FLOAT64_ROUNDOFF
-        return replace(reading, tolerance=reading.tolerance + rounding, is_zero=is_zero)
+            errors = np.where(sizes > 0, slope.error + rounding * (moves if moves.any() else 1), 0)
+            noise = math.hypot(noise, _norm(sizes * errors))
+            size = math.hypot(size, _norm(sizes * slope.value))
+            level = math.hypot(level, _norm(sizes * rounding))
+        terms = np.where(reading.displacement != 0, np.conj(reading.gradient) * reading.displacement, 0).real
+        claimed = _norm(magnitudes(terms))
+        norm = max(size, claimed)
+        tolerance = _DEVIATIONS * noise + max(self._approximation, 16 * self.roundoff) * norm
+        reading = replace(reading, measured=measured, predicted=float(terms.sum()), tolerance=tolerance, norm=norm)
+        rounding_of_gradient = 64 * reading.step.size * level
+        if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
+            # The gradient has rounding errors of its own, which matter where it cancels to about zero.
+            own = self.expectation
+            own.sample(2)
+            index = own.output_count + self.trial.call.wrt.index(reading.position)
+            rounding_of_gradient = _norm(own.bound(index) * reading.displacement)
+            tolerance += rounding_of_gradient
+        # Both sides give zero, and a gradient of any ordinary size would have shown.
+        is_zero = size <= tolerance and claimed <= rounding_of_gradient
+        is_zero &= tolerance <= 1e-3 * _norm(reading.displacement)
+        return replace(reading, tolerance=tolerance, is_zero=bool(is_zero))
 
 
-def _squares(values: Array) -> float:
-    return float(np.vdot(values, values).real)
+def _norm(values: Array) -> float:
+    squares = float(np.vdot(values, values).real)
+    if 1e-280 < squares < math.inf or not values.size:
+        return math.sqrt(squares)
+    largest = float(np.abs(values).max())
+    return largest * math.sqrt(np.sum(np.abs(values / largest) ** 2)) if 0 < largest < math.inf else largest

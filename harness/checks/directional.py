@@ -1,24 +1,27 @@
 """How the reference's outputs and gradients change along one tangent, for forward mode and second order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from harness.checks import gradcheck, verdicts
-from harness.checks.trial import Trial
+from harness.checks.trial import ReferenceRefuses, Trial
+from harness.checks.variants import handy
 from harness.model.dtypes import Array, dtype_of, round_to, widen
-from harness.model.finding import Mismatch
+from harness.model.finding import Mismatch, Probe
 from harness.model.result import Outcome
 from harness.numerics.bounds import FLOAT64_ROUNDOFF, magnitudes, mean, typical_size
 from harness.numerics.comparison import outside, proof, remaining
 from harness.numerics.differences import Slope, direction, slopes, steps_for
-from harness.numerics.noise import Noise, pattern
+from harness.numerics.noise import Noise
 
 # A derivative's formula has more terms than the function's, and no reference shows how they cancel.
 _ROOM = 4.0
 _NEARBY_PAIRS = 4
+_EXTREME = 1e30
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +34,25 @@ class Claim:
     actual: Array | None
 
 
-def obstacle(trial: Trial) -> Outcome | None:
-    if trial.broken or not trial.differentiable or trial.backward_problem():
+def run_in_float64_too(example: Trial, judge: Callable[[Trial], Outcome]) -> Outcome:
+    """No reference shows how these derivatives round, so a formula that holds in float64 is not failed."""
+    if example.broken or not example.differentiable or example.backward_problem():
         return Outcome("skipped", "there is no gradient to differentiate")
-    why = gradcheck.not_a_derivative(trial)
-    return Outcome("skipped", why) if why else None
+    if why := gradcheck.not_a_derivative(example):
+        return Outcome("skipped", why)
+    if finer := gradcheck.left_to_finer_dtype(example):
+        return finer
+    trial = example.once(handy)
+    sizes = [magnitudes(trial.arrays[index]) for index in trial.call.wrt]
+    if any(((each > _EXTREME) | ((each > 0) & (each < 1 / _EXTREME))).any() for each in sizes):
+        return Outcome("skipped", "powers of such extreme values would overflow")
+    outcome = judge(trial)
+    if outcome.status == "failed" and trial.expectation.precision.roundoff > FLOAT64_ROUNDOFF:
+        with suppress(ReferenceRefuses):
+            wide = Trial(trial.task, Probe(trial.probe.check, trial.call.with_arrays(trial.arrays)))
+            if not (wide.broken or wide.backward_problem()) and judge(wide).status == "passed":
+                return Outcome("inconclusive", f"right in float64, but in this dtype {outcome.message}")
+    return outcome
 
 
 class Directional:
@@ -47,10 +64,7 @@ class Directional:
 
     def _tangent(self, position: int) -> Array:
         x, step = self.trial.arrays[position], self._steps[0].size
-        start = 104729 * self.trial.task.settings.seed + 15013 * position + 4999
-        tangent = direction(x, step, pattern(x.shape, start))
-        if x.dtype.kind == "c":
-            tangent = tangent + 1j * direction(x, step, pattern(x.shape, start + 20011))
+        tangent = direction(x, step, 104729 * self.trial.task.settings.seed + 15013 * position + 4999)
         return round_to(tangent / (step * self._scale), dtype_of(self.trial.call.arrays[position]))
 
     @cached_property

@@ -1,18 +1,18 @@
 """`forward-mode`: the JVP, where the implementation offers one."""
 
 from harness.checks import verdicts
-from harness.checks.directional import Claim, Directional, obstacle
+from harness.checks.directional import Claim, Directional, run_in_float64_too
 from harness.checks.observing import output_name
 from harness.checks.trial import Trial
-from harness.checks.variants import handy
 from harness.model.errors import one_line
 from harness.model.result import Outcome
 
 
 def run(example: Trial) -> Outcome:
-    if why_not := obstacle(example):
-        return why_not
-    trial = example.once(handy)
+    return run_in_float64_too(example, _judge)
+
+
+def _judge(trial: Trial) -> Outcome:
     task, directional = trial.task, trial.once(Directional)
     try:
         call = trial.call.with_arrays([array.copy() for array in trial.call.arrays])

@@ -18,6 +18,9 @@ from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.nearby import judge_nearby
 from harness.oracles.protocol import Oracle
 
+# The subgradients of more elements than this cannot be sampled; smaller variants have ties too.
+_MOST_TIED = 2048
+
 
 @dataclass(frozen=True)
 class Confirmation:
@@ -27,14 +30,17 @@ class Confirmation:
 
 
 def run(trial: Trial) -> Outcome:
-    task = trial.task
-    if (
-        task.oracle.independent
-        and not task.settings.named
-        and dtype_named(task.dtype).roundoff > _finest(trial).roundoff
-    ):
-        return Outcome("skipped", f"finite differences are taken in {_finest(trial).name}")
+    if trial.oracle.independent and (finer := left_to_finer_dtype(trial)):
+        return finer
     return trial.once(confirm).outcome
+
+
+def left_to_finer_dtype(trial: Trial) -> Outcome | None:
+    """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
+    task, finest = trial.task, _finest(trial)
+    if task.case and not task.settings.named and dtype_named(task.dtype).roundoff > finest.roundoff:
+        return Outcome("skipped", f"left to {finest.name}")
+    return None
 
 
 def confirm(trial: Trial) -> Confirmation:
@@ -82,10 +88,12 @@ def _subject(trial: Trial) -> Oracle:
 def _confirm(trial: Trial, differencer: Differencer) -> Confirmation:
     readings: list[tuple[int, Reading]] = []
     smooth = True
-    for position in trial.call.wrt:
+    for index, position in enumerate(trial.call.wrt, trial.expectation.output_count):
         nonzero = trial.arrays[position] != 0
+        # Nothing is demanded where a reference says that there is no gradient.
+        defined = np.isfinite(trial.expectation.values[index]) | (not trial.oracle.independent)
         # Zeros are where kinks lie, so they are moved apart from the rest.
-        for main, moved in ((True, nonzero), (not nonzero.any(), ~nonzero)):
+        for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
             if not moved.any():
                 continue
             reading, kinked = _settle(differencer, position, moved)
@@ -94,7 +102,8 @@ def _confirm(trial: Trial, differencer: Differencer) -> Confirmation:
                 return Confirmation(locate(trial, differencer, reading))
             if main:
                 readings.append((position, reading))
-    if not smooth and not trial.oracle.independent and (objection := _outside_own_hull(trial, differencer)):
+    few = sum(trial.arrays[position].size for position in trial.call.wrt) <= _MOST_TIED
+    if not smooth and few and not trial.oracle.independent and (objection := _outside_own_hull(trial, differencer)):
         return Confirmation(objection)
     for position, reading in readings:
         if reading.weak:
@@ -118,16 +127,16 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
         against = [each for each in readings if each.disagrees]
         if attempt >= len(steps) and not against:
             break
-        reading = differencer.read(position, moved, step)
+        reading = differencer.read(position, moved, step, wary=bool(against))
         readings.append(reading)
         if reading.disagrees and against:
-            return min(against[0], reading, key=lambda each: each.sensitivity), False
+            return min(against[0], reading, key=lambda each: (each.coverage > reading.coverage, each.sensitivity)), False
         clears = all(reading.sensitivity < each.relative_error / 2 for each in against)
         if not reading.disagrees and reading.is_sharp and clears:
             break
     agreeing = [each for each in readings if not each.disagrees]
     best = min(agreeing, key=lambda each: (each.weak, each.sensitivity))
-    return best, any(each.coverage < 1 for each in readings[:1])
+    return best, any(each.coverage < 1 for each in readings[:2])
 
 
 def _outside_own_hull(trial: Trial, differencer: Differencer) -> Outcome | None:

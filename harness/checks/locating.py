@@ -53,7 +53,7 @@ def _bisect(differencer: Differencer, reading: Reading, places: Array) -> Array:
     error = reading.measured - reading.predicted
     while places.size > 1:
         first, second = np.array_split(places, 2)
-        half = differencer.along(reading.position, _only(reading, first), reading.step, like=reading)
+        half = differencer.along(reading, _only(reading, first))
         part = half.measured - half.predicted
         places, error = (first, part) if abs(part) >= abs(error - part) else (second, error - part)
     return places
@@ -69,7 +69,7 @@ def _difference(differencer: Differencer, reading: Reading, place: int) -> tuple
         else (displacement,)
     )
     for part in parts:
-        found = differencer.along(reading.position, part, reading.step, like=reading)
+        found = differencer.along(reading, part)
         value += found.measured / np.conj(part.flat[place])
         bound += found.tolerance / abs(part.flat[place])
     return value, bound

@@ -1,10 +1,9 @@
 """`second-order`: the derivatives of the gradient, in the inputs and in the cotangent."""
 
 from harness.backends.protocol import NoGraph
-from harness.checks.directional import Claim, Directional, obstacle
+from harness.checks.directional import Claim, Directional, run_in_float64_too
 from harness.checks.observing import output_name
 from harness.checks.trial import Trial
-from harness.checks.variants import handy
 from harness.model.errors import one_line
 from harness.model.result import Outcome
 
@@ -12,9 +11,10 @@ _KIND = "second derivative"
 
 
 def run(example: Trial) -> Outcome:
-    if why_not := obstacle(example):
-        return why_not
-    trial = example.once(handy)
+    return run_in_float64_too(example, _judge)
+
+
+def _judge(trial: Trial) -> Outcome:
     task, call, directional = trial.task, trial.call, trial.once(Directional)
     cotangents = trial.seen.cotangents or ()
     try:

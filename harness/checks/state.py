@@ -38,7 +38,7 @@ def run(example: Trial) -> Outcome:
 
 
 def recheck(task: Task, probe: Probe) -> Outcome:
-    if probe.variant == "aliased":
+    if probe.variant in ("aliased", "frozen"):
         return variants.ask(task, probe)
     try:
         base = Trial(task, probe)

@@ -21,12 +21,13 @@ from harness.numerics.bounds import FLOAT64_ROUNDOFF, Precision, magnitudes
 from harness.numerics.comparison import Proof, outside, proof, remaining
 from harness.oracles.expectation import Expectation
 from harness.oracles.nearby import judge_nearby
+from harness.oracles.protocol import Evaluation
 
 Value = TypeVar("Value")
 # Counts of noisy runs of the reference. More are spent only while the comparison fails.
 _EXAMPLE_SAMPLES, _VARIANT_SAMPLES = (2, 6, 16), (0, 1, 4, 16)
 # Variants whose values are made up to be hard, and get a wider bound.
-EXTREME_VARIANTS = frozenset({"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased"})
+EXTREME_VARIANTS = frozenset({"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"})
 
 
 class ReferenceRefuses(Exception):
@@ -52,7 +53,13 @@ class Trial:
         self.oracle = task.oracle
         self.arrays = [widen(array) for array in self.call.arrays]
         self._memo: dict[Callable[..., Any], Any] = {}
-        self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
+        try:
+            self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
+        except ReferenceRefuses:
+            # What a function raises as its own stand-in, it raises as itself.
+            if self.oracle.independent or (seen := seen or Observation(task, self.call)).run:
+                raise
+            self.evaluation = Evaluation([], lambda _: [])
         self.seen = seen or Observation(task, self.call)
         # Set if the forward raised, or gave something whose values cannot be compared.
         self.broken = self._forward_problem()
@@ -168,7 +175,9 @@ class Trial:
             [*map(dtype_of, self.call.arrays), *dtypes], declared, settings.slack
         )
         cotangents = None if self.seen.gradients is None else self.seen.cotangents
-        extreme = self.probe.variant in EXTREME_VARIANTS
+        # Integers that become floats are rounded on the way, which the noise does not imitate.
+        integers = not any(array.dtype.kind in "fc" for array in self.arrays)
+        extreme = self.probe.variant in EXTREME_VARIANTS or integers
         arguments = oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents, precision, extreme
         return self._asking(Expectation, *arguments)
 

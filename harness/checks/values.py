@@ -154,7 +154,7 @@ def _with_masked_run(x: Array) -> Array:
 
 
 def _takes_masks(base: Trial, at: int) -> bool:
-    """Whether -inf means "masked" here, as it does to a softmax: the gradient ignores a shift, but not a sign."""
+    """Whether -inf means "masked" here, as it does to a softmax: the gradient ignores a shift, not a scale."""
     expectation = base.expectation
     if any(array.dtype.kind == "b" for array in base.arrays):
         return True
@@ -168,7 +168,7 @@ def _takes_masks(base: Trial, at: int) -> bool:
         pairs = zip((found or [])[first:], expectation.values[first:])
         return found is not None and all(np.abs(a - b).sum() <= room * np.abs(b).sum() for a, b in pairs)
 
-    return same_gradients(lambda x: x + 0.5) and not same_gradients(np.negative)
+    return same_gradients(lambda x: x + 0.5) and not same_gradients(lambda x: 1.5 * x)
 
 
 def _flags(base: Trial) -> Iterator[Probe]:

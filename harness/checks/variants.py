@@ -63,7 +63,7 @@ def ask_again(base: Trial, probe: Probe, seen: Observation | None = None) -> Out
     if seen.repeats(base.seen) and base.once(is_sound):
         return Outcome("passed")
     try:
-        return judge(base.judging(probe, seen), differences=False)
+        return judge(base.judging(probe, seen), differences=seen.call.wrt != base.call.wrt)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", f"the reference refuses it: {refusal}")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.numerics.bounds import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, magnitudes, mean, typical_size
+from harness.numerics.noise import pattern
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ def steps_for(roundoff: float) -> tuple[Step, ...]:
     return (Step(3 * roundoff**0.5, 1.0),)
 
 
-def direction(x: Array, step: float, pattern: Array) -> Array:
-    """A displacement for each element, with the sign of `pattern`. None but a zero is carried across zero."""
+def direction(x: Array, step: float, seed: int) -> Array:
+    """A displacement of random sign for each element. None but a zero is carried across zero."""
     sizes = magnitudes(x)
     reach = step * np.maximum(sizes, typical_size([x]))
     reach = np.where(sizes > 0, np.minimum(reach, max(0.01, step) * sizes), reach * np.isfinite(x))
-    return np.asarray(reach * (pattern / 2 + np.sign(pattern) / 2))
+    unit = pattern(x.shape, seed + 977)
+    unit = unit / 2 + np.sign(unit) / 2
+    return np.asarray(reach * (unit + 1j * pattern(x.shape, seed + 20011) if x.dtype.kind == "c" else unit))
 
 
 @dataclass(frozen=True)

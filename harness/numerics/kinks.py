@@ -125,7 +125,8 @@ def judge(
     for pair in range(_PAIRS):
         nudge = nudges[pair % len(nudges)]
         # Pushing the wrong elements apart reaches the corners of a wide tie sooner than chance does.
-        push = np.where(wrong & np.isfinite(error), np.sign(error), 0.0) * (pair % 4 != 0)
+        beyond = error - np.clip(error, hull.low, hull.high) if hull.count else error
+        push = np.where(wrong & np.isfinite(error), np.sign(beyond), 0.0) * (pair % 4 != 0)
         for signed in (nudge, -nudge):
             change = sample(pair, signed, push)
             if change is not None:

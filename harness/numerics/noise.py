@@ -25,6 +25,11 @@ def pattern(shape: tuple[int, ...], start: int) -> Array:
     return np.resize(_POOL[start : start + _PERIOD], shape)
 
 
+def summing(terms: float, precision: Precision) -> float:
+    """The relative error of a sum of so many terms, in any order."""
+    return _SUM_GROWTH * math.sqrt(terms) * precision.accumulator
+
+
 class Noise:
     """The errors of one run. The same seed gives the same pattern at another `scale`."""
 
@@ -51,21 +56,18 @@ class Noise:
     def stored(self, result: Array, terms: float = 1, extra: Array | float = 0.0) -> Array:
         """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
         self.sizes.append(result.size)
-        noisy = self.rounded(result, max(self.precision.roundoff, self._summing(terms)) + extra)
+        noisy = self.rounded(result, max(self.precision.roundoff, summing(terms, self.precision)) + extra)
         if self.precision.subnormal:
             noisy += self.draw(result.shape) * (result != 0) * (self.scale * self.precision.subnormal)
         return noisy
 
     def is_long(self, terms: float) -> bool:
         """Whether the order of a sum matters more than the rounding of its result."""
-        return self._summing(terms) > self.precision.roundoff
+        return summing(terms, self.precision) > self.precision.roundoff
 
     def summand(self, operand: Array, terms: float) -> Array:
         """The operand of a long sum, with the errors of the partial sums laid on its elements."""
-        return self.rounded(operand, self._summing(terms))
-
-    def _summing(self, terms: float) -> float:
-        return _SUM_GROWTH * math.sqrt(terms) * self.precision.accumulator
+        return self.rounded(operand, summing(terms, self.precision))
 
     # A fused kernel may rebuild a softmax as exp(x - logsumexp), whose error grows with the row's peak.
     # The three methods below spot max, exp and divide in that order, and give the quotient that error.

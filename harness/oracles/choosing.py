@@ -74,6 +74,7 @@ def reference_oracle(reference: Any, call: Call) -> TorchOracle:
     oracle.learn_form(call, survey.outputs)
     oracle.random = survey.random
     if survey.outputs is not None:
+        oracle.attends = survey.watch.attends
         # A reference that allocates may fill the tensor out of our sight.
         oracle.exact = survey.watch.only_moves and not survey.watch.allocates
         if survey.watch.roundoff > max(dtype_of(array).roundoff for array in call.arrays):
@@ -89,6 +90,7 @@ def stand_in(survey: Survey) -> Oracle:
     native = [widen(to_array(each), copy=True) for each in survey.outputs or ()]
     tracked = [bool(getattr(each, "requires_grad", False)) for each in survey.outputs or ()]
     wide = TorchOracle(fn, independent=False)
+    wide.attends = survey.watch.attends
     wide.checks_shapes = not survey.watch.allocates
     single = DTYPES["float32"]
     candidates = [

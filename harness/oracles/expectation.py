@@ -10,12 +10,13 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, DType, dtype_of, round_to, widen
 from harness.numerics import bounds
 from harness.numerics.bounds import Precision, magnitudes, mean, typical_size
-from harness.numerics.noise import Noise
+from harness.numerics.noise import Noise, summing
 from harness.numerics.spread import Spread
 from harness.oracles.protocol import Evaluation, Oracle
 
 # Made-up extreme values get this much more room than the user's own.
 _HEADROOM = 2.0
+_OWN_CANCELLATION = 2.0
 
 
 class Expectation:
@@ -77,8 +78,10 @@ class Expectation:
         spread = self._spread.of(index) if self._spread else 0.0
         if self._input_spread and index < self.output_count:
             # A function that stands in for its own reference must not be excused by its own cancellation.
-            rounding = self.precision.roundoff * (magnitudes(self.values[index]) + 1)
-            return np.minimum(spread, 8 * (self._input_spread.of(index) + rounding))
+            value, precision = self.values[index], self.precision
+            terms = max(array.size for array in self.arrays) / max(value.size, 1)
+            rounding = max(precision.roundoff, summing(terms, precision)) * (magnitudes(value) + 1)
+            return np.minimum(spread, _OWN_CANCELLATION * (self._input_spread.of(index) + rounding))
         return spread
 
     def bound(self, index: int) -> Array:

@@ -1,7 +1,7 @@
 """A torch callable as the oracle: run in float64, and differentiated by autograd."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class TorchOracle(Oracle):
         self.independent = independent
         # None until the first call has shown whether the function names narrower dtypes.
         self.widens: bool | None = None
+        self.attends = True
         self._backend = TorchBackend()
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
 
@@ -34,12 +35,12 @@ class TorchOracle(Oracle):
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
         widening = Widening() if self.widens is not False else None
-        with _in_float64(widening, noise):
+        with self._in_float64(widening, noise):
             outputs = self._backend.apply(self.fn, call, tensors)
 
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [None if each is None else to_tensor(each.copy(), call.device) for each in cotangents]
-            with _in_float64(widening, noise):
+            with self._in_float64(widening, noise):
                 gradients = differentiate(outputs, [tensors[index] for index in call.wrt], weights)
             if widening and self.widens is None:
                 self.widens = widening.needed
@@ -57,6 +58,24 @@ class TorchOracle(Oracle):
         return Evaluation(
             [widen(to_array(each), copy=not self.independent) for each in outputs], pullback, tracked
         )
+
+    @contextmanager
+    def _in_float64(self, widening: Widening | None, noise: Noise | None) -> Iterator[None]:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            if not (self.attends or noise or widening):
+                yield
+                return
+            with (
+                # Fused attention hides its intermediate results, and reads past tensors that do not fit.
+                sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext(),
+                Rounding(noise) if noise else nullcontext(),
+                widening or nullcontext(),
+            ):
+                yield
+        finally:
+            torch.set_default_dtype(default)
 
     def repeats(self, call: Call) -> bool:
         return not self.widens and all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
@@ -102,20 +121,3 @@ def _signature(call: Call) -> Any:
     """All that type promotion looks at, and the flags, which may choose what is returned."""
     flags = tuple(each for each in (*call.args, *call.kwargs.values()) if type(each) is bool)
     return tuple((array.dtype, array.ndim > 0) for array in call.arrays), flags
-
-
-@contextmanager
-def _in_float64(widening: Widening | None, noise: Noise | None) -> Iterator[None]:
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with ExitStack() as stack:
-            if noise:
-                # Fused attention would hide its intermediate results.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                stack.enter_context(Rounding(noise))
-            if widening:
-                stack.enter_context(widening)
-            yield
-    finally:
-        torch.set_default_dtype(default)

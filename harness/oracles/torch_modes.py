@@ -62,7 +62,7 @@ _TAKEN_APART = frozenset(
 )
 
 
-class _Mode(TorchDispatchMode):
+class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -87,12 +87,13 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-class Watch(_Mode):
+class Watch(Mode):
     """What kind of work a function does."""
 
     def __init__(self) -> None:
         super().__init__()
         self.only_moves = True
+        self.attends = False
         # Whether it makes blank tensors, as it would for a kernel that torch does not see.
         self.allocates = False
         # The coarsest roundoff of any result that it computed or cast.
@@ -101,6 +102,7 @@ class Watch(_Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = _name(func)
+        self.attends |= "attention" in name
         self.allocates |= name in _ALLOCATING or name == "lift_fresh"
         if not getattr(func, "is_view", False) and name not in _ALLOCATING:
             for tensor in filter(_is_inexact, _tensors(result)):
@@ -110,7 +112,7 @@ class Watch(_Mode):
         return result
 
 
-class Widening(_Mode):
+class Widening(Mode):
     """Turns casts to narrower dtypes, and narrow tensors that the function holds itself, into float64."""
 
     def __init__(self) -> None:
@@ -137,7 +139,7 @@ class Widening(_Mode):
         return _WIDER[dtype] if value is dtype else value.to(_WIDER[dtype])
 
 
-class Rounding(_Mode):
+class Rounding(Mode):
     """Gives every computed result the error that a kernel's would have."""
 
     def __init__(self, noise: Noise) -> None:

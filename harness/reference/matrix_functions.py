@@ -1,7 +1,6 @@
 """Determinants, powers and the exponential of square matrices."""
 
 import numpy as np
-import scipy.linalg
 
 from harness.model.dtypes import Array
 from harness.model.op import op
@@ -12,7 +11,6 @@ from harness.reference._matrices import (
     product_of_others,
     recompose,
     require_square,
-    rounded_like,
 )
 
 Pair = tuple[Array, Array]
@@ -82,7 +80,14 @@ def _(g: Array, y: Array, A: Array, *, n: int) -> Array:
 @op(dtypes=FULL_PRECISION)
 def matrix_exp(A: Array) -> Array:
     require_square(A)
-    return rounded_like(A, scipy.linalg.expm(A))
+    # A Taylor series of a halved matrix, squared again. SciPy's Pade form is up to 500 roundings off.
+    halvings = int(np.clip(np.frexp(np.abs(np.asarray(A)).sum(-1).max(initial=0))[1], 0, 1024))
+    small, result = A / 2.0**halvings, identity_like(A)
+    for order in range(20, 0, -1):
+        result = identity_like(A) + small @ result / order
+    for _ in range(halvings):
+        result = result @ result
+    return result
 
 
 @matrix_exp.vjp
