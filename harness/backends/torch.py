@@ -163,17 +163,22 @@ def full_precision() -> Iterator[None]:
         wanted.append((cudnn, "allow_tf32", False))
     saved = [(owner, flag, getattr(owner, flag)) for owner, flag, _ in wanted]
     lowered = before is not None and before[0] != "highest"
-    for owner, flag, value in wanted:
-        setattr(owner, flag, value)
+    _set_flags(wanted)
     if lowered:
         torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        for owner, flag, value in saved:
-            setattr(owner, flag, value)
+        _set_flags(saved)
         if before and lowered:
             torch.set_float32_matmul_precision(before[0])
+
+
+def _set_flags(flags: Sequence[tuple[Any, str, Any]]) -> None:
+    # Importing PyTorch's own test utilities forbids setting a flag outside such a block.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        for owner, flag, value in flags:
+            setattr(owner, flag, value)
 
 
 def differentiate(

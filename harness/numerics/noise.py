@@ -25,6 +25,15 @@ def pattern(shape: tuple[int, ...], start: int) -> Array:
     return np.resize(_POOL[start : start + _PERIOD], shape)
 
 
+def _times_repeating(array: Array, factors: Array) -> Array:
+    """In one pass, with no full-size array of factors."""
+    flat, product = array.reshape(-1), np.empty(array.size)
+    for start in range(0, flat.size, _PERIOD):
+        part = flat[start : start + _PERIOD]
+        np.multiply(part, factors[: part.size], out=product[start : start + _PERIOD])
+    return product.reshape(array.shape)
+
+
 def summing(terms: float, precision: Precision) -> float:
     """The relative error of a sum of so many terms, in any order."""
     return _SUM_GROWTH * math.sqrt(terms) * precision.accumulator
@@ -48,6 +57,8 @@ class Noise:
 
     def rounded(self, array: Array, roundoff: Any) -> Array:
         """`array` with a random relative error of up to `roundoff`."""
+        if array.size > _PERIOD and array.dtype.kind == "f" and np.isscalar(roundoff):
+            return _times_repeating(array, 1 + self.draw((_PERIOD,)) * (self.scale * roundoff))
         factor = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * roundoff)
         factor += 1
         factor *= array

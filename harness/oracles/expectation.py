@@ -16,7 +16,6 @@ from harness.oracles.protocol import Evaluation, Oracle
 
 # Made-up extreme values get this much more room than the user's own.
 _HEADROOM = 2.0
-_OWN_CANCELLATION = 2.0
 
 
 class Expectation:
@@ -81,7 +80,8 @@ class Expectation:
             value, precision = self.values[index], self.precision
             terms = max(array.size for array in self.arrays) / max(value.size, 1)
             rounding = max(precision.roundoff, summing(terms, precision)) * (magnitudes(value) + 1)
-            return np.minimum(spread, _OWN_CANCELLATION * (self._input_spread.of(index) + rounding))
+            steps = 4 if precision.roundoff > bounds.FLOAT32_ROUNDOFF else 1
+            return np.minimum(spread, steps * self._input_spread.of(index) + 8 * rounding)
         return spread
 
     def bound(self, index: int) -> Array:
