@@ -30,6 +30,8 @@ class TorchBackend(Backend):
     dtypes = tuple(DTYPES)
     devices: Sequence[str] = ("cpu", "cuda")
     strides = True
+    # Whether `apply` runs the kernel under torch.compile, as a script of a failure then must.
+    compiles = False
 
     def forward(self, fn: Any, call: Call) -> Run:
         tensors = self.tensors(call)

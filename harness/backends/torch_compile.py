@@ -48,6 +48,7 @@ class CompiledTorch(TorchBackend):
     """The built-in backend `torch-compile`. A subclass that lists `ops` has its own functions compiled."""
 
     level = "quick"
+    compiles = True
 
     def __init__(self) -> None:
         if not self.ops:

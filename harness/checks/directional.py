@@ -10,6 +10,7 @@ import numpy as np
 from harness.checks import gradcheck, verdicts
 from harness.checks.trial import ReferenceRefuses, Trial
 from harness.checks.variants import handy
+from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.finding import Mismatch, Probe
 from harness.model.result import Outcome
@@ -55,22 +56,28 @@ def run_in_float64_too(example: Trial, judge: Callable[[Trial], Outcome]) -> Out
     return outcome
 
 
+def tangents_for(call: Call, seed: int, roundoff: float = FLOAT64_ROUNDOFF) -> list[Array]:
+    """One for each of `call.wrt`. `roundoff` is that of the function which is differenced along them."""
+    step, scale, tangents = steps_for(roundoff)[0].size, _tangent_scale(call), []
+    for position in call.wrt:
+        array = call.arrays[position]
+        tangent = direction(widen(array), step, 104729 * seed + 15013 * position + 4999)
+        tangents.append(round_to(tangent / (step * scale), dtype_of(array)))
+    return tangents
+
+
+def _tangent_scale(call: Call) -> float:
+    """Tangents are in proportion to the inputs, and at most about 1, so that they overflow nothing."""
+    return max(1.0, typical_size([widen(call.arrays[index]) for index in call.wrt]))
+
+
 class Directional:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.expectation = trial, trial.expectation
         self._roundoff = max(FLOAT64_ROUNDOFF, trial.oracle.own_roundoff)
         self._steps = steps_for(self._roundoff)
-        self.tangents = [self._tangent(position) for position in trial.call.wrt]
-
-    def _tangent(self, position: int) -> Array:
-        x, step = self.trial.arrays[position], self._steps[0].size
-        tangent = direction(x, step, 104729 * self.trial.task.settings.seed + 15013 * position + 4999)
-        return round_to(tangent / (step * self._scale), dtype_of(self.trial.call.arrays[position]))
-
-    @cached_property
-    def _scale(self) -> float:
-        """Tangents are in proportion to the inputs, and at most about 1, so that they overflow nothing."""
-        return max(1.0, typical_size([self.trial.arrays[index] for index in self.trial.call.wrt]))
+        self._scale = _tangent_scale(trial.call)
+        self.tangents = tangents_for(trial.call, trial.task.settings.seed, self._roundoff)
 
     def _at(self, distance: float, origin: Sequence[Array] | None = None) -> list[Array]:
         arrays = list(origin or self.trial.arrays)

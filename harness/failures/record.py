@@ -97,6 +97,7 @@ def finding_record(finding: Finding) -> Record:
         },
         "cotangents": None if probe.cotangents is None else _tensors(probe.cotangents),
         "subjects": [mismatch.subject for mismatch in finding.mismatches],
+        "compared": [(mismatch.kind, int(mismatch.position)) for mismatch in finding.mismatches],
         "expected": _tensors([mismatch.expected for mismatch in finding.mismatches]),
         "actual": _tensors([mismatch.actual for mismatch in finding.mismatches]),
         "bound": _tensors([mismatch.bound for mismatch in finding.mismatches]),

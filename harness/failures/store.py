@@ -28,13 +28,17 @@ if TYPE_CHECKING:
 FILES_PER_FOLDER = 50
 
 
-def load(path: PathLike) -> SavedFailure:
-    """Read a saved failure. Nothing that the file names is imported or run."""
+def read(path: PathLike) -> Record:
+    """Nothing that the file names is imported or run."""
     try:
         with open(path, "rb") as file:
-            record = _read(file, str(path))
+            return _read(file, str(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def load(path: PathLike) -> SavedFailure:
+    record = read(path)
     try:
         return saved_failure(record)
     except UsageError as error:
