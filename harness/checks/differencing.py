@@ -159,10 +159,14 @@ class Differencer:
 
     def _slopes(self, position: int, displacement: Array) -> list[Slope]:
         centre = [self.evaluation.outputs[index] for index in self.used]
-        found, self.roundoff = slopes(lambda t: self._outputs_at(position, t * displacement), centre, self.roundoff)
+        found, self.roundoff = slopes(
+            lambda t: self._outputs_at(position, t * displacement), centre, self.roundoff
+        )
         return found
 
-    def _with_hidden_kinks(self, position: int, displacement: Array, step: Step, found: list[Slope]) -> list[Slope]:
+    def _with_hidden_kinks(
+        self, position: int, displacement: Array, step: Step, found: list[Slope]
+    ) -> list[Slope]:
         """The middle of three tied values is straight along any line. Only its slopes do not add up."""
         errors = [slope.error for slope in found]
         kinked = [slope.rough(step.roughness) for slope in found]
@@ -196,7 +200,9 @@ class Differencer:
         claimed = _norm(magnitudes(terms))
         norm = max(size, claimed)
         tolerance = _DEVIATIONS * noise + max(self._approximation, 16 * self.roundoff) * norm
-        reading = replace(reading, measured=measured, predicted=float(terms.sum()), tolerance=tolerance, norm=norm)
+        reading = replace(
+            reading, measured=measured, predicted=float(terms.sum()), tolerance=tolerance, norm=norm
+        )
         rounding_of_gradient = 64 * reading.step.size * level
         if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
             # The gradient has rounding errors of its own, which matter where it cancels to about zero.

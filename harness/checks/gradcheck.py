@@ -103,7 +103,12 @@ def _confirm(trial: Trial, differencer: Differencer) -> Confirmation:
             if main:
                 readings.append((position, reading))
     few = sum(trial.arrays[position].size for position in trial.call.wrt) <= _MOST_TIED
-    if not smooth and few and not trial.oracle.independent and (objection := _outside_own_hull(trial, differencer)):
+    if (
+        not smooth
+        and few
+        and not trial.oracle.independent
+        and (objection := _outside_own_hull(trial, differencer))
+    ):
         return Confirmation(objection)
     for position, reading in readings:
         if reading.weak:
@@ -130,7 +135,9 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
         reading = differencer.read(position, moved, step, wary=bool(against))
         readings.append(reading)
         if reading.disagrees and against:
-            return min(against[0], reading, key=lambda each: (each.coverage > reading.coverage, each.sensitivity)), False
+            return min(
+                against[0], reading, key=lambda each: (each.coverage > reading.coverage, each.sensitivity)
+            ), False
         clears = all(reading.sensitivity < each.relative_error / 2 for each in against)
         if not reading.disagrees and reading.is_sharp and clears:
             break

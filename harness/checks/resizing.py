@@ -12,7 +12,7 @@ from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.tree import map_leaves
 from harness.numerics.noise import pattern
 
-_AXIS_ARGUMENTS = frozenset("dim dims dim0 dim1 dim2 axis axes".split())
+_AXIS_ARGUMENTS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "axis", "axes"])
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,9 @@ Value = TypeVar("Value")
 # Counts of noisy runs of the reference. More are spent only while the comparison fails.
 _EXAMPLE_SAMPLES, _VARIANT_SAMPLES = (2, 6, 16), (0, 1, 4, 16)
 # Variants whose values are made up to be hard, and get a wider bound.
-EXTREME_VARIANTS = frozenset({"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"})
+EXTREME_VARIANTS = frozenset(
+    {"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"}
+)
 
 
 class ReferenceRefuses(Exception):

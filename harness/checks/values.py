@@ -28,7 +28,7 @@ _MOST_INPUTS = 6
 # Sampling the subgradients of many ties is slow, and may not decide.
 _TIED_SIZE = 512
 # These flags change what counts as an answer, not the answer.
-_UNTURNED_FLAGS = frozenset("inplace in_place sorted stable sparse sparse_grad".split())
+_UNTURNED_FLAGS = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
 Change = Callable[[Array], Array]
 
 

@@ -33,7 +33,9 @@ class _InFloat32(Mode):
         if not (stock and dtypes and dtypes[0] in _HALVES) or func._schema.is_mutable or "softmax" in name:
             return func(*args, **kwargs)
         self.kernels.add(name)
-        result = func(*tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs)
+        result = func(
+            *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs
+        )
         return tree_map_only(torch.Tensor, lambda x: x.to(dtypes[0]) if x.is_floating_point() else x, result)
 
 
@@ -55,14 +57,20 @@ class _WithSoundKernels(UsersFunction):
 def excusing_stock_kernels(task: Task, result: Result) -> Result:
     """The failed `result`, or a new one if only PyTorch's kernels, at other sizes, were to blame."""
     finding = result.finding
-    if finding is None or finding.probe.check != "shapes" or not any(dtype_of(each).half for each in task.call.arrays):
+    if (
+        finding is None
+        or finding.probe.check != "shapes"
+        or not any(dtype_of(each).half for each in task.call.arrays)
+    ):
         return result
     backend = _WithSoundKernels()
     repaired = replace(task, backend=backend)
     if engine.recheck(repaired, finding.probe).status != "passed" or not backend.mode.kernels:
         return result
     kernels = ", ".join(sorted(backend.mode.kernels))
-    shapes = engine.run(replace(repaired, settings=replace(task.settings, checks=("shapes",)))).checks["shapes"]
+    shapes = engine.run(replace(repaired, settings=replace(task.settings, checks=("shapes",)))).checks[
+        "shapes"
+    ]
     why = f"PyTorch's own {kernels} sums in half precision, and is inaccurate {finding.probe.detail}"
     shapes.not_checked["PyTorch's own backward kernels"] = why
     notes = [*result.notes, f"{why}; other sizes were checked with that kernel in float32"]

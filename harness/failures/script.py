@@ -157,7 +157,9 @@ class _Writer:
             yield "print('got:     ', got.tolist())"
             yield f"print('expected:', {literal(_readable(expected))})"
         else:
-            errors = np.abs(to_array(self.part["actual"][0]) * 1.0 - expected) - to_array(self.part["bound"][0])
+            errors = np.abs(to_array(self.part["actual"][0]) * 1.0 - expected) - to_array(
+                self.part["bound"][0]
+            )
             same = np.isnan(expected) | (to_array(self.part["actual"][0]) == expected)
             worst = np.unravel_index(np.argmax(np.where(same, -np.inf, errors)), expected.shape)
             index = [int(each) for each in worst]
@@ -173,7 +175,9 @@ class _Writer:
             yield f"got = torch.autograd.forward_ad.unpack_dual({self.outputs[position]}).tangent"
         elif self.kind == "second derivative":
             yield f"grads = {self._backward(options=', create_graph=True')}"
-            terms = " + ".join(f"(grads[{at}] * t{index}.conj()).real.sum()" for at, index in enumerate(self.call.wrt))
+            terms = " + ".join(
+                f"(grads[{at}] * t{index}.conj()).real.sum()" for at, index in enumerate(self.call.wrt)
+            )
             leaf = self.names[position] if position < count else f"g{position - count}"
             yield f"(got,) = torch.autograd.grad({terms}, {leaf}, materialize_grads=True)"
         elif self.probe.variant == "second-backward":

@@ -5,6 +5,7 @@ import pkgutil
 from functools import cache
 
 import harness.catalogue
+
 from harness import engine
 from harness.backends import known_issues
 from harness.model.case import CaseSet

@@ -115,7 +115,9 @@ class CrossEntropy(torch.autograd.Function):
         return g[..., None] * (log_probs.exp() * mass - shares), -g[..., None] * log_probs, None
 
 
-def cross_entropy(x, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, fault=None):
+def cross_entropy(
+    x, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, fault=None
+):
     axis = min(1, x.ndim - 1)
     x = x.movedim(axis, -1)
     weight = wide(x.new_ones(x.shape[-1]) if weight is None else weight)
@@ -168,7 +170,9 @@ def scaled_dot_product_attention(
         key, value = key[..., source, :, :], value[..., source, :, :]
     queries, keys = query.shape[-2], key.shape[-2]
     if is_causal:
-        attn_mask = torch.ones(queries, keys).tril(keys - queries if fault == "causal_from_the_end" else 0) > 0
+        attn_mask = (
+            torch.ones(queries, keys).tril(keys - queries if fault == "causal_from_the_end" else 0) > 0
+        )
     bias = query.new_zeros(()) if attn_mask is None else attn_mask
     bias = torch.where(bias, 0, -math.inf) if bias.dtype == torch.bool else bias
     return FlashAttention.apply(query, key, value, bias, scale or query.shape[-1] ** -0.5, fault)
@@ -188,7 +192,9 @@ class Dropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, g):
-        mask = ctx.mask.flatten().roll(1).reshape(g.shape) if ctx.fault == "other_mask_in_backward" else ctx.mask
+        mask = (
+            ctx.mask.flatten().roll(1).reshape(g.shape) if ctx.fault == "other_mask_in_backward" else ctx.mask
+        )
         return g * mask, None, None
 
 

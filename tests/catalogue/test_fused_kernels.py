@@ -30,14 +30,29 @@ FAULTS = {
     "rms_norm": ROW_NORM,
     "cross_entropy": ONLINE
     | dict.fromkeys(
-        ["ignored_are_counted", "unweighted_count", "ignored_rows_get_gradient", "smoothing_skips_target"], USUAL
+        ["ignored_are_counted", "unweighted_count", "ignored_rows_get_gradient", "smoothing_skips_target"],
+        USUAL,
     ),
     "scaled_dot_product_attention": ONLINE
     | dict.fromkeys(
-        ["unseeing_row", "default_scale_in_backward", "no_mask_gradient", "heads_tiled", "causal_from_the_end"], USUAL
+        [
+            "unseeing_row",
+            "default_scale_in_backward",
+            "no_mask_gradient",
+            "heads_tiled",
+            "causal_from_the_end",
+        ],
+        USUAL,
     ),
     "dropout": dict.fromkeys(
-        ["mask_repeats_by_block", "keeps_share_p", "unscaled", "other_mask_in_backward", "drops_in_evaluation"], USUAL
+        [
+            "mask_repeats_by_block",
+            "keeps_share_p",
+            "unscaled",
+            "other_mask_in_backward",
+            "drops_in_evaluation",
+        ],
+        USUAL,
     ),
 }
 
@@ -77,12 +92,21 @@ def test_linear_cross_entropy_for_older_torch_passes():
 @pytest.mark.parametrize(
     ("name", "case"),
     [
-        ("cross_entropy", Case(normal(6, 4), indices(6, high=4), positive(4), ignore_index=1, label_smoothing=0.2)),
+        (
+            "cross_entropy",
+            Case(normal(6, 4), indices(6, high=4), positive(4), ignore_index=1, label_smoothing=0.2),
+        ),
         ("nll_loss", Case(normal(2, 4, 3), indices(2, 3, high=4), positive(4))),
-        ("linear_cross_entropy", Case(normal(2, 3), normal(4, 5, 3), indices(2, 5, high=4), weight=positive(4))),
+        (
+            "linear_cross_entropy",
+            Case(normal(2, 3), normal(4, 5, 3), indices(2, 5, high=4), weight=positive(4)),
+        ),
         ("mse_loss", Case(normal(3), normal(2, 3), weight=positive(3))),
         ("binary_cross_entropy", Case(uniform(2, 3, low=0.1, high=0.9), uniform(2, 3), positive(3))),
-        ("binary_cross_entropy_with_logits", Case(normal(2, 3), uniform(2, 3), positive(3), pos_weight=positive(3))),
+        (
+            "binary_cross_entropy_with_logits",
+            Case(normal(2, 3), uniform(2, 3), positive(3), pos_weight=positive(3)),
+        ),
         ("soft_margin_loss", Case(normal(2, 3), normal(2, 3))),
         ("margin_ranking_loss", Case(normal(9), normal(9), normal(9), margin=1)),
         ("rotary_embedding", Case(normal(2, 3, 5), normal(3, 2), normal(3, 2), interleaved=True)),

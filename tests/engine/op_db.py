@@ -11,7 +11,17 @@ import torch
 import harness
 
 # Their results differ from call to call, or are left unwritten.
-_NOT_DETERMINISTIC = ("empty", "rand", "dropout", "bernoulli", "normal", "rrelu", "fractional", "lowrank", "multinomial")
+_NOT_DETERMINISTIC = (
+    "empty",
+    "rand",
+    "dropout",
+    "bernoulli",
+    "normal",
+    "rrelu",
+    "fractional",
+    "lowrank",
+    "multinomial",
+)
 
 
 def differentiable_ops():
@@ -32,7 +42,14 @@ def alarm(info):
         for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True):
             fn = _as_sampled(info, sample)
             try:
-                harness.check(fn, sample.input, *sample.args, kwargs=sample.kwargs, reference=fn, checks=["output", "gradient"])
+                harness.check(
+                    fn,
+                    sample.input,
+                    *sample.args,
+                    kwargs=sample.kwargs,
+                    reference=fn,
+                    checks=["output", "gradient"],
+                )
             except harness.VerificationError as error:
                 return str(error)
             except harness.UsageError as error:

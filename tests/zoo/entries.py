@@ -34,7 +34,9 @@ class Entry:
 
     def check(self, dtype=None, seed=0, alone=False, **options):
         reference = None if alone else self.reference
-        return harness.check(self.fn, *self.example(dtype, seed), reference=reference, seed=seed, **self.options | options)
+        return harness.check(
+            self.fn, *self.example(dtype, seed), reference=reference, seed=seed, **self.options | options
+        )
 
     def __repr__(self):
         return self.name
@@ -95,7 +97,10 @@ def vjp_of(fn):
 
     def backward(g, *inputs):
         with torch.enable_grad():
-            inputs = [each.detach().requires_grad_() if torch.is_tensor(each) and each.is_floating_point() else each for each in inputs]
+            inputs = [
+                each.detach().requires_grad_() if torch.is_tensor(each) and each.is_floating_point() else each
+                for each in inputs
+            ]
             leaves = [each for each in inputs if getattr(each, "requires_grad", False)]
             return torch.autograd.grad(fn(*inputs), leaves, g)
 

@@ -12,26 +12,48 @@ formula, size = partial(add, "formula"), partial(add, "size")
 formula("softmax_missing_term", custom(softmax, lambda g, x: g * softmax(x)), softmax)
 formula("square_missing_two", custom(torch.square, lambda g, x: g * x), torch.square, causes="factor")
 formula("cos_wrong_sign", custom(torch.cos, lambda g, x: g * x.sin()), torch.cos, causes="factor sign")
-formula("sin_off_by_a_thousandth", custom(torch.sin, lambda g, x: 1.001 * g * x.cos()), torch.sin, causes="factor")
+formula(
+    "sin_off_by_a_thousandth", custom(torch.sin, lambda g, x: 1.001 * g * x.cos()), torch.sin, causes="factor"
+)
 formula("zero_gradient", custom(torch.sin, lambda g, x: torch.zeros_like(x)), torch.sin, causes="zeros")
 formula("cotangent_ignored", custom(torch.sin, lambda g, x: x.cos()), torch.sin, causes="cotangent")
-formula("cotangent_made_positive", custom(torch.sin, lambda g, x: g.abs() * x.cos()), torch.sin, causes="cotangent")
+formula(
+    "cotangent_made_positive",
+    custom(torch.sin, lambda g, x: g.abs() * x.cos()),
+    torch.sin,
+    causes="cotangent",
+)
 formula(
     "matmul_missing_transpose",
     custom(torch.matmul, lambda g, a, b: (g @ b, a.T @ g)),
     torch.matmul,
     randn((6, 32), (32, 32)),
 )
-formula("transpose_not_undone", custom(lambda x: 2 * x.T, lambda g, x: 2 * g), lambda x: 2 * x.T, randn((8, 8)), "transposed")
-formula("flip_not_undone", custom(lambda x: x.flip(-1), lambda g, x: g.clone()), lambda x: x.flip(-1), causes="reversed")
-formula("cumsum_not_reversed", custom(lambda x: x.cumsum(-1), lambda g, x: g.cumsum(-1)), lambda x: x.cumsum(-1))
+formula(
+    "transpose_not_undone",
+    custom(lambda x: 2 * x.T, lambda g, x: 2 * g),
+    lambda x: 2 * x.T,
+    randn((8, 8)),
+    "transposed",
+)
+formula(
+    "flip_not_undone",
+    custom(lambda x: x.flip(-1), lambda g, x: g.clone()),
+    lambda x: x.flip(-1),
+    causes="reversed",
+)
+formula(
+    "cumsum_not_reversed", custom(lambda x: x.cumsum(-1), lambda g, x: g.cumsum(-1)), lambda x: x.cumsum(-1)
+)
 formula(
     "missing_conjugate",
     custom(torch.mul, lambda g, a, b: (g * b, g * a)),
     torch.mul,
     lambda: [torch.randn(6, 32, dtype=torch.complex64) for _ in range(2)],
 )
-formula("bias_takes_one_row", custom(torch.add, lambda g, x, b: (g, g[-1:].sum(0))), torch.add, XW, "accumulation")
+formula(
+    "bias_takes_one_row", custom(torch.add, lambda g, x, b: (g, g[-1:].sum(0))), torch.add, XW, "accumulation"
+)
 formula(
     "repeated_index_overwrites",
     custom(lambda x, i: x[i], lambda g, x, i: torch.zeros_like(x).index_put((i,), g)),
@@ -45,7 +67,11 @@ formula(
     lambda x: (x.sin(), x.exp()),
     causes="cotangent",
 )
-formula("detached_statistic", lambda x: x - x.mean(-1, keepdim=True).detach(), lambda x: x - x.mean(-1, keepdim=True))
+formula(
+    "detached_statistic",
+    lambda x: x - x.mean(-1, keepdim=True).detach(),
+    lambda x: x - x.mean(-1, keepdim=True),
+)
 formula("weight_gets_no_gradient", custom(torch.mul, lambda g, x, w: (g * w, None)), torch.mul, XW, "zeros")
 
 
@@ -53,7 +79,12 @@ def scan(x, reverse):
     return x.flip(-1).cumsum(-1).flip(-1) if reverse else x.cumsum(-1)
 
 
-formula("flag_ignored_in_backward", custom(scan, lambda g, x, reverse: scan(g, True)), scan, lambda: [torch.randn(6, 32), False])
+formula(
+    "flag_ignored_in_backward",
+    custom(scan, lambda g, x, reverse: scan(g, True)),
+    scan,
+    lambda: [torch.randn(6, 32), False],
+)
 formula(
     "scale_ignored_in_backward",
     custom(lambda x, scale: softmax(x * scale), lambda g, x, scale: softmax_backward(g, x * scale)),
@@ -61,8 +92,20 @@ formula(
     lambda: [torch.randn(6, 32), 0.5],
     "factor",
 )
-formula("tanh_gelu_for_exact", partial(functional.gelu, approximate="tanh"), functional.gelu, alone=False, causes="forward")
-formula("biased_variance", lambda x: x.var(-1, correction=0), lambda x: x.var(-1), alone=False, causes="factor forward")
+formula(
+    "tanh_gelu_for_exact",
+    partial(functional.gelu, approximate="tanh"),
+    functional.gelu,
+    alone=False,
+    causes="forward",
+)
+formula(
+    "biased_variance",
+    lambda x: x.var(-1, correction=0),
+    lambda x: x.var(-1),
+    alone=False,
+    causes="factor forward",
+)
 formula("wrong_jvp", custom(torch.sin, lambda g, x: g * x.cos(), lambda t, x: t * x.sin()), torch.sin)
 formula(
     "second_derivative_is_zero",
@@ -79,7 +122,12 @@ formula(
     causes="zeros",
 )
 formula("gradients_swapped", custom(torch.mul, lambda g, a, b: (g * a, g * b)), torch.mul, XY)
-formula("weight_left_out_of_dx", custom(rms_norm, lambda g, x, w: vjp_of(rms_norm)(g, x, torch.ones_like(w))), rms_norm, XW)
+formula(
+    "weight_left_out_of_dx",
+    custom(rms_norm, lambda g, x, w: vjp_of(rms_norm)(g, x, torch.ones_like(w))),
+    rms_norm,
+    XW,
+)
 
 
 def one_element_off(g, x):

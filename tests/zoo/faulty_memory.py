@@ -25,8 +25,18 @@ layout("input_assumed_dense", custom(lambda x: read(x).sin(), sin_backward), tor
 layout("saved_input_assumed_dense", custom(torch.sin, lambda g, x: g * read(x).cos()), torch.sin)
 layout("cotangent_assumed_dense", custom(torch.sin, lambda g, x: read(g) * x.cos()), torch.sin)
 layout("offset_ignored", custom(lambda x: read(x, x.stride(), 0).sin(), sin_backward), torch.sin)
-layout("weight_assumed_dense", custom(lambda x, w: x * read(w), lambda g, x, w: (g * w, (g * x).sum(0))), torch.mul, XW)
-layout("strides_of_the_other", custom(lambda a, b: a * read(b, a.stride()), lambda g, a, b: (g * b, g * a)), torch.mul, XY)
+layout(
+    "weight_assumed_dense",
+    custom(lambda x, w: x * read(w), lambda g, x, w: (g * w, (g * x).sum(0))),
+    torch.mul,
+    XW,
+)
+layout(
+    "strides_of_the_other",
+    custom(lambda a, b: a * read(b, a.stride()), lambda g, a, b: (g * b, g * a)),
+    torch.mul,
+    XY,
+)
 layout(
     "wrong_only_when_dense",
     custom(torch.sin, lambda g, x: g * x.cos() * (2 if x.is_contiguous() else 1)),
@@ -35,11 +45,17 @@ layout(
 )
 layout(
     "channels_last_taken_for_dense",
-    custom(lambda x: (read(x) if x.is_contiguous(memory_format=torch.channels_last) else x).sin(), sin_backward),
+    custom(
+        lambda x: (read(x) if x.is_contiguous(memory_format=torch.channels_last) else x).sin(), sin_backward
+    ),
     torch.sin,
     randn((2, 3, 4, 4)),
 )
-layout("expanded_cotangent_read_once", custom(torch.sin, lambda g, x: (read(g) if 0 in g.stride() else g) * x.cos()), torch.sin)
+layout(
+    "expanded_cotangent_read_once",
+    custom(torch.sin, lambda g, x: (read(g) if 0 in g.stride() else g) * x.cos()),
+    torch.sin,
+)
 
 
 def whole_blocks_only(g, x):
@@ -65,9 +81,26 @@ shape("last_block_dropped", custom(softmax, whole_blocks_only), softmax, causes=
 shape("padded_with_zeros", padded_with_zeros, softmax, alone=False, causes="block forward factor")
 shape("row_longer_than_a_block", custom(softmax, first_block_only), softmax, causes="block tail")
 shape("batch_of_one_squeezed", lambda x: x.sum(-1, keepdim=True).squeeze(), lambda x: x.sum(-1), alone=False)
-shape("empty_batch_gives_nan", custom(torch.add, lambda g, x, b: (g, g.mean(0) * len(g))), torch.add, XW, alone=False)
-shape("sizes_mixed_up", custom(centred, lambda g, x: g - g.sum(-1, keepdim=True) / len(g)), centred, randn((16, 16)))
-shape("odd_row_left_out", custom(torch.add, lambda g, x, b: (g, g[: len(g) // 2 * 2].sum(0))), torch.add, XW, "zeros accumulation block")
+shape(
+    "empty_batch_gives_nan",
+    custom(torch.add, lambda g, x, b: (g, g.mean(0) * len(g))),
+    torch.add,
+    XW,
+    alone=False,
+)
+shape(
+    "sizes_mixed_up",
+    custom(centred, lambda g, x: g - g.sum(-1, keepdim=True) / len(g)),
+    centred,
+    randn((16, 16)),
+)
+shape(
+    "odd_row_left_out",
+    custom(torch.add, lambda g, x, b: (g, g[: len(g) // 2 * 2].sum(0))),
+    torch.add,
+    XW,
+    "zeros accumulation block",
+)
 
 
 def overwrites_input(x):

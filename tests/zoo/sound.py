@@ -14,7 +14,9 @@ XWB = randn((6, 32), (32,), (32,))
 
 
 def one_after_another(x):
-    return torch.from_numpy(wide(x).detach().numpy().cumsum(-1).take(-1, -1) if x.shape[-1] else wide(x).detach().numpy().sum(-1)).to(x.dtype)
+    return torch.from_numpy(
+        wide(x).detach().numpy().cumsum(-1).take(-1, -1) if x.shape[-1] else wide(x).detach().numpy().sum(-1)
+    ).to(x.dtype)
 
 
 def in_any_order(g, x, b):
@@ -105,7 +107,11 @@ def fused(fn):
 
 
 shuffler = torch.Generator()
-sound("sequential_sum", custom(one_after_another, lambda g, x: g[..., None].expand(x.shape)), lambda x: x.sum(-1))
+sound(
+    "sequential_sum",
+    custom(one_after_another, lambda g, x: g[..., None].expand(x.shape)),
+    lambda x: x.sum(-1),
+)
 sound("reversed_sum", lambda x: x.flip(-1).sum(-1), lambda x: x.sum(-1))
 sound("atomics", custom(torch.add, in_any_order), torch.add, XW)
 sound("relu_slope_one_at_zero", custom(torch.relu, lambda g, x: g * (x >= 0)), torch.relu)
@@ -123,15 +129,35 @@ sound("fused_swiglu", fused(lambda a, b: functional.silu(a) * b), plain_swiglu, 
 sound("stock_layer_norm", lambda x, w, b: functional.layer_norm(x, x.shape[-1:], w, b), plain_layer_norm, XWB)
 sound("stock_gelu", functional.gelu, plain_gelu)
 sound("stock_log_softmax", lambda x: x.log_softmax(-1), lambda x: x - x.logsumexp(-1, keepdim=True))
-sound("stock_cross_entropy", functional.cross_entropy, plain_cross_entropy, lambda: [torch.randn(6, 32), torch.randint(32, (6,))])
+sound(
+    "stock_cross_entropy",
+    functional.cross_entropy,
+    plain_cross_entropy,
+    lambda: [torch.randn(6, 32), torch.randint(32, (6,))],
+)
 sound("stock_linear", functional.linear, lambda x, w, b: x @ w.T + b, randn((6, 32), (16, 32), (16,)))
-sound("stock_embedding", lambda w, i: functional.embedding(i, w), lambda w, i: w[i], lambda: [torch.randn(10, 8), torch.randint(10, (6,))])
+sound(
+    "stock_embedding",
+    lambda w, i: functional.embedding(i, w),
+    lambda w, i: w[i],
+    lambda: [torch.randn(10, 8), torch.randint(10, (6,))],
+)
 sound("tanh_from_output", from_output(torch.tanh, lambda y: 1 - y * y), torch.tanh)
 sound("sigmoid_from_output", from_output(torch.sigmoid, lambda y: y * (1 - y)), torch.sigmoid)
 sound("no_float64_kernel", refuses_float64, torch.sin)
 sound("refuses_other_layouts_and_shapes", dense_whole_blocks_only, softmax)
-sound("straight_through", custom(torch.round, lambda g, x: g), lambda x: x + (x.round() - x).detach(), alone=False)
+sound(
+    "straight_through",
+    custom(torch.round, lambda g, x: g),
+    lambda x: x + (x.round() - x).detach(),
+    alone=False,
+)
 sound("overflows_and_underflows", torch.exp, torch.exp, lambda: [torch.randn(6, 32) * 8])
-sound("log_near_zero", custom(torch.log, lambda g, x: g / x), torch.log, lambda: [(torch.rand(6, 32) + 1) * 1e-4])
+sound(
+    "log_near_zero",
+    custom(torch.log, lambda g, x: g / x),
+    torch.log,
+    lambda: [(torch.rand(6, 32) + 1) * 1e-4],
+)
 sound("huge_gradient", lambda x: (wide(x).sin() * 1e12).to(x.dtype), lambda x: x.sin() * 1e12)
 sound("tiny_gradient", lambda x: (wide(x).sin() * 1e-12).to(x.dtype), lambda x: x.sin() * 1e-12)
