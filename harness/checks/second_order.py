@@ -1,5 +1,7 @@
 """`second-order`: the derivatives of the gradient, in the inputs and in the cotangent."""
 
+from dataclasses import replace
+
 from harness.backends.protocol import NoGraph
 from harness.checks.directional import Claim, Directional, run_in_float64_too
 from harness.checks.observing import output_name
@@ -8,10 +10,22 @@ from harness.model.errors import one_line
 from harness.model.result import Outcome
 
 _KIND = "second derivative"
+_MOST_INPUTS = 8
 
 
 def run(example: Trial) -> Outcome:
     return run_in_float64_too(example, _judge)
+
+
+def _failure_of_one_input(trial: Trial) -> Outcome | None:
+    """A double backward that raises for all the inputs together may be silently wrong for one of them."""
+    call = trial.call
+    for position in call.wrt[:_MOST_INPUTS] if len(call.wrt) > 1 else ():
+        detail = f"with all but {call.names[position]} frozen"
+        alone = Trial(trial.task, replace(trial.probe, call=call.with_wrt([position]), detail=detail))
+        if not (alone.broken or alone.backward_problem()) and (outcome := _judge(alone)).status == "failed":
+            return outcome
+    return None
 
 
 def _judge(trial: Trial) -> Outcome:
@@ -30,7 +44,8 @@ def _judge(trial: Trial) -> Outcome:
         # Whoever asks for second derivatives would be given zeros, with no error.
         to_inputs, to_cotangents = [None] * len(call.wrt), [None] * len(cotangents)
     except Exception as error:
-        return Outcome("unsupported", one_line(error))
+        wrong = None if task.backend.is_unsupported(error) else _failure_of_one_input(trial)
+        return wrong or Outcome("unsupported", one_line(error))
     # The Hessian is symmetric, so both are the changes of the gradients and the outputs along the tangent.
     claims = {
         index: Claim(_KIND, position, f"the second derivative in {call.names[position]}", actual)

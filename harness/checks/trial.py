@@ -220,9 +220,11 @@ class Trial:
         judged = actual if gradients else {index: actual[index] for index in wrong}
         if gradients:
             excused = {index: expectation.undefined_gradients(index) for index in actual}
-        return Comparison(
-            actual, *judge_nearby(expectation, judged, excused, move_inputs=gradients or may_tie)
-        )
+        outside_hull, undecided = judge_nearby(expectation, judged, excused, move_inputs=gradients or may_tie)
+        # Tied elements leave the hull together. Those that also differ from the reference show it best.
+        both = {at: remaining(mask & wrong[at]) for at, mask in outside_hull.items() if at in wrong}
+        shown = {at: mask for at, mask in both.items() if mask is not None}
+        return Comparison(actual, shown or outside_hull, undecided)
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count
