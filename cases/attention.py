@@ -38,6 +38,8 @@ scaled_dot_product_attention_cases = cases(
     plain=Case(*qkv(3, 5, batch=2)),
     causal=Case(*qkv(6, 6), is_causal=True),
     partial_block=Case(*qkv(3, 263, heads=1)),
+    # In half precision, a few dropped keys of average weight would hide within the bound.
+    last_key_dominates=Case(*qkv(3, 263, heads=1), with_value(bias(3, 263), 6.0, np.s_[..., -1])),
     causal_across_blocks=Case(*qkv(67, 67, heads=1), is_causal=True),
     causal_fewer_queries=Case(*qkv(3, 6), is_causal=True),
     causal_more_queries=Case(*qkv(6, 3), is_causal=True, scale=0.7),

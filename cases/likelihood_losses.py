@@ -89,6 +89,7 @@ multilabel_soft_margin_loss_cases = cases(
     weighted=Case(normal(4, 5), constant(bits(4, 5)), weights(5)),
     **{name: case for name, case in reduction_cases(normal, bits).items() if name != "zero_dim"},
     soft_targets=Case(normal(4, 5), chances(4, 5), positive(5), reduction="none"),
+    weight_gradient=Case(normal(4, 5), constant(bits(4, 5)), positive(5), reduction="sum"),
     large_logits=Case(LARGE_LOGITS, OPPOSITE_BITS, reduction="sum"),
     shape_mismatch=Invalid(normal(4, 5), bits(4, 3)),
 )

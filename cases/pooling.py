@@ -38,6 +38,7 @@ def sliding_cases(rank: int, draw) -> dict[str, Case]:
         ),
         "default_stride": Case(x, kernel_size=2),
         "stride_beyond_kernel": Case(x, kernel_size=axes(1, 1, 2), stride=axes(2, 2, 3)),
+        "stride_keeps_the_shape": Case(x, kernel_size=2, stride=axes(2, 2, 3)),
         "ceil_mode": Case(x, kernel_size=axes(2, 3, 2), ceil_mode=True),
         "ceil_mode_drops_window_in_padding": Case(x, kernel_size=2, padding=1, ceil_mode=True),
         "whole_input": Case(x, kernel_size=axes(3, 4, 5)),

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
@@ -82,8 +83,9 @@ def run_steps(steps: Sequence[Step]) -> None:
     isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     # pytest-benchmark turns itself off in what looks like an xdist worker.
     isolated["PYTEST_XDIST_WORKER"] = ""
-    with mock.patch.dict(os.environ, isolated), redirect_stdout(log):
-        code = pytest.main([*options, __file__], [plugin])
+    # pytest-benchmark makes its storage folder even when it stores nothing.
+    with mock.patch.dict(os.environ, isolated), redirect_stdout(log), TemporaryDirectory() as storage:
+        code = pytest.main([*options, f"--benchmark-storage={storage}", __file__], [plugin])
     if plugin.error:
         raise plugin.error
     if code:

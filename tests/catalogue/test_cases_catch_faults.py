@@ -24,6 +24,8 @@ from tests.catalogue.inventory import (
 )
 
 SETTINGS = Settings(checks=("gradient",))
+# A backward reads these only to learn the form of the result, as it does the `mode` of qr.
+FORM_ONLY = ("keepdim", "return_indices")
 
 
 @every_differentiable_op
@@ -102,7 +104,9 @@ class _Unreadable:
 def _backward_reads(name, parameter):
     """Whether the VJP looks at the parameter at all. If not, it provably cannot change the gradient."""
     op = CASES[name].op
-    for call in wide_calls(name).values():
+    if parameter in FORM_ONLY or (name, parameter) == ("qr", "mode"):
+        return False
+    for call in (each for each in wide_calls(name).values() if each.wrt):
         result = evaluate(op, call)
         try:
             gradients(
