@@ -18,7 +18,8 @@ from harness.model.errors import one_line
 
 _NOT_IMPLEMENTED = re.compile(
     r"not implemented|not yet implemented|unsupported (d|scalar ?)?type|low precision dtypes not supported"
-    r"|(does not|doesn't) (currently )?support (complex|half|bfloat16|float64|bool|double backward|automatic diff)"
+    r"|(does not|doesn't) (currently )?support "
+    r"(complex|half|bfloat16|float64|bool|double backward|automatic diff)"
     r"|once_differentiable|must implement (the )?jvp",
     re.IGNORECASE,
 )
@@ -90,7 +91,7 @@ class TorchBackend(Backend):
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         if not tracked:
             raise NoGraph("the gradients are not differentiable: they carry no graph")
-        # once_differentiable hangs its error on detached copies, which a gradient to the inputs never reaches.
+        # once_differentiable hangs its error on detached copies, which no gradient to the inputs reaches.
         if _has_error_node(tracked):
             raise NotImplementedError("the backward is marked once_differentiable")
         leaves = inputs + [each for each in weights if each is not None]
@@ -121,7 +122,7 @@ class TorchBackend(Backend):
 
     @contextmanager
     def poisoned_memory(self) -> Iterator[None]:
-        # Deterministic mode fills `empty` with NaN. The public switch also imports the compiler, which is slow.
+        # Deterministic mode fills `empty` with NaN. The public switch also imports the slow compiler.
         enabled, warn_only = (
             torch._C._get_deterministic_algorithms(),
             torch._C._get_deterministic_algorithms_warn_only(),
@@ -193,7 +194,7 @@ def differentiate(
     pairs = [
         pair
         for pair in zip(outputs, cotangents)
-        if pair[1] is not None and getattr(pair[0], "requires_grad", 0)
+        if pair[1] is not None and getattr(pair[0], "requires_grad", False)
     ]
     if not pairs or not inputs:
         return [None] * len(inputs)

@@ -61,7 +61,7 @@ def snapshot(tensor: torch.Tensor) -> Array:
     window = to_array(tensor.detach().as_strided([offset + extent], [1], tensor.storage_offset() - offset))
     storage = np.zeros(offset + max(extent, tensor.numel()), window.dtype)
     storage[: window.size] = window
-    return view_into(storage, tensor.shape, tensor.stride(), offset)
+    return view_into(storage, tensor.shape, tensor.stride(), int(offset))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -87,7 +87,7 @@ class CompiledTorch(TorchBackend):
         limits = {"recompile_limit": _GRAPHS_PER_ITEM, "accumulated_recompile_limit": _GRAPHS_PER_ITEM}
         with (
             super().session(device),
-            torch._dynamo.config.patch(**limits, suppress_errors=False),
+            torch._dynamo.config.patch(limits | {"suppress_errors": False}),
             # A backward that reuses its saved buffers cannot be called twice.
             torch._functorch.config.patch(donated_buffer=False),
         ):

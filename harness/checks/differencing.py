@@ -123,8 +123,8 @@ class Differencer:
             kinked = slope.rough(step.roughness) & (slope.error > 16 * self.roundoff * magnitudes(value))
             if kinked.any():
                 cotangents[index] = np.where(kinked, 0, cotangents[index])  # type: ignore[arg-type]
-                rough += np.count_nonzero(kinked & np.isfinite(value))
-            moving += np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value))
+                rough += int(np.count_nonzero(kinked & np.isfinite(value)))
+            moving += int(np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value)))
         at = self.trial.call.wrt.index(position)
         whole = all(ours is theirs for ours, theirs in zip(cotangents, self.cotangents))
         gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]

@@ -27,10 +27,12 @@ class Adapted:
             _matching_state(fn, call) if isinstance(fn, torch.nn.Module) and STATE in call.kwargs else None
         )
         self._paths: set[str] = set()
-        map_leaves(
-            lambda leaf, path: type(leaf) is Slot and leaf.index in appended and self._paths.add(path),
-            (call.args, call.kwargs),
-        )  # type: ignore[func-returns-value]
+
+        def note(leaf: Any, path: str) -> None:
+            if type(leaf) is Slot and leaf.index in appended:
+                self._paths.add(path)
+
+        map_leaves(note, (call.args, call.kwargs))  # type: ignore[func-returns-value]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         written: list[Any] = []

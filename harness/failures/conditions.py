@@ -116,7 +116,7 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
         lambda values: np.where(values == 0, 0.37 * _typical(values), values),
         lambda values: values * _wobble(values, 1.0),
     )
-    pooled = np.abs(np.concatenate([values[np.isfinite(values)] for values in inputs] or [[]]))
+    pooled = np.abs(np.concatenate([values[np.isfinite(values)] for values in inputs] or [np.empty(0)]))
     distinct, counts = np.unique(pooled, return_counts=True)
     # One shift for all inputs, so that the control keeps the ties between them too.
     step = 0.11 * _typical(pooled)

@@ -54,8 +54,8 @@ def _origin(backend: Backend, op: str) -> tuple[ModuleType, ast.expr]:
                 if not _used(entry) & vars(owner).keys():
                     return module, entry
     home = sys.modules.get(getattr(fn, "__module__", ""))
-    if home and vars(home).get(getattr(fn, "__name__", "")) is fn:
-        return home, ast.Name(fn.__name__)
+    if home and vars(home).get(name := getattr(fn, "__name__", "")) is fn:
+        return home, ast.Name(name)
     raise NotSeparable
 
 

@@ -83,7 +83,8 @@ class Result:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Result":
         checks = {name: Outcome(**_own_fields(Outcome, each)) for name, each in record["checks"].items()}
-        return cls(**{"case": ""} | _own_fields(cls, record) | {"checks": checks})
+        given: dict[str, Any] = {"case": "", **_own_fields(cls, record), "checks": checks}
+        return cls(**given)
 
     def __str__(self) -> str:
         lines = [f"{self.id}: {self.status}", *(f"  {note}" for note in self.notes)]

@@ -71,7 +71,7 @@ def slopes(
 
 def visible_roundoff(tensors: Sequence[Array]) -> float:
     """That of a narrower dtype, if every value fits in it: the function rounds inside."""
-    values = np.concatenate([np.real(each.flat[:: each.size // 64 + 1]) for each in tensors] or [[]])
+    values = np.concatenate([np.real(each.flat[:: each.size // 64 + 1]) for each in tensors] or [np.empty(0)])
     values = values[np.isfinite(values) & (values != np.rint(values))]
     if not values.size or (values.astype(np.float32) != values).any():
         return 0.0

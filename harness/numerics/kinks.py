@@ -142,5 +142,5 @@ def judge(
         if len(counts) > 2 and counts[-1] >= counts[0] > 0 and not (wrong & hull.moved).any():
             return Verdict(wrong)
     if wrong.any():
-        return Verdict(wrong, undecided=counts[-1] < counts[-2] < counts[-3])
+        return Verdict(wrong, undecided=bool(counts[-1] < counts[-2] < counts[-3]))
     return Verdict(hull.disagreeing(error, bound))

@@ -57,7 +57,7 @@ class Noise:
 
     def rounded(self, array: Array, roundoff: Any) -> Array:
         """`array` with a random relative error of up to `roundoff`."""
-        if array.size > _PERIOD and array.dtype.kind == "f" and np.isscalar(roundoff):
+        if array.size > _PERIOD and array.dtype.kind == "f" and np.ndim(roundoff) == 0:
             return _times_repeating(array, 1 + self.draw((_PERIOD,)) * (self.scale * roundoff))
         factor = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * roundoff)
         factor += 1

@@ -13,12 +13,17 @@ from harness.numerics.noise import Noise
 
 _NOISE: ContextVar[Noise] = ContextVar("noise")
 _EXACT_UFUNCS = frozenset(
-    ["negative", "positive", "conjugate", "sign", "floor", "ceil", "trunc", "rint", "maximum", "minimum", "fmax", "fmin", "clip", "copysign", "heaviside", "absolute", "fabs"]
+    """negative positive conjugate sign floor ceil trunc rint maximum minimum fmax fmin clip
+    copysign heaviside absolute fabs""".split()
 )
 _SUMS = frozenset(["sum", "nansum", "mean", "nanmean", "var", "std", "prod", "trace", "bincount", "norm"])
 _SCANS = frozenset(["cumsum", "cumprod"])
-_CONTRACTIONS = frozenset(["matmul", "vecdot", "einsum", "tensordot", "dot", "vdot", "inner", "convolve", "correlate"])
-_OTHER_ARITHMETIC = frozenset(["outer", "kron", "cross", "diff", "sinc", "interp", "angle", "i0", "polyval", "trapezoid"])
+_CONTRACTIONS = frozenset(
+    ["matmul", "vecdot", "einsum", "tensordot", "dot", "vdot", "inner", "convolve", "correlate"]
+)
+_OTHER_ARITHMETIC = frozenset(
+    ["outer", "kron", "cross", "diff", "sinc", "interp", "angle", "i0", "polyval", "trapezoid"]
+)
 
 
 @contextmanager

@@ -53,7 +53,12 @@ def _generator_states(device: str) -> list[Any]:
     if device != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
         states.append(module.get_rng_state(device))
     _, keys, *position = np.random.get_state()
-    return [*(state.numpy().tobytes() for state in states), keys.tobytes(), position, random.getstate()]
+    return [
+        *(state.numpy().tobytes() for state in states),
+        np.asarray(keys).tobytes(),
+        position,
+        random.getstate(),
+    ]
 
 
 def _share_apart(first: list[Array], second: list[Array]) -> float:

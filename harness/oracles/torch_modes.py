@@ -19,20 +19,31 @@ _WIDER = {
     torch.complex64: torch.complex128,
 }
 _MOVING = frozenset(
-    ["clone", "copy", "_to_copy", "_unsafe_view", "cat", "stack", "index", "index_select", "gather", "take", "embedding", "flip", "roll", "repeat", "repeat_interleave", "where", "masked_fill", "masked_select", "masked_scatter", "tril", "triu", "constant_pad_nd", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d", "replication_pad3d", "diag_embed", "slice_scatter", "select_scatter", "index_copy", "index_fill", "pixel_shuffle", "pixel_unshuffle", "im2col", "fill", "zero", "_local_scalar_dense", "lift_fresh", "scalar_tensor"]
+    """clone copy _to_copy _unsafe_view cat stack index index_select gather take embedding flip
+    roll repeat repeat_interleave where masked_fill masked_select masked_scatter tril triu
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d diag_embed slice_scatter select_scatter index_copy
+    index_fill pixel_shuffle pixel_unshuffle im2col fill zero _local_scalar_dense lift_fresh
+    scalar_tensor""".split()
 )
 _ALLOCATING = frozenset(
-    ["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like", "new_full"]
+    """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
+    ones_like new_ones full full_like new_full""".split()
 )
 _UNROUNDED = (
     _MOVING
     | _ALLOCATING
     | frozenset(
-        ["neg", "abs", "sign", "floor", "ceil", "trunc", "round", "relu", "threshold", "threshold_backward", "hardtanh", "hardtanh_backward", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "fmax", "fmin", "amax", "amin", "aminmax", "max", "min", "sort", "topk", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin", "max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d", "slice_backward", "select_backward", "diagonal_backward", "copysign", "_conj_physical", "conj_physical", "resize", "set", "eye", "nan_to_num", "complex"]
+        """neg abs sign floor ceil trunc round relu threshold threshold_backward hardtanh
+        hardtanh_backward clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax
+        max min sort topk kthvalue median nanmedian mode cummax cummin max_pool2d_with_indices
+        max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d slice_backward
+        select_backward diagonal_backward copysign _conj_physical conj_physical resize set eye
+        nan_to_num complex""".split()
     )
 )
 _REDUCING = frozenset(
-    ["sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "prod", "trace", "logsumexp"]
+    """sum nansum mean var std var_mean std_mean linalg_vector_norm prod trace logsumexp""".split()
 )
 # By name, the position of the left factor.
 _PRODUCTS = {
@@ -48,7 +59,9 @@ _PRODUCTS = {
 }
 # Fused backward kernels in which terms cancel. They are taken apart, so that each term is rounded.
 _TAKEN_APART = frozenset(
-    ["native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward", "_softmax_backward_data", "_log_softmax_backward_data", "gelu_backward", "silu_backward", "mish_backward", "_fused_rms_norm_backward"]
+    """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
+    _fused_rms_norm_backward""".split()
 )
 
 

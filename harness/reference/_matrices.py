@@ -19,7 +19,7 @@ def identity_like(a: Array) -> Array:
 def triangle(a: Array, upper: bool, *, strict: bool = False) -> Array:
     """`a` with zeros outside one triangle, whatever was there."""
     part = a.copy()
-    row, column = np.indices(a.shape[-2:], sparse=True)
+    row, column = np.arange(a.shape[-2])[:, None], np.arange(a.shape[-1])
     depth = column - row if upper else row - column
     part[..., depth < strict] = 0
     return part

@@ -62,7 +62,7 @@ relu6 = pointwise(
 )
 selu = pointwise(
     "selu",
-    lambda x: SELU_SCALE * elu(x, alpha=SELU_ALPHA),
+    lambda x: SELU_SCALE * np.where(x > 0, x, SELU_ALPHA * np.expm1(np.minimum(x, 0))),
     lambda y, x: np.where(x > 0, SELU_SCALE, y + SELU_SCALE * SELU_ALPHA),
 )
 

@@ -39,7 +39,7 @@ def _probabilities(
         mask = np.broadcast_to(mask, scores.shape, subok=True)
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:]) > 0, scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     # Fused kernels keep only this sum, and recompute the probabilities from it.
     logsumexp = peak + np.log(np.exp(scores - peak).sum(-1, keepdims=True))

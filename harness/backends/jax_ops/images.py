@@ -195,7 +195,7 @@ def interpolate(
     return resized.astype(x.dtype)
 
 
-_OF_EVERY_RANK = {
+_OF_EVERY_RANK: Bindings = {
     "avg_pool": in_float32(avg_pool),
     "conv": conv,
     "conv_transpose": conv_transpose,

@@ -4,5 +4,5 @@ from torch.nn import functional
 
 OPS = {
     "swiglu": lambda gate, up: functional.silu(gate) * up,
-    "geglu": lambda gate, up, *, approximate="none": functional.gelu(gate, approximate=approximate) * up,
+    "geglu": lambda gate, up, **options: functional.gelu(gate, **options) * up,
 }
