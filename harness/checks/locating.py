@@ -18,7 +18,7 @@ def locate(trial: Trial, differencer: Differencer, reading: Reading) -> Outcome:
     places = moved if moved.size <= _FEW else _bisect(differencer, reading, moved)
     expected, bound = gradient.copy(), np.zeros(gradient.shape)
     for place in places:
-        expected.flat[place], bound.flat[place] = _difference(differencer, reading, place)
+        expected.flat[place], bound.flat[place] = _difference(differencer, reading, int(place))
     wrong = np.zeros(gradient.shape, bool)
     wrong.flat[places] = (~(np.abs(gradient - expected) <= bound) & np.isfinite(expected)).flat[places]
     subject = f"the gradient to {trial.call.names[reading.position]}"
@@ -27,7 +27,10 @@ def locate(trial: Trial, differencer: Differencer, reading: Reading) -> Outcome:
         "expected values are finite differences of the function itself",
     )
     if not wrong.any():
-        line = f"along a random direction it predicts a change of {reading.predicted:.6g}, and the function changes by {reading.measured:.6g} +- {reading.tolerance:.1g}"
+        line = (
+            f"along a random direction it predicts a change of {reading.predicted:.6g}, "
+            f"and the function changes by {reading.measured:.6g} +- {reading.tolerance:.1g}"
+        )
         return verdicts.failure(probe, f"{subject} is wrong", lines=[line])
     mismatch = Mismatch("gradient", reading.position, subject, gradient, expected, bound, wrong)
     if places is moved:

@@ -154,7 +154,7 @@ def _with_masked_run(x: Array) -> Array:
 
 
 def _takes_masks(base: Trial, at: int) -> bool:
-    """Whether -inf means "masked" here, as it does to a softmax: the gradient ignores a shift, not a scale."""
+    """Whether -inf means "masked" here, as to a softmax: the gradient ignores a shift, not a scale."""
     expectation = base.expectation
     if any(array.dtype.kind == "b" for array in base.arrays):
         return True

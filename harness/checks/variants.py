@@ -41,13 +41,9 @@ def ask(task: Task, probe: Probe, signed: bool = True) -> Outcome:
         outcome = judge(trial)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", f"the reference refuses it: {refusal}")
-    if (
-        outcome.status == "passed"
-        and "mutation" not in task.settings.skip
-        and "state" in task.settings.checks
-    ):
-        if victim := trial.seen.overwritten():
-            return verdicts.failure(trial.probe, f"{victim} was overwritten")
+    watched = "state" in task.settings.checks and "mutation" not in task.settings.skip
+    if watched and outcome.status == "passed" and (victim := trial.seen.overwritten()):
+        return verdicts.failure(trial.probe, f"{victim} was overwritten")
     return outcome
 
 

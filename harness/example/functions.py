@@ -32,7 +32,7 @@ class Adapted:
             if type(leaf) is Slot and leaf.index in appended:
                 self._paths.add(path)
 
-        map_leaves(note, (call.args, call.kwargs))  # type: ignore[func-returns-value]
+        map_leaves(note, (call.args, call.kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         written: list[Any] = []

@@ -27,7 +27,8 @@ def require_room(size: int) -> None:
         raise UsageError(
             f"the example is too large: checking it needs about {needed / 2**30:,.1f} GiB of memory "
             f"({PEAK_FACTOR} times its inputs and outputs in float64), and {free / 2**30:,.1f} GiB is free. "
-            f"Use an example with at most 1/{-(-needed // max(free, 1))} as many elements, such as a smaller batch"
+            f"Use an example with at most 1/{-(-needed // max(free, 1))} as many elements, "
+            "such as a smaller batch"
         )
 
 

@@ -9,7 +9,7 @@ _WORST_FIRST = ("failed", "inconclusive", "passed", "unsupported", "skipped")
 
 
 def merged(results: Sequence[Result]) -> Result:
-    """Its status is "failed", "inconclusive" or "passed". A dtype that is refused is noted, and proves nothing."""
+    """Its status is "failed", "inconclusive" or "passed". A refused dtype is noted, and proves nothing."""
     results = [_own_verdict(each) for each in results]
     worst = min(results, key=lambda each: _WORST_FIRST.index(each.status))
     status = worst.status if worst.status in ("failed", "passed") else "inconclusive"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.checks.resizing import resized, size_groups
+from harness.checks.resizing import Group, resized, size_groups
 from harness.failures.edits import (
     free_positions,
     in_dtype,
@@ -98,7 +98,7 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
     yield _Suspect(
         "large",
         "only far from zero (cancellation?): it passes with the mean of {} taken out",
-        lambda values: (
+        lambda values: bool(
             _peak(values) >= 8 and np.isfinite(values).all() and abs(values.mean()) > 4 * values.std() > 0
         ),
         lambda values: values - values.mean(),
@@ -154,7 +154,7 @@ def block_clue(trials: Trials, finding: Finding) -> Clue | None:
     """Whole blocks pass, and the sizes beside them fail. Both are longer than the axis that failed."""
     probe, call = finding.probe, finding.probe.call
 
-    def at_size(group: object, size: int) -> Iterator[Probe]:
+    def at_size(group: Group, size: int) -> Iterator[Probe]:
         return (reshaped(trials, probe, each) for each in resized(call, group, size)[:2])
 
     groups = sorted((each for each in size_groups(call) if each.size % _BLOCK), key=lambda each: -each.size)

@@ -25,7 +25,7 @@ def worst_index(mismatch: Mismatch) -> tuple[int, ...]:
 
 
 def heatmap(mismatch: Mismatch) -> dict[str, Any] | None:
-    """The last axis runs across and all others down. A cell shows the worst of the elements that it covers."""
+    """The last axis runs across and all others down. A cell shows the worst element that it covers."""
     shape = np.shape(mismatch.wrong)
     if not np.size(mismatch.wrong):
         return None

@@ -57,7 +57,8 @@ class Target:
     def task(self, saved: SavedFailure) -> engine.Task:
         if saved.from_check:
             raise NotReplayable(
-                f"harness.check saved it, and only Python has the function: {store.replay_command('FILE', None)}"
+                f"harness.check saved it, and only Python has the function: "
+                f"{store.replay_command('FILE', None)}"
             )
         advice = f" (the run used: {shlex.join(saved.replay_options)})" if saved.replay_options else ""
         if not self.backend and saved.backend not in BUILT_IN:

@@ -27,6 +27,8 @@ from harness.oracles.catalogue import OpOracle
 
 # A larger tensor is loaded from the saved file, not written out.
 _LARGEST_LITERAL = 300
+# Of a larger result, only the worst element is printed.
+_LARGEST_PRINTED = 16
 _OWN_NAMES = re.compile(r"torch|kernel|run|saved|inputs|result|got|expected|inf|nan|grads|[gt]\d*")
 
 
@@ -66,7 +68,8 @@ class _Writer:
         self.wanted = f"[{', '.join(self.names[index] for index in self.call.wrt)}]"
         self.outputs = self._output_expressions()
         self.pulled = [at for at, each in enumerate(probe.cotangents or ()) if each is not None]
-        self.kind, self.position = part["compared"][0] if part["compared"] else ("", 0)
+        first: tuple[str, int] = next(iter(part["compared"]), ("", 0))
+        self.kind, self.position = first
 
     def _output_expressions(self) -> list[str]:
         assert isinstance(self.task.oracle, OpOracle)
@@ -98,7 +101,8 @@ class _Writer:
 
     def inputs(self) -> Iterator[str]:
         for index, (name, array) in enumerate(zip(self.names, self.call.arrays)):
-            yield f"{name} = {self._tensor(array, 'inputs', index)}{'.requires_grad_()' * (index in self.call.wrt)}"
+            tracked = ".requires_grad_()" * (index in self.call.wrt)
+            yield f"{name} = {self._tensor(array, 'inputs', index)}{tracked}"
         for index in self.pulled if self.kind not in ("output", "tangent") else ():
             cotangent = (self.probe.cotangents or ())[index]
             assert cotangent is not None
@@ -119,7 +123,8 @@ class _Writer:
     def _backward(self, sign: str = "", options: str = "") -> str:
         outputs = ", ".join(self.outputs[index] for index in self.pulled)
         cotangents = ", ".join(f"{sign}g{index}" for index in self.pulled)
-        return f"torch.autograd.grad([{outputs}], {self.wanted}, [{cotangents}]{options}, materialize_grads=True)"
+        arguments = f"[{outputs}], {self.wanted}, [{cotangents}]{options}"
+        return f"torch.autograd.grad({arguments}, materialize_grads=True)"
 
     def calling(self) -> Iterator[str]:
         variant = self.probe.variant
@@ -140,7 +145,8 @@ class _Writer:
 
     def _printing_tensors(self, when: str) -> Iterator[str]:
         if "overw" in self.part["headline"]:
-            yield f"print({when + ':'!r}, {', '.join([*self.names, *(f'g{index}' for index in self.pulled)])})"
+            tensors = [*self.names, *(f"g{index}" for index in self.pulled)]
+            yield f"print('{when}:', {', '.join(tensors)})"
 
     def showing(self) -> Iterator[str]:
         if not self.kind:
@@ -153,7 +159,7 @@ class _Writer:
             return
         yield from self._computing()
         expected = to_array(self.part["expected"][0])
-        if expected.size <= _LARGEST_LITERAL:
+        if expected.size <= _LARGEST_PRINTED:
             yield "print('got:     ', got.tolist())"
             yield f"print('expected:', {literal(_readable(expected))})"
         else:

@@ -1,6 +1,6 @@
 """The smallest and plainest inputs on which a check still fails in the same way."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -170,12 +170,13 @@ def _renumbered(value: Any, dropped: int, rank: int) -> Any:
 
 
 def _plainer_values(trials: Trials, finding: Finding) -> Finding:
-    roundings = [partial(_rounded, digits=digits) for digits in (1, 2, 3)]
+    plainer: list[Callable[[Array], Array]] = [_counting]
+    plainer += [partial(_rounded, digits=digits) for digits in (1, 2, 3)]
     for position in free_positions(finding.probe.call):
-        probes = (with_values(finding.probe, [position], change) for change in (_counting, *roundings))
+        probes = (with_values(finding.probe, [position], change) for change in plainer)
         finding = trials.first_failing(probes) or finding
     if finding.probe.cotangents:
-        changes = (np.ones_like, _first_only, _counting, *roundings)
+        changes: list[Callable[[Array], Array]] = [np.ones_like, _first_only, *plainer]
         finding = trials.first_failing(with_cotangents(finding.probe, each) for each in changes) or finding
     return finding
 

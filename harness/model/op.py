@@ -63,7 +63,7 @@ class Op:
         return rule
 
     def properties(self, rule: Rule) -> Rule:
-        """Register `rule(actual, *arguments)`, which raises AssertionError unless `actual` is a right answer."""
+        """Register `rule(actual, *arguments)`, which raises AssertionError unless `actual` is right."""
         self.properties_rule = rule
         return rule
 

@@ -1,4 +1,4 @@
-"""Kernels written as their authors would: blocked, in float32, from saved statistics. Each takes a `fault`."""
+"""Kernels written as their authors would: blocked, in float32, from saved statistics. Each has a `fault`."""
 
 import math
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-Tensor = jax.Array
+Tensor: TypeAlias = jax.Array
 Binding = Callable[..., Any]
 Bindings = dict[str, Binding]
 Sizes = int | Sequence[int]
