@@ -38,7 +38,7 @@ def floating(function: Binding) -> Binding:
     """Integer and boolean operands give float32, where JAX would take int64 to float64."""
 
     def binding(*operands: Any, **options: Any) -> Any:
-        tensors = [each for each in operands if isinstance(each, Tensor)]
+        tensors = [each for each in operands if isinstance(each, jax.Array)]
         if all(map(is_whole, tensors)):
             operands = tuple(jnp.asarray(each, jnp.float32) for each in operands)
         return function(*operands, **options)
@@ -50,7 +50,7 @@ def in_float32(composite: Binding) -> Binding:
     """For an op that JAX lacks: compose it as a fused kernel would, rounding half precision only once."""
 
     def is_half(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.dtype in (jnp.float16, jnp.bfloat16)
+        return isinstance(leaf, jax.Array) and leaf.dtype in (jnp.float16, jnp.bfloat16)
 
     @functools.wraps(composite)
     def binding(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,101 @@
+"""Each check, run alone, fails a planted fault and passes a sound alternative."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import harness
+from harness.backends.torch import StockTorch, TorchBackend
+from harness.model.settings import CHECKS
+from tests.backends.running import case_sets, verdict
+from tests.zoo import FAULTY, SOUND
+
+ENTRIES = {entry.name: entry for entry in FAULTY + SOUND}
+PAIRS = {
+    "output": ("tanh_gelu_for_exact", "online_softmax"),
+    "gradient": ("softmax_missing_term", "first_of_tied_maxima"),
+    "gradcheck": ("sin_off_by_a_thousandth", "tanh_from_output"),
+    "torch-gradcheck": ("square_missing_two", "sigmoid_from_output"),
+    "forward-mode": ("wrong_jvp", "stock_gelu"),
+    "second-order": ("second_derivative_is_zero", "tanh_from_output"),
+    "layout": ("cotangent_assumed_dense", "fused_swiglu"),
+    "values": ("prod_divides_by_input", "relu_slope_one_at_zero"),
+    "shapes": ("last_block_dropped", "online_softmax"),
+    "state": ("shared_workspace", "atomics"),
+}
+
+
+def backend_of(**kernels):
+    return type("Mine", (TorchBackend,), {"ops": kernels})()
+
+
+def test_no_check_is_left_out():
+    assert {*PAIRS, "errors"} == set(CHECKS)
+
+
+@pytest.mark.parametrize("check", PAIRS)
+def test_a_check_alone(check):
+    faulty, sound = (ENTRIES[name] for name in PAIRS[check])
+    with pytest.raises(harness.VerificationError) as raised:
+        faulty.check(torch.float64, checks=[check], order=1)
+    assert raised.value.result.checks[check].status == "failed"
+    assert sound.check(torch.float64, checks=[check]).checks[check].status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [(lambda x, *, dim: x.softmax(dim % x.ndim), "failed"), (lambda x, *, dim: x.softmax(dim), "passed")],
+)
+def test_errors(kernel, status):
+    assert verdict(backend_of(softmax=kernel), "softmax", "axis_out_of_range").status == status
+
+
+def with_value_gradient(spoil):
+    """set_value, with the right forward and `spoil(gradient, value)` on the way back to the value."""
+    stock = StockTorch().ops["set_value"]
+
+    def kernel(x, value, **where):
+        if torch.is_tensor(value) and value.requires_grad:
+            value = value.clone()
+            value.register_hook(lambda gradient: None if gradient is None else spoil(gradient))
+        return stock(x, value, **where)
+
+    return kernel
+
+
+def not_reversed(x, value, **where):
+    stock = StockTorch().ops["set_value"]
+    backwards = any(int(step) < 0 for step in where.get("steps") or ())
+    return (
+        with_value_gradient(lambda g: g.flip(list(range(g.ndim))) if backwards else g)(x, value, **where)
+        if backwards
+        else stock(x, value, **where)
+    )
+
+
+def not_summed(x, value, **where):
+    """Only the first place that a broadcast value was written to sends its gradient back."""
+    stock = StockTorch().ops["set_value"]
+    if not torch.is_tensor(value) or not value.numel():
+        return stock(x, value, **where)
+    numbers = torch.arange(1.0, value.numel() + 1).view(value.shape)
+    source = stock(torch.zeros(x.shape), numbers, **where).long().flatten()
+    first = (functional.one_hot(source).cumsum(0).gather(1, source[:, None]) == 1).view(x.shape)
+    return torch.where(first, stock(x, value, **where), stock(x, value.detach(), **where))
+
+
+def not_zeroed(x, value, **where):
+    return StockTorch().ops["set_value"](x.detach(), value, **where) + (x - x.detach())
+
+
+@pytest.mark.parametrize("kernel", [not_reversed, not_summed, not_zeroed])
+def test_planted_faults_of_set_value_fail_in_the_gradient_alone(kernel):
+    results = [
+        verdict(backend_of(set_value=kernel), "set_value", case, checks=("output", "gradient"))
+        for case, given in case_sets()["set_value"].cases.items()
+        if type(given) is harness.Case
+        and not any(isinstance(each, harness.Input) for each in given.kwargs.values())
+    ]
+    failed = [result for result in results if result.status == "failed"]
+    assert any(result.finding.mismatches for result in failed)
+    assert all(result.checks["output"].status == "passed" for result in failed)

@@ -1,0 +1,56 @@
+"""`harness.check` catches every faulty function from one ordinary example, and passes every sound one."""
+
+import pytest
+import torch
+
+import harness
+from tests.zoo import FAULTY, SOUND
+
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+pytestmark = pytest.mark.filterwarnings("error:.*is inconclusive")
+
+
+@pytest.fixture(autouse=True)
+def _verdicts_only(monkeypatch):
+    monkeypatch.setattr("harness.api.explain", lambda *_: None)
+
+
+def test_the_set_covers_every_kind():
+    kinds = {"formula", "values", "layout", "shape", "size", "state", "precision"}
+    assert {entry.kind for entry in FAULTY} == kinds
+    assert len(FAULTY) >= 50 and len(SOUND) >= 20
+
+
+@pytest.mark.parametrize("entry", FAULTY, ids=repr)
+def test_fault_is_caught(entry):
+    with pytest.raises(harness.VerificationError):
+        entry.check()
+
+
+@pytest.mark.parametrize("entry", [entry for entry in FAULTY if entry.alone], ids=repr)
+def test_fault_is_caught_without_a_reference(entry):
+    with pytest.raises(harness.VerificationError):
+        entry.check(alone=True)
+
+
+def sound_in_each_dtype():
+    # A function that refuses float64 has no float64 verdict.
+    pairs = [(entry, dtype) for entry in SOUND for dtype in DTYPES]
+    return [pair for pair in pairs if (pair[0].name, pair[1]) != ("no_float64_kernel", torch.float64)]
+
+
+@pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
+def test_sound_function_passes(entry, dtype):
+    assert entry.check(dtype).status == "passed"
+
+
+@pytest.mark.parametrize("entry", [entry for entry in SOUND if entry.alone], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sound_function_passes_without_a_reference(entry, dtype):
+    assert entry.check(dtype, alone=True).status == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
+def test_sound_function_passes_on_twenty_seeds(entry, dtype):
+    assert {entry.check(dtype, seed).status for seed in range(1, 20)} == {"passed"}
