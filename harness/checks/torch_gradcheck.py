@@ -7,7 +7,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from harness.backends.torch import TorchBackend
-from harness.checks import gradcheck, verdicts
+from harness.checks import gradcheck, variants, verdicts
 from harness.checks.trial import Trial
 from harness.model.dtypes import dtype_of
 from harness.model.errors import one_line
@@ -19,7 +19,9 @@ _MOST_ELEMENTS = 256
 _SMALLEST, _LARGEST = 1e-3, 1e3
 
 
-def run(trial: Trial) -> Outcome:
+def run(example: Trial) -> Outcome:
+    # Whoever names this check wants it run, even if only on a part of the example.
+    trial = variants.smaller(example, _MOST_ELEMENTS) if example.task.settings.named else example
     backend, call = trial.task.backend, trial.call
     if not isinstance(backend, TorchBackend):
         return Outcome("unsupported", "the backend is not PyTorch")
@@ -39,6 +41,8 @@ def run(trial: Trial) -> Outcome:
             function, inputs, fast_mode=True, check_undefined_grad=False, nondet_tol=1e-9
         )
     except GradcheckError as error:
+        if _beyond_its_step(trial) and trial.once(gradcheck.confirm).outcome.status != "failed":
+            return Outcome("skipped", "the values are too large or too small for its fixed step")
         return verdicts.failure(
             trial.asked_as("torch-gradcheck"), "torch.autograd.gradcheck fails", lines=[one_line(error)]
         )
@@ -57,15 +61,15 @@ def _unfair(trial: Trial) -> str | None:
         return f"it is for tensors of 1 to {_MOST_ELEMENTS} elements"
     if trial.expectation.precision.declared or trial.task.settings.slack > 1:
         return "the kernel is knowingly approximate"
-    sizes = np.abs(np.concatenate([each.ravel() for each in inputs]))
-    largest = max(np.abs(each).max() for each in (sizes, *trial.expectation.values))
-    if not (largest <= _LARGEST and ((sizes == 0) | (sizes >= _SMALLEST)).all()):
-        return "the values are too large or too small for its fixed step"
     confirmation = trial.once(gradcheck.confirm)
-    if not (confirmation.smooth or confirmation.outcome.status == "failed"):
-        return (
-            confirmation.outcome.message
-            if confirmation.outcome.status == "skipped"
-            else "the case is not smooth"
-        )
-    return None
+    if confirmation.outcome.status == "failed":
+        return None
+    if confirmation.outcome.status == "skipped":
+        return confirmation.outcome.message
+    return None if confirmation.smooth else "the case is not smooth"
+
+
+def _beyond_its_step(trial: Trial) -> bool:
+    sizes = np.abs(np.concatenate([trial.arrays[index].ravel() for index in trial.call.wrt]))
+    largest = max(np.abs(each).max() for each in (sizes, *trial.expectation.values))
+    return not (largest <= _LARGEST and ((sizes == 0) | (sizes >= _SMALLEST)).all())

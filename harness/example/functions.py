@@ -68,7 +68,7 @@ def _matching_state(module: torch.nn.Module, call: Call) -> list[str]:
 
 def adapt_reference(reference: Any, call: Call) -> Any:
     """A plain reference of a module takes the module's parameters after the inputs, in their order."""
-    if STATE not in call.kwargs or isinstance(reference, torch.nn.Module):
+    if reference is None or STATE not in call.kwargs or isinstance(reference, torch.nn.Module):
         return reference
     if isinstance(reference, Op):
         raise UsageError(

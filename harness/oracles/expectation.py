@@ -74,7 +74,11 @@ class Expectation:
         self._bounds.clear()
 
     def spread(self, index: int) -> Array | float:
-        spread = self._spread.of(index) if self._spread else 0.0
+        """How far the tensor moves when the inputs and every intermediate result are rounded."""
+        return self._spread.of(index) if self._spread else 0.0
+
+    def _allowed_spread(self, index: int) -> Array | float:
+        spread = self.spread(index)
         if self._input_spread and index < self.output_count:
             # A function that stands in for its own reference must not be excused by its own cancellation.
             value, precision = self.values[index], self.precision
@@ -98,7 +102,7 @@ class Expectation:
         value, dtype, precision = self.values[index], self.dtypes[index], self.precision
         if self.is_exact(index):
             return np.zeros(value.shape)
-        sizes, spread = magnitudes(value), self.spread(index)
+        sizes, spread = magnitudes(value), self._allowed_spread(index)
         if not self.extreme:
             return bounds.bound(sizes, spread, dtype, precision, self.natural_size(index))
         # Where a function saturates, a sound kernel keeps the absolute error that it has at ordinary inputs.

@@ -191,6 +191,8 @@ def _terms(name: str, args: Any, result: torch.Tensor) -> tuple[float, int | Non
         return args[0].numel() / result.numel(), None if name == "prod" else 0
     if name in ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_log_softmax", "_safe_softmax"):
         return (args[0].shape[args[1]] if args[0].ndim else 1), 0 if name == "cumsum" else None
+    if name.startswith("_fft_"):
+        return math.prod(max(args[0].shape[axis], result.shape[axis]) for axis in args[1]), 0
     if name == "convolution":
         return math.prod(args[1].shape[1:]), 0
     if name == "convolution_backward":

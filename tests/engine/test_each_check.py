@@ -7,10 +7,12 @@ from torch.nn import functional
 import harness
 from harness.backends.torch import StockTorch, TorchBackend
 from harness.model.settings import CHECKS
-from tests.backends.running import case_sets, verdict
+from tests.backends.running import verdict
+from tests.catalogue.inventory import CASES, valid_cases
 from tests.zoo import FAULTY, SOUND
 
 ENTRIES = {entry.name: entry for entry in FAULTY + SOUND}
+stock = StockTorch().ops["set_value"]
 PAIRS = {
     "output": ("tanh_gelu_for_exact", "online_softmax"),
     "gradient": ("softmax_missing_term", "first_of_tied_maxima"),
@@ -50,32 +52,16 @@ def test_errors(kernel, status):
     assert verdict(backend_of(softmax=kernel), "softmax", "axis_out_of_range").status == status
 
 
-def with_value_gradient(spoil):
-    """set_value, with the right forward and `spoil(gradient, value)` on the way back to the value."""
-    stock = StockTorch().ops["set_value"]
-
-    def kernel(x, value, **where):
-        if torch.is_tensor(value) and value.requires_grad:
-            value = value.clone()
-            value.register_hook(lambda gradient: None if gradient is None else spoil(gradient))
-        return stock(x, value, **where)
-
-    return kernel
-
-
 def not_reversed(x, value, **where):
-    stock = StockTorch().ops["set_value"]
-    backwards = any(int(step) < 0 for step in where.get("steps") or ())
-    return (
-        with_value_gradient(lambda g: g.flip(list(range(g.ndim))) if backwards else g)(x, value, **where)
-        if backwards
-        else stock(x, value, **where)
-    )
+    """The gradient to the value is read in the order of memory, whatever the sign of the steps."""
+    if torch.is_tensor(value) and value.ndim and any(int(step) < 0 for step in where.get("steps") or ()):
+        flipped = value.flip(-1)
+        value = value.detach() + (flipped - flipped.detach())
+    return stock(x, value, **where)
 
 
 def not_summed(x, value, **where):
     """Only the first place that a broadcast value was written to sends its gradient back."""
-    stock = StockTorch().ops["set_value"]
     if not torch.is_tensor(value) or not value.numel():
         return stock(x, value, **where)
     numbers = torch.arange(1.0, value.numel() + 1).view(value.shape)
@@ -85,16 +71,15 @@ def not_summed(x, value, **where):
 
 
 def not_zeroed(x, value, **where):
-    return StockTorch().ops["set_value"](x.detach(), value, **where) + (x - x.detach())
+    return stock(x.detach(), value, **where) + (x - x.detach())
 
 
 @pytest.mark.parametrize("kernel", [not_reversed, not_summed, not_zeroed])
 def test_planted_faults_of_set_value_fail_in_the_gradient_alone(kernel):
     results = [
         verdict(backend_of(set_value=kernel), "set_value", case, checks=("output", "gradient"))
-        for case, given in case_sets()["set_value"].cases.items()
-        if type(given) is harness.Case
-        and not any(isinstance(each, harness.Input) for each in given.kwargs.values())
+        for case in valid_cases("set_value")
+        if "float32" in CASES["set_value"].dtypes(case)
     ]
     failed = [result for result in results if result.status == "failed"]
     assert any(result.finding.mismatches for result in failed)
