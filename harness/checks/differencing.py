@@ -193,7 +193,9 @@ class Differencer:
             # An output that does not move adds no rounding, unless none does.
             moves = (slope.value != 0) | (slope.error > 0)
             errors = np.where(sizes > 0, slope.error + rounding * (moves if moves.any() else 1), 0)
-            noise = math.hypot(noise, _norm(sizes * errors))
+            # Under a cotangent of one sign, errors that the outputs share do not cancel.
+            shared = weights.size > 64 and not (weights.real < 0).any()
+            noise = math.hypot(noise, float(np.sum(sizes * errors)) if shared else _norm(sizes * errors))
             size = math.hypot(size, _norm(sizes * slope.value))
             level = math.hypot(level, _norm(sizes * rounding))
         terms = np.where(reading.displacement != 0, np.conj(reading.gradient) * reading.displacement, 0).real

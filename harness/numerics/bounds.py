@@ -26,6 +26,8 @@ class Precision:
     # Absolute rounding error of an intermediate result near zero, if it is stored in float16.
     subnormal: float = 0.0
     slack: float = 1.0
+    # Like slack, but granted by the harness.
+    headroom: float = 1.0
 
     @classmethod
     def working_in(cls, dtypes: Iterable[DType], declared: float, slack: float) -> "Precision":
@@ -44,7 +46,7 @@ class Precision:
 
     def factor(self, dtype: DType) -> float:
         half = max(self.roundoff, dtype.roundoff) > FLOAT32_ROUNDOFF
-        return self.slack * (_HALF_FACTOR if half else _WIDE_FACTOR)
+        return self.slack * self.headroom * (_HALF_FACTOR if half else _WIDE_FACTOR)
 
 
 def magnitudes(array: Array) -> Array:

@@ -13,6 +13,7 @@ from harness.model.dtypes import Array
 # Samples come in opposite pairs, so that one of each pair crosses a near kink.
 _PAIRS, _PAIRS_PER_ROUND = 32, 4
 _LARGEST_JOINT_SET = 4096
+_WIDE_TIE = 4
 
 # From a seed, a signed nudge size in roundings, and the direction in which to push each element, to the
 # reference's change. None if the reference refuses that point.
@@ -65,6 +66,16 @@ class _Hull:
         room = bound + np.where(self.inner_hits >= 4, (self.high - self.low) / 2, 0.0)
         return ~((error >= self.low - room) & (error <= self.high + room) | self.undefined)
 
+    def may_be_unreached(self, wrong: Array, error: Array, bound: Array, point: Array | None) -> bool:
+        """Whether the wrong elements belong to a wide tie, such as a median's, that no sample gave to them."""
+        varied = self.high - self.low > bound
+        if point is None or (wrong & varied).any() or not np.isfinite(error[wrong]).all():
+            return False
+        tied, counts = np.unique(np.abs(point[varied]), return_counts=True)
+        if not np.isin(np.abs(point[wrong]), tied[counts >= _WIDE_TIE]).all():
+            return False
+        return not self._breaks_a_sum(np.flatnonzero(self.moved | wrong), error, bound)
+
     def disagreeing(self, error: Array, bound: Array) -> Array | None:
         """The elements that leave a direction along which all samples agree."""
         members = np.flatnonzero(self.moved & ~self.undefined & np.isfinite(error))
@@ -111,15 +122,18 @@ def judge(
     smooth: Array,
     sample: Sampler,
     nudges: Sequence[float],
-    directions: Sequence[Array] | None,
+    point: Array | None,
     holds_reference: bool = True,
 ) -> Verdict:
     """Judge `error`, the result less the reference.
 
-    `smooth` is the most that an element moves per rounding without a kink. With no `directions`, each element
-    is held to its own range only. `holds_reference` is False if the reference's own value is in doubt.
+    `smooth` is the most that an element moves per rounding without a kink. `point` holds the input that each
+    element is the gradient to; without it, each is held to its own range only.
+    `holds_reference` is False if the reference's own value is in doubt.
     """
-    hull = _Hull(error.size, holds_reference, directions or ())
+    # Moving all tied elements alike, or all in magnitude alike, keeps them tied.
+    directions = () if point is None else (np.ones_like(point), np.sign(np.nan_to_num(point)))
+    hull = _Hull(error.size, holds_reference, directions)
     wrong = ~(np.abs(error) <= bound)
     counts = [np.count_nonzero(wrong)]
     for pair in range(_PAIRS):
@@ -137,10 +151,12 @@ def judge(
         if (pair + 1) % _PAIRS_PER_ROUND:
             continue
         counts.append(np.count_nonzero(wrong))
-        if not wrong.any() and (directions is None or not hull.moved.any()):
+        if not wrong.any() and (point is None or not hull.moved.any()):
             return Verdict(None)
-        if len(counts) > 2 and counts[-1] >= counts[0] > 0 and not (wrong & hull.moved).any():
+        stuck = len(counts) > 2 and counts[-1] >= counts[0] > 0 and not (wrong & hull.moved).any()
+        if stuck and not hull.may_be_unreached(wrong, error, bound, point):
             return Verdict(wrong)
     if wrong.any():
-        return Verdict(wrong, undecided=bool(counts[-1] < counts[-2] < counts[-3]))
+        closing_in = counts[-1] < counts[-2] < counts[-3]
+        return Verdict(wrong, bool(closing_in) or hull.may_be_unreached(wrong, error, bound, point))
     return Verdict(hull.disagreeing(error, bound))

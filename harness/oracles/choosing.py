@@ -13,6 +13,7 @@ from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, dtype_of, widen
 from harness.numerics.bounds import magnitudes, mean
 from harness.numerics.differences import visible_roundoff
+from harness.oracles.dtype_constants import DtypeConstants
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
 from harness.oracles.torch_callable import TorchOracle
@@ -24,6 +25,7 @@ class Survey:
 
     def __init__(self, fn: Any, call: Call, watched: bool = True) -> None:
         self.fn, self.call, self.watch = fn, call, Watch()
+        self.constants = DtypeConstants()
         self.outputs: list[Any] | None = None
         self.random = False
         before = _generator_states(call.device)
@@ -36,7 +38,7 @@ class Survey:
     def _run(self, watch: Watch | None = None) -> list[Any]:
         backend, own = TorchBackend(), self.call.with_arrays([array.copy() for array in self.call.arrays])
         tensors = backend.tensors(own)
-        with watch or nullcontext():
+        with watch or nullcontext(), self.constants.recording() if watch else nullcontext():
             return backend.apply(self.fn, own, tensors)
 
     def _varies(self) -> bool:
@@ -77,7 +79,7 @@ def _share_apart(first: list[Array], second: list[Array]) -> float:
 def reference_oracle(reference: Any, call: Call) -> TorchOracle:
     oracle, survey = TorchOracle(reference, independent=True), Survey(reference, call)
     oracle.learn_form(call, survey.outputs)
-    oracle.random = survey.random
+    oracle.random, oracle.constants = survey.random, survey.constants
     if survey.outputs is not None:
         oracle.attends = survey.watch.attends
         # A reference that allocates may fill the tensor out of our sight.
@@ -95,7 +97,7 @@ def stand_in(survey: Survey) -> Oracle:
     native = [widen(to_array(each), copy=True) for each in survey.outputs or ()]
     tracked = [bool(getattr(each, "requires_grad", False)) for each in survey.outputs or ()]
     wide = TorchOracle(fn, independent=False)
-    wide.attends = survey.watch.attends
+    wide.attends, wide.constants = survey.watch.attends, survey.constants
     wide.checks_shapes = not survey.watch.allocates
     single = DTYPES["float32"]
     candidates = [

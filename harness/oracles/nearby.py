@@ -15,6 +15,8 @@ from harness.oracles.expectation import Expectation
 _HALF_NUDGES, _WIDE_NUDGES = (1.0, 3.0), (4.0, 16.0)
 # How far a zero is moved, as a share of a typical element: enough to survive being added to one.
 _ZERO_NUDGE = 2.0**-40
+# Some samples stay closer still, inside any epsilon that guards a division by zero.
+_CLOSEST_ZERO_NUDGE = 2.0**-80
 
 
 def judge_nearby(
@@ -45,7 +47,8 @@ def judge_nearby(
         arrays = list(expectation.arrays)
         if move_inputs:
             pushes = dict(zip(expectation.call.wrt, _split(push, values))) if are_gradients else {}
-            arrays = [_nudged(array, noise, pushes.get(place, 0.0)) for place, array in enumerate(arrays)]
+            zero = _CLOSEST_ZERO_NUDGE if seed % 8 == 7 else _ZERO_NUDGE
+            arrays = [_nudged(array, noise, pushes.get(at, 0.0), zero) for at, array in enumerate(arrays)]
         cotangents = expectation.cotangents if are_gradients else None
         found = expectation.run(arrays, cotangents, noise) or expectation.run(arrays, cotangents)
         if found is None:
@@ -54,9 +57,9 @@ def judge_nearby(
         return np.where(np.isfinite(centre) & (free == 0), change, 0.0)
 
     half = expectation.precision.roundoff > FLOAT32_ROUNDOFF
-    directions = _conserved_directions(expectation, values) if are_gradients else None
+    point = _point(expectation, values) if are_gradients else None
     nudges = _HALF_NUDGES if half else _WIDE_NUDGES
-    verdict = kinks.judge(error, bound, smooth, sample, nudges, directions, holds_reference)
+    verdict = kinks.judge(error, bound, smooth, sample, nudges, point, holds_reference)
     if verdict.wrong is None:
         return {}, False
     masks = [remaining(part != 0) for part in _split(verdict.wrong.astype(float), values)]
@@ -69,19 +72,17 @@ def _smooth_change(expectation: Expectation, index: int) -> Array:
     return np.asarray(4 * expectation.spread(index) + rounding) * expectation.dtypes[index].inexact
 
 
-def _nudged(array: Array, noise: Noise, push: Array | float) -> Array:
+def _nudged(array: Array, noise: Noise, push: Array | float, zero_nudge: float) -> Array:
     if array.dtype.kind not in "fc":
         return array
     sizes = magnitudes(array)
-    reach = np.where(sizes > 0, sizes * noise.precision.roundoff, _ZERO_NUDGE * typical_size([array]))
+    reach = np.where(sizes > 0, sizes * noise.precision.roundoff, zero_nudge * typical_size([array]))
     jitter = noise.draw(array.shape, array.dtype.kind == "c")
     return np.asarray(array + noise.scale * reach * np.where(push != 0, (2 * push + jitter) / 3, jitter))
 
 
-def _conserved_directions(expectation: Expectation, values: Sequence[Array]) -> list[Array]:
-    """Moving all tied elements alike, or all in magnitude alike, keeps them tied."""
-    inputs = _flat([np.real(expectation.arrays[index]) for index in expectation.call.wrt], values)
-    return [np.ones_like(inputs), np.sign(np.nan_to_num(inputs))]
+def _point(expectation: Expectation, values: Sequence[Array]) -> Array:
+    return _flat([np.real(expectation.arrays[index]) for index in expectation.call.wrt], values)
 
 
 def _flat(parts: Sequence[Array], like: Sequence[Array]) -> Array:

@@ -15,6 +15,7 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, DType, dtype_of, widen
 from harness.numerics.bounds import FLOAT64_ROUNDOFF
 from harness.numerics.noise import Noise
+from harness.oracles.dtype_constants import DtypeConstants
 from harness.oracles.protocol import Evaluation, Oracle
 from harness.oracles.torch_modes import Rounding, Widening
 
@@ -28,6 +29,7 @@ class TorchOracle(Oracle):
         # None until the first call has shown whether the function names narrower dtypes.
         self.widens: bool | None = None
         self.attends = True
+        self.constants = DtypeConstants()
         self._backend = TorchBackend()
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
 
@@ -35,7 +37,8 @@ class TorchOracle(Oracle):
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
         widening = Widening() if self.widens is not False else None
-        with self._in_float64(widening, noise):
+        constants = self.constants.replaying() if self.constants.asked else nullcontext()
+        with self._in_float64(widening, noise), constants:
             outputs = self._backend.apply(self.fn, call, tensors)
 
         def pullback(cotangents: Arrays) -> list[Array]:

@@ -1,6 +1,7 @@
 """Dispatch modes that watch a torch function, keep it in float64, or round its intermediate results."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.numerics.noise import Noise
@@ -18,6 +20,7 @@ _WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+_ROUNDOFFS = {dtype: torch.finfo(dtype).eps / 2 for dtype in _WIDER}
 _MOVING = frozenset(
     """clone copy _to_copy _unsafe_view cat stack index index_select gather take embedding flip
     roll repeat repeat_interleave where masked_fill masked_select masked_scatter tril triu
@@ -57,6 +60,10 @@ _PRODUCTS = {
     "addmv": 1,
     "addbmm": 1,
 }
+# Their errors are small beside the whole matrix, not beside each element.
+_FACTORIZING = re.compile(
+    r"_?linalg_(?!vector_norm|cross|check)|cholesky|lu_solve|triangular_solve|geqrf|ormqr"
+)
 # Fused backward kernels in which terms cancel. They are taken apart, so that each term is rounded.
 _TAKEN_APART = frozenset(
     """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
@@ -111,7 +118,7 @@ class Watch(Mode):
             for tensor in filter(_is_inexact, _tensors(result)):
                 self.only_moves &= name in _MOVING
                 if tensor.dtype in _WIDER:
-                    self.roundoff = max(self.roundoff, torch.finfo(tensor.dtype).eps / 2)
+                    self.roundoff = max(self.roundoff, _ROUNDOFFS[tensor.dtype])
         return result
 
 
@@ -154,6 +161,13 @@ class Rounding(Mode):
         if name in _TAKEN_APART and func in decomposition_table:
             with self:
                 return decomposition_table[func](*args, **kwargs)
+        if _FACTORIZING.match(name) and not func._schema.is_mutable:
+            result = func(self._rounded_as_a_whole(args[0]), *args[1:], **kwargs)
+            return tree_map_only(torch.Tensor, self._rounded_as_a_whole, result)
+        if name.startswith("grid_sampler"):
+            # A coordinate is rounded once it is counted from the edge, not from the centre.
+            at = 2 if name.endswith("backward") else 1
+            args = (*args[:at], self._blurred(args[at], self._noise.precision.accumulator), *args[at + 1 :])
         result = func(*args, **kwargs)
         if name in _UNROUNDED or getattr(func, "is_view", True):
             return result
@@ -172,10 +186,30 @@ class Rounding(Mode):
             result = func(*args[:summed], noisy, *args[summed + 1 :], **kwargs)
             outputs = list(filter(_is_inexact, _tensors(result)))
         extra = self._rebuilt_from_logsumexp(args) if name in ("_softmax", "_safe_softmax") else 0.0
+        if "upsample" in name and "nearest" not in name:
+            # So is a source coordinate here, which moves a weight by as much as it is long.
+            length = max(*args[0].shape[2:], *outputs[0].shape[2:])
+            size = length * self._noise.precision.accumulator * outputs[0].abs().mean().nan_to_num(0, 0, 0)
+            outputs[0].copy_(self._blurred(outputs[0], size))
         for output in outputs:
             if output.layout == torch.strided and output.dtype not in _WIDER and 0 not in output.stride():
                 output.copy_(torch.from_numpy(np.asarray(self._noise.stored(to_array(output), terms, extra))))
         return result
+
+    def _blurred(self, tensor: torch.Tensor, size: torch.Tensor | float) -> torch.Tensor:
+        """With an absolute error of up to `size`."""
+        errors = self._noise.draw(tuple(tensor.shape), tensor.is_complex()) * self._noise.scale
+        return tensor.clone().add_(to_tensor(np.asarray(errors), str(tensor.device)) * size)
+
+    def _rounded_as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Each non-zero element is off by a rounding of the norm of a row or a column."""
+        if not (_is_inexact(tensor) and tensor.numel()):
+            return tensor
+        self._noise.sizes.append(tensor.numel())
+        size = tensor.abs().nan_to_num(0, 0, 0)
+        if tensor.ndim > 1:
+            size = (size.square().mean((-2, -1), keepdim=True) * max(tensor.shape[-2:])).sqrt() * (size > 0)
+        return self._blurred(tensor, size * self._noise.precision.accumulator)
 
     def _rebuilt_from_logsumexp(self, args: Any) -> Any:
         """A fused kernel may compute exp(x - logsumexp), whose error grows with the row's peak."""
