@@ -17,7 +17,7 @@ from harness.model.errors import one_line
 from harness.model.finding import Mismatch, Probe
 from harness.model.result import Outcome
 from harness.model.settings import PRECISIONS
-from harness.numerics.bounds import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Precision, magnitudes
+from harness.numerics.bounds import FLOAT64_ROUNDOFF, Precision, magnitudes
 from harness.numerics.comparison import Proof, outside, proof, remaining
 from harness.oracles.expectation import Expectation
 from harness.oracles.nearby import judge_nearby
@@ -31,7 +31,7 @@ EXTREME_VARIANTS = frozenset(
     {"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"}
 )
 # Errors grow with size inside kernels that the noise cannot enter, and a fault of size is gross.
-_HEADROOM_AT_OTHER_SIZES = 4.0
+_HEADROOM_AT_OTHER_SIZES = 3.0
 
 
 class ReferenceRefuses(Exception):
@@ -178,7 +178,7 @@ class Trial:
         precision = Precision.working_in(
             [*map(dtype_of, self.call.arrays), *dtypes], declared, settings.slack
         )
-        if self.probe.check == "shapes" and precision.roundoff <= FLOAT32_ROUNDOFF:
+        if self.probe.check == "shapes":
             precision = replace(precision, headroom=_HEADROOM_AT_OTHER_SIZES)
         cotangents = None if self.seen.gradients is None else self.seen.cotangents
         # Integers that become floats are rounded on the way, which the noise does not imitate.

@@ -65,7 +65,8 @@ class Expectation:
         coarsest = max(self.precision.of(dtype) for dtype in (*self.dtypes, *map(dtype_of, self.call.arrays)))
         if self._spread is None:
             self._spread = Spread(self.values, self._rounded_run, coarsest, linear)
-            if not self.oracle.independent and linear:
+            resized_and_wide = self.precision.headroom > 1 and coarsest <= bounds.FLOAT32_ROUNDOFF
+            if not self.oracle.independent and linear and not resized_and_wide:
                 outputs = self.values[: self.output_count]
                 self._input_spread = Spread(outputs, self._run_on_rounded_inputs, coarsest, linear)
         self._spread.extend_to(count)
@@ -180,7 +181,9 @@ class Expectation:
 
     def undefined_gradients(self, index: int) -> Array:
         """Where a gradient is not finite, or depends on an output that is undefined."""
-        return ~np.isfinite(self.values[index]) | self._poisoned[index]
+        # At made-up values, a slope may overflow just before a cotangent below 1 would have brought it back.
+        largest = self.dtypes[index].largest / 4 if self.extreme else np.finfo(np.float64).max
+        return ~(np.abs(self.values[index]) <= largest) | self._poisoned[index]
 
     @cached_property
     def _poisoned(self) -> Sequence[Array | bool]:
