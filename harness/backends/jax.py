@@ -21,6 +21,14 @@ from harness.model.errors import one_line
 
 Tensors = list[Any]
 
+_NO_KERNEL = (
+    "UNIMPLEMENTED",
+    "forward-mode autodiff (jvp) to a custom_vjp",
+    "does not accept dtype",
+    "is not supported, see docstring for supported types",
+    "is not supported by dot_general",
+)
+
 
 class JaxBackend(Backend):
     """The built-in backend `jax`. A subclass that lists `ops` has its own functions checked."""
@@ -65,8 +73,7 @@ class JaxBackend(Backend):
         return _to_host(to_inputs), _to_host(to_cotangents)
 
     def is_unsupported(self, error: Exception) -> bool:
-        no_rule = ("UNIMPLEMENTED", "forward-mode autodiff (jvp) to a custom_vjp")
-        return isinstance(error, NotImplementedError) or any(words in str(error) for words in no_rule)
+        return isinstance(error, NotImplementedError) or any(words in str(error) for words in _NO_KERNEL)
 
     def device_problem(self, device: str) -> str | None:
         try:

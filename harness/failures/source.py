@@ -89,6 +89,8 @@ def _statements(module: ModuleType, names: set[str]) -> Iterator[str]:
         kept.update(fresh)
         needed = needed.union(*(_used(body[index]) for index in fresh))
     file = Path(inspect.getfile(module)).resolve()
+    if "__path__" in needed:
+        raise NotSeparable
     if "__file__" in needed:
         yield f"__file__ = {str(file)!r}"
     for node in (body[index] for index in sorted(kept)):

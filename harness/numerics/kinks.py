@@ -67,7 +67,7 @@ class _Hull:
         return ~((error >= self.low - room) & (error <= self.high + room) | self.undefined)
 
     def may_be_unreached(self, wrong: Array, error: Array, bound: Array, point: Array | None) -> bool:
-        """Whether the wrong elements belong to a wide tie, such as a median's, that no sample gave to them."""
+        """Whether the wrong elements are in a wide tie, such as a median's, that no sample gave to them."""
         varied = self.high - self.low > bound
         if point is None or (wrong & varied).any() or not np.isfinite(error[wrong]).all():
             return False

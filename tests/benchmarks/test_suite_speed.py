@@ -9,10 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.catalogue.inventory import CASE_SETS
-from tests.suite.project import Project
 
 CATALOGUE = Path(__file__).parents[2] / "cases"
 ITEMS = sum(len(each.dtypes(case)) for each in CASE_SETS for case in each.cases)
@@ -46,22 +44,6 @@ from harness import Case, cases, normal, reference
 
 neg_cases = cases(reference.neg, **{{f"case{{index}}": Case(normal(4)) for index in range({count})}})
 """
-
-
-@pytest.fixture
-def project(tmp_path):
-    with Project(tmp_path) as project:
-        yield project
-
-
-@pytest.fixture
-def note(benchmark, capsys):
-    def note(**figures):
-        benchmark.extra_info.update(figures)
-        with capsys.disabled():
-            print("\n" + ", ".join(f"{name} = {value:,.2f}" for name, value in figures.items()))
-
-    return note
 
 
 def test_an_item_beside_an_empty_one(benchmark, project, note):

@@ -162,7 +162,7 @@ def test_what_cannot_be_judged_is_inconclusive_with_the_reason(x, fn, why):
 
 
 def test_a_reference_that_fails_is_not_blamed_on_the_function(x):
-    with pytest.raises(UsageError, match="the reference fails on the example.*size"):
+    with pytest.raises(UsageError, match=r"the reference fails on the example.*size"):
         check(torch.sin, x, reference=lambda x: x + torch.ones(5))
 
 

@@ -7,17 +7,16 @@ from harness.backends.loading import load_backend
 from harness.engine import case_task, run
 from harness.failures.explain import explain
 from tests.catalogue.inventory import CASES, valid_cases
-from tests.suite.conftest import project  # noqa: F401
 
 FAULTY = f"{Path(__file__).with_name('kernels.py')}:Faulty"
 
 
 @pytest.fixture
-def fail(tmp_path):
+def fail(project):
     """The op's first failure on the faulty backend, explained and saved."""
 
     @functools.cache
-    def fail(op, case=None, dtype="float64", folder=tmp_path / "failures"):
+    def fail(op, case=None, dtype="float64", folder=project.folder / "failures"):
         backend = load_backend(FAULTY)
         for name in [case] if case else valid_cases(op):
             task = case_task(CASES[op], name, dtype, backend)

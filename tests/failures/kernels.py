@@ -3,7 +3,7 @@
 import torch
 
 from harness.backends.torch import TorchBackend
-from harness.backends.torch_ops import stock_ops
+from harness.helpers.sequences import sequence_pool
 
 
 class LongRows(torch.autograd.Function):
@@ -57,7 +57,7 @@ class FlatSlope(torch.autograd.Function):
 
 
 def doubled_pool(x, **options):
-    return stock_ops()["sequence_pool"](x.with_data(2 * x.data - x.data.detach()), **options)
+    return sequence_pool(x.with_data(2 * x.data - x.data.detach()), **options)
 
 
 def refuses(x):

@@ -10,7 +10,7 @@ ENTRIES = {entry.name: entry for entry in FAULTY}
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("square_missing_two", "is 0.5 times what it should be"),
+        ("square_missing_two", "is 1/2 times what it should be"),
         ("cos_wrong_sign", "has the wrong sign"),
         ("zero_gradient", "is all zeros"),
         ("transpose_not_undone", "is transposed in axes 0 and 1"),

@@ -159,7 +159,7 @@ precision(
     custom(summed_in_place, vjp_of(row_sum)),
     row_sum,
     dtype=torch.bfloat16,
-    causes="dtype forward block",
+    causes="dtype forward block factor",
 )
 precision(
     "count_kept_in_half",

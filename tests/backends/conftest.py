@@ -1,3 +1,0 @@
-from tests.suite.conftest import project
-
-__all__ = ["project"]
