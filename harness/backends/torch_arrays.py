@@ -43,6 +43,8 @@ def to_array(value: Any) -> Array:
         return np.asarray(value)
     if value.layout != torch.strided:
         value = value.to_dense()
+    if value.dtype == torch.complex32:
+        value = value.to(torch.complex64)
     if value.dtype in _TO_NUMPY:
         bits, dtype = _TO_NUMPY[value.dtype]
         return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)

@@ -18,6 +18,7 @@ _WIDER = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,
+    torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
 _ROUNDOFFS = {dtype: torch.finfo(dtype).eps / 2 for dtype in _WIDER}

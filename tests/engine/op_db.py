@@ -36,7 +36,7 @@ def differentiable_ops():
 
 
 def alarm(info):
-    """The first failure among the op's float32 samples, or None."""
+    """The first failure or refusal among the op's float32 samples, or None."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True):
@@ -53,7 +53,7 @@ def alarm(info):
             except harness.VerificationError as error:
                 return str(error)
             except harness.UsageError as error:
-                print(f"{info.full_name}: a sample was refused: {error}")
+                return f"refused: {error}"
     return None
 
 

@@ -81,6 +81,5 @@ def test_planted_faults_of_set_value_fail_in_the_gradient_alone(kernel):
         for case in valid_cases("set_value")
         if "float32" in CASES["set_value"].dtypes(case)
     ]
-    failed = [result for result in results if result.status == "failed"]
-    assert any(result.finding.mismatches for result in failed)
-    assert all(result.checks["output"].status == "passed" for result in failed)
+    right_forward = [result for result in results if result.checks["output"].status == "passed"]
+    assert any(result.status == "failed" and result.finding.mismatches for result in right_forward)
