@@ -17,7 +17,8 @@ from harness.numerics.bounds import FLOAT64_ROUNDOFF
 from harness.numerics.noise import Noise
 from harness.oracles.dtype_constants import DtypeConstants
 from harness.oracles.protocol import Evaluation, Oracle
-from harness.oracles.torch_modes import Rounding, Widening
+from harness.oracles.torch_modes import Widening
+from harness.oracles.torch_rounding import Rounding
 
 
 class TorchOracle(Oracle):
