@@ -1,4 +1,4 @@
-"""Dispatch modes that watch a torch function, keep it in float64, or round its intermediate results."""
+"""Dispatch modes that watch a torch function, or keep it in float64."""
 
 from collections.abc import Iterator
 from typing import Any
