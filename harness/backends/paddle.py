@@ -1,5 +1,6 @@
 """Paddle as two backends, the dynamic graph and the static one, over one table of bindings."""
 
+import faulthandler
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,9 @@ class _Paddle(Backend):
             self.known_issues = _KNOWN / f"{self._stock_name}.toml"
         # Paddle's handler allocates, so after a kernel has corrupted the heap it hangs instead of dying.
         paddle.disable_signal_handler()
+        # That took away the handler which prints a crash's stack, too.
+        if faulthandler.disable():
+            faulthandler.enable(2)
 
     @property
     def name(self) -> str:
