@@ -215,7 +215,9 @@ def _differentiate(
 
 
 def _eager_grad(*arguments: Any, create_graph: bool = False) -> Any:
-    return paddle.grad(*arguments, retain_graph=True, create_graph=create_graph, allow_unused=True)
+    # A backward that raises leaves gradients turned off, and the next check would be blamed.
+    with paddle.set_grad_enabled(True):
+        return paddle.grad(*arguments, retain_graph=True, create_graph=create_graph, allow_unused=True)
 
 
 def _wanted(call: Call, tensors: Sequence[Any]) -> list[Any]:
