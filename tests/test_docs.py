@@ -1,0 +1,87 @@
+"""The docs' code runs, their links lead somewhere, and their lists are whole."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness import engine
+from harness.backends import known_issues
+from harness.model.settings import CHECKS
+from tests.catalogue.inventory import CASES
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+KNOWN = sorted((ROOT / "harness/backends/known").glob("*.toml"))
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+        ]
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", DOCS / "check.md"], ids=lambda page: page.name)
+def test_the_first_example_passes(page):
+    names = {}
+    exec(blocks(page)[0], names)
+    assert names["result"].status == "passed"
+
+
+def test_the_example_of_cases_is_collected_and_passes(project):
+    project.write("test_cube.py", blocks(DOCS / "cases.md")[0])
+    code, text = project.pytest("test_cube.py")
+    assert code == 0 and "9 passed" in text
+
+
+def test_the_example_of_a_known_issue_is_read(tmp_path):
+    (tmp_path / "known.toml").write_text(blocks(DOCS / "suite.md", "toml")[0])
+    assert len(known_issues.read(tmp_path / "known.toml")) == 1
+
+
+def test_every_public_name_and_every_variant_is_listed():
+    interface, checks = ((DOCS / name).read_text() for name in ("interface.md", "check.md"))
+    assert not [name for name in harness.__all__ if not re.search(rf"[`.]{name}`", interface)]
+    variants = [name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ())]
+    assert not [name for name in (*CHECKS, *variants) if f"`{name}`" not in checks]
+
+
+@pytest.mark.parametrize("file", KNOWN, ids=lambda file: file.stem)
+def test_each_known_issue_names_a_case_and_is_on_a_findings_page(file):
+    page = {"torch": "findings.md", "paddle-static": "findings-paddle.md"}.get(file.stem)
+    text = " ".join((DOCS / (page or f"findings-{file.stem}.md")).read_text().replace("\\", "").split())
+    items = [
+        (op, case, dtype) for op, each in CASES.items() for case in each.cases for dtype in each.dtypes(case)
+    ]
+    for issue, entry in zip(known_issues.read(file), tomllib.loads(file.read_text()).get("issue", ())):
+        assert any(
+            issue.names(*item, "cpu")
+            for item in items
+            if item[0] in issue.op or "*" in str(issue.op) or "?" in str(issue.op)
+        ), issue.label
+        assert entry["reason"][-40:] in text or file.stem == "torch-compile", issue.label
+
+
+@pytest.mark.slow
+def test_the_findings_in_torch_run_without_the_harness():
+    shared, *snippets = blocks(DOCS / "findings.md")
+    program = "\n".join(
+        [shared, *(f"try: exec({each!r})\nexcept RuntimeError: print('raises')" for each in snippets)]
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "harness" not in program and len(printed.splitlines()) == len(snippets) > 30
