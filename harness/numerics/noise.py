@@ -72,6 +72,15 @@ class Noise:
             noisy += self.draw(result.shape) * (result != 0) * (self.scale * self.precision.subnormal)
         return noisy
 
+    def as_a_whole(self, array: Array) -> Array:
+        """As a factorization rounds: each non-zero element is off by a share of a row's or column's norm."""
+        self.sizes.append(array.size)
+        size = np.nan_to_num(np.abs(array), posinf=0)
+        if array.ndim > 1 and array.size:
+            size = np.sqrt((size**2).mean((-2, -1), keepdims=True) * max(array.shape[-2:])) * (size > 0)
+        errors = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * self.precision.accumulator)
+        return np.asarray(array + errors * size)
+
     def is_long(self, terms: float) -> bool:
         """Whether the order of a sum matters more than the rounding of its result."""
         return summing(terms, self.precision) > self.precision.roundoff

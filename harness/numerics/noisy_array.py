@@ -17,6 +17,7 @@ _EXACT_UFUNCS = frozenset(
     copysign heaviside absolute fabs""".split()
 )
 _SUMS = frozenset(["sum", "nansum", "mean", "nanmean", "var", "std", "prod", "trace", "bincount", "norm"])
+_FACTORIZING = frozenset(["svd", "eigh", "eigvalsh", "qr", "cholesky", "solve", "inv", "pinv"])
 _SCANS = frozenset(["cumsum", "cumprod"])
 _CONTRACTIONS = frozenset(
     ["matmul", "vecdot", "einsum", "tensordot", "dot", "vdot", "inner", "convolve", "correlate"]
@@ -74,6 +75,9 @@ class NoisyArray(np.ndarray):
             noise.saw_maximum(np.asarray(result))
         elif (name in _SUMS or name in _SCANS or name in _CONTRACTIONS) and _is_floating(result):
             result = _summed(noise, name, function, operands, options, np.asarray(result))
+        elif name in _FACTORIZING and _is_floating(operands[0]):
+            result = function(noise.as_a_whole(operands[0]), *operands[1:], **options)
+            result = _each(lambda part: noise.as_a_whole(np.asarray(part)), result)
         elif name in _OTHER_ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
             result = _each(
                 lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result

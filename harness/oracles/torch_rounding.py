@@ -102,14 +102,10 @@ class Rounding(Mode):
         return tensor.clone().add_(to_tensor(np.asarray(errors), str(tensor.device)) * size)
 
     def _rounded_as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Each non-zero element is off by a rounding of the norm of a row or a column."""
         if not (is_inexact(tensor) and tensor.numel()):
             return tensor
-        self._noise.sizes.append(tensor.numel())
-        size = tensor.abs().nan_to_num(0, 0, 0)
-        if tensor.ndim > 1:
-            size = (size.square().mean((-2, -1), keepdim=True) * max(tensor.shape[-2:])).sqrt() * (size > 0)
-        return self._blurred(tensor, size * self._noise.precision.accumulator)
+        # A copy keeps the strides, on which LAPACK's callers rely.
+        return tensor.clone().copy_(torch.from_numpy(self._noise.as_a_whole(to_array(tensor))))
 
     def _rebuilt_from_logsumexp(self, args: Any) -> Any:
         """A fused kernel may compute exp(x - logsumexp), whose error grows with the row's peak."""
