@@ -28,6 +28,8 @@ _NOT_IMPLEMENTED = re.compile(
     # How a static program finds that an op has no kernel for a dtype.
     r"|kernel output args \(0\) defs should equal"
 )
+# A program falls back to oneDNN for bfloat16, whose refusal arrives as a bare C++ exception.
+_NO_ONEDNN_KERNEL = re.compile(r"\Astd::exception\Z|OneDNN works only for inference")
 _BUILD_STACK = re.compile(r"\A\s*In user code:.*?^\s*(?=\w+Error: )", re.DOTALL | re.MULTILINE)
 
 
@@ -162,6 +164,10 @@ class _Program:
         try:
             fetched = iter(self._executor.run(self._program, feed, present, scope=self._scope))
         except Exception as error:
+            if _NO_ONEDNN_KERNEL.search(str(error)) and any(
+                each.dtype == np.uint16 for each in feed.values()
+            ):
+                raise NotImplementedError("oneDNN has no such bfloat16 kernel on this CPU") from error
             # Reports show an error's first line, and an executor puts the cause after a Python stack.
             error.args = (_BUILD_STACK.sub("", str(error)),)
             raise

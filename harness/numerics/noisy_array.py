@@ -37,6 +37,13 @@ def rounding(noise: Noise) -> Iterator[None]:
 
 
 class NoisyArray(np.ndarray):
+    @staticmethod
+    def blurred(constants: Array, size: float) -> Array:
+        """Constants that a kernel computes from numbers of this size, with the absolute error that leaves."""
+        noise = _NOISE.get()
+        errors = noise.draw(constants.shape) * (noise.scale * noise.precision.accumulator * size)
+        return np.asarray(constants + errors * (constants != 0))
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         operands = [each.view(np.ndarray) if type(each) is NoisyArray else each for each in inputs]
         targets = options.get("out")
@@ -44,6 +51,8 @@ class NoisyArray(np.ndarray):
             options = {key: plain(value) for key, value in options.items()}
         name, noise = ufunc.__name__, _NOISE.get()
         function = getattr(ufunc, method)
+        if (name, method) == ("add", "at") and _is_floating(operands[2]):
+            operands[2] = _scattered_terms(noise, *operands)
         result = function(*operands, **options)
         if not _is_floating(result):
             return noisy(result)
@@ -102,6 +111,14 @@ def _each(change: Callable[[Any], Any], value: Any) -> Any:
 
 def _is_floating(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
+
+
+def _scattered_terms(noise: Noise, total: Array, index: Any, values: Array) -> Array:
+    """Values that a repeated index sends to one place are a sum like any other."""
+    counts = np.zeros(total.shape, np.intp)
+    np.add.at(counts, index, 1)
+    terms = int(counts.max(initial=0))
+    return noise.summand(np.asarray(values), terms) if noise.is_long(terms) else values
 
 
 def _summed(

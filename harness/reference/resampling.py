@@ -106,12 +106,16 @@ def _stencils(
     source, factors = spatial_shape(x, rank), each_axis(scale_factor, rank, "scale_factor")
     if size is None:
         size = [math.floor(length * factor) for length, factor in zip(source, factors)]
-    return [
+    stencils = [
         _stencil(
             length, count, None if recompute_scale_factor else factor, mode, bool(align_corners), antialias
         )
         for length, count, factor in zip(source, sizes(size, rank, "the output's size"), factors)
     ]
+    # A kernel rounds its source coordinates, which moves the weights. While a bound is derived, `x` can too.
+    if mode in _BLOCKY_MODES or not hasattr(x, "blurred"):
+        return stencils
+    return [(taps, x.blurred(weights, length)) for (taps, weights), length in zip(stencils, source)]
 
 
 @op
