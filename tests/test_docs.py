@@ -74,7 +74,7 @@ def test_each_known_issue_names_a_case_and_is_on_a_findings_page(file):
             for item in items
             if item[0] in issue.op or "*" in str(issue.op) or "?" in str(issue.op)
         ), issue.label
-        assert entry["reason"][-40:] in text or file.stem == "torch-compile", issue.label
+        assert entry["reason"][-40:] in text, issue.label
 
 
 @pytest.mark.slow
