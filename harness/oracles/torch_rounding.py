@@ -40,6 +40,7 @@ _PRODUCTS = {
     "addmv": 1,
     "addbmm": 1,
 }
+_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
 # Their errors are small beside the whole matrix, not beside each element.
 _FACTORIZING = re.compile(
     r"_?linalg_(?!vector_norm|cross|check)|cholesky|lu_solve|triangular_solve|geqrf|ormqr"
@@ -48,7 +49,7 @@ _FACTORIZING = re.compile(
 _TAKEN_APART = frozenset(
     """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
     _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
-    _fused_rms_norm_backward""".split()
+    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
 )
 
 
@@ -89,8 +90,13 @@ class Rounding(Mode):
             result = func(*args[:summed], noisy, *args[summed + 1 :], **kwargs)
             outputs = list(filter(is_inexact, tensors_in(result)))
         extra = self._rebuilt_from_logsumexp(args) if name in ("_softmax", "_safe_softmax") else 0.0
-        if cancelling := _cancelling_size(name, args, outputs):
-            outputs[-1].copy_(self._blurred(outputs[-1], cancelling * self._noise.precision.accumulator))
+        if cancelling := _cancelling_terms(name, args, outputs):
+            output, size = cancelling
+            output.copy_(self._blurred(output, size * self._noise.precision.accumulator))
+        if name in _NORMS and len(outputs) == 3:
+            outputs[0].copy_(
+                self._blurred(outputs[0], _shifts(name, *outputs) * self._noise.precision.roundoff)
+            )
         for output in outputs:
             if output.layout == torch.strided and output.dtype not in WIDER and 0 not in output.stride():
                 output.copy_(torch.from_numpy(np.asarray(self._noise.stored(to_array(output), terms, extra))))
@@ -113,18 +119,29 @@ class Rounding(Mode):
         return to_array(peak) * self._noise.precision.accumulator
 
 
-def _cancelling_size(name: str, args: Any, outputs: list[torch.Tensor]) -> float:
-    """The size of terms that cancel inside a resampling kernel, whose rounding its last output keeps."""
+def _cancelling_terms(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[torch.Tensor, Any] | None:
+    """An output of a fused kernel that keeps the rounding of larger terms, and the size of those."""
 
     def typical(tensor: torch.Tensor) -> float:
         return float(tensor.abs().nan_to_num(0, 0, 0).mean())
 
     if "upsample" in name and "nearest" not in name:
-        return float(max(*args[0].shape[2:], *outputs[0].shape[2:]) * typical(outputs[0]))
+        return outputs[0], max(*args[0].shape[2:], *outputs[0].shape[2:]) * typical(outputs[0])
     if name.startswith("grid_sampler") and name.endswith("backward"):
         cotangent, image = args[:2]
-        return float(max(image.shape[2:]) * math.sqrt(image.shape[1]) * typical(cotangent) * typical(image))
-    return 0.0
+        reach = max(image.shape[2:]) * math.sqrt(image.shape[1])
+        return outputs[-1], reach * typical(cotangent) * typical(image)
+    return None
+
+
+def _shifts(name: str, output: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The size of what a fused norm subtracts from each element. A kernel rounds that on its own."""
+    shifts = (mean * scale).abs().nan_to_num(0, 0, 0)
+    if name == "native_layer_norm":
+        return shifts
+    if name == "native_group_norm":
+        shifts = shifts.repeat_interleave(output.shape[1] // shifts.shape[1], 1)
+    return shifts.reshape(-1, output.shape[1], *[1] * (output.ndim - 2))
 
 
 def _terms(name: str, args: Any, result: torch.Tensor) -> tuple[float, int | None]:

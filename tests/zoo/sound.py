@@ -85,6 +85,10 @@ def plain_layer_norm(x, w, b):
     return centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt() * w + b
 
 
+def bare_layer_norm(x):
+    return functional.layer_norm(x, x.shape[-1:])
+
+
 def plain_cross_entropy(x, target):
     return (x.logsumexp(-1) - x.gather(-1, target[:, None])[:, 0]).mean()
 
@@ -127,6 +131,7 @@ sound("stock_attention", functional.scaled_dot_product_attention, attention, QKV
 sound("fused_rms_norm", fused(rms_norm), rms_norm, XW)
 sound("fused_swiglu", fused(lambda a, b: functional.silu(a) * b), plain_swiglu, XY)
 sound("stock_layer_norm", lambda x, w, b: functional.layer_norm(x, x.shape[-1:], w, b), plain_layer_norm, XWB)
+sound("bare_layer_norm", bare_layer_norm, lambda x: bare_layer_norm(x))
 sound("stock_gelu", functional.gelu, plain_gelu)
 sound("stock_log_softmax", lambda x: x.log_softmax(-1), lambda x: x - x.logsumexp(-1, keepdim=True))
 sound(
