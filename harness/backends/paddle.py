@@ -45,7 +45,8 @@ class _Paddle(Backend):
         # Paddle's handler allocates, so after a kernel has corrupted the heap it hangs instead of dying.
         paddle.disable_signal_handler()
         # That took away the handler which prints a crash's stack, too.
-        if faulthandler.disable():
+        if faulthandler.is_enabled():
+            faulthandler.disable()
             faulthandler.enable(2)
 
     @property
