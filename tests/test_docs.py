@@ -74,7 +74,8 @@ def test_each_known_issue_names_a_case_and_is_on_a_findings_page(file):
             for item in items
             if item[0] in issue.op or "*" in str(issue.op) or "?" in str(issue.op)
         ), issue.label
-        assert entry["reason"][-40:] in text, issue.label
+        # A reason may begin with its finding's title, which is a heading on the page.
+        assert entry["reason"].split(": ", 1)[-1][-40:] in text, issue.label
 
 
 @pytest.mark.slow

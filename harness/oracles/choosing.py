@@ -118,11 +118,19 @@ def stand_in(survey: Survey) -> Oracle:
         if isinstance(oracle, ImplementationOracle):
             oracle.tracked, oracle.checks_shapes = tracked, wide.checks_shapes
         elif survey.watch.allocates and not wide.repeats(call):
-            # It takes float64, but if it hands back values that fit float32, it computes in that.
-            oracle.own_roundoff = visible_roundoff(
-                [each for each in evaluation.outputs if each.dtype.kind in "fc"]
-            )
+            oracle.own_roundoff = _inner_roundoff(oracle, call, arrays)
         return oracle
     own = ImplementationOracle(backend, fn, None, roundoff)
     own.tracked, own.checks_shapes = tracked or None, wide.checks_shapes
     return own
+
+
+def _inner_roundoff(oracle: Oracle, call: Call, arrays: list[Array]) -> float:
+    """It takes float64, but if it hands back values that fit float32, it computes in that."""
+    # Exact sums of half-precision values fit float32 too, so the inputs get bits that do not.
+    filled = [np.asarray(each * (1 - 1e-11)) if each.dtype.kind in "fc" else each for each in arrays]
+    try:
+        outputs = oracle.evaluate(call, filled).outputs
+    except Exception:
+        outputs = oracle.evaluate(call, arrays).outputs
+    return visible_roundoff([each for each in outputs if each.dtype.kind in "fc"])

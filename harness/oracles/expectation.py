@@ -86,7 +86,9 @@ class Expectation:
             terms = max(array.size for array in self.arrays) / max(value.size, 1)
             rounding = max(precision.roundoff, summing(terms, precision)) * (magnitudes(value) + 1)
             steps = 4 if precision.roundoff > bounds.FLOAT32_ROUNDOFF else 1
-            return np.minimum(spread, steps * self._input_spread.of(index) + 8 * rounding)
+            # Headroom on top of these roundings would hide a long sum that is kept in half precision.
+            roundings = 8 * rounding / precision.headroom
+            return np.minimum(spread, steps * self._input_spread.of(index) + roundings)
         return spread
 
     def bound(self, index: int) -> Array:
