@@ -116,7 +116,6 @@ def _refilled(array: Array, shape: Sequence[int]) -> Array:
     if not pool.size:
         return np.zeros(shape, array.dtype)
     ranks = (pattern(tuple(shape), array.size) + 1) / 2
-    grown = pool[(ranks * pool.size).astype(np.intp)]
     # Values in between make no ties that the example did not have.
     if (
         dtype.inexact
@@ -124,7 +123,11 @@ def _refilled(array: Array, shape: Sequence[int]) -> Array:
         and np.isfinite(pool).all()
         and np.unique(pool).size > max(2, pool.size // 4)
     ):
-        grown = np.interp(ranks * (pool.size - 1), np.arange(pool.size), pool)
+        ranks *= pool.size - 1
+        below = ranks.astype(np.intp)
+        grown = pool[below] + (ranks - below) * np.diff(pool)[below]
+    else:
+        grown = pool[(ranks * pool.size).astype(np.intp)]
     grown = round_to(grown, dtype)
     grown[kept] = array[kept]
     return grown

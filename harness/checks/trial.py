@@ -26,6 +26,8 @@ from harness.oracles.protocol import Evaluation
 Value = TypeVar("Value")
 # Counts of noisy runs of the reference. More are spent only while the comparison fails.
 _EXAMPLE_SAMPLES, _VARIANT_SAMPLES = (2, 6, 16), (0, 1, 4, 16)
+# From this many elements on, a run is dear, and one gives the mean error well.
+_MANY_ELEMENTS = 1 << 18
 # Variants whose values are made up to be hard, and get a wider bound.
 EXTREME_VARIANTS = frozenset(
     {"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"}
@@ -202,7 +204,7 @@ class Trial:
         expectation, pending = self.expectation, list(actual)
         excused: dict[int, Array] = {}
         exact = not gradients and all(expectation.is_exact(index) for index in actual)
-        for count in (0,) if exact else _VARIANT_SAMPLES if self.probe.variant else _EXAMPLE_SAMPLES:
+        for count in (0,) if exact else self._sample_counts():
             expectation.sample(count)
             wrong = {}
             for index in pending:
@@ -229,6 +231,12 @@ class Trial:
         both = {at: remaining(mask & wrong[at]) for at, mask in outside_hull.items() if at in wrong}
         shown = {at: mask for at, mask in both.items() if mask is not None}
         return Comparison(actual, shown or outside_hull, undecided)
+
+    def _sample_counts(self) -> tuple[int, ...]:
+        if self.probe.variant:
+            return _VARIANT_SAMPLES
+        large = max((value.size for value in self.expectation.values), default=0) >= _MANY_ELEMENTS
+        return (1, *_EXAMPLE_SAMPLES) if large else _EXAMPLE_SAMPLES
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count

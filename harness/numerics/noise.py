@@ -25,9 +25,10 @@ def pattern(shape: tuple[int, ...], start: int) -> Array:
     return np.resize(_POOL[start : start + _PERIOD], shape)
 
 
-def _times_repeating(array: Array, factors: Array) -> Array:
+def _times_repeating(array: Array, factors: Array, in_place: bool = False) -> Array:
     """In one pass, with no full-size array of factors."""
-    flat, product = array.reshape(-1), np.empty(array.size)
+    flat = array.reshape(-1)
+    product = flat if in_place else np.empty(array.size)
     for start in range(0, flat.size, _PERIOD):
         part = flat[start : start + _PERIOD]
         np.multiply(part, factors[: part.size], out=product[start : start + _PERIOD])
@@ -58,7 +59,7 @@ class Noise:
     def rounded(self, array: Array, roundoff: Any) -> Array:
         """`array` with a random relative error of up to `roundoff`."""
         if array.size > _PERIOD and array.dtype.kind == "f" and np.ndim(roundoff) == 0:
-            return _times_repeating(array, 1 + self.draw((_PERIOD,)) * (self.scale * roundoff))
+            return _times_repeating(array, self._factors(roundoff))
         factor = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * roundoff)
         factor += 1
         factor *= array
@@ -67,10 +68,25 @@ class Noise:
     def stored(self, result: Array, terms: float = 1, extra: Array | float = 0.0) -> Array:
         """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
         self.sizes.append(result.size)
-        noisy = self.rounded(result, max(self.precision.roundoff, summing(terms, self.precision)) + extra)
+        noisy = self.rounded(result, self._roundoff_of_sum(terms) + extra)
         if self.precision.subnormal:
             noisy += self.draw(result.shape) * (result != 0) * (self.scale * self.precision.subnormal)
         return noisy
+
+    def store(self, result: Array, terms: float, extra: Array | float) -> None:
+        """`stored`, in place. At large sizes, fresh memory costs more than the arithmetic."""
+        plain = result.flags.c_contiguous and result.dtype.kind == "f" and not self.precision.subnormal
+        if result.size > _PERIOD and plain and np.ndim(extra) == 0:
+            self.sizes.append(result.size)
+            _times_repeating(result, self._factors(self._roundoff_of_sum(terms) + extra), in_place=True)
+        else:
+            result[...] = self.stored(result, terms, extra)
+
+    def _factors(self, roundoff: Array | float) -> Array:
+        return 1 + self.draw((_PERIOD,)) * (self.scale * roundoff)
+
+    def _roundoff_of_sum(self, terms: float) -> float:
+        return max(self.precision.roundoff, summing(terms, self.precision))
 
     def as_a_whole(self, array: Array) -> Array:
         """As a factorization rounds: each non-zero element is off by a share of a row's or column's norm."""

@@ -99,8 +99,14 @@ class Rounding(Mode):
             )
         for output in outputs:
             if output.layout == torch.strided and output.dtype not in WIDER and 0 not in output.stride():
-                output.copy_(torch.from_numpy(np.asarray(self._noise.stored(to_array(output), terms, extra))))
+                self._store(output, terms, extra)
         return result
+
+    def _store(self, output: torch.Tensor, terms: float, extra: Any) -> None:
+        if output.is_cpu and not (output.is_conj() or output.is_neg() or output._is_zerotensor()):
+            self._noise.store(output.detach().numpy(), terms, extra)
+        else:
+            output.copy_(torch.from_numpy(np.asarray(self._noise.stored(to_array(output), terms, extra))))
 
     def _blurred(self, tensor: torch.Tensor, size: torch.Tensor | float) -> torch.Tensor:
         """With an absolute error of up to `size`."""

@@ -13,13 +13,15 @@ from torch.nn import functional
 import harness
 
 PEAK = """
-import resource, psutil
+import pathlib, psutil
 from tests.benchmarks.test_check_speed import checking, example
 checking(example(64, 64))()
 inputs = example(2000, 2000)
 before = psutil.Process().memory_info().rss
 checking(inputs)()
-print((1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (2 * inputs[0].nbytes))
+# Unlike ru_maxrss, this peak is not inherited from the parent.
+peak = int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+print((1024 * peak - before) / (2 * inputs[0].nbytes))
 """
 
 
@@ -45,6 +47,10 @@ def checking(inputs):
     return run
 
 
+def plain_step(inputs):
+    torch.autograd.grad(plain_layer_norm(*inputs), inputs, inputs[0].detach())
+
+
 def fastest(run, rounds):
     times = []
     for _ in range(rounds):
@@ -68,7 +74,7 @@ def timed(benchmark):
 
 def test_beside_gradcheck(timed, note):
     inputs = example(64, 64)
-    ours = timed(checking(inputs), 10)
+    ours = timed(checking(inputs), 30)
     peer = fastest(partial(torch.autograd.gradcheck, layer_norm, inputs), 3)
     note(harness_s=ours, gradcheck_s=peer, times_faster=peer / ours)
 
@@ -84,6 +90,9 @@ def test_ten_times_the_elements(timed, note):
     large = timed(checking(example(10_000, 1000)), 3)
     small = fastest(checking(example(1000, 1000)), 5)
     note(million_s=small, ten_million_s=large, ratio=large / small)
+    # Past 32 MB the allocator maps fresh pages for each tensor, which slows plain torch too.
+    plain = [fastest(partial(plain_step, example(rows, 1000)), 5) for rows in (1000, 10_000)]
+    note(ratio_of_the_reference_alone=plain[1] / plain[0])
 
 
 def test_peak_memory(benchmark, note):
