@@ -1,5 +1,6 @@
 """`shapes`: each size at 0, at 1, either side of a block, and long."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -42,7 +43,7 @@ def run(example: Trial) -> Outcome:
             variant = "long" if size == _LONG else f"size-{size}"
             if not tally.wants(variant):
                 continue
-            if size > 65 and not resizer.affords(size):
+            if size > group.size and not resizer.affords(size):
                 tally.leave_out(f"{variant} ({resizer.name})", "it would be too large")
             else:
                 resizer.ask(tally, variant, size)
@@ -86,6 +87,10 @@ class Resizer:
 
     def affords(self, size: int) -> bool:
         """Judged from a run at a prime size, whose powers show in the sizes of the intermediate results."""
+        if self._input_elements(size) > 4 * _MOST_ELEMENTS:
+            return False
+        if size <= 65:
+            return True
         if self._intermediates is None:
             self._intermediates = self._sizes_at(_PRIME) or self._sizes_at(2 * _PRIME)
         # A reference that loops along the axis in Python would take seconds.
@@ -96,6 +101,16 @@ class Resizer:
             count * (size / _PRIME) ** power for count, power in zip(self._intermediates, powers) if power
         )
         return max(grown, default=0) <= _MOST_ELEMENTS * (4 if size < _LONG else 1)
+
+    def _input_elements(self, size: int) -> int:
+        """Of the largest input. A group may hold several of its axes, as a cube's sides."""
+        sizes = {
+            axis: new for group, new in {**self._others, self._group: size}.items() for axis in group.axes
+        }
+        return max(
+            math.prod(sizes.get((position, axis), old) for axis, old in enumerate(array.shape))
+            for position, array in enumerate(self._call.arrays)
+        )
 
     def _sizes_at(self, size: int) -> list[int]:
         call, noise = self.at(size), Noise(0, 0.0, self._base.expectation.precision)

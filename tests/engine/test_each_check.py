@@ -83,3 +83,15 @@ def test_planted_faults_of_set_value_fail_in_the_gradient_alone(kernel):
     ]
     right_forward = [result for result in results if result.checks["output"].status == "passed"]
     assert any(result.status == "failed" and result.finding.mismatches for result in right_forward)
+
+
+def test_sizes_that_grow_together_are_left_out_before_they_fill_the_memory():
+    seen = []
+
+    def symmetrised(x):
+        seen.append(x.numel())
+        return x + x.permute(1, 2, 3, 4, 0)
+
+    result = harness.check(symmetrised, torch.randn([3] * 5), checks=["shapes"])
+    assert result.status == "passed" and max(seen) == 7**5
+    assert any("too large" in each for each in result.checks["shapes"].not_checked.values())
