@@ -29,7 +29,7 @@ _NOT_IMPLEMENTED = re.compile(
     r"|kernel output args \(0\) defs should equal"
 )
 # A program falls back to oneDNN for bfloat16, whose refusal arrives as a bare C++ exception.
-_NO_ONEDNN_KERNEL = re.compile(r"\Astd::exception\Z|OneDNN works only for inference")
+_NO_ONEDNN_KERNEL = re.compile(r"\Astd::exception\Z|OneDNN works only for inference|Layer Norm supports only")
 _BUILD_STACK = re.compile(r"\A\s*In user code:.*?^\s*(?=\w+Error: )", re.DOTALL | re.MULTILINE)
 
 
