@@ -43,3 +43,7 @@ def is_known(backend, result):
     issues = known_issues.KnownIssues(backend).naming(result.op, result.case, result.dtype, result.device)
     known_issues.apply(issues, result)
     return result.status == "known"
+
+
+def is_known_to_crash(backend, op, case, dtype):
+    return any(issue.crashes for issue in known_issues.KnownIssues(backend).naming(op, case, dtype, "cpu"))

@@ -6,7 +6,7 @@ import pytest
 
 from harness.backends.loading import load_backend
 from harness.model.settings import LEVELS
-from tests.backends.running import case_sets, families, is_known, verdict
+from tests.backends.running import case_sets, families, is_known, is_known_to_crash, verdict
 from tests.catalogue.inventory import valid_cases
 from tests.extras import require
 
@@ -35,6 +35,8 @@ def test_an_op_of_every_family_passes_or_is_known(name):
             case = valid_cases(op)[0]
             dtypes = members[op].dtypes(case)
             dtype = "float32" if "float32" in dtypes else dtypes[0]
+            if is_known_to_crash(backend(name), op, case, dtype):
+                continue
             result = verdict(backend(name), op, case, dtype, LEVELS["quick"])
             assert result.status != "failed" or is_known(backend(name), result), result.message
             statuses.setdefault(family, set()).add(result.status)
