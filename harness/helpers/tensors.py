@@ -14,7 +14,7 @@ def as_tensor(data: Any, dtype: "torch.dtype | None" = None) -> "torch.Tensor":
     """A tensor as it is, graph included; an array or a list as a new one."""
     import torch
 
-    if isinstance(data, np.ndarray | np.generic):
+    if isinstance(data, (np.ndarray, np.generic)):  # torch.compile cannot trace a union of these
         # The copy has no negative strides, which torch refuses.
         array = np.array(data, order="C")
         is_bfloat16 = array.dtype.name == "bfloat16"

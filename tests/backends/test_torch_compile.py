@@ -24,7 +24,8 @@ def test_it_is_the_compiled_code_that_is_judged():
 
 def test_the_pullback_repeats_and_higher_modes_are_unsupported():
     checks = (*QUICK, "state", "forward-mode", "second-order")
-    assert list(statuses(verdict(load_backend("torch-compile"), "exp", checks=checks)).items()) == [
+    result = verdict(load_backend("torch-compile"), "exp", dtype="float64", checks=checks)
+    assert list(statuses(result).items()) == [
         ("output", "passed"),
         ("gradient", "passed"),
         ("forward-mode", "unsupported"),
