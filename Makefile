@@ -17,9 +17,8 @@ test test-slow: export OPENBLAS_NUM_THREADS = 1
 test: setup
 	$(BIN)/python -m pytest -q -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
 
-# In one process: these start workers and browsers of their own, and some measure them.
 test-slow: setup
-	$(BIN)/python -m pytest -q -m slow --durations 10 $(ARGS)
+	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal --durations 10 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
