@@ -53,6 +53,9 @@ class _Paddle(Backend):
     def name(self) -> str:
         return self._stock_name if type(self).__module__ == __name__ else super().name
 
+    def seed(self, seed: int, device: str) -> None:
+        paddle.seed(seed % 2**63)
+
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_NOT_IMPLEMENTED.search(str(error)))
 

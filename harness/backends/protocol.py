@@ -79,6 +79,9 @@ class Backend:
         """Entered around each item: the place to set global flags and restore them."""
         return nullcontext()
 
+    def seed(self, seed: int, device: str) -> None:
+        """Called before each item of a run, so that a random op draws the same in any order of items."""
+
     def poisoned_memory(self) -> AbstractContextManager[Any]:
         """While entered, freshly allocated memory holds NaN."""
         raise NotImplementedError("the backend cannot poison fresh memory")

@@ -120,6 +120,10 @@ class TorchBackend(Backend):
         with full_precision(), torch.inference_mode(False), torch.enable_grad():
             yield
 
+    def seed(self, seed: int, device: str) -> None:
+        # torch.manual_seed would capture a stack for each kind of device that is not in use.
+        (torch.default_generator if device == "cpu" else torch).manual_seed(seed % 2**63)
+
     @contextmanager
     def poisoned_memory(self) -> Iterator[None]:
         # Deterministic mode fills `empty` with NaN. The public switch also imports the slow compiler.

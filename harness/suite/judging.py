@@ -41,6 +41,7 @@ def judge(entry: Entry) -> tuple[Result, engine.Task | None]:
     if fatal := next((issue for issue in issues if issue.crashes), None):
         return bare_result(entry, "known", f"{fatal.label}\n  not run, because it crashes"), None
     task = task_for(entry)
+    target.backend.seed(task.settings.seed, entry.device)
     result = engine.run(task)
     if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
         result, task = _with_more_seeds(entry, result, task)
