@@ -13,7 +13,7 @@ _NAMES_BY_MODULE = {
     "helpers.checker": "Checker",
     "helpers.lod": "create_lod_tensor create_random_int_lodtensor",
     "helpers.padding": "pad_sequences prepare_input_sequence",
-    "helpers.ragged": "Ragged",
+    "model.ragged": "Ragged",
     "helpers.saving": "save_checkpoint save_permutation_error",
     "helpers.sequences": "sequence_pad sequence_pool sequence_reverse sequence_softmax sequence_unpad",
     "helpers.slices": "set_value",

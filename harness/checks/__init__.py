@@ -1,5 +1,5 @@
-"""One file per check, named after it, beside the parts that they share.
+"""One file per check, named after it.
 
-A check has `run(trial)`, which gives an Outcome. One that makes up variants lists their names in `VARIANTS`,
-and has `recheck(task, probe)` to ask about a single one.
+A check has `run(comparison)`, which gives an Outcome. One that derives variants lists their names in
+`VARIANTS`, and has `recheck(task, sample)` to run a single one.
 """

@@ -1,16 +1,16 @@
 """`errors`: invalid input is refused."""
 
-from harness.checks import verdicts
-from harness.checks.observing import Observation
-from harness.checks.task import Task
+from harness.judge import verdicts
+from harness.judge.observing import Observation
+from harness.judge.task import Task
 from harness.model.dtypes import widen
 from harness.model.errors import UsageError, one_line
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.result import Outcome
 
 
-def recheck(task: Task, probe: Probe) -> Outcome:
-    call = probe.call
+def recheck(task: Task, sample: Sample) -> Outcome:
+    call = sample.call
     try:
         task.oracle.evaluate(call, [widen(array) for array in call.arrays])
     except Exception as error:
@@ -19,10 +19,10 @@ def recheck(task: Task, probe: Probe) -> Outcome:
         raise UsageError(f"{task.id}: the case is marked Invalid, but the reference accepts it")
     seen, why = Observation(task, call), [f"the reference raises {one_line(expected)}"]
     if seen.error is None:
-        return verdicts.failure(probe, "invalid input was accepted", lines=why)
+        return verdicts.failure(sample, "invalid input was accepted", lines=why)
     if call.op in task.backend.pinned_errors and not isinstance(seen.error, type(expected)):
         headline = f"invalid input raised {type(seen.error).__name__}, not {type(expected).__name__}"
-        return verdicts.failure(probe, headline, lines=[one_line(seen.error), *why])
+        return verdicts.failure(sample, headline, lines=[one_line(seen.error), *why])
     # The message is kept: a refusal on a GPU may be an assert that has poisoned the process.
     refused_as_such = not task.backend.is_unsupported(seen.error)
     return Outcome("passed" if refused_as_such else "unsupported", one_line(seen.error))

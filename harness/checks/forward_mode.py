@@ -1,29 +1,30 @@
 """`forward-mode`: the JVP, where the implementation offers one."""
 
-from harness.checks import verdicts
-from harness.checks.directional import Claim, Directional, run_in_float64_too
-from harness.checks.observing import output_name
-from harness.checks.trial import Trial
+from harness.inputs.variants import reduced
+from harness.judge import verdicts
+from harness.judge.comparison import Comparison
+from harness.judge.directional import Claim, Directional, run_in_float64_too
+from harness.judge.observing import output_name
 from harness.model.errors import one_line
 from harness.model.result import Outcome
 
 
-def run(example: Trial) -> Outcome:
-    return run_in_float64_too(example, _judge)
+def run(example: Comparison) -> Outcome:
+    return run_in_float64_too(example, reduced, _judge)
 
 
-def _judge(trial: Trial) -> Outcome:
-    task, directional = trial.task, trial.once(Directional)
+def _judge(comparison: Comparison) -> Outcome:
+    task, directional = comparison.task, comparison.once(Directional)
     try:
-        call = trial.call.with_arrays([array.copy() for array in trial.call.arrays])
+        call = comparison.call.with_arrays([array.copy() for array in comparison.call.arrays])
         pushed = task.backend.jvp(task.fn, call, [each.copy() for each in directional.tangents])
     except Exception as error:
         # Few kernels have a forward mode, and the ways in which they say so are many.
         return Outcome("unsupported", one_line(error))
-    cotangents = trial.seen.cotangents or ()
+    cotangents = comparison.seen.cotangents or ()
     if len(pushed) != len(cotangents):
         return verdicts.failure(
-            trial.asked_as("forward-mode"), f"there are {len(pushed)} tangents, not {len(cotangents)}"
+            comparison.asked_as("forward-mode"), f"there are {len(pushed)} tangents, not {len(cotangents)}"
         )
     claims = {
         index: Claim("tangent", index, f"the tangent of {output_name(index, len(pushed))}", tangent)

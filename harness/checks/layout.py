@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from harness.checks import variants
-from harness.checks.task import Task
-from harness.checks.trial import Trial
+from harness.inputs import variants
+from harness.judge.comparison import Comparison
+from harness.judge.task import Task
 from harness.model.dtypes import Array
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.layouts import LAYOUTS, is_plain, relayout
 from harness.model.result import Outcome
 
@@ -22,37 +22,37 @@ _IN_WORDS = {
 }
 
 
-def run(example: Trial) -> Outcome:
+def run(example: Comparison) -> Outcome:
     task = example.task
     if not task.backend.strides:
         return Outcome("unsupported", "the backend has no strides")
-    base, tally = example.once(variants.handy), variants.Tally(task)
-    for probe in _probes(base, tally):
-        tally.ask(probe, partial(_expanded if probe.variant == "stride-0" else variants.ask_again, base))
+    base, tally = example.once(variants.reduced), variants.Tally(task)
+    for sample in _samples(base, tally):
+        tally.ask(sample, partial(_expanded if sample.variant == "stride-0" else variants.ask_again, base))
     return tally.outcome()
 
 
-def recheck(task: Task, probe: Probe) -> Outcome:
-    return variants.ask(task, probe)
+def recheck(task: Task, sample: Sample) -> Outcome:
+    return variants.ask(task, sample)
 
 
-def _tensors(probe: Probe) -> list[Array | None]:
-    return [*probe.call.arrays, *(probe.cotangents or ())]
+def _tensors(sample: Sample) -> list[Array | None]:
+    return [*sample.call.arrays, *(sample.cotangents or ())]
 
 
-def _with(probe: Probe, changed: dict[int, Array], variant: str, detail: str) -> Probe:
-    tensors = [changed.get(position, tensor) for position, tensor in enumerate(_tensors(probe))]
-    count = len(probe.call.arrays)
-    call = probe.call.with_arrays(tensors[:count])  # type: ignore[arg-type]
-    return Probe("layout", call, probe.cotangents and tensors[count:], variant, detail)
+def _with(sample: Sample, changed: dict[int, Array], variant: str, detail: str) -> Sample:
+    tensors = [changed.get(position, tensor) for position, tensor in enumerate(_tensors(sample))]
+    count = len(sample.call.arrays)
+    call = sample.call.with_arrays(tensors[:count])  # type: ignore[arg-type]
+    return Sample("layout", call, sample.cotangents and tensors[count:], variant, detail)
 
 
-def _probes(base: Trial, tally: variants.Tally) -> Iterator[Probe]:
-    probe, call = base.probe, base.call
+def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
+    sample, call = base.sample, base.call
     if base.seen.gradients is None:
-        probe = replace(probe, cotangents=None)
+        sample = replace(sample, cotangents=None)
     tensors = {
-        at: each for at, each in enumerate(_tensors(probe)) if each is not None and at not in call.pinned
+        at: each for at, each in enumerate(_tensors(sample)) if each is not None and at not in call.pinned
     }
     names = dict(enumerate(call.names))
     inputs = [at for at in tensors if at in names][:_MOST_TENSORS]
@@ -67,25 +67,25 @@ def _probes(base: Trial, tally: variants.Tally) -> Iterator[Probe]:
             )
             if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
                 changed[at] = laid_out
-                yield _with(probe, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
+                yield _with(sample, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
         # Kernels have fast paths for tensors that all share a layout.
         if len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
-            yield _with(probe, changed, layout, f"with every tensor {words}")
+            yield _with(sample, changed, layout, f"with every tensor {words}")
 
 
-def _expanded(base: Trial, probe: Probe) -> Outcome:
+def _expanded(base: Comparison, sample: Sample) -> Outcome:
     """Stride 0 changes the values too, so the layout is to blame only if a dense copy of them passes."""
     task = base.task
     dense = _with(
-        probe,
-        {at: each.copy() for at, each in enumerate(_tensors(probe)) if each is not None},
-        probe.variant,
-        probe.detail,
+        sample,
+        {at: each.copy() for at, each in enumerate(_tensors(sample)) if each is not None},
+        sample.variant,
+        sample.detail,
     )
-    seen, seen_dense = (variants.observe(task, each) for each in (probe, dense))
+    seen, seen_dense = (variants.observe(task, each) for each in (sample, dense))
     if seen.repeats(seen_dense):
         return Outcome("passed")
-    outcome = variants.ask(task, probe)
+    outcome = variants.ask(task, sample)
     if outcome.status == "failed" and variants.ask(task, dense).status != "passed":
         return Outcome(
             "skipped", "its repeated values fail in a dense tensor too, which is for the values check"

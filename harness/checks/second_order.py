@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from harness.backends.protocol import NoGraph
-from harness.checks.directional import Claim, Directional, run_in_float64_too
-from harness.checks.observing import output_name
-from harness.checks.trial import Trial
+from harness.inputs.variants import reduced
+from harness.judge.comparison import Comparison
+from harness.judge.directional import Claim, Directional, run_in_float64_too
+from harness.judge.observing import output_name
 from harness.model.errors import one_line
 from harness.model.result import Outcome
 
@@ -13,24 +14,26 @@ _KIND = "second derivative"
 _MOST_INPUTS = 8
 
 
-def run(example: Trial) -> Outcome:
-    return run_in_float64_too(example, _judge)
+def run(example: Comparison) -> Outcome:
+    return run_in_float64_too(example, reduced, _judge)
 
 
-def _failure_of_one_input(trial: Trial) -> Outcome | None:
+def _failure_of_one_input(comparison: Comparison) -> Outcome | None:
     """A double backward that raises for all the inputs together may be silently wrong for one of them."""
-    call = trial.call
+    call = comparison.call
     for position in call.wrt[:_MOST_INPUTS] if len(call.wrt) > 1 else ():
         detail = f"with all but {call.names[position]} frozen"
-        alone = Trial(trial.task, replace(trial.probe, call=call.with_wrt([position]), detail=detail))
+        alone = Comparison(
+            comparison.task, replace(comparison.sample, call=call.with_wrt([position]), detail=detail)
+        )
         if not (alone.broken or alone.backward_problem()) and (outcome := _judge(alone)).status == "failed":
             return outcome
     return None
 
 
-def _judge(trial: Trial) -> Outcome:
-    task, call, directional = trial.task, trial.call, trial.once(Directional)
-    cotangents = trial.seen.cotangents or ()
+def _judge(comparison: Comparison) -> Outcome:
+    task, call, directional = comparison.task, comparison.call, comparison.once(Directional)
+    cotangents = comparison.seen.cotangents or ()
     try:
         to_inputs, to_cotangents = task.backend.second_order(
             task.fn,
@@ -44,7 +47,7 @@ def _judge(trial: Trial) -> Outcome:
         # Whoever asks for second derivatives would be given zeros, with no error.
         to_inputs, to_cotangents = [None] * len(call.wrt), [None] * len(cotangents)
     except Exception as error:
-        wrong = None if task.backend.is_unsupported(error) else _failure_of_one_input(trial)
+        wrong = None if task.backend.is_unsupported(error) else _failure_of_one_input(comparison)
         return wrong or Outcome("unsupported", one_line(error))
     # The Hessian is symmetric, so both are the changes of the gradients and the outputs along the tangent.
     claims = {

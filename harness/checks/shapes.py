@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks import variants
-from harness.checks.dimensions import accepts, cut_down, dimensions
-from harness.checks.resizing import Group, with_sizes
-from harness.checks.task import Task
-from harness.checks.trial import Trial
+from harness.inputs import variants
+from harness.inputs.dimensions import accepts, cut_down, dimensions
+from harness.inputs.resizing import Group, with_sizes
+from harness.judge.comparison import Comparison
+from harness.judge.noise import Noise
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of, widen
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.result import Outcome
-from harness.numerics.noise import Noise
 
 _SIZES = (0, 1, 2, 7, 63, 64, 65, 257)
 _SIZES_TOGETHER = (1, 7, 65)
@@ -28,12 +28,12 @@ _MOST_ELEMENTS = 1 << 19
 _PRIME = 61
 
 
-def run(example: Trial) -> Outcome:
+def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
-    base = example.once(variants.handy)
-    call = base.call if base is not example else cut_down(task.oracle, example.call, variants.HANDY_SIZE)
+    base = example.once(variants.reduced)
+    call = base.call if base is not example else cut_down(task.oracle, example.call, variants.REDUCED_SIZE)
     if call is not base.call:
-        tally.ask(_probe(call, "cut-down", range(len(call.arrays))), partial(variants.ask, task))
+        tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(variants.ask, task))
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task.oracle, call)
     finest = [each for each in wholes if not any(part.size == each.size for part in parts)] + parts
     for group in [*wholes, *parts][:_MOST_DIMENSIONS]:
@@ -50,16 +50,16 @@ def run(example: Trial) -> Outcome:
     return tally.outcome()
 
 
-def recheck(task: Task, probe: Probe) -> Outcome:
-    return variants.ask(task, probe, signed=probe.variant != "long")
+def recheck(task: Task, sample: Sample) -> Outcome:
+    return variants.ask(task, sample, signed=sample.variant != "long")
 
 
-def free_sizes(trial: Trial) -> tuple[list[Group], list[Group]]:
-    return dimensions(trial.task.oracle, trial.call)
+def free_sizes(comparison: Comparison) -> tuple[list[Group], list[Group]]:
+    return dimensions(comparison.task.oracle, comparison.call)
 
 
 class Resizer:
-    def __init__(self, base: Trial, call: Call, group: Group, others: Sequence[Group]) -> None:
+    def __init__(self, base: Comparison, call: Call, group: Group, others: Sequence[Group]) -> None:
         self._base, self._call, self._group = base, call, group
         position, axis = group.axes[0]
         self.name = f"axis {axis} of {call.names[position]}"
@@ -67,7 +67,7 @@ class Resizer:
         # The short sizes must not be the reason for a refusal.
         short_call = with_sizes(call, shorter) if shorter else None
         usable = short_call is not None and accepts(base.task.oracle, short_call)
-        usable = usable and variants.observe(base.task, Probe("shapes", short_call or call)).error is None
+        usable = usable and variants.observe(base.task, Sample("shapes", short_call or call)).error is None
         self._others = shorter if usable else {}
         self._intermediates: list[int] | None = None
 
@@ -80,7 +80,9 @@ class Resizer:
         for each in (size, 2 * size) if size % 2 else (size,):
             if call := self.at(each):
                 call = _of_one_sign(call) if variant == "long" else call
-                outcome = recheck(task, _probe(call, variant, [position for position, _ in self._group.axes]))
+                outcome = recheck(
+                    task, _sample(call, variant, [position for position, _ in self._group.axes])
+                )
             if outcome.status != "skipped":
                 break
         tally.add(f"{variant} ({self.name})", outcome)
@@ -125,10 +127,10 @@ class Resizer:
         return [*noise.sizes, *(array.size for array in (*call.arrays, *outputs))]
 
 
-def _probe(call: Call, variant: str, positions: Sequence[int]) -> Probe:
+def _sample(call: Call, variant: str, positions: Sequence[int]) -> Sample:
     shown = list(dict.fromkeys(positions))[:3]
     detail = "with " + ", ".join(f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
-    return Probe("shapes", call, None, variant, detail)
+    return Sample("shapes", call, None, variant, detail)
 
 
 def _of_one_sign(call: Call) -> Call:

@@ -8,20 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks import variants, verdicts
-from harness.checks.observing import Observation
-from harness.checks.task import Task
-from harness.checks.trial import ReferenceRefuses, Trial
+from harness.inputs import variants
+from harness.judge import verdicts
+from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.observing import Observation
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of, round_to, widen
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
 
 _MOST_FROZEN, _MOST_PAIRS = 8, 3
 
 
-def run(example: Trial) -> Outcome:
+def run(example: Comparison) -> Outcome:
     tally = variants.Tally(example.task)
     # A race shows at full size, where there are threads to race.
     for variant, detail in (
@@ -30,47 +31,47 @@ def run(example: Trial) -> Outcome:
         ("repeat", "when run again"),
     ):
         if variant != "second-backward" or example.seen.gradients is not None:
-            tally.ask(_probe(example, variant, detail), partial(_QUESTIONS[variant], example))
-    base = example.once(variants.handy)
-    for probe in _probes(base):
-        tally.ask(probe, partial(_QUESTIONS[probe.variant], base))
+            tally.ask(_sample(example, variant, detail), partial(_QUESTIONS[variant], example))
+    base = example.once(variants.reduced)
+    for sample in _samples(base):
+        tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
     return tally.outcome()
 
 
-def recheck(task: Task, probe: Probe) -> Outcome:
-    if probe.variant in ("aliased", "frozen"):
-        return variants.ask(task, probe)
+def recheck(task: Task, sample: Sample) -> Outcome:
+    if sample.variant in ("aliased", "frozen"):
+        return variants.ask(task, sample)
     try:
-        base = Trial(task, probe)
+        base = Comparison(task, sample)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", str(refusal))
-    if base.broken or (base.seen.error and probe.variant != "mutation"):
+    if base.broken or (base.seen.error and sample.variant != "mutation"):
         return variants.judge(base)
-    return _QUESTIONS[probe.variant](base, base.probe)
+    return _QUESTIONS[sample.variant](base, base.sample)
 
 
-def _probe(base: Trial, variant: str, detail: str, call: Call | None = None) -> Probe:
+def _sample(base: Comparison, variant: str, detail: str, call: Call | None = None) -> Sample:
     cotangents = None if base.seen.gradients is None else base.seen.cotangents
-    return Probe("state", call or base.call, cotangents, variant, detail)
+    return Sample("state", call or base.call, cotangents, variant, detail)
 
 
-def _probes(base: Trial) -> Iterator[Probe]:
+def _samples(base: Comparison) -> Iterator[Sample]:
     call = base.call
-    yield _probe(base, "poisoned-memory", "when fresh memory holds NaN")
-    yield _probe(base, "interleaved", "after another forward")
+    yield _sample(base, "poisoned-memory", "when fresh memory holds NaN")
+    yield _sample(base, "interleaved", "after another forward")
     if base.seen.gradients is None:
         return
-    yield replace(_probe(base, "frozen", "when no gradient is wanted", call.with_wrt(())), cotangents=None)
+    yield replace(_sample(base, "frozen", "when no gradient is wanted", call.with_wrt(())), cotangents=None)
     for index in call.wrt[:_MOST_FROZEN] if len(call.wrt) > 1 else ():
         others = [each for each in call.wrt if each != index]
-        yield _probe(base, "frozen", f"with {call.names[index]} frozen", call.with_wrt(others))
+        yield _sample(base, "frozen", f"with {call.names[index]} frozen", call.with_wrt(others))
         if len(others) > 1:
-            yield _probe(base, "frozen", f"with all but {call.names[index]} frozen", call.with_wrt([index]))
+            yield _sample(base, "frozen", f"with all but {call.names[index]} frozen", call.with_wrt([index]))
     free = [index for index in call.wrt if index not in call.pinned and index not in call.mutates]
     pairs = (pair for pair in itertools.combinations(free, 2) if _alike(call, *pair))
     for kept, dropped in itertools.islice(pairs, _MOST_PAIRS):
         detail = f"with {call.names[kept]} passed as {call.names[dropped]} too"
-        yield replace(_probe(base, "aliased", detail, _aliased(call, kept, dropped)), cotangents=None)
+        yield replace(_sample(base, "aliased", detail, _aliased(call, kept, dropped)), cotangents=None)
 
 
 def _alike(call: Call, first: int, second: int) -> bool:
@@ -86,40 +87,42 @@ def _aliased(call: Call, kept: int, dropped: int) -> Call:
     return replace(call, args=args, kwargs=kwargs, wrt=tuple(each for each in call.wrt if each != dropped))
 
 
-def _mutation(base: Trial, probe: Probe) -> Outcome:
+def _mutation(base: Comparison, sample: Sample) -> Outcome:
     if base.overwritten_by_forward:
         advice = "if that is meant, say so with `mutates`"
-        return verdicts.failure(probe, f"the forward overwrote {base.overwritten_by_forward}", lines=[advice])
+        return verdicts.failure(
+            sample, f"the forward overwrote {base.overwritten_by_forward}", lines=[advice]
+        )
     if victim := base.seen.overwritten():
-        return verdicts.failure(probe, f"the backward overwrote {victim}")
+        return verdicts.failure(sample, f"the backward overwrote {victim}")
     return Outcome("passed")
 
 
-def _second_backward(base: Trial, probe: Probe) -> Outcome:
+def _second_backward(base: Comparison, sample: Sample) -> Outcome:
     """For the opposite cotangent, so that handing back the first answer does not do."""
-    assert probe.cotangents is not None
+    assert sample.cotangents is not None
     again = copy.copy(base.seen).pull(
-        [None if each is None else np.asarray(-each) for each in probe.cotangents]
+        [None if each is None else np.asarray(-each) for each in sample.cotangents]
     )
     if again.gradients is not None:
         if victim := base.seen.overwritten_gradient():
-            return verdicts.failure(probe, f"{victim} was overwritten")
-        again.cotangents = probe.cotangents
+            return verdicts.failure(sample, f"{victim} was overwritten")
+        again.cotangents = sample.cotangents
         again.gradients = [None if each is None else np.asarray(-each) for each in again.gradients]
-    return variants.ask_again(base, probe, again)
+    return variants.ask_again(base, sample, again)
 
 
-def _poisoned_memory(base: Trial, probe: Probe) -> Outcome:
+def _poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
     try:
         with base.task.backend.poisoned_memory():
-            seen = variants.observe(base.task, probe)
+            seen = variants.observe(base.task, sample)
     except NotImplementedError as error:
         return Outcome("skipped", str(error))
-    return variants.ask_again(base, probe, seen)
+    return variants.ask_again(base, sample, seen)
 
 
-def _interleaved(base: Trial, probe: Probe) -> Outcome:
-    task, call = base.task, probe.call
+def _interleaved(base: Comparison, sample: Sample) -> Outcome:
+    task, call = base.task, sample.call
     seen = Observation(task, call)
     if seen.error is None:
         # Other values of the same shapes, which would land in the same workspace.
@@ -127,10 +130,10 @@ def _interleaved(base: Trial, probe: Probe) -> Outcome:
         if other.error is not None:
             Observation(task, _other_values(call, flip=False))
         if (victim := seen.overwritten()) and not base.overwritten_by_forward:
-            return verdicts.failure(probe, f"{victim} was overwritten")
-        if probe.cotangents is not None:
-            seen.pull(probe.cotangents)
-    return variants.ask_again(base, probe, seen)
+            return verdicts.failure(sample, f"{victim} was overwritten")
+        if sample.cotangents is not None:
+            seen.pull(sample.cotangents)
+    return variants.ask_again(base, sample, seen)
 
 
 def _other_values(call: Call, flip: bool) -> Call:
@@ -143,13 +146,13 @@ def _other_values(call: Call, flip: bool) -> Call:
     return call.with_arrays(arrays)
 
 
-_QUESTIONS: dict[str, Callable[[Trial, Probe], Outcome]] = {
+_QUESTIONS: dict[str, Callable[[Comparison, Sample], Outcome]] = {
     "mutation": _mutation,
     "second-backward": _second_backward,
     "repeat": variants.ask_again,
     "poisoned-memory": _poisoned_memory,
     "interleaved": _interleaved,
     "frozen": variants.ask_again,
-    "aliased": lambda base, probe: variants.ask(base.task, probe),
+    "aliased": lambda base, sample: variants.ask(base.task, sample),
 }
 VARIANTS = tuple(_QUESTIONS)

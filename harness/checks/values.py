@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks import shapes, variants
-from harness.checks.dimensions import accepts
-from harness.checks.resizing import with_sizes
-from harness.checks.task import Task
-from harness.checks.trial import Trial
+from harness.checks import shapes
+from harness.inputs import variants
+from harness.inputs.dimensions import accepts
+from harness.inputs.resizing import with_sizes
+from harness.judge.bounds import magnitudes
+from harness.judge.comparison import Comparison
+from harness.judge.elements import identical
+from harness.judge.noise import pattern
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.result import Outcome
 from harness.model.tree import map_leaves
-from harness.numerics.bounds import magnitudes
-from harness.numerics.comparison import identical
-from harness.numerics.noise import pattern
 
 VARIANTS = ("small", "scaled", "large", "shifted", "ties", "zeros", "zero-row", "masked", "flags")
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
@@ -32,18 +33,18 @@ _UNTURNED_FLAGS = frozenset(["inplace", "in_place", "sorted", "stable", "sparse"
 Change = Callable[[Array], Array]
 
 
-def run(example: Trial) -> Outcome:
+def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
-    base = example.once(variants.handy)
-    for probe in itertools.chain(_rescaled(base.call), _degenerate(base), _masked(base), _flags(base)):
-        tally.ask(probe, partial(variants.ask, task))
+    base = example.once(variants.reduced)
+    for sample in itertools.chain(_rescaled(base.call), _degenerate(base), _masked(base), _flags(base)):
+        tally.ask(sample, partial(variants.ask, task))
         if tally.failed:
             break
     return tally.outcome()
 
 
-def recheck(task: Task, probe: Probe) -> Outcome:
-    return variants.ask(task, probe)
+def recheck(task: Task, sample: Sample) -> Outcome:
+    return variants.ask(task, sample)
 
 
 def _varied(call: Call) -> list[int]:
@@ -63,9 +64,9 @@ def _changed(call: Call, positions: Sequence[int], change: Change) -> Call:
     return call.with_arrays(arrays)
 
 
-def _probe(call: Call, positions: Sequence[int], change: Change, variant: str, words: str) -> Probe:
+def _sample(call: Call, positions: Sequence[int], change: Change, variant: str, words: str) -> Sample:
     name = call.names[positions[0]] if len(positions) == 1 else "the inputs"
-    return Probe("values", _changed(call, positions, change), None, variant, f"with {words.format(name)}")
+    return Sample("values", _changed(call, positions, change), None, variant, f"with {words.format(name)}")
 
 
 def _size(array: Array) -> float:
@@ -75,33 +76,35 @@ def _size(array: Array) -> float:
     return float(np.sqrt(np.mean(ordinary**2))) or 1.0
 
 
-def _rescaled(call: Call) -> Iterator[Probe]:
+def _rescaled(call: Call) -> Iterator[Sample]:
     varied = _varied(call)
     if not varied:
         return
-    yield _probe(call, varied, lambda x: x * min(1.0, _SMALL / _size(x)), "small", "{} scaled to about 0.001")
-    yield _probe(call, varied, partial(_enlarged, factor=5), "scaled", "{} scaled by 5")
-    yield _probe(call, varied[:1], partial(_enlarged, factor=30), "scaled", "{} scaled by 30")
+    yield _sample(
+        call, varied, lambda x: x * min(1.0, _SMALL / _size(x)), "small", "{} scaled to about 0.001"
+    )
+    yield _sample(call, varied, partial(_enlarged, factor=5), "scaled", "{} scaled by 5")
+    yield _sample(call, varied[:1], partial(_enlarged, factor=30), "scaled", "{} scaled by 30")
     # One at a time: the product of two large inputs may overflow in a sound half-precision kernel.
     for at in varied[:_MOST_INPUTS]:
-        yield _probe(call, [at], partial(_enlarged, factor=_LARGE), "large", "{} scaled to a few hundred")
+        yield _sample(call, [at], partial(_enlarged, factor=_LARGE), "large", "{} scaled to a few hundred")
         for shift in (_SHIFT, -_SHIFT):
-            yield _probe(call, [at], partial(np.add, shift), "shifted", f"{{}} shifted by {shift:g}")
+            yield _sample(call, [at], partial(np.add, shift), "shifted", f"{{}} shifted by {shift:g}")
 
 
 def _enlarged(x: Array, factor: float) -> Array:
     return x * max(1.0, min(factor, _LARGE / _size(x)))
 
 
-def _degenerate(base: Trial) -> Iterator[Probe]:
+def _degenerate(base: Comparison) -> Iterator[Sample]:
     call = variants.smaller(base, _TIED_SIZE).call
     varied = _varied(call)
     if varied:
-        yield _probe(call, varied, _tied, "ties", "{} rounded into ties")
+        yield _sample(call, varied, _tied, "ties", "{} rounded into ties")
     for at in varied[:_MOST_INPUTS]:
-        yield _probe(call, [at], partial(_with_zeros, several=False), "zeros", "one zero in {}")
-        yield _probe(call, [at], partial(_with_zeros, several=True), "zeros", "several zeros in {}")
-        yield _probe(call, [at], _with_zero_row, "zero-row", "a row of zeros in {}")
+        yield _sample(call, [at], partial(_with_zeros, several=False), "zeros", "one zero in {}")
+        yield _sample(call, [at], partial(_with_zeros, several=True), "zeros", "several zeros in {}")
+        yield _sample(call, [at], _with_zero_row, "zero-row", "a row of zeros in {}")
 
 
 def _tied(x: Array) -> Array:
@@ -131,19 +134,19 @@ def _with_zero_row(x: Array) -> Array:
     return x
 
 
-def _masked(base: Trial) -> Iterator[Probe]:
+def _masked(base: Comparison) -> Iterator[Sample]:
     call = base.call
     for at in _varied(call)[:_MOST_INPUTS]:
         array = call.arrays[at]
         if array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and _takes_masks(base, at):
-            yield _probe(call, [at], _with_masked_run, "masked", "a leading run of -inf in {}")
+            yield _sample(call, [at], _with_masked_run, "masked", "a leading run of -inf in {}")
             # A blocked kernel meets a block that is all -inf only in a longer row.
             groups = itertools.chain(*reversed(base.once(shapes.free_sizes)))
             group = next((each for each in groups if (at, array.ndim - 1) in each.axes), None)
             if group and group.size < 192 and "shapes" not in base.task.settings.skip:
                 longer = with_sizes(call, {group: 192})
                 if longer and longer.arrays[at].size <= 1 << 16 and accepts(base.task.oracle, longer):
-                    yield _probe(
+                    yield _sample(
                         longer, [at], _with_masked_run, "masked", "144 leading -inf in rows of 192 in {}"
                     )
 
@@ -153,7 +156,7 @@ def _with_masked_run(x: Array) -> Array:
     return x
 
 
-def _takes_masks(base: Trial, at: int) -> bool:
+def _takes_masks(base: Comparison, at: int) -> bool:
     """Whether -inf means "masked" here, as to a softmax: the gradient ignores a shift, not a scale."""
     expectation = base.expectation
     if any(array.dtype.kind == "b" for array in base.arrays):
@@ -171,7 +174,7 @@ def _takes_masks(base: Trial, at: int) -> bool:
     return same_gradients(lambda x: x + 0.5) and not same_gradients(lambda x: 1.5 * x)
 
 
-def _flags(base: Trial) -> Iterator[Probe]:
+def _flags(base: Comparison) -> Iterator[Sample]:
     call, paths = base.call, []
     arguments = {**{f"argument {at}": each for at, each in enumerate(call.args)}, **call.kwargs}
     for name, value in arguments.items():
@@ -188,10 +191,10 @@ def _flags(base: Trial) -> Iterator[Probe]:
         args = tuple(turned.pop(f"argument {at}") for at in range(len(call.args)))
         other = replace(call, args=args, kwargs=turned)
         if base.oracle.follows or _is_repeatable(base, other):
-            yield Probe("values", other, None, "flags", f"with {path} set to {not value}")
+            yield Sample("values", other, None, "flags", f"with {path} set to {not value}")
 
 
-def _is_repeatable(base: Trial, call: Call) -> bool:
+def _is_repeatable(base: Comparison, call: Call) -> bool:
     """A flag such as `training` may make the function random."""
     try:
         return identical(*(base.task.oracle.evaluate(call, base.arrays).outputs for _ in range(2)))

@@ -11,7 +11,7 @@ import typer
 from harness.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from harness.failures.replaying import Target
+    from harness.failures.replaying import ReplayOptions
 
 _FAILING = ("failed", "crashed")
 _NOT_REPLAYED = "not replayed"
@@ -54,9 +54,9 @@ def replay(
     if not files:
         raise UsageError(f"{path} holds no saved failure (T_*.pt)")
 
-    from harness.failures.replaying import Target
+    from harness.failures.replaying import ReplayOptions
 
-    target = Target(backend, device, [str(each) for each in cases or ()], timeout)
+    target = ReplayOptions(backend, device, [str(each) for each in cases or ()], timeout)
     target.validate()
     if not faulthandler.is_enabled() and sys.__stderr__:
         faulthandler.enable(sys.__stderr__)
@@ -69,7 +69,7 @@ def replay(
     raise typer.Exit(1 if counts.keys() & _FAILING else 0 if set(counts) == {"passed"} else 2)
 
 
-def _print_script(file: Path, target: "Target") -> None:
+def _print_script(file: Path, target: "ReplayOptions") -> None:
     from harness.failures import store
     from harness.failures.script import script_for
 
@@ -77,7 +77,7 @@ def _print_script(file: Path, target: "Target") -> None:
     typer.echo(script_for(target.task(saved), saved, file))
 
 
-def _replay_folder(files: list[Path], target: "Target", prune: bool) -> Counter[str]:
+def _replay_folder(files: list[Path], target: "ReplayOptions", prune: bool) -> Counter[str]:
     counts = Counter[str]()
     for file in files:
         # Named before it runs, so that a kernel which takes the process down leaves its file on the screen.
@@ -92,7 +92,7 @@ def _replay_folder(files: list[Path], target: "Target", prune: bool) -> Counter[
     return counts
 
 
-def _replay(file: Path, target: "Target", prune: bool) -> str:
+def _replay(file: Path, target: "ReplayOptions", prune: bool) -> str:
     from harness.failures import store
     from harness.failures.replaying import replay_file
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from harness.backends.torch_arrays import to_array, to_tensor
-from harness.helpers.ragged import Ragged
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError
+from harness.model.ragged import Ragged
 from harness.model.tree import Slot
 
 _PLAIN = (type(None), bool, int, float, str)

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.checks.resizing import Group, resized, size_groups
-from harness.failures.edits import (
+from harness.failures.patterns import Clue
+from harness.failures.reruns import Reruns, element_count
+from harness.failures.shrink import reshaped
+from harness.inputs.edits import (
     free_positions,
     in_dtype,
     in_layout,
-    reshaped,
     tensors_of,
     with_tensors,
     with_values,
 )
-from harness.failures.patterns import Clue
-from harness.failures.trials import Trials, element_count
+from harness.inputs.resizing import Group, resized, size_groups
 from harness.model.dtypes import Array, dtype_of, widen
-from harness.model.finding import Finding, Probe
+from harness.model.finding import Finding, Sample
 from harness.model.layouts import is_plain, layout_of
 
 _LAYOUT_WORDS = {
@@ -33,22 +33,22 @@ _LAYOUT_WORDS = {
 _BLOCK = 128
 
 
-def layout_clue(trials: Trials, finding: Finding) -> Clue | None:
-    probe = finding.probe
-    tensors = tensors_of(probe)
+def layout_clue(reruns: Reruns, finding: Finding) -> Clue | None:
+    sample = finding.sample
+    tensors = tensors_of(sample)
     strided = {at: each for at, each in enumerate(tensors) if each is not None and not is_plain(each)}
     if not strided:
-        other = in_layout(probe, "stepped")
+        other = in_layout(sample, "stepped")
         varied = any(each is not None and not is_plain(each) for each in tensors_of(other))
-        if trials.task.backend.strides and varied and _passes_twice(trials, other):
+        if reruns.task.backend.strides and varied and _passes_twice(reruns, other):
             return Clue("layout", "only when dense: the same values pass with gaps between them")
         return None
-    if not _passes_twice(trials, in_layout(probe, "dense")):
+    if not _passes_twice(reruns, in_layout(sample, "dense")):
         return None
     for position, tensor in strided.items():
-        alone = with_tensors(probe, lambda at, each, kept=position: None if at == kept else each.copy())  # type: ignore[misc]
-        if len(strided) == 1 or trials.fails(alone):
-            name = probe.call.names[position] if position < len(probe.call.names) else "the cotangent"
+        alone = with_tensors(sample, lambda at, each, kept=position: None if at == kept else each.copy())  # type: ignore[misc]
+        if len(strided) == 1 or reruns.fails(alone):
+            name = sample.call.names[position] if position < len(sample.call.names) else "the cotangent"
             layout = _LAYOUT_WORDS.get(layout_of(tensor), layout_of(tensor))
             return Clue("layout", f"only when {name} is {layout}: the same values pass when dense")
     return Clue("layout", "only in these layouts: the same values pass when dense")
@@ -64,18 +64,18 @@ class _Suspect:
     control: Callable[[Array], Array] | None = None
 
 
-def values_clue(trials: Trials, finding: Finding) -> Clue | None:
-    probe = finding.probe
-    inputs = {at: widen(probe.call.arrays[at]) for at in free_positions(probe.call)}
+def values_clue(reruns: Reruns, finding: Finding) -> Clue | None:
+    sample = finding.sample
+    inputs = {at: widen(sample.call.arrays[at]) for at in free_positions(sample.call)}
     for suspect in _suspects(list(inputs.values())):
         positions = [at for at, values in inputs.items() if suspect.applies(values)]
-        if not positions or not _passes_twice(trials, with_values(probe, positions, suspect.remove)):
+        if not positions or not _passes_twice(reruns, with_values(sample, positions, suspect.remove)):
             continue
-        if suspect.control and not trials.fails(with_values(probe, positions, suspect.control)):
+        if suspect.control and not reruns.fails(with_values(sample, positions, suspect.control)):
             continue
-        alone = (at for at in positions if trials.passes(with_values(probe, [at], suspect.remove)))
+        alone = (at for at in positions if reruns.passes(with_values(sample, [at], suspect.remove)))
         blamed = list(alone) if 1 < len(positions) <= 4 else []
-        names = [probe.call.names[at] for at in blamed or positions]
+        names = [sample.call.names[at] for at in blamed or positions]
         return Clue(suspect.cause, suspect.text.format(" and ".join(names[:4])))
     return None
 
@@ -150,12 +150,12 @@ def _wobble(values: Array, centre: float) -> Array:
     return centre + np.random.default_rng(seed).permutation(spaced).reshape(values.shape)
 
 
-def block_clue(trials: Trials, finding: Finding) -> Clue | None:
+def block_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """Whole blocks pass, and the sizes beside them fail. Both are longer than the axis that failed."""
-    probe, call = finding.probe, finding.probe.call
+    sample, call = finding.sample, finding.sample.call
 
-    def at_size(group: Group, size: int) -> Iterator[Probe]:
-        return (reshaped(trials, probe, each) for each in resized(call, group, size)[:2])
+    def at_size(group: Group, size: int) -> Iterator[Sample]:
+        return (reshaped(reruns, sample, each) for each in resized(call, group, size)[:2])
 
     groups = sorted((each for each in size_groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
     for group in groups[:4]:
@@ -163,7 +163,7 @@ def block_clue(trials: Trials, finding: Finding) -> Clue | None:
         if element_count(call) * whole // group.size > 100_000:
             continue
         if all(
-            any(map(trials.passes, at_size(group, size))) and trials.first_failing(at_size(group, size + 3))
+            any(map(reruns.passes, at_size(group, size))) and reruns.first_failing(at_size(group, size + 3))
             for size in (whole, whole + _BLOCK)
         ):
             position, axis = min(group.axes)
@@ -174,20 +174,20 @@ def block_clue(trials: Trials, finding: Finding) -> Clue | None:
     return None
 
 
-def dtype_clue(trials: Trials, finding: Finding) -> Clue | None:
+def dtype_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """A wider dtype has a tighter bound, so a pass there is evidence. A pass in a narrower one is not."""
-    call = finding.probe.call
+    call = finding.sample.call
     dtypes = [dtype_of(array) for array in call.arrays if dtype_of(array).inexact]
     narrowest = max(dtypes, key=lambda each: each.roundoff, default=None)
     if narrowest is None or narrowest.name in ("float64", "complex128"):
         return None
     wider = "float32" if narrowest.half else "float64"
-    if wider in trials.task.backend.dtypes and _passes_twice(trials, in_dtype(finding.probe, wider)):
+    if wider in reruns.task.backend.dtypes and _passes_twice(reruns, in_dtype(finding.sample, wider)):
         wider = "complex128" if narrowest.complex else wider
         return Clue("dtype", f"the same values pass in {wider}, so look at what is done in {narrowest.name}")
     return None
 
 
-def _passes_twice(trials: Trials, probe: Probe) -> bool:
+def _passes_twice(reruns: Reruns, sample: Sample) -> bool:
     """Once could be the luck of a race."""
-    return trials.passes(probe) and trials.passes(probe)
+    return reruns.passes(sample) and reruns.passes(sample)

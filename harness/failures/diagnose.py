@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from harness.failures.conditions import block_clue, dtype_clue, layout_clue, values_clue
-from harness.failures.edits import like, with_tensors
 from harness.failures.heatmap import severity
 from harness.failures.linearity import accumulation_clue, cotangent_clue
 from harness.failures.patterns import Clue, tail_of, value_pattern
-from harness.failures.shrink import HANDY_SIZE
-from harness.failures.trials import Budget, Trials, element_count
+from harness.failures.reruns import Budget, Reruns, element_count
+from harness.failures.shrink import REDUCED_SIZE
+from harness.inputs.edits import like, with_tensors
 from harness.model.finding import Finding
 
 BUDGET = Budget(calls=80, elements=2_000_000, seconds=5.0)
@@ -18,35 +18,35 @@ BUDGET = Budget(calls=80, elements=2_000_000, seconds=5.0)
 _CLEAR_OF_BOUND = 3.0
 _REPEATS = 3
 
-Experiment = Callable[[Trials, Finding], Clue | None]
+Experiment = Callable[[Reruns, Finding], Clue | None]
 
 
-def diagnose(trials: Trials, finding: Finding, handy: Finding) -> list[Clue]:
+def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
     """At most one clue on how the values are wrong, then one on when.
 
-    Patterns are read from `finding`. Experiments are run on `handy`, the same failure cut down.
+    Patterns are read from `finding`. Experiments are run on `reduced`, the same failure cut down.
     """
     first = finding.mismatches[0] if finding.mismatches else None
     pattern = first and value_pattern(first)
-    mismatch = trials.mismatch_in(handy)
-    if finding.probe.check == "state" or (mismatch and severity(mismatch).max() < _CLEAR_OF_BOUND):
+    mismatch = reruns.mismatch_in(reduced)
+    if finding.sample.check == "state" or (mismatch and severity(mismatch).max() < _CLEAR_OF_BOUND):
         return [pattern] if pattern else []
-    if unstable := _unstable_clue(trials, handy):
+    if unstable := _unstable_clue(reruns, reduced):
         return [unstable]
-    layout = _first_clue(trials, handy, layout_clue)
+    layout = _first_clue(reruns, reduced, layout_clue)
     # Misread memory can look like anything, and the layout is then all that there is to say.
     if layout:
         return [layout]
-    how = pattern or _first_clue(trials, handy, cotangent_clue, accumulation_clue)
-    how = how or _first_clue(trials, finding, _tail_clue)
-    when = _first_clue(trials, handy, values_clue, *(() if how else (block_clue,)), dtype_clue)
+    how = pattern or _first_clue(reruns, reduced, cotangent_clue, accumulation_clue)
+    how = how or _first_clue(reruns, finding, _tail_clue)
+    when = _first_clue(reruns, reduced, values_clue, *(() if how else (block_clue,)), dtype_clue)
     return [clue for clue in (how, when) if clue]
 
 
-def _first_clue(trials: Trials, finding: Finding, *experiments: Experiment) -> Clue | None:
+def _first_clue(reruns: Reruns, finding: Finding, *experiments: Experiment) -> Clue | None:
     for experiment in experiments:
         try:
-            if clue := experiment(trials, finding):
+            if clue := experiment(reruns, finding):
                 return clue
         except Exception:
             # The implementation may refuse what an experiment asks of it. That proves nothing.
@@ -54,13 +54,13 @@ def _first_clue(trials: Trials, finding: Finding, *experiments: Experiment) -> C
     return None
 
 
-def _unstable_clue(trials: Trials, finding: Finding) -> Clue | None:
-    before = trials.mismatch_in(finding)
-    for _ in range(_REPEATS if element_count(finding.probe.call) <= HANDY_SIZE else 0):
-        outcome = trials.ask(finding.probe)
+def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
+    before = reruns.mismatch_in(finding)
+    for _ in range(_REPEATS if element_count(finding.sample.call) <= REDUCED_SIZE else 0):
+        outcome = reruns.ask(finding.sample)
         if outcome.status == "passed":
             return Clue("unstable", "it differs between runs: the same inputs passed when run again")
-        after = trials.mismatch_in(outcome.finding)
+        after = reruns.mismatch_in(outcome.finding)
         if (
             before
             and after
@@ -72,11 +72,11 @@ def _unstable_clue(trials: Trials, finding: Finding) -> Clue | None:
     return None
 
 
-def _tail_clue(trials: Trials, finding: Finding) -> Clue | None:
+def _tail_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """Errors that belong to a place stay there when the values are reversed. Others move with them."""
     tail = tail_of(finding.mismatches[0].wrong) if finding.mismatches else None
     if tail is None:
         return None
-    reversed_probe = with_tensors(finding.probe, lambda _, tensor: like(np.flip(tensor), tensor))
-    again = trials.mismatch_in(trials.fails(reversed_probe))
+    reversed_sample = with_tensors(finding.sample, lambda _, tensor: like(np.flip(tensor), tensor))
+    again = reruns.mismatch_in(reruns.fails(reversed_sample))
     return tail.clue() if again and tail.holds(again.wrong) else None

@@ -12,20 +12,20 @@ import numpy as np
 from harness import engine
 from harness.backends.protocol import Backend
 from harness.failures import diagnose, shrink, store
-from harness.failures.edits import in_dtype
 from harness.failures.grouping import group_of
 from harness.failures.heatmap import heatmap
 from harness.failures.patterns import Clue
 from harness.failures.record import crash_record, finding_record, task_record
-from harness.failures.trials import Trials, element_count
+from harness.failures.reruns import Reruns, element_count
 from harness.failures.wording import still_fails
 from harness.helpers.saving import PathLike
+from harness.inputs.edits import in_dtype
 from harness.model.errors import one_line
-from harness.model.finding import Finding, Probe
+from harness.model.finding import Finding, Sample
 from harness.model.result import Result
 
 # By backend, then by device and group: what the group's first failure shrank to, if anything.
-_shrunk: WeakKeyDictionary[Backend, dict[tuple[str, str], Probe | None]] = WeakKeyDictionary()
+_shrunk: WeakKeyDictionary[Backend, dict[tuple[str, str], Sample | None]] = WeakKeyDictionary()
 _COUNT = re.compile(r"^ *[\d,]+ of [\d,]+ elements?.*$", re.MULTILINE)
 
 
@@ -43,20 +43,20 @@ def explain(
     """
     finding, shrunk = result.finding, None
     if finding is not None:
-        handy = finding
+        reduced = finding
         result.group = group_of(finding, ())
         with _step(result, "draw"):
             result.heatmap = heatmap(finding.mismatches[0]) if finding.mismatches else None
         if not task.invalid:
             with _step(result, "diagnose"):
-                trials = Trials(task, finding, diagnose.BUDGET)
-                handy = shrink.cut_down(trials, finding)
-                _add_clues(result, finding, diagnose.diagnose(trials, finding, handy))
+                reruns = Reruns(task, finding, diagnose.BUDGET)
+                reduced = shrink.cut_down(reruns, finding)
+                _add_clues(result, finding, diagnose.diagnose(reruns, finding, reduced))
             with _step(result, "shrink"):
                 if claim is None or claim(f"{task.backend.name} {task.call.device} {result.group}"):
-                    shrunk = _shrink(task, result, finding, handy, once=replay_options is not None)
+                    shrunk = _shrink(task, result, finding, reduced, once=replay_options is not None)
                 if shrunk:
-                    result.message += f"\n  {still_fails(shrunk.probe, finding.probe)}"
+                    result.message += f"\n  {still_fails(shrunk.sample, finding.sample)}"
     if error_dir is not None:
         with _step(result, "save"):
             record = task_record(task, result.message, replay_options)
@@ -96,21 +96,21 @@ def _forward_clues(result: Result, finding: Finding) -> list[Clue]:
 
 
 def _shrink(
-    task: engine.Task, result: Result, finding: Finding, handy: Finding, once: bool
+    task: engine.Task, result: Result, finding: Finding, reduced: Finding, once: bool
 ) -> Finding | None:
     """With `once`, only a group's first failure is searched. The others try what it found, in one call."""
-    trials = Trials(task, finding, shrink.BUDGET)
+    reruns = Reruns(task, finding, shrink.BUDGET)
     earlier = _shrunk.setdefault(task.backend, {}) if once else {}
     key = (task.call.device, result.group or result.id)
     if key not in earlier:
         earlier[key] = None
-        found = shrink.shrink(trials, handy)
+        found = shrink.shrink(reruns, reduced)
         if found is finding:
             return None
-        if element_count(found.probe.call) <= shrink.HANDY_SIZE:
-            earlier[key] = found.probe
+        if element_count(found.sample.call) <= shrink.REDUCED_SIZE:
+            earlier[key] = found.sample
         return found
-    probe = earlier[key]
-    if probe is None or element_count(probe.call) > element_count(finding.probe.call):
+    sample = earlier[key]
+    if sample is None or element_count(sample.call) > element_count(finding.sample.call):
         return None
-    return trials.fails(in_dtype(probe, task.dtype))
+    return reruns.fails(in_dtype(sample, task.dtype))

@@ -21,7 +21,7 @@ def symptom(finding: Finding) -> str:
 
 def group_of(finding: Finding, causes: Collection[str]) -> str:
     """`causes` are those of the diagnosis. A bug in one layout is not the bug that dense inputs show."""
-    probe = finding.probe
+    sample = finding.sample
     if "layout" in causes:
-        return f"{probe.call.op}: layout"
-    return f"{probe.call.op}: {symptom(finding)}"
+        return f"{sample.call.op}: layout"
+    return f"{sample.call.op}: {symptom(finding)}"

@@ -5,27 +5,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.failures.edits import like, with_cotangents
 from harness.failures.heatmap import severity
 from harness.failures.patterns import Clue
-from harness.failures.trials import Trials
+from harness.failures.reruns import Reruns
+from harness.inputs.edits import like, with_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
-from harness.model.finding import Finding, Mismatch, Probe
+from harness.model.finding import Finding, Mismatch, Sample
 
 _ELEMENTS_TRACED = 2
 
 
-def cotangent_clue(trials: Trials, finding: Finding) -> Clue | None:
+def cotangent_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """A VJP is linear, and multiplying by -2 is exact in every dtype."""
-    probe, before = finding.probe, trials.mismatch_in(finding)
-    if before is None or before.kind != "gradient" or not probe.cotangents:
+    sample, before = finding.sample, reruns.mismatch_in(finding)
+    if before is None or before.kind != "gradient" or not sample.cotangents:
         return None
-    used = [position for position, each in enumerate(probe.cotangents) if each is not None and each.size]
+    used = [position for position, each in enumerate(sample.cotangents) if each is not None and each.size]
 
     def response(only: int | None) -> Mismatch | None:
-        found = trials.fails(with_cotangents(probe, lambda values: -2 * values, only))
-        return trials.mismatch_in(found)
+        found = reruns.fails(with_cotangents(sample, lambda values: -2 * values, only))
+        return reruns.mismatch_in(found)
 
     def ignored(after: Mismatch | None) -> bool:
         if after is None or not np.array_equal(after.actual, before.actual, equal_nan=True):
@@ -46,21 +46,21 @@ def cotangent_clue(trials: Trials, finding: Finding) -> Clue | None:
     return None
 
 
-def accumulation_clue(trials: Trials, finding: Finding) -> Clue | None:
+def accumulation_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """Of the outputs that use a wrong element, one gives it the right amount and the others give nothing."""
-    probe, mismatch = finding.probe, trials.mismatch_in(finding)
-    used = [position for position, each in enumerate(probe.cotangents or ()) if each is not None]
-    if mismatch is None or mismatch.kind != "gradient" or len(used) != 1 or not probe.cotangents:
+    sample, mismatch = finding.sample, reruns.mismatch_in(finding)
+    used = [position for position, each in enumerate(sample.cotangents or ()) if each is not None]
+    if mismatch is None or mismatch.kind != "gradient" or len(used) != 1 or not sample.cotangents:
         return None
-    cotangent = probe.cotangents[used[0]]
-    if cotangent is None or mismatch.actual.shape != probe.call.arrays[mismatch.position].shape:
+    cotangent = sample.cotangents[used[0]]
+    if cotangent is None or mismatch.actual.shape != sample.call.arrays[mismatch.position].shape:
         return None
-    repeated = _with_repeats(probe.call)
+    repeated = _with_repeats(sample.call)
     if not repeated and mismatch.actual.size >= cotangent.size:
         return None
     ranked = np.where(mismatch.wrong & (mismatch.actual != 0), severity(mismatch), 0).reshape(-1)
     elements = [int(each) for each in np.argsort(-ranked)[:_ELEMENTS_TRACED] if ranked[each]]
-    if not elements or not all(_has_one_source(trials, probe, mismatch, used[0], each) for each in elements):
+    if not elements or not all(_has_one_source(reruns, sample, mismatch, used[0], each) for each in elements):
         return None
     over = f"repeats in {repeated}" if repeated else "the broadcast"
     return Clue(
@@ -76,30 +76,30 @@ def _with_repeats(call: Call) -> str | None:
     return None
 
 
-def _has_one_source(trials: Trials, probe: Probe, mismatch: Mismatch, output: int, element: int) -> bool:
-    cotangents = list(probe.cotangents or ())
+def _has_one_source(reruns: Reruns, sample: Sample, mismatch: Mismatch, output: int, element: int) -> bool:
+    cotangents = list(sample.cotangents or ())
     original = cotangents[output]
     assert original is not None
     order = np.arange(original.size).reshape(original.shape)
 
-    def masked(keep: Array) -> Probe:
+    def masked(keep: Array) -> Sample:
         cotangents[output] = like(np.where(keep, widen(original), 0), original)
-        return replace(probe, cotangents=list(cotangents))
+        return replace(sample, cotangents=list(cotangents))
 
-    with trials.forward(probe.call) as run:
+    with reruns.forward(sample.call) as run:
 
         def reaches(start: int, stop: int) -> bool:
             assert run.pullback is not None
             gradients = run.pullback(masked((start <= order) & (order < stop)).cotangents or ())
-            gradient = gradients[probe.call.wrt.index(mismatch.position)]
+            gradient = gradients[sample.call.wrt.index(mismatch.position)]
             return gradient is not None and bool(gradient.flat[element] != 0)
 
         source = _first_true(reaches, original.size)
 
-    others = trials.mismatch_in(trials.fails(masked(order != source)))
+    others = reruns.mismatch_in(reruns.fails(masked(order != source)))
     if others is None or others.actual.flat[element] != 0 or not others.wrong.flat[element]:
         return False
-    return trials.passes(masked(order == source))
+    return reruns.passes(masked(order == source))
 
 
 def _first_true(holds_within: Callable[[int, int], bool], count: int) -> int:

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from harness.backends.torch_arrays import to_array, to_tensor
 from harness.failures.arguments import decode, encode
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of
-from harness.model.finding import Finding, Probe
+from harness.model.finding import Finding, Sample
 from harness.model.layouts import copy_with_layout, is_plain, view_into
 from harness.model.settings import CHECKS, Settings
 
@@ -35,8 +35,8 @@ class SavedFailure:
     device: str
     call: Call
     # None for a crash, which has no one check to blame.
-    probe: Probe | None
-    shrunk: Probe | None
+    sample: Sample | None
+    shrunk: Sample | None
     settings: Settings
     invalid: bool
     derivative: bool
@@ -62,7 +62,7 @@ def task_record(task: "Task", message: str, replay_options: Sequence[str] | None
         "replay_options": [str(word) for word in replay_options or ()],
         "invalid": task.invalid,
         "derivative": task.derivative,
-        "settings": asdict(task.settings)
+        "settings": {key: getattr(task.settings, key) for key in ("checks", "named", "seed", "precision")}
         | {"skip": sorted(task.settings.skip), "slack": float(task.settings.slack)},
         "environment": {
             "python": platform.python_version(),
@@ -76,15 +76,15 @@ def task_record(task: "Task", message: str, replay_options: Sequence[str] | None
 
 
 def crash_record(call: Call) -> Record:
-    return finding_record(Finding(Probe("", call), "crashed")) | {"check": None}
+    return finding_record(Finding(Sample("", call), "crashed")) | {"check": None}
 
 
 def finding_record(finding: Finding) -> Record:
-    probe, call = finding.probe, finding.probe.call
+    sample, call = finding.sample, finding.sample.call
     return {
-        "check": probe.check,
-        "variant": probe.variant,
-        "detail": probe.detail,
+        "check": sample.check,
+        "variant": sample.variant,
+        "detail": sample.detail,
         "headline": finding.headline,
         "inputs": _tensors(call.arrays),
         "names": list(call.names),
@@ -95,7 +95,7 @@ def finding_record(finding: Finding) -> Record:
             "args": encode(tuple(call.args)),
             "kwargs": {key: encode(value) for key, value in call.kwargs.items()},
         },
-        "cotangents": None if probe.cotangents is None else _tensors(probe.cotangents),
+        "cotangents": None if sample.cotangents is None else _tensors(sample.cotangents),
         "subjects": [mismatch.subject for mismatch in finding.mismatches],
         "compared": [(mismatch.kind, int(mismatch.position)) for mismatch in finding.mismatches],
         "expected": _tensors([mismatch.expected for mismatch in finding.mismatches]),
@@ -127,8 +127,8 @@ def saved_failure(record: Record) -> SavedFailure:
     return SavedFailure(
         **{key: record[key] for key in _NAMES} | {"dtype": dtype_named(record["dtype"]).name},
         call=call,
-        probe=None if record["check"] is None else _probe(record, call),
-        shrunk=record["shrunk"] and _probe(record["shrunk"], _call(record["shrunk"], record)),
+        sample=None if record["check"] is None else _sample(record, call),
+        shrunk=record["shrunk"] and _sample(record["shrunk"], _call(record["shrunk"], record)),
         settings=Settings(
             **settings | {"skip": frozenset(settings["skip"]), "checks": tuple(settings["checks"])}
         ),
@@ -158,13 +158,13 @@ def _call(part: Record, record: Record) -> Call:
     return call
 
 
-def _probe(part: Record, call: Call) -> Probe:
+def _sample(part: Record, call: Call) -> Sample:
     if part["check"] not in CHECKS:
         raise ValueError(f"there is no check {part['check']!r}")
     cotangents = part["cotangents"]
     if cotangents is not None:
         cotangents = [None if tensor is None else _array(tensor) for tensor in cotangents]
-    return Probe(part["check"], call, cotangents, part["variant"], part["detail"])
+    return Sample(part["check"], call, cotangents, part["variant"], part["detail"])
 
 
 def _tensors(arrays: Sequence[Array | None]) -> list[torch.Tensor | None]:

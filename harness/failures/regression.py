@@ -11,7 +11,7 @@ import pytest
 from harness.model.errors import UsageError, VerificationError
 
 if TYPE_CHECKING:
-    from harness.failures.replaying import Target
+    from harness.failures.replaying import ReplayOptions
 
 
 def collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File:
@@ -62,11 +62,11 @@ class Replay(pytest.Item):
 @functools.lru_cache(maxsize=16)
 def _target(
     config: pytest.Config, backend: str | None, device: str | None, cases: tuple[str, ...]
-) -> "Target":
+) -> "ReplayOptions":
     """One for each pytest run, so that a backend is created once for a whole folder."""
-    from harness.failures.replaying import Target
+    from harness.failures.replaying import ReplayOptions
 
-    return Target(backend, device, cases)
+    return ReplayOptions(backend, device, cases)
 
 
 def _with_pytest_options(error: UsageError) -> str:

@@ -18,7 +18,7 @@ from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.wording import describe_inputs
 from harness.model.errors import UsageError
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.op import Op
 from harness.model.result import Outcome, Result
 from harness.reference import catalogue_ops
@@ -32,7 +32,7 @@ class NotReplayable(UsageError):
 
 
 @dataclass(frozen=True)
-class Target:
+class ReplayOptions:
     """Where to replay, as the user gave it. What is None is taken from the file."""
 
     backend: str | None = None
@@ -92,16 +92,16 @@ class Target:
             raise NotReplayable(f"it failed on {device}, and {problem}: name another with --device")
 
 
-def replay_file(path: Path, saved: SavedFailure, target: Target) -> Result:
+def replay_file(path: Path, saved: SavedFailure, target: ReplayOptions) -> Result:
     task = target.task(saved)
-    return replay_task(task, saved) if saved.probe else _replay_apart(path, task, target)
+    return replay_task(task, saved) if saved.sample else _replay_apart(path, task, target)
 
 
 def replay_task(task: engine.Task, saved: SavedFailure) -> Result:
     """The verdict on the saved example and on its shrunk form, of which neither may fail."""
-    if saved.probe is None:
+    if saved.sample is None:
         return engine.run(task)
-    outcome = engine.recheck(task, on_device(saved.probe, task))
+    outcome = engine.recheck(task, on_device(saved.sample, task))
     lines = _lines(outcome)
     if outcome.status == "passed" and saved.shrunk:
         smaller = engine.recheck(task, on_device(saved.shrunk, task))
@@ -109,11 +109,11 @@ def replay_task(task: engine.Task, saved: SavedFailure) -> Result:
             outcome = smaller
             lines = [*_lines(smaller), f"the original passes; this is with {describe_inputs(saved.shrunk)}"]
     message = "" if outcome.status == "passed" else f"{task.id}: " + "\n  ".join(lines)
-    return _result(task, outcome.status, message, {saved.probe.check: outcome})
+    return _result(task, outcome.status, message, {saved.sample.check: outcome})
 
 
-def on_device(probe: Probe, task: engine.Task) -> Probe:
-    return replace(probe, call=replace(probe.call, device=task.call.device))
+def on_device(sample: Sample, task: engine.Task) -> Sample:
+    return replace(sample, call=replace(sample.call, device=task.call.device))
 
 
 def _lines(outcome: Outcome) -> list[str]:
@@ -127,7 +127,7 @@ def _result(task: engine.Task, status: str, message: str, checks: dict[str, Outc
     )
 
 
-def _replay_apart(path: Path, task: engine.Task, target: Target) -> Result:
+def _replay_apart(path: Path, task: engine.Task, target: ReplayOptions) -> Result:
     """Run a saved crash in a process of its own, so that it can crash or hang again."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "result.json"
@@ -153,7 +153,7 @@ def _replay_apart(path: Path, task: engine.Task, target: Target) -> Result:
 def _answer(request: str) -> None:
     path, options, answer, sys.path[:] = json.loads(request)
     try:
-        reply = json.dumps(engine.run(Target(**options).task(store.load(path))).to_json())
+        reply = json.dumps(engine.run(ReplayOptions(**options).task(store.load(path))).to_json())
     except UsageError as error:
         reply = json.dumps(str(error))
     Path(answer).write_text(reply)

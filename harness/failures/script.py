@@ -11,17 +11,17 @@ import numpy as np
 
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
-from harness.checks.directional import tangents_for
-from harness.checks.task import Task
 from harness.failures import store
 from harness.failures.record import Record, SavedFailure
 from harness.failures.source import definition_of, kernel_source
 from harness.failures.wording import literal
-from harness.helpers.ragged import Ragged
+from harness.judge.directional import tangents_for
+from harness.judge.task import Task
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.errors import UsageError
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.layouts import is_plain, storage_of
+from harness.model.ragged import Ragged
 from harness.model.tree import Slot
 from harness.oracles.catalogue import OpOracle
 
@@ -36,8 +36,8 @@ def script_for(task: Task, saved: SavedFailure, file: Path) -> str:
     if not isinstance(task.backend, TorchBackend):
         raise UsageError(f"--script writes torch code, and {task.backend.name} is not a torch backend")
     record = store.read(file)
-    probe = saved.shrunk or saved.probe or Probe("", saved.call)
-    writer = _Writer(task, probe, record["shrunk"] or record)
+    sample = saved.shrunk or saved.sample or Sample("", saved.call)
+    writer = _Writer(task, sample, record["shrunk"] or record)
     body = [*writer.inputs(), *writer.calling(), *writer.showing()]
     statements, kernel = kernel_source(task.backend, task.call.op)
     if "Ragged(" in "".join(body):
@@ -50,7 +50,7 @@ def script_for(task: Task, saved: SavedFailure, file: Path) -> str:
     if writer.loads:
         part = '["shrunk"]' * bool(saved.shrunk)
         body.insert(0, f"saved = torch.load({str(file.resolve())!r}, weights_only=True){part}")
-    headline = f"{saved.op}: {writer.part['headline']} {probe.detail}".rstrip()
+    headline = f"{saved.op}: {writer.part['headline']} {sample.detail}".rstrip()
     header = [headline, f"seen with torch {record['environment']['torch']} on {saved.device}"]
     # A future import is of no use here, and would have to come first.
     top = [each for each in dict.fromkeys([*imports, *statements]) if "__future__" not in each]
@@ -60,14 +60,14 @@ def script_for(task: Task, saved: SavedFailure, file: Path) -> str:
 
 
 class _Writer:
-    def __init__(self, task: Task, probe: Probe, part: Record) -> None:
-        self.task, self.probe, self.call, self.part = task, probe, probe.call, part
+    def __init__(self, task: Task, sample: Sample, part: Record) -> None:
+        self.task, self.sample, self.call, self.part = task, sample, sample.call, part
         self.device = task.call.device
         self.loads = False
         self.names = _identifiers(self.call.names)
         self.wanted = f"[{', '.join(self.names[index] for index in self.call.wrt)}]"
         self.outputs = self._output_expressions()
-        self.pulled = [at for at, each in enumerate(probe.cotangents or ()) if each is not None]
+        self.pulled = [at for at, each in enumerate(sample.cotangents or ()) if each is not None]
         first: tuple[str, int] = next(iter(part["compared"]), ("", 0))
         self.kind, self.position = first
 
@@ -104,7 +104,7 @@ class _Writer:
             tracked = ".requires_grad_()" * (index in self.call.wrt)
             yield f"{name} = {self._tensor(array, 'inputs', index)}{tracked}"
         for index in self.pulled if self.kind not in ("output", "tangent") else ():
-            cotangent = (self.probe.cotangents or ())[index]
+            cotangent = (self.sample.cotangents or ())[index]
             assert cotangent is not None
             tracked = ".requires_grad_()" * (self.kind == "second derivative")
             yield f"g{index} = {self._tensor(cotangent, 'cotangents', index)}{tracked}"
@@ -127,7 +127,7 @@ class _Writer:
         return f"torch.autograd.grad({arguments}, materialize_grads=True)"
 
     def calling(self) -> Iterator[str]:
-        variant = self.probe.variant
+        variant = self.sample.variant
         if variant == "poisoned-memory":
             yield "torch.use_deterministic_algorithms(True, warn_only=True)  # fills fresh memory with NaN"
         if self.kind == "tangent":
@@ -153,7 +153,7 @@ class _Writer:
             yield f"print('result:', {', '.join(self.outputs)})"
             if self.pulled and self.call.wrt:
                 yield f"print('gradients:', {self._backward()})"
-            elif self.call.wrt and not self.probe.check:
+            elif self.call.wrt and not self.sample.check:
                 yield f"{self.outputs[0]}.backward(torch.ones_like({self.outputs[0]}))"
             yield from self._printing_tensors("after")
             return
@@ -186,7 +186,7 @@ class _Writer:
             )
             leaf = self.names[position] if position < count else f"g{position - count}"
             yield f"(got,) = torch.autograd.grad({terms}, {leaf}, materialize_grads=True)"
-        elif self.probe.variant == "second-backward":
+        elif self.sample.variant == "second-backward":
             yield self._backward(options=", retain_graph=True")
             yield f"got = -{self._backward('-')}[{self.call.wrt.index(position)}]"
         else:

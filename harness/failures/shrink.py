@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.resizing import resized, size_groups
-from harness.failures.edits import (
+from harness.failures.heatmap import worst_index
+from harness.failures.reruns import Budget, Reruns, element_count
+from harness.inputs.edits import (
     free_positions,
     in_layout,
-    reshaped,
+    like,
     tensors_of,
     with_cotangents,
     with_values,
 )
-from harness.failures.heatmap import worst_index
-from harness.failures.trials import Budget, Trials, element_count
+from harness.inputs.resizing import resized, size_groups
 from harness.model.call import Call
 from harness.model.dtypes import Array
-from harness.model.finding import Finding, Mismatch
+from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import is_plain
 
 BUDGET = Budget(calls=200, elements=1_000_000, seconds=10.0)
 # An example above this many elements is cut down before anything else is tried on it.
-HANDY_SIZE = 20_000
+REDUCED_SIZE = 20_000
 # Values are made plainer only where a person would read them.
 _READABLE_SIZE = 256
 # Even sizes for ops that split an axis, and one past each block for kernels that work in blocks.
@@ -33,62 +33,62 @@ _LADDER = (1, 2, 3, 4, 5, 8, 9, 16, *(2**power + 1 for power in range(4, 40)))
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "axis", "axes")
 
 
-def cut_down(trials: Trials, finding: Finding) -> Finding:
-    """A failing example of a handy size, with the original's own values, or else the original."""
-    call = finding.probe.call
-    if element_count(call) <= HANDY_SIZE or "shapes" in trials.task.settings.skip:
+def cut_down(reruns: Reruns, finding: Finding) -> Finding:
+    """A failing example of a reduced size, with the original's own values, or else the original."""
+    call = finding.sample.call
+    if element_count(call) <= REDUCED_SIZE or "shapes" in reruns.task.settings.skip:
         return finding
     start = _worst_first(call, finding.mismatches[0]) if finding.mismatches else call
     candidates = (_capped(start, limit) for limit in (1031, 131, 67, 19, 7))
-    handy = (each for each in candidates if element_count(each) <= HANDY_SIZE)
-    return trials.first_failing(reshaped(trials, finding.probe, each) for each in handy) or finding
+    reduced = (each for each in candidates if element_count(each) <= REDUCED_SIZE)
+    return reruns.first_failing(reshaped(reruns, finding.sample, each) for each in reduced) or finding
 
 
-def shrink(trials: Trials, finding: Finding) -> Finding:
+def shrink(reruns: Reruns, finding: Finding) -> Finding:
     """The finding itself if nothing smaller or plainer fails. The dtypes are never changed."""
-    waived = trials.task.settings.skip
-    if not all(each is None or is_plain(each) for each in tensors_of(finding.probe)):
-        finding = trials.fails(in_layout(finding.probe, "dense")) or finding
+    waived = reruns.task.settings.skip
+    if not all(each is None or is_plain(each) for each in tensors_of(finding.sample)):
+        finding = reruns.fails(in_layout(finding.sample, "dense")) or finding
     if "shapes" not in waived:
-        finding = _fewer_axes(trials, _shorter_axes(trials, finding))
-    if "values" not in waived and element_count(finding.probe.call) <= _READABLE_SIZE:
-        finding = _plainer_values(trials, finding)
+        finding = _fewer_axes(reruns, _shorter_axes(reruns, finding))
+    if "values" not in waived and element_count(finding.sample.call) <= _READABLE_SIZE:
+        finding = _plainer_values(reruns, finding)
     return finding
 
 
-def _smaller(trials: Trials, finding: Finding, calls: Iterable[Call]) -> Finding | None:
-    return trials.first_failing(reshaped(trials, finding.probe, call) for call in calls)
+def _smaller(reruns: Reruns, finding: Finding, calls: Iterable[Call]) -> Finding | None:
+    return reruns.first_failing(reshaped(reruns, finding.sample, call) for call in calls)
 
 
-def _shorter_axes(trials: Trials, finding: Finding) -> Finding:
-    call = finding.probe.call
+def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
+    call = finding.sample.call
     # Most bugs show at any size, and need no search.
     tiny = [each for limit in (1, 2) if (each := _capped(call, limit)) is not call]
-    finding = _smaller(trials, finding, tiny) or finding
+    finding = _smaller(reruns, finding, tiny) or finding
     settled: set[Any] = set()
-    while not trials.spent:
-        groups = [each for each in size_groups(finding.probe.call) if each.size > 1 and each not in settled]
+    while not reruns.spent:
+        groups = [each for each in size_groups(finding.sample.call) if each.size > 1 and each not in settled]
         if not groups:
             break
         group = max(groups, key=lambda each: (each.size, len(each.axes)))
         settled.add(group)
-        call = finding.probe.call
+        call = finding.sample.call
         # The shortest prefix that fails ends in an element that matters, so next that one goes first.
         finding = (
-            _shortest_prefix(trials, finding, call, group)
-            or _shortest_prefix(trials, finding, _last_first(call, group), group, bisect=False)
+            _shortest_prefix(reruns, finding, call, group)
+            or _shortest_prefix(reruns, finding, _last_first(call, group), group, bisect=False)
             or finding
         )
     return finding
 
 
 def _shortest_prefix(
-    trials: Trials, finding: Finding, call: Call, group: Any, bisect: bool = True
+    reruns: Reruns, finding: Finding, call: Call, group: Any, bisect: bool = True
 ) -> Finding | None:
     def attempt(size: int) -> Finding | None:
-        if not trials.affords(element_count(call) * size // group.size // 2):
+        if not reruns.affords(element_count(call) * size // group.size // 2):
             return None
-        return _smaller(trials, finding, resized(call, group, size))
+        return _smaller(reruns, finding, resized(call, group, size))
 
     best, passing, failing = None, 0, group.size
     for size in (each for each in _LADDER if each < group.size):
@@ -96,7 +96,7 @@ def _shortest_prefix(
             failing = size
             break
         passing = size
-    while (best or bisect) and failing - passing > 1 and not trials.spent:
+    while (best or bisect) and failing - passing > 1 and not reruns.spent:
         middle = (passing + failing) // 2
         if found := attempt(middle):
             best, failing = found, middle
@@ -135,8 +135,8 @@ def _worst_first(call: Call, mismatch: Mismatch) -> Call:
     return call.with_arrays(arrays)
 
 
-def _fewer_axes(trials: Trials, finding: Finding) -> Finding:
-    while found := _smaller(trials, finding, _squeezed(finding.probe.call)):
+def _fewer_axes(reruns: Reruns, finding: Finding) -> Finding:
+    while found := _smaller(reruns, finding, _squeezed(finding.sample.call)):
         finding = found
     return finding
 
@@ -169,15 +169,15 @@ def _renumbered(value: Any, dropped: int, rank: int) -> Any:
     return value - (value > dropped) if value >= 0 else value + (value + rank < dropped)
 
 
-def _plainer_values(trials: Trials, finding: Finding) -> Finding:
+def _plainer_values(reruns: Reruns, finding: Finding) -> Finding:
     plainer: list[Callable[[Array], Array]] = [_counting]
     plainer += [partial(_rounded, digits=digits) for digits in (1, 2, 3)]
-    for position in free_positions(finding.probe.call):
-        probes = (with_values(finding.probe, [position], change) for change in plainer)
-        finding = trials.first_failing(probes) or finding
-    if finding.probe.cotangents:
+    for position in free_positions(finding.sample.call):
+        samples = (with_values(finding.sample, [position], change) for change in plainer)
+        finding = reruns.first_failing(samples) or finding
+    if finding.sample.cotangents:
         changes: list[Callable[[Array], Array]] = [np.ones_like, _first_only, *plainer]
-        finding = trials.first_failing(with_cotangents(finding.probe, each) for each in changes) or finding
+        finding = reruns.first_failing(with_cotangents(finding.sample, each) for each in changes) or finding
     return finding
 
 
@@ -194,3 +194,27 @@ def _rounded(values: Array, digits: int) -> Array:
     if np.iscomplexobj(values):
         return _rounded(values.real, digits) + 1j * _rounded(values.imag, digits)
     return np.array([float(f"{value:.{digits}g}") for value in values.flat]).reshape(values.shape)
+
+
+def reshaped(reruns: Reruns, sample: Sample, call: Call) -> Sample:
+    """The sample's question on a call of other shapes, which needs other cotangents."""
+    call = call.with_arrays(
+        [
+            new if new is old or is_plain(old) else like(new, old)
+            for new, old in zip(call.arrays, sample.call.arrays)
+        ]
+    )
+    fresh = replace(sample, call=call, cotangents=None)
+    if all(each is None or is_plain(each) for each in sample.cotangents or ()):
+        return fresh
+    try:
+        with reruns.forward(call) as run:
+            shapes = [np.shape(output) for output in run.outputs]
+    except Exception:
+        return fresh
+    rng = np.random.default_rng(0)
+    cotangents = [
+        None if old is None else like(rng.standard_normal(shape), old)
+        for old, shape in zip(sample.cotangents or (), shapes)
+    ]
+    return replace(fresh, cotangents=cotangents)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array, dtype_of
-from harness.model.finding import Probe
+from harness.model.finding import Sample
 from harness.model.layouts import layout_of
 from harness.model.tree import Slot, map_leaves
 
@@ -11,7 +11,7 @@ _NAMED_INPUTS = 5
 _SHOWN_VALUES = 12
 
 
-def still_fails(shrunk: Probe, original: Probe) -> str:
+def still_fails(shrunk: Sample, original: Sample) -> str:
     """The shrunk example's shapes and changed arguments, and its values if they are few."""
     call = shrunk.call
     changed = [
@@ -26,8 +26,8 @@ def still_fails(shrunk: Probe, original: Probe) -> str:
     return text
 
 
-def describe_inputs(probe: Probe) -> str:
-    inputs = _shown_inputs(probe)
+def describe_inputs(sample: Sample) -> str:
+    inputs = _shown_inputs(sample)
     parts = [f"{name} of shape {array.shape}{_layout(array)}" for name, array in inputs[:_NAMED_INPUTS]]
     return ", ".join(parts + ["..."] * (len(inputs) > _NAMED_INPUTS))
 
@@ -49,9 +49,9 @@ def literal(array: Array) -> str:
     return repr(value if value.is_integer() and abs(value) < 1e6 else shortest)
 
 
-def _shown_inputs(probe: Probe) -> list[tuple[str, Array]]:
+def _shown_inputs(sample: Sample) -> list[tuple[str, Array]]:
     """A module's parameters never change, so they are left out."""
-    call = probe.call
+    call = sample.call
     return [pair for at, pair in enumerate(zip(call.names, call.arrays)) if at not in call.pinned]
 
 

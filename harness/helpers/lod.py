@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged, checked_levels, innermost_lengths
 from harness.helpers.tensors import as_tensor, join_sequences, lengths_of
+from harness.model.ragged import Ragged, checked_levels, innermost_lengths
 
 
 def create_lod_tensor(data: Any, recursive_seq_lens: Sequence[Sequence[int]], place: Any) -> Ragged:

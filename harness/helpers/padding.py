@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from harness.helpers.ragged import Ragged
 from harness.helpers.sequences import sequence_pad
 from harness.helpers.tensors import join_sequences, lengths_of
+from harness.model.ragged import Ragged
 
 if TYPE_CHECKING:
     from torch import Tensor

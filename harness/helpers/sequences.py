@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from harness.helpers.ragged import Ragged, innermost_lengths
 from harness.helpers.tensors import accumulable, as_tensor
+from harness.model.ragged import Ragged, innermost_lengths
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -18,6 +18,9 @@ COMPLEX = ("complex128", "complex64")
 INTEGERS = ("int64", "int32")
 BOOL = ("bool",)
 ALL_DTYPES = FLOATS + COMPLEX + INTEGERS + BOOL
+FLOAT32_ROUNDOFF = 2.0**-24
+# The reference rounds too, so float64 is given a few steps.
+FLOAT64_ROUNDOFF = 4 * 2.0**-53
 
 
 @dataclass(frozen=True)

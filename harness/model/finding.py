@@ -7,9 +7,22 @@ from harness.model.call import Call
 from harness.model.dtypes import Array
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What a variant tells the judge about itself."""
+
+    # Whether its values were made up to be hard.
+    extreme: bool = False
+    # Whether its sizes were made up.
+    resized: bool = False
+    # Whether the kernel may decline it by raising in the forward, and in the backward.
+    forward_may_refuse: bool = True
+    backward_may_refuse: bool = True
+
+
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """All that is needed to ask one check's question again."""
+class Sample:
+    """The inputs and cotangents that one check ran on: all that is needed to run it again."""
 
     check: str
     call: Call
@@ -19,6 +32,8 @@ class Probe:
     variant: str = ""
     # The variant in words, such as "x transposed".
     detail: str = ""
+    # It applies to a variant only. It is not stored: a check knows its variants by name.
+    policy: Policy = Policy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +54,7 @@ class Mismatch:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    probe: Probe
+    sample: Sample
     # One line: "the gradient to x is wrong".
     headline: str
     # Empty where no values were compared: an exception, a wrong shape, an overwritten input.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged
 from harness.model.dtypes import Array, DType, counterpart, dtype_named, round_to
+from harness.model.ragged import Ragged
 
 Draw = Callable[[np.random.Generator, DType], Any]
 

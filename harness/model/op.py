@@ -6,9 +6,9 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged
 from harness.model.call import Call
 from harness.model.dtypes import FLOATS, Array, dtype_named, dtype_of
+from harness.model.ragged import Ragged
 from harness.model.tree import Slot
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

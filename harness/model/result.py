@@ -24,6 +24,8 @@ class Outcome:
     # Variants that the implementation declined, and those left out or undecided, each with the reason.
     refused: dict[str, str] = field(default_factory=dict)
     not_checked: dict[str, str] = field(default_factory=dict)
+    # The allowances that the verdict rests on, by their names in docs/bound.md.
+    allowances: list[str] = field(default_factory=list)
     # Held in memory only; a saved failure is its stored form.
     finding: Finding | None = field(default=None, repr=False, compare=False)
 
@@ -31,7 +33,7 @@ class Outcome:
         return {
             key: value
             for key, value in vars(self).items()
-            if key != "finding" and value not in (None, "", {})
+            if key != "finding" and value not in (None, "", {}, [])
         }
 
 
@@ -63,6 +65,13 @@ class Result:
     # The reason of a known-issues entry that names this item, which no longer fails.
     stale: str | None = None
     seconds: float = 0.0
+    # What was handed over or asked for, and was not compared.
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def allowances(self) -> list[str]:
+        """The allowances that any check used."""
+        return sorted({name for outcome in self.checks.values() for name in outcome.allowances})
 
     @property
     def margin(self) -> float | None:
@@ -88,6 +97,7 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"{self.id}: {self.status}", *(f"  {note}" for note in self.notes)]
+        lines += [f"  warning: {warning}" for warning in self.warnings]
         for name, outcome in self.checks.items():
             lines.append(f"  {name}: {outcome.status}{_proof(outcome)}")
             lines += [f"    refused {variant}: {why}" for variant, why in outcome.refused.items()]
@@ -107,4 +117,6 @@ def _proof(outcome: Outcome) -> str:
         parts.append(f"a relative error of {outcome.sensitivity:.1e} would fail")
     if outcome.blind_share is not None:
         parts.append(f"zero would pass for {outcome.blind_share:.0%} of elements")
+    if outcome.allowances:
+        parts.append(f"allowing for {', '.join(outcome.allowances)}")
     return f" ({'; '.join(parts)})" if parts else ""

@@ -46,6 +46,8 @@ class Settings:
     seed: int = 0
     precision: str | None = None
     slack: float = 1.0
+    # Whether anything that was asked for and not compared is an error.
+    strict: bool = False
 
     def __post_init__(self) -> None:
         for check in self.checks:

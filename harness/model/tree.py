@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged
+from harness.model.ragged import Ragged
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, widen
 from harness.model.op import Op, shaped_like
 from harness.model.tree import flatten_outputs
-from harness.numerics.noise import Noise
-from harness.numerics.noisy_array import noisy, rounding
-from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.protocol import Evaluation, Oracle, Rounder
 
 
 class OpOracle(Oracle):
@@ -27,9 +25,9 @@ class OpOracle(Oracle):
         self.follows = bool(op.follow_rule or op.properties_rule)
         self._actual = actual
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         op, given, call = self.op, _guarded(arrays, noise), self._arranged(call)
-        with rounding(noise) if noise else nullcontext():
+        with noise.in_numpy() if noise else nullcontext():
             if self._actual is None:
                 args, kwargs = call.bind(given)
                 result = op.forward(*args, **kwargs)
@@ -41,7 +39,7 @@ class OpOracle(Oracle):
                 result = self._actual
 
         def pullback(cotangents: Arrays) -> list[Array]:
-            with rounding(noise) if noise else nullcontext():
+            with noise.in_numpy() if noise else nullcontext():
                 gradients = op.gradients(call, given, result, _guarded(cotangents, noise))
             return [widen(np.asarray(gradient)) for gradient in gradients]
 
@@ -75,10 +73,10 @@ class OpOracle(Oracle):
         return OpOracle(self.op, self.working, answer)
 
 
-def _guarded(arrays: Arrays, noise: Noise | None) -> list[Any]:
+def _guarded(arrays: Arrays, noise: Rounder | None) -> list[Any]:
     """Read-only views, so that a reference which writes into an argument fails and spoils nothing."""
     views = [None if array is None else array.view() for array in arrays]
     for view in views:
         if view is not None:
             view.setflags(write=False)
-    return noisy(views) if noise else views
+    return noise.traced(views) if noise else views

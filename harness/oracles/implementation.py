@@ -8,8 +8,7 @@ import numpy as np
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
-from harness.numerics.noise import Noise
-from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.protocol import Evaluation, Oracle, Rounder
 
 
 class ImplementationOracle(Oracle):
@@ -23,7 +22,7 @@ class ImplementationOracle(Oracle):
         self.tracked: Sequence[bool] | None = None
         self.own_roundoff = roundoff if roundoff > 2.0**-53 else 0.0
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
         run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
         outputs = [np.asarray(output) for output in run.outputs]

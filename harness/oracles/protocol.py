@@ -1,12 +1,23 @@
 """What says which answer is right."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 from harness.backends.protocol import Arrays
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType
-from harness.numerics.noise import Noise
+
+
+class Rounder(Protocol):
+    """The judge's way into a reference, to give its intermediate results rounding errors."""
+
+    def in_torch(self) -> AbstractContextManager[Any]: ...
+
+    def in_numpy(self) -> AbstractContextManager[Any]: ...
+
+    def traced(self, arrays: Arrays) -> list[Any]:
+        """Views of NumPy arrays whose arithmetic rounds inside `in_numpy`."""
 
 
 class Evaluation(NamedTuple):
@@ -35,7 +46,7 @@ class Oracle:
     # The roundoff of a narrow dtype that the reference asks for by name, which the kernel may then use too.
     allowed_roundoff = 0.0
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         """The call on 64-bit `arrays`, which it leaves unchanged. `noise` rounds its intermediate results."""
         raise NotImplementedError
 

@@ -12,13 +12,10 @@ from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.model.call import Call
-from harness.model.dtypes import Array, DType, dtype_of, widen
-from harness.numerics.bounds import FLOAT64_ROUNDOFF
-from harness.numerics.noise import Noise
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
 from harness.oracles.dtype_constants import DtypeConstants
-from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.protocol import Evaluation, Oracle, Rounder
 from harness.oracles.torch_modes import Widening
-from harness.oracles.torch_rounding import Rounding
 
 
 class TorchOracle(Oracle):
@@ -34,7 +31,7 @@ class TorchOracle(Oracle):
         self._backend = TorchBackend()
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
         widening = Widening() if self.widens is not False else None
@@ -64,7 +61,7 @@ class TorchOracle(Oracle):
         )
 
     @contextmanager
-    def _in_float64(self, widening: Widening | None, noise: Noise | None) -> Iterator[None]:
+    def _in_float64(self, widening: Widening | None, noise: Rounder | None) -> Iterator[None]:
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
@@ -74,7 +71,7 @@ class TorchOracle(Oracle):
             with (
                 # Fused attention hides its intermediate results, and reads past tensors that do not fit.
                 sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext(),
-                Rounding(noise) if noise else nullcontext(),
+                noise.in_torch() if noise else nullcontext(),
                 widening or nullcontext(),
             ):
                 yield

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged
 from harness.model.dtypes import Array
 from harness.model.op import op
+from harness.model.ragged import Ragged
 
 
 def _repeat_heads(x: Array, query: Array, grouped: bool) -> Array:

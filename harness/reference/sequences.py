@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.helpers.ragged import Ragged, innermost_lengths
 from harness.helpers.sequences import POOL_TYPES, unpadded_lengths
 from harness.model.dtypes import FLOATS, INTEGERS, Array
 from harness.model.op import op
+from harness.model.ragged import Ragged, innermost_lengths
 from harness.reference._indexing import put_back, segment_argmax, summed_at, take_or_zero
 
 Padded = tuple[Array, Array]

@@ -8,7 +8,7 @@ BEYOND_ITS_LIMITS = {"sparse.sampled_addmm", "sparse.mm.reduce", "as_strided.par
 
 @pytest.mark.slow
 def test_pytorchs_own_samples_raise_no_false_alarm(monkeypatch):
-    monkeypatch.setattr("harness.api.explain", lambda *_: None)
+    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     ops = differentiable_ops()
     flagged = {info.full_name: message for info in ops if (message := alarm(info))}
     assert len(ops) > 400 and len(flagged) <= 0.02 * len(ops)

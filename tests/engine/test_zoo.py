@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*is inconclusive")
 
 @pytest.fixture(autouse=True)
 def _verdicts_only(monkeypatch):
-    monkeypatch.setattr("harness.api.explain", lambda *_: None)
+    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
 
 
 def test_the_set_covers_every_kind():

@@ -20,7 +20,7 @@ def test_the_message_ends_with_a_command_that_fails_until_the_bug_is_fixed(proje
 
 def test_format_1_still_opens_whole_and_is_what_is_written(project, fail):
     saved = store.load(FIXTURE)
-    assert (saved.id, saved.probe.check) == ("softmax-middle_axis-bfloat16-Faulty-cpu", "gradient")
+    assert (saved.id, saved.sample.check) == ("softmax-middle_axis-bfloat16-Faulty-cpu", "gradient")
     assert (saved.call.arrays[0].shape, saved.shrunk.call.arrays[0].shape) == ((2, 5, 3), (5,))
     assert project.harness("replay", FIXTURE, "--backend", FAULTY).code == 1
     assert project.harness("replay", FIXTURE, "--backend", "torch").code == 0

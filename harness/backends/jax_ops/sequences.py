@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax, ops
 
 from harness.backends.jax_ops._conventions import Bindings, Tensor, concrete, in_float32, require
-from harness.helpers.ragged import Ragged, innermost_lengths
 from harness.helpers.sequences import unpadded_lengths
 from harness.model.dtypes import Array
+from harness.model.ragged import Ragged, innermost_lengths
 
 
 def _segments(x: Ragged) -> tuple[Array, Array, Array]:

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from harness.helpers.ragged import Ragged
+from harness.model.ragged import Ragged
 
 
 def _sequences(x: Ragged) -> tuple[torch.Tensor, ...]:

@@ -1,0 +1,121 @@
+"""One call on one backend, to one Result."""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+
+from harness.backends.protocol import Backend
+from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.task import Task
+from harness.model.errors import UsageError
+from harness.model.finding import Sample
+from harness.model.result import Outcome, Result
+from harness.model.settings import CHECKS
+
+# The checks of the example itself. They set the verdict; the others can only fail it.
+_OF_THE_EXAMPLE = ("output", "gradient")
+_SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
+
+
+@cache
+def check_named(name: str) -> ModuleType:
+    return importlib.import_module(f"harness.checks.{name.replace('-', '_')}")
+
+
+def run(task: Task) -> Result:
+    """Raises UsageError if the reference is at fault."""
+    call, settings = task.call, task.settings
+    result = Result(task.id, call.op, task.case, task.dtype, task.backend.name, call.device, "unsupported")
+    if task.dtype not in task.backend.dtypes:
+        result.message = f"{task.backend.name} has no {task.dtype}"
+        return result
+    if settings.precision:
+        result.notes.append(f"the kernel is declared to compute in {settings.precision}")
+    if settings.slack != 1:
+        result.notes.append(f"the bound is multiplied by a declared slack of {settings.slack:g}")
+    with session(task.backend, call.device):
+        try:
+            result.checks = (
+                {"errors": _recheck(task, Sample("errors", call))} if task.invalid else _outcomes(task)
+            )
+        except ReferenceRefuses as refusal:
+            raise UsageError(
+                f"{task.id}: the reference fails on the example: {refusal}"
+            ) from refusal.__cause__
+    return concluded(result)
+
+
+def recheck(task: Task, sample: Sample) -> Outcome:
+    """One check's question again, perhaps on other inputs. It is skipped if the reference refuses them."""
+    with session(task.backend, sample.call.device):
+        try:
+            return _recheck(task, sample)
+        except ReferenceRefuses as refusal:
+            return Outcome("skipped", f"the reference refuses these inputs: {refusal}")
+
+
+def _recheck(task: Task, sample: Sample) -> Outcome:
+    check = check_named(sample.check)
+    if hasattr(check, "recheck"):
+        return check.recheck(task, sample)  # type: ignore[no-any-return]
+    return check.run(Comparison(replace(task, settings=replace(task.settings, named=True)), sample))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def session(backend: Backend, device: str) -> Iterator[None]:
+    # Made-up inputs draw warnings that say nothing about the caller's own.
+    with backend.session(device), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _outcomes(task: Task) -> dict[str, Outcome]:
+    comparison = Comparison(task, Sample("output", task.call))
+    outcomes: dict[str, Outcome] = {}
+    for name in CHECKS:
+        if name == "errors" or name not in task.settings.checks:
+            continue
+        already_wrong = any(outcomes[each].status == "failed" for each in _OF_THE_EXAMPLE if each in outcomes)
+        if comparison.broken:
+            outcomes[name] = (
+                Outcome("skipped", "the forward gave nothing to judge") if outcomes else comparison.broken
+            )
+        elif already_wrong and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
+            outcomes[name] = Outcome("skipped", "the example itself is wrong")
+        else:
+            outcomes[name] = check_named(name).run(comparison)
+    return outcomes
+
+
+def concluded(result: Result) -> Result:
+    """`result`, with the status and message that its checks add up to."""
+    checks = result.checks
+    if failed := [name for name, outcome in checks.items() if outcome.status == "failed"]:
+        first = checks[failed[0]]
+        result.status, result.message = "failed", f"{result.id}: {first.message}"
+        for name in failed[1:]:
+            if checks[name] is not first:
+                result.message += f"\n  {name} fails too: {checks[name].message.splitlines()[0]}"
+        return result
+    deciding = [
+        checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"
+    ]
+    # With neither of those, the best of the checks that were asked for decides.
+    order = (
+        ("unsupported", "inconclusive", "passed")
+        if deciding
+        else ("passed", "inconclusive", "unsupported", "skipped")
+    )
+    verdict = min(
+        deciding or checks.values(),
+        key=lambda each: order.index(each.status),
+        default=Outcome("skipped", "no check applies"),
+    )
+    result.status = verdict.status
+    result.message = "" if verdict.status == "passed" else verdict.message
+    return result

@@ -1,1 +1,0 @@
-"""From what a user hands to `harness.check`, to a Task."""

@@ -1,0 +1,108 @@
+"""Asking a failure's question again on other inputs, within a budget."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness import engine
+from harness.backends.protocol import Run
+from harness.failures.grouping import symptom
+from harness.model.call import Call
+from harness.model.finding import Finding, Mismatch, Sample
+from harness.model.layouts import copy_with_layout
+from harness.model.result import Outcome
+
+
+@dataclass(frozen=True)
+class Budget:
+    calls: int
+    # Input elements, summed over the calls. Two calls on the failing example itself are always allowed.
+    elements: int
+    seconds: float
+
+
+def element_count(call: Call) -> int:
+    return sum(array.size for array in call.arrays)
+
+
+class Reruns:
+    """Once the budget is spent a comparison neither passes nor fails, so nothing can be concluded from it."""
+
+    def __init__(self, task: engine.Task, finding: Finding, budget: Budget) -> None:
+        self.task = task
+        self.finding = finding
+        self._calls = budget.calls
+        self._elements = max(budget.elements, 2 * element_count(finding.sample.call))
+        self._deadline = time.monotonic() + budget.seconds
+
+    @property
+    def spent(self) -> bool:
+        return self._calls <= 0 or time.monotonic() > self._deadline
+
+    def affords(self, elements: int) -> bool:
+        return not self.spent and elements <= self._elements
+
+    def _charge(self, call: Call) -> bool:
+        if not self.affords(element_count(call)):
+            return False
+        self._calls -= 1
+        self._elements -= element_count(call)
+        return True
+
+    def ask(self, sample: Sample) -> Outcome:
+        if not self._charge(sample.call):
+            return Outcome("skipped")
+        try:
+            return engine.recheck(self.task, sample)
+        except Exception:
+            # These inputs are our own idea, and may suit neither side.
+            return Outcome("skipped")
+
+    def passes(self, sample: Sample) -> bool:
+        return self.ask(sample).status == "passed"
+
+    def fails(self, sample: Sample) -> Finding | None:
+        """The evidence, if the sample fails as the original did. Another symptom may be another bug."""
+        found = self.ask(sample).finding
+        if found is None:
+            return None
+        if not self.finding.mismatches:
+            return found if symptom(found) == symptom(self.finding) else None
+        mismatch = self.mismatch_in(found)
+        if mismatch is None or (_finite(self.finding.mismatches[0]) and not _finite(mismatch)):
+            return None
+        return found
+
+    def first_failing(self, samples: Iterable[Sample]) -> Finding | None:
+        for sample in samples:
+            if self.spent:
+                break
+            if found := self.fails(sample):
+                return found
+        return None
+
+    def mismatch_in(self, finding: Finding | None) -> Mismatch | None:
+        """The finding's mismatch for the tensor that was first wrong in the original."""
+        wanted = [(first.kind, first.position) for first in self.finding.mismatches[:1]]
+        found = (
+            (each for each in finding.mismatches if (each.kind, each.position) in wanted) if finding else ()
+        )
+        return next(iter(found), None)
+
+    @contextmanager
+    def forward(self, call: Call) -> Iterator[Run]:
+        """The implementation alone, for what needs no reference. It counts as one call."""
+        if not self._charge(call):
+            raise TimeoutError("the budget is spent")
+        backend = self.task.backend
+        with backend.session(call.device):
+            private = call.with_arrays([copy_with_layout(array) for array in call.arrays])
+            yield Run(*backend.forward(self.task.fn, private))
+
+
+def _finite(mismatch: Mismatch) -> bool:
+    """Whether some wrong element is a number, where a number was expected."""
+    return bool(np.any(mismatch.wrong & np.isfinite(mismatch.actual) & np.isfinite(mismatch.expected)))

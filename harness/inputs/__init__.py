@@ -1,0 +1,1 @@
+"""Other inputs made from an example, for variants and for shrinking."""

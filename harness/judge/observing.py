@@ -1,0 +1,125 @@
+"""Running the implementation on private copies, and keeping what it gave."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.backends.protocol import Arrays, Run
+from harness.judge.elements import identical, same_bits
+from harness.judge.noise import pattern
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of, round_to
+from harness.model.layouts import copy_with_layout
+
+
+class Observation:
+    """A forward, and then perhaps a backward. An exception in either is kept, not raised."""
+
+    def __init__(self, task: Task, call: Call) -> None:
+        self.call = call
+        self.outputs: list[Array] = []
+        self.cotangents: Arrays | None = None
+        # One for each of `call.wrt`, where None means that none arrived.
+        self.gradients: list[Array | None] | None = None
+        self.error: Exception | None = None
+        self.run: Run | None = None
+        copy = copy_with_layout if task.backend.strides else np.ndarray.copy
+        self._copy = copy
+        self._inputs = [copy(array) for array in call.arrays]
+        self._given: Arrays = ()
+        self._returned: Arrays = ()
+        try:
+            run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
+            self.outputs = [np.array(output, order="C") for output in run.outputs]
+            self.run = run
+        except Exception as error:
+            self.error = error
+
+    def pull(self, cotangents: Arrays) -> "Observation":
+        assert self.run is not None
+        self.cotangents, self.gradients, self.error = cotangents, None, None
+        self._given = [None if each is None else self._copy(each) for each in cotangents]
+        try:
+            if self.run.pullback is None:
+                raise NotImplementedError("the backend has no backward for this op")
+            self._returned = self.run.pullback(self._given)
+            self.gradients = [None if each is None else np.array(each, order="C") for each in self._returned]
+        except Exception as error:
+            self.error = error
+        return self
+
+    def repeats(self, other: "Observation") -> bool:
+        """Whether this gave the very bits of `other`, for those gradients that both have."""
+        if self.error or other.error or not identical(self.outputs, other.outputs):
+            return False
+        theirs = dict(zip(other.call.wrt, other.gradients or ()))
+        ours = zip(self.call.wrt, self.gradients or ())
+        return all(index in theirs and _equal(gradient, theirs[index]) for index, gradient in ours)
+
+    def overwritten(self) -> str | None:
+        """The first tensor whose bytes have changed. Version counters would miss a raw kernel."""
+        assert self.run is not None
+        call, run = self.call, self.run
+        inputs, outputs, cotangents = (
+            run.read_back() if run.read_back else (self._inputs, run.outputs, self._given)
+        )
+        for index, (now, before) in enumerate(zip(inputs, call.arrays)):
+            if index not in call.mutates and _changed(now, before):
+                return f"the input {call.names[index]}"
+        for index, (now, before) in enumerate(zip(outputs, self.outputs)):
+            if _changed(now, before):
+                return output_name(index, len(outputs))
+        if any(map(_changed, cotangents, self.cotangents or ())):
+            return "the cotangent"
+        return None
+
+    def overwritten_gradient(self) -> str | None:
+        for index, now, before in zip(self.call.wrt, self._returned, self.gradients or ()):
+            if _changed(now, before):
+                return f"the gradient to {self.call.names[index]}"
+        return None
+
+
+def _equal(first: Array | None, second: Array | None) -> bool:
+    """As `same_bits`, but for the sign of a zero."""
+    if same_bits(first, second):
+        return True
+    return (
+        first is not None
+        and second is not None
+        and first.dtype == second.dtype
+        and np.array_equal(first, second)
+    )
+
+
+def _changed(now: Array | None, before: Array | None) -> bool:
+    return now is not None and before is not None and not same_bits(np.asarray(now), before)
+
+
+def output_name(index: int, count: int) -> str:
+    return "the output" if count == 1 else f"output {index}"
+
+
+def draw_cotangents(
+    outputs: Sequence[Array], tracked: Sequence[bool] | None, seed: int, signed: bool = True
+) -> list[Array | None]:
+    """Between 0.5 and 2 in size, so that no output is hidden, with random signs."""
+    drawn: list[Array | None] = []
+    for index, output in enumerate(outputs):
+        dtype = dtype_of(output)
+        if not dtype.inexact or (tracked is not None and not tracked[index]):
+            drawn.append(None)
+            continue
+        start = 7919 * seed + 10007 * index + 101
+        values = _away_from_zero(output.shape, start, signed)
+        if dtype.complex:
+            values = values + 1j * _away_from_zero(output.shape, start + 30011, signed)
+        drawn.append(round_to(values, dtype))
+    return drawn
+
+
+def _away_from_zero(shape: tuple[int, ...], start: int, signed: bool) -> Array:
+    unit = pattern(shape, start)
+    values = 1.5 * unit + np.copysign(0.5, unit)
+    return values if signed else np.abs(values)

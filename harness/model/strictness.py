@@ -1,0 +1,3 @@
+"""Whether a whole run is strict, as under `pytest --harness-strict`."""
+
+everywhere = False

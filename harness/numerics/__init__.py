@@ -1,1 +1,0 @@
-"""Bounds, comparison, kinks and finite differences, in NumPy alone."""
