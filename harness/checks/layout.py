@@ -8,8 +8,8 @@ from harness.inputs import variants
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.dtypes import Array
-from harness.model.finding import Sample
-from harness.model.layouts import LAYOUTS, is_plain, relayout
+from harness.model.finding import Policy, Sample
+from harness.model.layouts import LAYOUTS, expanded, is_plain, relayout
 from harness.model.result import Outcome
 
 VARIANTS = LAYOUTS
@@ -33,7 +33,15 @@ def run(example: Comparison) -> Outcome:
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    return variants.ask(task, sample)
+    dense = [None if each is None else each.copy() for each in sample.cotangents or ()]
+    # If dense cotangents are refused as well, it is the layout of an input that is refused.
+    refuses_inputs = not dense or variants.observe(task, replace(sample, cotangents=dense)).error is not None
+    return variants.ask(task, replace(sample, policy=_policy(sample.variant, refuses_inputs)))
+
+
+def _policy(layout: str, of_inputs: bool) -> Policy:
+    """Autograd hands a backward cotangents in all of these layouts, so it may refuse none."""
+    return Policy(extreme=layout == "stride-0", backward_may_refuse=of_inputs)
 
 
 def _tensors(sample: Sample) -> list[Array | None]:
@@ -44,7 +52,8 @@ def _with(sample: Sample, changed: dict[int, Array], variant: str, detail: str) 
     tensors = [changed.get(position, tensor) for position, tensor in enumerate(_tensors(sample))]
     count = len(sample.call.arrays)
     call = sample.call.with_arrays(tensors[:count])  # type: ignore[arg-type]
-    return Sample("layout", call, sample.cotangents and tensors[count:], variant, detail)
+    policy = _policy(variant, of_inputs=min(changed) < count)
+    return Sample("layout", call, sample.cotangents and tensors[count:], variant, detail, policy)
 
 
 def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
@@ -68,6 +77,10 @@ def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
             if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
                 changed[at] = laid_out
                 yield _with(sample, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
+        if layout == "stride-0":
+            summed = {at: expanded(each) for at, each in tensors.items() if at not in names and each.size > 1}
+            if summed:
+                yield _with(sample, summed, layout, "with the fully expanded cotangent of y.sum().backward()")
         # Kernels have fast paths for tensors that all share a layout.
         if len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
             yield _with(sample, changed, layout, f"with every tensor {words}")

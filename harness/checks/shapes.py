@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from harness.judge.noise import Noise
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of, widen
-from harness.model.finding import Sample
+from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
 _SIZES = (0, 1, 2, 7, 63, 64, 65, 257)
@@ -33,7 +34,7 @@ def run(example: Comparison) -> Outcome:
     base = example.once(variants.reduced)
     call = base.call if base is not example else cut_down(task.oracle, example.call, variants.REDUCED_SIZE)
     if call is not base.call:
-        tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(variants.ask, task))
+        tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task.oracle, call)
     finest = [each for each in wholes if not any(part.size == each.size for part in parts)] + parts
     for group in [*wholes, *parts][:_MOST_DIMENSIONS]:
@@ -51,7 +52,7 @@ def run(example: Comparison) -> Outcome:
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    return variants.ask(task, sample, signed=sample.variant != "long")
+    return variants.ask(task, replace(sample, policy=Policy(resized=True)), signed=sample.variant != "long")
 
 
 def free_sizes(comparison: Comparison) -> tuple[list[Group], list[Group]]:

@@ -15,11 +15,13 @@ from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of, round_to, widen
-from harness.model.finding import Sample
+from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
 
 _MOST_FROZEN, _MOST_PAIRS = 8, 3
+_NO_REFUSAL = Policy(forward_may_refuse=False, backward_may_refuse=False)
+_POLICIES = {"repeat": _NO_REFUSAL, "frozen": _NO_REFUSAL, "aliased": Policy(extreme=True)}
 
 
 def run(example: Comparison) -> Outcome:
@@ -39,6 +41,7 @@ def run(example: Comparison) -> Outcome:
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
+    sample = replace(sample, policy=_POLICIES.get(sample.variant, Policy()))
     if sample.variant in ("aliased", "frozen"):
         return variants.ask(task, sample)
     try:
@@ -52,7 +55,7 @@ def recheck(task: Task, sample: Sample) -> Outcome:
 
 def _sample(base: Comparison, variant: str, detail: str, call: Call | None = None) -> Sample:
     cotangents = None if base.seen.gradients is None else base.seen.cotangents
-    return Sample("state", call or base.call, cotangents, variant, detail)
+    return Sample("state", call or base.call, cotangents, variant, detail, _POLICIES.get(variant, Policy()))
 
 
 def _samples(base: Comparison) -> Iterator[Sample]:

@@ -19,11 +19,14 @@ from harness.judge.noise import pattern
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
-from harness.model.finding import Sample
+from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import map_leaves
 
-VARIANTS = ("small", "scaled", "large", "shifted", "ties", "zeros", "zero-row", "masked", "flags")
+VARIANTS = {
+    **dict.fromkeys(("small", "scaled", "large", "shifted", "zero-row", "masked"), Policy(extreme=True)),
+    **dict.fromkeys(("ties", "zeros", "flags"), Policy()),
+}
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
 _MOST_INPUTS = 6
 # Sampling the subgradients of many ties is slow, and may not decide.
@@ -37,14 +40,14 @@ def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
     base = example.once(variants.reduced)
     for sample in itertools.chain(_rescaled(base.call), _degenerate(base), _masked(base), _flags(base)):
-        tally.ask(sample, partial(variants.ask, task))
+        tally.ask(sample, partial(recheck, task))
         if tally.failed:
             break
     return tally.outcome()
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    return variants.ask(task, sample)
+    return variants.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
 
 
 def _varied(call: Call) -> list[int]:

@@ -116,6 +116,7 @@ class Tally:
 
     def add(self, label: str, outcome: Outcome) -> None:
         total = self._outcome
+        total.allowances = sorted({*total.allowances, *outcome.allowances})
         if outcome.status == "failed":
             total.status, total.message, total.finding = "failed", outcome.message, outcome.finding
         elif outcome.status == "passed":

@@ -1,5 +1,7 @@
 """One call of one implementation, with all that is needed to judge it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,10 @@ class Task:
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
     derivative: bool = True
+    # What every input of the harness's making must satisfy. It is given a Call on the CPU.
+    assume: Callable[[Call], bool] | None = None
+    # The `time.monotonic()` after which no variant is started and no failure is explained further.
+    deadline: float = math.inf
 
     @property
     def wants_gradients(self) -> bool:

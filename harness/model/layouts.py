@@ -81,6 +81,13 @@ def relayout(array: Array, layout: str) -> Array | None:
     return view
 
 
+def expanded(array: Array) -> Array:
+    """Ones that all share one element, as the cotangent of a sum does."""
+    storage = np.full(array.size, _poison(array), array.dtype)
+    storage[0] = 1
+    return view_into(storage, array.shape, [0] * array.ndim, 0)
+
+
 def layout_of(array: Array) -> str:
     """The entry of LAYOUTS that best describes the array."""
     if is_plain(array) or not array.size:

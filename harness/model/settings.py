@@ -48,6 +48,10 @@ class Settings:
     slack: float = 1.0
     # Whether anything that was asked for and not compared is an error.
     strict: bool = False
+    # Seconds for variants and for explaining a failure. None means no limit.
+    budget: float | None = None
+    # Whether the checks run in another process.
+    isolate: bool = False
 
     def __post_init__(self) -> None:
         for check in self.checks:
@@ -57,5 +61,7 @@ class Settings:
             raise unknown_name("precision", self.precision, PRECISIONS)
         if not (isinstance(self.slack, int | float) and 0 < self.slack < math.inf):
             raise UsageError(f"slack must be a positive, finite number, not {self.slack!r}")
+        if self.budget is not None and not (isinstance(self.budget, int | float) and self.budget >= 0):
+            raise UsageError(f"budget must be a number of seconds, 0 or more, not {self.budget!r}")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise UsageError(f"seed must be a whole number, 0 or more, not {self.seed!r}")
