@@ -90,7 +90,7 @@ def cases(op: Op, /, **named: Case) -> CaseSet:
         if not isinstance(case, Case):
             raise UsageError(f"case {name!r} of {op.name} is a {type(case).__name__}, not a Case")
         try:
-            op.signature.bind(*case.args, **case.kwargs)
+            op.arrange(case.args, case.kwargs)
         except TypeError as error:
             raise UsageError(f"case {name!r} does not fit the arguments of {op.name}: {error}") from None
     return CaseSet(op, named)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -9,13 +10,17 @@ import numpy as np
 from harness.model.call import Call
 from harness.model.dtypes import FLOATS, Array, dtype_named, dtype_of
 from harness.model.ragged import Ragged
+from harness.model.spellings import Spelling, by_name
 from harness.model.tree import Slot
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Op:
-    """Made by `@op`. Tensors that lead the signature are positional; all else is keyword-only."""
+    """Made by `@op`. In `signature`, as a backend is called, only the leading tensors are positional.
+
+    Anyone else may also call it as they would PyTorch's function: see `in_pytorch`.
+    """
 
     def __init__(
         self,
@@ -42,8 +47,14 @@ class Op:
         self._positional = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._variadic = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), None)
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        named = [each.name for each in parameters if each.kind != each.VAR_KEYWORD]
+        self._keywords = frozenset(named) - {*self._positional}
+        self.spellings = [Spelling(", ".join(named), self.signature)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_arranged(args, kwargs):
+            leading, rest = self.arrange(args, kwargs)
+            return self.forward(*leading, **rest)
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -81,12 +92,24 @@ class Op:
         return self._positional[:count] + extra
 
     def is_arranged(self, call: Call) -> bool:
-        if self._variadic:
-            return True
-        return len(call.args) <= len(self._positional) and call.kwargs.keys().isdisjoint(self._positional)
+        return self._is_arranged(call.args, call.kwargs)
+
+    def _is_arranged(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        return bool(self._variadic) or (
+            len(args) <= len(self._positional) and kwargs.keys() <= self._keywords
+        )
+
+    def arranged(self, call: Call) -> Call:
+        """`call` with its arguments as a backend gets them, however they were spelled."""
+        if self.is_arranged(call):
+            return call
+        args, kwargs = self.arrange(call.args, call.kwargs)
+        return replace(call, args=tuple(args), kwargs=kwargs)
 
     def arrange(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as a backend gets them: leading tensors by position, the rest by keyword."""
+        if not self._is_arranged(args, kwargs):
+            args, kwargs = (), by_name(self.spellings, args, kwargs)
         self.signature.bind(*args, **kwargs)
         args, kwargs = list(args), dict(kwargs)
         while any(name in kwargs for name in self._positional[len(args) :]):
@@ -118,6 +141,19 @@ class Op:
         for name, gradient in returned.items():
             _collect(templates.get(name), gradient, call.wrt, arrays, totals)
         return [totals[index] if index in totals else np.zeros_like(arrays[index]) for index in call.wrt]
+
+
+def in_pytorch(*parameters: str) -> Callable[[Op], Op]:
+    """Give an op the parameters of PyTorch's function, one `Spelling` for each overload, if they differ."""
+
+    def spell(made: Op) -> Op:
+        own = made.spellings[-1]
+        made.spellings[:0] = [Spelling(each, made.signature) for each in parameters]
+        # A keyword means the same in whichever order the arguments before it come.
+        own.renamed, own.fixed = made.spellings[0].renamed, made.spellings[0].fixed
+        return made
+
+    return spell
 
 
 def shaped_like(result: Any, flat: Sequence[Any]) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import erf, expit, log_expit
 
 from harness.model.dtypes import ALL_DTYPES, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._pointwise import ORDERED, pointwise
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -65,6 +65,8 @@ selu = pointwise(
     lambda x: SELU_SCALE * np.where(x > 0, x, SELU_ALPHA * np.expm1(np.minimum(x, 0))),
     lambda y, x: np.where(x > 0, SELU_SCALE, y + SELU_SCALE * SELU_ALPHA),
 )
+for _each in (silu, mish, hardsigmoid, hardswish, relu, relu6, selu):
+    in_pytorch("input, inplace=...")(_each)
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -101,6 +103,7 @@ def _(g: Array, y: Array, x: Array, *, beta: float, threshold: float) -> Array:
     return np.where(z > threshold, g, g * expit(z))
 
 
+@in_pytorch("input, negative_slope, inplace=...")
 @op
 def leaky_relu(x: Array, *, negative_slope: float = 0.01) -> Array:
     return np.where(x > 0, x, negative_slope * x)
@@ -130,6 +133,7 @@ def _(g: Array, y: Array, x: Array, weight: Array) -> tuple[Array, Array]:
     return np.where(x > 0, g, _per_channel(weight, x) * g), to_weight
 
 
+@in_pytorch("input, alpha, inplace=...")
 @op
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x > 0, x, alpha * np.expm1(x))
@@ -140,6 +144,7 @@ def _(g: Array, y: Array, x: Array, *, alpha: float) -> Array:
     return np.where(x > 0, g, g * (y + alpha))
 
 
+@in_pytorch("input, alpha, inplace=...")
 @op
 def celu(x: Array, *, alpha: float = 1.0) -> Array:
     if alpha == 0:
@@ -164,6 +169,7 @@ def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return np.concatenate([g * s, g * y * (1 - s)], dim)
 
 
+@in_pytorch("input, min_val, max_val, inplace=...")
 @op(exact=True)
 def hardtanh(x: Array, *, min_val: float = -1.0, max_val: float = 1.0) -> Array:
     if min_val > max_val:
@@ -194,6 +200,7 @@ def _(g: Array, y: Array, x: Array, *, lambd: float) -> Array:
     return np.where(np.abs(x) <= lambd, 0, g)
 
 
+@in_pytorch("input, threshold, value, inplace=...")
 @op(exact=True)
 def threshold(x: Array, *, threshold: float, value: float) -> Array:
     return np.where(x <= threshold, value, x)

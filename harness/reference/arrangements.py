@@ -5,7 +5,7 @@ import numpy as np
 from harness.helpers.arrangements import check_permutable, combination_indices
 from harness.helpers.checker import Checker
 from harness.model.dtypes import FLOATS, INTEGERS, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._indexing import in_range, movement, summed_at
 
 # From this length on, a fair shuffle gives the identity less than once in 10^12 draws.
@@ -39,6 +39,7 @@ def _(g: Array, y: Array, perm: Array, x: Array) -> dict[str, Array]:
     return {"x": summed_at(x.shape, perm, g)}
 
 
+@in_pytorch("n, generator=..., dtype=None, layout=None, device=..., pin_memory=...")
 @op(dtypes=("int64",), exact=True, random=True)
 def randperm(*, n: int) -> Array:
     if n < 0:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.model.ragged import Ragged
 
 
@@ -46,6 +46,7 @@ def _probabilities(
     return np.where(peak == -np.inf, 0.0, np.exp(scores - logsumexp))
 
 
+@in_pytorch("query, key, value, attn_mask, dropout_p=0.0, is_causal, scale, enable_gqa")
 @op
 def scaled_dot_product_attention(
     query: Array,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._losses import reduced, require_same_shape, unreduced, weighted
 from harness.reference.softmaxes import log_softmax
 
@@ -62,6 +62,7 @@ class _Targets:
         return pulled * self.weight, to_shares, to_weight.sum(samples)
 
 
+@in_pytorch("input, target, weight, size_average=None, ignore_index, reduce=None, reduction")
 @op
 def nll_loss(
     x: Array, target: Array, weight: Array | None = None, *, ignore_index: int = -100, reduction: str = "mean"
@@ -79,6 +80,7 @@ def _(
     return _Targets(x, target, weight, ignore_index, 0.0).gradients(g, y, x, reduction)
 
 
+@in_pytorch("input, target, weight, size_average=None, ignore_index, reduce=None, reduction, label_smoothing")
 @op
 def cross_entropy(
     x: Array,
@@ -122,6 +124,9 @@ def _logits(x: Array, linear_weight: Array, linear_bias: Array | None) -> Array:
     return logits if linear_bias is None else logits + linear_bias
 
 
+@in_pytorch(
+    "input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing, options=..."
+)
 @op
 def linear_cross_entropy(
     x: Array,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from harness.model.dtypes import COMPLEX, FLOATS, INTEGERS, Array
-from harness.model.op import op, unbroadcast
+from harness.model.op import in_pytorch, op, unbroadcast
 from harness.reference._matrices import rounded_like
 
 TensordotDims = int | Sequence[Sequence[int]]
@@ -72,6 +72,7 @@ def _tensordot_terms(a: Array, b: Array, dims: TensordotDims) -> tuple[list[str]
     return [a_term, b_term], "".join(letter for letter in a_term + b_term if letter not in shared.values())
 
 
+@in_pytorch("a, b, dims, out=None")
 @op(dtypes=FLOATS + COMPLEX + INTEGERS)
 def tensordot(a: Array, b: Array, *, dims: TensordotDims = 2) -> Array:
     return _contract(*_tensordot_terms(a, b, dims), (a, b))

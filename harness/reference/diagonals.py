@@ -3,9 +3,11 @@
 import numpy as np
 
 from harness.model.dtypes import Array
+from harness.model.op import in_pytorch
 from harness.reference._indexing import movement
 
 
+@in_pytorch("A:x, offset, dim1, dim2")
 @movement
 def diagonal(x: Array, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
     """With the defaults of torch.linalg.diagonal, which differ from torch.diagonal's."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference.p_norms import vector_norm
 
 
@@ -16,6 +16,7 @@ def _length_gradient(g: Array, length: Array, x: Array, p: float, dim: int | tup
     return vector_norm.vjp_rule(g, length, x, ord=p, dim=dim, keepdim=True)
 
 
+@in_pytorch("input, p, dim, eps, out=None")
 @op
 def normalize(x: Array, *, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Array:
     return x / np.maximum(_length(x, p, dim), eps)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import bdtr, bdtrc
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 
 # A sound generator fails one count with at most twice this probability.
 FALSE_ALARM = 1e-12
@@ -14,6 +14,7 @@ def _survivors(x: Array, kept: Array, p: float) -> Array:
     return np.where(kept, x / (1 - p), 0.0) if p < 1 else np.zeros_like(x)
 
 
+@in_pytorch("input, p, training, inplace=...")
 @op(random=True)
 def dropout(x: Array, *, p: float = 0.5, training: bool = True) -> Array:
     if not 0 <= p <= 1:

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._indexing import in_range, put_back, segment_argmax, summed_at, take_or_zero
 
 
+@in_pytorch("input, weight, padding_idx, max_norm=None, norm_type=..., scale_grad_by_freq, sparse=...")
 @op(exact=True)
 def embedding(
     x: Array, weight: Array, *, padding_idx: int | None = None, scale_grad_by_freq: bool = False
@@ -53,6 +54,10 @@ class _Bags:
         self.sizes = np.maximum(np.bincount(self.owners, minlength=self.count), 1)[:, None]
 
 
+@in_pytorch(
+    "input, weight, offsets, max_norm=None, norm_type=..., scale_grad_by_freq, "
+    "mode, sparse=..., per_sample_weights, include_last_offset, padding_idx"
+)
 @op
 def embedding_bag(
     x: Array,

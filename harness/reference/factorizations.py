@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._bases import (
     assert_near,
     assert_orthonormal,
@@ -24,6 +24,7 @@ from harness.reference._matrices import (
 Pair = tuple[Array, Array]
 
 
+@in_pytorch("input:A, upper")
 @op(dtypes=FULL_PRECISION)
 def cholesky(A: Array, *, upper: bool = False) -> Array:
     """Reads one triangle. As in PyTorch, the gradient is the one among Hermitian matrices."""

@@ -3,10 +3,11 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._indexing import element_index, in_range, movement, read, slab_index, summed_at
 
 
+@in_pytorch("input, dim, index, sparse_grad=...")
 @movement
 def gather(x: Array, *, dim: int, index: Array) -> Array:
     return read(x, element_index(x, dim, index)).reshape(index.shape)

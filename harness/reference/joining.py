@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from harness.model.dtypes import Array
+from harness.model.op import in_pytorch
 from harness.reference._indexing import movement, on_axis, written
 
 Pieces = tuple[Array, ...]
@@ -32,6 +33,7 @@ def _(g: Array, y: Array, tensors: Sequence[Array], *, dim: int) -> list[Array]:
     return list(unbind(g, dim=dim))
 
 
+@in_pytorch("tensor:x, split_size_or_sections, dim")
 @movement
 def split(x: Array, *, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
     length, sizes = x.shape[dim], split_size_or_sections

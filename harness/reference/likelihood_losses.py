@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, log_expit, xlogy
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._losses import reduced, require_same_shape, unreduced, weighted
 
 LOWEST_LOG = -100.0
@@ -17,6 +17,7 @@ def _batch_reduction(x: Array, reduction: str) -> tuple[str, int | None]:
     return ("mean", len(x) if x.ndim else 1) if reduction == "batchmean" else (reduction, None)
 
 
+@in_pytorch("input, target, size_average=None, reduce=None, reduction, log_target")
 @op
 def kl_div(x: Array, target: Array, *, reduction: str = "mean", log_target: bool = False) -> Array:
     losses = np.exp(target) * (target - x) if log_target else xlogy(target, target) - target * x
@@ -42,6 +43,7 @@ def _binary_losses(target: Array, log_yes: Array, log_no: Array) -> Array:
     return (target - 1) * log_no - target * log_yes
 
 
+@in_pytorch("input, target, weight, size_average=None, reduce=None, reduction")
 @op
 def binary_cross_entropy(
     x: Array, target: Array, weight: Array | None = None, *, reduction: str = "mean"
@@ -79,6 +81,7 @@ def _logit_gradients(each: Array, x: Array, target: Array, weight: Any, pos_weig
     }
 
 
+@in_pytorch("input, target, weight, size_average=None, reduce=None, reduction, pos_weight")
 @op
 def binary_cross_entropy_with_logits(
     x: Array,
@@ -99,6 +102,7 @@ def _(
     return _logit_gradients(unreduced(g, reduction, x), x, target, weight, pos_weight)
 
 
+@in_pytorch("input, target, weight, size_average=None, reduce=None, reduction")
 @op
 def multilabel_soft_margin_loss(
     x: Array, target: Array, weight: Array | None = None, *, reduction: str = "mean"
@@ -113,6 +117,7 @@ def _(g: Array, y: Array, x: Array, target: Array, weight: Any, *, reduction: st
     return _logit_gradients(each, x, target, weight, None)
 
 
+@in_pytorch("input, target, size_average=None, reduce=None, reduction")
 @op
 def soft_margin_loss(x: Array, target: Array, *, reduction: str = "mean") -> Array:
     return reduced(-log_expit(x * np.broadcast_to(target, x.shape, subok=True)), reduction)
@@ -124,6 +129,7 @@ def _(g: Array, y: Array, x: Array, target: Array, *, reduction: str) -> tuple[A
     return to_product * target, to_product * x
 
 
+@in_pytorch("input, target, log_input, full, size_average=None, eps, reduce=None, reduction")
 @op
 def poisson_nll_loss(
     x: Array,

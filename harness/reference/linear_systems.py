@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._matrices import (
     FULL_PRECISION,
     adjoint,
@@ -52,6 +52,7 @@ def _triangular(a: Array, upper: bool, unitriangular: bool) -> Array:
     return part + identity_like(a) if unitriangular else part
 
 
+@in_pytorch("input:A, B, upper, left, unitriangular")
 @op(dtypes=FULL_PRECISION)
 def solve_triangular(
     A: Array, B: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
@@ -77,6 +78,7 @@ def _(g: Array, y: Array, A: Array) -> Array:
     return -adjoint(y) @ g @ adjoint(y)
 
 
+@in_pytorch("input:A, rcond:rtol, hermitian=False, atol=None, rtol")
 @op(dtypes=FULL_PRECISION)
 def pinv(A: Array, *, rtol: float | None = None) -> Array:
     """Singular values below `rtol` times the largest count as zero. The gradient holds the rank fixed."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._losses import reduced, unreduced
 from harness.reference.distances import distance_gradients, pairwise_distance
 
@@ -25,6 +25,7 @@ def _require_same_rank(*arrays: Array) -> None:
         raise ValueError(f"the inputs differ in rank: {[array.shape for array in arrays]}")
 
 
+@in_pytorch("input1:x1, input2:x2, target, margin, size_average=None, reduce=None, reduction")
 @op
 def margin_ranking_loss(
     x1: Array, x2: Array, target: Array, *, margin: float = 0, reduction: str = "mean"
@@ -42,6 +43,7 @@ def _(
     return -each * target, each * target, each * (x2 - x1)
 
 
+@in_pytorch("input, target, margin, size_average=None, reduce=None, reduction")
 @op
 def hinge_embedding_loss(x: Array, target: Array, *, margin: float = 1.0, reduction: str = "mean") -> Array:
     return reduced(np.where(_similar(target), x, np.maximum(margin - x, 0)), reduction)
@@ -59,6 +61,7 @@ def _cosine(x1: Array, x2: Array) -> tuple[Array, Array, Array]:
     return (x1 * x2).sum(-1) / np.sqrt(square1 * square2), square1, square2
 
 
+@in_pytorch("input1:x1, input2:x2, target, margin, size_average=None, reduce=None, reduction")
 @op
 def cosine_embedding_loss(
     x1: Array, x2: Array, target: Array, *, margin: float = 0, reduction: str = "mean"
@@ -91,6 +94,7 @@ def _triplet_distances(
     return [near, far, pairwise_distance(positive, negative, **metric) if swap else far]
 
 
+@in_pytorch("anchor, positive, negative, margin, p, eps, swap, size_average=None, reduce=None, reduction")
 @op
 def triplet_margin_loss(
     anchor: Array,

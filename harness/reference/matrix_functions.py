@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._matrices import (
     FULL_PRECISION,
     adjoint,
@@ -64,6 +64,7 @@ def _power_and_change(a: Array, change: Array, n: int) -> Pair:
     return _power_and_change(a @ a, change @ a + a @ change, n // 2)
 
 
+@in_pytorch("input:A, n")
 @op(dtypes=FULL_PRECISION)
 def matrix_power(A: Array, *, n: int) -> Array:
     return np.linalg.matrix_power(A, n)
@@ -77,6 +78,7 @@ def _(g: Array, y: Array, A: Array, *, n: int) -> Array:
     return -base @ to_base @ base if n < 0 else to_base
 
 
+@in_pytorch("input:A")
 @op(dtypes=FULL_PRECISION)
 def matrix_exp(A: Array) -> Array:
     require_square(A)

@@ -4,11 +4,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from harness.model.dtypes import COMPLEX, FLOATS, WIDE_FLOATS, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._matrices import recompose, rounded_like
 from harness.reference._reducing import Dims, kept, reduced_axes, reduced_count, shared_among
 
 
+@in_pytorch("input, ord, dim, keepdim, dtype=None")
 @op(dtypes=FLOATS + COMPLEX)
 def vector_norm(x: Array, *, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Array:
     axes, sizes = reduced_axes(x, dim), np.abs(x)
@@ -51,6 +52,7 @@ def _as_matrices(x: Array, dim: tuple[int, int]) -> Array:
     return np.moveaxis(x, normalize_axis_tuple(dim, x.ndim), (-2, -1))
 
 
+@in_pytorch("input:A, ord, dim, keepdim, dtype=None")
 @op(dtypes=FLOATS + COMPLEX)
 def matrix_norm(
     A: Array, *, ord: float | str = "fro", dim: tuple[int, int] = (-2, -1), keepdim: bool = False
@@ -88,6 +90,7 @@ def _differences(x1: Array, x2: Array) -> Array:
     return x1[..., :, None, :] - x2[..., None, :, :]
 
 
+@in_pytorch("x1, x2, p, compute_mode=...")
 @op(dtypes=WIDE_FLOATS)
 def cdist(x1: Array, x2: Array, *, p: float = 2.0) -> Array:
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:

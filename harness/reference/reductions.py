@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, BOOL, COMPLEX, FLOATS, INTEGERS, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._matrices import product_of_others
 from harness.reference._reducing import (
     Dims,
@@ -16,7 +16,10 @@ from harness.reference._reducing import (
     spread,
 )
 
+WITH_UNBIASED = ("input, dim, unbiased:correction, keepdim, correction", "input, unbiased:correction")
 
+
+@in_pytorch("input, dim, keepdim, dtype=None")
 @op(name="sum", dtypes=ALL_DTYPES)
 def sum_(x: Array, *, dim: Dims = None, keepdim: bool = False) -> Array:
     return x.sum(reduced_axes(x, dim), keepdims=keepdim)
@@ -27,6 +30,7 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, keepdim: bool) -> Array:
     return spread(g, x, dim)
 
 
+@in_pytorch("input, dim, keepdim, dtype=None")
 @op(dtypes=FLOATS + COMPLEX)
 def mean(x: Array, *, dim: Dims = None, keepdim: bool = False) -> Array:
     return sum_(x, dim=dim, keepdim=keepdim) / reduced_count(x, dim)
@@ -37,6 +41,7 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, keepdim: bool) -> Array:
     return spread(g / reduced_count(x, dim), x, dim)
 
 
+@in_pytorch("input, dim, keepdim, dtype=None")
 @op(dtypes=FLOATS + INTEGERS)
 def nansum(x: Array, *, dim: Dims = None, keepdim: bool = False) -> Array:
     present = x.copy()
@@ -49,6 +54,7 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, keepdim: bool) -> Array:
     return kept(g, x, dim) * ~np.isnan(x)
 
 
+@in_pytorch("input, dim, keepdim, dtype=None")
 @op
 def nanmean(x: Array, *, dim: Dims = None, keepdim: bool = False) -> Array:
     return nansum(x, dim=dim, keepdim=keepdim) / sum_(~np.isnan(x), dim=dim, keepdim=keepdim)
@@ -59,6 +65,7 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, keepdim: bool) -> Array:
     return shared_among(g, ~np.isnan(x), dim)
 
 
+@in_pytorch("input, dim, keepdim, dtype=None")
 @op(dtypes=ALL_DTYPES)
 def prod(x: Array, *, dim: int | None = None, keepdim: bool = False) -> Array:
     return x.prod(reduced_axes(x, dim), keepdims=keepdim)
@@ -101,6 +108,7 @@ def _degrees_of_freedom(x: Array, dim: Dims, correction: float) -> float:
     return max(reduced_count(x, dim) - correction, 0)
 
 
+@in_pytorch(*WITH_UNBIASED)
 @op(dtypes=FLOATS + COMPLEX)
 def var(x: Array, *, dim: Dims = None, correction: float = 1, keepdim: bool = False) -> Array:
     squares = sum_(np.abs(_centred(x, dim)) ** 2, dim=dim, keepdim=keepdim)
@@ -112,6 +120,7 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, correction: float, keepdim: bo
     return 2 * kept(g, x, dim) * _centred(x, dim) / _degrees_of_freedom(x, dim, correction)
 
 
+@in_pytorch(*WITH_UNBIASED)
 @op(dtypes=FLOATS + COMPLEX)
 def std(x: Array, *, dim: Dims = None, correction: float = 1, keepdim: bool = False) -> Array:
     return np.sqrt(var(x, dim=dim, correction=correction, keepdim=keepdim))

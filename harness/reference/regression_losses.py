@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._losses import reduced, require_same_shape, unreduced, weighted
 
 
@@ -26,6 +26,7 @@ def _weighted_average_gradients(
     return {"x": to_x, "target": -to_x, "weight": each * (losses - through_divisor)}
 
 
+@in_pytorch("input, target, size_average=None, reduce=None, reduction, weight")
 @op
 def mse_loss(x: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None) -> Array:
     return _weighted_average((x - target) ** 2, x, weight, reduction)
@@ -37,6 +38,7 @@ def _(g: Array, y: Array, x: Array, target: Array, *, reduction: str, weight: An
     return _weighted_average_gradients(g, y, error**2, 2 * error, weight, reduction)
 
 
+@in_pytorch("input, target, size_average=None, reduce=None, reduction, weight")
 @op
 def l1_loss(x: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None) -> Array:
     return _weighted_average(np.abs(x - target), x, weight, reduction)
@@ -52,6 +54,7 @@ def _huber(error: Array, delta: float) -> Array:
     return np.where(np.abs(error) < delta, error**2 / 2, delta * (np.abs(error) - delta / 2))
 
 
+@in_pytorch("input, target, size_average=None, reduce=None, reduction, beta")
 @op
 def smooth_l1_loss(x: Array, target: Array, *, reduction: str = "mean", beta: float = 1.0) -> Array:
     if beta < 0:

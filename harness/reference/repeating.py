@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
+from harness.model.op import in_pytorch
 from harness.reference._indexing import axis_of, fill_value, movement, on_axis, summed_at, written
 
 
@@ -35,6 +36,7 @@ def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
     return tiles.sum(tuple(range(0, tiles.ndim, 2))).reshape(x.shape)
 
 
+@in_pytorch("input, repeats, dim, output_size=...")
 @movement
 def repeat_interleave(x: Array, *, repeats: Any, dim: int | None = None) -> Array:
     return np.repeat(x, repeats, dim)

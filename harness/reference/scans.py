@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, BOOL, FLOATS, INTEGERS, Array
-from harness.model.op import Op, op
+from harness.model.op import Op, in_pytorch, op
 from harness.reference._reducing import as_rows, from_rows, require_same_elements
 
 Picked = tuple[Array, Array]
@@ -19,6 +19,7 @@ def _scan_from_end(combine: np.ufunc, x: Array, dim: int) -> Array:
     return from_rows(combine.accumulate(as_rows(x, dim)[..., ::-1], -1)[..., ::-1], x, dim)
 
 
+@in_pytorch("input, dim, dtype=None")
 @op(dtypes=ALL_DTYPES)
 def cumsum(x: Array, *, dim: int) -> Array:
     return _scan(np.add, x, dim)
@@ -29,6 +30,7 @@ def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return _scan_from_end(np.add, g, dim)
 
 
+@in_pytorch("input, dim, dtype=None")
 @op(dtypes=ALL_DTYPES)
 def cumprod(x: Array, *, dim: int) -> Array:
     return _scan(np.multiply, x, dim)

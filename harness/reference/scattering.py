@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, INTEGERS, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._indexing import (
     element_index,
     fill_value,
@@ -70,20 +70,23 @@ def _(
     return {"x": g if accumulate else written(g, places, 0), "values": g[places]}
 
 
+@in_pytorch("input, dim, index, src, value, reduce=None", "input, dim, index, value, reduce=None")
 @movement
 def scatter(x: Array, *, dim: int, index: Array, src: Array | None = None, value: Any = None) -> Array:
     if (src is None) == (value is None):
         raise TypeError("scatter takes either src or value")
     places = element_index(x, dim, index)
-    if src is None:
-        return written(x, places, fill_value(value, x))
+    # By position, a value lands in src.
+    if src is None or np.isscalar(src):
+        return written(x, places, fill_value(value if src is None else src, x))
     return written(x, once_each(x, places), _used(src, index))
 
 
 @scatter.vjp
 def _(g: Array, y: Array, x: Array, *, dim: int, index: Array, src: Array | None, value: Any) -> Gradients:
     places = element_index(x, dim, index)
-    return {"x": written(g, places, 0), "src": None if src is None else _widened(read(g, places), src)}
+    to_src = None if src is None or np.isscalar(src) else _widened(read(g, places), src)
+    return {"x": written(g, places, 0), "src": to_src}
 
 
 @op(dtypes=NUMBERS)

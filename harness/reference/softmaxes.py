@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 
 
 def _below_peak(x: Array, dim: int) -> Array:
@@ -14,6 +14,7 @@ def softmax_gradient(g: Array, y: Array, dim: int) -> Array:
     return y * (g - (g * y).sum(dim, keepdims=True))
 
 
+@in_pytorch("input, dim, _stacklevel=..., dtype=None")
 @op
 def softmax(x: Array, *, dim: int) -> Array:
     e = np.exp(_below_peak(x, dim))
@@ -25,6 +26,7 @@ def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return softmax_gradient(g, y, dim)
 
 
+@in_pytorch("input, dim, _stacklevel=..., dtype=None")
 @op
 def log_softmax(x: Array, *, dim: int) -> Array:
     shifted = _below_peak(x, dim)
@@ -36,6 +38,7 @@ def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return g - np.exp(y) * g.sum(dim, keepdims=True)
 
 
+@in_pytorch("input, dim, _stacklevel=..., dtype=None")
 @op
 def softmin(x: Array, *, dim: int) -> Array:
     return softmax(-x, dim=dim)

@@ -6,7 +6,7 @@ Complex vectors have a gradient only for a loss that does not depend on their ph
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._bases import (
     any_repeated,
     assert_near,
@@ -48,6 +48,7 @@ def _rotation(overlap: Array, values: Array) -> Array:
     return nearest_orthonormal(overlap * together) * together
 
 
+@in_pytorch("input:A, UPLO")
 @op(dtypes=FULL_PRECISION)
 def eigh(A: Array, *, UPLO: str = "L") -> Pair:
     """Reads one triangle. As in PyTorch, the gradient is the one among Hermitian matrices."""
@@ -78,6 +79,7 @@ def _(g: Pair, y: Pair, A: Array, *, UPLO: str) -> Array:
     return undefined_where(any_repeated(w), v @ inner @ adjoint(v))
 
 
+@in_pytorch("input:A, UPLO")
 @op(dtypes=FULL_PRECISION)
 def eigvalsh(A: Array, *, UPLO: str = "L") -> Array:
     """Reads one triangle. As in PyTorch, the gradient is the one among Hermitian matrices."""
@@ -94,6 +96,7 @@ def _degenerate(s: Array) -> Array:
     return any_repeated(s) | negligible(s).any(-1)
 
 
+@in_pytorch("A, full_matrices, driver=...")
 @op(dtypes=FULL_PRECISION)
 def svd(A: Array, *, full_matrices: bool = True) -> Triple:
     """As in PyTorch, the vectors that `full_matrices` adds pass on no gradient."""
@@ -138,6 +141,7 @@ def _(g: Triple, y: Triple, A: Array, *, full_matrices: bool) -> Array:
     return undefined_where(_degenerate(s), gradient)
 
 
+@in_pytorch("A, driver=...")
 @op(dtypes=FULL_PRECISION)
 def svdvals(A: Array) -> Array:
     return np.linalg.svdvals(A)
