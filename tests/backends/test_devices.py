@@ -20,7 +20,7 @@ def test_a_device_index_reaches_the_kernel_and_the_results(project):
 
 @pytest.mark.slow
 def test_an_out_of_tree_device_is_judged_on_its_own_kernels(project):
-    backend = f"{Path(__file__).with_name('toy_device.py')}:Toy"
+    backend = f"{Path(__file__).parents[1] / 'devices' / 'backends.py'}:Mixed"
     options = "--device", "toy", "--dtype", "float32", "--level", "quick"
     assert project.spawn("run", "--backend", backend, *options).code == 1
     verdicts = {(each["op"], each["device"], each["status"]) for each in project.record()["results"]}

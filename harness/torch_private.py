@@ -1,0 +1,43 @@
+"""Every private API of torch that the harness uses. A release of torch may move any of them.
+
+Each is looked up on first use, as some take seconds to import.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+PATHS = {
+    # Watching and rewriting ops.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "decomposition_table": "torch._decomp:decomposition_table",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    # Global flags. The public switch for determinism also imports the slow compiler.
+    "allow_flag_changes": "torch.backends:__allow_nonbracketed_mutation",
+    "set_deterministic_algorithms": "torch._C:_set_deterministic_algorithms",
+    "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
+    "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
+    # torch.compile.
+    "dynamo_config": "torch._dynamo:config",
+    "functorch_config": "torch._functorch.config",
+    "lookup_backend": "torch._dynamo:lookup_backend",
+    "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
+    "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
+    "DynamoUserError": "torch._dynamo.exc:UserError",
+}
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        globals()[name] = pkgutil.resolve_name(PATHS[name])
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"torch {torch.__version__} lacks {PATHS[name]}, which the harness uses") from error
+    return globals()[name]

@@ -1,0 +1,28 @@
+"""The zoo gets the same verdicts on a device as on the CPU."""
+
+import pytest
+import torch
+
+import harness
+from tests.zoo import FAULTY, SOUND
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _verdicts_only(monkeypatch):
+    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+
+
+@pytest.mark.parametrize("entry", FAULTY, ids=repr)
+def test_fault_is_caught(entry, device):
+    with pytest.raises(harness.VerificationError) as caught:
+        entry.check(devices=[device])
+    assert "same device" not in str(caught.value)
+    assert torch.ones(1, device=device).item() == 1
+
+
+@pytest.mark.parametrize("entry", SOUND, ids=repr)
+def test_sound_function_passes(entry, device):
+    assert entry.check(devices=[device]).status == "passed"
+    assert torch.ones(1, device=device).item() == 1
