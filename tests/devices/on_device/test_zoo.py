@@ -22,7 +22,8 @@ def test_fault_is_caught(entry, device):
     assert torch.ones(1, device=device).item() == 1
 
 
-@pytest.mark.parametrize("entry", SOUND, ids=repr)
+# That one is written in NumPy.
+@pytest.mark.parametrize("entry", [each for each in SOUND if each.name != "sequential_sum"], ids=repr)
 def test_sound_function_passes(entry, device):
     assert entry.check(devices=[device]).status == "passed"
     assert torch.ones(1, device=device).item() == 1
