@@ -36,6 +36,7 @@ class Example:
 
     def call(self, op: str) -> Call:
         arrays = [snapshot(tensor) for tensor in self.tensors]
+        device, places = self.device, [str(tensor.device) for tensor in self.tensors]
         return Call(
             op,
             self.args,
@@ -43,9 +44,10 @@ class Example:
             arrays,
             tuple(self.names),
             self.wrt,
-            self.device,
+            device,
             self.pinned,
             self.mutates,
+            tuple((at, place) for at, place in enumerate(places) if place != device),
         )
 
     @property
@@ -91,7 +93,7 @@ def gather(
     pinned = tuple(range(count, len(tensors)))
     return Example(
         args,
-        _shared_flags(fn, reference, len(args)) | keywords,
+        _shared_defaults(fn, reference, len(args)) | keywords,
         tensors,
         names,
         pinned,
@@ -137,10 +139,10 @@ def _positional_names(count: int, *functions: Any) -> list[str]:
     return best[:count] + [f"input {at}" for at in range(len(best), count)]
 
 
-def _shared_flags(fn: Any, reference: Any, given: int) -> dict[str, bool]:
-    """Flags left at a default that both sides have, spelt out so that the other value is tried too."""
+def _shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
+    """Flags and floats left at a default that both sides have, spelt out so that they are varied too."""
 
-    def flags(function: Any) -> set[tuple[str, bool]]:
+    def flags(function: Any) -> set[tuple[str, Any]]:
         by_keyword = (
             each
             for at, each in enumerate(_parameters(function))
@@ -149,7 +151,7 @@ def _shared_flags(fn: Any, reference: Any, given: int) -> dict[str, bool]:
         return {
             (each.name, each.default)
             for each in by_keyword
-            if type(each.default) is bool and each.kind != each.POSITIONAL_ONLY
+            if type(each.default) in (bool, float) and each.kind != each.POSITIONAL_ONLY
         }
 
     return dict(sorted(flags(fn) & flags(fn if reference is None else reference)))

@@ -21,3 +21,5 @@ class Request:
     mutates: list[int | str]
     settings: Settings
     error_dir: PathLike | None
+    # A predicate with the signature of `fn`, which every input of the harness's making must satisfy.
+    assume: Callable[..., Any] | None = None

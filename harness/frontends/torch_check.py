@@ -1,5 +1,7 @@
 """Checking and replaying a torch function or module."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +15,7 @@ from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
 from harness.frontends import memory
 from harness.frontends.arguments import gather, in_dtype, working_dtype
+from harness.frontends.assuming import assumption
 from harness.frontends.functions import name_of
 from harness.frontends.merging import merged
 from harness.frontends.randomness import random_state_kept
@@ -36,12 +39,11 @@ def check(request: Request) -> Result:
     calls = [own] if request.dtypes is None else [_cast(own, each) for each in request.dtypes]
     if not (calls and places):
         raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
-    results = []
+    results, budget = [], request.settings.budget
+    deadline = math.inf if budget is None else time.monotonic() + budget
     with random_state_kept(places):
         for call in (replace(each, device=place) for place in places for each in calls):
-            results.append(
-                _judge(fn, call, reference, request.settings, example.wrt_is_default, request.error_dir)
-            )
+            results.append(_judge(request, call, example.wrt_is_default, deadline))
             if results[-1].status == "failed":
                 break
     return merged(results)
@@ -80,14 +82,15 @@ def _cast(call: Call, wanted: torch.dtype | str) -> Call:
     return in_dtype(call, dtype)
 
 
-def _judge(
-    fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_default: bool, error_dir: PathLike | None
-) -> Result:
+def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) -> Result:
+    fn, reference, settings, error_dir = request.fn, request.reference, request.settings, request.error_dir
+    assume = assumption(request.assume, call)
     try:
         with engine.session(UsersFunction(), call.device):
             task = task_for(fn, call, reference, settings, wrt_is_default)
     except Random as which:
         return _of_random(call, settings, str(which))
+    task = replace(task, assume=assume, deadline=deadline)
     result = engine.run(task)
     if result.status == "failed":
         result = excusing_stock_kernels(task, result)

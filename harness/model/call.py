@@ -24,6 +24,12 @@ class Call:
     pinned: tuple[int, ...] = ()
     # Positions that the implementation is meant to overwrite.
     mutates: tuple[int, ...] = ()
+    # (position, device) for the arrays that do not live on `device`, such as lengths on the CPU.
+    elsewhere: tuple[tuple[int, str], ...] = ()
+
+    def device_of(self, position: int) -> str:
+        """A call that was moved to the CPU takes all of its arrays along."""
+        return "cpu" if self.device == "cpu" else dict(self.elsewhere).get(position, self.device)
 
     def bind(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments, with `tensors` in place of `arrays`."""
@@ -46,6 +52,7 @@ class Call:
             self.device,
             self.pinned,
             self.mutates,
+            self.elsewhere,
         )
 
     def with_array(self, position: int, array: Array) -> "Call":

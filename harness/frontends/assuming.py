@@ -1,0 +1,41 @@
+"""The caller's `assume`, as a question about a Call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from harness.backends.torch import TorchBackend
+from harness.frontends.arguments import STATE
+from harness.model.call import Call
+from harness.model.errors import UsageError, one_line
+from harness.model.layouts import copy_with_layout
+
+
+def assumption(predicate: Callable[..., Any] | None, example: Call) -> Callable[[Call], bool] | None:
+    """Raises UsageError unless the example satisfies the predicate."""
+    if predicate is None:
+        return None
+    if not callable(predicate):
+        raise UsageError(f"assume must be a function of the inputs, not a {type(predicate).__name__}")
+
+    def holds(call: Call) -> bool:
+        arrays = [each if at in hidden else copy_with_layout(each) for at, each in enumerate(call.arrays)]
+        own = replace(call, arrays=arrays, wrt=(), device="cpu")
+        args, kwargs = own.bind(TorchBackend().tensors(own))
+        kwargs = {key: value for key, value in kwargs.items() if key != STATE}
+        answer = predicate(*args, **kwargs)
+        if answer is None:
+            raise TypeError("it returned None, not True or False")
+        return bool(torch.as_tensor(answer).all())
+
+    # The predicate never sees a module's parameters, so they need no copy.
+    hidden = {slot.index for slot in example.kwargs.get(STATE, {}).values()}
+    try:
+        satisfied = holds(example)
+    except Exception as error:
+        raise UsageError(f"assume fails on the example: {one_line(error)}") from error
+    if not satisfied:
+        raise UsageError("the example itself does not satisfy assume")
+    return holds
