@@ -31,6 +31,8 @@ def check(
     seed: int = 0,
     error_dir: PathLike | None = None,
     strict: bool = False,
+    assume: Callable[..., Any] | None = None,
+    budget: float | None = None,
 ) -> Result:
     """Check the outputs and gradients of `fn(*inputs, **kwargs)`, and of variants of that example.
 
@@ -48,6 +50,7 @@ def check(
         precision=precision,
         slack=slack,
         strict=strict or strictness.everywhere,
+        budget=budget,
     )
     request = Request(
         fn,
@@ -59,8 +62,9 @@ def check(
         _listed(mutates),
         settings,
         error_dir,
+        assume,
     )
-    return _delivered(torch_check.check(request), settings.strict)
+    return _delivered(_frontend(fn).check(request), settings.strict)
 
 
 def replay(
@@ -68,7 +72,12 @@ def replay(
 ) -> Result:
     """Rerun the failed check on the saved inputs. Raises VerificationError while it still fails."""
     __tracebackhide__ = True
-    return _delivered(torch_check.replay(path, fn, _resolved(fn, reference)), strictness.everywhere)
+    return _delivered(_frontend(fn).replay(path, fn, _resolved(fn, reference)), strictness.everywhere)
+
+
+def _frontend(fn: Any) -> Any:
+    """What has `check` and `replay` for this function. One that `harness.sharded` made brings its own."""
+    return getattr(type(fn), "harness_frontend", torch_check)
 
 
 def _resolved(fn: Any, reference: Any) -> Any:

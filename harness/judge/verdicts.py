@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.backends.protocol import Backend
 from harness.judge.elements import Proof
-from harness.model.errors import one_line
+from harness.model.errors import Fault, one_line
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.result import Outcome
 
@@ -50,8 +50,13 @@ def _told_apart(first: np.generic, second: np.generic) -> tuple[str, str]:
 
 
 def raised(backend: Backend, sample: Sample, error: Exception, stage: str) -> Outcome:
-    """On a variant an exception is a refusal. On the example it fails, unless it means "not implemented"."""
-    if sample.variant or backend.is_unsupported(error):
+    """An exception fails, unless it means "not implemented" or the variant may be declined."""
+    if isinstance(error, Fault):
+        headline, *lines = str(error).splitlines()
+        return failure(sample, headline, lines=lines)
+    policy = sample.policy
+    may_refuse = policy.forward_may_refuse if stage == "forward" else policy.backward_may_refuse
+    if (sample.variant and may_refuse) or backend.is_unsupported(error):
         return Outcome("unsupported", one_line(error))
     return failure(sample, f"the {stage} raised {one_line(error)}")
 

@@ -1,4 +1,4 @@
-"""The two ways in which the harness says no."""
+"""The ways in which the harness says no."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,6 +18,10 @@ class VerificationError(AssertionError):
     def __init__(self, message: str, result: "Result | None" = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class Fault(RuntimeError):
+    """What an implementation did is wrong on any input, such as killing its process. It is never a refusal."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -67,6 +67,8 @@ class Result:
     seconds: float = 0.0
     # What was handed over or asked for, and was not compared.
     warnings: list[str] = field(default_factory=list)
+    # How it failed, in the terms that a known-issues entry pins. The suite fills it in.
+    symptoms: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def allowances(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ class OpOracle(Oracle):
         self._actual = actual
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
-        op, given, call = self.op, _guarded(arrays, noise), self._arranged(call)
+        op, given, call = self.op, _guarded(arrays, noise), self.op.arranged(call)
         with noise.in_numpy() if noise else nullcontext():
             if self._actual is None:
                 args, kwargs = call.bind(given)
@@ -45,16 +44,6 @@ class OpOracle(Oracle):
 
         return Evaluation([widen(np.asarray(output)) for output in flatten_outputs(result)], pullback)
 
-    def _arranged(self, call: Call) -> Call:
-        """A user's call may give by position what the op takes by keyword, as torch's function allows."""
-        if self.op.is_arranged(call):
-            return call
-        names = list(self.op.signature.parameters)
-        if len(call.args) > len(names):
-            raise TypeError(f"{self.op.name} takes {len(names)} arguments, not {len(call.args)}")
-        args, kwargs = self.op.arrange((), dict(zip(names, call.args)) | call.kwargs)
-        return replace(call, args=tuple(args), kwargs=kwargs)
-
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> list[DType | None]:
         working = self.working
         if working and not working.inexact:
@@ -64,7 +53,7 @@ class OpOracle(Oracle):
         return [(working and counterpart(working, complex=k.complex)) if k.inexact else k for k in kinds]
 
     def following(self, call: Call, arrays: Sequence[Array], actual: Sequence[Array]) -> Oracle:
-        given, call = _guarded(arrays, None), self._arranged(call)
+        given, call = _guarded(arrays, None), self.op.arranged(call)
         args, kwargs = call.bind(given)
         answer = shaped_like(self.op.forward(*args, **kwargs), actual)
         if self.op.properties_rule:
