@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.backends.declarations import Conventions, Limits
 from harness.model.call import Call
 from harness.model.dtypes import BOOL, INTEGERS, WIDE_FLOATS, Array
 from harness.model.tree import Slot
@@ -45,6 +46,9 @@ class Backend:
     # By op: what its kernel computes in, and a factor on the bound for a knowingly approximate one.
     precision: Mapping[str, str] = {}
     slack: Mapping[str, float] = {}
+    # By op: the inputs that its kernel takes. Cases are fitted to them.
+    limits: Mapping[str, Limits] = {}
+    conventions: Conventions = Conventions()
     # Ops that must refuse invalid input with the same exception class as the reference.
     pinned_errors: Collection[str] = ()
     known_issues: Path | str | None = None

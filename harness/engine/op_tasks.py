@@ -1,16 +1,39 @@
-"""The Task for an op of the catalogue on a backend."""
+"""The Task for an op of the catalogue on a backend, under what that backend declares."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from harness.backends.declarations import Conventions, Limits
 from harness.backends.loading import implementation
 from harness.backends.protocol import Backend
+from harness.engine import conventions, driver, fitting
+from harness.inputs.variants import observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
 from harness.model.dtypes import dtype_named
+from harness.model.errors import one_line
 from harness.model.op import Op
+from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.oracles.catalogue import OpOracle
+
+
+@dataclass
+class Declared:
+    """What a backend's declarations do to one item."""
+
+    notes: list[str] = field(default_factory=list)
+    # Why it is not run.
+    left_out: str | None = None
+    # The convention by which it may raise.
+    may_refuse: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class OpTask(Task):
+    declared: Declared = field(default_factory=Declared)
 
 
 def case_task(
@@ -44,17 +67,85 @@ def op_task(
         settings = replace(
             settings, precision=backend.precision.get(op.name), slack=backend.slack.get(op.name, 1.0)
         )
+    declared = Declared()
+    with np.errstate(all="ignore"):
+        if limits := backend.limits.get(op.name):
+            op, call = _under_limits(op, call, limits, invalid, declared)
+        if backend.conventions != Backend.conventions and not declared.left_out:
+            op, call = _under_conventions(op, call, dtype, backend.conventions, invalid, declared)
     name = f"{op.name}-{case}-{dtype}-{backend.name}-{call.device}"
-    oracle = OpOracle(op, dtype_named(dtype))
-    return Task(
-        name,
-        case,
-        dtype,
-        call,
-        backend,
-        implementation(backend, op.name),
-        oracle,
-        settings,
-        invalid,
-        derivative,
+    fn, oracle = implementation(backend, op.name), OpOracle(op, dtype_named(dtype))
+    return OpTask(
+        name, case, dtype, call, backend, fn, oracle, settings, invalid, derivative, declared=declared
     )
+
+
+def _under_limits(op: Op, call: Call, limits: Limits, invalid: bool, declared: Declared) -> tuple[Op, Call]:
+    def violation(call: Call) -> str | None:
+        return fitting.violation(limits, fitting.arguments_of(op, *call.bind(call.arrays)))
+
+    fitting.require_applicable(op, limits)
+    if violation(call):
+        # Changing an invalid case might mend it, or spoil it in another way.
+        fitted = call if invalid else fitting.fitted(op, call, limits)
+        if broken := violation(fitted):
+            declared.left_out = f"left out, as it cannot be fitted to the declared limit {broken}"
+        else:
+            call = fitted
+            declared.notes.append(f"fitted to the declared limits {limits}")
+    return fitting.within(op, limits), call
+
+
+def _under_conventions(
+    op: Op, call: Call, dtype: str, own: Conventions, invalid: bool, declared: Declared
+) -> tuple[Op, Call]:
+    if call.wrt and not own.has_backward(op.name):
+        call = call.with_wrt(())
+        declared.notes.append("no gradient was checked, by the declared convention forward_only")
+    if invalid:
+        if not own.bounds_checks and conventions.is_out_of_bounds(op, call):
+            declared.left_out = "left out by the declared convention bounds_checks=False"
+        return op, call
+    arguments = fitting.arguments_of(op, *call.bind(call.arrays))
+    if not own.scalar_axis and conventions.has_scalar_axis(arguments):
+        declared.may_refuse = "scalar_axis=False"
+    if not own.empty_inputs and not all(array.size for array in call.arrays):
+        declared.may_refuse = "empty_inputs=False"
+    if own.index_dtype != "int64" and (positions := conventions.index_outputs(op, call, dtype)):
+        op = conventions.with_index_dtype(op, positions, own.index_dtype)
+        declared.notes.append(f"judged by the declared convention index_dtype={own.index_dtype!r}")
+    if own.causal == "bottom-right" and conventions.has_causal_mask(op):
+        op, convention = conventions.aligned_bottom_right(op), "the declared convention causal='bottom-right'"
+        if conventions.lacks_keys(arguments):
+            declared.left_out = f"left out, as a query sees no key by {convention}"
+        elif arguments["is_causal"]:
+            declared.notes.append(f"judged by {convention}")
+    return op, call
+
+
+def run(task: Task) -> Result:
+    """The driver's verdict, with what the backend's declarations did to it."""
+    if not isinstance(task, OpTask):
+        return driver.run(task)
+    declared, call = task.declared, task.call
+    if why := declared.left_out:
+        names = task.id, call.op, task.case, task.dtype, task.backend.name, call.device
+        return Result(*names, "skipped", message=why, notes=[why])
+    result = driver.run(task)
+    result.notes += declared.notes
+    if result.status == "failed" and declared.may_refuse:
+        _allow_refusal(task, result, f"refused, by the declared convention {declared.may_refuse}")
+    return result
+
+
+def _allow_refusal(task: Task, result: Result, why: str) -> None:
+    """An exception is no failure here. A wrong value still is."""
+    for name, outcome in result.checks.items():
+        if outcome.finding and not outcome.finding.mismatches:
+            with driver.session(task.backend, task.call.device):
+                error = observe(task, outcome.finding.sample).error
+            if error is not None:
+                result.checks[name] = Outcome("skipped", f"{why}: {one_line(error)}")
+    if driver.concluded(result).status != "failed":
+        result.status, result.message = "skipped", why
+        result.notes.append(why)

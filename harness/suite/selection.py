@@ -2,10 +2,12 @@
 
 import difflib
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+from harness.engine.fitting import require_applicable
 from harness.model.case import Case, CaseSet, Invalid
 from harness.model.errors import UsageError, unknown_name
 from harness.model.settings import QUICK_CASES_PER_OP
@@ -37,6 +39,7 @@ class Selection:
         self._ops_implemented: set[str] = set()
         # By op, case name and backend: the cases already taken.
         self._taken: dict[tuple[str, str, Target], list[Case]] = {}
+        self._undeclared: dict[Target, set[str]] = defaultdict(set)
 
     def entries(self, case_set: CaseSet, module: ModuleType) -> Iterator[Entry]:
         name = case_set.op.name
@@ -45,6 +48,8 @@ class Selection:
             return
         for target in self.targets.for_op(name, module):
             self._ops_implemented.add(name)
+            if limits := target.backend.limits.get(name):
+                require_applicable(case_set.op, limits)
             for case in _cases(case_set, target):
                 namesakes = self._taken.setdefault((name, case, target), [])
                 # One set of cases may be imported into several files.
@@ -52,11 +57,19 @@ class Selection:
                     continue
                 namesakes.append(case_set.cases[case])
                 label = case if len(namesakes) == 1 else f"{case}~{len(namesakes)}"
-                for dtype in case_set.dtypes(case):
-                    if not self.options.dtype or dtype in self.options.dtype:
-                        yield from (
-                            Entry(case_set, case, dtype, target, each, label) for each in target.devices
-                        )
+                for dtype in self._dtypes(case_set, case, target):
+                    yield from (Entry(case_set, case, dtype, target, each, label) for each in target.devices)
+
+    def _dtypes(self, case_set: CaseSet, case: str, target: Target) -> list[str]:
+        """One that the backend does not declare has items only if it was asked for by name."""
+        dtypes, declared = case_set.dtypes(case), target.backend.dtypes
+        if isinstance(case_set.cases[case], Invalid) and not set(dtypes) & set(declared):
+            possible = case_set.cases[case].dtypes or case_set.op.dtypes
+            dtypes = tuple(each for each in possible if each in declared)[:1] or dtypes
+        if self.options.dtype:
+            return [each for each in dtypes if each in self.options.dtype]
+        self._undeclared[target].update(each for each in dtypes if each not in declared)
+        return [each for each in dtypes if each in declared]
 
     def confirm(self, entries: Sequence[Entry]) -> None:
         """Once all is collected: refuse a request that nothing answers, and note what has no cases."""
@@ -68,6 +81,10 @@ class Selection:
                 raise unknown_name("op", name, self._ops_with_cases)
             if name not in self._ops_implemented:
                 raise UsageError(f"op {name!r} is not among the ops of {' or '.join(self.options.backend)}")
+        for target, dtypes in self._undeclared.items():
+            if dtypes:
+                left_out = f"{', '.join(sorted(dtypes))} on {target.backend.name}"
+                self.targets.not_run[left_out] = "not among the backend's `dtypes`"
         used = {entry.target for entry in entries}
         for target in requested:
             strangers = self._ops_without_cases(target)

@@ -1,11 +1,12 @@
 """The backends of a run, each loaded once, with its devices, its level and its known issues."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from harness.backends.declarations import Conventions, Limits
 from harness.backends.known_issues import KnownIssues
 from harness.backends.loading import (
     backend_classes,
@@ -15,7 +16,8 @@ from harness.backends.loading import (
     load_backend,
 )
 from harness.backends.protocol import Backend
-from harness.model.errors import UsageError
+from harness.model.dtypes import dtype_named
+from harness.model.errors import UsageError, unknown_name
 from harness.model.settings import LEVELS, Settings
 from harness.suite.options import Options
 
@@ -64,6 +66,8 @@ class Targets:
     def _target(self, spec: str, load: Callable[[], Backend]) -> Target:
         if spec not in self.loaded:
             backend = load()
+            with blaming(f"backend {spec}"):
+                _check_declarations(backend)
             for other in self.loaded.values():
                 if other.backend.name == backend.name:
                     raise UsageError(
@@ -96,6 +100,21 @@ class Targets:
                 raise UsageError(f"device {device} cannot be used with {backend.name}: {why}")
             self.not_run[device if len(self.options.backend) < 2 else f"{device} on {backend.name}"] = why
         return {device: problem for device, problem in problems.items() if device not in missing}
+
+
+def _check_declarations(backend: Backend) -> None:
+    limits, conventions = backend.limits, backend.conventions
+    if not (isinstance(limits, Mapping) and all(isinstance(each, Limits) for each in limits.values())):
+        raise UsageError('`limits` must look like {"softmax": harness.Limits(axis=-1)}')
+    if not isinstance(conventions, Conventions):
+        raise UsageError('`conventions` must look like harness.Conventions(index_dtype="int32")')
+    for name in (*limits, *conventions.forward_only_ops):
+        if name not in backend.ops:
+            raise UsageError(f"it declares something for an {unknown_name('op', name, backend.ops)}")
+    if isinstance(backend.dtypes, str):
+        raise UsageError(f"`dtypes` must be several names, as in ({backend.dtypes!r},)")
+    for name in backend.dtypes:
+        dtype_named(name)
 
 
 def _implementing(targets: Iterable[Target], op_name: str) -> list[Target]:
