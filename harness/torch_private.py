@@ -7,10 +7,12 @@ import pkgutil
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 PATHS = {
     # Watching and rewriting ops.
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "should_skip_dynamo": "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo",
     "decomposition_table": "torch._decomp:decomposition_table",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -27,6 +29,17 @@ PATHS = {
     "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
     "DynamoUserError": "torch._dynamo.exc:UserError",
 }
+
+
+class Mode(TorchDispatchMode):
+    """The base of every dispatch mode."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The guard that this asks for imports the compiler, which takes seconds.
+        return False
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from harness import torch_private
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.torch_devices import made_current
+from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
@@ -41,7 +44,7 @@ class TorchBackend(Backend):
 
         def pullback(cotangents: Arrays) -> Arrays:
             last_cotangents[:] = [
-                None if each is None else to_tensor(each, call.device) for each in cotangents
+                None if each is None else _beside(each, output) for each, output in zip(cotangents, outputs)
             ]
             return _arrays(differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents))
 
@@ -54,13 +57,17 @@ class TorchBackend(Backend):
         return Run([to_array(output) for output in outputs], pullback, read_back, devices)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
-        tensors = [to_tensor(array, call.device) for array in call.arrays]
+        tensors = [to_tensor(array, call.device_of(at)) for at, array in enumerate(call.arrays)]
         for index in call.wrt:
             tensors[index].requires_grad_()
         return tensors
 
     def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The flat outputs of `fn` on `tensors`. Every mode of differentiation goes through here."""
+        if not call.arrays:
+            # No input says where the result belongs.
+            with torch.device(call.device):
+                return call.apply(fn, tensors)
         if call.mutates:
             # Autograd refuses a write into a leaf.
             tensors = [each.clone() if at in call.mutates else each for at, each in enumerate(tensors)]
@@ -70,7 +77,7 @@ class TorchBackend(Backend):
         tensors = self.tensors(call.with_arrays([array.copy() for array in call.arrays]))
         with forward_ad.dual_level():
             for index, tangent in zip(call.wrt, tangents):
-                tensors[index] = forward_ad.make_dual(tensors[index], to_tensor(tangent, call.device))
+                tensors[index] = forward_ad.make_dual(tensors[index], _beside(tangent, tensors[index]))
             outputs = self.apply(fn, call, tensors)
             pushed = [
                 forward_ad.unpack_dual(each).tangent if torch.is_tensor(each) else None for each in outputs
@@ -84,10 +91,12 @@ class TorchBackend(Backend):
     ) -> tuple[Arrays, Arrays]:
         tensors = self.tensors(call)
         inputs = [tensors[index] for index in call.wrt]
+        outputs = self.apply(fn, call, tensors)
         weights = [
-            None if each is None else to_tensor(each, call.device).requires_grad_() for each in cotangents
+            None if each is None else _beside(each, output).requires_grad_()
+            for each, output in zip(cotangents, outputs)
         ]
-        gradients = differentiate(self.apply(fn, call, tensors), inputs, weights, create_graph=True)
+        gradients = differentiate(outputs, inputs, weights, create_graph=True)
         tracked = [each for each in gradients if each is not None and each.requires_grad]
         if not tracked:
             raise NoGraph("the gradients are not differentiable: they carry no graph")
@@ -95,9 +104,7 @@ class TorchBackend(Backend):
         if _has_error_node(tracked):
             raise NotImplementedError("the backward is marked once_differentiable")
         leaves = inputs + [each for each in weights if each is not None]
-        second = iter(
-            _arrays(differentiate(gradients, leaves, [to_tensor(each, call.device) for each in tangents]))
-        )
+        second = iter(_arrays(differentiate(gradients, leaves, list(map(_beside, tangents, inputs)))))
         return [next(second) for _ in inputs], [None if each is None else next(second) for each in weights]
 
     def is_unsupported(self, error: Exception) -> bool:
@@ -117,7 +124,7 @@ class TorchBackend(Backend):
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
-        with full_precision(), torch.inference_mode(False), torch.enable_grad():
+        with made_current(device), full_precision(), torch.inference_mode(False), torch.enable_grad():
             yield
 
     def seed(self, seed: int, device: str) -> None:
@@ -126,16 +133,17 @@ class TorchBackend(Backend):
 
     @contextmanager
     def poisoned_memory(self) -> Iterator[None]:
-        # Deterministic mode fills `empty` with NaN. The public switch also imports the slow compiler.
-        enabled, warn_only = (
-            torch._C._get_deterministic_algorithms(),
-            torch._C._get_deterministic_algorithms_warn_only(),
-        )
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        # Deterministic mode fills `empty` with NaN.
+        enabled = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        options: Any = torch.utils.deterministic
+        filled, options.fill_uninitialized_memory = options.fill_uninitialized_memory, True
+        torch_private.set_deterministic_algorithms(True, warn_only=True)
         try:
             yield
         finally:
-            torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+            torch_private.set_deterministic_algorithms(enabled, warn_only=warn_only)
+            options.fill_uninitialized_memory = filled
 
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}
@@ -149,43 +157,6 @@ class StockTorch(TorchBackend):
 
     def __init__(self) -> None:
         self.ops = stock_ops()
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Turn off TF32, and half-precision accumulation in CUDA matmuls, and restore both afterwards."""
-    backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    wanted: list[tuple[Any, str, Any]] = [
-        (matmul, "allow_fp16_reduced_precision_reduction", False),
-        (matmul, "allow_bf16_reduced_precision_reduction", False),
-    ]
-    try:
-        before = (torch.get_float32_matmul_precision(), cudnn.allow_tf32)
-    except RuntimeError:
-        # Torch refuses to read these flags once the caller has used the newer, per-operator ones.
-        before = None
-        wanted += [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]
-    else:
-        wanted.append((cudnn, "allow_tf32", False))
-    saved = [(owner, flag, getattr(owner, flag)) for owner, flag, _ in wanted]
-    lowered = before is not None and before[0] != "highest"
-    _set_flags(wanted)
-    if lowered:
-        torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        _set_flags(saved)
-        if before and lowered:
-            torch.set_float32_matmul_precision(before[0])
-
-
-def _set_flags(flags: Sequence[tuple[Any, str, Any]]) -> None:
-    # Importing PyTorch's own test utilities forbids setting a flag outside such a block.
-    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
-        for owner, flag, value in flags:
-            setattr(owner, flag, value)
 
 
 def differentiate(
@@ -216,6 +187,11 @@ def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
     return False
+
+
+def _beside(array: Array, value: Any) -> torch.Tensor:
+    """`array`, on the device of `value`."""
+    return to_tensor(array, str(value.device) if torch.is_tensor(value) else "cpu")
 
 
 def _arrays(tensors: Sequence[Any]) -> list[Array | None]:

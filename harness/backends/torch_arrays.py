@@ -10,7 +10,9 @@ from harness.model.errors import UsageError
 from harness.model.layouts import is_plain, storage_of, view_into
 
 # The dtypes that the two libraries cannot exchange directly travel as integers of the same width.
-_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_CARRIERS = {"bfloat16": "int16"} | {
+    name: "int8" for name in DTYPES if name.startswith("float8") and hasattr(torch, name)
+}
 _TO_TORCH = {DTYPES[name].numpy: (np.dtype(bits), getattr(torch, name)) for name, bits in _CARRIERS.items()}
 _TO_NUMPY = {
     getattr(torch, name): (getattr(torch, bits), DTYPES[name].numpy) for name, bits in _CARRIERS.items()

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 
+from harness import torch_private
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_ops import stock_ops
@@ -27,7 +26,7 @@ class CountingInductor:
         self.calls = 0
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-        compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        compiled = torch_private.lookup_backend("inductor")(graph, inputs)
 
         def counted(*tensors: torch.Tensor) -> Any:
             self.calls += 1
@@ -79,7 +78,7 @@ class CompiledTorch(TorchBackend):
         raise NotImplementedError("compiled graphs have no double backward")
 
     def is_unsupported(self, error: Exception) -> bool:
-        untraceable = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
+        untraceable = (torch_private.DynamoUnsupported, torch_private.DynamoUserError)
         return isinstance(error, untraceable) or super().is_unsupported(error)
 
     @contextmanager
@@ -87,14 +86,14 @@ class CompiledTorch(TorchBackend):
         limits = {"recompile_limit": _GRAPHS_PER_ITEM, "accumulated_recompile_limit": _GRAPHS_PER_ITEM}
         with (
             super().session(device),
-            torch._dynamo.config.patch(limits | {"suppress_errors": False}),
+            torch_private.dynamo_config.patch(limits | {"suppress_errors": False}),
             # A backward that reuses its saved buffers cannot be called twice.
-            torch._functorch.config.patch(donated_buffer=False),
+            torch_private.functorch_config.patch(donated_buffer=False),
         ):
             try:
                 yield
             finally:
-                torch._dynamo.eval_frame.remove_from_cache(_call)
+                torch_private.remove_from_cache(_call)
 
     def echo(self, array: Array, device: str) -> tuple[Array, str | None]:
         # The transfer is the same as in eager mode, and a compilation per dtype would cost seconds.

@@ -1,6 +1,7 @@
 """One op at one size: verified first, and timed only if it passed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from harness import engine
 from harness.backends.loading import implementation
 from harness.backends.protocol import Backend
+from harness.backends.torch_flags import tf32_allowed
 from harness.bench.passes import Passes, ProtocolPasses, ResidentPasses, keeps_tensors
 from harness.bench.timing import Step, Timing, measure
 from harness.failures.explain import explain
@@ -107,7 +109,9 @@ class Job:
             raise NotImplementedError("PyTorch has no op of this name")
         # Both sides go the same way, so that both pay for transfers or neither does.
         kind: Any = ResidentPasses if keeps_tensors(self.bench.backend) else ProtocolPasses
-        with backend.session(self.bench.device):
+        # A kernel that declares TF32 is timed beside a torch that may use it too.
+        tf32 = backend is self.bench.eager and self.bench.backend.precision.get(self.op) == "tf32"
+        with backend.session(self.bench.device), tf32_allowed() if tf32 else nullcontext():
             passes: Passes = kind(backend, fn, self.call)
             return measure(
                 benchmark, passes.prepare_backward if phase == "backward" else lambda: passes.forward

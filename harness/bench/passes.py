@@ -1,6 +1,7 @@
 """An op's forward and backward as calls that return only once the device has finished."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from harness.backends.protocol import Backend, Run
 from harness.backends.torch import TorchBackend, differentiate
+from harness.backends.torch_devices import wait
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to
 
@@ -31,7 +33,7 @@ class ResidentPasses:
         self.backend, self.fn, self.call = backend, fn, _private(call)
         self.tensors = backend.tensors(self.call)
         self.cotangents: list[torch.Tensor | None] = []
-        self.wait = synchroniser(call.device)
+        self.wait = partial(wait, call.device)
 
     def forward(self) -> list[Any]:
         outputs = self.backend.apply(self.fn, self.call, self.tensors)
@@ -73,14 +75,6 @@ class ProtocolPasses:
             for each in outputs
         ]
         return lambda: [np.asarray(gradient) for gradient in pullback(self.cotangents)]
-
-
-def synchroniser(device: str) -> Callable[[], Any]:
-    """A call that waits for the work queued on a torch device."""
-    target = torch.device(device)
-    if target.type == "cpu":
-        return lambda: None
-    return lambda: torch.accelerator.synchronize(target)
 
 
 def _private(call: Call) -> Call:

@@ -1,22 +1,20 @@
-"""Asking a saved failure's question again."""
+"""Rerunning a failed check on its saved inputs."""
 
 import functools
-import json
 import shlex
-import signal
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import engine
 from harness.backends.loading import BUILT_IN, implementation, load_backend, load_ops
 from harness.backends.protocol import Backend
+from harness.engine.isolation import Child, Died, run_apart
 from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.wording import describe_inputs
+from harness.helpers.saving import PathLike
+from harness.judge.watching import FATAL
 from harness.model.errors import UsageError
 from harness.model.finding import Sample
 from harness.model.op import Op
@@ -24,7 +22,6 @@ from harness.model.result import Outcome, Result
 from harness.reference import catalogue_ops
 
 CRASH_TIMEOUT_SECONDS = 120.0
-_STACK_LINES = 12
 
 
 class NotReplayable(UsageError):
@@ -94,7 +91,7 @@ class ReplayOptions:
 
 def replay_file(path: Path, saved: SavedFailure, target: ReplayOptions) -> Result:
     task = target.task(saved)
-    return replay_task(task, saved) if saved.sample else _replay_apart(path, task, target)
+    return _replay_apart(path, task, target) if is_fatal(path) else replay_task(task, saved)
 
 
 def replay_task(task: engine.Task, saved: SavedFailure) -> Result:
@@ -129,35 +126,18 @@ def _result(task: engine.Task, status: str, message: str, checks: dict[str, Outc
 
 def _replay_apart(path: Path, task: engine.Task, target: ReplayOptions) -> Result:
     """Run a saved crash in a process of its own, so that it can crash or hang again."""
-    with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "result.json"
-        request = json.dumps([str(path), asdict(target), str(answer), sys.path])
-        command = [sys.executable, "-X", "faulthandler", "-m", __name__, request]
-        try:
-            child = subprocess.run(command, capture_output=True, timeout=target.timeout)
-        except subprocess.TimeoutExpired:
-            return _result(task, "crashed", f"{task.id}: still running after {target.timeout:g} s", {})
-        if answer.exists():
-            reply = json.loads(answer.read_bytes())
-            if isinstance(reply, str):
-                raise UsageError(reply)
-            return Result.from_json(reply)
-    code = child.returncode
-    cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-    stack = [line for line in child.stderr.decode(errors="replace").splitlines() if line.strip()][
-        :_STACK_LINES
-    ]
-    return _result(task, "crashed", "\n  ".join([f"{task.id}: the process died ({cause})", *stack]), {})
-
-
-def _answer(request: str) -> None:
-    path, options, answer, sys.path[:] = json.loads(request)
     try:
-        reply = json.dumps(engine.run(ReplayOptions(**options).task(store.load(path))).to_json())
-    except UsageError as error:
-        reply = json.dumps(str(error))
-    Path(answer).write_text(reply)
+        # A fresh copy of the options has loaded nothing.
+        return run_apart(_replay_here, path, replace(target), timeout=target.timeout)
+    except Died as death:
+        return _result(task, "crashed", "\n  ".join([f"{task.id}: {death.cause}", *death.lines]), {})
 
 
-if __name__ == "__main__":
-    _answer(sys.argv[1])
+def _replay_here(_: Child, path: Path, target: ReplayOptions) -> Result:
+    saved = store.load(path)
+    return replay_task(target.task(saved), saved)
+
+
+def is_fatal(path: PathLike) -> bool:
+    """Whether the saved failure took its process or its device down."""
+    return store.read(path).get("headline") in FATAL

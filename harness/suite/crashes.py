@@ -1,111 +1,16 @@
-"""What a worker leaves behind when it dies, and when it must be made to."""
+"""How a worker's end is told: from its log, or from a result that has killed its device."""
 
-import faulthandler
-import os
-import re
-import signal
-from pathlib import Path
-from typing import NamedTuple
-
+from harness.model.crash_logs import LOG_NAME, Watchdog, cause_of_death, read_log
 from harness.model.result import Result
 
-LOG_NAME = "stderr"
-_LOG_BYTES = 1 << 16
-_OUTPUT_LINES = 6
-_STACK_LINES = 10
-# After one of these, every later call in the process fails.
-_STICKY_ERROR = re.compile(
-    r"(CUDA|HIP|cuda)\b.*(device-side assert|illegal (memory access|address|instruction)|misaligned address"
-    r"|launch failure|launch timed out|ECC error|hardware stack error|invalid program counter)"
-    r"|CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED|ASSERT)\w*"
-)
-
-
-class Watchdog:
-    """Keeps the running item's stderr in a file, and adds the stack if the process dies or hangs.
-
-    faulthandler's timer is a thread in C, so it also ends native code that holds the GIL.
-    """
-
-    def __init__(self, folder: Path, timeout: float, take_stderr: bool) -> None:
-        self._log = os.open(folder / LOG_NAME, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._timeout = timeout
-        self._take_stderr = take_stderr
-        if take_stderr:
-            faulthandler.enable(self._log)
-
-    def __enter__(self) -> None:
-        if os.fstat(self._log).st_size:
-            os.ftruncate(self._log, 0)
-        if self._take_stderr:
-            self._take_stderr = False
-            os.dup2(self._log, 2)
-        faulthandler.enable(self._log)
-        self.allow()
-
-    def allow(self, extra_seconds: float = 0) -> None:
-        """Start the clock again."""
-        if self._timeout:
-            faulthandler.dump_traceback_later(self._timeout + extra_seconds, exit=True, file=self._log)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._timeout:
-            faulthandler.cancel_dump_traceback_later()
+__all__ = ["LOG_NAME", "Watchdog", "cause_of_death", "poisoning", "read_log"]
 
 
 def poisoning(result: Result) -> str | None:
     """The error that has left the device unusable for this process, if the result tells of one."""
+    from harness.backends.liveness import sticky_error
+
     texts = [result.message]
     for outcome in result.checks.values():
         texts += [outcome.message, *outcome.refused.values()]
-    match = _STICKY_ERROR.search("\n".join(texts))
-    return match[0] if match else None
-
-
-def cause_of_death(exit_code: int | None) -> str:
-    if exit_code is None:
-        return "the worker was lost"
-    if exit_code >= 0:
-        return f"the process exited with code {exit_code}"
-    if -exit_code == signal.SIGKILL:
-        return "the process was killed (SIGKILL), most likely for running out of memory"
-    name = next((each.name for each in signal.Signals if each == -exit_code), f"signal {-exit_code}")
-    return f"the process died of {name} ({signal.strsignal(-exit_code)})"
-
-
-class Log(NamedTuple):
-    timed_out: bool
-    # Python's own word for the signal, for a host that cannot tell how its process ended.
-    fatal_error: str
-    # The end of stderr, and the stack.
-    lines: list[str]
-
-
-def read_log(folder: Path) -> Log:
-    try:
-        with (folder / LOG_NAME).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-            text = file.read().decode(errors="replace")
-    except OSError:
-        return Log(False, "", [])
-    output, marker, dump = [
-        *re.split(r"(Fatal Python error: |Timeout \([\d:.]+\)!)", text, maxsplit=1),
-        "",
-        "",
-    ][:3]
-    lines = [f"stderr: {line[:300]}" for line in output.splitlines() if line.strip()][-_OUTPUT_LINES:]
-    if frames := _kernel_frames(dump):
-        lines += ["stack, most recent call first:", *(f"  {frame}" for frame in frames)]
-    fatal_error = dump.partition("\n")[0] if marker.startswith("Fatal") else ""
-    return Log(marker.startswith("Timeout"), fatal_error, lines)
-
-
-def _kernel_frames(dump: str) -> list[str]:
-    """The frames of the thread that died, or else of the one that ran the item, down to the harness's."""
-    threads = dump.split("\n\n")
-    chosen = [each for each in threads if "Current thread" in each and "File" in each]
-    chosen += [each for each in threads if "judging.py" in each]
-    frames = re.findall(r"^ +(File .*)", chosen[0], re.MULTILINE) if chosen else []
-    ours = str(Path(__file__).parents[1]) + os.sep
-    first_of_ours = next((index for index, frame in enumerate(frames) if ours in frame), len(frames))
-    return [frame for frame in frames[: first_of_ours or 1] if "<frozen" not in frame][:_STACK_LINES]
+    return sticky_error("\n".join(texts))

@@ -1,5 +1,3 @@
-import torch
-
 from harness import Case, cases, normal, reference
 from harness.backends.torch import TorchBackend
 from harness.bench import passes
@@ -8,7 +6,7 @@ from tests.bench.kernels import with_backward
 
 def test_each_pass_ends_by_waiting_for_the_device(monkeypatch):
     events = []
-    monkeypatch.setattr(passes, "synchroniser", lambda device: lambda: events.append("wait"))
+    monkeypatch.setattr(passes, "wait", lambda device: events.append("wait"))
     kernel = with_backward(
         lambda x: events.append("forward") or x.tanh(), lambda g: events.append("backward")
     )
@@ -18,14 +16,6 @@ def test_each_pass_ends_by_waiting_for_the_device(monkeypatch):
     events.clear()
     backward()
     assert events == ["backward", "wait"]
-
-
-def test_the_device_that_is_waited_for_is_the_one_in_use(monkeypatch):
-    waited = []
-    monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
-    passes.synchroniser("cpu")()
-    passes.synchroniser("cuda:1")()
-    assert waited == [torch.device("cuda:1")]
 
 
 def test_a_torch_backend_with_its_own_forward_is_timed_through_it():

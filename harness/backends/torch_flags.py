@@ -1,0 +1,79 @@
+"""Torch's global flags that trade precision for speed.
+
+TF32 has old flags and new, per-operator ones. Torch refuses to read the old while the two disagree.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from harness.torch_private import allow_flag_changes, get_fp32_precision, set_fp32_precision
+
+# Parents come before the flags that inherit from them.
+_NEW_FLAGS = [
+    ("generic", "all"),
+    *((library, op) for library in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+]
+_HALF_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32, and half-precision accumulation in CUDA matmuls, and restore both afterwards."""
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        stack.callback(_take_tf32_flags())
+        _set_old_flags("highest", False)
+        _set_new_flags_to_ieee()
+        for flag in _HALF_REDUCTIONS:
+            before = getattr(matmul, flag), getattr(matmul, f"{flag}_split_k")
+            stack.callback(setattr, matmul, flag, before)
+            setattr(matmul, flag, False)
+        stack.callback(setattr, matmul, "allow_fp16_accumulation", matmul.allow_fp16_accumulation)
+        matmul.allow_fp16_accumulation = False
+        yield
+
+
+@contextmanager
+def tf32_allowed() -> Iterator[None]:
+    restore = _take_tf32_flags()
+    try:
+        _set_old_flags("high", True)
+        yield
+    finally:
+        restore()
+
+
+def _take_tf32_flags() -> Callable[[], None]:
+    """Returns the call that restores them. Until then the new ones are "ieee", so the old can be read."""
+    new = [get_fp32_precision(*flag) for flag in _NEW_FLAGS]
+    _set_new_flags_to_ieee()
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        cudnn = torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        # It disagrees with "ieee".
+        cudnn = True
+
+    def restore() -> None:
+        _set_old_flags(matmul, cudnn)
+        for flag, value in zip(_NEW_FLAGS, new):
+            # A flag that inherited its value must go on doing so.
+            set_fp32_precision(*flag, "none")
+            if get_fp32_precision(*flag) != value:
+                set_fp32_precision(*flag, value)
+
+    return restore
+
+
+def _set_old_flags(matmul: str, cudnn: bool) -> None:
+    torch.set_float32_matmul_precision(matmul)
+    # Importing PyTorch's own test utilities forbids setting a flag outside such a block.
+    with allow_flag_changes():
+        torch.backends.cudnn.allow_tf32 = cudnn
+
+
+def _set_new_flags_to_ieee() -> None:
+    for flag in _NEW_FLAGS:
+        set_fp32_precision(*flag, "ieee")

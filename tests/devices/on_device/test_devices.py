@@ -1,0 +1,39 @@
+"""What the harness asks of a device."""
+
+import torch
+
+from harness import Call
+from harness.backends.torch import TorchBackend
+from harness.backends.torch_devices import OnHost, free_bytes, reference_device, wait
+
+
+def test_the_device_in_use_is_the_current_one(toy, monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.toy, "synchronize", lambda: waited.append(torch.toy.current_device()))
+    with TorchBackend().session("toy:1"):
+        assert torch.toy.current_device() == 1
+    wait("toy:2")
+    assert (torch.toy.current_device(), waited) == (0, [2])
+
+
+def test_an_op_without_inputs_runs_on_the_device(device):
+    run = TorchBackend().forward(torch.randperm, Call("randperm", (5,), {}, [], (), (), device))
+    assert run.devices == [device]
+
+
+def test_the_reference_belongs_on_the_cpu_only_without_float64(toy, device):
+    assert reference_device(device) == device
+    toy.state.float64 = False
+    assert reference_device(device) == "cpu"
+
+
+def test_a_function_that_holds_and_names_a_device_can_run_on_the_host(device):
+    table = torch.arange(3.0, device=device)
+    with OnHost():
+        result = (torch.ones(3).to(device) + table + torch.ones(3, device=device)).double()
+    assert (result.device.type, result.tolist()) == ("cpu", [2, 3, 4])
+
+
+def test_free_memory_is_the_devices(toy, device):
+    before, held = free_bytes(device), torch.ones(1 << 18, device=device)
+    assert (before - free_bytes(device), free_bytes("cpu")) == (held.nbytes, None)
