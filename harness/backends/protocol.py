@@ -52,6 +52,8 @@ class Backend:
     # Ops that must refuse invalid input with the same exception class as the reference.
     pinned_errors: Collection[str] = ()
     known_issues: Path | str | None = None
+    # Whether its kernels lie below `ops`, which may or may not reach them. `kernel_calls` then tells.
+    overrides_kernels: bool = False
 
     @property
     def name(self) -> str:
@@ -94,6 +96,10 @@ class Backend:
         """For the self-check: `array` after a trip through the framework, and the device that it reached."""
         run = Run(*self.forward(lambda x: x, Call("echo", (Slot(0),), {}, [array], ("x",), (), device)))
         return run.outputs[0], run.devices[0] if run.devices else None
+
+    def kernel_calls(self, fn: Any, call: Call, forms: bool) -> Mapping[str, int]:
+        """How often the call runs each overridden kernel, with or without its in-place and out= `forms`."""
+        return {}
 
     def versions(self) -> dict[str, str]:
         """Package name to version, for reports and for known-issues entries."""

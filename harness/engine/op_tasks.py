@@ -43,7 +43,7 @@ def case_task(
     backend: Backend,
     device: str = "cpu",
     settings: Settings | None = None,
-) -> Task:
+) -> OpTask:
     settings, case = settings or Settings(), case_set.cases[name]
     call = case_set.build(name, dtype, settings.seed, device)
     invalid, derivative = isinstance(case, Invalid), case.not_derivative_reason is None
@@ -62,11 +62,13 @@ def op_task(
     dtype: str,
     invalid: bool = False,
     derivative: bool = True,
-) -> Task:
+) -> OpTask:
     if op.name in backend.precision or op.name in backend.slack:
         settings = replace(
             settings, precision=backend.precision.get(op.name), slack=backend.slack.get(op.name, 1.0)
         )
+    if not (backend.overrides_kernels or settings.named):
+        settings = replace(settings, checks=tuple(each for each in settings.checks if each != "forms"))
     declared = Declared()
     with np.errstate(all="ignore"):
         if limits := backend.limits.get(op.name):
@@ -135,6 +137,11 @@ def run(task: Task) -> Result:
     result.notes += declared.notes
     if result.status == "failed" and declared.may_refuse:
         _allow_refusal(task, result, f"refused, by the declared convention {declared.may_refuse}")
+    if result.status == "passed" and not task.invalid and task.backend.overrides_kernels:
+        with driver.session(task.backend, call.device):
+            judged = call if task.wants_gradients else call.with_wrt(())
+            kernels = task.backend.kernel_calls(task.fn, judged, "forms" in task.settings.checks)
+        result.notes += [f"ran the overridden kernel {name}" for name in kernels]
     return result
 
 

@@ -1,9 +1,11 @@
-"""Which items a run has. No input is built here."""
+"""Which items a run has. Inputs are built here only to see which ATen ops they reach."""
 
 import difflib
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from types import ModuleType
 from typing import NamedTuple
 
@@ -40,12 +42,35 @@ class Selection:
         # By op, case name and backend: the cases already taken.
         self._taken: dict[tuple[str, str, Target], list[Case]] = {}
         self._undeclared: dict[Target, set[str]] = defaultdict(set)
+        self._aten_reached: set[str] = set()
+
+    @cached_property
+    def _aten(self) -> dict[str, list[str]]:
+        """The values of `--op` that are ATen's names and not the catalogue's, with their overloads."""
+        found = {}
+        for name in self.options.op:
+            if name not in catalogue_ops():
+                from harness.backends.aten_kernels import overloads
+
+                # Without its namespace, it may also be an op of the user's own.
+                with nullcontext() if name.startswith(("aten::", "aten.")) else suppress(UsageError):
+                    found[name] = overloads(name)
+        return found
 
     def entries(self, case_set: CaseSet, module: ModuleType) -> Iterator[Entry]:
+        self._ops_with_cases.add(case_set.op.name)
+        if not self.options.op or case_set.op.name in self.options.op:
+            yield from self._entries(case_set, module)
+        elif self._aten:
+            from harness.suite.reaching import reaching
+
+            wanted = {each for overloads in self._aten.values() for each in overloads}
+            for entry, reached in reaching(self._entries(case_set, module), wanted):
+                self._aten_reached |= reached
+                yield entry
+
+    def _entries(self, case_set: CaseSet, module: ModuleType) -> Iterator[Entry]:
         name = case_set.op.name
-        self._ops_with_cases.add(name)
-        if self.options.op and name not in self.options.op:
-            return
         for target in self.targets.for_op(name, module):
             self._ops_implemented.add(name)
             if limits := target.backend.limits.get(name):
@@ -75,6 +100,9 @@ class Selection:
         """Once all is collected: refuse a request that nothing answers, and note what has no cases."""
         requested = self.targets.requested()
         for name in self.options.op:
+            if name in self._aten and name not in self._ops_with_cases:
+                self._confirm_reached(name, entries)
+                continue
             if name not in self._ops_with_cases:
                 if name in catalogue_ops():
                     raise UsageError(f"the files that were given have no cases for op {name!r}")
@@ -97,6 +125,25 @@ class Selection:
                 self.targets.not_run[target.backend.name] = "the selection has nothing for it"
             elif not self.options.op:
                 self.targets.not_run |= {f"op {name}": why for name, why in strangers.items()}
+        for target in used:
+            if target.backend.overrides_kernels:
+                from harness.suite.reaching import require_calls
+
+                own = [entry for entry in entries if entry.target is target]
+                self.targets.not_run |= require_calls(target, own, self._is_whole(target))
+
+    def _confirm_reached(self, name: str, entries: Sequence[Entry]) -> None:
+        from harness.suite.reaching import reaching
+
+        overloads = set(self._aten[name])
+        # The cases of an op that was itself named have not been traced.
+        named = (entry for entry in entries if entry.case_set.op.name in self.options.op)
+        if not (overloads & self._aten_reached or any(reaching(named, overloads))):
+            raise UsageError(f"no selected case reaches the ATen op {name} on a torch backend")
+
+    def _is_whole(self, target: Target) -> bool:
+        narrowed = self.options.op or self.options.dtype or self.options.check or target.level == "quick"
+        return not narrowed and self._ops_with_cases >= catalogue_ops().keys()
 
     def _ops_without_cases(self, target: Target) -> dict[str, str]:
         known = {*self._ops_with_cases, *catalogue_ops()}

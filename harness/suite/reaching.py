@@ -1,0 +1,138 @@
+"""Which cases reach an ATen op, and proof that they call the kernels that a backend overrides."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from harness import engine
+from harness.backends import aten_kernels
+from harness.backends.aten import AtenBackend
+from harness.backends.torch import TorchBackend
+from harness.model.case import Invalid
+from harness.model.dtypes import dtype_named
+from harness.model.errors import UsageError
+from harness.model.settings import QUICK_CASES_PER_OP
+from harness.suite.targets import Target
+
+if TYPE_CHECKING:
+    from harness.suite.selection import Entry
+
+_MOST_NAMED = 12
+
+
+def reaching(entries: Iterable["Entry"], wanted: Collection[str]) -> Iterator[tuple["Entry", set[str]]]:
+    """The entries whose forward or backward calls any of the overloads in `wanted`, each with those."""
+    traced: dict[Any, set[str]] = {}
+    for entry in entries:
+        if (key := _path(entry)) not in traced:
+            traced[key] = _reached(entry, wanted)
+        if traced[key]:
+            yield entry, traced[key]
+
+
+def _path(entry: "Entry") -> Any:
+    """Entries that differ only in precision take the same path through ATen."""
+    dtype = dtype_named(entry.dtype)
+    kind = dtype.inexact, dtype.complex, dtype.name == "bool"
+    return entry.case_set.op.name, entry.label, entry.target, entry.device, kind
+
+
+def _reached(entry: "Entry", wanted: Collection[str]) -> set[str]:
+    backend = entry.target.backend
+    if not isinstance(backend, TorchBackend):
+        return set()
+    # On a GPU, invalid input may leave the device unusable.
+    device = "cpu" if entry.target.devices[entry.device] or _is_invalid(entry) else entry.device
+    with engine.session(backend, device), _stopping_at(wanted, device, backend):
+        return set(wanted) & _dispatched(entry._replace(device=device)).keys()
+
+
+@contextmanager
+def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> Iterator[None]:
+    """To reach a kernel is enough. Were it to crash, that should happen in an item of its own."""
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("the kernel was reached")
+
+    with ExitStack() as stack:
+        if isinstance(backend, AtenBackend):
+            own = [
+                name for name in names if name in backend.kernels and aten_kernels.is_overridden(name, device)
+            ]
+            with warnings.catch_warnings(action="ignore"):
+                key = aten_kernels.dispatch_key(device)
+                stack.enter_context(aten_kernels.registered(dict.fromkeys(own, stop), key))
+        yield
+
+
+def _dispatched(entry: "Entry") -> Counter[str]:
+    target = entry.target
+    task = engine.case_task(
+        entry.case_set, entry.case, entry.dtype, target.backend, entry.device, target.settings
+    )
+    if task.declared.left_out:
+        return Counter()
+    call = task.call if task.wants_gradients else task.call.with_wrt(())
+    if isinstance(task.backend, AtenBackend):
+        return task.backend.dispatched(task.fn, call, "forms" in task.settings.checks)
+    return aten_kernels.dispatched(TorchBackend(), task.fn, call)
+
+
+def require_calls(target: Target, entries: Sequence["Entry"], whole: bool) -> dict[str, str]:
+    """Refuse a run in which an overridden kernel would never be called, so that torch's pass in its name.
+
+    Of less than the `whole` suite, only that is asked of the kernels whose ops it reaches.
+    Returns the kernels that are let off, each with the reason.
+    """
+    backend = target.backend
+    assert isinstance(backend, AtenBackend)
+    # Another host has the device, and answers for it.
+    if any(target.devices.values()):
+        return {}
+    waived = backend.waived
+    uncalled, bypassed = set(backend.kernels), set[str]()
+    for entry in _telling(entries, backend.kernels, whole):
+        with engine.session(backend, entry.device):
+            met = uncalled & _dispatched(entry).keys()
+            called = {name for name in met if aten_kernels.is_overridden(name, entry.device)}
+        uncalled, bypassed = uncalled - called, (bypassed | met) - called
+        if uncalled <= waived and len(uncalled) < len(backend.kernels):
+            break
+    due = uncalled if whole or (len(uncalled) == len(backend.kernels) and not bypassed) else bypassed
+    if idle := sorted(due - waived):
+        lines = [f"{name}: 0 calls; {_why(name, name in bypassed, backend, target, whole)}" for name in idle]
+        more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
+        headline = f"backend {target.spec} overrides kernels that this run would never call:"
+        raise UsageError("\n  ".join([headline, *lines[:_MOST_NAMED], *more]))
+    return dict.fromkeys(sorted(uncalled & waived), f"{backend.name} lists it as `untested`")
+
+
+def _telling(entries: Sequence["Entry"], kernels: Sequence[str], whole: bool) -> list["Entry"]:
+    """One entry for each valid case and device: every op's first case, then every op's second, and so on."""
+    chosen: dict[Any, Entry] = {}
+    for entry in sorted(entries, key=lambda each: each.dtype != "float32"):
+        if not _is_invalid(entry):
+            chosen.setdefault(_path(entry), entry)
+    names, counts, ranked = " ".join(kernels), Counter[tuple[str, str]](), []
+    for entry in chosen.values():
+        op = entry.case_set.op.name
+        counts[op, entry.device] += 1
+        if whole or counts[op, entry.device] <= QUICK_CASES_PER_OP:
+            ranked.append(((counts[op, entry.device], op not in names), entry))
+    return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _is_invalid(entry: "Entry") -> bool:
+    return isinstance(entry.case_set.cases[entry.case], Invalid)
+
+
+def _why(name: str, bypassed: bool, backend: AtenBackend, target: Target, whole: bool) -> str:
+    if bypassed:
+        keys = backend.dispatch_key or " and ".join(aten_kernels.foreign_keys(name)) or "no key"
+        needed = " or ".join(map(aten_kernels.dispatch_key, target.devices))
+        return f"it is registered under {keys}, and torch's own kernel answers for {needed}"
+    if whole:
+        return "no case reaches it: write one, or name it in `untested`"
+    return "the cases and checks that were selected do not reach it"
