@@ -18,9 +18,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import cloudpickle
 import torch
 
+from harness.engine import pickling
 from harness.model.crash_logs import LOG_NAME, Watchdog, cause_of_death, read_log
 from harness.model.errors import UsageError, one_line
 
@@ -63,7 +63,7 @@ class Child:
         self._watchdog.allow(seconds - _STARTING_SECONDS)
 
     def note(self, name: str, value: Any) -> None:
-        _write(self._folder / f"{name}.note", value)
+        pickling.write(self._folder / f"{name}.note", value)
 
 
 def run_apart(
@@ -80,9 +80,9 @@ def run_apart(
     """
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        _write(folder / "setting", (_module_files(), [*_device_modules(), *imports], timeout))
+        pickling.write(folder / "setting", (_module_files(), [*_device_modules(), *imports], timeout))
         try:
-            _write(folder / "work", (work, args))
+            pickling.write(folder / "work", (work, args))
         except Exception as error:
             raise UsageError(f"{_CANNOT_SEND}: {one_line(error)}. {_ADVICE}") from error
         with _started(folder, quiet) as process:
@@ -91,7 +91,7 @@ def run_apart(
             raise _death(folder, code)
         if not quiet:
             sys.stderr.write((folder / LOG_NAME).read_text(errors="replace"))
-        value, error = _read(folder / "answer")
+        value, error = pickling.read(folder / "answer")
     if error is not None:
         raise error
     return value  # type: ignore[no-any-return]
@@ -121,21 +121,10 @@ def _started(folder: Path, quiet: bool) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 def _death(folder: Path, code: int) -> Died:
-    notes = {path.stem: _read(path) for path in folder.glob("*.note")}
+    notes = {path.stem: pickling.read(path) for path in folder.glob("*.note")}
     log, seconds = read_log(folder), notes.pop("seconds", _STARTING_SECONDS)
     cause = f"it hung: still running after {seconds:g} s" if log.timed_out else cause_of_death(code)
     return Died(cause, log.timed_out, log.lines, notes)
-
-
-def _write(path: Path, value: Any) -> None:
-    """Whole or not at all. Unlike plain pickle, torch keeps the tensors that share memory together."""
-    partial = path.with_suffix(".part")
-    torch.save(value, partial, pickle_module=cloudpickle, pickle_protocol=5)
-    partial.replace(path)
-
-
-def _read(path: Path) -> Any:
-    return torch.load(path, weights_only=False)
 
 
 def _module_files() -> dict[str, str]:
@@ -178,18 +167,18 @@ def serve(name: str) -> NoReturn:
             error = RuntimeError(f"in the other process:\n{traceback.format_exc()}")
         answer = None, error
     child.allow(_STARTING_SECONDS)
-    _write(folder / "answer", answer)
+    pickling.write(folder / "answer", answer)
     # A dead device, or a thread that the kernel left behind, may hang a normal exit.
     os._exit(0)
 
 
 def _receive(folder: Path) -> tuple[Callable[..., Any], tuple[Any, ...], float]:
-    files, imports, timeout = _read(folder / "setting")
+    files, imports, timeout = pickling.read(folder / "setting")
     sys.meta_path.append(_ParentsModules(files))
     try:
         for module in imports:
             if module in files:
                 importlib.import_module(module)
-        return *_read(folder / "work"), timeout
+        return *pickling.read(folder / "work"), timeout
     except Exception as error:
         raise UsageError(f"{_CANNOT_SEND}: {one_line(error)}. {_ADVICE}") from None

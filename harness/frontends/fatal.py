@@ -22,9 +22,9 @@ def record_of(finding: Finding, message: str, settings: Settings) -> Record:
     return task_record(task, message, None) | finding_record(finding) | {"backend": "torch"}
 
 
-def failed(record: Record, message: str, error_dir: PathLike | None) -> Result:
+def failed(record: Record, check: str, message: str, error_dir: PathLike | None) -> Result:
     names = {key: record[key] for key in ("id", "op", "case", "dtype", "backend", "device")}
-    checks = {record["check"]: Outcome("failed", message)}
+    checks = {check: Outcome("failed", message)}
     result = Result(**names, status="failed", checks=checks, message=f"{record['id']}: {message}")
     if error_dir is not None:
         store.attach(record | {"message": result.message}, result, Path(error_dir))
@@ -33,4 +33,4 @@ def failed(record: Record, message: str, error_dir: PathLike | None) -> Result:
 
 def of_lost_device(lost: DeviceLost, settings: Settings, error_dir: PathLike | None) -> Result:
     assert lost.outcome.finding is not None
-    return failed(record_of(lost.outcome.finding, "", settings), lost.outcome.message, error_dir)
+    return failed(record_of(lost.outcome.finding, "", settings), lost.check, lost.outcome.message, error_dir)

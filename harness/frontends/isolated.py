@@ -158,10 +158,13 @@ def of_death(death: Died, name: str, error_dir: PathLike | None) -> Result:
         return Result(name, name, "", "", "torch", "", "failed", {}, "\n  ".join(lines))
     step, words = death.notes["step"]
     record, lines = death.notes["inputs"] | step, [f"{death.cause}, during {words}", *death.lines]
+    if not step["variant"]:
+        # A check may run more than the example. To replay this is to run every check.
+        record["check"] = None
     if death.timed_out:
         lines.append("if it is only slow, give `isolate` the seconds that one step may take")
     if "failure" in death.notes:
         # Most likely it died on an input that was made to explain this failure.
         record = death.notes["failure"]
         lines = [record["message"], f"after that, {lines[0]}", *lines[1:]]
-    return fatal.failed(record, "\n  ".join(lines), error_dir)
+    return fatal.failed(record, record["check"] or step["check"], "\n  ".join(lines), error_dir)

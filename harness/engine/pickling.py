@@ -1,0 +1,78 @@
+"""Carrying a user's functions and tensors to another process of ours, in a file."""
+
+import importlib
+import pkgutil
+import sys
+from functools import cached_property
+from pathlib import Path
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+
+def write(path: Path, value: Any) -> None:
+    """Whole or not at all. Unlike plain pickle, torch keeps together the tensors that share memory."""
+    partial = path.with_suffix(".part")
+    torch.save(value, partial, SimpleNamespace(__name__=__name__, Pickler=_Pickler), pickle_protocol=5)
+    partial.replace(path)
+
+
+def read(path: Path) -> Any:
+    """Runs whatever the file says."""
+    return torch.load(path, weights_only=False)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            # Such as torch.ops and torch.backends.cudnn.
+            return pkgutil.resolve_name, (value.__name__,)
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and _on_accelerator(value):
+            return _by_way_of_the_host(value)
+        if type(value).__module__ == "torch._ops" and callable(value):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if _is_wrapper(value) and id(value) in self._wrappers:
+            return _global, self._wrappers[id(value)]
+        return super().reducer_override(value)
+
+    @cached_property
+    def _wrappers(self) -> dict[int, tuple[str, str]]:
+        """The module and name of each that is a global. One that came first is nearer its definition."""
+        return {
+            id(value): (module_name, name)
+            for module_name, module in reversed(list(sys.modules.items()))
+            if module_name != "__main__"
+            for name, value in list(getattr(module, "__dict__", {}).items())
+            if _is_wrapper(value)
+        }
+
+
+def _is_wrapper(value: Any) -> bool:
+    """A custom op, a Triton kernel or a compiled function, which cannot be copied and must be imported."""
+    kind = type(value)
+    if kind is FunctionType:
+        return "__wrapped__" in vars(value)
+    return str(kind.__module__).startswith(("torch._library.", "triton.runtime."))
+
+
+def _global(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _on_accelerator(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_cpu or tensor.is_meta) and tensor.layout == torch.strided
+
+
+def _by_way_of_the_host(tensor: torch.Tensor) -> Any:
+    """Not every device can load a storage, but each can copy a tensor."""
+    length = tensor.untyped_storage().nbytes() // tensor.element_size()
+    memory = tensor.detach().as_strided([length], [1], 0).cpu()
+    layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _rebuilt, (memory, layout, str(tensor.device), type(tensor), tensor.requires_grad)
+
+
+def _rebuilt(memory: torch.Tensor, layout: Any, device: str, kind: type, requires_grad: bool) -> torch.Tensor:
+    tensor = memory.to(device).as_strided(*layout).detach()
+    return tensor.requires_grad_(requires_grad) if kind is torch.Tensor else kind(tensor, requires_grad)  # type: ignore[no-any-return]
