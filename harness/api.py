@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.frontends import torch_check
+from harness.frontends import isolated, torch_check
 from harness.frontends.request import Request
 from harness.frontends.tasks import settings_for
 from harness.helpers.saving import PathLike
@@ -32,6 +32,7 @@ def check(
     error_dir: PathLike | None = None,
     strict: bool = False,
     assume: Callable[..., Any] | None = None,
+    isolate: bool | float = False,
     budget: float | None = None,
 ) -> Result:
     """Check the outputs and gradients of `fn(*inputs, **kwargs)`, and of variants of that example.
@@ -64,7 +65,8 @@ def check(
         error_dir,
         assume,
     )
-    return _delivered(_frontend(fn).check(request), settings.strict)
+    door = _frontend(fn).check
+    return _delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
 
 
 def replay(
@@ -72,7 +74,9 @@ def replay(
 ) -> Result:
     """Rerun the failed check on the saved inputs. Raises VerificationError while it still fails."""
     __tracebackhide__ = True
-    return _delivered(_frontend(fn).replay(path, fn, _resolved(fn, reference)), strictness.everywhere)
+    door, arguments = _frontend(fn).replay, (path, fn, _resolved(fn, reference))
+    result = isolated.replay(*arguments, door) if isolated.is_fatal(path) else door(*arguments)
+    return _delivered(result, strictness.everywhere)
 
 
 def _frontend(fn: Any) -> Any:

@@ -26,7 +26,7 @@ def run(comparison: Comparison) -> Outcome:
         (seed + 1000 * each, True) for each in range(1, _REDRAWS + 1)
     ]
     for other_seed, signed in draws:
-        if signed and not any(each.weak for each in proofs.values()):
+        if signed and not any(each.doubt for each in proofs.values()):
             break
         other = comparison.with_cotangents(
             draw_cotangents(comparison.seen.outputs, comparison.evaluation.tracked, other_seed, signed)
@@ -36,7 +36,7 @@ def run(comparison: Comparison) -> Outcome:
         agreement = other.compare_gradients()
         if objection := other.objection(agreement, "gradient"):
             return objection
-        proofs |= {name: each for name, each in other.proofs(agreement).items() if proofs[name].weak}
+        proofs |= {name: each for name, each in other.proofs(agreement).items() if proofs[name].doubt}
     outcome = verdicts.proven(proofs)
     return outcome if comparison.oracle.independent else _confirmed(comparison, outcome)
 

@@ -9,10 +9,9 @@ from torch.autograd.gradcheck import GradcheckError
 from harness.backends.torch import TorchBackend
 from harness.inputs import variants
 from harness.judge import verdicts
-from harness.judge.bounds import FLOAT64_ROUNDOFF
 from harness.judge.comparison import Comparison
 from harness.judge.confirmation import confirm
-from harness.model.dtypes import dtype_of
+from harness.model.dtypes import FLOAT64_ROUNDOFF, dtype_of
 from harness.model.errors import one_line
 from harness.model.result import Outcome
 

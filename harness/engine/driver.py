@@ -10,9 +10,11 @@ from types import ModuleType
 
 import numpy as np
 
+from harness.backends.liveness import why_dead
 from harness.backends.protocol import Backend
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.task import Task
+from harness.judge.watching import DeviceLost, watched
 from harness.model.errors import UsageError
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
@@ -41,9 +43,12 @@ def run(task: Task) -> Result:
         result.notes.append(f"the bound is multiplied by a declared slack of {settings.slack:g}")
     with session(task.backend, call.device):
         try:
-            result.checks = (
-                {"errors": _recheck(task, Sample("errors", call))} if task.invalid else _outcomes(task)
-            )
+            if task.invalid:
+                result.checks["errors"] = _recheck(task, Sample("errors", call))
+            else:
+                _run_checks(task, result.checks)
+        except DeviceLost as lost:
+            result.checks[lost.check] = lost.outcome
         except ReferenceRefuses as refusal:
             raise UsageError(
                 f"{task.id}: the reference fails on the example: {refusal}"
@@ -53,9 +58,15 @@ def run(task: Task) -> Result:
 
 def recheck(task: Task, sample: Sample) -> Outcome:
     """One check's question again, perhaps on other inputs. It is skipped if the reference refuses them."""
+    if dead := why_dead(task.backend, sample.call.device):
+        return Outcome("skipped", f"the device is unusable: {dead}")
     with session(task.backend, sample.call.device):
         try:
-            return _recheck(task, sample)
+            if task.invalid:
+                return _recheck(task, sample)
+            return watched(task.backend, sample, _recheck, task, sample)
+        except DeviceLost as lost:
+            return lost.outcome
         except ReferenceRefuses as refusal:
             return Outcome("skipped", f"the reference refuses these inputs: {refusal}")
 
@@ -74,9 +85,9 @@ def session(backend: Backend, device: str) -> Iterator[None]:
         yield
 
 
-def _outcomes(task: Task) -> dict[str, Outcome]:
-    comparison = Comparison(task, Sample("output", task.call))
-    outcomes: dict[str, Outcome] = {}
+def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
+    example = Sample("output", task.call)
+    comparison = watched(task.backend, example, Comparison, task, example)
     for name in CHECKS:
         if name == "errors" or name not in task.settings.checks:
             continue
@@ -86,10 +97,21 @@ def _outcomes(task: Task) -> dict[str, Outcome]:
                 Outcome("skipped", "the forward gave nothing to judge") if outcomes else comparison.broken
             )
         elif already_wrong and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
-            outcomes[name] = Outcome("skipped", "the example itself is wrong")
+            outcomes[name] = Outcome("skipped", "the output or gradient check already failed")
         else:
-            outcomes[name] = check_named(name).run(comparison)
-    return outcomes
+            outcomes[name] = watched(task.backend, Sample(name, task.call), check_named(name).run, comparison)
+    # A case may be empty on purpose, to ask about shapes. A user's example is meant to show values.
+    if not task.case and _is_empty(comparison):
+        for name in {*_OF_THE_EXAMPLE} & {name for name, each in outcomes.items() if each.status == "passed"}:
+            outcomes[name] = Outcome("inconclusive", "the example has no elements to compare")
+
+
+def _is_empty(comparison: Comparison) -> bool:
+    call = comparison.call
+    inputs = [array for at, array in enumerate(call.arrays) if at not in call.pinned]
+    return any(
+        arrays and not any(each.size for each in arrays) for arrays in (inputs, comparison.seen.outputs)
+    )
 
 
 def concluded(result: Result) -> Result:

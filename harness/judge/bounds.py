@@ -1,49 +1,55 @@
 """How far a sound kernel may be from the reference. docs/bound.md gives the reasoning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_of
+from harness.model.dtypes import Array, dtype_of
 
-_WIDE_FACTOR, _HALF_FACTOR = 16.0, 3.0
 _FLOOR_CAP = 4.0
 _SAMPLE = 2048
+# Temporaries of this many elements stay in the cache.
+_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Precision:
-    """What a kernel is taken to compute in."""
+class Bound:
+    """factor * (relative * |reference| + spread + floor) + underflow, for each element of a tensor."""
 
-    # Of an intermediate result.
-    roundoff: float
-    # The least that any tensor is given, as declared by the user.
-    declared: float = 0.0
-    # Absolute rounding error of an intermediate result near zero, if it is stored in float16.
-    subnormal: float = 0.0
-    slack: float = 1.0
-    # Like slack, but granted by the harness.
-    headroom: float = 1.0
+    relative: float = 0.0
+    # Flat, or one number for every element.
+    spread: Any = 0.0
+    floor: float = 0.0
+    factor: float = 1.0
+    underflow: float = 0.0
 
-    @classmethod
-    def working_in(cls, dtypes: Iterable[DType], declared: float, slack: float) -> "Precision":
-        inexact = [dtype for dtype in dtypes if dtype.inexact]
-        roundoff = max([FLOAT64_ROUNDOFF, declared, *(dtype.roundoff for dtype in inexact)])
-        subnormal = max((dtype.underflow / 4 for dtype in inexact if dtype.largest < 1e30), default=0.0)
-        return cls(roundoff, declared, subnormal, slack)
+    def at(self, sizes: Array, block: slice = slice(None)) -> Array:
+        """For a block of the flat tensor, whose reference values have these sizes."""
+        limit = sizes * (self.factor * self.relative)
+        if np.ndim(self.spread):
+            limit += self.spread[block] if self.factor == 1 else self.factor * self.spread[block]
+        limit += self.factor * self.floor + self.underflow
+        return limit
 
-    @property
-    def accumulator(self) -> float:
-        """Half-precision kernels are expected to accumulate in float32."""
-        return min(self.roundoff, FLOAT32_ROUNDOFF)
 
-    def of(self, dtype: DType) -> float:
-        return max(dtype.roundoff, self.declared, FLOAT64_ROUNDOFF)
+def blocks(array: Array) -> Iterator[slice]:
+    step = getattr(array, "block", _BLOCK)
+    return (slice(start, start + step) for start in range(0, array.size, step))
 
-    def factor(self, dtype: DType) -> float:
-        half = max(self.roundoff, dtype.roundoff) > FLOAT32_ROUNDOFF
-        return self.slack * self.headroom * (_HALF_FACTOR if half else _WIDE_FACTOR)
+
+def floor_of(value: Array, relative: float, spread: Any, natural_error: float | None) -> float:
+    """The tensor's mean error.
+
+    It is capped near `natural_error`, that of an ordinary input, so that a few huge elements do not excuse
+    the rest.
+    """
+    floor = relative * mean_size(value) + (mean(spread) if np.ndim(spread) else 0.0)
+    if natural_error is None or floor <= _FLOOR_CAP * natural_error:
+        return floor
+    own = relative * magnitudes(sampled(value)) + (sampled(spread) if np.ndim(spread) else 0.0)
+    return min(floor, max(_FLOOR_CAP * natural_error, _bulk_mean(own)))
 
 
 def magnitudes(array: Array) -> Array:
@@ -56,41 +62,20 @@ def mean(sizes: Array) -> float:
     return float(sizes.sum()) / sizes.size if sizes.size else 0.0
 
 
+def mean_size(array: Array) -> float:
+    flat = array.reshape(-1)
+    return sum(float(magnitudes(flat[block]).sum()) for block in blocks(flat)) / max(flat.size, 1)
+
+
 def typical_size(arrays: Sequence[Array | None]) -> float:
     """The size of an ordinary element of the largest floating array; masks such as -1e9 do not count."""
     floating = [array for array in arrays if array is not None and dtype_of(array).inexact]
-    return max((_bulk_mean(magnitudes(_sample(array))) for array in floating), default=0.0) or 1.0
+    return max((_bulk_mean(magnitudes(sampled(array))) for array in floating), default=0.0) or 1.0
 
 
-def bound(
-    sizes: Array,
-    spread: Array | float,
-    dtype: DType,
-    precision: Precision,
-    natural: float | None,
-    least_floor: float = 0.0,
-) -> Array:
-    """The error allowed for each element of a tensor whose reference values have these `sizes`.
-
-    The floor lets an element that is small by chance have the error of its neighbours. It is capped near the
-    rounding of the `natural` size, if one is given, so that a few huge elements do not excuse the rest.
-    """
-    own = sizes * precision.of(dtype)
-    own += spread
-    floor = mean(own)
-    if natural is not None:
-        cap = _FLOOR_CAP * max(precision.roundoff, dtype.roundoff) * natural
-        if floor > cap:
-            floor = min(floor, max(cap, _bulk_mean(_sample(own))))
-    own += max(floor, least_floor)
-    own *= precision.factor(dtype)
-    own += dtype.underflow
-    return own
-
-
-def _sample(array: Array) -> Array:
-    # An odd step does not fall in with rows whose length is a power of two.
-    flat = array.flat[:: (array.size // _SAMPLE) | 1]
+def sampled(array: Array) -> Array:
+    """A few thousand elements, in 64 bits. An odd step does not fall in with rows of a power of two."""
+    flat = np.asarray(array.flat[:: (array.size // _SAMPLE) | 1])
     return flat.astype(np.complex128 if flat.dtype.kind == "c" else np.float64, copy=False)
 
 

@@ -9,31 +9,25 @@ from typing import Any, TypeVar
 import numpy as np
 
 from harness.backends.protocol import Arrays
-from harness.judge import verdicts
-from harness.judge.bounds import FLOAT64_ROUNDOFF, Precision, magnitudes
-from harness.judge.elements import Proof, outside, proof, remaining
+from harness.judge import allowances, verdicts
+from harness.judge.elements import Excuses, Proof, exactly, remaining, within
 from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, output_name
 from harness.judge.task import Task
-from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, widen
 from harness.model.errors import one_line
-from harness.model.finding import Mismatch, Sample
+from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
-from harness.model.settings import PRECISIONS
 from harness.oracles.protocol import Evaluation
 
 Value = TypeVar("Value")
 # Counts of noisy runs of the reference. More are spent only while the agreement fails.
-_EXAMPLE_SAMPLES, _VARIANT_SAMPLES = (2, 6, 16), (0, 1, 4, 16)
-# From this many elements on, a run is dear, and one gives the mean error well.
+_AS_NEEDED, _FROM_TWO = (0, 1, 4, 16), (2, 6, 16)
+# From this many elements on a run is dear, and none is spent on an example that passes without.
 _MANY_ELEMENTS = 1 << 18
-# Variants whose values are made up to be hard, and get a wider bound.
-EXTREME_VARIANTS = frozenset(
-    {"small", "scaled", "large", "shifted", "masked", "zero-row", "aliased", "stride-0"}
-)
-# Errors grow with size inside kernels that the noise cannot enter, and a fault of size is gross.
-_HEADROOM_AT_OTHER_SIZES = 3.0
+# So far outside their bounds, so many elements are not waiting for a better estimate of the spread.
+_GROSS, _MANY_WRONG = 10.0, 16
 
 
 class ReferenceRefuses(Exception):
@@ -45,9 +39,11 @@ class Agreement:
     """By position among the expectation's values."""
 
     actual: dict[int, Array]
-    wrong: dict[int, Array]
-    # More ties than sampling could cover.
-    undecided: bool = False
+    proofs: dict[int, Proof]
+
+    @property
+    def wrong(self) -> dict[int, Array]:
+        return {index: proof.wrong for index, proof in self.proofs.items() if proof.wrong is not None}
 
 
 class Comparison:
@@ -83,6 +79,14 @@ class Comparison:
         if compute not in self._memo:
             self._memo[compute] = compute(self)
         return self._memo[compute]  # type: ignore[no-any-return]
+
+    @property
+    def allowances(self) -> list[str]:
+        """Those that the comparisons made so far have used."""
+        agreements = (each for each in self._memo.values() if isinstance(each, Agreement))
+        return sorted(
+            {name for each in agreements for proof in each.proofs.values() for name in proof.allowances}
+        )
 
     def asked_as(self, check: str) -> Sample:
         """The sample for a finding: the example's belongs to whichever check is asking."""
@@ -174,69 +178,107 @@ class Comparison:
 
     @cached_property
     def expectation(self) -> Expectation:
-        settings, oracle = self.task.settings, self.oracle
         dtypes = [dtype_of(output) for output in self.seen.outputs]
-        declared = max(PRECISIONS.get(settings.precision or "", 0.0), oracle.allowed_roundoff)
-        precision = Precision.working_in(
-            [*map(dtype_of, self.call.arrays), *dtypes], declared, settings.slack
-        )
-        if self.sample.check == "shapes":
-            precision = replace(precision, headroom=_HEADROOM_AT_OTHER_SIZES)
         cotangents = None if self.seen.gradients is None else self.seen.cotangents
-        # Integers that become floats are rounded on the way, which the noise does not imitate.
-        integers = not any(array.dtype.kind in "fc" for array in self.arrays)
-        extreme = self.sample.variant in EXTREME_VARIANTS or integers
-        arguments = oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents, precision, extreme
-        return self._asking(Expectation, *arguments)
+        policy = self.sample.policy if self.sample.variant else Policy()
+        # Integers that NumPy makes into floats are rounded on the way, which the noise does not imitate.
+        if not any(array.dtype.kind in "fc" for array in self.arrays):
+            policy = replace(policy, extreme=True)
+        arguments = self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents
+        return self._asking(Expectation, *arguments, self.task.settings, policy)
 
     def compare_outputs(self) -> Agreement:
-        return self._compare(dict(enumerate(map(widen, self.seen.outputs))), gradients=False)
+        return self._compare(dict(enumerate(self.seen.outputs)), gradients=False)
 
     def compare_gradients(self) -> Agreement:
         values, first = self.expectation.values, self.expectation.output_count
         actual = {
-            index: np.zeros_like(values[index]) if gradient is None else widen(gradient)
+            index: np.zeros_like(values[index]) if gradient is None else gradient
             for index, gradient in enumerate(self.seen.gradients or (), first)
         }
         return self._compare(actual, gradients=True)
 
     def _compare(self, actual: dict[int, Array], gradients: bool) -> Agreement:
         expectation, pending = self.expectation, list(actual)
-        excused: dict[int, Array] = {}
-        exact = not gradients and all(expectation.is_exact(index) for index in actual)
-        for count in (0,) if exact else self._sample_counts():
-            expectation.refine(count)
-            wrong = {}
-            for index in pending:
-                value, dtype = expectation.values[index], expectation.dtypes[index]
-                mask = outside(actual[index], value, expectation.bound(index), dtype)
-                if mask is not None and dtype.inexact and (gradients or self.sample.variant):
-                    undefined = (
-                        expectation.undefined_gradients if gradients else expectation.undefined_outputs
-                    )
-                    excused[index] = undefined(index)
-                    mask = remaining(mask & ~excused[index])
-                if mask is not None:
-                    wrong[index] = mask
+        agreement = Agreement(actual, {})
+        for count in (0,) if all(map(expectation.is_exact, actual)) else self._sample_counts():
+            expectation.refine(count, pending)
+            agreement.proofs.update({index: self._measure(index, actual[index]) for index in pending})
+            wrong = agreement.wrong
             if not (pending := list(wrong)):
-                return Agreement(actual, {})
-        may_tie = self.oracle.indices_may_tie and all(actual[index].dtype.kind == "i" for index in wrong)
+                return agreement
+            if count >= 4 and any(self._is_gross(index, actual[index], wrong[index]) for index in wrong):
+                break
+        may_tie = self.oracle.indices_may_tie and all(actual[index].dtype == np.int64 for index in wrong)
         if self.oracle.exact and not (gradients or may_tie):
-            return Agreement(actual, wrong)
-        judged = actual if gradients else {index: actual[index] for index in wrong}
-        if gradients:
-            excused = {index: expectation.undefined_gradients(index) for index in actual}
-        outside_hull, undecided = judge_nearby(expectation, judged, excused, move_inputs=gradients or may_tie)
+            return agreement
+        judged = list(actual if gradients else wrong)
+        for roundoff in {expectation.roundoff(index) for index in wrong}:
+            alike = {index: actual[index] for index in judged if expectation.roundoff(index) == roundoff}
+            agreement.proofs.update(self._near_kinks(alike, wrong, move_inputs=gradients or may_tie))
+        return agreement
+
+    def _near_kinks(
+        self, actual: dict[int, Array], wrong: dict[int, Array], move_inputs: bool
+    ) -> dict[int, Proof]:
+        self.expectation.refine(4, list(actual))
+        actual = {index: widen(each) for index, each in actual.items()}
+        settled = {index: self._settled(index, each, wrong.get(index)) for index, each in actual.items()}
+        nearby = judge_nearby(self.expectation, actual, settled, move_inputs=move_inputs)
         # Tied elements leave the hull together. Those that also differ from the reference show it best.
-        both = {at: remaining(mask & wrong[at]) for at, mask in outside_hull.items() if at in wrong}
-        shown = {at: mask for at, mask in both.items() if mask is not None}
-        return Agreement(actual, shown or outside_hull, undecided)
+        both = {at: remaining(mask & wrong[at]) for at, mask in nearby.wrong.items() if at in wrong}
+        shown = {at: mask for at, mask in both.items() if mask is not None} or nearby.wrong
+        proofs = {}
+        for index, each in actual.items():
+            proof = proofs[index] = self._measure(index, each, nearby.room[index], np.ones(each.shape, bool))
+            proof.wrong = shown.get(index)
+            proof.allowances |= nearby.allowances
+            proof.excused += int(np.count_nonzero(nearby.unreached.get(index, 0)))
+        return proofs
+
+    def _measure(
+        self, index: int, actual: Array, room: Array | None = None, accepted: Array | None = None
+    ) -> Proof:
+        expectation = self.expectation
+        value, dtype = expectation.values[index], expectation.dtypes[index]
+        excuses = Excuses(self._undefined(index), accepted)
+        if expectation.is_exact(index):
+            return exactly(actual, value, dtype, excuses)
+        bound = expectation.terms(index)
+        if room is not None:
+            bound = replace(bound, spread=bound.spread + room / bound.factor)
+        # A value below the reference's own rounding is zero, unless that rounding is itself large.
+        share = FLOAT64_ROUNDOFF / (expectation.roundoff(index) * expectation.slack)
+        zero = None if self.sample.variant else (share, 1e-9 * expectation.natural_size(index))
+        proof = within(actual, value, bound, dtype, excuses, zero)
+        proof.allowances |= expectation.widened_by(index)
+        if proof.margin * expectation.headroom > 1:
+            headroom = (
+                (allowances.HARD_VALUES, expectation.policy.extreme),
+                (allowances.OTHER_SIZES, expectation.policy.resized),
+            )
+            proof.allowances.update(allowance.name for allowance, given in headroom if given)
+        return proof
+
+    def _undefined(self, index: int) -> Array | None:
+        """In the outputs for the user's own inputs, even NaN must be in the right places."""
+        lenient = index >= self.expectation.output_count or self.sample.variant
+        return self.expectation.undefined(index) if lenient else None
+
+    def _settled(self, index: int, actual: Array, wrong: Array | None) -> Array:
+        """The elements that another rule than the bound has let through."""
+        expectation, undefined = self.expectation, self._undefined(index)
+        settled = ~(np.abs(actual * 1.0 - expectation.values[index]) <= expectation.bound(index))
+        settled = settled if wrong is None else settled & ~wrong
+        return np.asarray(settled if undefined is None else settled | undefined)
+
+    def _is_gross(self, index: int, actual: Array, wrong: Array) -> bool:
+        errors = np.abs(widen(actual) * 1.0 - self.expectation.values[index])
+        return np.count_nonzero(wrong & ~(errors <= _GROSS * self.expectation.bound(index))) >= _MANY_WRONG
 
     def _sample_counts(self) -> tuple[int, ...]:
-        if self.sample.variant:
-            return _VARIANT_SAMPLES
         large = max((value.size for value in self.expectation.values), default=0) >= _MANY_ELEMENTS
-        return (1, *_EXAMPLE_SAMPLES) if large else _EXAMPLE_SAMPLES
+        return _AS_NEEDED if self.sample.variant or large else _FROM_TWO
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count
@@ -248,31 +290,20 @@ class Comparison:
         """The outcome if something is outside its bound."""
         if not agreement.wrong:
             return None
-        if agreement.undecided:
-            return Outcome("inconclusive", "there are too many ties to tell whether this is a subgradient")
         expectation, mismatches, more = self.expectation, [], []
         for index, wrong in agreement.wrong.items():
             at = index - expectation.output_count
             kind, position = ("output", index) if at < 0 else ("gradient", self.call.wrt[at])
-            tensors = agreement.actual[index], expectation.values[index], expectation.bound(index)
-            mismatches.append(Mismatch(kind, position, self.subject(index), *tensors, wrong))
+            tensors = widen(agreement.actual[index]), expectation.values[index], expectation.bound(index)
+            mismatches.append(
+                Mismatch(kind, position, self.subject(index), *map(np.asarray, (*tensors, wrong)))
+            )
             if at >= 0 and self.seen.gradients and self.seen.gradients[at] is None:
                 more.append(f"no gradient reached {self.call.names[position]} at all")
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])
 
     def proofs(self, agreement: Agreement) -> dict[str, Proof]:
-        return {self.subject(index): self._proof(index, actual) for index, actual in agreement.actual.items()}
-
-    def _proof(self, index: int, actual: Array) -> Proof:
-        expectation = self.expectation
-        value, precision = expectation.values[index], expectation.precision
-        if expectation.is_exact(index):
-            return Proof(sensitivity=0.0, nonzero=int(np.count_nonzero(value)))
-        # A value below the reference's own rounding is zero, unless that rounding is itself large.
-        share = FLOAT64_ROUNDOFF / (precision.roundoff * precision.slack)
-        zero = np.minimum(expectation.bound(index) * share, 1e-9 * expectation.natural_size(index))
-        zero += expectation.dtypes[index].underflow
-        return proof(actual, value, magnitudes(value), expectation.bound(index), zero)
+        return {self.subject(index): proof for index, proof in agreement.proofs.items()}
 
 
 def _kind(array: Array) -> str:

@@ -4,14 +4,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.judge import verdicts
-from harness.judge.bounds import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF
+from harness.judge import allowances, verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.differences import Step, steps_for
 from harness.judge.differencing import Differencer, Reading
 from harness.judge.locating import locate
 from harness.judge.nearby import judge_nearby
-from harness.model.dtypes import DTYPES, Array, DType, dtype_named, dtype_of
+from harness.model.dtypes import (
+    DTYPES,
+    FLOAT32_ROUNDOFF,
+    FLOAT64_ROUNDOFF,
+    Array,
+    DType,
+    dtype_named,
+    dtype_of,
+)
 from harness.model.errors import one_line
 from harness.model.finding import Mismatch
 from harness.model.result import Outcome
@@ -92,6 +99,9 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
                 continue
             reading, kinked = _settle(differencer, position, moved)
             smooth &= not kinked
+            if reading.disagrees and _is_overruled(comparison, differencer):
+                why = "finite differences in this dtype disagree with a gradient that matches the reference"
+                return Confirmation(Outcome("inconclusive", why))
             if reading.disagrees:
                 return Confirmation(locate(comparison, differencer, reading))
             if main:
@@ -114,7 +124,16 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
     outcome = Outcome("passed", _how(differencer.roundoff))
     outcome.margin = max((min(each.margin, 1.0) for _, each in readings), default=0.0)
     outcome.sensitivity = max((each.sensitivity for _, each in readings if not each.is_zero), default=None)
+    if any(each.relative_error > 1e-10 for _, each in readings) and differencer.roundoff <= FLOAT64_ROUNDOFF:
+        outcome.allowances = [allowances.APPROXIMATION.name]
     return Confirmation(outcome, smooth)
+
+
+def _is_overruled(comparison: Comparison, differencer: Differencer) -> bool:
+    """A reference is better evidence than differences of rounded values."""
+    if not comparison.oracle.independent or differencer.roundoff <= FLOAT64_ROUNDOFF:
+        return False
+    return not comparison.once(Comparison.compare_gradients).wrong
 
 
 def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Reading, bool]:
@@ -148,9 +167,9 @@ def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outco
     own.refine(4)
     gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
     # Where it is infinite or NaN at a kink, the mathematics may have no value either.
-    excused = {index: own.undefined_gradients(index) for index in gradients}
-    wrong, undecided = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False)
-    if not wrong or undecided:
+    excused = {index: mask for index in gradients if (mask := own.undefined(index)) is not None}
+    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False).wrong
+    if not wrong:
         return None
     nearby = differencer.nearby_values()
     mismatches = [

@@ -1,14 +1,14 @@
 """Slopes along a direction by finite differences, each with an estimate of its own error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
-from harness.judge.bounds import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, magnitudes, mean, typical_size
+from harness.judge.bounds import magnitudes, mean, typical_size
 from harness.judge.noise import pattern
-from harness.model.dtypes import Array
+from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array
 
 
 @dataclass(frozen=True)
@@ -50,23 +50,44 @@ class Slope:
         return np.asarray(self.error > roughness * (sizes + mean(sizes)))
 
 
-def slopes(
-    at: Callable[[float], Sequence[Array]], centre: Sequence[Array], roundoff: float
-) -> tuple[list[Slope], float]:
-    """Five-point slopes of the tensors `at(t)` at t = 0, and the roundoff that their values show."""
-    ahead, behind = at(1), at(-1)
-    roundoff = max(roundoff, visible_roundoff(ahead))
-    inner = [(a - b, (a - c) + (b - c)) for a, b, c in zip(ahead, behind, centre)]
-    ahead, behind = at(2), at(-2)
-    found = []
-    for (odd, even), a, b, c in zip(inner, ahead, behind, centre):
-        outer_odd = a - b
-        # The third and fourth differences show truncation and noise, and are large across a kink.
-        error = np.abs(outer_odd - 2 * odd) + np.abs((a - c) + (b - c) - 4 * even)
-        value = (8 * odd - outer_odd) / 12
-        finite = np.isfinite(error)
-        found.append(Slope(np.where(finite, value, 0), np.where(finite, error / 2, np.inf)))
-    return found, roundoff
+@dataclass(frozen=True, eq=False)
+class Line:
+    """A function's tensors along one direction: the evidence for every kind of derivative."""
+
+    # From the inputs to the tensors, or to None where it refuses them.
+    function: Callable[[Sequence[Array]], Sequence[Array] | None]
+    origin: Sequence[Array]
+    centre: Sequence[Array]
+    # By position among the inputs.
+    displacement: Mapping[int, Array]
+
+    def at(self, distance: float) -> list[Array]:
+        """NaN throughout if the function refuses that point, or changes shape there."""
+        arrays = list(self.origin)
+        for position, displacement in self.displacement.items():
+            arrays[position] = np.asarray(arrays[position] + distance * displacement)
+        found = self.function(arrays)
+        if found is None or [each.shape for each in found] != [each.shape for each in self.centre]:
+            return [each * np.nan for each in self.centre]
+        return [each if each.dtype.kind in "fc" else each * 1.0 for each in found]
+
+    def central(self) -> list[Array]:
+        return [(ahead - behind) / 2 for ahead, behind in zip(self.at(1), self.at(-1))]
+
+    def slopes(self, roundoff: float) -> tuple[list[Slope], float]:
+        """Five-point slopes at the origin, and the roundoff that the values show."""
+        ahead, behind = self.at(1), self.at(-1)
+        roundoff = max(roundoff, visible_roundoff(ahead))
+        inner = [(a - b, (a - c) + (b - c)) for a, b, c in zip(ahead, behind, self.centre)]
+        found = []
+        for (odd, even), a, b, c in zip(inner, self.at(2), self.at(-2), self.centre):
+            outer_odd = a - b
+            # The third and fourth differences show truncation and noise, and are large across a kink.
+            error = np.abs(outer_odd - 2 * odd) + np.abs((a - c) + (b - c) - 4 * even)
+            value = (8 * odd - outer_odd) / 12
+            finite = np.isfinite(error)
+            found.append(Slope(np.where(finite, value, 0), np.where(finite, error / 2, np.inf)))
+        return found, roundoff
 
 
 def visible_roundoff(tensors: Sequence[Array]) -> float:

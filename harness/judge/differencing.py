@@ -7,19 +7,19 @@ from functools import cached_property
 
 import numpy as np
 
-from harness.judge.bounds import FLOAT64_ROUNDOFF, Precision, magnitudes, typical_size
+from harness.judge import allowances
+from harness.judge.bounds import magnitudes, typical_size
 from harness.judge.comparison import Comparison
-from harness.judge.differences import Slope, Step, direction, slopes
+from harness.judge.differences import Line, Slope, Step, direction
 from harness.judge.expectation import Expectation
 from harness.judge.noise import Noise
-from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, widen
+from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
 from harness.oracles.protocol import Oracle
 
 # Errors of many outputs are summed under a cotangent of random signs, so they add in squares.
 _DEVIATIONS = 6.0
-# An iterative or polynomial kernel is not exact to the last bit even in float64.
-_LEAST_RELATIVE_ERROR = 1e-8
 # One split in about six misses a hidden kink.
 _QUIET_SPLITS, _MOST_SPLITS = 6, 24
 _PLAIN_KINK = 0.3
@@ -90,7 +90,10 @@ class Differencer:
             FLOAT64_ROUNDOFF, subject.own_roundoff, declared, comparison.oracle.allowed_roundoff
         )
         self._approximation = (
-            max(_LEAST_RELATIVE_ERROR, comparison.expectation.precision.roundoff * (settings.slack > 1))
+            max(
+                allowances.APPROXIMATION.size * bool(allowances.APPROXIMATION),
+                comparison.expectation.precision.roundoff * (settings.slack > 1),
+            )
             * settings.slack
         )
 
@@ -101,20 +104,14 @@ class Differencer:
         call = (
             comparison.call if self.subject.own_roundoff else comparison.call.with_arrays(comparison.arrays)
         )
-        precision = Precision(self.roundoff, self.roundoff, slack=comparison.task.settings.slack)
         dtypes = [dtype_of(output) for output in outputs]
-        return Expectation(
-            self.subject, call, comparison.arrays, self.evaluation, dtypes, self.cotangents, precision, True
-        )
+        arguments = self.subject, call, comparison.arrays, self.evaluation, dtypes, self.cotangents
+        return Expectation(*arguments, comparison.task.settings, Policy(extreme=True), self.roundoff)
 
     def nearby_values(self) -> Sequence[Array]:
-        noise = Noise(0, 2**10, self.expectation.precision)
-        arrays = [
-            array + noise.draw(array.shape) * noise.scale * self.roundoff * typical_size([array])
-            if index in self.comparison.call.wrt
-            else array
-            for index, array in enumerate(self.comparison.arrays)
-        ]
+        noise, arrays = Noise(0, 2**10, self.expectation.precision), list(self.comparison.arrays)
+        for at in self.comparison.call.wrt:
+            arrays[at] = noise.absolute(arrays[at], self.roundoff * typical_size([arrays[at]]))
         return self.expectation.run(arrays, self.cotangents) or self.expectation.values
 
     def read(self, position: int, moved: Array, step: Step, wary: bool) -> Reading:
@@ -151,23 +148,19 @@ class Differencer:
         seed = 104729 * self.comparison.task.settings.seed + 15013 * position + 3001 * draw
         return direction(self.comparison.arrays[position], step.size, seed)
 
-    def _outputs_at(self, position: int, displacement: Array) -> list[Array]:
-        """NaN throughout if the function refuses that point, or changes shape there."""
-        arrays, centre = list(self.comparison.arrays), self.evaluation.outputs
-        arrays[position] = np.asarray(arrays[position] + displacement)
+    def _outputs(self, arrays: Sequence[Array]) -> list[Array] | None:
         try:
             outputs = self.subject.evaluate(self.comparison.call, arrays).outputs
+            return [outputs[index] for index in self.used]
         except Exception:
-            outputs = []
-        if [each.shape for each in outputs] != [each.shape for each in centre]:
-            return [np.full_like(centre[index], np.nan) for index in self.used]
-        return [outputs[index] for index in self.used]
+            return None
+
+    def _line(self, position: int, displacement: Array) -> Line:
+        centre = [self.evaluation.outputs[index] for index in self.used]
+        return Line(self._outputs, self.comparison.arrays, centre, {position: displacement})
 
     def _slopes(self, position: int, displacement: Array) -> list[Slope]:
-        centre = [self.evaluation.outputs[index] for index in self.used]
-        found, self.roundoff = slopes(
-            lambda t: self._outputs_at(position, t * displacement), centre, self.roundoff
-        )
+        found, self.roundoff = self._line(position, displacement).slopes(self.roundoff)
         return found
 
     def _with_hidden_kinks(
@@ -179,10 +172,9 @@ class Differencer:
         last_find = 0
         for draw in range(1, _MOST_SPLITS):
             part = self._direction(position, step, draw) * (displacement != 0)
-            points = (part, -part, displacement - part, part - displacement)
-            ends = zip(found, *(self._outputs_at(position, each) for each in points))
-            for index, (slope, a, b, c, d) in enumerate(ends):
-                gap = Slope(slope.value, np.abs((a - b + c - d) / 2 - slope.value))
+            halves = (self._line(position, each).central() for each in (part, displacement - part))
+            for index, (slope, first, second) in enumerate(zip(found, *halves)):
+                gap = Slope(slope.value, np.abs(first + second - slope.value))
                 new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
                 errors[index], kinked[index] = np.where(new, gap.error, errors[index]), kinked[index] | new
                 last_find = draw if new.any() else last_find

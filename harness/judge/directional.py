@@ -2,27 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from harness.judge import verdicts
-from harness.judge.bounds import FLOAT64_ROUNDOFF, magnitudes, mean, typical_size
+from harness.judge import allowances, verdicts
+from harness.judge.bounds import Bound, magnitudes, mean, typical_size
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.confirmation import left_to_finer_dtype, not_a_derivative
-from harness.judge.differences import Slope, direction, slopes, steps_for
-from harness.judge.elements import outside, proof, remaining
-from harness.judge.noise import Noise
+from harness.judge.differences import Line, Slope, direction, steps_for
+from harness.judge.elements import Excuses, Proof, remaining, within
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, round_to, widen
 from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome
 
-# A derivative's formula has more terms than the function's, and no reference shows how they cancel.
-_ROOM = 4.0
 _NEARBY_PAIRS = 4
 _EXTREME = 1e30
+# An error beyond this share of the values, and well outside its bound, is no matter of rounding.
+_GROSS = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +37,7 @@ class Claim:
 def run_in_float64_too(
     example: Comparison, reduced: Callable[[Comparison], Comparison], judge: Callable[[Comparison], Outcome]
 ) -> Outcome:
-    """No reference shows how these derivatives round, so a formula that holds in float64 is not failed."""
+    """No reference shows how these derivatives round, so a near miss is asked again in float64."""
     if example.broken or not example.differentiable or example.backward_problem():
         return Outcome("skipped", "there is no gradient to differentiate")
     if why := not_a_derivative(example):
@@ -50,15 +49,25 @@ def run_in_float64_too(
     if any(((each > _EXTREME) | ((each > 0) & (each < 1 / _EXTREME))).any() for each in sizes):
         return Outcome("skipped", "powers of such extreme values would overflow")
     outcome = judge(comparison)
-    if outcome.status == "failed" and comparison.expectation.precision.roundoff > FLOAT64_ROUNDOFF:
+    near_miss = (
+        outcome.finding and outcome.finding.mismatches and not any(map(_is_gross, outcome.finding.mismatches))
+    )
+    if near_miss and allowances.DERIVATIVE and comparison.expectation.precision.roundoff > FLOAT64_ROUNDOFF:
         with suppress(ReferenceRefuses):
             wide = Comparison(
                 comparison.task,
                 Sample(comparison.sample.check, comparison.call.with_arrays(comparison.arrays)),
             )
             if not (wide.broken or wide.backward_problem()) and judge(wide).status == "passed":
-                return Outcome("inconclusive", f"right in float64, but in this dtype {outcome.message}")
+                why = f"right in float64, but in this dtype {outcome.message}"
+                return Outcome("inconclusive", why, allowances=[allowances.DERIVATIVE.name])
     return outcome
+
+
+def _is_gross(mismatch: Mismatch) -> bool:
+    sizes, errors = magnitudes(mismatch.expected), magnitudes(mismatch.actual - mismatch.expected)
+    room = np.maximum(allowances.DERIVATIVE.size * mismatch.bound, _GROSS * (sizes + mean(sizes)))
+    return bool((mismatch.wrong & (errors > room)).any())
 
 
 def tangents_for(call: Call, seed: int, roundoff: float = FLOAT64_ROUNDOFF) -> list[Array]:
@@ -80,42 +89,30 @@ class Directional:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison, self.expectation = comparison, comparison.expectation
         self._roundoff = max(FLOAT64_ROUNDOFF, comparison.oracle.own_roundoff)
-        self._steps = steps_for(self._roundoff)
+        self._step = steps_for(self._roundoff)[0]
         self._scale = _tangent_scale(comparison.call)
         self.tangents = tangents_for(comparison.call, comparison.task.settings.seed, self._roundoff)
+        # How far the line's unit of distance goes along the tangents.
+        self._unit = self._step.size * self._scale
+        displacement = {at: self._unit * widen(each) for at, each in zip(comparison.call.wrt, self.tangents)}
+        function = partial(self.expectation.run, cotangents=self.expectation.cotangents)
+        self._line = Line(function, comparison.arrays, self.expectation.values, displacement)
 
-    def _at(self, distance: float, origin: Sequence[Array] | None = None) -> list[Array]:
-        arrays = list(origin or self.comparison.arrays)
-        for position, tangent in zip(self.comparison.call.wrt, self.tangents):
-            arrays[position] = np.asarray(arrays[position] + distance * self._scale * widen(tangent))
-        found = self.expectation.run(arrays, self.expectation.cotangents)
-        return [value * 1.0 if found else value * np.nan for value in found or self.expectation.values]
-
-    def _central(self, origin: Sequence[Array] | None = None) -> list[Array]:
-        step = self._steps[0].size
-        return [
-            (a - b) / (2 * step * self._scale)
-            for a, b in zip(self._at(step, origin), self._at(-step, origin))
-        ]
+    def _central(self, origin: Sequence[Array]) -> list[Array]:
+        return [each / self._unit for each in replace(self._line, origin=origin).central()]
 
     @cached_property
     def _quick(self) -> list[Array]:
-        return self._central()
-
-    def _careful(self, size: float) -> list[Slope]:
-        centre = [value * 1.0 for value in self.expectation.values]
-        found, _ = slopes(lambda t: self._at(t * size), centre, self._roundoff)
-        return [Slope(each.value / (size * self._scale), each.error / (size * self._scale)) for each in found]
+        return self._central(self.comparison.arrays)
 
     def _bound(self, index: int, slope: Array) -> Array:
-        expectation = self.expectation
-        precision, dtype = expectation.precision, expectation.dtypes[index]
-        sizes = magnitudes(slope)
-        relative = precision.factor(dtype) * max(precision.roundoff, dtype.roundoff) + 1e-8
+        expectation, sizes = self.expectation, magnitudes(slope)
+        error = expectation.largest_error(expectation.precision.roundoff)
+        relative = error * expectation.slack + allowances.APPROXIMATION.size
         own = magnitudes(expectation.values[index])
-        differencing = 4 * self._roundoff / self._steps[0].size * (own + mean(own))
+        differencing = 4 * self._roundoff / self._step.size * (own + mean(own))
         rounding = relative * (sizes + mean(sizes)) + (expectation.bound(index) + differencing) / self._scale
-        return np.asarray(_ROOM * (rounding + dtype.underflow))
+        return np.asarray(allowances.DERIVATIVE.factor * (rounding + expectation.dtypes[index].underflow))
 
     def judge(self, check: str, claims: dict[int, Claim]) -> Outcome:
         """`claims` is by position among the expectation's values."""
@@ -128,10 +125,12 @@ class Directional:
                 return verdicts.failure(self.comparison.asked_as(check), problem)
         expected = {index: self._quick[index] for index in claims}
         bounds = {index: self._bound(index, expected[index]) for index in claims}
-        if self._wrong(actual, expected, bounds):
+        proofs = self._proofs(actual, expected, bounds)
+        if any(each.wrong is not None for each in proofs.values()):
             expectation.refine(6)
             expected, bounds = self._second_look(actual)
-        if wrong := self._wrong(actual, expected, bounds):
+            proofs = self._proofs(actual, expected, bounds)
+        if wrong := {index: each.wrong for index, each in proofs.items() if each.wrong is not None}:
             if self._is_not_derivative():
                 return Outcome("skipped", "the reference's gradient is not its derivative here")
             mismatches = [
@@ -151,53 +150,51 @@ class Directional:
             np.isfinite(each).any() for each in bounds.values()
         ):
             return Outcome("skipped", "it is not judged at a kink")
-        proofs = {
-            claims[index].subject: proof(
-                actual[index],
-                expected[index],
-                magnitudes(expected[index]),
-                bound,
-                bound * 1e-9 / expectation.precision.roundoff
-                if expectation.precision.roundoff > 1e-9
-                else bound,
-            )
-            for index, bound in bounds.items()
-        }
-        return verdicts.proven(proofs)
+        return verdicts.proven({claims[index].subject: each for index, each in proofs.items()})
 
-    def _wrong(
+    def _proofs(
         self, actual: dict[int, Array], expected: dict[int, Array], bounds: dict[int, Array]
-    ) -> dict[int, Array]:
-        wrong = {}
+    ) -> dict[int, Proof]:
+        # Differences cannot tell a slope below 1e-9 of the values from zero.
+        proofs, zero = {}, (min(1e-9 / self.expectation.precision.roundoff, 1.0), np.inf)
         for index, bound in bounds.items():
-            mask = outside(actual[index], expected[index], bound, self.expectation.dtypes[index])
-            if mask is not None and (mask := remaining(mask & np.isfinite(bound))) is not None:
-                wrong[index] = mask
-        return wrong
+            free, dtype = np.asarray(~np.isfinite(bound)), self.expectation.dtypes[index]
+            terms = Bound(spread=np.where(free, 0.0, bound).reshape(-1))
+            proofs[index] = within(
+                actual[index], np.asarray(expected[index]), terms, dtype, Excuses(remaining(free)), zero
+            )
+            if proofs[index].margin * allowances.DERIVATIVE.factor > 1:
+                proofs[index].allowances.add(allowances.DERIVATIVE.name)
+        return proofs
 
     def _second_look(self, actual: dict[int, Array]) -> tuple[dict[int, Array], dict[int, Array]]:
         """Slopes with an estimate of their error, and an infinite bound at and around kinks."""
-        expectation, step = self.expectation, self._steps[0]
-        careful = self._careful(step.size)
+        expectation, step = self.expectation, self._step
+        careful = [
+            Slope(each.value / self._unit, each.error / self._unit)
+            for each in self._line.slopes(self._roundoff)[0]
+        ]
         swing: dict[int, Array] = {index: np.zeros(each.shape) for index, each in actual.items()}
         for seed in range(_NEARBY_PAIRS if expectation.precision.roundoff > FLOAT64_ROUNDOFF else 0):
-            for scale in (3.0, -3.0):
-                moved = self._central(expectation.rounded_inputs(Noise(seed, scale, expectation.precision)))
+            for scale in (1.0, -1.0):
+                noise = expectation.noise(expectation.precision.roundoff, seed, scale)
+                moved = self._central(expectation.rounded_inputs(noise))
                 for index in actual:
                     swing[index] = np.fmax(swing[index], np.abs(moved[index] - self._quick[index]))
         bounds = {}
         for index in actual:
             slope = careful[index]
             bound = self._bound(index, slope.value)
-            undefined = (
-                expectation.undefined_outputs
-                if index < expectation.output_count
-                else expectation.undefined_gradients
+            free, undefined = (
+                slope.rough(step.roughness) & (slope.error > bound),
+                expectation.undefined(index),
             )
-            free = (slope.rough(step.roughness) & (slope.error > bound)) | undefined(index)
+            free = free if undefined is None else free | undefined
             # Zero times an infinite slope at a kink is NaN, and spreads to the elements around it.
             free |= ~np.isfinite(actual[index]) & self._touches_singularity(careful)
-            bounds[index] = np.where(free, np.inf, bound + _ROOM * (slope.error + swing[index]))
+            bounds[index] = np.where(
+                free, np.inf, bound + allowances.DERIVATIVE.factor * (slope.error + swing[index])
+            )
         return {index: careful[index].value for index in actual}, bounds
 
     def _touches_singularity(self, careful: Sequence[Slope]) -> bool:
@@ -213,5 +210,5 @@ class Directional:
         measured = np.concatenate([np.ravel(np.conj(g) * slope).real for g, slope in pairs if g is not None])
         gradients = zip(expectation.values[count:], self.tangents)
         predicted = np.concatenate([np.ravel(np.conj(gradient) * widen(t)).real for gradient, t in gradients])
-        room = self._steps[0].roughness * 100 * (np.linalg.norm(measured) + np.linalg.norm(predicted)) + 1e-9
+        room = self._step.roughness * 100 * (np.linalg.norm(measured) + np.linalg.norm(predicted)) + 1e-9
         return bool(abs(measured.sum() - predicted.sum()) > room)

@@ -1,29 +1,164 @@
-"""Comparing a tensor with its reference, and saying how much a pass proves."""
+"""Comparing a tensor with its reference, element by element, and saying how much a pass proves."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.model.dtypes import Array, DType
+from harness.judge import allowances
+from harness.judge.bounds import Bound, blocks, magnitudes
+from harness.model.dtypes import Array, DType, round_to, widen
 
 # Below this count, elements may all be near zero by chance.
 _FEW = 8
 
 
-def outside(actual: Array, expected: Array, bound: Array | float, dtype: DType) -> Array | None:
-    """The mask of wrong elements, or None if there are none."""
-    right = np.abs(actual - expected) <= bound if dtype.inexact else actual == expected
-    if right.all():
-        return None
-    if dtype.inexact:
-        right = right | (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        may_overflow = np.abs(expected) + bound > dtype.largest
-        if dtype.complex:
-            right |= ~np.isfinite(actual) & (may_overflow | ~np.isfinite(expected))
-        else:
-            right |= may_overflow & (actual == np.copysign(np.inf, expected))
-    return remaining(~right)
+class Excuses(NamedTuple):
+    """Masks in the tensor's shape. None means no element."""
+
+    # Nothing is demanded of these, so they prove nothing.
+    undefined: Array | None = None
+    # These have been found right by another rule.
+    accepted: Array | None = None
+
+
+@dataclass
+class Proof:
+    """What a comparison of one tensor found, from the elements that were not excused."""
+
+    size: int = 0
+    # The mask of wrong elements, if there are any.
+    wrong: Array | None = None
+    margin: float = 0.0
+    # The largest ratio of a reference value to its bound.
+    strength: float = 0.0
+    nonzero: int = 0
+    blind: int = 0
+    excused: int = 0
+    # Whether the kernel got the leading digit of every element.
+    near: bool = True
+    allowances: set[str] = field(default_factory=set)
+
+    @property
+    def sensitivity(self) -> float | None:
+        """None if the tensor is rightly zero or empty."""
+        return 1 / max(self.strength, 1e-30) if self.nonzero else None
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a wrong tensor would have passed as well, with {} for the tensor's name."""
+        if 2 * self.excused > self.size:
+            return "most elements of {} are excused: they are undefined, tied, or follow from an overflow"
+        blind = self.blind >= 0.99 * self.nonzero or (self.blind >= 0.9 * self.nonzero and self.strength < 2)
+        # A sum that happens to land near zero is still confirmed if the kernel got its leading digit.
+        lucky = self.nonzero < _FEW and self.near and self.strength >= 1e-3
+        return (
+            "the bound on {} is so wide that zero would have passed"
+            if self.nonzero and blind and not lucky
+            else None
+        )
+
+
+def exactly(actual: Array, expected: Array, dtype: DType, excuses: Excuses) -> Proof:
+    """For integers, and for floats that were only moved."""
+    wrong = widen(actual) != expected
+    if dtype.inexact and wrong.any():
+        wrong &= ~(np.isnan(widen(actual)) & np.isnan(expected))
+    for mask in excuses:
+        wrong = wrong if mask is None else wrong & ~mask
+    return Proof(actual.size, remaining(wrong), strength=math.inf, nonzero=int(np.count_nonzero(expected)))
+
+
+def within(
+    actual: Array,
+    expected: Array,
+    bound: Bound,
+    dtype: DType,
+    excuses: Excuses,
+    zero: tuple[float, float] | None,
+) -> Proof:
+    """Compare in blocks. Without `zero`, only the verdict and the margin are worked out.
+
+    A reference value counts as zero up to the first of `zero` times its bound, and the second at most.
+    """
+    proof, shape = Proof(actual.size), actual.shape
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    undefined, accepted = (None if mask is None else mask.reshape(-1) for mask in excuses)
+    for block in blocks(expected):
+        got, wanted = widen(actual[block]), expected[block]
+        sizes, errors = np.abs(wanted), np.abs(got - wanted)
+        limit, free = bound.at(sizes, block), False if undefined is None else undefined[block]
+        margin = float((errors / limit).max())
+        if not margin <= 1 or undefined is not None:
+            sizes = magnitudes(wanted)
+            limit = bound.at(sizes, block)
+            wrong = ~_is_right(got, wanted, limit, dtype, proof.allowances)
+            if undefined is not None:
+                proof.excused += int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
+                proof.allowances |= {allowances.UNDEFINED.name} if (wrong & free).any() else set()
+                wrong &= ~free
+            if (wrong if accepted is None else np.logical_and(wrong, ~accepted[block], out=wrong)).any():
+                proof.wrong = np.zeros_like(expected, bool) if proof.wrong is None else proof.wrong
+                proof.wrong[block] = wrong
+            errors = np.where((errors <= limit) & np.logical_not(free), errors, 0.0)
+            margin = float(np.where(errors > 0, errors / limit, 0.0).max())
+        proof.margin = max(proof.margin, margin)
+        if proof.wrong is None:
+            spare = float((limit - errors).min())
+            terms = (allowances.FLOOR, bound.factor * bound.floor), (allowances.UNDERFLOW, bound.underflow)
+            proof.allowances.update(allowance.name for allowance, term in terms if spare < term)
+            if zero:
+                _count(proof, errors, sizes, limit, free, dtype, zero)
+    proof.wrong = None if proof.wrong is None else proof.wrong.reshape(shape)
+    return proof
+
+
+def _count(
+    proof: Proof,
+    errors: Array,
+    sizes: Array,
+    limit: Array,
+    free: Any,
+    dtype: DType,
+    zero: tuple[float, float],
+) -> None:
+    counted = sizes > np.minimum(limit * zero[0], zero[1]) + dtype.underflow
+    if free is not False or float(sizes.max()) > dtype.largest:
+        counted &= (sizes <= dtype.largest) & np.logical_not(free)
+    strength = sizes / (limit + dtype.roundoff * sizes if dtype.quantised else limit)
+    nonzero = int(np.count_nonzero(counted))
+    if nonzero < sizes.size:
+        strength = np.where(counted, strength, 0.0)
+    proof.nonzero += nonzero
+    proof.blind += nonzero - int(np.count_nonzero(strength > 1))
+    proof.strength = max(proof.strength, float(strength.max()))
+    if 0 < nonzero < _FEW:
+        proof.near &= bool(((errors <= sizes / 4) | ~counted).all())
+
+
+def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: set[str]) -> Array:
+    right = (
+        (np.abs(actual - expected) <= limit) | (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    )
+    may_overflow = np.abs(expected) + limit > dtype.largest
+    if dtype.complex:
+        overflowed = ~np.isfinite(actual) & (may_overflow | ~np.isfinite(expected))
+    else:
+        overflowed = may_overflow & (actual == np.copysign(np.inf, expected))
+    rules = [(allowances.OVERFLOW, overflowed)]
+    if dtype.quantised:
+        # Casts either saturate or give NaN, as most of these dtypes have no infinity.
+        overflowed |= may_overflow & (np.isnan(actual) | (actual == np.copysign(dtype.largest, expected)))
+        ends = (np.clip(expected + side * limit, -dtype.largest, dtype.largest) for side in (-1, 1))
+        low, high = (widen(round_to(each, dtype)) for each in ends)
+        rules.append((allowances.QUANTISATION, (low <= actual) & (actual <= high)))
+    for allowance, excused in rules:
+        if allowance and (excused & ~right).any():
+            used.add(allowance.name)
+            right |= excused
+    return right
 
 
 def remaining(wrong: Array) -> Array | None:
@@ -44,39 +179,3 @@ def same_bits(first: Array | None, second: Array | None) -> bool:
         bits = f"u{first.itemsize}"
         return bool((first.view(bits) == second.view(bits)).all())
     return first.tobytes() == second.tobytes()
-
-
-@dataclass(frozen=True)
-class Proof:
-    """What a pass on one tensor is worth."""
-
-    margin: float = 0.0
-    # None if the tensor is rightly zero or empty.
-    sensitivity: float | None = None
-    nonzero: int = 0
-    blind: int = 0
-    # Whether a wrong tensor would have passed as well.
-    weak: bool = False
-
-
-def proof(actual: Array, expected: Array, sizes: Array, bound: Array, zero: Array | float) -> Proof:
-    """`zero` is the size up to which a reference value is zero but for its own rounding."""
-    if not actual.size:
-        return Proof()
-    shares = np.abs(actual - expected) / bound
-    margin = float(shares.max())
-    if not margin <= 1:
-        # These passed by another rule: overflow, NaN or a kink.
-        margin = float(np.max(shares, where=shares <= 1, initial=0.0))
-    counted = sizes > zero
-    nonzero = np.count_nonzero(counted)
-    if not nonzero:
-        return Proof(margin)
-    strength = sizes / bound
-    blind = np.count_nonzero(counted & (strength <= 1))
-    sensitivity = 1 / max(float(strength.max()), 1e-30)
-    weak = blind >= 0.99 * nonzero or (blind >= 0.9 * nonzero and sensitivity > 0.5)
-    if weak and nonzero < _FEW:
-        # A sum that happens to land near zero is still confirmed if the kernel got its leading digit.
-        weak = sensitivity > 1e3 or not ((np.abs(actual - expected) <= sizes / 4) | ~counted).all()
-    return Proof(margin, sensitivity, int(nonzero), int(blind), bool(weak))

@@ -1,21 +1,26 @@
 """What one call should give: the reference's tensors, and a bound that is derived as far as it is needed."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from harness.backends.protocol import Arrays
-from harness.judge import bounds
-from harness.judge.bounds import Precision, magnitudes, mean, typical_size
-from harness.judge.noise import Noise, summing
+from harness.judge import allowances
+from harness.judge.bounds import Bound, floor_of, magnitudes, mean_size, sampled, typical_size
+from harness.judge.elements import remaining
+from harness.judge.native_dtypes import NativeDtypes, native_dtypes
+from harness.judge.noise import Noise
+from harness.judge.precision import Precision, coarsest, error_of
 from harness.judge.spread import Spread
 from harness.model.call import Call
-from harness.model.dtypes import Array, DType, dtype_of, round_to, widen
+from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_of, round_to, widen
+from harness.model.finding import Policy
+from harness.model.settings import PRECISIONS, Settings
 from harness.oracles.protocol import Evaluation, Oracle
 
-# Made-up extreme values get this much more room than the user's own.
-_HEADROOM = 2.0
+_WIDEST = np.finfo(np.float64).max
 
 
 class Expectation:
@@ -29,88 +34,130 @@ class Expectation:
         evaluation: Evaluation,
         output_dtypes: Sequence[DType],
         cotangents: Arrays | None,
-        precision: Precision,
-        extreme: bool,
+        settings: Settings,
+        policy: Policy,
+        least_roundoff: float = 0.0,
     ) -> None:
-        self.oracle = oracle
-        self.call = call
-        self.arrays = arrays
-        self.precision = precision
-        self.extreme = extreme
+        self.oracle, self.call, self.arrays, self.policy = oracle, call, arrays, policy
+        self.slack = settings.slack if allowances.SLACK else 1.0
+        self.declared = max(
+            least_roundoff, PRECISIONS.get(settings.precision or "", 0.0) * bool(allowances.DECLARED)
+        )
         self.output_count = len(evaluation.outputs)
-        self.values = list(evaluation.outputs)
-        self.dtypes = list(output_dtypes)
-        self.cotangents = None
-        if cotangents is not None:
-            self.cotangents = [None if each is None else widen(each) for each in cotangents]
+        self.values, self.dtypes = list(evaluation.outputs), list(output_dtypes)
+        self.cotangents = cotangents and [None if each is None else widen(each) for each in cotangents]
+        if self.cotangents is not None:
             self.values += evaluation.pullback(self.cotangents)
             self.dtypes += [dtype_of(call.arrays[index]) for index in call.wrt]
-        if oracle.exact:
-            for index, dtype in enumerate(output_dtypes):
-                if dtype.inexact:
-                    self.values[index] = widen(round_to(self.values[index], dtype))
-        self._bounds: dict[int, Array] = {}
-        self._spread: Spread | None = None
+        for index, dtype in enumerate(output_dtypes):
+            if dtype.inexact and self.is_exact(index):
+                self.values[index] = widen(round_to(self.values[index], dtype))
+        self._inputs = [dtype_of(array) for array in call.arrays]
+        self._pulled = [dtype for dtype, each in zip(output_dtypes, cotangents or ()) if each is not None]
+        # The precision of the coarsest tensor.
+        self.precision = Precision(
+            max(map(self.roundoff, range(len(self.values))), default=FLOAT32_ROUNDOFF), self.declared
+        )
+        # By the roundoff of the tensors that they are for.
+        self._spreads: dict[float, Spread] = {}
+        self._used: dict[float, set[str]] = {}
         self._input_spread: Spread | None = None
 
-    @property
-    def samples(self) -> int:
-        return self._spread.count if self._spread else 0
-
-    def refine(self, count: int) -> None:
-        """Derive the bounds from at least `count` runs of the reference with rounding errors."""
-        if count <= self.samples:
-            return
-        linear = not self.oracle.own_roundoff
-        coarsest = max(self.precision.of(dtype) for dtype in (*self.dtypes, *map(dtype_of, self.call.arrays)))
-        if self._spread is None:
-            self._spread = Spread(self.values, self._rounded_run, coarsest, linear)
-            resized_and_wide = self.precision.headroom > 1 and coarsest <= bounds.FLOAT32_ROUNDOFF
-            if not self.oracle.independent and linear and not resized_and_wide:
-                outputs = self.values[: self.output_count]
-                self._input_spread = Spread(outputs, self._run_on_rounded_inputs, coarsest, linear)
-        self._spread.extend_to(count)
-        if self._input_spread:
-            self._input_spread.extend_to(count)
-        self._bounds.clear()
-
-    def spread(self, index: int) -> Array | float:
-        """How far the tensor moves when the inputs and every intermediate result are rounded."""
-        return self._spread.of(index) if self._spread else 0.0
-
-    def _allowed_spread(self, index: int) -> Array | float:
-        spread = self.spread(index)
-        if self._input_spread and index < self.output_count:
-            # A function that stands in for its own reference must not be excused by its own cancellation.
-            value, precision = self.values[index], self.precision
-            terms = max(array.size for array in self.arrays) / max(value.size, 1)
-            rounding = max(precision.roundoff, summing(terms, precision)) * (magnitudes(value) + 1)
-            steps = 4 if precision.roundoff > bounds.FLOAT32_ROUNDOFF else 1
-            # Headroom on top of these roundings would hide a long sum that is kept in half precision.
-            roundings = 8 * rounding / precision.headroom
-            return np.minimum(spread, steps * self._input_spread.of(index) + roundings)
-        return spread
-
-    def bound(self, index: int) -> Array:
-        if index not in self._bounds:
-            self._bounds[index] = np.asarray(self._derive_bound(index))
-        return self._bounds[index]
+    def roundoff(self, index: int) -> float:
+        """What the tensor is judged in. A gradient is no finer than the cotangents that it comes from."""
+        dtype = self.dtypes[index]
+        own = (
+            dtype.roundoff
+            if dtype.inexact and not dtype.quantised
+            else coarsest(self._inputs) or FLOAT32_ROUNDOFF
+        )
+        return max(
+            own, coarsest(self._pulled) * (index >= self.output_count), self.declared, FLOAT64_ROUNDOFF
+        )
 
     def is_exact(self, index: int) -> bool:
-        moved = self.oracle.exact and index < self.output_count
-        knowingly_rough = self.precision.declared or self.precision.slack > 1
-        return not self.dtypes[index].inexact or (moved and not knowingly_rough)
+        dtype = self.dtypes[index]
+        moved = self.oracle.exact and index < self.output_count and not dtype.quantised
+        knowingly_rough = self.declared or self.slack > 1 or self.oracle.allowed_roundoff
+        return not dtype.inexact or (moved and not knowingly_rough)
 
-    def _derive_bound(self, index: int) -> Array:
-        value, dtype, precision = self.values[index], self.dtypes[index], self.precision
+    def refine(self, count: int, indices: Sequence[int] | None = None) -> None:
+        """Derive these tensors' bounds from at least `count` runs of the reference with rounding errors."""
+        if not count:
+            return
+        everything, linear = range(len(self.values)), not self.oracle.own_roundoff
+        floating = [index for index in everything if self.dtypes[index].inexact]
+        for roundoff in {self.roundoff(at) for at in floating if indices is None or at in indices}:
+            if roundoff not in self._spreads:
+                values = {at: self.values[at] for at in floating if self.roundoff(at) == roundoff}
+                sampler = partial(self._rounded_run, roundoff, max(values) >= self.output_count)
+                self._spreads[roundoff] = Spread(values, sampler, self.largest_error(roundoff), linear)
+            self._spreads[roundoff].extend_to(count)
+        resized_and_wide = self.policy.resized and self.precision.roundoff <= FLOAT32_ROUNDOFF
+        if not self.oracle.independent and linear and not resized_and_wide:
+            outputs = {at: self.values[at] for at in floating if at < self.output_count}
+            error = self.largest_error(self.precision.roundoff)
+            self._input_spread = self._input_spread or Spread(
+                outputs, partial(self._input_run, error), error, True
+            )
+            self._input_spread.extend_to(count)
+
+    def spread(self, index: int) -> Any:
+        """How far the flat tensor moves when the inputs and every intermediate result are rounded."""
+        spread = self._spreads.get(self.roundoff(index))
+        return spread.means.get(index, 0.0) if spread else 0.0
+
+    def _allowed_spread(self, index: int) -> Any:
+        """A function that stands in for its own reference must not be excused by its own cancellation."""
+        spread = self.spread(index)
+        if not (self._input_spread and index < self.output_count and np.ndim(spread)):
+            return spread
+        value, error = self.values[index].reshape(-1), self.largest_error(self.precision.roundoff)
+        terms = max(array.size for array in self.arrays) / max(value.size, 1)
+        summing = Noise(0, 1.0, self.precision).summing(terms)
+        # Room for other sizes on top of these roundings would hide a long sum that is kept in half precision.
+        roundings = 8 * max(error, summing) / allowances.OTHER_SIZES.factor**self.policy.resized
+        steps = 4 if error > error_of(FLOAT32_ROUNDOFF) else 1
+        conditioning = steps * self._input_spread.means.get(index, 0.0)
+        return np.minimum(spread, conditioning + roundings * (magnitudes(value) + 1))
+
+    def terms(self, index: int) -> Bound:
         if self.is_exact(index):
-            return np.zeros(value.shape)
-        sizes, spread = magnitudes(value), self._allowed_spread(index)
-        if not self.extreme:
-            return bounds.bound(sizes, spread, dtype, precision, self.natural_size(index))
-        # Where a function saturates, a sound kernel keeps the absolute error that it has at ordinary inputs.
-        least_floor = precision.of(dtype) * self._ordinary_sizes[index] if self.samples > 1 else 0.0
-        return _HEADROOM * bounds.bound(sizes, spread, dtype, precision, None, least_floor)
+            return Bound()
+        value, dtype, roundoff = self.values[index], self.dtypes[index], self.roundoff(index)
+        relative = error_of(roundoff if dtype.quantised else max(dtype.roundoff, self.declared))
+        spread, hard = self._allowed_spread(index), self.policy.extreme and allowances.HARD_VALUES
+        natural = error_of(roundoff)
+        if allowances.NARROW_REFERENCE.name in self._used.get(roundoff, ()):
+            natural = self.largest_error(roundoff)
+        floor = floor_of(value, relative, spread, None if hard else natural * self.natural_size(index))
+        if hard and np.ndim(spread) and self._spreads[roundoff].count > 1:
+            floor = max(floor, relative * self._ordinary_sizes[index])
+        factor = self.slack * self.headroom
+        return Bound(
+            relative,
+            spread,
+            floor * bool(allowances.FLOOR),
+            factor,
+            dtype.underflow * bool(allowances.UNDERFLOW),
+        )
+
+    @property
+    def headroom(self) -> float:
+        return (
+            allowances.HARD_VALUES.factor**self.policy.extreme
+            * allowances.OTHER_SIZES.factor**self.policy.resized
+        )
+
+    def bound(self, index: int) -> Array:
+        value = self.values[index]
+        return self.terms(index).at(magnitudes(value.reshape(-1) * 1.0)).reshape(value.shape)
+
+    def widened_by(self, index: int) -> set[str]:
+        """The allowances that are part of the tensor's bound."""
+        declared = (allowances.DECLARED, self.declared), (allowances.SLACK, self.slack > 1)
+        names = {each.name for each, given in declared if given} | self._used.get(self.roundoff(index), set())
+        return set() if self.is_exact(index) else names
 
     def natural_size(self, index: int) -> float:
         return self._input_size if index < self.output_count else self._cotangent_size
@@ -121,7 +168,9 @@ class Expectation:
 
     @cached_property
     def _cotangent_size(self) -> float:
-        return max((mean(np.abs(each)) for each in self.cotangents or () if each is not None), default=1.0)
+        return max(
+            (mean_size(sampled(each)) for each in self.cotangents or () if each is not None), default=1.0
+        )
 
     @cached_property
     def _ordinary_sizes(self) -> list[float]:
@@ -129,7 +178,7 @@ class Expectation:
         sizes = [typical_size([array]) for array in self.arrays]
         tamed = [array / size if size > 4 else array for array, size in zip(self.arrays, sizes)]
         values = self.run(tamed, self.cotangents) if max(sizes, default=0) > 4 else None
-        return [mean(magnitudes(value)) for value in values] if values else [0.0] * len(self.values)
+        return [mean_size(value) for value in values] if values else [0.0] * len(self.values)
 
     def run(
         self, arrays: Sequence[Array], cotangents: Arrays | None, noise: Noise | None = None
@@ -147,54 +196,95 @@ class Expectation:
         ]
         return values if [value.shape for value in values] == shapes else None
 
+    @cached_property
+    def _native(self) -> NativeDtypes | None:
+        return native_dtypes(self.oracle, self.call, self.dtypes[: self.output_count])
+
+    def noise(self, roundoff: float, seed: int, scale: float) -> Noise:
+        """The errors that a kernel may make on the way to a tensor of this roundoff."""
+        narrowest = max((dtype.roundoff for dtype in (*self._inputs, *self._pulled)), default=0.0)
+        precision = Precision(min(roundoff, max(narrowest, FLOAT32_ROUNDOFF)), self.declared)
+        return Noise(seed, scale, precision, self._native)
+
+    def largest_error(self, roundoff: float) -> float:
+        return error_of(max([roundoff, *(self._native.roundoffs if self._native else ())]))
+
     def rounded_inputs(self, noise: Noise) -> list[Array]:
-        dtypes = map(dtype_of, self.call.arrays)
-        return [self._rounded(noise, array, dtype) for array, dtype in zip(self.arrays, dtypes)]
+        """A kernel may scale or cast an input before it uses it, so the inputs have errors too."""
+        arrays = list(self.arrays)
+        for at, dtype in enumerate(self._inputs):
+            if dtype.inexact:
+                roundoff, cast = (
+                    noise.precision.of(dtype.roundoff),
+                    noise.native and noise.native.narrowed(at),
+                )
+                if cast and cast > roundoff and noise.grants(allowances.NARROW_REFERENCE):
+                    roundoff = cast
+                arrays[at] = noise.relative(arrays[at], error_of(roundoff))
+        return arrays
 
-    def _rounded(self, noise: Noise, array: Array, dtype: DType) -> Array:
-        return noise.rounded(array, self.precision.of(dtype)) if dtype.inexact else array
-
-    def _rounded_run(self, seed: int, scale: float) -> list[Array] | None:
-        noise = Noise(seed, scale, self.precision)
-        arrays = self.rounded_inputs(noise)
-        cotangents = self.cotangents and [
-            None if each is None else self._rounded(noise, each, dtype)
-            for each, dtype in zip(self.cotangents, self.dtypes)
-        ]
+    def _rounded_run(self, roundoff: float, backward: bool, seed: int, scale: float) -> list[Array] | None:
+        noises = [self.noise(roundoff, seed, scale) for _ in range(2)]
+        arrays, cotangents = self.rounded_inputs(noises[0]), None
+        if backward:
+            cotangents = [
+                None
+                if each is None
+                else noises[0].relative(each, error_of(noises[0].precision.of(dtype.roundoff)))
+                for each, dtype in zip(self.cotangents or (), self.dtypes)
+            ]
         # Noise can carry an input or an intermediate result out of the domain, as in a probability above 1.
-        return (
-            self.run(arrays, cotangents, noise)
-            or self.run(self.arrays, cotangents, noise)
+        found = (
+            self.run(arrays, cotangents, noises[0])
+            or self.run(self.arrays, cotangents, noises[1])
             or self.run(arrays, cotangents)
         )
+        self._used.setdefault(roundoff, set()).update(*(each.used for each in noises))
+        return found
 
-    def _run_on_rounded_inputs(self, seed: int, scale: float) -> list[Array] | None:
-        return self.run(self.rounded_inputs(Noise(seed, scale, self.precision)), None)
+    def _input_run(self, error: float, seed: int, scale: float) -> list[Array] | None:
+        noise = Noise(seed, scale, self.precision)
+        return self.run(
+            [noise.relative(each, error) if each.dtype.kind in "fc" else each for each in self.arrays], None
+        )
 
-    @cached_property
-    def _has_infinite_input(self) -> bool:
-        return any(array.dtype.kind in "fc" and np.isinf(array).any() for array in self.arrays)
-
-    def undefined_outputs(self, index: int) -> Array:
-        """Where an output has no value in its dtype: NaN, a pole or an overflow. A masked -inf has one."""
-        value = self.values[index]
-        beyond = ~(np.abs(value) <= self.dtypes[index].largest)
-        return np.asarray(beyond & ~np.isinf(value) if self._has_infinite_input else beyond)
-
-    def undefined_gradients(self, index: int) -> Array:
-        """Where a gradient is not finite, or depends on an output that is undefined."""
+    def undefined(self, index: int) -> Array | None:
+        """Where the mathematics has no value in the tensor's dtype, or None if it has one everywhere."""
+        dtype = self.dtypes[index]
+        if not (dtype.inexact and allowances.UNDEFINED):
+            return None
+        if index < self.output_count:
+            return self._undefined_outputs[index]
         # At made-up values, a slope may overflow just before a cotangent below 1 would have brought it back.
-        largest = self.dtypes[index].largest / 4 if self.extreme else np.finfo(np.float64).max
-        return ~(np.abs(self.values[index]) <= largest) | self._poisoned[index]
+        beyond = _beyond(self.values[index], dtype.largest / 4 if self.policy.extreme else _WIDEST)
+        poisoned = self._poisoned and remaining(np.isnan(self._poisoned[index]))
+        return poisoned if beyond is None else beyond if poisoned is None else beyond | poisoned
 
     @cached_property
-    def _poisoned(self) -> Sequence[Array | bool]:
-        assert self.cotangents is not None
-        undefined = [self.undefined_outputs(index) for index in range(self.output_count)]
-        values = None
-        if any(each.any() for each in undefined):
-            poison = [
-                g if g is None else np.where(at, np.nan, g) for g, at in zip(self.cotangents, undefined)
-            ]
-            values = self.run(self.arrays, poison)
-        return [np.isnan(value) for value in values] if values else [False] * len(self.values)
+    def _undefined_outputs(self) -> list[Array | None]:
+        """NaN, a pole or an overflow. A masked -inf has a value, and so has what saturates."""
+        masks = []
+        for value, dtype in zip(self.values, self.dtypes[: self.output_count]):
+            beyond = _beyond(value, _WIDEST if dtype.quantised else dtype.largest) if dtype.inexact else None
+            if beyond is not None and any(
+                each.dtype.kind in "fc" and np.isinf(each).any() for each in self.arrays
+            ):
+                beyond = remaining(beyond & ~np.isinf(value))
+            masks.append(beyond)
+        return masks
+
+    @cached_property
+    def _poisoned(self) -> list[Array] | None:
+        """The tensors with NaN in each gradient that depends on an undefined output."""
+        if all(mask is None for mask in self._undefined_outputs):
+            return None
+        pairs = zip(self.cotangents or (), self._undefined_outputs)
+        return self.run(
+            self.arrays, [g if g is None or at is None else np.where(at, np.nan, g) for g, at in pairs]
+        )
+
+
+def _beyond(value: Array, largest: float) -> Array | None:
+    if not value.size or (value.dtype.kind == "f" and -largest <= value.min() and value.max() <= largest):
+        return None
+    return remaining(~(np.abs(value) <= largest))

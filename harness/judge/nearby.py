@@ -1,109 +1,220 @@
-"""The rule for kinks and ties, applied to an expectation: sample the reference at nearby points."""
+"""The rules for ties and kinks: what the reference gives at nearby points may be right too.
+
+A tie is a jump that survives a nudge far smaller than any rounding. A near kink is a jump that rounding at
+its real size brings about.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.judge import kinks
-from harness.judge.bounds import FLOAT32_ROUNDOFF, magnitudes, mean, typical_size
+from harness.judge import allowances
+from harness.judge.bounds import magnitudes, mean, typical_size
 from harness.judge.elements import remaining
 from harness.judge.expectation import Expectation
-from harness.judge.noise import Noise
-from harness.model.dtypes import Array
+from harness.judge.kinks import Hull
+from harness.judge.precision import error_of
+from harness.judge.spread import LINEAR_STEP
+from harness.model.dtypes import Array, dtype_of
 
-# Nudge sizes in roundings. Kernels in the wide dtypes are allowed several roundings, so theirs are larger.
-_HALF_NUDGES, _WIDE_NUDGES = (1.0, 3.0), (4.0, 16.0)
+# Samples come in opposite pairs, so that one of each pair crosses a kink.
+_PAIRS, _PAIRS_PER_ROUND = 32, 4
+# The first pairs move every element one way, the later or the earlier ones further. That reaches the usual
+# conventions at once: the first or the last of a tie wins, and every zero counts as positive or negative.
+_RAMPS = 2
 # How far a zero is moved, as a share of a typical element: enough to survive being added to one.
 _ZERO_NUDGE = 2.0**-40
 # Some samples stay closer still, inside any epsilon that guards a division by zero.
 _CLOSEST_ZERO_NUDGE = 2.0**-80
+# This many wrong elements cannot all be waiting for a lucky sample.
+_MANY = 16
+
+
+@dataclass
+class Nearby:
+    """By the tensor's index."""
+
+    wrong: dict[int, Array] = field(default_factory=dict)
+    # What near kinks add to the bound, flat.
+    room: dict[int, Array] = field(default_factory=dict)
+    # Elements of wide ties, which no sample confirmed.
+    unreached: dict[int, Array] = field(default_factory=dict)
+    allowances: set[str] = field(default_factory=set)
 
 
 def judge_nearby(
     expectation: Expectation,
     actual: dict[int, Array],
-    excused: dict[int, Array],
+    settled: dict[int, Array],
     *,
     move_inputs: bool,
     holds_reference: bool = True,
-) -> tuple[dict[int, Array], bool]:
-    """The wrong elements of each tensor in `actual`, by index, and whether sampling left that undecided."""
-    indices = list(actual)
-    values = [expectation.values[index] for index in indices]
-    are_gradients = indices[0] >= expectation.output_count
-    free = _flat(
-        [np.broadcast_to(excused.get(index, False), actual[index].shape) for index in indices], values
-    )
-    centre = _flat(values, values)
-    measured = _flat([actual[index] for index in indices], values)
-    error = np.where(
-        (free != 0) | (measured == centre) | np.isnan(measured) & np.isnan(centre), 0, measured - centre
-    )
-    bound = _flat([expectation.bound(index) for index in indices], values)
-    smooth = _flat([_smooth_change(expectation, index) for index in indices], values)
+) -> Nearby:
+    """Judge the tensors in `actual`, but for their `settled` elements.
 
-    def sample(seed: int, nudge: float, push: Array) -> Array | None:
-        noise = Noise(1000 + seed, nudge, expectation.precision)
-        arrays = list(expectation.arrays)
-        if move_inputs:
-            pushes = dict(zip(expectation.call.wrt, _split(push, values))) if are_gradients else {}
-            zero = _CLOSEST_ZERO_NUDGE if seed % 8 == 7 else _ZERO_NUDGE
-            arrays = [_nudged(array, noise, pushes.get(at, 0.0), zero) for at, array in enumerate(arrays)]
-        cotangents = expectation.cotangents if are_gradients else None
-        found = expectation.run(arrays, cotangents, noise) or expectation.run(arrays, cotangents)
-        if found is None:
-            return None
-        change = _flat([found[index] for index in indices], values) - centre
-        return np.where(np.isfinite(centre) & (free == 0), change, 0.0)
-
-    half = expectation.precision.roundoff > FLOAT32_ROUNDOFF
-    point = _point(expectation, values) if are_gradients else None
-    nudges = _HALF_NUDGES if half else _WIDE_NUDGES
-    verdict = kinks.judge(error, bound, smooth, sample, nudges, point, holds_reference)
-    if verdict.wrong is None:
-        return {}, False
-    masks = [remaining(part != 0) for part in _split(verdict.wrong.astype(float), values)]
-    return {index: mask for index, mask in zip(indices, masks) if mask is not None}, verdict.undecided
-
-
-def _smooth_change(expectation: Expectation, index: int) -> Array:
-    sizes = magnitudes(expectation.values[index])
-    rounding = expectation.precision.roundoff * sizes + 2.0**-34 * mean(sizes)
-    return np.asarray(4 * expectation.spread(index) + rounding) * expectation.dtypes[index].inexact
-
-
-def _nudged(array: Array, noise: Noise, push: Array | float, zero_nudge: float) -> Array:
-    if array.dtype.kind not in "fc":
-        return array
-    sizes = magnitudes(array)
-    reach = np.where(sizes > 0, sizes * noise.precision.roundoff, zero_nudge * typical_size([array]))
-    jitter = noise.draw(array.shape, array.dtype.kind == "c")
-    return np.asarray(array + noise.scale * reach * np.where(push != 0, (2 * push + jitter) / 3, jitter))
-
-
-def _point(expectation: Expectation, values: Sequence[Array]) -> Array:
-    return _flat([np.real(expectation.arrays[index]) for index in expectation.call.wrt], values)
-
-
-def _flat(parts: Sequence[Array], like: Sequence[Array]) -> Array:
-    """One real vector. A complex tensor takes two places an element; what is real about it fills both."""
-    pieces = []
-    for part, template in zip(parts, like):
-        flat = np.ravel(part)
-        if template.dtype.kind == "c":
-            pieces += [flat.real, flat.imag] if flat.dtype.kind == "c" else [flat, flat]
+    `holds_reference` is False if the reference's own value is in doubt.
+    """
+    points = _Neighbourhood(expectation, list(actual), move_inputs)
+    bound, centre = points.bound, points.centre
+    measured = points.flat([actual[index] for index in actual])
+    free = points.flat([np.broadcast_to(settled.get(at, False), actual[at].shape) for at in actual]) != 0
+    free |= ~np.isfinite(centre) & ((measured == centre) | np.isnan(measured) & np.isnan(centre))
+    error, live = np.where(free, 0, measured - centre), ~free & np.isfinite(centre)
+    hull, near = Hull(error.size, holds_reference, points.inputs), np.zeros(error.size)
+    wrong = ~(np.abs(error) <= bound)
+    counts, wide = [np.count_nonzero(wrong)], False
+    for pair in range(_PAIRS):
+        # Pushing the wrong elements apart reaches the corners of a wide tie sooner than chance does.
+        push = np.where(wrong & np.isfinite(error), np.sign(hull.excess(error)), 0.0) * (pair % 4 != 0)
+        jumps: list[Array | float] = [0.0, 0.0]
+        if allowances.TIE and (pair < _PAIRS_PER_ROUND or hull.moved.any()):
+            for side, sign in enumerate((1, -1)):
+                if (jump := points.jump(pair, sign, push)) is not None:
+                    jumps[side] = jump = np.where(live, jump, 0.0)
+                    hull.add(jump, bound + points.smooth)
+        excess = np.abs(hull.excess(error)) - hull.moved * points.smooth
+        wrong = ~(excess <= bound + near)
+        if wrong.any() and allowances.NEAR_KINK and points.rounds and pair >= _RAMPS:
+            crossed, lost = points.crossing(pair, push, jumps)
+            near = np.fmax(near, allowances.NEAR_KINK.size * crossed * live)
+            # Where rounding takes the reference out of its domain, it may take the kernel too.
+            error[lost & ~np.isfinite(error)] = 0
+            wrong = ~(excess <= bound + near) & (error != 0)
+        if (pair + 1) % _PAIRS_PER_ROUND:
+            continue
+        counts.append(np.count_nonzero(wrong))
+        if not counts[-1]:
+            wrong, is_settled = hull.disagreeing(error, bound + near)
+            if is_settled:
+                break
         else:
-            pieces.append(flat)
-    return np.concatenate(pieces, dtype=np.float64)
+            wide = hull.is_wide_tie(wrong, error, bound + near)
+            stuck = counts[-1] > 0.9 * counts[-2] and len(counts) > (1 if counts[-1] >= _MANY else 3)
+            if stuck and (
+                wide or not (wrong & hull.moved).any() or (counts[-1] >= _MANY and len(counts) > 3)
+            ):
+                break
+    wide = wide and bool(counts[-1])
+    beyond = ~(np.abs(np.where(free, 0, measured - centre)) <= bound)
+    needed = (
+        (allowances.TIE, (beyond & hull.moved).any()),
+        (allowances.NEAR_KINK, (beyond & ~wrong & ~(excess <= bound)).any()),
+        (allowances.WIDE_TIE, wide),
+    )
+    return Nearby(
+        {} if wide else points.masks(wrong),
+        {at: np.abs(part).reshape(-1) for at, part in zip(actual, points.split(near))},
+        points.masks(wrong) if wide else {},
+        {allowance.name for allowance, used in needed if used},
+    )
 
 
-def _split(flat: Array, like: Sequence[Array]) -> list[Array]:
-    parts, start = [], 0
-    for template in like:
-        part = flat[start : start + template.size]
-        start += template.size
-        if template.dtype.kind == "c":
-            part = part + 1j * flat[start : start + template.size]
+class _Neighbourhood:
+    """Some of an expectation's tensors, as one flat vector, at points near the example."""
+
+    def __init__(self, expectation: Expectation, indices: Sequence[int], move_inputs: bool) -> None:
+        self._expectation, self._indices, self._move_inputs = expectation, indices, move_inputs
+        self._values = [expectation.values[index] for index in indices]
+        self._backward = indices[0] >= expectation.output_count
+        self._roundoff = max(map(expectation.roundoff, indices))
+        self._error = expectation.largest_error(self._roundoff)
+        # A function that computes in a narrow dtype would round a smaller nudge away.
+        self._scale = 1.0 if expectation.oracle.own_roundoff else LINEAR_STEP / self._error
+        # Whether real rounding errors are larger than the nudges.
+        self.rounds = self._scale < 1
+        self.centre = self.flat(self._values)
+        self.bound = self.flat([expectation.bound(index) for index in indices])
+        self._spread = self.flat(
+            [np.broadcast_to(expectation.spread(at), expectation.values[at].size) for at in indices]
+        )
+        # The most that a nudge moves each element without a kink.
+        self.smooth = self.flat([self._rounding(index) for index in indices]) + 6 * self._scale * self._spread
+        inputs = [np.real(expectation.arrays[index]) for index in expectation.call.wrt]
+        self.inputs = self.flat(inputs) if self._backward else None
+
+    def _rounding(self, index: int) -> Array:
+        sizes = magnitudes(self._expectation.values[index] * 1.0)
+        rounding = 2 * self._scale * self._error * sizes + 2.0**-30 * mean(sizes)
+        return np.asarray(rounding * self._expectation.dtypes[index].inexact)
+
+    def jump(self, pair: int, sign: int, push: Array) -> Array | None:
+        """What a nudge changes beyond the smooth. None if the reference refuses that point."""
+        change = self._change(pair, sign * self._scale, push)
+        if change is None:
+            return None
+        return np.where(
+            np.isfinite(change) & (np.abs(change) > np.maximum(self.smooth, self.bound / 8)), change, 0.0
+        )
+
+    def crossing(self, pair: int, push: Array, jumps: Sequence[Array | float]) -> tuple[Array, Array]:
+        """What real rounding errors change beyond the linear and the ties, and where they give NaN."""
+        size = 1.0 + pair % 2
+        changes = [self._change(pair, sign * size, push) for sign in (1, -1)]
+        lost = np.zeros(self.centre.size, bool)
+        if changes[0] is None or changes[1] is None:
+            return np.zeros(self.centre.size), lost
+        ahead, behind = (change - jump for change, jump in zip(changes, jumps))
+        crossed = np.abs(ahead + behind)
+        # On a staircase, opposite jumps cancel.
+        for change in map(np.abs, (ahead, behind)):
+            lost |= ~np.isfinite(change)
+            crossed = np.fmax(crossed, np.where(change > 3 * size * self.bound, change, 0.0))
+        # The spread exceeds the bound only in a function that stands in for its reference, and cancels badly.
+        crossed = np.where(np.isfinite(crossed) & (self._spread <= self.bound), crossed, 0.0)
+        trusted = self._backward or self._expectation.oracle.independent
+        return crossed, lost & trusted
+
+    def _change(self, pair: int, scale: float, push: Array) -> Array | None:
+        expectation = self._expectation
+        noise, arrays = expectation.noise(self._roundoff, 1000 + pair, scale), list(expectation.arrays)
+        pushes = dict(zip(expectation.call.wrt, self.split(push))) if self._backward else {}
+        is_ramp = pair < _RAMPS and self._move_inputs
+        for at, array in enumerate(arrays if self._move_inputs else ()):
+            if array.dtype.kind in "fc":
+                unit = (
+                    np.linspace(0.5, 1, array.size)[:: 1 - 2 * pair].reshape(array.shape)
+                    if is_ramp
+                    else noise.draw(array)
+                )
+                if at in pushes and not is_ramp:
+                    unit = np.where(pushes[at] != 0, (2 * pushes[at] + unit) / 3, unit)
+                error = error_of(noise.precision.of(dtype_of(expectation.call.arrays[at]).roundoff))
+                error = self._error if noise.native and noise.native.narrowed(at) else error
+                # Zeros in masks and targets have no kink that a gradient could see.
+                zero = (_CLOSEST_ZERO_NUDGE if pair % 8 == 7 else _ZERO_NUDGE) * typical_size([array])
+                zero *= at in expectation.call.wrt or not self._backward
+                sizes = magnitudes(array)
+                arrays[at] = np.asarray(
+                    array + unit * np.where(sizes > 0, sizes * (scale * error), np.sign(scale) * zero)
+                )
+        cotangents = expectation.cotangents if self._backward else None
+        found = None if is_ramp else expectation.run(arrays, cotangents, noise)
+        found = found or expectation.run(arrays, cotangents)
+        return None if found is None else self.flat([found[index] for index in self._indices]) - self.centre
+
+    def flat(self, parts: Sequence[Array]) -> Array:
+        """One real vector. A complex tensor takes two places an element; what is real about it fills both."""
+        pieces = []
+        for part, template in zip(parts, self._values):
+            flat = np.asarray(part).reshape(-1)
+            if template.dtype.kind == "c":
+                pieces += [flat.real, flat.imag] if flat.dtype.kind == "c" else [flat, flat]
+            else:
+                pieces.append(flat)
+        return np.concatenate(pieces, dtype=np.float64)
+
+    def split(self, flat: Array) -> list[Array]:
+        parts, start = [], 0
+        for template in self._values:
+            part = flat[start : start + template.size]
             start += template.size
-        parts.append(part.reshape(template.shape))
-    return parts
+            if template.dtype.kind == "c":
+                part = part + 1j * flat[start : start + template.size]
+                start += template.size
+            parts.append(part.reshape(template.shape))
+        return parts
+
+    def masks(self, flat: Array) -> dict[int, Array]:
+        masks = (remaining(part != 0) for part in self.split(flat * 1.0))
+        return {index: mask for index, mask in zip(self._indices, masks) if mask is not None}

@@ -2,19 +2,23 @@
 
 import math
 import random
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from harness.judge.bounds import Precision
-from harness.model.dtypes import Array
+from harness.judge import allowances, numpy_rounding
+from harness.judge.native_dtypes import NativeDtypes
+from harness.judge.precision import Precision, error_of
+from harness.judge.torch_rounding import Rounding
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array
 
 # Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
 _PERIOD = 65537
 _POOL = np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD), 2)
 _POOL.flags.writeable = False
-# The error of n terms summed one after another, in roundings, is about this times the root of n.
-_SUM_GROWTH = 0.2
+_FLOAT16 = DTYPES["float16"]
 
 
 def pattern(shape: tuple[int, ...], start: int) -> Array:
@@ -25,117 +29,110 @@ def pattern(shape: tuple[int, ...], start: int) -> Array:
     return np.resize(_POOL[start : start + _PERIOD], shape)
 
 
-def _times_repeating(array: Array, factors: Array, in_place: bool = False) -> Array:
-    """In one pass, with no full-size array of factors."""
-    flat = array.reshape(-1)
-    product = flat if in_place else np.empty(array.size)
-    for start in range(0, flat.size, _PERIOD):
-        part = flat[start : start + _PERIOD]
-        np.multiply(part, factors[: part.size], out=product[start : start + _PERIOD])
-    return product.reshape(array.shape)
-
-
-def summing(terms: float, precision: Precision) -> float:
-    """The relative error of a sum of so many terms, in any order."""
-    return _SUM_GROWTH * math.sqrt(terms) * precision.accumulator
-
-
 class Noise:
     """The errors of one run. The same seed gives the same pattern at another `scale`."""
 
-    def __init__(self, seed: int, scale: float, precision: Precision) -> None:
+    def __init__(
+        self, seed: int, scale: float, precision: Precision, native: NativeDtypes | None = None
+    ) -> None:
+        """Without `native`, every intermediate result has the judged tensor's roundoff."""
         self.scale = scale
         self.precision = precision
+        self.native = native
+        self.roundoff = precision.of(precision.roundoff)
+        # Half-precision kernels must accumulate in float32.
+        self.accumulator = error_of(min(self.roundoff, FLOAT32_ROUNDOFF))
         # The element count of each intermediate result.
         self.sizes: list[int] = []
+        # The allowances that added to these errors.
+        self.used: set[str] = set()
+        # For NumPy: the maximum that a softmax has subtracted, and whether it has taken exponentials since.
+        self.peak: Array | None = None
+        self.exponentiated = False
         self._starts = random.Random(seed)
-        self._peak: Array | None = None
-        self._exponentiated = False
+        self._mode: Rounding | None = None
 
-    def in_torch(self) -> Any:
-        from harness.judge.torch_rounding import Rounding
+    def in_torch(self, given: Sequence[Any]) -> AbstractContextManager[Any]:
+        self._mode = self._mode or Rounding(self)
+        return self._mode.starting_from(given)
 
-        return Rounding(self)
-
-    def in_numpy(self) -> Any:
-        from harness.judge.numpy_rounding import rounding
-
-        return rounding(self)
+    def in_numpy(self) -> AbstractContextManager[Any]:
+        return numpy_rounding.rounding(self)
 
     def traced(self, arrays: Any) -> Any:
-        from harness.judge.numpy_rounding import noisy
+        return numpy_rounding.noisy(arrays)
 
-        return noisy(arrays)
+    def grants(self, allowance: allowances.Allowance) -> bool:
+        if allowance:
+            self.used.add(allowance.name)
+        return bool(allowance)
 
-    def draw(self, shape: tuple[int, ...], is_complex: bool = False) -> Array:
-        real = pattern(shape, self._starts.getrandbits(30))
-        return real + 1j * self.draw(shape) if is_complex else real
+    def draw(self, like: Array) -> Array:
+        real = pattern(like.shape, self._starts.getrandbits(30))
+        return real + 1j * self.draw(real) if like.dtype.kind == "c" else real
 
-    def rounded(self, array: Array, roundoff: Any) -> Array:
-        """`array` with a random relative error of up to `roundoff`."""
-        if array.size > _PERIOD and array.dtype.kind == "f" and np.ndim(roundoff) == 0:
-            return _times_repeating(array, self._factors(roundoff))
-        factor = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * roundoff)
+    def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
+        """`array` with a random relative error of up to `error`."""
+        if (
+            array.size > _PERIOD
+            and array.dtype.kind == "f"
+            and np.ndim(error) == 0
+            and array.flags.c_contiguous
+        ):
+            # At large sizes, fresh memory costs more than the arithmetic.
+            factors = 1 + self.draw(_POOL[:_PERIOD]) * (self.scale * error)
+            flat = array.reshape(-1)
+            product = flat if in_place else np.empty_like(flat)
+            for start in range(0, flat.size, _PERIOD):
+                part = flat[start : start + _PERIOD]
+                np.multiply(part, factors[: part.size], out=product[start : start + _PERIOD])
+            return product.reshape(array.shape)
+        factor = self.draw(array) * (self.scale * error)
         factor += 1
-        factor *= array
-        return np.asarray(factor)
+        return np.asarray(np.multiply(array, factor, out=array if in_place else None))
 
-    def stored(self, result: Array, terms: float = 1, extra: Array | float = 0.0) -> Array:
+    def absolute(self, array: Array, error: Any) -> Array:
+        return np.asarray(array + self.draw(array) * (self.scale * error))
+
+    def stored(
+        self,
+        result: Array,
+        terms: float = 1,
+        extra: Any = 0.0,
+        roundoff: float | None = None,
+        in_place: bool = False,
+    ) -> Array:
         """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
+        roundoff = roundoff or self.roundoff
         self.sizes.append(result.size)
-        noisy = self.rounded(result, self._roundoff_of_sum(terms) + extra)
-        if self.precision.subnormal:
-            noisy += self.draw(result.shape) * (result != 0) * (self.scale * self.precision.subnormal)
+        error = self.summing(terms) if self.is_long(terms, roundoff) else error_of(roundoff)
+        noisy = self.relative(result, error + extra, in_place)
+        if roundoff == _FLOAT16.roundoff:
+            noisy[...] = self.absolute(noisy, (noisy != 0) * (0.75 * _FLOAT16.underflow))
         return noisy
 
-    def store(self, result: Array, terms: float, extra: Array | float) -> None:
-        """`stored`, in place. At large sizes, fresh memory costs more than the arithmetic."""
-        plain = result.flags.c_contiguous and result.dtype.kind == "f" and not self.precision.subnormal
-        if result.size > _PERIOD and plain and np.ndim(extra) == 0:
-            self.sizes.append(result.size)
-            _times_repeating(result, self._factors(self._roundoff_of_sum(terms) + extra), in_place=True)
-        else:
-            result[...] = self.stored(result, terms, extra)
+    def summing(self, terms: float) -> float:
+        return allowances.LONG_SUM.size * math.sqrt(terms) * self.accumulator
 
-    def _factors(self, roundoff: Array | float) -> Array:
-        return 1 + self.draw((_PERIOD,)) * (self.scale * roundoff)
+    def is_long(self, terms: float, roundoff: float | None = None) -> bool:
+        """Whether the order of a sum matters more than the rounding of its result."""
+        return self.summing(terms) > error_of(roundoff or self.roundoff) and self.grants(allowances.LONG_SUM)
 
-    def _roundoff_of_sum(self, terms: float) -> float:
-        return max(self.precision.roundoff, summing(terms, self.precision))
+    def summand(self, operand: Array, terms: float) -> Array:
+        """The operand of a long sum, with the errors of the partial sums laid on its elements."""
+        return self.relative(operand, self.summing(terms))
 
     def as_a_whole(self, array: Array) -> Array:
         """As a factorization rounds: each non-zero element is off by a share of a row's or column's norm."""
+        if not self.grants(allowances.FACTORIZATION):
+            return self.stored(array)
         self.sizes.append(array.size)
         size = np.nan_to_num(np.abs(array), posinf=0)
         if array.ndim > 1 and array.size:
             size = np.sqrt((size**2).mean((-2, -1), keepdims=True) * max(array.shape[-2:])) * (size > 0)
-        errors = self.draw(array.shape, array.dtype.kind == "c") * (self.scale * self.precision.accumulator)
-        return np.asarray(array + errors * size)
+        return self.absolute(array, size * self.accumulator)
 
-    def is_long(self, terms: float) -> bool:
-        """Whether the order of a sum matters more than the rounding of its result."""
-        return summing(terms, self.precision) > self.precision.roundoff
-
-    def summand(self, operand: Array, terms: float) -> Array:
-        """The operand of a long sum, with the errors of the partial sums laid on its elements."""
-        return self.rounded(operand, summing(terms, self.precision))
-
-    # A fused kernel may rebuild a softmax as exp(x - logsumexp), whose error grows with the row's peak.
-    # The three methods below spot max, exp and divide in that order, and give the quotient that error.
-
-    def saw_maximum(self, peak: Array) -> None:
-        self._peak, self._exponentiated = peak, False
-
-    def saw_exponential(self) -> None:
-        self._exponentiated = True
-
-    def quotient(self, result: Array) -> Array:
-        peak = self._peak
-        if peak is None or not self._exponentiated or peak.ndim not in (0, result.ndim):
-            return self.stored(result)
-        if any(size not in (1, full) for size, full in zip(peak.shape, result.shape)):
-            return self.stored(result)
-        self._peak = None
-        return self.stored(
-            result, extra=np.where(np.isfinite(peak), abs(peak), 0) * self.precision.accumulator
-        )
+    def rebuilt_softmax(self, peak: Array) -> Any:
+        """The further relative error of exp(x - logsumexp), which grows with the row's peak."""
+        granted = self.grants(allowances.LOGSUMEXP)
+        return np.where(np.isfinite(peak), abs(peak), 0) * self.accumulator if granted else 0.0

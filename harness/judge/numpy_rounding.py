@@ -1,34 +1,27 @@
 """An array whose arithmetic rounds as a kernel's would, so that a NumPy reference shows its cancellation."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harness.judge.noise import Noise
+from harness.judge import allowances
+from harness.judge.rounding_rules import rule_of, terms_of
 from harness.model.dtypes import Array
 
-_NOISE: ContextVar[Noise] = ContextVar("noise")
-_EXACT_UFUNCS = frozenset(
-    """negative positive conjugate sign floor ceil trunc rint maximum minimum fmax fmin clip
-    copysign heaviside absolute fabs""".split()
-)
-_SUMS = frozenset(["sum", "nansum", "mean", "nanmean", "var", "std", "prod", "trace", "bincount", "norm"])
-_FACTORIZING = frozenset(["svd", "eigh", "eigvalsh", "qr", "cholesky", "solve", "inv", "pinv"])
-_SCANS = frozenset(["cumsum", "cumprod"])
-_CONTRACTIONS = frozenset(
-    ["matmul", "vecdot", "einsum", "tensordot", "dot", "vdot", "inner", "convolve", "correlate"]
-)
-_OTHER_ARITHMETIC = frozenset(
-    ["outer", "kron", "cross", "diff", "sinc", "interp", "angle", "i0", "polyval", "trapezoid"]
-)
+if TYPE_CHECKING:
+    from harness.judge.noise import Noise
+
+_NOISE: ContextVar["Noise"] = ContextVar("noise")
+# Unlike a ufunc, a function only moves data unless it is listed here or has a rule.
+_ARITHMETIC = frozenset("outer kron cross diff sinc interp angle i0 polyval trapezoid".split())
+_METHODS = {"reduce": "sum", "reduceat": "sum", "accumulate": "cumsum"}
 
 
 @contextmanager
-def rounding(noise: Noise) -> Iterator[None]:
+def rounding(noise: "Noise") -> Iterator[None]:
     token = _NOISE.set(noise)
     try:
         yield
@@ -39,10 +32,10 @@ def rounding(noise: Noise) -> Iterator[None]:
 class NoisyArray(np.ndarray):
     @staticmethod
     def blurred(constants: Array, size: float) -> Array:
-        """Constants that a kernel computes from numbers of this size, with the absolute error that leaves."""
+        """Weights that a kernel computes from coordinates of this size, with the absolute error that leaves."""
         noise = _NOISE.get()
-        errors = noise.draw(constants.shape) * (noise.scale * noise.precision.accumulator * size)
-        return np.asarray(constants + errors * (constants != 0))
+        error = noise.accumulator * size * noise.grants(allowances.COORDINATES)
+        return noise.absolute(constants, error * (constants != 0))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         operands = [each.view(np.ndarray) if type(each) is NoisyArray else each for each in inputs]
@@ -57,20 +50,16 @@ class NoisyArray(np.ndarray):
         if not _is_floating(result):
             return noisy(result)
         result = np.asarray(result)
-        if name in _EXACT_UFUNCS:
-            if name == "maximum" and method == "reduce":
-                noise.saw_maximum(result)
+        if rule_of(name) == "exact":
+            if (name, method) == ("maximum", "reduce"):
+                noise.peak, noise.exponentiated = result, False
         elif "where" in options and method == "__call__":
             result = np.where(options["where"], noise.stored(result), result)
-        elif method != "__call__" or name in _CONTRACTIONS:
-            kind = {"reduce": "sum", "accumulate": "cumsum"}.get(method, name)
-            result = _summed(noise, kind, function, operands, options, result)
         elif name == "divide":
-            result = noise.quotient(result)
+            result = noise.stored(result, extra=_softmax_error(noise, result))
         else:
-            if name == "exp":
-                noise.saw_exponential()
-            result = noise.stored(result)
+            noise.exponentiated |= name == "exp"
+            result = _computed(noise, _METHODS.get(method, name), function, operands, options, result)
         if targets:
             options["out"][0][...] = result
             return targets[0]
@@ -80,14 +69,15 @@ class NoisyArray(np.ndarray):
         operands, options = plain(args), {key: plain(value) for key, value in kwargs.items()}
         result = function(*operands, **options)
         name, noise = function.__name__, _NOISE.get()
+        rule = rule_of(name)
         if name in ("max", "amax") and _is_floating(result):
-            noise.saw_maximum(np.asarray(result))
-        elif (name in _SUMS or name in _SCANS or name in _CONTRACTIONS) and _is_floating(result):
-            result = _summed(noise, name, function, operands, options, np.asarray(result))
-        elif name in _FACTORIZING and _is_floating(operands[0]):
+            noise.peak, noise.exponentiated = np.asarray(result), False
+        elif rule == "factorization" and _is_floating(operands[0]):
             result = function(noise.as_a_whole(operands[0]), *operands[1:], **options)
             result = _each(lambda part: noise.as_a_whole(np.asarray(part)), result)
-        elif name in _OTHER_ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
+        elif rule not in ("exact", "once") and _is_floating(result):
+            result = _computed(noise, name, function, operands, options, np.asarray(result))
+        elif name in _ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
             result = _each(
                 lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result
             )
@@ -113,7 +103,7 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
 
 
-def _scattered_terms(noise: Noise, total: Array, index: Any, values: Array) -> Array:
+def _scattered_terms(noise: "Noise", total: Array, index: Any, values: Array) -> Array:
     """Values that a repeated index sends to one place are a sum like any other."""
     counts = np.zeros(total.shape, np.intp)
     np.add.at(counts, index, 1)
@@ -121,23 +111,22 @@ def _scattered_terms(noise: Noise, total: Array, index: Any, values: Array) -> A
     return noise.summand(np.asarray(values), terms) if noise.is_long(terms) else values
 
 
-def _summed(
-    noise: Noise, name: str, function: Callable[..., Any], operands: Any, options: Any, result: Array
+def _softmax_error(noise: "Noise", quotient: Array) -> Any:
+    """A maximum, an exponential and a division, in that order, are taken for a softmax."""
+    peak = noise.peak
+    if peak is None or not noise.exponentiated or peak.ndim not in (0, quotient.ndim):
+        return 0.0
+    if any(size not in (1, full) for size, full in zip(peak.shape, quotient.shape)):
+        return 0.0
+    noise.peak = None
+    return noise.rebuilt_softmax(peak)
+
+
+def _computed(
+    noise: "Noise", name: str, function: Callable[..., Any], operands: Any, options: Any, result: Array
 ) -> Array:
-    arrays = [each for each in operands if _is_floating(each)]
-    if not (arrays and result.size):
-        return noise.stored(result)
-    if name in _SCANS:
-        terms: float = max(result.shape, default=1)
-    elif name == "matmul":
-        terms = np.shape(operands[0])[-1]
-    elif name in _CONTRACTIONS and len(arrays) > 1:
-        terms = math.sqrt(arrays[0].size * arrays[1].size / result.size)
-    else:
-        terms = arrays[0].size / result.size
-    if noise.is_long(terms) and name not in ("prod", "cumprod"):
-        summand = noise.summand(np.asarray(arrays[0]), terms)
-        result = np.asarray(
-            function(*(summand if each is arrays[0] else each for each in operands), **options)
-        )
+    terms, summed = terms_of(name, operands, result) if result.size else (1, None)
+    if summed is not None and _is_floating(operands[summed]) and noise.is_long(terms):
+        summand = noise.summand(np.asarray(operands[summed]), terms)
+        result = np.asarray(function(*operands[:summed], summand, *operands[summed + 1 :], **options))
     return noise.stored(result, terms)

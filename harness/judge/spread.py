@@ -1,10 +1,10 @@
 """How much each element of a result moves when everything is rounded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from harness.judge.bounds import magnitudes, mean
+from harness.judge.bounds import magnitudes, mean_size
 from harness.model.dtypes import Array
 
 # Errors are imitated at this relative size and scaled up, so that a result is linear in them. At their true
@@ -18,45 +18,48 @@ Sampler = Callable[[int, float], Sequence[Array] | None]
 
 
 class Spread:
-    def __init__(self, values: Sequence[Array], sampler: Sampler, roundoff: float, linear: bool) -> None:
+    def __init__(self, values: Mapping[int, Array], sampler: Sampler, error: float, linear: bool) -> None:
+        """`values` is by position in what the sampler gives. `error` is the largest that it imitates."""
         self.count = 0
         self._values = values
         self._sampler = sampler
         self._linear = linear
-        self._scale = LINEAR_STEP / roundoff if linear else 1.0
-        self._totals: list[Array | float] = [0.0] * len(values)
-
-    def of(self, index: int) -> Array | float:
-        return self._totals[index] * (_DEVIATION / (self._scale * max(self.count, 1)))
+        self._scale = LINEAR_STEP / error if linear else 1.0
+        # Flat; empty until a run has been had.
+        self.means: dict[int, Array] = {}
 
     def extend_to(self, count: int) -> None:
         while self.count < count:
             self.count += 1
             for index, change in self._changes(self.count).items():
-                change += self._totals[index]
-                self._totals[index] = change
+                change *= _DEVIATION / (self._scale * self.count)
+                if index in self.means:
+                    self.means[index] *= 1 - 1 / self.count
+                    change += self.means[index]
+                self.means[index] = change
 
     def _changes(self, seed: int) -> dict[int, Array]:
         near = self._sampler(seed, self._scale)
         if near is None:
             return {}
-        changes = {
-            index: magnitudes(near[index] - value)
-            for index, value in enumerate(self._values)
-            if value.dtype.kind in "fc"
-        }
+        changes = {index: _distance(near[index], value) for index, value in self._values.items()}
         jumped = [index for index, change in changes.items() if _may_have_jumped(change, self._values[index])]
         if jumped and self._linear:
             # A second step in the same direction starts beyond the kink, and shows the slope alone.
             far = self._sampler(seed, 2 * self._scale) or near
             for index in jumped:
-                changes[index] = np.minimum(changes[index], magnitudes(far[index] - near[index]))
+                changes[index] = np.minimum(changes[index], _distance(far[index], near[index]))
         return changes
 
 
+def _distance(first: Array, second: Array) -> Array:
+    change = first.reshape(-1) - second.reshape(-1)
+    change = np.abs(change, out=None if change.dtype.kind == "c" else change)
+    return change if np.isfinite(change.sum()) else magnitudes(change)
+
+
 def _may_have_jumped(change: Array, value: Array) -> bool:
-    if not change.size:
+    least = 2**8 * LINEAR_STEP * mean_size(value)
+    if not (change.size and change.max() > least):
         return False
-    sizes = magnitudes(value)
-    least = 2**6 * LINEAR_STEP * mean(sizes)
-    return bool(change.max() > least and ((change > least) & (change > 2**12 * LINEAR_STEP * sizes)).any())
+    return bool(((change > least) & (change > 2**12 * LINEAR_STEP * np.abs(value.reshape(-1)))).any())

@@ -1,50 +1,25 @@
 """A dispatch mode that gives a float64 run the rounding errors that a kernel would have."""
 
 import math
-import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_map_only
 
+from harness import torch_private
 from harness.backends.torch_arrays import to_array, to_tensor
-from harness.judge.noise import Noise
-from harness.oracles.torch_modes import ALLOCATING, MOVING, WIDER, Mode, is_inexact, op_name, tensors_in
+from harness.judge import allowances
+from harness.judge.native_dtypes import Keys, Native, is_cast, memory_of
+from harness.judge.precision import error_of
+from harness.judge.rounding_rules import rule_of, terms_of
+from harness.model.dtypes import Array
+from harness.oracles.torch_modes import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
+from harness.torch_private import Mode
 
-_UNROUNDED = (
-    MOVING
-    | ALLOCATING
-    | frozenset(
-        """neg abs sign floor ceil trunc round relu threshold threshold_backward hardtanh
-        hardtanh_backward clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax
-        max min sort topk kthvalue median nanmedian mode cummax cummin max_pool2d_with_indices
-        max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d slice_backward
-        select_backward diagonal_backward copysign _conj_physical conj_physical resize set eye
-        nan_to_num complex""".split()
-    )
-)
-_REDUCING = frozenset(
-    """sum nansum mean var std var_mean std_mean linalg_vector_norm prod trace logsumexp""".split()
-)
-# By name, the position of the left factor.
-_PRODUCTS = {
-    "mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "dot": 0,
-    "vdot": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "addmv": 1,
-    "addbmm": 1,
-}
+if TYPE_CHECKING:
+    from harness.judge.noise import Noise
+
 _NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
-# Their errors are small beside the whole matrix, not beside each element.
-_FACTORIZING = re.compile(
-    r"_?linalg_(?!vector_norm|cross|check)|cholesky|lu_solve|triangular_solve|geqrf|ormqr"
-)
 # Fused backward kernels in which terms cancel. They are taken apart, so that each term is rounded.
 _TAKEN_APART = frozenset(
     """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
@@ -53,76 +28,134 @@ _TAKEN_APART = frozenset(
 )
 
 
+class _Origin(NamedTuple):
+    # The roundoff of the narrowest input that a tensor depends on; zero if it depends on none.
+    narrowest_input: float = 0.0
+    # Its roundoff when the reference runs in its own dtypes.
+    native: float = 0.0
+
+
 class Rounding(Mode):
     """Gives every computed result the error that a kernel's would have."""
 
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, noise: "Noise") -> None:
         super().__init__()
         self._noise = noise
+        self._origins: dict[int, _Origin] = {}
+        self._keys = Keys()
+        self._passes = 0
+
+    def starting_from(self, given: Sequence[torch.Tensor | None]) -> "Rounding":
+        """`given` holds the inputs before the forward, and the cotangents before a backward."""
+        self._passes += 1
+        if (native := self._noise.native) is not None:
+            if self._passes == 1:
+                origins = list(map(_Origin, native.given, (each.roundoff for each in native.inputs)))
+            else:
+                origins = [_Origin(each, each) for each in native.cotangents]
+            self._origins |= {memory_of(t): origin for t, origin in zip(given, origins) if t is not None}
+        return self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op_name(func)
-        if name in _TAKEN_APART and func in decomposition_table:
+        kwargs, name, noise = kwargs or {}, op_name(func), self._noise
+        if getattr(func, "is_view", True):
+            return func(*args, **kwargs)
+        if name in _TAKEN_APART and func in torch_private.decomposition_table:
             with self:
-                return decomposition_table[func](*args, **kwargs)
-        if _FACTORIZING.match(name) and not func._schema.is_mutable:
-            result = func(self._rounded_as_a_whole(args[0]), *args[1:], **kwargs)
-            return tree_map_only(torch.Tensor, self._rounded_as_a_whole, result)
-        if name.startswith("grid_sampler"):
+                return torch_private.decomposition_table[func](*args, **kwargs)
+        rule, pure, given = rule_of(name), not torch_private.schema_of(func).is_mutable, args
+        if rule == "factorization" and pure:
+            result = func(self._as_a_whole(args[0]), *args[1:], **kwargs)
+            result = torch_private.tree_map_only(torch.Tensor, self._as_a_whole, result)
+            self._trace(name, args, list(filter(is_inexact, tensors_in(result))))
+            return result
+        if name.startswith("grid_sampler") and noise.grants(allowances.COORDINATES):
             # A coordinate is rounded once it is counted from the edge, not from the centre.
             at = 2 if name.endswith("backward") else 1
-            args = (*args[:at], self._blurred(args[at], self._noise.precision.accumulator), *args[at + 1 :])
+            args = (*args[:at], self._blurred(args[at], noise.accumulator), *args[at + 1 :])
         result = func(*args, **kwargs)
-        if name in _UNROUNDED or getattr(func, "is_view", True):
+        outputs = list(filter(is_inexact, tensors_in(result)))
+        origin, native = self._trace(name, given, outputs)
+        # An integer may not fit the floating dtype that it is cast to.
+        exact = rule == "exact" and not (name == "_to_copy" and not is_inexact(args[0]))
+        if not (outputs and outputs[0].numel()) or (exact and not (native and native.narrowed)):
             return result
-        outputs = [each for each in tensors_in(result) if is_inexact(each) and each.numel()]
-        if not outputs:
+        roundoff = own = noise.precision.of(origin.narrowest_input)
+        if origin.native > own and allowances.NARROW_REFERENCE:
+            roundoff = origin.native
+        # A mask or a table of small whole numbers loses nothing in a narrow dtype.
+        if native and not origin.narrowest_input and _fits(outputs[0], native):
             return result
-        terms, summed = _terms(name, args, outputs[0])
-        if (
-            summed is not None
-            and self._noise.is_long(terms)
-            and is_inexact(args[summed])
-            and not func._schema.is_mutable
-        ):
-            operand = args[summed]
-            noisy = to_tensor(self._noise.summand(to_array(operand), terms), str(operand.device))
-            result = func(*args[:summed], noisy, *args[summed + 1 :], **kwargs)
+        if roundoff > max(own, noise.roundoff):
+            noise.grants(allowances.NARROW_REFERENCE)
+        terms, summed = terms_of(name, args, outputs[0])
+        if summed is not None and pure and is_inexact(args[summed]) and noise.is_long(terms, roundoff):
+            operand = _changed(args[summed], lambda array: noise.summand(array, terms))
+            result = func(*args[:summed], operand, *args[summed + 1 :], **kwargs)
             outputs = list(filter(is_inexact, tensors_in(result)))
-        extra = self._rebuilt_from_logsumexp(args) if name in ("_softmax", "_safe_softmax") else 0.0
-        if cancelling := _cancelling_terms(name, args, outputs):
-            output, size = cancelling
-            output.copy_(self._blurred(output, size * self._noise.precision.accumulator))
-        if name in _NORMS and len(outputs) == 3:
-            outputs[0].copy_(
-                self._blurred(outputs[0], _shifts(name, *outputs) * self._noise.precision.roundoff)
-            )
+            self._origins.update((memory_of(each), origin) for each in outputs)
+        extra = self._inside_fused_kernel(name, args, outputs, roundoff)
         for output in outputs:
-            if output.layout == torch.strided and output.dtype not in WIDER and 0 not in output.stride():
-                self._store(output, terms, extra)
+            if output.layout == torch.strided and output.dtype in WIDER.values() and 0 not in output.stride():
+                _change(output, lambda array: noise.stored(array, terms, extra, roundoff, in_place=True))
         return result
 
-    def _store(self, output: torch.Tensor, terms: float, extra: Any) -> None:
-        if output.is_cpu and not (output.is_conj() or output.is_neg() or output._is_zerotensor()):
-            self._noise.store(output.detach().numpy(), terms, extra)
-        else:
-            output.copy_(torch.from_numpy(np.asarray(self._noise.stored(to_array(output), terms, extra))))
+    def _trace(self, name: str, args: Any, outputs: Sequence[torch.Tensor]) -> tuple[_Origin, Native | None]:
+        """What the outputs depend on. In a backward, they are as narrow as their narrowest operand."""
+        dtypes = self._noise.native
+        if dtypes is None or not outputs:
+            return _Origin(self._noise.precision.roundoff), None
+        operands = () if name in ALLOCATING else filter(is_inexact, tensors_in(args))
+        origins = [self._origins.get(memory_of(each), _Origin()) for each in operands]
+        origin, native = _Origin(*map(max, zip(_Origin(), _Origin(), *origins))), None
+        if self._passes == 1 and not is_cast(name, args):
+            native = dtypes.results.get(self._keys.next(name, outputs[0]))
+            origin = origin._replace(native=native.roundoff) if native else origin
+        self._origins.update((memory_of(each), origin) for each in outputs)
+        return origin, native
 
-    def _blurred(self, tensor: torch.Tensor, size: torch.Tensor | float) -> torch.Tensor:
-        """With an absolute error of up to `size`."""
-        errors = self._noise.draw(tuple(tensor.shape), tensor.is_complex()) * self._noise.scale
-        return tensor.clone().add_(to_tensor(np.asarray(errors), str(tensor.device)) * size)
+    def _inside_fused_kernel(self, name: str, args: Any, outputs: list[torch.Tensor], roundoff: float) -> Any:
+        """Adds the absolute errors of steps that torch does not show, and gives their relative one."""
+        noise = self._noise
+        if name in ("_softmax", "_safe_softmax"):
+            return noise.rebuilt_softmax(to_array(args[0].amax(args[1], keepdim=True)))
+        if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
+            output, size = cancelling
+            output.copy_(self._blurred(output, size * noise.accumulator))
+        if (
+            name in _NORMS
+            and len(outputs) == 3
+            and outputs[1].numel()
+            and noise.grants(allowances.FUSED_NORM)
+        ):
+            outputs[0].copy_(
+                self._blurred(outputs[0], to_array(_shifts(name, *outputs)) * error_of(roundoff))
+            )
+        return 0.0
 
-    def _rounded_as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not (is_inexact(tensor) and tensor.numel()):
-            return tensor
-        # A copy keeps the strides, on which LAPACK's callers rely.
-        return tensor.clone().copy_(torch.from_numpy(self._noise.as_a_whole(to_array(tensor))))
+    def _blurred(self, tensor: torch.Tensor, error: Any) -> torch.Tensor:
+        return _changed(tensor, lambda array: self._noise.absolute(array, error))
 
-    def _rebuilt_from_logsumexp(self, args: Any) -> Any:
-        """A fused kernel may compute exp(x - logsumexp), whose error grows with the row's peak."""
-        peak = args[0].amax(args[1], keepdim=True).abs().nan_to_num(0, 0, 0)
-        return to_array(peak) * self._noise.precision.accumulator
+    def _as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _changed(tensor, self._noise.as_a_whole) if is_inexact(tensor) and tensor.numel() else tensor
+
+
+def _changed(tensor: torch.Tensor, change: Callable[[Array], Array]) -> torch.Tensor:
+    """A new tensor, with the old one's order of strides, on which LAPACK's callers rely."""
+    changed = to_tensor(change(to_array(tensor)).copy(), str(tensor.device))
+    return changed if tensor.is_contiguous() else torch.empty_like(tensor).copy_(changed)
+
+
+def _change(tensor: torch.Tensor, in_place: Callable[[Array], Array]) -> None:
+    if tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
+        in_place(tensor.detach().numpy())
+    elif not tensor._is_zerotensor():
+        tensor.copy_(to_tensor(in_place(to_array(tensor).copy()), str(tensor.device)))
+
+
+def _fits(tensor: torch.Tensor, native: Native) -> bool:
+    dtype = native.narrowed or native.dtype
+    return dtype in WIDER and bool((tensor.to(dtype) == tensor).all())
 
 
 def _cancelling_terms(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[torch.Tensor, Any] | None:
@@ -148,29 +181,3 @@ def _shifts(name: str, output: torch.Tensor, mean: torch.Tensor, scale: torch.Te
     if name == "native_group_norm":
         shifts = shifts.repeat_interleave(output.shape[1] // shifts.shape[1], 1)
     return shifts.reshape(-1, output.shape[1], *[1] * (output.ndim - 2))
-
-
-def _terms(name: str, args: Any, result: torch.Tensor) -> tuple[float, int | None]:
-    """How many terms each element of the result sums, and the position of an operand that holds them."""
-    if name in _PRODUCTS:
-        return args[_PRODUCTS[name]].shape[-1], _PRODUCTS[name]
-    if name in _REDUCING:
-        return args[0].numel() / result.numel(), None if name == "prod" else 0
-    if name in ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_log_softmax", "_safe_softmax"):
-        return (args[0].shape[args[1]] if args[0].ndim else 1), 0 if name == "cumsum" else None
-    if name.startswith("_fft_"):
-        return math.prod(max(args[0].shape[axis], result.shape[axis]) for axis in args[1]), 0
-    if name == "convolution":
-        return math.prod(args[1].shape[1:]), 0
-    if name == "convolution_backward":
-        return max(
-            args[0].numel() / max(args[0].shape[1], 1), math.prod(args[2].shape[2:]) * args[0].shape[1]
-        ), 0
-    if name.startswith("grid_sampler") and name.endswith("backward"):
-        return math.prod(args[0].shape[2:]), 0
-    if name == "embedding_dense_backward":
-        return args[1].numel(), 0
-    if name in ("index_add", "scatter_add", "index_put", "_index_put_impl"):
-        source = 2 if "put" in name else 3
-        return args[source].numel() / result.numel(), source
-    return 1, None

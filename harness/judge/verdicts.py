@@ -67,7 +67,7 @@ def proven(proofs: dict[str, Proof]) -> Outcome:
     if nonzero := sum(each.nonzero for each in proofs.values()):
         outcome.sensitivity = max(each.sensitivity or 0.0 for each in proofs.values())
         outcome.blind_share = sum(each.blind for each in proofs.values()) / nonzero
-    if weak := [name for name, each in proofs.items() if each.weak]:
-        outcome.status = "inconclusive"
-        outcome.message = f"the bound on {weak[0]} is so wide that zero would have passed"
+    outcome.allowances = sorted({name for each in proofs.values() for name in each.allowances})
+    if doubts := [each.doubt.replace("{}", name) for name, each in proofs.items() if each.doubt]:
+        outcome.status, outcome.message = "inconclusive", doubts[0]
     return outcome

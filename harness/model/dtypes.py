@@ -14,6 +14,7 @@ Array = NDArray[Any]
 WIDE_FLOATS = ("float64", "float32")
 HALVES = ("float16", "bfloat16")
 FLOATS = WIDE_FLOATS + HALVES
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 COMPLEX = ("complex128", "complex64")
 INTEGERS = ("int64", "int32")
 BOOL = ("bool",)
@@ -31,12 +32,17 @@ class DType:
     complex: bool = False
     roundoff: float = 0.0
     largest: float = float("inf")
-    # Absolute error near zero. Every dtype but float16 may flush its subnormals.
+    # Absolute error near zero. Only bfloat16 and wider dtypes may flush their subnormals.
     underflow: float = 0.0
 
     @property
     def half(self) -> bool:
         return self.roundoff > 1e-6
+
+    @property
+    def quantised(self) -> bool:
+        """Whether it is an 8-bit float: a format to store values in, and none to compute in."""
+        return self.inexact and self.numpy.itemsize == 1
 
 
 def _describe(scalar: Any) -> DType:
@@ -44,15 +50,16 @@ def _describe(scalar: Any) -> DType:
     if numpy.kind in "biu":
         return DType(numpy.name, numpy)
     info = ml_dtypes.finfo(numpy)
-    narrow_range = float(info.max) < 1e30
-    underflow = 2 * float(info.smallest_subnormal) if narrow_range else float(info.smallest_normal)
+    underflow = 2 * float(info.smallest_subnormal) if numpy == np.float16 else float(info.smallest_normal)
+    if numpy.itemsize == 1:
+        underflow = 0.0
     return DType(numpy.name, numpy, True, numpy.kind == "c", float(info.eps) / 2, float(info.max), underflow)
 
 
 _NUMPY_NAMES = (
     "float64 float32 float16 complex128 complex64 int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool"
 )
-_SCALARS = [*_NUMPY_NAMES.split(), ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+_SCALARS = [*_NUMPY_NAMES.split(), *(getattr(ml_dtypes, name) for name in ("bfloat16", *FLOAT8S))]
 DTYPES = {dtype.name: dtype for dtype in map(_describe, _SCALARS)}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 

@@ -21,7 +21,7 @@ class VerificationError(AssertionError):
 
 
 class Fault(RuntimeError):
-    """What an implementation did is wrong on any input, such as killing its process. It is never a refusal."""
+    """What an implementation did is wrong on any input, such as killing its process: never a refusal."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -1,7 +1,7 @@
 """An op of the catalogue, or a user's op in the same form, as the oracle."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, widen
 from harness.model.op import Op, shaped_like
 from harness.model.tree import flatten_outputs
+from harness.model.working import in_roundoff
 from harness.oracles.protocol import Evaluation, Oracle, Rounder
 
 
@@ -26,7 +27,7 @@ class OpOracle(Oracle):
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         op, given, call = self.op, _guarded(arrays, noise), self.op.arranged(call)
-        with noise.in_numpy() if noise else nullcontext():
+        with noise.in_numpy() if noise else nullcontext(), _at_precision_of(call):
             if self._actual is None:
                 args, kwargs = call.bind(given)
                 result = op.forward(*args, **kwargs)
@@ -38,7 +39,7 @@ class OpOracle(Oracle):
                 result = self._actual
 
         def pullback(cotangents: Arrays) -> list[Array]:
-            with noise.in_numpy() if noise else nullcontext():
+            with noise.in_numpy() if noise else nullcontext(), _at_precision_of(call):
                 gradients = op.gradients(call, given, result, _guarded(cotangents, noise))
             return [widen(np.asarray(gradient)) for gradient in gradients]
 
@@ -60,6 +61,10 @@ class OpOracle(Oracle):
             args, kwargs = self.op.all_arguments(call, given)
             self.op.properties_rule(answer, *args, **kwargs)
         return OpOracle(self.op, self.working, answer)
+
+
+def _at_precision_of(call: Call) -> AbstractContextManager[None]:
+    return in_roundoff(max((dtype_of(array).roundoff for array in call.arrays), default=0.0))
 
 
 def _guarded(arrays: Arrays, noise: Rounder | None) -> list[Any]:

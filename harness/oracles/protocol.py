@@ -12,7 +12,8 @@ from harness.model.dtypes import Array, DType
 class Rounder(Protocol):
     """The judge's way into a reference, to give its intermediate results rounding errors."""
 
-    def in_torch(self) -> AbstractContextManager[Any]: ...
+    def in_torch(self, given: Sequence[Any]) -> AbstractContextManager[Any]:
+        """`given` holds the inputs of a forward, or the cotangents of a backward."""
 
     def in_numpy(self) -> AbstractContextManager[Any]: ...
 
@@ -43,12 +44,18 @@ class Oracle:
     checks_shapes = False
     # The roundoff of the oracle's own arithmetic, if that is coarser than float64.
     own_roundoff = 0.0
-    # The roundoff of a narrow dtype that the reference asks for by name, which the kernel may then use too.
+    # The roundoff of a narrow dtype that the reference asks for by name.
     allowed_roundoff = 0.0
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         """The call on 64-bit `arrays`, which it leaves unchanged. `noise` rounds its intermediate results."""
         raise NotImplementedError
+
+    def run_natively(
+        self, call: Call, watching: Callable[[Sequence[Any]], AbstractContextManager[Any]]
+    ) -> bool:
+        """Run a torch forward in the call's own dtypes, inside `watching(inputs)`. False if there is none."""
+        return False
 
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         """The dtype that each output should have; None where any will do."""

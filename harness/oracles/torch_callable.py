@@ -1,7 +1,8 @@
 """A torch callable as the oracle: run in float64, and differentiated by autograd."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.torch_devices import OnHost, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
 from harness.oracles.dtype_constants import DtypeConstants
@@ -32,16 +34,25 @@ class TorchOracle(Oracle):
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+        on_host = reference_device(call.device) != call.device
+        call = replace(call, device="cpu") if on_host else call
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
         widening = Widening() if self.widens is not False else None
         constants = self.constants.replaying() if self.constants.asked else nullcontext()
-        with self._in_float64(widening, noise), constants:
+        with (
+            OnHost() if on_host else nullcontext(),
+            self._in_float64(widening, noise and noise.in_torch(tensors)),
+            constants,
+        ):
             outputs = self._backend.apply(self.fn, call, tensors)
 
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [None if each is None else to_tensor(each.copy(), call.device) for each in cotangents]
-            with self._in_float64(widening, noise):
+            with (
+                OnHost() if on_host else nullcontext(),
+                self._in_float64(widening, noise and noise.in_torch(weights)),
+            ):
                 gradients = differentiate(outputs, [tensors[index] for index in call.wrt], weights)
             if widening and self.widens is None:
                 self.widens = widening.needed
@@ -61,7 +72,7 @@ class TorchOracle(Oracle):
         )
 
     @contextmanager
-    def _in_float64(self, widening: Widening | None, noise: Rounder | None) -> Iterator[None]:
+    def _in_float64(self, widening: Widening | None, noise: Any) -> Iterator[None]:
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
@@ -71,12 +82,22 @@ class TorchOracle(Oracle):
             with (
                 # Fused attention hides its intermediate results, and reads past tensors that do not fit.
                 sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext(),
-                noise.in_torch() if noise else nullcontext(),
+                noise or nullcontext(),
                 widening or nullcontext(),
             ):
                 yield
         finally:
             torch.set_default_dtype(default)
+
+    def run_natively(
+        self, call: Call, watching: Callable[[Sequence[Any]], AbstractContextManager[Any]]
+    ) -> bool:
+        tensors = self._backend.tensors(call.with_arrays([array.copy() for array in call.arrays]))
+        attention = sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext()
+        # A reference need not work in any dtype but float64.
+        with suppress(Exception), attention, watching(tensors):
+            self._backend.apply(self.fn, call, tensors)
+        return True
 
     def repeats(self, call: Call) -> bool:
         return not self.widens and all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)

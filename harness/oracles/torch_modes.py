@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.torch_private import Mode, schema_of
 
 WIDER = {
     torch.float16: torch.float64,
@@ -13,6 +14,7 @@ WIDER = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
+_FINFO = torch.finfo
 _ROUNDOFFS = {dtype: torch.finfo(dtype).eps / 2 for dtype in WIDER}
 MOVING = frozenset(
     """clone copy _to_copy _unsafe_view cat stack index index_select gather take embedding flip
@@ -26,15 +28,6 @@ ALLOCATING = frozenset(
     """empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros ones
     ones_like new_ones full full_like new_full""".split()
 )
-
-
-class Mode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The guard that this asks for imports the compiler, which takes seconds.
-        return False
 
 
 def op_name(func: Any) -> str:
@@ -89,17 +82,29 @@ class Widening(Mode):
         kwargs = kwargs or {}
         if getattr(func, "is_view", True):
             return func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if schema_of(func).is_mutable:
             if "out" in kwargs or any(each.dtype in WIDER for each in tensors_in(args[:1])):
                 return func(*args, **kwargs)
             return func(args[0], *map(self._widened, args[1:]), **kwargs)
+        if op_name(func) == "_to_copy" and is_float8(dtype := kwargs.get("dtype")):
+            self.needed = True
+            return _quantised(func(self._widened(args[0]), **kwargs | {"dtype": torch.float64}), dtype)
         return func(*map(self._widened, args), **{key: self._widened(value) for key, value in kwargs.items()})
 
     def _widened(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._widened(each) for each in value]
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
-        if not isinstance(dtype, torch.dtype) or dtype not in WIDER:
+        if not isinstance(dtype, torch.dtype) or not (dtype in WIDER or is_float8(dtype)):
             return value
-        self.needed = True
-        return WIDER[dtype] if value is dtype else value.to(WIDER[dtype])
+        self.needed, wide = True, WIDER.get(dtype, torch.float64)
+        return wide if value is dtype else value.to(wide)
+
+
+def is_float8(dtype: Any) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+
+
+def _quantised(values: torch.Tensor, dtype: Any) -> torch.Tensor:
+    """A cast to 8 bits is part of what the function means. Whether it saturates is left open."""
+    return torch.where(values.abs() > _FINFO(dtype).max, values, values.to(dtype).double())

@@ -8,20 +8,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.model import working
 from harness.model.dtypes import Array
 from harness.reference._matrices import adjoint
 
-# Values closer than this, relative to the largest, are beyond telling apart in float32.
-RESOLUTION = 1e-5
 GROSS_ERROR = 1e-2
 
 
-def _largest(values: Array) -> Array:
-    return np.abs(values).max(-1, keepdims=True, initial=0)
+def _uncertainty(values: Array) -> Array:
+    """A factorization gets each value to within some dozens of roundings of the largest."""
+    return 128 * working.roundoff.get() * np.abs(values).max(-1, keepdims=True, initial=0)
 
 
 def negligible(values: Array) -> Array:
-    return np.abs(values) <= RESOLUTION * _largest(values)
+    return np.abs(values) <= _uncertainty(values)
 
 
 def gaps(values: Array) -> Array:
@@ -31,7 +31,7 @@ def gaps(values: Array) -> Array:
 
 def coinciding(values: Array) -> Array:
     """At [i, j], whether the two values count as one."""
-    return np.abs(gaps(values)) <= RESOLUTION * _largest(values)[..., None]
+    return np.abs(gaps(values)) <= _uncertainty(values)[..., None]
 
 
 def any_repeated(values: Array) -> Array:

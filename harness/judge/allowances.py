@@ -1,0 +1,66 @@
+"""Every reason for which a difference from the reference is let through. docs/bound.md explains each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+_WITHHELD: ContextVar[frozenset[str]] = ContextVar("withheld", default=frozenset())
+ALLOWANCES: dict[str, "Allowance"] = {}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    name: str
+    reason: str
+    # How much it gives, where that is one number.
+    size: float = 1.0
+
+    def __post_init__(self) -> None:
+        ALLOWANCES[self.name] = self
+
+    def __bool__(self) -> bool:
+        return self.name not in _WITHHELD.get()
+
+    @property
+    def factor(self) -> float:
+        return self.size if self else 1.0
+
+
+@contextmanager
+def withheld(*names: str) -> Iterator[None]:
+    """Judge without these allowances, to show that a sound kernel needs them."""
+    token = _WITHHELD.set(frozenset(names))
+    try:
+        yield
+    finally:
+        _WITHHELD.reset(token)
+
+
+# Terms of the bound.
+FLOOR = Allowance("floor", "an element that is small by chance has the error of its neighbours")
+UNDERFLOW = Allowance("underflow", "a kernel may flush what is below the dtype's range to zero")
+QUANTISATION = Allowance("quantisation", "an 8-bit float is the nearest to some value inside the bound")
+HARD_VALUES = Allowance("hard-values", "a saturating kernel keeps the error that it has at ordinary values", 2.0)
+OTHER_SIZES = Allowance("other-sizes", "errors grow with size inside kernels that we cannot see into", 3.0)
+DECLARED = Allowance("declared-precision", "the user says that the kernel computes in a narrower dtype")
+SLACK = Allowance("slack", "the user says that the kernel is approximate")
+
+# Rounding errors beyond one for each intermediate result.
+NARROW_REFERENCE = Allowance("narrow-reference", "the kernel may round where the reference itself does")
+LONG_SUM = Allowance("long-sum", "a sum may be taken in any order", 0.2)
+LOGSUMEXP = Allowance("logsumexp", "a softmax may be rebuilt from a saved logsumexp")
+FACTORIZATION = Allowance("factorization", "a factorization's error is relative to the whole matrix")
+FUSED_NORM = Allowance("fused-norm", "a fused norm may scale the input and its mean apart, and then subtract")
+COORDINATES = Allowance("coordinates", "an interpolation rounds its coordinates, which are larger than its weights")
+
+# Elements that may lie outside the bound.
+OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")
+UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics has no value")
+TIE = Allowance("tie", "any subgradient is right at a kink, and any of several tied indices")
+WIDE_TIE = Allowance("wide-tie", "a gradient may go to any of more tied elements than can be sampled", 4)
+NEAR_KINK = Allowance("near-kink", "a value that rounding may carry across a kink may take either side", 1.5)
+
+# Finite differences.
+DERIVATIVE = Allowance("derivative-formula", "no reference shows how a JVP or second derivative rounds", 4.0)
+APPROXIMATION = Allowance("approximation", "an iterative kernel is not smooth to the last bit", 1e-8)

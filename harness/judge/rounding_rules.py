@@ -1,0 +1,77 @@
+"""How each operation rounds, by its name in ATen or in NumPy. Any that is not listed rounds once."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Literal
+
+from harness.oracles.torch_modes import ALLOCATING, MOVING
+
+Rule = Literal["exact", "sum", "scan", "product", "contraction", "scatter", "factorization", "once"]
+
+_NAMES: dict[Rule, str] = {
+    "exact": """neg negative positive conjugate _conj_physical conj_physical abs absolute fabs sign copysign
+        heaviside floor ceil trunc round rint relu threshold threshold_backward hardtanh hardtanh_backward clip
+        clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax max min sort topk kthvalue median
+        nanmedian mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+        adaptive_max_pool3d slice_backward select_backward diagonal_backward resize set eye nan_to_num complex""",
+    "sum": """sum nansum mean nanmean var std var_mean std_mean norm linalg_vector_norm prod trace logsumexp
+        bincount""",
+    "scan": "cumsum cumprod logcumsumexp _softmax _log_softmax _safe_softmax",
+    "product": "matmul vecdot mm bmm mv addmm baddbmm addmv addbmm",
+    "contraction": "einsum tensordot dot vdot inner convolve correlate",
+    "scatter": "index_add scatter_add index_put _index_put_impl",
+    "factorization": "svd eigh eigvalsh qr solve inv pinv lu_solve triangular_solve geqrf ormqr",
+}
+_RULES: dict[str, Rule] = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+_FACTORIZING = re.compile(r"_?linalg_(?!vector_norm|cross|check)|cholesky")
+# Their terms are not summed as they stand, so errors laid on them would mean something else.
+_NOT_LINEAR = frozenset("prod cumprod logcumsumexp _softmax _log_softmax _safe_softmax".split())
+
+
+@cache
+def rule_of(name: str) -> Rule:
+    if name in _RULES:
+        return _RULES[name]
+    if name in MOVING or name in ALLOCATING:
+        return "exact"
+    return "factorization" if _FACTORIZING.match(name) else "once"
+
+
+def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | None]:
+    """How many terms each element of the result sums, and the position of an operand that holds them."""
+    rule, count = rule_of(name), _count(result)
+    held: int | None = None if name in _NOT_LINEAR else 0
+    if rule == "sum":
+        return max(map(_count, args)) / count, held if name != "bincount" else None
+    if rule == "scan":
+        axis = args[1] if len(args) > 1 and isinstance(args[1], int) and result.ndim > 1 else None
+        return max(result.shape, default=1) if axis is None else result.shape[axis], held
+    if rule == "product":
+        left = int(name.startswith(("add", "badd")))
+        return args[left].shape[-1], left
+    if rule == "contraction":
+        first, *others = (at for at, each in enumerate(args) if hasattr(each, "shape"))
+        terms = _count(args[first]) / count
+        return math.sqrt(terms * _count(args[others[0]])) if others else terms, first
+    if rule == "scatter":
+        source = 2 if "put" in name else 3
+        return _count(args[source]) / count, source
+    if name.startswith("_fft_"):
+        return math.prod(max(args[0].shape[axis], result.shape[axis]) for axis in args[1]), 0
+    if name == "convolution":
+        weight, transposed, groups = args[1].shape, args[6], args[8]
+        return math.prod(weight[2:]) * (weight[0] // groups if transposed else weight[1]), 0
+    if name == "convolution_backward":
+        channels = max(args[0].shape[1], 1)
+        return max(_count(args[0]) / channels, math.prod(args[2].shape[2:]) * channels), 0
+    if name.startswith("grid_sampler") and name.endswith("backward"):
+        return math.prod(args[0].shape[2:]), 0
+    if name == "embedding_dense_backward":
+        return _count(args[1]), 0
+    return 1, None
+
+
+def _count(value: Any) -> int:
+    return math.prod(getattr(value, "shape", ()))
