@@ -22,7 +22,8 @@ Tensors = list[Any]
 
 _NO_KERNEL = re.compile(
     r"not (yet )?(implemented|supported)|NYI|unsupported (d|data )?type|Arrays must have type"
-    r"|only (supported|implemented|defined|supports)|does not (currently )?support|Can only handle|Cannot calculate VJP",
+    r"|only (supported|implemented|defined|supports)|does not (currently )?support"
+    r"|Can only handle|Cannot calculate VJP",
     re.IGNORECASE,
 )
 
