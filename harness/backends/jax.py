@@ -47,54 +47,89 @@ class JaxBackend(Backend):
         return "jax" if type(self) is JaxBackend else super().name
 
     def forward(self, fn: Any, call: Call) -> Run:
-        program, tensors = _program(fn, call), _to_device(call.arrays, call.device)
-        try:
-            outputs, transpose = program.linearized(tensors)
-        except NotImplementedError:
-            # The outputs can be judged even where JAX has no derivative. The pullback raises again.
-            outputs, transpose = program.outputs(tensors), None
+        with self._running(fn, call) as program:
+            tensors = _to_device(call.arrays, call.device)
+            try:
+                outputs, transpose = (
+                    program.linearized(tensors) if call.wrt else (program.outputs(tensors), None)
+                )
+            except Exception:
+                # The outputs can be judged even where JAX has no derivative. The pullback raises again.
+                outputs, transpose = program.outputs(tensors), None
 
         def pullback(cotangents: Arrays) -> Arrays:
-            linear = transpose or program.linearized(tensors)[1]
-            return _to_host(program.pull(linear, _to_device(cotangents, call.device), outputs))
+            with self._running(fn, call):
+                linear = transpose or program.linearized(tensors)[1]
+                return _to_host(program.pull(linear, _to_device(cotangents, call.device), outputs))
 
         devices = [str(output.device) for output in outputs]
         return Run([np.array(output) for output in outputs], pullback if call.wrt else None, None, devices)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
-        operands = (_to_device(each, call.device) for each in (call.arrays, tangents))
-        return _to_host(_program(fn, call).push(*operands))
+        with self._running(fn, call) as program:
+            return _to_host(
+                program.push(*(_to_device(each, call.device) for each in (call.arrays, tangents)))
+            )
 
     def second_order(
         self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
     ) -> tuple[Arrays, Arrays]:
-        operands = (_to_device(each, call.device) for each in (call.arrays, cotangents, tangents))
-        to_inputs, to_cotangents = _program(fn, call).second_order(*operands)
+        with self._running(fn, call) as program:
+            operands = (_to_device(each, call.device) for each in (call.arrays, cotangents, tangents))
+            to_inputs, to_cotangents = program.second_order(*operands)
         return _to_host(to_inputs), _to_host(to_cotangents)
+
+    def needs_x64(self, call: Call) -> bool:
+        """Without x64, float64 silently becomes float32. The catalogue's indices are int64 in any dtype."""
+        return True
+
+    def jit(self, fn: Any) -> Callable[[Any], Any]:
+        """What compiles the functions that are made of `fn`."""
+        return jax.jit  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _running(self, fn: Any, call: Call) -> Iterator["_Program"]:
+        needed = getattr(fn, "concrete", ())
+        concrete = {
+            index: array
+            for index, (name, array) in enumerate(zip(call.names, call.arrays))
+            if name.partition("[")[0] in needed
+        }
+        values = [(index, array.shape, array.tolist()) for index, array in concrete.items()]
+        key = (id(fn), call.wrt, repr((call.args, call.kwargs, values)))
+        if key not in self._programs:
+            self._programs[key] = _Program(fn, call, concrete, self.jit(fn))
+        with jax.enable_x64(self.needs_x64(call)):
+            yield self._programs[key]
+
+    @functools.cached_property
+    def _programs(self) -> dict[Any, "_Program"]:
+        """An item calls the same op many times with new values. Kept until its session ends."""
+        return {}
 
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or any(words in str(error) for words in _NO_KERNEL)
 
     def device_problem(self, device: str) -> str | None:
         try:
-            _device(device)
+            device_named(device)
         except (RuntimeError, IndexError, ValueError) as error:
             return f"JAX finds no device {device} ({one_line(error)})"
         return None
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
-        # Without x64, float64 silently becomes float32; without "highest", a GPU multiplies in TF32.
+        # Without "highest", a GPU multiplies in TF32.
         with (
             jax.enable_x64(True),
             jax.default_matmul_precision("highest"),
-            jax.default_device(_device(device)),
+            jax.default_device(device_named(device)),
             _persistent_cache(),
         ):
             try:
                 yield
             finally:
-                _programs.clear()
+                self._programs.clear()
 
     def echo(self, array: Array, device: str) -> tuple[Array, str | None]:
         (tensor,) = _to_device([array], device)
@@ -133,14 +168,14 @@ def _configure_cache(options: dict[str, Any]) -> None:
 class _Program:
     """The jitted functions of one op with one set of plain arguments. Each compiles when first called."""
 
-    def __init__(self, fn: Any, call: Call, concrete: dict[int, Array]) -> None:
+    def __init__(self, fn: Any, call: Call, concrete: dict[int, Array], jit: Callable[[Any], Any]) -> None:
         self._fn, self._call, self._concrete = fn, call, concrete
-        self.outputs = jax.jit(self._outputs)
-        self.linearized = jax.jit(self._linearized)
+        self.outputs = jit(self._outputs)
+        self.linearized = jit(self._linearized)
         # JAX keeps compiled code for as long as its function lives, and this one dies with the program.
-        self.pull = jax.jit(functools.partial(_pull))
-        self.push = jax.jit(self._push)
-        self.second_order = jax.jit(self._second_order)
+        self.pull = jit(functools.partial(pull))
+        self.push = jit(self._push)
+        self.second_order = jit(self._second_order)
 
     def _outputs(self, tensors: Tensors) -> Tensors:
         given = [self._concrete.get(index, tensor) for index, tensor in enumerate(tensors)]
@@ -166,31 +201,13 @@ class _Program:
     def _second_order(self, tensors: Tensors, cotangents: Tensors, tangents: Tensors) -> Any:
         def gradients(point: tuple[Tensors, Tensors]) -> Tensors:
             outputs, transpose = jax.vjp(self._of_wanted(tensors), point[0])
-            return _pull(transpose, point[1], outputs)
+            return pull(transpose, point[1], outputs)
 
         first, transpose = jax.vjp(gradients, (self._wanted(tensors), cotangents))
-        return _pull(transpose, tangents, first)
+        return pull(transpose, tangents, first)
 
 
-# An item calls the same op many times with new values. Kept until its session ends.
-_programs: dict[Any, _Program] = {}
-
-
-def _program(fn: Any, call: Call) -> _Program:
-    needed = getattr(fn, "concrete", ())
-    concrete = {
-        index: array
-        for index, (name, array) in enumerate(zip(call.names, call.arrays))
-        if name.partition("[")[0] in needed
-    }
-    values = [(index, array.shape, array.tolist()) for index, array in concrete.items()]
-    key = (id(fn), call.wrt, repr((call.args, call.kwargs, values)))
-    if key not in _programs:
-        _programs[key] = _Program(fn, call, concrete)
-    return _programs[key]
-
-
-def _pull(transpose: Any, cotangents: Tensors, outputs: Tensors) -> Any:
+def pull(transpose: Any, cotangents: Tensors, outputs: Tensors) -> Any:
     """The VJP in the harness's convention. JAX's is the plain transpose, with no conjugates."""
     weights = [_weight(cotangent, output) for cotangent, output in zip(cotangents, outputs, strict=True)]
     return jax.tree.map(jnp.conj, transpose(weights)[0])
@@ -206,14 +223,16 @@ def _inexact(tensor: Any) -> bool:
     return jnp.issubdtype(tensor.dtype, jnp.inexact)
 
 
-def _device(name: str) -> Any:
+def device_named(name: str) -> Any:
     platform, _, index = name.partition(":")
     return jax.devices(platform)[int(index or 0)]
 
 
 def _to_device(arrays: Arrays, device: str) -> Tensors:
     # A copy, since on the CPU JAX may keep the array's own memory, and read it after the call returns.
-    return jax.device_put([None if array is None else np.array(array) for array in arrays], _device(device))
+    return jax.device_put(
+        [None if array is None else np.array(array) for array in arrays], device_named(device)
+    )
 
 
 def _to_host(tensors: Tensors) -> Arrays:

@@ -44,6 +44,8 @@ class Targets:
         # What is left out, and why.
         self.not_run: dict[str, str] = {}
         self._agree = agree
+        # Or the first worker to touch a GPU with JAX takes three quarters of its memory from the others.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def requested(self) -> list[Target]:
         return [self._target(spec, lambda: load_backend(spec)) for spec in self.options.backend]  # noqa: B023

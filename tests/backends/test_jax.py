@@ -9,6 +9,15 @@ from tests.extras import require
 jax = require("jax")
 JaxBackend = require("harness.backends.jax").JaxBackend
 QUICK = ("output", "gradient")
+# JAX reads the variable when it first touches a device, which a user's file may do as it is imported.
+SPY = """
+import os
+assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+from harness.backends.jax import JaxBackend
+
+class Mine(JaxBackend):
+    ops = {"neg": lambda x: -x}
+"""
 
 
 def listing(**ops):
@@ -59,3 +68,10 @@ def test_a_run_defaults_to_quick_and_says_so(project):
     assert code == 0
     assert "defaults to quick" in text
     assert {tuple(each["checks"]) for each in project.record()["results"]} == {QUICK}
+
+
+def test_a_worker_does_not_preallocate_the_gpu(project, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    project.write("mine.py", SPY)
+    code, text = project.run("--backend", "mine.py:Mine", "--op", "neg", "--dtype", "float32")
+    assert code == 0, text
