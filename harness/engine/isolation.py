@@ -3,34 +3,38 @@
 This guards against accidents. It is no sandbox: the other process has all the rights of this one.
 """
 
+import faulthandler
 import importlib
 import importlib.util
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from harness.engine import pickling
-from harness.model.crash_logs import LOG_NAME, Watchdog, cause_of_death, read_log
+from harness.model.call import Call
+from harness.model.crash_logs import LOG_NAME, cause_of_death, read_log
 from harness.model.errors import UsageError, one_line
 
 Value = TypeVar("Value")
 # For imports and the like. A caller's limit is for its own work.
-_STARTING_SECONDS = 300.0
+STARTING_SECONDS = 300.0
+_POLL_SECONDS = 0.05
 # The path comes first, as it may be what finds this package.
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from harness.engine.isolation import serve; serve(sys.argv[1])"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
+    "from harness.engine.isolation import serve; serve(*sys.argv[1:3])"
 )
 
 
@@ -51,80 +55,116 @@ class Child:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._watchdog = Watchdog(folder, _STARTING_SECONDS, take_stderr=False)
-        self._watchdog.__enter__()
+        self._log = os.open(folder / LOG_NAME, os.O_WRONLY | os.O_APPEND)
         self._seconds = 0.0
+        # Kept from one call to the next.
+        self.state: Any = None
+        faulthandler.enable(self._log)
 
     def allow(self, seconds: float) -> None:
         """End this process as hung, unless it calls again or finishes within `seconds`."""
         if seconds != self._seconds:
             self._seconds = seconds
             self.note("seconds", seconds)
-        self._watchdog.allow(seconds - _STARTING_SECONDS)
+        # This timer is a thread in C, so it also ends native code that holds the GIL.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._log)
 
     def note(self, name: str, value: Any) -> None:
         pickling.write(self._folder / f"{name}.note", value)
 
 
-def run_apart(
-    work: Callable[..., Value],
-    *args: Any,
-    timeout: float,
-    imports: Sequence[str] = (),
-    quiet: bool = False,
-) -> Value:
-    """`work(child, *args)` in a fresh process: its value, or its exception. Raises Died if it has neither.
+class Process:
+    """Another Python process, which lasts as long as the `with` block, as does all that it starts.
 
-    Lambdas and closures travel by cloudpickle. The modules in `imports` are imported first.
-    With `quiet`, what the process prints is shown only if it dies.
+    It first imports the modules in `imports`. What it prints goes to `stdout`, a descriptor.
     """
-    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        pickling.write(folder / "setting", (_module_files(), [*_device_modules(), *imports], timeout))
-        try:
-            pickling.write(folder / "work", (work, args))
-        except Exception as error:
-            raise UsageError(f"{_CANNOT_SEND}: {one_line(error)}. {_ADVICE}") from error
-        with _started(folder, quiet) as process:
-            code = process.wait()
-        if not (folder / "answer").exists():
-            raise _death(folder, code)
-        if not quiet:
-            sys.stderr.write((folder / LOG_NAME).read_text(errors="replace"))
-        value, error = pickling.read(folder / "answer")
-    if error is not None:
-        raise error
-    return value  # type: ignore[no-any-return]
 
+    def __init__(self, imports: Sequence[str] = (), stdout: int | None = None) -> None:
+        self._imports, self._stdout = imports, stdout
 
-_CANNOT_SEND = "the function and its example cannot be sent to another process"
-_ADVICE = "What cannot be pickled must be defined at the top level of a module that can be imported"
+    def __enter__(self) -> "Process":
+        with ExitStack() as stack:
+            name = stack.enter_context(TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True))
+            self._folder = Path(name)
+            pickling.write(self._folder / "setting", (_module_files(), [*_device_modules(), *self._imports]))
+            self._bell, theirs = map(stack.enter_context, socket.socketpair())
+            self._bell.settimeout(_POLL_SECONDS)
+            self._log = stack.enter_context((self._folder / LOG_NAME).open("ab"))
+            arguments = name, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self._stdout,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            stack.callback(self._kill)
+            self._stack = stack.pop_all()
+        return self
 
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
 
-@contextmanager
-def _started(folder: Path, quiet: bool) -> Iterator["subprocess.Popen[bytes]"]:
-    # Files, not pipes: a process that the kernel forked would hold a pipe open.
-    with (folder / LOG_NAME).open("ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _BOOT, str(folder), json.dumps(list(map(str, sys.path)))],
-            stdin=subprocess.DEVNULL,
-            stdout=log if quiet else None,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
+    def _kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def call(self, work: Callable[..., Value], *args: Any, timeout: float) -> Value:
+        """`work(child, *args)` over there: its value, or its exception. Raises Died if it has neither."""
+        try:
+            pickling.write(self._folder / "work", (work, args, timeout))
+        except Exception as error:
+            raise _cannot_send(error) from error
+        self._bell.sendall(b"!")
+        while not self._has_answered():
+            # Asked, and not read off the socket, which a process that the kernel forked would hold open.
+            if (code := self._process.poll()) is not None:
+                raise self._death(code)
+        sys.stderr.write((self._folder / LOG_NAME).read_text(errors="replace"))
+        self._log.truncate(0)
+        value, error = pickling.read(self._folder / "answer")
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def _has_answered(self) -> bool:
+        with suppress(TimeoutError):
+            return bool(self._bell.recv(1))
+        return False
+
+    def _death(self, code: int) -> Died:
+        notes = {path.stem: pickling.read(path) for path in self._folder.glob("*.note")}
+        log, seconds = read_log(self._folder), notes.pop("seconds", STARTING_SECONDS)
+        cause = f"it hung: still running after {seconds:g} s" if log.timed_out else cause_of_death(code)
+        return Died(cause, log.timed_out, log.lines, notes)
 
 
-def _death(folder: Path, code: int) -> Died:
-    notes = {path.stem: pickling.read(path) for path in folder.glob("*.note")}
-    log, seconds = read_log(folder), notes.pop("seconds", _STARTING_SECONDS)
-    cause = f"it hung: still running after {seconds:g} s" if log.timed_out else cause_of_death(code)
-    return Died(cause, log.timed_out, log.lines, notes)
+class Patience:
+    """How long a step may take before it counts as hung, unless `limit` says so."""
+
+    # The example's first run may compile, and its size is not ours to choose.
+    FOR_THE_EXAMPLE, FOR_A_VARIANT = 120, 60
+    ELEMENTS_PER_SECOND, TIMES_THE_SLOWEST = 20_000, 10
+
+    def __init__(self, limit: float | None) -> None:
+        self._limit, self._slowest = limit, 0.0
+
+    def took(self, seconds: float) -> None:
+        self._slowest = max(self._slowest, seconds)
+
+    def seconds(self, call: Call, variant: bool) -> float:
+        least = self.FOR_A_VARIANT if variant else self.FOR_THE_EXAMPLE
+        for_its_size = sum(array.size for array in call.arrays) // self.ELEMENTS_PER_SECOND
+        return self._limit or max(least + for_its_size, round(self.TIMES_THE_SLOWEST * self._slowest))
+
+
+def _cannot_send(error: Exception) -> UsageError:
+    return UsageError(
+        f"the function and its example cannot be sent to another process: {one_line(error)}. "
+        "What cannot be pickled must be defined at the top level of a module that can be imported"
+    )
 
 
 def _module_files() -> dict[str, str]:
@@ -154,31 +194,33 @@ class _ParentsModules:
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
-def serve(name: str) -> NoReturn:
+def serve(name: str, descriptor: str) -> NoReturn:
     """The other process's whole life."""
-    folder = Path(name)
+    folder, bell = Path(name), socket.socket(fileno=int(descriptor))
     child = Child(folder)
-    try:
-        work, args, timeout = _receive(folder)
-        child.allow(timeout)
-        answer = work(child, *args), None
-    except Exception as error:
-        if not isinstance(error, UsageError):
-            error = RuntimeError(f"in the other process:\n{traceback.format_exc()}")
-        answer = None, error
-    child.allow(_STARTING_SECONDS)
-    pickling.write(folder / "answer", answer)
+    files, imports = pickling.read(folder / "setting")
+    sys.meta_path.append(_ParentsModules(files))
+    while bell.recv(1):
+        child.allow(STARTING_SECONDS)
+        answer = _answer(child, folder, [module for module in imports if module in files])
+        pickling.write(folder / "answer", answer)
+        faulthandler.cancel_dump_traceback_later()
+        bell.sendall(b"!")
     # A dead device, or a thread that the kernel left behind, may hang a normal exit.
     os._exit(0)
 
 
-def _receive(folder: Path) -> tuple[Callable[..., Any], tuple[Any, ...], float]:
-    files, imports, timeout = pickling.read(folder / "setting")
-    sys.meta_path.append(_ParentsModules(files))
+def _answer(child: Child, folder: Path, imports: list[str]) -> tuple[Any, Exception | None]:
     try:
         for module in imports:
-            if module in files:
-                importlib.import_module(module)
-        return *pickling.read(folder / "work"), timeout
+            importlib.import_module(module)
+        work, args, timeout = pickling.read(folder / "work")
     except Exception as error:
-        raise UsageError(f"{_CANNOT_SEND}: {one_line(error)}. {_ADVICE}") from None
+        return None, _cannot_send(error)
+    child.allow(timeout)
+    try:
+        return work(child, *args), None
+    except UsageError as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(f"in the other process:\n{traceback.format_exc()}")

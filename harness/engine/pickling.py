@@ -9,7 +9,10 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
+
+from harness.model.layouts import is_plain, storage_of, view_into
 
 
 def write(path: Path, value: Any) -> None:
@@ -31,6 +34,10 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (value.__name__,)
         if type(value) in (torch.Tensor, torch.nn.Parameter) and _on_accelerator(value):
             return _by_way_of_the_host(value)
+        if type(value) is np.ndarray and not (is_plain(value) or value.dtype.hasobject):
+            # NumPy would make it contiguous.
+            storage, strides, offset = storage_of(value)
+            return view_into, (storage.copy(), value.shape, strides, offset)
         if type(value).__module__ == "torch._ops" and callable(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if _is_wrapper(value) and id(value) in self._wrappers:

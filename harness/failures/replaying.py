@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import engine
 from harness.backends.loading import BUILT_IN, implementation, load_backend, load_ops
 from harness.backends.protocol import Backend
-from harness.engine.isolation import Child, Died, run_apart
+from harness.engine.isolation import Child, Died, Process
 from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.wording import describe_inputs
@@ -127,8 +127,9 @@ def _result(task: engine.Task, status: str, message: str, checks: dict[str, Outc
 def _replay_apart(path: Path, task: engine.Task, target: ReplayOptions) -> Result:
     """Run a saved crash in a process of its own, so that it can crash or hang again."""
     try:
-        # A fresh copy of the options has loaded nothing.
-        return run_apart(_replay_here, path, replace(target), timeout=target.timeout)
+        with Process() as process:
+            # A fresh copy of the options has loaded nothing.
+            return process.call(_replay_here, path, replace(target), timeout=target.timeout)
     except Died as death:
         return _result(task, "crashed", "\n  ".join([f"{task.id}: {death.cause}", *death.lines]), {})
 

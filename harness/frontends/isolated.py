@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.engine.isolation import Child, Died, run_apart
+from harness.engine.isolation import STARTING_SECONDS, Child, Died, Patience, Process
 from harness.failures import store
 from harness.failures.replaying import is_fatal
 from harness.frontends import fatal, torch_check
@@ -24,11 +24,6 @@ from harness.model.settings import Settings
 
 __all__ = ["check", "is_fatal", "replay"]
 
-# How long one step may run. The example's first run may compile, and its size is not ours to choose.
-EXAMPLE_SECONDS, ELEMENTS_PER_SECOND = 120.0, 20_000
-# A variant gets this long, or a multiple of the slowest step before it.
-VARIANT_SECONDS, TIMES_THE_SLOWEST = 60.0, 10
-
 
 def check(
     request: Request, isolate: bool | float = True, door: Callable[[Request], Result] = torch_check.check
@@ -38,17 +33,17 @@ def check(
         raise UsageError(f"isolate must be True, False or a positive number of seconds, not {isolate!r}")
     limit = None if isolate is True else float(isolate)
     functions = request.fn, request.reference
-    return apart(partial(door, request), functions, request.settings, request.error_dir, limit)
+    return _apart(partial(door, request), functions, request.settings, request.error_dir, limit)
 
 
 def replay(
     path: PathLike, fn: Any, reference: Any, door: Callable[..., Result] = torch_check.replay
 ) -> Result:
     """For a saved failure that `is_fatal`."""
-    return apart(partial(door, path, fn, reference), (fn, reference), store.load(path).settings)
+    return _apart(partial(door, path, fn, reference), (fn, reference), store.load(path).settings)
 
 
-def apart(
+def _apart(
     work: Callable[[], Result],
     functions: tuple[Any, ...],
     settings: Settings,
@@ -58,11 +53,10 @@ def apart(
     # A function's module may register the ops that it calls, and a lambda travels without its module.
     modules = [str(getattr(each, "__module__", "")) for each in functions]
     try:
-        return run_apart(
-            _run, work, _TorchState.here(), settings, limit, timeout=EXAMPLE_SECONDS, imports=modules
-        )
+        with Process(modules) as process:
+            return process.call(_run, work, _TorchState.here(), settings, limit, timeout=STARTING_SECONDS)
     except Died as death:
-        return of_death(death, name_of(functions[0]), error_dir)
+        return _of_death(death, name_of(functions[0]), error_dir)
 
 
 @dataclass(frozen=True)
@@ -103,56 +97,40 @@ def _run(
     child: Child, work: Callable[[], Result], state: _TorchState, settings: Settings, limit: float | None
 ) -> Result:
     state.apply()
-    with watching.listening(Witness(child, settings, limit)):
+    with watching.listening(_Witness(child, settings, limit)):
         return work()
 
 
-class Witness:
+class _Witness:
     """Keeps what is running on the disk, and the first failure, as the process may end at any moment."""
 
     def __init__(self, child: Child, settings: Settings, limit: float | None) -> None:
-        self._child, self._settings, self._limit = child, settings, limit
-        self._running: list[Sample] = []
+        self._child, self._settings, self._patience = child, settings, Patience(limit)
         self._stored: Sample | None = None
         self._failed = False
-        self._slowest, self._since = 0.0, time.monotonic()
+        self._since = time.monotonic()
 
-    def started(self, sample: Sample) -> None:
-        self._running.append(sample)
-        self._enter(sample)
+    def running(self, sample: Sample) -> None:
+        self._patience.took(time.monotonic() - self._since)
+        self._child.allow(STARTING_SECONDS)
+        # Most steps share the example's inputs, which may be large.
+        stored, self._stored = self._stored, sample
+        if stored is None or sample.call is not stored.call or sample.cotangents is not stored.cotangents:
+            self._child.note("inputs", fatal.record_of(Finding(sample, watching.CRASHED), "", self._settings))
+        step = {"check": sample.check, "variant": sample.variant, "detail": sample.detail}
+        self._child.note("step", (step, watching.describe(sample)))
+        self._child.allow(self._patience.seconds(sample.call, bool(sample.variant)))
+        self._since = time.monotonic()
 
     def finished(self, answer: object) -> None:
-        self._running.pop()
         if isinstance(answer, Outcome) and answer.finding and not self._failed:
             self._failed = True
             self._child.note("failure", fatal.record_of(answer.finding, answer.message, self._settings))
-        if self._running:
-            self._enter(self._running[-1])
-
-    def _enter(self, sample: Sample) -> None:
-        self._slowest = max(self._slowest, time.monotonic() - self._since)
-        self._child.allow(EXAMPLE_SECONDS + _elements(sample) // ELEMENTS_PER_SECOND)
-        # Most steps share the example's inputs, which may be large.
-        stored = self._stored
-        if stored is None or sample.call is not stored.call or sample.cotangents is not stored.cotangents:
-            self._child.note("inputs", fatal.record_of(Finding(sample, watching.CRASHED), "", self._settings))
-        self._stored = sample
-        step = {"check": sample.check, "variant": sample.variant, "detail": sample.detail}
-        self._child.note("step", (step, watching.describe(sample)))
-        self._child.allow(self._limit or self._allowance(sample))
-        self._since = time.monotonic()
-
-    def _allowance(self, sample: Sample) -> float:
-        least = VARIANT_SECONDS if sample.variant else EXAMPLE_SECONDS
-        return max(least + _elements(sample) // ELEMENTS_PER_SECOND, round(TIMES_THE_SLOWEST * self._slowest))
+        if not watching.current():
+            self._child.allow(STARTING_SECONDS)
 
 
-def _elements(sample: Sample) -> int:
-    return sum(array.size for array in sample.call.arrays)
-
-
-def of_death(death: Died, name: str, error_dir: PathLike | None) -> Result:
-    """The failure of the step that a process with a Witness died in."""
+def _of_death(death: Died, name: str, error_dir: PathLike | None) -> Result:
     if "step" not in death.notes:
         lines = [f"{name}: {death.cause}, before any check began", *death.lines]
         return Result(name, name, "", "", "torch", "", "failed", {}, "\n  ".join(lines))

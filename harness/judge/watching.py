@@ -28,12 +28,18 @@ class DeviceLost(Exception):
 
 
 class Listener(Protocol):
-    def started(self, sample: Sample) -> None: ...
+    def running(self, sample: Sample) -> None: ...
 
     def finished(self, answer: object) -> None: ...
 
 
 _listeners: list[Listener] = []
+_running: list[Sample] = []
+
+
+def current() -> Sample | None:
+    """The sample that is running."""
+    return _running[-1] if _running else None
 
 
 @contextmanager
@@ -55,9 +61,10 @@ def watched(backend: Backend, sample: Sample, work: Callable[..., Value], *args:
     if silent := not faulthandler.is_enabled():
         with suppress(OSError):
             faulthandler.enable(2)
-    for listener in _listeners:
-        listener.started(sample)
+    _running.append(sample)
     try:
+        for listener in _listeners:
+            listener.running(sample)
         answer = _named(f"<running {describe(sample)}>")(work, args)
     except DeviceLost:
         raise
@@ -69,8 +76,11 @@ def watched(backend: Backend, sample: Sample, work: Callable[..., Value], *args:
     finally:
         if silent:
             faulthandler.disable()
+        _running.pop()
         for listener in _listeners:
             listener.finished(answer)
+            if _running:
+                listener.running(_running[-1])
     return answer  # type: ignore[no-any-return]
 
 
