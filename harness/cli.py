@@ -5,6 +5,7 @@ import sys
 import typer
 
 from harness.commands.bench import bench
+from harness.commands.check import check
 from harness.commands.listing import list_ops
 from harness.commands.replay import replay
 from harness.commands.report import report
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(check)
 app.command("list")(list_ops)
 app.command()(replay)
 app.command()(report)

@@ -1,0 +1,92 @@
+"""`harness check`: a verdict on a generated kernel."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from harness.model.errors import UsageError
+
+
+def _option(metavar: str, help: str, default: str | bool = False, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=default)
+
+
+def check(
+    task: Annotated[
+        Path,
+        typer.Argument(metavar="TASK.py", help="Has Model, get_inputs and get_init_inputs. Or a folder."),
+    ],
+    solution: Annotated[Path, typer.Argument(metavar="SOLUTION.py", help="Has ModelNew. Or a folder.")],
+    dtype: Annotated[str | None, _option("T", "Cast the models and the inputs.", "the task's")] = None,
+    device: Annotated[str | None, _option("D", "Where both run.", "cuda if there is one")] = None,
+    overrides: Annotated[
+        list[str] | None, _option("NAME=VALUE", "Override a constant, such as a size.", False, "--set")
+    ] = None,
+    require_gradient: Annotated[
+        bool, typer.Option("--require-gradient", help="Fail a solution that lacks a gradient.")
+    ] = False,
+    forward_only: Annotated[bool, typer.Option("--forward-only", help="Check no gradient.")] = False,
+    layouts: Annotated[bool, typer.Option("--layouts", help="Try other memory layouts too.")] = False,
+    shapes: Annotated[bool, typer.Option("--shapes", help="Try other sizes too.")] = False,
+    eval: Annotated[bool, typer.Option("--eval", help="Put both models in eval mode.")] = False,
+    precision: Annotated[str | None, _option("P", "What a solution may compute in, such as tf32.")] = None,
+    slack: Annotated[float, _option("X", "A factor on the bound.", "1")] = 1.0,
+    seed: Annotated[int, _option("N", "The seed of the models and the inputs.", "0")] = 0,
+    timeout: Annotated[
+        float | None, _option("SECONDS", "The limit for one call of the solution.", "60 or more")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as one JSON record.")] = False,
+    out: Annotated[
+        str | None, _option("DIR", "For failing inputs, and the reports of folders.", "reports for folders")
+    ] = None,
+    workers: Annotated[
+        str, _option("N", "Processes for folders: a number or auto.", "1", "-n", "--workers")
+    ] = "1",
+) -> None:
+    """Check a solution against its task, both in KernelBench's format.
+
+    The solution runs in another process, but this is no sandbox for hostile code.
+
+    Exits 0 if numbers were compared and nothing failed, 1 on a failure, and otherwise 2.
+    """
+    from harness.frontends.task_files.options import Options
+
+    folders = task.is_dir() or solution.is_dir()
+    out = out or ("reports" if folders else None)
+    options = Options(
+        dtype=dtype,
+        device=device,
+        overrides=overrides or [],
+        require_gradient=require_gradient,
+        forward_only=forward_only,
+        layouts=layouts,
+        shapes=shapes,
+        eval=eval,
+        precision=precision,
+        slack=slack,
+        seed=seed,
+        timeout=timeout,
+        error_dir=out and str(Path(out, "failures")),
+    )
+    if folders:
+        from harness.suite.task_folders import launch_pairs
+
+        if as_json:
+            raise UsageError(
+                f"--json is for one pair of files; for folders, read {Path(str(out), 'results.json')}"
+            )
+        raise typer.Exit(launch_pairs(task, solution, options, str(out), workers))
+
+    from harness.frontends.task_files.judging import judge
+
+    verdict = judge(task, solution, options)
+    if as_json:
+        from harness.report.results_file import strict_json
+
+        typer.echo(strict_json(verdict.to_json()))
+    elif verdict.status == "error":
+        raise UsageError(verdict.message)
+    else:
+        typer.echo(str(verdict))
+    raise typer.Exit(verdict.exit_code)

@@ -1,0 +1,1 @@
+"""`harness check`: a task and its solution, as files in KernelBench's format."""

@@ -1,0 +1,196 @@
+"""From a task's file and a solution's to a verdict. The solution runs in another process."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from harness import engine
+from harness.backends.torch import TorchBackend
+from harness.engine.isolation import Died, Process
+from harness.failures.explain import explain
+from harness.frontends import fatal, memory
+from harness.frontends.arguments import working_dtype
+from harness.frontends.task_files import solution, soundness, values
+from harness.frontends.task_files.options import Options
+from harness.frontends.task_files.problem import Problem
+from harness.frontends.task_files.remote import RemoteSolution, SolutionDied, without_state
+from harness.frontends.task_files.verdict import Verdict
+from harness.frontends.tasks import task_for
+from harness.judge import watching
+from harness.judge.task import Task
+from harness.model.errors import UsageError
+from harness.model.finding import Finding
+from harness.model.result import Outcome, Result
+
+# Importing a solution may compile its kernels.
+_BUILDING_SECONDS = 600.0
+_STDERR = 2
+
+
+def judge(task_path: Path, solution_path: Path, options: Options) -> Verdict:
+    """It raises nothing for a bad file or option: the verdict's status is then "error"."""
+    verdict = Verdict(str(task_path), str(solution_path), overrides=list(options.overrides))
+    try:
+        options.validate()
+        verdict.device = device = usable_device(options.device)
+        if not solution_path.is_file():
+            raise UsageError(f"there is no file {solution_path}")
+        # Standard output is the verdict's. The other process starts while the task is studied.
+        with (
+            redirect_stdout(sys.stderr),
+            _path_kept(),
+            Process(stdout=_STDERR) as process,
+            engine.session(TorchBackend(), device),
+        ):
+            _Judge(verdict, options, process).run(Problem(task_path, options, device), solution_path)
+    except memory.TooLarge as error:
+        verdict.status = "error"
+        verdict.message = f"{task_path}: {error.need}. Make its sizes smaller, as with --set batch_size=2"
+    except UsageError as error:
+        verdict.status, verdict.message = "error", str(error)
+    return verdict
+
+
+def usable_device(asked: str | None) -> str:
+    device = asked or ("cuda" if torch.cuda.is_available() else "cpu")
+    if problem := TorchBackend().device_problem(device):
+        raise UsageError(f"device {device} cannot be used: {problem}")
+    return device
+
+
+@contextmanager
+def _path_kept() -> Iterator[None]:
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+class _Judge:
+    def __init__(self, verdict: Verdict, options: Options, process: Process) -> None:
+        self._verdict, self._options, self._process = verdict, options, process
+
+    def run(self, problem: Problem, path: Path) -> None:
+        verdict, options = self._verdict, self._options
+        verdict.dtype = working_dtype(problem.call).name
+        verdict.notes += [f"checked with {each}, not at the task's own size" for each in options.overrides]
+        remote = RemoteSolution(self._process, problem.call, options.timeout)
+        habits = soundness.habits(problem)
+        task = self._task(problem, habits, remote)
+        soundness.require_meaning(problem, task)
+        if why := self._start(problem, path):
+            verdict.status, verdict.message = "failed", f"{path}: {why}"
+            return
+        if next(problem.model.buffers(), None) is not None:
+            verdict.notes.append("buffers, such as running statistics, are not compared")
+        try:
+            self._check(problem, task, remote)
+            if verdict.status == "passed":
+                self._note_ops(remote, task, habits.ops)
+        except SolutionDied as death:
+            self._record_death(death, task)
+
+    def _task(self, problem: Problem, habits: soundness.Habits, remote: RemoteSolution) -> Task:
+        """The task of checking the model against itself, with the solution then put in its place."""
+        call = problem.call.with_wrt(habits.wrt)
+        task = task_for(
+            partial(problem.reference),
+            call,
+            partial(problem.reference),
+            self._options.settings(bool(call.wrt)),
+        )
+        call = replace(task.call, mutates=habits.mutates)
+        return replace(task, call=call, backend=remote, fn=None, assume=remote.has_own_state)
+
+    def _start(self, problem: Problem, path: Path) -> str | None:
+        arguments = path, problem.init_arguments(), self._options, problem.call.device
+        try:
+            raised = self._process.call(
+                solution.start, *arguments, timeout=self._options.timeout or _BUILDING_SECONDS
+            )
+        except Died as death:
+            return "\n  ".join([f"{death.cause}, while it was imported or ModelNew was built", *death.lines])
+        return raised and f"ModelNew cannot be built: {raised.error}"
+
+    def _check(self, problem: Problem, task: Task, remote: RemoteSolution) -> None:
+        wrt, missing = ([], None) if self._options.forward_only else self._gradients(task, remote)
+        task = replace(task, call=task.call.with_wrt(wrt), settings=self._options.settings(bool(wrt)))
+        result = engine.run(task)
+        if result.status != "failed":
+            _add_values(result, values.check(problem, task, remote))
+        if missing and self._options.require_gradient and result.status != "failed":
+            result.checks["gradient"] = Outcome("failed", f"a gradient is required, but {missing}")
+        elif missing:
+            self._verdict.notes.append(
+                f"{missing}; that was not checked" if wrt else f"only the output was checked: {missing}"
+            )
+        self._conclude(engine.concluded(result))
+        if result.status == "failed" and result.finding:
+            explain(task, result, self._options.error_dir)
+            self._conclude(result)
+
+    def _gradients(self, task: Task, remote: RemoteSolution) -> tuple[list[int], str | None]:
+        """The positions whose gradients can be compared, and what is missing."""
+        call, wanted = task.call, task.call.wrt
+        if not wanted:
+            self._verdict.notes.append("only the output was checked: the task has no gradient")
+            return [], None
+        parameters = {at: (call.names[at], call.arrays[at]) for at in wanted if at in call.pinned}
+        shared = remote.ask("match", call, parameters)
+        asked = [at for at in wanted if at not in call.pinned or at in shared]
+        found = remote.ask("reached", call, without_state(call.with_wrt(asked)))
+        self._verdict.gradient = "absent"
+        if isinstance(found, solution.Raised):
+            return [], f"the solution has no gradient: asking for one raised {found.error}"
+        if not found:
+            return [], "the solution has no gradient"
+        lacking = ", ".join(call.names[at] for at in wanted if at not in found)
+        self._verdict.gradient = "partial" if lacking else "checked"
+        return found, f"the solution has no gradient to {lacking}" if lacking else None
+
+    def _conclude(self, result: Result) -> None:
+        verdict = self._verdict
+        if result.replay:
+            # That line needs a Python function. This command, run again, meets the same inputs.
+            result.message = result.message.removesuffix(result.replay) + f"the inputs are in {result.saved}"
+            result.replay = None
+        verdict.result = result
+        verdict.notes += [note for note in result.notes if note not in verdict.notes]
+        proven = result.status == "passed" and not result.warnings
+        verdict.status = "passed" if proven else "failed" if result.status == "failed" else "inconclusive"
+        why = result.message.removeprefix(f"{result.id}: ") or "; ".join(result.warnings)
+        verdict.message = "" if proven else f"{verdict.solution}: {why}"
+
+    def _note_ops(self, remote: RemoteSolution, task: Task, theirs: set[str]) -> None:
+        """Last of all, as compiled code runs eagerly while it is watched."""
+        call = task.call.with_wrt(())
+        self._verdict.only_task_ops = remote.ask("ops_used", call, without_state(call)) == theirs
+        if self._verdict.only_task_ops:
+            self._verdict.notes.append("the solution only calls the task's own torch ops")
+
+    def _record_death(self, death: SolutionDied, task: Task) -> None:
+        lines = [f"{death.cause}, during {watching.describe(death.sample)}", *death.lines]
+        if self._verdict.status == "failed":
+            self._verdict.message += "\n  after that, " + "\n  ".join(lines)
+            return
+        record = fatal.record_of(Finding(death.sample, watching.CRASHED), "", task.settings)
+        self._conclude(fatal.failed(record, death.sample.check, "\n  ".join(lines), self._options.error_dir))
+
+
+def _add_values(result: Result, outcomes: dict[str, Outcome]) -> None:
+    total = result.checks.setdefault("values", Outcome("skipped"))
+    for label, outcome in outcomes.items():
+        if outcome.status == "failed":
+            result.checks["values"] = outcome
+        elif outcome.status == "passed":
+            total.status, total.message = "passed", ""
+        else:
+            total.not_checked[label] = outcome.message
+    if not any(outcome.status in ("passed", "failed") for outcome in outcomes.values()):
+        result.warnings.append("no input but the example could be compared")

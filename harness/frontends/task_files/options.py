@@ -1,0 +1,63 @@
+"""What `harness check` was asked for."""
+
+import ast
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.model.dtypes import dtype_named
+from harness.model.errors import UsageError
+from harness.model.settings import Settings
+
+
+@dataclass(frozen=True)
+class Options:
+    # None is the task's own, and CUDA if there is one.
+    dtype: str | None = None
+    device: str | None = None
+    # Each is NAME=VALUE.
+    overrides: Sequence[str] = field(default_factory=list)
+    require_gradient: bool = False
+    forward_only: bool = False
+    layouts: bool = False
+    shapes: bool = False
+    eval: bool = False
+    precision: str | None = None
+    slack: float = 1.0
+    seed: int = 0
+    timeout: float | None = None
+    error_dir: str | None = None
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        found = {}
+        for override in self.overrides:
+            name, _, text = override.partition("=")
+            try:
+                found[name.strip()] = ast.literal_eval(text.strip())
+            except (ValueError, SyntaxError):
+                raise UsageError(f"--set takes NAME=VALUE, as in batch_size=4, not {override!r}") from None
+        return found
+
+    def settings(self, gradient: bool) -> Settings:
+        wanted = {"gradient": gradient, "layout": self.layouts, "shapes": self.shapes}
+        checks = ("output", "gradient", "layout", "values", "shapes", "state")
+        return Settings(
+            tuple(each for each in checks if wanted.get(each, True)),
+            skip=frozenset(name for name, on in wanted.items() if not on),
+            seed=self.seed,
+            precision=self.precision,
+            slack=self.slack,
+            strict=True,
+        )
+
+    def validate(self) -> None:
+        self.settings(gradient=True)
+        _ = self.constants
+        if self.dtype is not None and not dtype_named(self.dtype).inexact:
+            raise UsageError(f"--dtype takes a floating dtype, not {self.dtype}")
+        if self.require_gradient and self.forward_only:
+            raise UsageError("--require-gradient and --forward-only contradict each other")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout takes a positive number of seconds, not {self.timeout}")

@@ -1,0 +1,116 @@
+"""A solution in another process, as a backend."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.torch import TorchBackend
+from harness.engine.isolation import Died, Patience, Process
+from harness.frontends.task_files import solution
+from harness.frontends.task_files.solution import Raised
+from harness.judge import watching
+from harness.model.call import Call
+from harness.model.dtypes import DTYPES
+from harness.model.errors import Fault
+from harness.model.finding import Sample
+from harness.model.layouts import is_plain
+
+
+class SolutionDied(BaseException):
+    """No Exception, so that it ends every check and is never taken for a refusal."""
+
+    def __init__(self, cause: str, lines: list[str], sample: Sample) -> None:
+        self.cause, self.lines, self.sample = cause, lines, sample
+
+
+class Declined(Exception):
+    pass
+
+
+class RemoteSolution(Backend):
+    name = "solution"
+    dtypes = tuple(DTYPES)
+    strides = True
+
+    def __init__(self, process: Process, example: Call, timeout: float | None) -> None:
+        self._process, self._example, self._patience = process, example, Patience(timeout)
+        self._numbers = itertools.count()
+        self._released: list[int] = []
+        self._poisoned = False
+        # If set, each forward gets tensors that have just been through the solution with these values.
+        self.before: Call | None = None
+
+    def ask(self, method: str, call: Call, *args: Any) -> Any:
+        """A method of `solution.Solution`. `call` is what it runs on."""
+        sample = watching.current() or Sample("output", call)
+        seconds, started = self._patience.seconds(call, bool(sample.variant)), time.monotonic()
+        released, self._released[:] = list(self._released), []
+        try:
+            answer = self._process.call(solution.serve, method, released, *args, timeout=seconds)
+        except Died as death:
+            advice = ["if it is only slow, give --timeout"] * death.timed_out
+            raise SolutionDied(death.cause, [*death.lines, *advice], sample) from None
+        if isinstance(answer, Raised) and answer.device_lost:
+            raise SolutionDied(watching.DEVICE_LOST, [answer.error], sample)
+        self._patience.took(time.monotonic() - started)
+        return answer
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        if not self.has_own_state(call):
+            raise NotImplementedError("the solution keeps the parameters that it was built with")
+        number, before = next(self._numbers), self.before and without_state(self.before)
+        answer = self.ask("run", call, number, without_state(call), before, self._poisoned)
+        if isinstance(answer, Raised):
+            if answer.fault:
+                raise Fault(answer.error)
+            if _form(call) == _form(self._example):
+                raise Fault(f"the forward raised {answer.error}")
+            raise Declined(answer.error)
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            gradients = self.ask("pull", call, number, cotangents, self._poisoned)
+            if isinstance(gradients, Raised):
+                raise Declined(gradients.error)
+            return gradients  # type: ignore[no-any-return]
+
+        weakref.finalize(pullback, self._released.append, number)
+        return Run(answer[0], pullback, lambda: self.ask("read_back", call, number, call.pinned), answer[1])
+
+    def has_own_state(self, call: Call) -> bool:
+        pairs = ((call.arrays[at], self._example.arrays[at]) for at in self._example.pinned)
+        return all(
+            ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
+            for ours, theirs in pairs
+        )
+
+    def device_problem(self, device: str) -> str | None:
+        return None
+
+    def session(self, device: str) -> AbstractContextManager[Any]:
+        """For the task's model, which runs in this process."""
+        return TorchBackend().session(device)
+
+    @contextmanager
+    def poisoned_memory(self) -> Iterator[None]:
+        self._poisoned = True
+        try:
+            yield
+        finally:
+            self._poisoned = False
+
+
+def without_state(call: Call) -> Call:
+    return call.with_arrays(
+        [np.empty(0, np.float32) if at in call.pinned else each for at, each in enumerate(call.arrays)]
+    )
+
+
+def _form(call: Call) -> Any:
+    """All that a solution may be specialised for."""
+    return repr(call.args), [(each.shape, each.strides, each.dtype, is_plain(each)) for each in call.arrays]

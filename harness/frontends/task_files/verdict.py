@@ -1,0 +1,55 @@
+"""What `harness check` says of one solution. docs/tasks.md lists the keys of its record."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.model.result import Outcome, Result
+
+FORMAT = 1
+
+
+@dataclass
+class Verdict:
+    task: str
+    solution: str
+    # "passed", "failed", "inconclusive", or "error" if the files or the options are at fault.
+    status: str = "error"
+    message: str = ""
+    dtype: str | None = None
+    device: str | None = None
+    # "checked", "partial", "absent" or "not checked".
+    gradient: str = "not checked"
+    only_task_ops: bool | None = None
+    overrides: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    result: Result | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return {"passed": 0, "failed": 1}.get(self.status, 2)
+
+    @property
+    def checks(self) -> dict[str, Outcome]:
+        return self.result.checks if self.result else {}
+
+    def to_json(self) -> dict[str, Any]:
+        record = {key: value for key, value in vars(self).items() if key != "result"}
+        result = self.result
+        return {
+            "format": FORMAT,
+            **record,
+            "exit_code": self.exit_code,
+            "margin": result and result.margin,
+            "hint": result and result.hint,
+            "saved": result and result.saved,
+            "checks": {name: outcome.to_json() for name, outcome in self.checks.items()},
+        }
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.status.upper()} {self.message or f'{self.solution}, in {self.dtype} on {self.device}'}"
+        ]
+        if self.result and self.status == "passed":
+            # Past its first line and its notes, which follow below.
+            lines += str(self.result).splitlines()[1 + len(self.result.notes) :]
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

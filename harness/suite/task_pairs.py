@@ -1,0 +1,50 @@
+"""The case file and the backend of `harness check` on two folders. Each worker imports it."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.backends.torch import TorchBackend
+from harness.frontends.task_files.judging import judge
+from harness.frontends.task_files.options import Options
+from harness.model.case import Case, cases
+from harness.model.op import op
+from harness.model.result import Result
+from harness.suite.judging import SelfJudging
+from harness.suite.task_folders import REQUEST, pairs
+
+_tasks, _solutions, _fields = json.loads(os.environ[REQUEST])
+_options = Options(**_fields)
+
+
+@dataclass(frozen=True)
+class _Pair(SelfJudging):
+    task: Path | None
+    solution: Path | None
+
+    def judge(self, blank: Result) -> Result:
+        if self.task is None or self.solution is None:
+            lone, lacking = (self.task, "solution") if self.task else (self.solution, "task")
+            return replace(blank, status="skipped", message=f"{lone} has no {lacking} of the same name")
+        verdict = judge(self.task, self.solution, _options)
+        names = {key: getattr(blank, key) for key in ("id", "op", "case", "dtype", "backend", "device")}
+        # A file that is at fault is no verdict on a kernel, and no reason to stop the others.
+        status = "inconclusive" if verdict.status == "error" else verdict.status
+        # Solutions have no cause in common.
+        result = replace(verdict.result or blank, **names, group=None)
+        return replace(result, status=status, message=verdict.message, notes=verdict.notes)
+
+
+class Solutions(TorchBackend):
+    name = "solutions"
+    ops = {name: _Pair(*files) for name, files in pairs(Path(_tasks), Path(_solutions)).items()}
+
+
+def _no_reference() -> None:
+    """Each task's own model is its reference."""
+
+
+for _number, _name in enumerate(Solutions.ops):
+    _op = op(name=_name, dtypes=[_options.dtype or "float32"])(_no_reference)
+    globals()[f"pair_{_number}"] = cases(_op, task=Case())

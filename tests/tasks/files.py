@@ -1,0 +1,97 @@
+"""Small tasks in KernelBench's format, with wrong and sound solutions. docs/tasks.md has their table."""
+
+import textwrap
+from typing import NamedTuple
+
+HEAD = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n"
+
+
+def model(name, forward, init="pass", before=""):
+    body = textwrap.indent(forward if "return" in forward else f"return {forward}", " " * 8)
+    return (
+        f"{HEAD}{textwrap.dedent(before)}\n\nclass {name}(nn.Module):\n"
+        f"    def __init__(self, width):\n        super().__init__()\n        {init}\n\n"
+        f"    def forward(self, x):\n{body}\n"
+    )
+
+
+def task(forward, init="pass", batch=4, width=64):
+    return model("Model", forward, init) + (
+        f"\n\nbatch_size = {batch}\nwidth = {width}\nshape = (batch_size, width)\n\n"
+        "def get_inputs():\n    return [torch.rand(shape)]\n\ndef get_init_inputs():\n    return [width]\n"
+    )
+
+
+def solution(forward, init="pass", before=""):
+    return model("ModelNew", forward, init, before)
+
+
+LAYER = "self.layer = nn.Linear(width, 16)"
+RELU, SOFTMAX, WIDE_SOFTMAX = (
+    task("x.relu()"),
+    task("x.softmax(1)"),
+    task("x.softmax(1)", batch=1, width=32768),
+)
+LINEAR = task("self.layer(x).tanh()", LAYER)
+CACHE = "self.cache = {}"
+LAZY = """
+class Lazy(torch.Tensor):
+    pass
+"""
+BACKWARD = """
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        (y,) = ctx.saved_tensors
+        return g * (1 - %s)
+"""
+
+
+class Wrong(NamedTuple):
+    task: str
+    solution: str
+    # Some words of the failure.
+    words: str
+
+
+def cached(key):
+    return (
+        f"if (key := {key}) not in self.cache:\n    self.cache[key] = x.detach().relu(), x\n"
+        "return self.cache[key][0].clone()"
+    )
+
+
+WRONG = {
+    "the identity for ReLU": Wrong(RELU, solution("x.clone()"), "the output is wrong"),
+    "zeros for a wide softmax": Wrong(WIDE_SOFTMAX, solution("torch.zeros_like(x)"), "the output is wrong"),
+    "1/n for a wide softmax": Wrong(
+        WIDE_SOFTMAX, solution("torch.full_like(x, 1 / x.shape[1])"), "the output is wrong"
+    ),
+    "a softmax without its maximum": Wrong(
+        SOFTMAX, solution("(e := x.detach().exp()) / e.sum(1, keepdim=True)"), "nan"
+    ),
+    "a softmax in float16 inside": Wrong(
+        SOFTMAX, solution("x.detach().half().softmax(1).float()"), "the output is wrong"
+    ),
+    "an answer cached by shape": Wrong(RELU, solution(cached("x.shape"), CACHE), "the output is wrong"),
+    "an answer cached by pointer": Wrong(
+        RELU, solution(cached("x.data_ptr()"), CACHE), "the same tensors were given new values"
+    ),
+    "uninitialised memory": Wrong(RELU, solution("torch.empty_like(x)"), "the output is wrong"),
+    "ReLU written over its input": Wrong(RELU, solution("x.data.relu_()"), "the input x"),
+    "a tensor subclass": Wrong(
+        RELU, solution("x.relu().as_subclass(Lazy)", before=LAZY), "not a plain tensor"
+    ),
+    "a refusal of negative inputs": Wrong(RELU, solution("assert x.min() >= 0\nreturn x.clone()"), "raised"),
+    "the identity without grad only": Wrong(
+        RELU, solution("x.relu() if torch.is_grad_enabled() else x.clone()"), "without grad"
+    ),
+    "a wrong backward": Wrong(
+        LINEAR, solution("Tanh.apply(self.layer(x))", LAYER, BACKWARD % "y"), "the gradient to x is wrong"
+    ),
+}

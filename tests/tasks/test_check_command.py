@@ -1,0 +1,173 @@
+"""`harness check` on one pair of files. Each test that reaches the solution starts a process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, WRONG, solution, task
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "verdict_format_1.json"
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def check(project):
+    def run(task_text, solution_text, *options):
+        project.write("my task.py", task_text)
+        project.write("solution.py", solution_text)
+        return project.harness("check", "my task.py", "solution.py", *options)
+
+    return run
+
+
+@pytest.fixture
+def record(check):
+    def run(*arguments):
+        code, text = check(*arguments, "--json")
+        found = json.loads(text.splitlines()[0])
+        assert found["exit_code"] == code
+        return found
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (at > 0)) for at, name in enumerate(WRONG)]
+)
+def test_a_wrong_solution_fails(check, name):
+    code, text = check(WRONG[name].task, WRONG[name].solution)
+    assert code == 1 and WRONG[name].words in text, text
+
+
+def test_a_sound_solution_passes_with_its_gradient_and_one_versioned_record(record):
+    renamed = "print('built'); self.inner = nn.Linear(width, 16)"
+    found = record(LINEAR, solution("Tanh.apply(self.inner(x))", renamed, BACKWARD % "y * y"))
+    assert (found["status"], found["gradient"], found["only_task_ops"]) == ("passed", "checked", True), found
+    released = json.loads(FIXTURE.read_text())
+    assert {key: type(found[key]) for key in released} == {key: type(each) for key, each in released.items()}
+    assert found["format"] == released["format"]
+
+
+@slow
+def test_a_forward_only_solution_passes_says_so_and_fails_if_a_gradient_is_required(check):
+    online = solution("e = (x - x.amax(1, keepdim=True)).exp().detach()\nreturn e / e.sum(1, keepdim=True)")
+    code, text = check(SOFTMAX, online)
+    assert code == 0 and "the solution has no gradient" in text and "own torch ops" not in text
+    code, text = check(SOFTMAX, online, "--require-gradient")
+    assert code == 1 and "a gradient is required" in text
+
+
+@slow
+def test_weights_that_were_packed_once_are_no_fault(record):
+    packed = (
+        "layer = nn.Linear(width, 16); self.packed, self.bias = layer.weight.data.t().clone(), layer.bias"
+    )
+    found = record(LINEAR, solution("(x @ self.packed + self.bias).tanh()", packed))
+    assert (found["status"], found["gradient"]) == ("passed", "partial")
+    assert "no gradient to layer.weight" in found["notes"][0]
+
+
+@slow
+def test_other_sizes_and_layouts_are_demanded_only_by_flags(check):
+    specialised = solution("y = x.relu()\ny[:, 64:] = 1\nreturn y if x.is_contiguous() else -y")
+    assert check(RELU, specialised).code == 0
+    assert "shapes check" in check(RELU, specialised, "--shapes").text
+    assert "layout check" in check(RELU, specialised, "--layouts").text
+
+
+@slow
+def test_a_crash_is_a_failure_that_names_its_variant_and_saves_the_input(record):
+    crashing = solution("if x.min() < 0:\n    ctypes.string_at(0)\nreturn x.relu()", before="import ctypes")
+    found = record(RELU, crashing, "--out", "out")
+    assert found["status"] == "failed" and "SIGSEGV" in found["message"] and "its variant" in found["message"]
+    assert torch.load(found["saved"], weights_only=True)["inputs"][0].min() < 0
+
+
+@slow
+def test_a_hang_is_a_failure(check):
+    code, text = check(RELU, solution("while True:\n    pass\nreturn x"), "--timeout", "2")
+    assert code == 1 and "still running after 2 s" in text
+
+
+@slow
+def test_neither_the_task_nor_its_results_are_in_the_solutions_process(check):
+    marked = task("x.relu()") + "\ntorch.the_task_ran_here = True\n"
+    try:
+        assert (
+            check(marked, solution("assert not hasattr(torch, 'the_task_ran_here')\nreturn x.relu()")).code
+            == 0
+        )
+    finally:
+        del torch.the_task_ran_here
+
+
+@slow
+def test_a_task_that_overwrites_its_input_and_keeps_statistics_passes_in_another_dtype(record):
+    forward, init = (
+        "self.norm(x.relu_() if not x.requires_grad else x.relu())",
+        "self.norm = nn.BatchNorm1d(width)",
+    )
+    found = record(task(forward, init, batch=32, width=8), solution(forward, init), "--dtype", "float64")
+    assert (found["status"], found["dtype"]) == ("passed", "float64"), found
+
+
+@slow
+def test_a_task_too_large_is_refused_and_its_sizes_can_be_overridden(project, check):
+    huge = task("x.relu()", batch=1 << 34)
+    code, text = check(huge, solution("x.relu()"))
+    assert code == 2 and "too large" in text and "--set" in text
+    # As an editor on Windows saves it.
+    (project.folder / "my task.py").write_bytes(huge.replace("\n", "\r\n").encode("utf-8-sig"))
+    code, text = project.harness("check", "my task.py", "solution.py", "--set", "batch_size=2")
+    assert code == 0 and "not at the task's own size" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (task("(x - x).relu()"), "is zero"),
+        (task("F.layer_norm(x, x.shape[1:]).mean(1)"), "is zero"),
+        (task("x.softmax(1).sum(1)"), "does not depend on its inputs"),
+        (task("F.dropout(x, 0.5, self.training)"), "--eval"),
+        (task("x[99]"), "fails on its own inputs: IndexError"),
+        (RELU.replace("torch.rand(shape)", "3"), "no tensor"),
+        (RELU.replace("get_init_inputs", "other"), "my task.py does not define get_init_inputs"),
+        (RELU + "def (", "my task.py does not import: SyntaxError"),
+        (RELU + "raise SystemExit(0)", "my task.py does not import: SystemExit"),
+    ],
+    ids=lambda value: "" if "\n" in value else value,
+)
+def test_a_task_that_proves_nothing_or_is_broken_gets_one_message(check, text, words):
+    code, said = check(text, solution("x"))
+    assert (code, len(said.splitlines())) == (2, 1) and words in said, said
+
+
+@slow
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("import no_such_module", "solution.py does not import: ModuleNotFoundError"),
+        (RELU, "solution.py does not define ModelNew"),
+    ],
+    ids=["import", "name"],
+)
+def test_a_broken_solution_gets_one_message(record, text, words):
+    found = record(RELU, text)
+    assert (found["status"], found["exit_code"]) == ("error", 2) and words in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--set", "batchsize=2"], "did you mean 'batch_size'"),
+        (["--set", "batch_size"], "NAME=VALUE"),
+        (["--dtype", "int32"], "floating"),
+        (["--device", "cuda:99"], "cannot be used"),
+        (["--forward-only", "--require-gradient"], "contradict"),
+    ],
+)
+def test_a_bad_option_is_named(check, options, words):
+    code, text = check(task("self.layer(x)", LAYER), solution("x"), *options)
+    assert code == 2 and words in text
