@@ -1,7 +1,7 @@
 """PyTorch as a backend, on any of its devices through one code path."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from torch.autograd import forward_ad
 
 from harness import torch_private
+from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
-from harness.backends.torch_devices import made_current
+from harness.backends.torch_devices import made_current, wait
 from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
@@ -40,21 +41,25 @@ class TorchBackend(Backend):
     def forward(self, fn: Any, call: Call) -> Run:
         tensors = self.tensors(call)
         outputs = self.apply(fn, call, tensors)
+        wait(call.device)
+        read = reader_for(call.arrays)
         last_cotangents: list[torch.Tensor | None] = []
 
         def pullback(cotangents: Arrays) -> Arrays:
             last_cotangents[:] = [
                 None if each is None else _beside(each, output) for each, output in zip(cotangents, outputs)
             ]
-            return _arrays(differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents))
+            gradients = differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents)
+            wait(call.device)
+            return _arrays(gradients, read)
 
         def read_back() -> tuple[Arrays, Arrays, Arrays]:
-            return _arrays(tensors), _arrays(outputs), _arrays(last_cotangents)
+            return _arrays(tensors, read), _arrays(outputs, read), _arrays(last_cotangents, read)
 
         devices = [
             str(getattr(output, "device", "cpu")) if torch.is_tensor(output) else "" for output in outputs
         ]
-        return Run([to_array(output) for output in outputs], pullback, read_back, devices)
+        return Run([read(output) for output in outputs], pullback, read_back, devices)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
         tensors = [to_tensor(array, call.device_of(at)) for at, array in enumerate(call.arrays)]
@@ -194,5 +199,5 @@ def _beside(array: Array, value: Any) -> torch.Tensor:
     return to_tensor(array, str(value.device) if torch.is_tensor(value) else "cpu")
 
 
-def _arrays(tensors: Sequence[Any]) -> list[Array | None]:
-    return [None if tensor is None else to_array(tensor) for tensor in tensors]
+def _arrays(tensors: Sequence[Any], read: Callable[[Any], Array] = to_array) -> list[Array | None]:
+    return [None if tensor is None else read(tensor) for tensor in tensors]

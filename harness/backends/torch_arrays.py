@@ -20,7 +20,9 @@ _TO_NUMPY = {
 
 
 def to_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
-    """On the CPU the tensor shares the array's memory."""
+    """On the CPU the tensor shares the array's memory, and so it does on a DeviceArray's own device."""
+    if hasattr(array, "tensor"):
+        return array.tensor.detach().to(device)  # type: ignore[no-any-return]
     if is_plain(array):
         return _dense_tensor(array, device)
     storage, strides, offset = storage_of(array)
@@ -59,13 +61,19 @@ def snapshot(tensor: torch.Tensor) -> Array:
         raise UsageError(f"cannot check a {tensor.dtype} tensor of layout {tensor.layout} on {tensor.device}")
     if not tensor.numel() or (tensor.is_contiguous() and not tensor.storage_offset()):
         return to_array(tensor).copy()
-    # A slice from deep inside a large buffer keeps its alignment, not the whole buffer before it.
-    offset = (tensor.storage_offset() - 1) % 64 + 1 if tensor.storage_offset() else 0
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    window = to_array(tensor.detach().as_strided([offset + extent], [1], tensor.storage_offset() - offset))
-    storage = np.zeros(offset + max(extent, tensor.numel()), window.dtype)
+    offset, memory = window_of(tensor)
+    window = to_array(memory)
+    storage = np.zeros(max(window.size, offset + tensor.numel()), window.dtype)
     storage[: window.size] = window
     return view_into(storage, tensor.shape, tensor.stride(), int(offset))
+
+
+def window_of(tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """The flat memory that a tensor spans, and its offset in that."""
+    # A slice from deep inside a large buffer keeps its alignment, not the whole buffer before it.
+    offset = (int(tensor.storage_offset()) - 1) % 64 + 1 if tensor.storage_offset() else 0
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return offset, tensor.detach().as_strided([offset + extent], [1], tensor.storage_offset() - offset)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

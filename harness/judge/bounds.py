@@ -75,7 +75,7 @@ def typical_size(arrays: Sequence[Array | None]) -> float:
 
 def sampled(array: Array) -> Array:
     """A few thousand elements, in 64 bits. An odd step does not fall in with rows of a power of two."""
-    flat = np.asarray(array.flat[:: (array.size // _SAMPLE) | 1])
+    flat = np.asarray(array.flat[:: (array.size // _SAMPLE) | 1].copy(order="C"))
     return flat.astype(np.complex128 if flat.dtype.kind == "c" else np.float64, copy=False)
 
 

@@ -15,7 +15,7 @@ from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, output_name
 from harness.judge.task import Task
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
 from harness.model.errors import one_line
 from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
@@ -97,16 +97,23 @@ class Comparison:
         seen = Observation(self.task, self.call)
         if seen.error is None:
             seen.pull(cotangents)
-        return Comparison(self.task, replace(self.sample, cotangents=cotangents), seen)
+        sample = replace(self.sample, cotangents=cotangents)
+        return Comparison(self.task, sample, seen) if self.oracle.follows else self._of(sample, seen)
 
     def judging(self, sample: Sample, seen: Observation) -> "Comparison":
         """Another observation of the same values, which can reuse this comparison's expectation."""
         if self.oracle.follows or seen.call.wrt != self.call.wrt or self.broken:
             return Comparison(self.task, sample, seen)
+        other = self._of(sample, seen)
+        other.expectation = self.expectation
+        return other
+
+    def _of(self, sample: Sample, seen: Observation) -> "Comparison":
+        """Another observation beside the same forward of the reference."""
         other = copy.copy(self)
         other.sample, other.seen, other._memo = sample, seen, {}
         other.broken, other.overwritten_by_forward = other._forward_problem(), None
-        other.expectation = self.expectation
+        vars(other).pop("expectation", None)
         return other
 
     def _asking(self, ask: Callable[..., Value], *args: Any) -> Value:
@@ -230,7 +237,7 @@ class Comparison:
         shown = {at: mask for at, mask in both.items() if mask is not None} or nearby.wrong
         proofs = {}
         for index, each in actual.items():
-            proof = proofs[index] = self._measure(index, each, nearby.room[index], np.ones(each.shape, bool))
+            proof = proofs[index] = self._measure(index, each, nearby.room[index], np.ones_like(each, bool))
             proof.wrong = shown.get(index)
             proof.allowances |= nearby.allowances
             proof.excused += int(np.count_nonzero(nearby.unreached.get(index, 0)))
@@ -270,7 +277,7 @@ class Comparison:
         expectation, undefined = self.expectation, self._undefined(index)
         settled = ~(np.abs(actual * 1.0 - expectation.values[index]) <= expectation.bound(index))
         settled = settled if wrong is None else settled & ~wrong
-        return np.asarray(settled if undefined is None else settled | undefined)
+        return as_array(settled if undefined is None else settled | undefined)
 
     def _is_gross(self, index: int, actual: Array, wrong: Array) -> bool:
         errors = np.abs(widen(actual) * 1.0 - self.expectation.values[index])
@@ -295,9 +302,7 @@ class Comparison:
             at = index - expectation.output_count
             kind, position = ("output", index) if at < 0 else ("gradient", self.call.wrt[at])
             tensors = widen(agreement.actual[index]), expectation.values[index], expectation.bound(index)
-            mismatches.append(
-                Mismatch(kind, position, self.subject(index), *map(np.asarray, (*tensors, wrong)))
-            )
+            mismatches.append(Mismatch(kind, position, self.subject(index), *tensors, wrong))
             if at >= 0 and self.seen.gradients and self.seen.gradients[at] is None:
                 more.append(f"no gradient reached {self.call.names[position]} at all")
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from harness.judge.bounds import magnitudes, mean, typical_size
-from harness.judge.noise import pattern
-from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array
+from harness.judge.noise import pattern_like
+from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, as_array
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def direction(x: Array, step: float, seed: int) -> Array:
     sizes = magnitudes(x)
     reach = step * np.maximum(sizes, typical_size([x]))
     reach = np.where(sizes > 0, np.minimum(reach, max(0.01, step) * sizes), reach * np.isfinite(x))
-    unit = pattern(x.shape, seed + 977)
+    unit = pattern_like(x, seed + 977)
     unit = unit / 2 + np.sign(unit) / 2
-    return np.asarray(reach * (unit + 1j * pattern(x.shape, seed + 20011) if x.dtype.kind == "c" else unit))
+    return as_array(reach * (unit + 1j * pattern_like(x, seed + 20011) if x.dtype.kind == "c" else unit))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Slope:
 
     def rough(self, roughness: float) -> Array:
         sizes = np.abs(self.value)
-        return np.asarray(self.error > roughness * (sizes + mean(sizes)))
+        return as_array(self.error > roughness * (sizes + mean(sizes)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Line:
         """NaN throughout if the function refuses that point, or changes shape there."""
         arrays = list(self.origin)
         for position, displacement in self.displacement.items():
-            arrays[position] = np.asarray(arrays[position] + distance * displacement)
+            arrays[position] = as_array(arrays[position] + distance * displacement)
         found = self.function(arrays)
         if found is None or [each.shape for each in found] != [each.shape for each in self.centre]:
             return [each * np.nan for each in self.centre]
@@ -92,7 +92,10 @@ class Line:
 
 def visible_roundoff(tensors: Sequence[Array]) -> float:
     """That of a narrower dtype, if every value fits in it: the function rounds inside."""
-    values = np.concatenate([np.real(each.flat[:: each.size // 64 + 1]) for each in tensors] or [np.empty(0)])
+    values = np.concatenate(
+        [np.real(np.asarray(each.flat[:: each.size // 64 + 1].copy(order="C"))) for each in tensors]
+        or [np.empty(0)]
+    )
     values = values[np.isfinite(values) & (values != np.rint(values))]
     if not values.size or (values.astype(np.float32) != values).any():
         return 0.0

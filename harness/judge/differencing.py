@@ -13,7 +13,7 @@ from harness.judge.comparison import Comparison
 from harness.judge.differences import Line, Slope, Step, direction
 from harness.judge.expectation import Expectation
 from harness.judge.noise import Noise
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
 from harness.oracles.protocol import Oracle
@@ -136,7 +136,7 @@ class Differencer:
             # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
             return self.read(position, moved & ~spoilt, step, wary)
         coverage = 1 - rough / max(moving, 1) if moved.any() else 0.0
-        blank = Reading(position, step, np.asarray(displacement), cotangents, gradient, coverage)
+        blank = Reading(position, step, as_array(displacement), cotangents, gradient, coverage)
         return self._measured(blank, found)
 
     def along(self, reading: Reading, displacement: Array) -> Reading:
@@ -185,7 +185,7 @@ class Differencer:
     def _measured(self, reading: Reading, found: Sequence[Slope]) -> Reading:
         measured = noise = size = level = 0.0
         for index, slope in zip(self.used, found):
-            weights = np.asarray(reading.cotangents[index])
+            weights = as_array(reading.cotangents[index])
             sizes, rounding = np.abs(weights), self.roundoff * magnitudes(self.evaluation.outputs[index])
             measured += float(np.vdot(weights, slope.value).real)
             # An output that does not move adds no rounding, unless none does.

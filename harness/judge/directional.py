@@ -14,7 +14,7 @@ from harness.judge.confirmation import left_to_finer_dtype, not_a_derivative
 from harness.judge.differences import Line, Slope, direction, steps_for
 from harness.judge.elements import Excuses, Proof, remaining, within
 from harness.model.call import Call
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, dtype_of, round_to, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, round_to, widen
 from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome
 
@@ -112,14 +112,14 @@ class Directional:
         own = magnitudes(expectation.values[index])
         differencing = 4 * self._roundoff / self._step.size * (own + mean(own))
         rounding = relative * (sizes + mean(sizes)) + (expectation.bound(index) + differencing) / self._scale
-        return np.asarray(allowances.DERIVATIVE.factor * (rounding + expectation.dtypes[index].underflow))
+        return as_array(allowances.DERIVATIVE.factor * (rounding + expectation.dtypes[index].underflow))
 
     def judge(self, check: str, claims: dict[int, Claim]) -> Outcome:
         """`claims` is by position among the expectation's values."""
         expectation, actual = self.expectation, {}
         for index, claim in claims.items():
             like = expectation.values[index]
-            actual[index] = np.zeros_like(like) if claim.actual is None else widen(np.asarray(claim.actual))
+            actual[index] = np.zeros_like(like) if claim.actual is None else widen(as_array(claim.actual))
             if actual[index].shape != like.shape:
                 problem = f"{claim.subject} has shape {actual[index].shape}, not {like.shape}"
                 return verdicts.failure(self.comparison.asked_as(check), problem)
@@ -158,10 +158,10 @@ class Directional:
         # Differences cannot tell a slope below 1e-9 of the values from zero.
         proofs, zero = {}, (min(1e-9 / self.expectation.precision.roundoff, 1.0), np.inf)
         for index, bound in bounds.items():
-            free, dtype = np.asarray(~np.isfinite(bound)), self.expectation.dtypes[index]
+            free, dtype = as_array(~np.isfinite(bound)), self.expectation.dtypes[index]
             terms = Bound(spread=np.where(free, 0.0, bound).reshape(-1))
             proofs[index] = within(
-                actual[index], np.asarray(expected[index]), terms, dtype, Excuses(remaining(free)), zero
+                actual[index], as_array(expected[index]), terms, dtype, Excuses(remaining(free)), zero
             )
             if proofs[index].margin * allowances.DERIVATIVE.factor > 1:
                 proofs[index].allowances.add(allowances.DERIVATIVE.name)

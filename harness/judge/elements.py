@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.judge import allowances
 from harness.judge.bounds import Bound, blocks, magnitudes
-from harness.model.dtypes import Array, DType, round_to, widen
+from harness.model.dtypes import Array, DType, as_array, round_to, widen
 
 # Below this count, elements may all be near zero by chance.
 _FEW = 8
@@ -162,7 +162,7 @@ def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: 
 
 
 def remaining(wrong: Array) -> Array | None:
-    return np.asarray(wrong) if wrong.any() else None
+    return as_array(wrong) if wrong.any() else None
 
 
 def identical(first: Sequence[Array | None], second: Sequence[Array | None]) -> bool:
@@ -175,7 +175,7 @@ def same_bits(first: Array | None, second: Array | None) -> bool:
         return first is second
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    if first.size > 4096 and first.itemsize <= 8:
-        bits = f"u{first.itemsize}"
-        return bool((first.view(bits) == second.view(bits)).all())
+    if first.itemsize <= 8 and (first.size > 4096 or hasattr(first, "tensor")):
+        bits = f"i{first.itemsize}"
+        return bool(np.array_equal(first.view(bits), second.view(bits)))
     return first.tobytes() == second.tobytes()

@@ -14,14 +14,14 @@ _LARGEST_JOINT_SET = 4096
 class Hull:
     """The jumps seen so far: each element's range, and how the elements move together."""
 
-    def __init__(self, size: int, holds_reference: bool, point: Array | None) -> None:
+    def __init__(self, like: Array, holds_reference: bool, point: Array | None) -> None:
         """`point` holds the input that each element is the gradient to. Without it only ranges count."""
         start = 0.0 if holds_reference else np.inf
-        self.low, self.high = np.full(size, start), np.full(size, -start)
-        self.moved = np.zeros(size, bool)
+        self.low, self.high = np.zeros_like(like) + start, np.zeros_like(like) - start
+        self.moved = np.zeros_like(like, bool)
         self.count = 0
         self._point = point
-        self._inner_hits = np.zeros(size, np.int8)
+        self._inner_hits = np.zeros_like(like, np.int8)
         # Moving all tied elements alike, or all in magnitude alike, keeps them tied.
         self._directions = () if point is None else (np.ones_like(point), np.sign(np.nan_to_num(point)))
         self._projections = [[0.0] * len(self._directions)] * holds_reference
@@ -35,9 +35,9 @@ class Hull:
         self._inner_hits += jumped & (inside > bound) & (inside > width / 16)
         np.minimum(self.low, jump, out=self.low)
         np.maximum(self.high, jump, out=self.high)
-        self._projections.append([float(direction @ jump) for direction in self._directions])
+        self._projections.append([float(np.vdot(direction, jump)) for direction in self._directions])
         if self._jumps is not None and np.count_nonzero(self.moved) <= _LARGEST_JOINT_SET:
-            self._jumps.append((np.flatnonzero(jumped), jump[jumped]))
+            self._jumps.append((np.flatnonzero(jumped), np.asarray(jump[jumped])))
         else:
             self._jumps = None
 
@@ -58,13 +58,13 @@ class Hull:
         return bool(
             np.isin(np.abs(point[wrong]), tied[counts >= allowances.WIDE_TIE.size]).all()
             and np.abs(error[wrong]).max() <= 2 * (self.high - self.low).max()
-            and not self._breaks_a_sum(np.flatnonzero(self.moved | wrong), error, bound)
+            and not self._breaks_a_sum(self.moved | wrong, error, bound)
         )
 
     def disagreeing(self, error: Array, bound: Array) -> tuple[Array, bool]:
         """The elements that leave a direction along which all samples agree, and whether that is settled."""
-        wrong, members = np.zeros(error.size, bool), np.flatnonzero(self.moved)
-        if self._point is None or not members.size:
+        wrong, members = np.zeros_like(error, bool), self.moved
+        if self._point is None or not members.any():
             return wrong, True
         residual = self._residual(members, error, bound)
         if residual is not None:
@@ -76,23 +76,27 @@ class Hull:
     def _residual(self, members: Array, error: Array, bound: Array) -> Array | None:
         if self._jumps is None:
             return None
+        members = np.flatnonzero(members)
         samples = np.zeros((len(self._jumps), members.size))
         for row, (places, values) in zip(samples, self._jumps):
             row[members.searchsorted(places)] = values
-        unit = np.maximum(bound[members], 1e-9 * (self.high - self.low)[members])
+        unit = np.asarray(np.maximum(bound[members], 1e-9 * (self.high - self.low)[members]))
         centre = samples.mean(0)
         _, strengths, axes = np.linalg.svd((samples - centre) / unit, full_matrices=False)
         noise = 0.5 * (np.sqrt(len(samples)) + np.sqrt(members.size))
         free = axes[strengths > noise]
         if 3 * len(free) > len(samples):
             return None
-        offset = (error[members] - centre) / unit
+        offset = (np.asarray(error[members]) - centre) / unit
         return np.abs(offset - (free @ offset) @ free) > 2 + noise
 
     def _breaks_a_sum(self, members: Array, error: Array, bound: Array) -> bool:
         """With more free directions than samples, only those that ties usually conserve can be tried."""
         for direction, values in zip(self._directions, np.array(self._projections).T):
-            room = 3 * np.linalg.norm(direction[members] * bound[members])
-            if np.ptp(values) <= room and abs(direction[members] @ error[members] - values.mean()) > 2 * room:
+            room = 3 * float(((direction[members] * bound[members]) ** 2).sum()) ** 0.5
+            if (
+                np.ptp(values) <= room
+                and abs(np.vdot(direction[members], error[members]) - values.mean()) > 2 * room
+            ):
                 return True
         return False

@@ -16,7 +16,7 @@ from harness.judge.expectation import Expectation
 from harness.judge.kinks import Hull
 from harness.judge.precision import error_of
 from harness.judge.spread import LINEAR_STEP
-from harness.model.dtypes import Array, dtype_of
+from harness.model.dtypes import Array, as_array, dtype_of
 
 # Samples come in opposite pairs, so that one of each pair crosses a kink.
 _PAIRS, _PAIRS_PER_ROUND = 32, 4
@@ -61,7 +61,7 @@ def judge_nearby(
     free = points.flat([np.broadcast_to(settled.get(at, False), actual[at].shape) for at in actual]) != 0
     free |= ~np.isfinite(centre) & ((measured == centre) | np.isnan(measured) & np.isnan(centre))
     error, live = np.where(free, 0, measured - centre), ~free & np.isfinite(centre)
-    hull, near = Hull(error.size, holds_reference, points.inputs), np.zeros(error.size)
+    hull, near = Hull(error, holds_reference, points.inputs), np.zeros_like(error)
     wrong = ~(np.abs(error) <= bound)
     counts, wide = [np.count_nonzero(wrong)], False
     for pair in range(_PAIRS):
@@ -136,7 +136,7 @@ class _Neighbourhood:
     def _rounding(self, index: int) -> Array:
         sizes = magnitudes(self._expectation.values[index] * 1.0)
         rounding = 2 * self._scale * self._error * sizes + 2.0**-30 * mean(sizes)
-        return np.asarray(rounding * self._expectation.dtypes[index].inexact)
+        return as_array(rounding * self._expectation.dtypes[index].inexact)
 
     def jump(self, pair: int, sign: int, push: Array) -> Array | None:
         """What a nudge changes beyond the smooth. None if the reference refuses that point."""
@@ -151,9 +151,9 @@ class _Neighbourhood:
         """What real rounding errors change beyond the linear and the ties, and where they give NaN."""
         size = 1.0 + pair % 2
         changes = [self._change(pair, sign * size, push) for sign in (1, -1)]
-        lost = np.zeros(self.centre.size, bool)
+        lost = np.zeros_like(self.centre, bool)
         if changes[0] is None or changes[1] is None:
-            return np.zeros(self.centre.size), lost
+            return np.zeros_like(self.centre), lost
         ahead, behind = (change - jump for change, jump in zip(changes, jumps))
         crossed = np.abs(ahead + behind)
         # On a staircase, opposite jumps cancel.
@@ -161,7 +161,9 @@ class _Neighbourhood:
             lost |= ~np.isfinite(change)
             crossed = np.fmax(crossed, np.where(change > 3 * size * self.bound, change, 0.0))
         # The spread exceeds the bound only in a function that stands in for its reference, and cancels badly.
-        crossed = np.where(np.isfinite(crossed) & (self._spread <= self.bound), crossed, 0.0)
+        crossed = np.where(
+            np.isfinite(crossed) & (self._spread * self._expectation.headroom <= self.bound), crossed, 0.0
+        )
         trusted = self._backward or self._expectation.oracle.independent
         return crossed, lost & trusted
 
@@ -185,7 +187,7 @@ class _Neighbourhood:
                 zero = (_CLOSEST_ZERO_NUDGE if pair % 8 == 7 else _ZERO_NUDGE) * typical_size([array])
                 zero *= at in expectation.call.wrt or not self._backward
                 sizes = magnitudes(array)
-                arrays[at] = np.asarray(
+                arrays[at] = as_array(
                     array + unit * np.where(sizes > 0, sizes * (scale * error), np.sign(scale) * zero)
                 )
         cotangents = expectation.cotangents if self._backward else None
@@ -197,7 +199,7 @@ class _Neighbourhood:
         """One real vector. A complex tensor takes two places an element; what is real about it fills both."""
         pieces = []
         for part, template in zip(parts, self._values):
-            flat = np.asarray(part).reshape(-1)
+            flat = as_array(part).reshape(-1)
             if template.dtype.kind == "c":
                 pieces += [flat.real, flat.imag] if flat.dtype.kind == "c" else [flat, flat]
             else:

@@ -2,17 +2,20 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
+from harness.backends.device_array import DeviceArray
 from harness.judge import allowances, numpy_rounding
 from harness.judge.native_dtypes import NativeDtypes
 from harness.judge.precision import Precision, error_of
 from harness.judge.torch_rounding import Rounding
-from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array
 
 # Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
 _PERIOD = 65537
@@ -24,9 +27,21 @@ _FLOAT16 = DTYPES["float16"]
 def pattern(shape: tuple[int, ...], start: int) -> Array:
     """Fixed pseudo-random values in (-1, 1)."""
     size, start = math.prod(shape), start % _PERIOD
-    if size <= _PERIOD:
-        return _POOL[start : start + size].reshape(shape)
-    return np.resize(_POOL[start : start + _PERIOD], shape)
+    period = _POOL[start : start + min(size, _PERIOD)]
+    return period.reshape(shape) if size <= _PERIOD else np.resize(period, shape)
+
+
+def pattern_like(like: Array, start: int, change: Callable[[Array], Array] | None = None) -> Array:
+    """`change(pattern)` in the shape of `like`, and on its device. `change` works element by element."""
+    pool = _pool_on(like.tensor.device) if isinstance(like, DeviceArray) else _POOL
+    period = pool[start % _PERIOD :][: min(like.size, _PERIOD)]
+    period = period if change is None else change(period)
+    return period.reshape(like.shape) if like.size <= _PERIOD else np.resize(period, like.shape)
+
+
+@cache
+def _pool_on(device: torch.device) -> Any:
+    return DeviceArray(torch.from_numpy(_POOL.copy()).to(device))
 
 
 class Noise:
@@ -68,17 +83,13 @@ class Noise:
         return bool(allowance)
 
     def draw(self, like: Array) -> Array:
-        real = pattern(like.shape, self._starts.getrandbits(30))
+        real = pattern_like(like, self._starts.getrandbits(30))
         return real + 1j * self.draw(real) if like.dtype.kind == "c" else real
 
     def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
         """`array` with a random relative error of up to `error`."""
-        if (
-            array.size > _PERIOD
-            and array.dtype.kind == "f"
-            and np.ndim(error) == 0
-            and array.flags.c_contiguous
-        ):
+        large = type(array) is np.ndarray and array.size > _PERIOD and array.flags.c_contiguous
+        if large and array.dtype.kind == "f" and np.ndim(error) == 0:
             # At large sizes, fresh memory costs more than the arithmetic.
             factors = 1 + self.draw(_POOL[:_PERIOD]) * (self.scale * error)
             flat = array.reshape(-1)
@@ -89,10 +100,10 @@ class Noise:
             return product.reshape(array.shape)
         factor = self.draw(array) * (self.scale * error)
         factor += 1
-        return np.asarray(np.multiply(array, factor, out=array if in_place else None))
+        return as_array(np.multiply(array, factor, out=array if in_place else None))
 
     def absolute(self, array: Array, error: Any) -> Array:
-        return np.asarray(array + self.draw(array) * (self.scale * error))
+        return as_array(array + self.draw(array) * (self.scale * error))
 
     def stored(
         self,

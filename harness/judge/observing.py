@@ -6,10 +6,10 @@ import numpy as np
 
 from harness.backends.protocol import Arrays, Run
 from harness.judge.elements import identical, same_bits
-from harness.judge.noise import pattern
+from harness.judge.noise import pattern_like
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to
+from harness.model.dtypes import Array, as_array, dtype_of, round_to
 from harness.model.layouts import copy_with_layout
 
 
@@ -31,7 +31,7 @@ class Observation:
         self._returned: Arrays = ()
         try:
             run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
-            self.outputs = [np.array(output, order="C") for output in run.outputs]
+            self.outputs = [as_array(output).copy(order="C") for output in run.outputs]
             self.run = run
         except Exception as error:
             self.error = error
@@ -44,7 +44,9 @@ class Observation:
             if self.run.pullback is None:
                 raise NotImplementedError("the backend has no backward for this op")
             self._returned = self.run.pullback(self._given)
-            self.gradients = [None if each is None else np.array(each, order="C") for each in self._returned]
+            self.gradients = [
+                None if each is None else as_array(each).copy(order="C") for each in self._returned
+            ]
         except Exception as error:
             self.error = error
         return self
@@ -94,7 +96,7 @@ def _equal(first: Array | None, second: Array | None) -> bool:
 
 
 def _changed(now: Array | None, before: Array | None) -> bool:
-    return now is not None and before is not None and not same_bits(np.asarray(now), before)
+    return now is not None and before is not None and not same_bits(as_array(now), before)
 
 
 def output_name(index: int, count: int) -> str:
@@ -112,14 +114,20 @@ def draw_cotangents(
             drawn.append(None)
             continue
         start = 7919 * seed + 10007 * index + 101
-        values = _away_from_zero(output.shape, start, signed)
         if dtype.complex:
-            values = values + 1j * _away_from_zero(output.shape, start + 30011, signed)
-        drawn.append(round_to(values, dtype))
+            real, imaginary = (
+                _away_from_zero(pattern_like(output, start + each), signed) for each in (0, 30011)
+            )
+            drawn.append(round_to(real + 1j * imaginary, dtype))
+        else:
+            drawn.append(
+                pattern_like(
+                    output, start, lambda unit, dtype=dtype: round_to(_away_from_zero(unit, signed), dtype)
+                )
+            )  # type: ignore[misc]
     return drawn
 
 
-def _away_from_zero(shape: tuple[int, ...], start: int, signed: bool) -> Array:
-    unit = pattern(shape, start)
+def _away_from_zero(unit: Array, signed: bool) -> Array:
     values = 1.5 * unit + np.copysign(0.5, unit)
     return values if signed else np.abs(values)

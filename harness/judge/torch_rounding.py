@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from harness import torch_private
-from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.device_array import in_place
+from harness.backends.torch_arrays import to_tensor
 from harness.judge import allowances
 from harness.judge.native_dtypes import Keys, Native, is_cast, memory_of
 from harness.judge.precision import error_of
@@ -118,7 +119,7 @@ class Rounding(Mode):
         """Adds the absolute errors of steps that torch does not show, and gives their relative one."""
         noise = self._noise
         if name in ("_softmax", "_safe_softmax"):
-            return noise.rebuilt_softmax(to_array(args[0].amax(args[1], keepdim=True)))
+            return noise.rebuilt_softmax(in_place(args[0].amax(args[1], keepdim=True)))
         if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
             output, size = cancelling
             output.copy_(self._blurred(output, size * noise.accumulator))
@@ -129,7 +130,7 @@ class Rounding(Mode):
             and noise.grants(allowances.FUSED_NORM)
         ):
             outputs[0].copy_(
-                self._blurred(outputs[0], to_array(_shifts(name, *outputs)) * error_of(roundoff))
+                self._blurred(outputs[0], in_place(_shifts(name, *outputs)) * error_of(roundoff))
             )
         return 0.0
 
@@ -142,15 +143,17 @@ class Rounding(Mode):
 
 def _changed(tensor: torch.Tensor, change: Callable[[Array], Array]) -> torch.Tensor:
     """A new tensor, with the old one's order of strides, on which LAPACK's callers rely."""
-    changed = to_tensor(change(to_array(tensor)).copy(), str(tensor.device))
+    changed = to_tensor(change(in_place(tensor)).copy(), str(tensor.device))
     return changed if tensor.is_contiguous() else torch.empty_like(tensor).copy_(changed)
 
 
-def _change(tensor: torch.Tensor, in_place: Callable[[Array], Array]) -> None:
-    if tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()):
-        in_place(tensor.detach().numpy())
-    elif not tensor._is_zerotensor():
-        tensor.copy_(to_tensor(in_place(to_array(tensor).copy()), str(tensor.device)))
+def _change(tensor: torch.Tensor, overwrite: Callable[[Array], Array]) -> None:
+    # Forward mode and some backward formulas hand on a zero that has no memory.
+    if not tensor.data_ptr():
+        return
+    array = overwrite(in_place(tensor))
+    if tensor.is_conj() or tensor.is_neg():
+        tensor.copy_(to_tensor(array, str(tensor.device)))
 
 
 def _fits(tensor: torch.Tensor, native: Native) -> bool:

@@ -14,6 +14,7 @@ from harness.model.result import Outcome
 def failure(
     sample: Sample, headline: str, mismatches: Sequence[Mismatch] = (), lines: Sequence[str] = ()
 ) -> Outcome:
+    sample, mismatches = sample.on_host(), [each.on_host() for each in mismatches]
     text = [f"{headline} {sample.detail}".rstrip(), *lines]
     if sample.variant:
         text.append(f'found by the {sample.check} check, in its variant "{sample.variant}"')
@@ -21,6 +22,7 @@ def failure(
 
 
 def wrong_values(sample: Sample, mismatches: Sequence[Mismatch], more: Sequence[str] = ()) -> Outcome:
+    mismatches = [each.on_host() for each in mismatches]
     first = mismatches[0]
     lines = [f"{np.count_nonzero(first.wrong)} of {first.wrong.size} elements", worst_element(first), *more]
     if mismatches[1:]:

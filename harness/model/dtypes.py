@@ -89,6 +89,11 @@ def widen(array: Array, *, copy: bool = False) -> Array:
     return array.astype(wide, order="C", copy=copy)
 
 
+def as_array(value: Any) -> Array:
+    """`np.asarray`, but an array that lives on a device stays there."""
+    return value if hasattr(value, "tensor") else np.asarray(value)
+
+
 def round_to(values: Any, dtype: DType) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(values).astype(dtype.numpy, order="C")
+        return as_array(values).astype(dtype.numpy, order="C")

@@ -1,7 +1,9 @@
 """The evidence behind a failure: what was run, and where it differed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from harness.model.call import Call
 from harness.model.dtypes import Array
@@ -35,6 +37,19 @@ class Sample:
     # It applies to a variant only. It is not stored: a check knows its variants by name.
     policy: Policy = Policy()
 
+    def on_host(self) -> "Sample":
+        """With NumPy arrays in place of any that live on a device."""
+        if all(
+            each is None or type(each) is np.ndarray for each in (*self.call.arrays, *(self.cotangents or ()))
+        ):
+            return self
+        cotangents = self.cotangents and [
+            None if each is None else np.asarray(each) for each in self.cotangents
+        ]
+        return replace(
+            self, call=self.call.with_arrays(list(map(np.asarray, self.call.arrays))), cotangents=cotangents
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:
@@ -50,6 +65,10 @@ class Mismatch:
     expected: Array
     bound: Array
     wrong: Array
+
+    def on_host(self) -> "Mismatch":
+        arrays = (np.asarray(each) for each in (self.actual, self.expected, self.bound, self.wrong))
+        return Mismatch(self.kind, self.position, self.subject, *arrays)
 
 
 @dataclass(frozen=True, eq=False)

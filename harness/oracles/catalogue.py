@@ -69,7 +69,7 @@ def _at_precision_of(call: Call) -> AbstractContextManager[None]:
 
 def _guarded(arrays: Arrays, noise: Rounder | None) -> list[Any]:
     """Read-only views, so that a reference which writes into an argument fails and spoils nothing."""
-    views = [None if array is None else array.view() for array in arrays]
+    views = [None if array is None else np.asarray(array).view() for array in arrays]
     for view in views:
         if view is not None:
             view.setflags(write=False)

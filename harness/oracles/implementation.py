@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.model.call import Call
-from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
+from harness.model.dtypes import Array, DType, as_array, counterpart, dtype_of, round_to, widen
 from harness.oracles.protocol import Evaluation, Oracle, Rounder
 
 
@@ -25,14 +25,14 @@ class ImplementationOracle(Oracle):
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
         run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
-        outputs = [np.asarray(output) for output in run.outputs]
+        outputs = [as_array(output) for output in run.outputs]
 
         def pullback(cotangents: Arrays) -> list[Array]:
             if run.pullback is None:
                 raise NotImplementedError("the backend has no backward for this op")
             rounded = [g if g is None else round_to(g, dtype_of(y)) for g, y in zip(cotangents, outputs)]
             return [
-                np.zeros_like(arrays[index]) if gradient is None else widen(np.asarray(gradient), copy=True)
+                np.zeros_like(arrays[index]) if gradient is None else widen(as_array(gradient), copy=True)
                 for gradient, index in zip(run.pullback(rounded), call.wrt)
             ]
 

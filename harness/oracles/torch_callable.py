@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array, to_tensor
@@ -38,6 +39,7 @@ class TorchOracle(Oracle):
         call = replace(call, device="cpu") if on_host else call
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
+        read = reader_for(arrays)
         widening = Widening() if self.widens is not False else None
         constants = self.constants.replaying() if self.constants.asked else nullcontext()
         with (
@@ -58,9 +60,7 @@ class TorchOracle(Oracle):
                 self.widens = widening.needed
             # A stand-in may hand back a buffer that its next call overwrites.
             return [
-                np.zeros_like(arrays[index])
-                if each is None
-                else widen(to_array(each), copy=not self.independent)
+                np.zeros_like(arrays[index]) if each is None else widen(read(each), copy=not self.independent)
                 for each, index in zip(gradients, call.wrt)
             ]
 
@@ -68,7 +68,7 @@ class TorchOracle(Oracle):
             self.widens = True
         tracked = [bool(getattr(output, "requires_grad", False)) for output in outputs]
         return Evaluation(
-            [widen(to_array(each), copy=not self.independent) for each in outputs], pullback, tracked
+            [widen(read(each), copy=not self.independent) for each in outputs], pullback, tracked
         )
 
     @contextmanager

@@ -1,0 +1,232 @@
+"""A torch tensor behind NumPy's interface, so that the judge's code runs where the data is.
+
+What is listed here runs on the tensor's device. Anything else still works, on a copy on the host.
+"""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from harness.backends.torch_arrays import snapshot, to_array, to_tensor, window_of
+from harness.backends.torch_devices import reference_device
+from harness.model.dtypes import DTYPES, Array
+
+_TORCH_DTYPES = {each.numpy: getattr(torch, name) for name, each in DTYPES.items() if hasattr(torch, name)}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+# Up to this size, a copy on the host costs less than the launches would.
+_FEW_ELEMENTS = 4096
+_SAME_NAME = """add subtract multiply negative absolute sign sqrt square minimum maximum fmin fmax copysign
+    less less_equal greater greater_equal not_equal isfinite isnan isinf logical_and logical_or logical_not
+    bitwise_and bitwise_or"""
+_UFUNCS: dict[str, Callable[..., torch.Tensor]] = {
+    name: getattr(torch, name) for name in _SAME_NAME.split()
+} | {
+    "divide": torch.true_divide,
+    "equal": torch.eq,
+    "invert": torch.bitwise_not,
+    "power": torch.pow,
+    "rint": torch.round,
+    "conjugate": torch.conj_physical,
+}
+
+
+class DeviceArray(NDArrayOperatorsMixin):
+    # Its layout travels inside it: `copy` keeps it, and so does the copy on the host.
+    base, flags = None, SimpleNamespace(c_contiguous=True)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.dtype: np.dtype[Any] = _NUMPY_DTYPES[tensor.dtype]
+        self.shape, self.ndim, self.size = tuple(tensor.shape), tensor.ndim, tensor.numel()
+        self.itemsize, self.nbytes = tensor.itemsize, tensor.nbytes
+        # How many elements to work on at a time: enough for the threads, or to hide a launch.
+        self.block = 1 << (17 if tensor.is_cpu else 24)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = snapshot(self.tensor)
+        return array if dtype is None else array.astype(dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "tensor" or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self.__array__(), name)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        (target,) = options.pop("out", (None,))
+        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
+            result = getattr(ufunc, method)(*_on_host(inputs), **options)
+        else:
+            function, operands = _UFUNCS[ufunc.__name__], self._alike(*inputs)
+            if isinstance(target, DeviceArray) and not ufunc.__name__.startswith("is"):
+                function(*operands, out=target.tensor)
+                return target
+            result = DeviceArray(function(*operands))
+        if target is None:
+            return result
+        target[...] = result
+        return target
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        ours = _FUNCTIONS.get(function.__name__)
+        result = NotImplemented if ours is None else ours(self, *args, **kwargs)
+        if result is NotImplemented:
+            return function(*_on_host(args), **{key: _on_host(value) for key, value in kwargs.items()})
+        return DeviceArray(result) if isinstance(result, torch.Tensor) else result
+
+    def _alike(self, *values: Any) -> list[torch.Tensor]:
+        """As tensors on this device, in the dtype that NumPy would promote them to."""
+        dtype = _TORCH_DTYPES[np.result_type(*(getattr(each, "dtype", each) for each in values))]
+        return [self.beside(each, dtype) for each in values]
+
+    def beside(self, value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+        if isinstance(value, DeviceArray):
+            return value.tensor.to(self.tensor.device, dtype)
+        if not np.ndim(value):
+            dtype = dtype or _TORCH_DTYPES[np.asarray(value).dtype]
+            return self.tensor.new_full((), np.asarray(value).item(), dtype=dtype)
+        return to_tensor(np.array(value, order="C")).to(self.tensor.device, dtype)
+
+    def _index(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        return tuple(self.beside(each) if np.ndim(each) else each for each in parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(each, slice) and (each.step or 1) < 0 for each in parts):
+            return self.__array__()[index]
+        return DeviceArray(self.tensor[self._index(index)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tensor[self._index(index)] = self.beside(value, self.tensor.dtype)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    def copy(self, order: str = "K") -> "DeviceArray":
+        tensor = self.tensor
+        if order == "C" or not self.size or (tensor.is_contiguous() and not tensor.storage_offset()):
+            return DeviceArray(tensor.clone(memory_format=torch.contiguous_format))
+        offset, storage = window_of(tensor)
+        return DeviceArray(storage.clone().as_strided(tensor.shape, tensor.stride(), offset))
+
+    def astype(self, dtype: Any, order: str = "C", copy: bool = True) -> "DeviceArray":
+        wanted = _TORCH_DTYPES[np.dtype(dtype)]
+        return DeviceArray(
+            self.tensor.to(wanted, copy=copy, memory_format=torch.contiguous_format).contiguous()
+        )
+
+    def view(self, dtype: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor.view(_TORCH_DTYPES[np.dtype(dtype)]))
+
+    def reshape(self, *shape: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor.reshape(*shape))
+
+    def ravel(self) -> "DeviceArray":
+        return self.reshape(-1)
+
+    flat = property(ravel)
+
+    @property
+    def real(self) -> "DeviceArray":
+        return DeviceArray(self.tensor.real)
+
+    @property
+    def imag(self) -> "DeviceArray":
+        return DeviceArray(self.tensor.imag)
+
+    def _reduced(self, name: str, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+        if options or not self.size:
+            return getattr(np, name)(self.__array__(), axis=axis, keepdims=keepdims, **options)
+        reduce = getattr(torch, f"a{name}" if name in ("max", "min") else name)
+        if axis is not None:
+            return DeviceArray(reduce(self.tensor, axis, keepdims))
+        return np.asarray(reduce(self.tensor).item())[()]
+
+
+def stays_on_device(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether an example is worth keeping on its device, and the device can hold its reference."""
+    large = (each for each in tensors if not each.is_cpu and each.numel() > _FEW_ELEMENTS)
+    return any(reference_device(str(each.device)) != "cpu" for each in large)
+
+
+def in_place(value: Any) -> Array:
+    """A tensor's values where they are: in a DeviceArray or, on the CPU, in a NumPy array."""
+    if not isinstance(value, torch.Tensor) or value.is_cpu or value.layout != torch.strided:
+        return to_array(value)
+    known = value.dtype in _NUMPY_DTYPES
+    return cast(Array, DeviceArray(value.detach().resolve_conj().resolve_neg())) if known else to_array(value)
+
+
+def reader_for(arrays: Sequence[Any]) -> Callable[[Any], Array]:
+    """What turns the results of a call on these arrays into arrays of the same kind."""
+    return in_place if any(isinstance(each, DeviceArray) for each in arrays) else to_array
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_on_host, value))
+    return value.__array__() if isinstance(value, DeviceArray) else value
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    return lambda array, *args, **options: array._reduced(name, *args, **options)
+
+
+def _filled(value: Any) -> Callable[..., torch.Tensor]:
+    def like(_: Any, array: DeviceArray, dtype: Any = None, shape: Any = None) -> torch.Tensor:
+        wanted = _TORCH_DTYPES[np.dtype(array.dtype if dtype is None else dtype)]
+        return array.tensor.new_full(array.shape if shape is None else shape, value, dtype=wanted)
+
+    return like
+
+
+def _where(home: DeviceArray, condition: Any, *choices: Any) -> Any:
+    return (
+        torch.where(home.beside(condition, torch.bool), *home._alike(*choices)) if choices else NotImplemented
+    )
+
+
+def _resized(_: Any, array: DeviceArray, shape: tuple[int, ...]) -> torch.Tensor:
+    size = int(np.prod(shape))
+    return array.tensor.reshape(-1).repeat(-(-size // array.size))[:size].reshape(shape)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "ndim": lambda _, array: array.ndim,
+    "shape": lambda _, array: array.shape,
+    "ravel": lambda _, array: array.ravel(),
+    "real": lambda _, array: array.real,
+    "where": _where,
+    "resize": _resized,
+    "zeros_like": _filled(0),
+    "empty_like": _filled(0),
+    "ones_like": _filled(1),
+    "count_nonzero": lambda _, array: int(array.tensor.count_nonzero()),
+    "flatnonzero": lambda _, array: array.tensor.reshape(-1).nonzero().reshape(-1).cpu().numpy(),
+    "clip": lambda home, *values: torch.clamp(*home._alike(*values)),
+    "array_equal": lambda home, *pair: torch.equal(*home._alike(*pair)),
+    "vdot": lambda home, *pair: torch.vdot(*(each.reshape(-1) for each in home._alike(*pair))).item(),
+    "nan_to_num": lambda _, array, **options: torch.nan_to_num(array.tensor, **options),
+    "broadcast_to": lambda _, array, shape: array.tensor.broadcast_to(shape),
+    "flip": lambda _, array, axis=None: array.tensor.flip([*range(array.ndim)] if axis is None else [axis]),
+    "take": lambda home, array, at, axis: home.beside(array).index_select(axis, home.beside(at, torch.int64)),
+    "concatenate": lambda home, parts, dtype: torch.cat(
+        [home.beside(each, _TORCH_DTYPES[np.dtype(dtype)]) for each in parts]
+    ),
+}
+for _name in ("sum", "max", "min", "any", "all", "mean"):
+    setattr(DeviceArray, _name, _reduction(_name))
+    _FUNCTIONS[_name] = lambda _, array, *args, name=_name, **options: array._reduced(name, *args, **options)
