@@ -4,6 +4,8 @@ Each is looked up on first use, as some take seconds to import.
 """
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ PATHS = {
     "decomposition_table": "torch._decomp:decomposition_table",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "dispatch_dump": "torch._C:_dispatch_dump",
+    "dispatch_stack_length": "torch._C:_len_torch_dispatch_stack",
+    "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
     # Global flags. The public switch for determinism also imports the slow compiler.
     "allow_flag_changes": "torch.backends:__allow_nonbracketed_mutation",
     "set_deterministic_algorithms": "torch._C:_set_deterministic_algorithms",
@@ -26,6 +31,8 @@ PATHS = {
     "functorch_config": "torch._functorch.config",
     "lookup_backend": "torch._dynamo:lookup_backend",
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
+    "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
+    "get_code_state": "torch._dynamo.pgo:get_code_state",
     "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
     "DynamoUserError": "torch._dynamo.exc:UserError",
 }
@@ -44,6 +51,21 @@ class Mode(TorchDispatchMode):
 
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema  # type: ignore[no-any-return]
+
+
+def dual_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+@contextmanager
+def reentrant_checkpoints_allowed() -> Iterator[None]:
+    """For a whole backward inside `torch.autograd.grad`, which torch takes for a part of that."""
+    before = torch.autograd._is_checkpoint_valid
+    torch.autograd._is_checkpoint_valid = lambda: True
+    try:
+        yield
+    finally:
+        torch.autograd._is_checkpoint_valid = before
 
 
 def __getattr__(name: str) -> Any:

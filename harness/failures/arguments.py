@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from harness.backends.torch_arrays import to_array, to_tensor
+from harness.failures import stored_objects
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError
 from harness.model.ragged import Ragged
-from harness.model.tree import Slot
+from harness.model.tree import Packed, Slot
 
 _PLAIN = (type(None), bool, int, float, str)
 _TORCH_CONSTANTS = {
@@ -39,6 +40,8 @@ def _tagged(value: Any) -> tuple[str, Any]:
     match value:
         case Slot():
             return "input", value.index
+        case Packed():
+            return "object", [encode(value.parts), stored_objects.table_of(value.prototype, encode)]
         case Ragged():
             return "ragged", encode([value.data, value.recursive_sequence_lengths()])
         case Mapping():
@@ -93,6 +96,9 @@ def decode(value: Any) -> Any:
     """The inverse of `encode`. It raises UsageError for what could not be stored."""
     if isinstance(value, list | tuple):
         return type(value)(decode(item) for item in value)
+    if isinstance(value, dict) and value["type"] == "object":
+        parts, table = value["value"]
+        return Packed(stored_objects.from_table(table, decode), decode(parts))
     if isinstance(value, dict):
         return _DECODERS[value["type"]](decode(value["value"]))
     return value

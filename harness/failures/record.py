@@ -16,11 +16,14 @@ from harness.model.dtypes import Array, dtype_named, dtype_of
 from harness.model.finding import Finding, Sample
 from harness.model.layouts import copy_with_layout, is_plain, view_into
 from harness.model.settings import CHECKS, Settings
+from harness.model.tree import slots_in
 
 if TYPE_CHECKING:
     from harness.engine import Task
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 had no objects among the arguments, and one device for all inputs.
+FORMATS_READ = (1, 2)
 Record = dict[str, Any]
 _NAMES = ("id", "op", "case", "dtype", "backend", "device")
 
@@ -91,6 +94,7 @@ def finding_record(finding: Finding) -> Record:
         "wrt": [int(position) for position in call.wrt],
         "pinned": [int(position) for position in call.pinned],
         "mutates": [int(position) for position in call.mutates],
+        "elsewhere": [(int(position), str(device)) for position, device in call.elsewhere],
         "arguments": {
             "args": encode(tuple(call.args)),
             "kwargs": {key: encode(value) for key, value in call.kwargs.items()},
@@ -151,9 +155,10 @@ def _call(part: Record, record: Record) -> Call:
         record["device"],
         tuple(part["pinned"]),
         tuple(part["mutates"]),
+        tuple((int(position), str(device)) for position, device in part.get("elsewhere", ())),
     )
-    call.bind(arrays)
-    if len(call.names) != len(arrays) or not set(call.wrt) <= set(range(len(arrays))):
+    used = {*call.wrt, *slots_in((call.args, call.kwargs))}
+    if len(call.names) != len(arrays) or not used <= set(range(len(arrays))):
         raise ValueError("its inputs do not match their names")
     return call
 

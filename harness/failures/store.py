@@ -11,6 +11,7 @@ import torch
 
 from harness.failures.record import (
     FORMAT,
+    FORMATS_READ,
     Record,
     SavedFailure,
     crash_record,
@@ -57,8 +58,8 @@ def _read(file: BinaryIO, name: str) -> Record:
         ) from None
     if not (isinstance(record, dict) and {"format", "op", "inputs"} <= record.keys()):
         raise UsageError(f"{name} is a torch file, but not a failure that the harness saved")
-    if type(record["format"]) is not int or record["format"] != FORMAT:
-        raise UsageError(f"{name} has format {record['format']!r}; this version reads format {FORMAT}")
+    if type(record["format"]) is not int or record["format"] not in FORMATS_READ:
+        raise UsageError(f"{name} has format {record['format']!r}; this version reads up to {FORMAT}")
     return record
 
 

@@ -1,23 +1,34 @@
 """A user's torch arguments as a Call."""
 
-import inspect
+import re
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from harness.backends.torch_arrays import snapshot
+from harness.frontends import memory
+from harness.frontends.holdings import Held, Holdings
+from harness.frontends.randomness import random_state_kept
+from harness.frontends.recipes import Subclassed, Wrapped, recipe_for
+from harness.frontends.signatures import positional_names, shared_defaults
+from harness.frontends.using import used
+from harness.model import objects
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
 from harness.model.errors import UsageError, unknown_name
 from harness.model.layouts import is_plain, storage_of, view_into
 from harness.model.op import Op
-from harness.model.tree import Slot, map_leaves
+from harness.model.ragged import Ragged
+from harness.model.tree import Packed, Slot, fill, map_leaves, slots_in
+from harness.oracles.torch_modes import is_inexact
 
 # The keyword under which a Call holds a module's parameters and buffers.
 STATE = "__module_state__"
+_IN_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
 
 @dataclass(frozen=True)
@@ -55,52 +66,127 @@ class Example:
         return next((str(each.device) for each in self.tensors if each.device.type != "cpu"), "cpu")
 
 
+class _Gatherer:
+    """Takes the tensors out of arguments."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.names: list[str] = []
+        # Those whose values and sizes are bound up with more than can be seen from outside.
+        self.pinned: set[int] = set()
+        # Those whose own `requires_grad` says whether they take a gradient.
+        self.state: set[int] = set()
+        # By id: the object, which keeps that id its own, and what stands for it.
+        self._taken: dict[int, tuple[Any, Any]] = {}
+
+    def template(self, value: Any, path: str) -> Any:
+        return map_leaves(self._take, value, path, whole=_is_object)
+
+    def _take(self, leaf: Any, path: str) -> Any:
+        # One tensor passed twice stays one tensor.
+        if id(leaf) not in self._taken:
+            if recipe := recipe_for(leaf, path):
+                made: Any = self._packed(recipe, path)
+            elif isinstance(leaf, torch.Tensor):
+                made = Slot(len(self.tensors))
+                self.tensors.append(leaf)
+                self.names.append(path)
+            else:
+                made = self._packed(leaf, path) if _is_object(leaf) else leaf
+            self._taken[id(leaf)] = leaf, made
+        return self._taken[id(leaf)][1]
+
+    def _packed(self, value: Any, path: str) -> Any:
+        parts: list[Slot] = []
+
+        def hole(leaf: Any, at: str) -> Any:
+            if recipe := recipe_for(leaf, at):
+                return objects.copied(recipe, hole, at)
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            own = isinstance(value, Subclassed | Wrapped) and not parts
+            parts.append(self._take(leaf, path if own else _IN_A_MODULE.sub(r".\1", at)))
+            if _IN_A_MODULE.search(at):
+                self.state.add(parts[-1].index)
+            return objects.Hole(len(parts) - 1)
+
+        prototype = objects.copied(value, hole, path)
+        if not parts and getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
+            return value
+        if not _is_record(value):
+            self.pinned.update(each.index for each in parts)
+        return Packed(prototype, tuple(parts))
+
+
+def _is_object(value: Any) -> bool:
+    return type(value) not in (list, dict, Ragged) and objects.blank(type(value)) is not None
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it only groups tensors, which may then be varied as any others are."""
+    if isinstance(value, Wrapped):
+        return value.form is None
+    return is_dataclass(value) or isinstance(value, (Mapping, *objects.CONTAINERS))
+
+
 def gather(
     fn: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any], mutates: Sequence[int | str], reference: Any
 ) -> Example:
-    tensors: list[torch.Tensor] = []
-    names: list[str] = []
-    slots: dict[int, Slot] = {}
-
-    def take(leaf: Any, path: str) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        # One tensor passed twice stays one tensor.
-        if id(leaf) not in slots:
-            slots[id(leaf)] = Slot(len(tensors))
-            tensors.append(leaf)
-            names.append(path)
-        return slots[id(leaf)]
-
-    labels = _positional_names(len(inputs), fn, reference)
-    args = tuple(map_leaves(take, value, label) for value, label in zip(inputs, labels))
-    keywords = {key: map_leaves(take, value, key) for key, value in kwargs.items()}
-    count = len(tensors)
-    written = _slots_of(mutates, args, dict(zip(labels, args)) | keywords)
-    inexact = [at for at, each in enumerate(tensors) if each.is_floating_point() or each.is_complex()]
+    found, labels = _Gatherer(), positional_names(len(inputs), fn, reference)
+    args = tuple(found.template(value, label) for value, label in zip(inputs, labels))
+    keywords = {key: found.template(value, key) for key, value in kwargs.items()}
+    tensors, count = found.tensors, len(found.tensors)
+    inexact = [at for at, each in enumerate(tensors) if is_inexact(each) and at not in found.state]
     marked = [at for at in inexact if tensors[at].requires_grad]
-    wrt = marked or inexact
-    if isinstance(fn, torch.nn.Module) and [*fn.parameters(), *fn.buffers()]:
-        keywords[STATE] = {
-            name: take(each, name) for name, each in (*fn.named_parameters(), *fn.named_buffers())
-        }
-        written |= {slots[id(each)].index for each in fn.buffers()}
-        wrt = sorted({*wrt, *(slots[id(each)].index for each in fn.parameters() if each.requires_grad)})
+    # An 8-bit float is the result of quantising, and autograd has next to no kernels for it.
+    wrt = {*(marked or (at for at in inexact if tensors[at].element_size() > 1))}
+    memory.require_room(memory.wide_bytes(tensors))
+    held = _state_of(fn, (args, keywords), tensors, wrt, reference)
+    state = {each.name: found.template(each.tensor, each.name) for each in held}
+    written = _slots_of(mutates, args, state | dict(zip(labels, args)) | keywords)
+    written.update(slots_in([state[each.name] for each in held if each.role == "buffer"]))
+    wrt |= {at for at in (*found.state, *slots_in(state)) if tensors[at].requires_grad}
     if not tensors:
         raise UsageError(
             "the example holds no torch tensor: pass the inputs after the function, as in check(fn, x)"
         )
-    pinned = tuple(range(count, len(tensors)))
     return Example(
         args,
-        _shared_defaults(fn, reference, len(args)) | keywords,
+        shared_defaults(fn, reference, len(args)) | keywords | ({STATE: state} if state else {}),
         tensors,
-        names,
-        pinned,
+        found.names,
+        tuple(sorted({*found.pinned, *range(count, len(tensors))})),
         tuple(sorted(written)),
-        tuple(wrt),
+        tuple(sorted(wrt)),
         not marked,
     )
+
+
+def _state_of(
+    fn: Any, arguments: Any, tensors: Sequence[torch.Tensor], wrt: set[int], reference: Any
+) -> list[Held]:
+    """A module's parameters and buffers, and any others that `fn` holds and uses."""
+    is_module = isinstance(fn, torch.nn.Module)
+    registered = {id(each) for each in (*fn.parameters(), *fn.buffers())} if is_module else set()
+    held = [each for each in Holdings(fn).tensors if each.role != "constant"]
+    given = registered | set(map(id, tensors))
+    # A catalogue op has no parameters to take them as.
+    doubtful = [each for each in held if id(each.tensor) not in given and not isinstance(reference, Op)]
+
+    def run() -> Any:
+        copies = [each.detach().clone().requires_grad_(at in wrt).clone() for at, each in enumerate(tensors)]
+        args, kwargs = fill(arguments, copies)
+        return fn(*args, **kwargs)
+
+    devices = {str(each.device) for each in tensors}
+    if doubtful:
+        with (
+            random_state_kept(sorted(devices)),
+            torch.inference_mode(False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            doubtful = [each for each in used(held, run)[0] if each in doubtful]
+    return [each for each in held if id(each.tensor) in registered or each in doubtful]
 
 
 def _slots_of(wanted: Sequence[int | str], args: Sequence[Any], by_name: Mapping[str, Any]) -> set[int]:
@@ -111,50 +197,8 @@ def _slots_of(wanted: Sequence[int | str], args: Sequence[Any], by_name: Mapping
         if not isinstance(key, str) and not (isinstance(key, int) and -len(args) <= key < len(args)):
             raise UsageError(f"mutates: there is no argument at position {key!r}")
         value = by_name[key] if isinstance(key, str) else args[key]
-        map_leaves(lambda leaf, _: found.add(leaf.index) if type(leaf) is Slot else None, value)
+        found.update(slots_in(value))
     return found
-
-
-def _parameters(fn: Any) -> list[inspect.Parameter]:
-    owner = getattr(fn, "__self__", None)
-    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-    target = owner.forward if is_function else fn.forward if isinstance(fn, torch.nn.Module | Op) else fn  # type: ignore[union-attr]
-    try:
-        parameters = list(inspect.signature(target).parameters.values())
-    except (TypeError, ValueError):
-        return []
-    # `apply` takes no keywords, and no context.
-    return (
-        [each.replace(default=each.empty) for each in parameters if each.name != "ctx"]
-        if is_function
-        else parameters
-    )
-
-
-def _positional_names(count: int, *functions: Any) -> list[str]:
-    named = (
-        [each.name for each in _parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD] for fn in functions
-    )
-    best = max(named, key=lambda names: min(len(names), count))
-    return best[:count] + [f"input {at}" for at in range(len(best), count)]
-
-
-def _shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
-    """Flags and floats left at a default that both sides have, spelt out so that they are varied too."""
-
-    def flags(function: Any) -> set[tuple[str, Any]]:
-        by_keyword = (
-            each
-            for at, each in enumerate(_parameters(function))
-            if at >= given or each.kind == each.KEYWORD_ONLY
-        )
-        return {
-            (each.name, each.default)
-            for each in by_keyword
-            if type(each.default) in (bool, float) and each.kind != each.POSITIONAL_ONLY
-        }
-
-    return dict(sorted(flags(fn) & flags(fn if reference is None else reference)))
 
 
 def working_dtype(call: Call) -> DType:

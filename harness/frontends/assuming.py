@@ -11,6 +11,7 @@ from harness.frontends.arguments import STATE
 from harness.model.call import Call
 from harness.model.errors import UsageError, one_line
 from harness.model.layouts import copy_with_layout
+from harness.model.tree import slots_in
 
 
 def assumption(predicate: Callable[..., Any] | None, example: Call) -> Callable[[Call], bool] | None:
@@ -31,7 +32,7 @@ def assumption(predicate: Callable[..., Any] | None, example: Call) -> Callable[
         return bool(torch.as_tensor(answer).all())
 
     # The predicate never sees a module's parameters, so they need no copy.
-    hidden = {slot.index for slot in example.kwargs.get(STATE, {}).values()}
+    hidden = set(slots_in(example.kwargs.get(STATE, {})))
     try:
         satisfied = holds(example)
     except Exception as error:

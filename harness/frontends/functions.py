@@ -1,6 +1,8 @@
 """A user's function or module, made into something that takes a Call's arguments."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,99 +10,151 @@ import numpy as np
 import torch
 
 from harness.backends.torch import TorchBackend
-from harness.backends.torch_arrays import to_array
+from harness.backends.torch_arrays import to_tensor
+from harness.frontends import reentrant, tracing
 from harness.frontends.arguments import STATE
-from harness.judge.elements import same_bits
+from harness.frontends.compiling import eagerly
+from harness.frontends.holdings import Held, Holdings, lend
+from harness.frontends.matching import by_name_or_order
+from harness.frontends.randomness import Seeds
+from harness.frontends.recipes import unwrapped
+from harness.model import objects
 from harness.model.call import Call
-from harness.model.dtypes import widen
-from harness.model.errors import UsageError
-from harness.model.op import Op
-from harness.model.tree import Slot, flatten_outputs, map_leaves
+from harness.model.layouts import copy_with_layout
+from harness.model.tree import flatten_outputs
+
+_NUMBERS = np.ndarray | np.number | int | float | complex
+# A backward may run the forward again, so it gets the forward's loans. Nothing says when a backward is over:
+# they last until the next call, or until `end_loans`.
+_during_backward = ExitStack()
+
+
+def end_loans() -> None:
+    _during_backward.close()
 
 
 class Adapted:
-    """Its outputs are the numbers that the function returns, then any tensors in `appended`."""
+    """Its outputs are the numbers that the function returns, then the arguments in `written` and `kept`."""
 
-    def __init__(self, fn: Any, call: Call, appended: Sequence[int] = ()) -> None:
+    # Paths of arguments, as `tensors_by_path` has them, that are read after the call. The latter are state,
+    # through which no gradient is taken.
+    written: Sequence[str] = ()
+    kept: Sequence[str] = ()
+    # Whether the call's parameters and buffers follow the inputs, and how many of them.
+    trailing = 0
+    # Buffers of its own, of which it gets copies.
+    private: Sequence[Held] = ()
+    # Paths of the arguments whose gradients arrive in `.grad`.
+    accumulated: Sequence[str] = ()
+    seeds: Seeds | None = None
+    eager = False
+    # Whether it is given tensors that need no gradient, and tensors without their subclass.
+    detached = False
+    plain = False
+
+    def __init__(self, fn: Any, call: Call, loans: Mapping[str, Sequence[Held]] | None = None) -> None:
+        """`loans` says which of the function's tensors each of the call's parameters and buffers replaces."""
         self.fn = fn
-        self._state_names = (
-            _matching_state(fn, call) if isinstance(fn, torch.nn.Module) and STATE in call.kwargs else None
-        )
-        self._paths: set[str] = set()
+        if loans is None:
+            loans = by_name_or_order(Holdings(fn).tensors, call) if STATE in call.kwargs else {}
+        self.loans = loans
 
-        def note(leaf: Any, path: str) -> None:
-            if type(leaf) is Slot and leaf.index in appended:
-                self._paths.add(path)
-
-        map_leaves(note, (call.args, call.kwargs))
+    def but(self, **changes: Any) -> "Adapted":
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
-        written: list[Any] = []
-        if self._paths:
-            map_leaves(lambda leaf, path: path in self._paths and written.append(leaf), (args, kwargs))  # type: ignore[func-returns-value]
-        state = kwargs.pop(STATE, {})
-        if self._state_names is None:
-            result = self.fn(*args, **kwargs)
+        end_loans()
+        if self.detached or self.plain:
+            args, kwargs = objects.copied((args, kwargs), self._stripped)
+        given = tensors_by_path(args, kwargs) if self.accumulated and torch.is_grad_enabled() else {}
+        leaves = {id(each): each for path, each in given.items() if path in self.accumulated}
+        if not tracing.tracked(leaves.values()):
+            return self._outputs(args, kwargs)
+
+        def run(tensors: Sequence[torch.Tensor]) -> list[Any]:
+            new = dict(zip(leaves, tensors))
+            return self._outputs(*objects.copied((args, kwargs), lambda leaf, _: new.get(id(leaf), leaf)))
+
+        return reentrant.accumulating(run, list(leaves.values()))
+
+    def _stripped(self, leaf: Any, _: str) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if self.plain and not vars(leaf):
+            leaf = unwrapped(leaf)[0]
+        return leaf.detach() if self.detached else leaf
+
+    def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        outputs = self.returned(args, kwargs)
+        if self.written or self.kept:
+            after = tensors_by_path(args, kwargs)
+            outputs += [each for path in self.written if path in after for each in unwrapped(after[path])]
+            state = (each for path in self.kept if path in after for each in unwrapped(after[path]))
+            outputs += [each.detach().clone() for each in state]
+        return outputs
+
+    def returned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """What the function itself returns. A buffer that it rebinds is rebound in `kwargs` too."""
+        state = kwargs.get(STATE, {})
+        keywords = {key: value for key, value in kwargs.items() if key != STATE}
+        loans = [(held, state[name]) for name, each in self.loans.items() for held in each]
+        loans += [(held, held.tensor.clone()) for held in self.private]
+        with ExitStack() as stack:
+            self._enter(stack, loans, backward=False)
+            outputs = numbers_in(self.fn(*args, *list(state.values())[: self.trailing], **keywords))
+            for name, (first, *_) in self.loans.items():
+                state[name] = first.homes[0].get()
+        if loans or self.seeds or self.eager:
+            for output in tracing.tracked(outputs):
+                if output.grad_fn is not None:
+                    output.grad_fn.register_prehook(partial(self._before_backward, loans))
+        return outputs
+
+    def _before_backward(self, loans: list[tuple[Held, torch.Tensor]], _: Any) -> None:
+        end_loans()
+        self._enter(_during_backward, loans, backward=True)
+
+    def _enter(self, stack: ExitStack, loans: list[tuple[Held, torch.Tensor]], backward: bool) -> None:
+        lend(stack, loans)
+        if self.eager:
+            stack.enter_context(eagerly())
+        if self.seeds:
+            self.seeds.reset(backward)
+
+
+def numbers_in(result: Any) -> list[Any]:
+    """The tensors and numbers in nested containers, and the tensors in other objects, such as caches."""
+    found: list[Any] = []
+    for each in flatten_outputs(result):
+        if isinstance(each, _NUMBERS):
+            found.append(each)
+        elif isinstance(each, torch.Tensor):
+            found += unwrapped(each)
         else:
-            result = torch.func.functional_call(
-                self.fn, dict(zip(self._state_names, state.values())), args, kwargs
-            )
-        outputs = [
-            each
-            for each in flatten_outputs(result)
-            if isinstance(each, torch.Tensor | np.ndarray | np.number | int | float | complex)
-        ]
-        return outputs + written
+            inside = objects.leaves(each, torch.Tensor)
+            found += [plain for path in sorted(inside) for plain in unwrapped(inside[path])]
+    return found
 
 
-def _matching_state(module: torch.nn.Module, call: Call) -> list[str]:
-    """The module's names for the call's parameters and buffers: the same names, or else the same order."""
-    own = {name: tuple(each.shape) for name, each in (*module.named_parameters(), *module.named_buffers())}
-    given = {name: call.arrays[slot.index].shape for name, slot in call.kwargs[STATE].items()}
-    if all(own.get(name) == shape for name, shape in given.items()):
-        return list(given)
-    if list(own.values())[: len(given)] == list(given.values()):
-        return list(own)
-    raise UsageError(
-        f"the reference must have the module's parameters, by name or in order: it has {own}, not {given}"
-    )
+def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return objects.leaves((tuple(args), kwargs), torch.Tensor)
 
 
-def adapt_reference(reference: Any, call: Call) -> Any:
-    """A plain reference of a module takes the module's parameters after the inputs, in their order."""
-    if reference is None or STATE not in call.kwargs or isinstance(reference, torch.nn.Module):
-        return reference
-    if isinstance(reference, Op):
-        raise UsageError(
-            "a catalogue op cannot be the reference of a module with parameters: give a module, or a function"
-        )
-    return _TakingState(reference, call)
+def own_tensors(call: Call) -> list[torch.Tensor]:
+    """For a run that may write into them."""
+    return TorchBackend().tensors(call.with_arrays([copy_with_layout(array) for array in call.arrays]))
 
 
-class _TakingState(torch.nn.Module):
-    def __init__(self, function: Any, call: Call) -> None:
-        super().__init__()
-        self._function = function
-        self._count = len(call.kwargs[STATE])
-        for at, slot in enumerate(call.kwargs[STATE].values()):
-            self.register_buffer(f"state{at}", torch.empty(call.arrays[slot.index].shape, device="meta"))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, *(getattr(self, f"state{at}") for at in range(self._count)), **kwargs)
-
-
-def written_by(fn: Any, call: Call) -> tuple[list[int], bool]:
-    """The arguments in `mutates` that `fn` does change, and whether it also returns something."""
-    declared = [at for at in call.mutates if at not in call.pinned]
-    wide = call.with_arrays([widen(array, copy=True) for array in call.arrays]).with_wrt(())
-    for attempt in (wide, call.with_arrays([array.copy() for array in call.arrays]).with_wrt(())):
-        tensors, before = TorchBackend().tensors(attempt), [array.copy() for array in attempt.arrays]
-        try:
-            outputs = attempt.apply(Adapted(fn, call), tensors)
-        except Exception:
-            continue
-        return [at for at in declared if not same_bits(to_array(tensors[at]), before[at])], bool(outputs)
-    return [], True
+def positions_by_path(call: Call) -> dict[str, int]:
+    """The array behind each path."""
+    marks = [to_tensor(np.zeros(1, array.dtype))[0].expand(array.shape) for array in call.arrays]
+    positions = {each.untyped_storage().data_ptr(): at for at, each in enumerate(marks)}
+    return {
+        path: positions[unwrapped(each)[0].untyped_storage().data_ptr()]
+        for path, each in tensors_by_path(*call.bind(marks)).items()
+    }
 
 
 def name_of(fn: Any) -> str:
@@ -109,4 +163,6 @@ def name_of(fn: Any) -> str:
     owner = getattr(fn, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         return owner.__name__
+    if isinstance(owner, torch.nn.Module):
+        return f"{type(owner).__name__}.{fn.__name__}"
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")

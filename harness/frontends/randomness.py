@@ -1,8 +1,9 @@
-"""Leaving the global random state as it was found."""
+"""The global random state: starting each call from the same one, and leaving it as it was found."""
 
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,3 +19,31 @@ def random_state_kept(devices: Sequence[str]) -> Iterator[None]:
             if device != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
                 stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
+
+
+def generator_states(device: str, generators: Sequence[torch.Generator] = ()) -> list[Any]:
+    states = [torch.get_rng_state(), *(each.get_state() for each in generators)]
+    if device != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
+        states.append(module.get_rng_state(device))
+    _, keys, *position = np.random.get_state()
+    torch_states = (state.numpy().tobytes() for state in states)
+    return [*torch_states, np.asarray(keys).tobytes(), position, random.getstate()]
+
+
+class Seeds:
+    """Makes a random function draw the same numbers on every call."""
+
+    def __init__(self, seed: int, device: str, generators: Sequence[torch.Generator]) -> None:
+        # Not the small seeds that the example itself was probably drawn with.
+        self._seed = (2 * seed + 987_654) % 2**31
+        self._device = device
+        self.generators = generators
+
+    def reset(self, backward: bool) -> None:
+        """A backward gets another seed, so that drawing afresh does not give it the forward's numbers."""
+        seed = self._seed + backward
+        (torch.default_generator if self._device == "cpu" else torch).manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        for generator in self.generators:
+            generator.manual_seed(seed)

@@ -1,33 +1,44 @@
 """Choosing the oracle and the checks for a user's function."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness import engine
-from harness.backends.torch import TorchBackend
 from harness.frontends import memory
 from harness.frontends.arguments import working_dtype
-from harness.frontends.choosing import Survey, reference_oracle, stand_in
-from harness.frontends.functions import Adapted, adapt_reference, written_by
+from harness.frontends.choosing import reference_oracle, stand_in
+from harness.frontends.running import UsersFunction
+from harness.frontends.sharing import SharedKernels, shared_kernels
+from harness.frontends.sides import Random, Sides
+from harness.frontends.survey import Survey
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
 from harness.model.errors import UsageError, unknown_name
-from harness.model.op import Op
 from harness.model.settings import CHECKS, Settings
 from harness.oracles.catalogue import OpOracle
+from harness.oracles.differenced import DifferencedOracle
+from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
 
-
-class Random(Exception):
-    """The function gives other outputs on each call, and nothing says which are right."""
+__all__ = ["Plan", "Random", "UsersFunction", "plan_for", "settings_for", "task_for"]
 
 
-class UsersFunction(TorchBackend):
-    name = "torch"
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A task, and what its result will have to say besides the verdict."""
+
+    task: Task
+    warnings: list[str]
+    notes: list[str]
+    # Why the reference was set aside, if it was.
+    unusable: str
+    # The reference as it is called. None for a catalogue op too.
+    reference: Any
+    forward_only: bool
+    shared: SharedKernels
 
 
 def settings_for(checks: list[str] | None, skip: list[str], order: int, **options: Any) -> Settings:
@@ -43,7 +54,7 @@ def settings_for(checks: list[str] | None, skip: list[str], order: int, **option
     for name in skip:
         if name not in CHECKS and name not in variants:
             raise UsageError(f"skip: {unknown_name('check or variant', name, [*CHECKS, *variants])}")
-    left_out = ("torch-gradcheck", "errors", "second-order")
+    left_out = ("torch-gradcheck", "errors", "forms", "second-order")
     wanted = [
         *(checks or (each for each in CHECKS if each not in left_out)),
         *["second-order"] * (order == 2),
@@ -54,68 +65,64 @@ def settings_for(checks: list[str] | None, skip: list[str], order: int, **option
 
 def task_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_default: bool = False) -> Task:
     """To be called inside a session."""
-    appended, reference = _appended(fn, call, reference), adapt_reference(reference, call)
-    adapted = Adapted(fn, call, appended[0])
+    return plan_for(fn, call, reference, settings, wrt_is_default).task
+
+
+def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_default: bool = False) -> Plan:
+    """To be called inside a session."""
+    wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
     # A function is no evidence for itself, unless the caller asks for just such a comparison.
-    alone = reference is None or (reference is fn and not settings.named)
-    theirs = None if alone or isinstance(reference, Op) else Adapted(reference, call, appended[1])
-    if wrt_is_default:
-        call = call.with_wrt(_differentiable(theirs or adapted, call, reference))
-    survey = Survey(adapted, call, watched=alone)
-    memory.require_room(
-        sum(8 * array.size for array in call.arrays)
-        + memory.wide_bytes([each for each in survey.outputs or () if torch.is_tensor(each)])
-    )
-    if survey.outputs == []:
+    itself = _is_same(fn, reference) and not settings.named
+    sides = Sides(fn, call, None if itself else reference)
+    if itself:
+        sides.warnings.append("the reference is the function itself, so it was checked as if it had none")
+    outputs = [each for each in sides.ours.outputs or () if torch.is_tensor(each)]
+    memory.require_room(sum(8 * array.size for array in call.arrays) + memory.wide_bytes(outputs))
+    if sides.ours.outputs == []:
         raise UsageError(
             "the function returns no tensor; if it writes its result into an argument, name that in `mutates`"
         )
-    oracle: Oracle
-    if isinstance(reference, Op):
-        mixed = len({dtype_of(array).roundoff for array in call.arrays} - {0.0}) > 1
-        oracle = OpOracle(reference, None if mixed else working_dtype(call))
-    else:
-        oracle = reference_oracle(theirs, call) if theirs else stand_in(survey)
-    # A function that draws random numbers against a reference that draws none is simply wrong.
-    if not oracle.follows and (oracle.random or (alone and survey.random)):
-        raise Random("the function" if survey.random else "the reference")
+    if wants_gradients:
+        sides.leave_out_unreachable_parameters()
+    if wrt_is_default:
+        sides.choose_gradients()
+    sides.allow_for_no_backward(wants_gradients, wrt_is_default)
+    sides.replay_random_numbers(settings.seed)
+    oracle, call = _oracle(sides, wants_gradients), sides.call
+    shared = shared_kernels(sides.ours, sides.theirs)
     checks = settings.checks
-    if not oracle.independent and "gradient" in checks and "gradcheck" not in (*checks, *settings.skip):
-        checks += ("gradcheck",)
     if oracle.independent and not settings.named:
         checks = tuple(each for each in checks if each != "gradcheck")
+    doubted = shared.replaced or not oracle.independent
+    if doubted and "gradient" in checks and "gradcheck" not in (*checks, *settings.skip):
+        checks += ("gradcheck",)
+    if sides.tapes and isinstance(oracle, ImplementationOracle):
+        sides.notes.append("its random numbers depend on the dtype, so it was checked on dense tensors alone")
+        checks = tuple(each for each in checks if each != "layout")
+        call = call.with_arrays([array.copy() for array in call.arrays])
     dtype = working_dtype(call).name
-    name = f"{call.op}-{dtype}-{call.device}"
-    return Task(name, "", dtype, call, UsersFunction(), adapted, oracle, replace(settings, checks=checks))
+    name, backend = f"{call.op}-{dtype}-{call.device}", UsersFunction(sides.tapes)
+    task = Task(name, "", dtype, call, backend, sides.ours.fn, oracle, replace(settings, checks=checks))
+    forward_only = bool(call.wrt) and sides.ours.lacks_backward
+    theirs = sides.theirs and sides.theirs.fn
+    return Plan(task, sides.warnings, sides.notes, sides.unusable, theirs, forward_only, shared)
 
 
-def _appended(fn: Any, call: Call, reference: Any) -> tuple[list[int], list[int]]:
-    """The overwritten arguments that count as outputs: of the function, and of the reference."""
-    declared = [at for at in call.mutates if at not in call.pinned]
-    if not declared or reference is None or reference is fn:
-        return declared, declared
-    theirs = [] if isinstance(reference, Op) else written_by(adapt_reference(reference, call), call)[0]
-    # Against a reference that writes nothing, a function that returns nothing answers in its arguments.
-    return theirs if theirs or written_by(fn, call)[1] else declared, theirs
+def _is_same(fn: Any, reference: Any) -> bool:
+    # Each look at a method, such as `Op.apply`, makes a new object.
+    return fn is reference or (hasattr(fn, "__self__") and fn == reference)
 
 
-def _differentiable(fn: Adapted, call: Call, reference: Any) -> list[int]:
-    """Of all floating inputs, those that may have a gradient: a loss's class weights, for one, may not."""
-    if isinstance(reference, Op):
-        return list(call.wrt) if reference.differentiable else []
-
-    def works(wrt: list[int]) -> bool:
-        own = call.with_arrays([array.copy() for array in call.arrays]).with_wrt(wrt)
-        try:
-            outputs, pullback, *_ = TorchBackend().forward(fn, own)
-            assert pullback is not None
-            pullback([np.ones_like(each) if dtype_of(each).inexact else None for each in outputs])
-        except Exception as error:
-            return "not differentiable" not in str(error) and not (
-                "derivative for" in str(error) and "not implemented" in str(error)
-            )
-        return True
-
-    if len(call.wrt) < 2 or works(list(call.wrt)):
-        return list(call.wrt)
-    return [at for at in call.wrt if works([at])] or list(call.wrt)
+def _oracle(sides: Sides, wants_gradients: bool) -> Oracle:
+    ours, theirs, call = sides.ours, sides.theirs, sides.call
+    if sides.op:
+        mixed = len({dtype_of(array).roundoff for array in call.arrays} - {0.0}) > 1
+        return OpOracle(sides.op, None if mixed else working_dtype(call))
+    if theirs is None:
+        return stand_in(ours, sides.tapes)
+    oracle = reference_oracle(theirs, sides.tapes)
+    if not (wants_gradients and theirs.fn.detached and any(ours.tracked)):
+        return oracle
+    sides.notes.append("the reference gives no gradient, so finite differences of it were taken")
+    own = stand_in(ours if ours.watched else Survey(ours.fn, call), sides.tapes)
+    return DifferencedOracle(oracle, own, ours.tracked)

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,24 +14,44 @@ from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
-from harness.frontends import memory
+from harness.frontends import fatal, memory
+from harness.frontends.advice import FORWARD_ONLY, advice
 from harness.frontends.arguments import gather, in_dtype, working_dtype
 from harness.frontends.assuming import assumption
 from harness.frontends.functions import name_of
-from harness.frontends.merging import merged
+from harness.frontends.holdings import left_as_found
+from harness.frontends.interruptions import undisturbed
+from harness.frontends.merging import accounted_for, merged
 from harness.frontends.randomness import random_state_kept
 from harness.frontends.request import Request
+from harness.frontends.sharing import doubts
 from harness.frontends.stock_kernels import excusing_stock_kernels
-from harness.frontends.tasks import Random, UsersFunction, task_for
+from harness.frontends.tasks import Plan, Random, UsersFunction, plan_for, task_for
 from harness.helpers.saving import PathLike
+from harness.judge.watching import DeviceLost, watched
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
+from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 
 
 def check(request: Request) -> Result:
+    return _guarded(partial(_check, request), request.fn, request.reference)
+
+
+def replay(path: PathLike, fn: Any, reference: Any) -> Result:
+    return _guarded(partial(_replay, path, fn, reference), fn, reference)
+
+
+def _guarded(work: Callable[[], Result], *functions: Any) -> Result:
+    """However the work ends, the caller's functions and torch's global state are as they were."""
+    with left_as_found(*functions), UsersFunction().session("cpu"):
+        return undisturbed(work)
+
+
+def _check(request: Request) -> Result:
     fn, reference = request.fn, request.reference
     example = gather(fn, request.inputs, request.kwargs, request.mutates, reference)
     memory.require_room(memory.wide_bytes(example.tensors))
@@ -49,7 +70,7 @@ def check(request: Request) -> Result:
     return merged(results)
 
 
-def replay(path: PathLike, fn: Any, reference: Any) -> Result:
+def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
     saved = store.load(path)
     # A failure from a GPU is replayed on the CPU where there is none.
     device = "cpu" if UsersFunction().device_problem(saved.device) else saved.device
@@ -57,13 +78,17 @@ def replay(path: PathLike, fn: Any, reference: Any) -> Result:
     with random_state_kept([device]):
         try:
             with engine.session(UsersFunction(), device):
-                task = task_for(fn, call, reference, saved.settings)
+                example = saved.sample or Sample("output", call)
+                task = watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
+        except DeviceLost as lost:
+            return fatal.of_lost_device(lost, saved.settings, None)
         except Random as which:
             return _of_random(call, saved.settings, str(which))
         result = replay_task(task, saved)
     if device != saved.device:
         result.notes.append(f"it failed on {saved.device}, which this machine does not have")
-    return merged([result])
+    has_reference = reference is not None
+    return merged([accounted_for(result, replace(saved.settings, checks=()), has_reference, False)])
 
 
 def _usable(devices: Sequence[str]) -> Sequence[str]:
@@ -83,26 +108,48 @@ def _cast(call: Call, wanted: torch.dtype | str) -> Call:
 
 
 def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) -> Result:
-    fn, reference, settings, error_dir = request.fn, request.reference, request.settings, request.error_dir
-    assume = assumption(request.assume, call)
+    settings, assume = request.settings, assumption(request.assume, call)
     try:
         with engine.session(UsersFunction(), call.device):
-            task = task_for(fn, call, reference, settings, wrt_is_default)
+            asked = request.fn, call, request.reference, settings, wrt_is_default
+            plan = watched(UsersFunction(), Sample("output", call), plan_for, *asked)
+    except DeviceLost as lost:
+        return fatal.of_lost_device(lost, settings, request.error_dir)
     except Random as which:
         return _of_random(call, settings, str(which))
-    task = replace(task, assume=assume, deadline=deadline)
-    result = engine.run(task)
+    task = replace(plan.task, assume=assume, deadline=deadline)
+    plan, result = replace(plan, task=task), engine.run(task)
     if result.status == "failed":
         result = excusing_stock_kernels(task, result)
-    if result.status == "failed":
-        explain(task, result, error_dir)
+    result.notes += plan.notes
+    result.warnings += plan.warnings
+    if result.status != "failed":
+        return _qualified(plan, result, settings, wrt_is_default)
+    if result.finding:
+        with engine.session(task.backend, call.device):
+            result.message = "\n  ".join([result.message, *advice(plan, result.finding)])
+    explain(task, result, request.error_dir)
     return result
+
+
+def _qualified(plan: Plan, result: Result, asked: Settings, wrt_is_default: bool) -> Result:
+    """A result that did not fail, with all that it leaves unproven."""
+    has_reference = bool(plan.reference or plan.task.oracle.independent)
+    if plan.unusable:
+        return replace(result, status="inconclusive", message=plan.unusable)
+    if result.status != "passed":
+        advised = plan.forward_only and has_reference
+        return replace(result, message=f"{result.message}; {FORWARD_ONLY}") if advised else result
+    result.warnings += doubts(plan.shared, plan.task, result)
+    if has_reference and "output" in result.checks and not plan.task.oracle.independent:
+        result.checks["output"].message = ""
+    return accounted_for(result, asked, has_reference, not wrt_is_default)
 
 
 def _of_random(call: Call, settings: Settings, which: str) -> Result:
     why = (
-        f"{which} is random, so two runs cannot be compared. Pass the mask or the noise in as an input, "
-        "seed it inside the function, or put the module in eval mode"
+        f"{which} is random whatever the seed, so two runs cannot be compared. Draw from torch's generator, "
+        "or pass the seed, the mask or the noise in as an input"
     )
     dtype = working_dtype(call).name
     checks = {name: Outcome("skipped", f"{which} is random") for name in settings.checks}

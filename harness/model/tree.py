@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.model.objects import Hole, copied
 from harness.model.ragged import Ragged
 
 
@@ -16,27 +17,65 @@ class Slot:
     index: int
 
 
-def map_leaves(visit: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
-    """Rebuild `value` with `visit(leaf, path)` for everything that is not a container."""
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Stands where an object was. Each call gets a new copy of it, and so cannot change the next one's."""
+
+    # The object, with a Hole for each of `parts`.
+    prototype: Any
+    parts: tuple[Slot, ...]
+
+    def unpacked(self, tensors: Sequence[Any]) -> Any:
+        def tensor(leaf: Any, _: str) -> Any:
+            return tensors[self.parts[leaf].index] if type(leaf) is Hole else leaf
+
+        return copied(self.prototype, tensor, make=True)
+
+    def __repr__(self) -> str:
+        return f"{type(self.prototype).__name__}(...)"
+
+
+def map_leaves(
+    visit: Callable[[Any, str], Any], value: Any, path: str = "", whole: Callable[[Any], bool] | None = None
+) -> Any:
+    """Rebuild `value` with `visit(leaf, path)` for everything that is not a container, or is `whole`."""
+    if whole and whole(value):
+        return visit(value, path)
     if isinstance(value, list | tuple):
-        items = [map_leaves(visit, item, f"{path}[{index}]") for index, item in enumerate(value)]
+        items = [map_leaves(visit, item, f"{path}[{index}]", whole) for index, item in enumerate(value)]
         if isinstance(value, list):
             return items
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, Mapping):
-        return {key: map_leaves(visit, item, f"{path}[{key!r}]") for key, item in value.items()}
+        return {key: map_leaves(visit, item, f"{path}[{key!r}]", whole) for key, item in value.items()}
     if isinstance(value, Ragged):
         return value.with_data(visit(value.data, path))
+    if type(value) is Packed:
+        return Packed(value.prototype, map_leaves(visit, value.parts, path))
     return visit(value, path)
 
 
+def is_packed(value: Any) -> bool:
+    return type(value) is Packed
+
+
+def slots_in(template: Any) -> list[int]:
+    found: list[int] = []
+    map_leaves(lambda leaf, _: found.append(leaf.index) if type(leaf) is Slot else None, template)
+    return found
+
+
 def fill(template: Any, tensors: Sequence[Any]) -> Any:
-    """`template` with each Slot replaced by its tensor."""
+    """`template` with each Slot replaced by its tensor, and each Packed by its object."""
     if type(template) is Slot:
         return tensors[template.index]
+    if type(template) is Packed:
+        return template.unpacked(tensors)
     if not isinstance(template, list | tuple | dict | Ragged):
         return template
-    return map_leaves(lambda leaf, _: tensors[leaf.index] if type(leaf) is Slot else leaf, template)
+    return map_leaves(
+        lambda leaf, _: fill(leaf, tensors) if type(leaf) in (Slot, Packed) else leaf, template, "", is_packed
+    )
 
 
 def flatten_outputs(value: Any) -> list[Any]:

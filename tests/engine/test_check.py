@@ -35,8 +35,7 @@ def test_the_callers_tensors_and_random_state_are_left_alone(x):
     before = x.detach().clone(), torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
     with pytest.raises(VerificationError, match="overwrote"):
         check(ENTRIES["forward_overwrites_input"].fn, x, reference=torch.sin)
-    with pytest.warns(UserWarning, match="is random"):
-        check(lambda x: x * torch.rand_like(x) * np.random.rand() * random.random(), x)
+    check(lambda x: x * torch.rand_like(x) * np.random.rand() * random.random(), x, checks=["gradient"])
     assert torch.equal(x, before[0]) and x.grad is None
     assert torch.equal(torch.get_rng_state(), before[1])
     assert (np.random.get_state()[1] == before[2]).all() and random.getstate() == before[3]
@@ -154,7 +153,11 @@ def test_a_declared_precision_or_slack_widens_the_bound_and_is_noted(x, declared
 
 
 @pytest.mark.parametrize(
-    ("fn", "why"), [(functional.dropout, "is random"), (torch.argmax, "nothing is differentiable")]
+    ("fn", "why"),
+    [
+        (lambda x: functional.dropout(x) * np.random.default_rng().normal(), "is random"),
+        (torch.argmax, "nothing is differentiable"),
+    ],
 )
 def test_what_cannot_be_judged_is_inconclusive_with_the_reason(x, fn, why):
     with pytest.warns(UserWarning, match=why):

@@ -18,13 +18,16 @@ def test_the_message_ends_with_a_command_that_fails_until_the_bug_is_fixed(proje
     assert project.harness("replay", result.saved, "--backend", "torch").code == 0
 
 
-def test_format_1_still_opens_whole_and_is_what_is_written(project, fail):
+def test_format_1_still_opens_whole(project):
     saved = store.load(FIXTURE)
     assert (saved.id, saved.sample.check) == ("softmax-middle_axis-bfloat16-Faulty-cpu", "gradient")
     assert (saved.call.arrays[0].shape, saved.shrunk.call.arrays[0].shape) == ((2, 5, 3), (5,))
     assert project.harness("replay", FIXTURE, "--backend", FAULTY).code == 1
     assert project.harness("replay", FIXTURE, "--backend", "torch").code == 0
-    assert store.read(FIXTURE).keys() == store.read(fail("tanh").saved).keys()
+
+
+def test_format_2_is_what_is_written(fail):
+    assert store.read(FIXTURE.with_stem("failure_format_2")).keys() == store.read(fail("tanh").saved).keys()
 
 
 def test_a_failure_from_a_gpu_opens_and_replays_without_one(project):
@@ -61,7 +64,7 @@ class Payload:
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "truncated"),
         (lambda path: torch.save({"weights": torch.ones(2)}, path), "not a failure that the harness saved"),
         (lambda path: torch.save({"format": 1, "op": Payload(), "inputs": []}, path), "not a saved failure"),
-        (lambda path: torch.save(store.read(path) | {"format": 2}, path), "has format 2"),
+        (lambda path: torch.save(store.read(path) | {"format": 99}, path), "has format 99"),
         (lambda path: torch.save(store.read(path) | {"wrt": [7]}, path), "not a whole saved failure"),
     ],
 )

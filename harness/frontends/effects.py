@@ -1,0 +1,105 @@
+"""What a function does to its arguments, buffers and caches, and which of that is compared as output."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from harness.backends.torch_arrays import to_array
+from harness.frontends.arguments import STATE
+from harness.frontends.functions import Adapted, own_tensors, positions_by_path, tensors_by_path
+from harness.frontends.recipes import unwrapped
+from harness.frontends.references import unshared
+from harness.judge.elements import same_bits
+from harness.model.call import Call
+from harness.model.dtypes import widen
+from harness.model.tree import is_packed, map_leaves, slots_in
+
+
+@dataclass
+class Effects:
+    # Paths of the tensors that it writes into, and of those that it puts into an argument.
+    written: list[str] = field(default_factory=list)
+    rebound: list[str] = field(default_factory=list)
+    # Those of the latter that it also returns.
+    returned: list[str] = field(default_factory=list)
+    returns: bool = True
+
+
+def effects_of(fn: Adapted, call: Call) -> Effects:
+    wide = call.with_arrays([widen(array) for array in call.arrays])
+    for attempt in (call, wide):
+        args, kwargs = call.bind(own_tensors(attempt.with_wrt(())))
+        given = tensors_by_path(args, kwargs)
+        before = {path: to_array(unwrapped(each)[0]).copy() for path, each in given.items()}
+        try:
+            outputs = fn.but(eager=True).returned(args, kwargs)
+        except Exception:
+            continue
+        after = tensors_by_path(args, kwargs)
+        rebound = [path for path, each in after.items() if given.get(path) is not each]
+        written = [path for path, each in given.items() if not _holds(each, before[path])]
+        returned = [path for path in rebound if any(after[path] is each for each in outputs)]
+        return Effects(written, rebound, returned, bool(outputs))
+    return Effects()
+
+
+def _holds(tensor: torch.Tensor, values: object) -> bool:
+    return same_bits(to_array(unwrapped(tensor)[0]), values)  # type: ignore[arg-type]
+
+
+def with_effects(
+    ours: Adapted, theirs: Adapted | None, call: Call, alone: bool, warnings: list[str]
+) -> tuple[Adapted, Adapted | None, Call]:
+    """Both sides, with what they change as further outputs. `theirs` is None too for a catalogue op."""
+    packed: list[object] = []
+    map_leaves(
+        lambda leaf, _: is_packed(leaf) and packed.append(leaf), (call.args, call.kwargs), "", is_packed
+    )  # type: ignore[func-returns-value]
+    if not (call.mutates or packed):
+        return ours, theirs, call
+    positions, state = positions_by_path(call), set(slots_in(call.kwargs.get(STATE, {})))
+    declared = [path for path, at in positions.items() if at in call.mutates and at not in state]
+    mine = effects_of(ours, call)
+    other = mine if alone else effects_of(theirs, call) if theirs else Effects()
+    if alone:
+        written = written_too = declared
+    else:
+        written_too = [path for path in declared if path in (*other.written, *other.rebound)]
+        # Against a reference that writes nothing, a function that returns nothing answers in its arguments.
+        written = written_too if written_too or mine.returns else declared
+    # A buffer or a cache is there to be written to. Anything else needs `mutates`, or the reference's word.
+    stateful = state | set(call.pinned if alone else slots_in(packed))
+
+    def changes(effects: Effects) -> list[str]:
+        in_place = [path for path in effects.written if positions[path] in stateful]
+        return [path for path in (*in_place, *effects.rebound) if path not in (*declared, *effects.returned)]
+
+    lacking = {_state_path(name) for name in unshared(theirs, call)} if theirs else set()
+    lent = {_state_path(name) for name in theirs.loans} if theirs else set()
+    kept = [path for path in changes(other) if path not in lacking]
+    kept = list(dict.fromkeys([*kept, *(path for path in changes(mine) if path in lent)]))
+    if left := [label(path, call) for path in changes(mine) if path not in (*kept, *other.returned)]:
+        warnings.append(f"the function updates {listed(left)}, and the reference does not: not compared")
+    in_place = {positions[path] for path in other.written if positions[path] in stateful - state}
+    return (
+        ours.but(written=written, kept=kept),
+        theirs and theirs.but(written=written_too, kept=kept),
+        replace(call, mutates=tuple(sorted({*call.mutates, *in_place}))),
+    )
+
+
+def _state_path(name: str) -> str:
+    return f"[1][{STATE!r}][{name!r}]"
+
+
+def label(path: str, call: Call) -> str:
+    """A path as the caller would write it."""
+    if (position := positions_by_path(call).get(path)) is not None:
+        return call.names[position]
+    path = re.sub(r"^\[1\]\['(\w+)'\]", r"\1", path)
+    return re.sub(r"^\[0\]\[(\d+)\]", r"argument \1", path)
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

@@ -1,0 +1,199 @@
+"""The tensors that a callable holds itself, and lending it others for the length of a call.
+
+They are a module's parameters and buffers, also where the module is behind a bound method, a partial, a
+closure or a global name, and tensors that are captured in the same ways.
+"""
+
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from operator import getitem, setitem
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.model import objects
+
+# A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
+_MOST_STEPS, _MOST_OBJECTS = 8, 20_000
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
+
+
+class Home(NamedTuple):
+    """A variable, an attribute or an item."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+@dataclass(eq=False)
+class Held:
+    name: str
+    # Its name inside the outermost module that has it.
+    local: str
+    tensor: torch.Tensor
+    # "parameter", "buffer" or "constant". Any tensor that requires grad is a parameter.
+    role: str
+    # Tied weights have several.
+    homes: list[Home] = field(default_factory=list)
+
+
+class Holdings:
+    def __init__(self, fn: Any) -> None:
+        self.modules: list[torch.nn.Module] = []
+        self.generators: list[torch.Generator] = []
+        self._held: dict[int, Held] = {}
+        self._seen: dict[int, Any] = {}
+        self._pending: deque[tuple[Any, str, Home | None, int]] = deque([(fn, "", None, 0)])
+        for _ in range(_MOST_OBJECTS):
+            if not self._pending:
+                break
+            self._visit(*self._pending.popleft())
+        self.tensors = list(self._held.values())
+
+    def _visit(self, value: Any, name: str, home: Home | None, steps: int) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            if home is not None:
+                self._add(value, name, name, "parameter" if value.requires_grad else "constant", home)
+        elif id(value) not in self._seen and steps < _MOST_STEPS:
+            self._seen[id(value)] = value
+            if issubclass(kind, torch.Generator):
+                self.generators.append(value)
+            is_module = issubclass(kind, torch.nn.Module)
+            for child, label, place in self._module(value, name) if is_module else _parts(value, name, home):
+                if type(child) not in _NUMBERS_AND_TEXT:
+                    self._pending.append((child, label, place, steps + 1))
+
+    def _add(self, tensor: torch.Tensor, name: str, local: str, role: str, home: Home) -> None:
+        if id(tensor) not in self._held:
+            taken = {each.name for each in self._held.values()}
+            while not name or name in taken:
+                name += "'"
+            self._held[id(tensor)] = Held(name, local, tensor, role)
+        self._held[id(tensor)].homes.append(home)
+
+    def _module(self, root: torch.nn.Module, name: str) -> Iterator[tuple[Any, str, Home | None]]:
+        # torch.compile puts the module that it was given under this name.
+        named = [
+            (at.replace("_orig_mod.", "").removesuffix("_orig_mod"), each)
+            for at, each in root.named_modules()
+        ]
+        named = [(at.rstrip("."), each) for at, each in named if each is root or id(each) not in self._seen]
+        self._seen |= {id(each): each for _, each in named}
+        self.modules += [each for _, each in named]
+        for role in ("parameter", "buffer"):
+            for prefix, module in named:
+                table = getattr(module, f"_{role}s")
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        local = _joined(prefix, key)
+                        self._add(tensor, _joined(name, local), local, role, _item(table, key))
+        for prefix, module in named:
+            for key, value in vars(module).items():
+                if key not in _MODULE_INTERNALS:
+                    yield value, _joined(name, prefix, key), _item(vars(module), key)
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _item(container: Any, key: Any) -> Home:
+    return Home(partial(getitem, container, key), partial(setitem, container, key))
+
+
+def _attribute(owner: Any, name: str) -> Home:
+    return Home(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _in_tuple(home: Home, index: int) -> Home:
+    def put(value: Any) -> None:
+        old = home.get()
+        new = (*old[:index], value, *old[index + 1 :])
+        home.set(type(old)(*new) if hasattr(old, "_fields") else new)
+
+    return Home(lambda: home.get()[index], put)
+
+
+def _parts(value: Any, name: str, home: Home | None) -> Iterator[tuple[Any, str, Home | None]]:
+    kind = type(value)
+    if kind is MethodType:
+        yield value.__self__, name, None
+        yield value.__func__, name, None
+    elif kind is FunctionType:
+        yield from _variables(value, name)
+    elif issubclass(kind, partial):
+
+        def put(args: tuple[Any, ...]) -> None:
+            value.__setstate__((value.func, args, value.keywords, vars(value)))
+
+        yield value.func, name, None
+        yield value.args, _joined(name, "args"), Home(lambda: value.args, put)
+        yield from ((each, key, _item(value.keywords, key)) for key, each in value.keywords.items())
+    elif issubclass(kind, tuple):
+        for index, each in enumerate(value[:_MOST_OBJECTS]):
+            yield each, f"{name}[{index}]", home and _in_tuple(home, index)
+    elif objects.blank(kind) is not None:
+        for key, each in objects.items(value)[:_MOST_OBJECTS]:
+            yield each, f"{name}[{key!r}]", _item(value, key)
+        for key, each in objects.attributes(value).items():
+            place = Home(partial(getattr, value, key), partial(objects.set_attribute, value, key))
+            yield each, _joined(name, key), place
+
+
+def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Home | None]]:
+    code = function.__code__
+    yield vars(function).get("__wrapped__"), name, None
+    for label, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):
+            yield cell.cell_contents, label, _attribute(cell, "cell_contents")
+    defaults = function.__defaults__ or ()
+    for index, label in enumerate(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]):
+        yield defaults[index], label, _in_tuple(_attribute(function, "__defaults__"), index)
+    for label, value in (function.__kwdefaults__ or {}).items():
+        yield value, label, _item(function.__kwdefaults__, label)
+    if not code.co_filename.startswith(_LIBRARIES):
+        for label in dict.fromkeys(_names(code)):
+            if label in function.__globals__:
+                yield function.__globals__[label], label, _item(function.__globals__, label)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def lend(stack: ExitStack, loans: Iterable[tuple[Held, torch.Tensor]]) -> None:
+    """Put other tensors in the place of held ones, until `stack` is closed."""
+    for held, tensor in loans:
+        for home in held.homes:
+            stack.callback(home.set, held.tensor)
+            home.set(tensor)
+
+
+@contextmanager
+def left_as_found(*functions: Any) -> Iterator[None]:
+    """A module may cache what it computed, and that must not be a float64 or made-up tensor afterwards."""
+    with ExitStack() as stack:
+        for holdings in map(Holdings, functions):
+            for module in holdings.modules:
+                for table in (vars(module), module._buffers):
+                    if isinstance(table, dict):
+                        stack.callback(_restore, table, dict(table))
+            for generator in holdings.generators:
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def _restore(table: dict[str, Any], before: dict[str, Any]) -> None:
+    table.clear()
+    table.update(before)

@@ -1,0 +1,82 @@
+"""Which of the tensors that a function holds stands for which of a call's parameters and buffers."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from harness.frontends.arguments import STATE
+from harness.frontends.holdings import Held
+from harness.model.call import Call
+from harness.model.errors import UsageError
+from harness.model.tree import Slot
+
+Loans = dict[str, list[Held]]
+Rule = Callable[[Held, Held], bool]
+
+
+def by_name_or_order(held: Sequence[Held], call: Call) -> Loans:
+    """For the function that the call was made for or, in a replay, for its successor."""
+    named = {each.name: each for each in held}
+    own = {each.name: tuple(each.tensor.shape) for each in held if each.role != "constant"}
+    # A tensor of a subclass may be several arrays, of any shapes.
+    given = {
+        name: call.arrays[slot.index].shape if type(slot) is Slot else own.get(name)
+        for name, slot in call.kwargs[STATE].items()
+    }
+    if all(name in named and named[name].tensor.shape == shape for name, shape in given.items()):
+        return {name: [named[name]] for name in given}
+    if list(own.values())[: len(given)] == list(given.values()):
+        return {name: [named[other]] for name, other in zip(given, own)}
+    raise UsageError(
+        f"the function must have the saved parameters, by name or in order: it has {own}, not {given}"
+    )
+
+
+def counterparts(ours: Mapping[str, Held], theirs: Sequence[Held], by_position: bool) -> Loans:
+    """The reference's tensors for the function's. With `by_position` their values need not be the same."""
+    loans = {name: same for name, held in ours.items() if (same := [x for x in theirs if _is_same(held, x)])}
+    free = [each for each in theirs if not any(each in taken for taken in loans.values())]
+
+    def pair(rule: Rule) -> None:
+        for name, held in ours.items():
+            if name not in loans and (found := next((x for x in free if rule(held, x)), None)):
+                loans[name] = [found]
+                free.remove(found)
+
+    if by_position and all(any(_is_named_alike(held, x) for x in free) for held in ours.values()):
+        pair(_is_named_alike)
+    pair(lambda a, b: _is_named_alike(a, b) and _is_equal(a, b))
+    pair(_is_equal)
+    if by_position:
+        pair(_is_named_alike)
+        for role in ("parameter", "buffer"):
+            left = {name: held for name, held in ours.items() if name not in loans and held.role == role}
+            spare = [each for each in free if each.role == role][: len(left)]
+            if [each.tensor.shape for each in left.values()] == [each.tensor.shape for each in spare]:
+                loans |= {name: [each] for name, each in zip(left, spare)}
+    return loans
+
+
+def _is_same(a: Held, b: Held) -> bool:
+    if a.tensor is b.tensor:
+        return True
+    plain = all(type(each.tensor) in (torch.Tensor, torch.nn.Parameter) for each in (a, b))
+    return plain and _is_alike(a, b) and a.tensor.is_cpu and a.tensor.is_set_to(b.tensor)
+
+
+def _is_alike(a: Held, b: Held) -> bool:
+    first, second = ((x.shape, x.layout, x.is_floating_point(), x.is_meta) for x in (a.tensor, b.tensor))
+    return first == second
+
+
+def _is_named_alike(a: Held, b: Held) -> bool:
+    return a.local == b.local and b.role != "constant" and _is_alike(a, b)
+
+
+def _is_equal(a: Held, b: Held) -> bool:
+    if not _is_alike(a, b):
+        return False
+    mine, other = a.tensor.detach(), b.tensor.detach().to(a.tensor)
+    # Tensors of all ones or all zeros are equal by chance.
+    telling = a.role == b.role or (mine.numel() > 1 and bool((mine != mine.flatten()[0]).any()))
+    return telling and torch.equal(mine, other)

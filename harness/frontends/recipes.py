@@ -1,0 +1,115 @@
+"""Arguments that keep their state in C, and how each call gets its own: tensor subclasses and generators."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness.model.errors import UsageError
+from harness.model.objects import Recipe
+
+
+@dataclass(eq=False)
+class Seeded(Recipe):
+    device: str
+    state: bytes
+
+    def made(self) -> torch.Generator:
+        state = torch.frombuffer(bytearray(self.state), dtype=torch.uint8)
+        return torch.Generator(self.device).set_state(state)
+
+
+@dataclass(eq=False)
+class Subclassed(Recipe):
+    """A tensor that has its own elements."""
+
+    kind: type[torch.Tensor]
+    data: Any
+    attributes: dict[str, Any]
+
+    def made(self) -> torch.Tensor:
+        tensor = self.data.as_subclass(self.kind)
+        vars(tensor).update(self.attributes)
+        return tensor
+
+
+@dataclass(eq=False)
+class Wrapped(Recipe):
+    """A tensor that keeps its elements in other tensors, and names them in `__tensor_flatten__`."""
+
+    kind: Any
+    inner: dict[str, Any]
+    context: Any
+    # None if it has the shape of its one inner tensor, which then also takes its gradient.
+    form: tuple[tuple[int, ...], tuple[int, ...]] | None
+
+    def made(self) -> torch.Tensor:
+        if self.form is not None:
+            return self.kind.__tensor_unflatten__(self.inner, self.context, *self.form)  # type: ignore[no-any-return]
+        [(name, tensor)] = self.inner.items()
+        return _Rewrapping.apply(  # type: ignore[no-any-return]
+            tensor,
+            lambda x: self.kind.__tensor_unflatten__({name: x}, self.context, x.shape, x.stride()),
+            lambda gradient: unwrapped(gradient)[0],
+        )
+
+
+class _Rewrapping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, there: Any, back: Any) -> Any:
+        ctx.back = back
+        return there(tensor.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return ctx.back(gradient), None, None
+
+
+def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
+    """A wrapper's tensors, the rest of its state, and whether it is just one tensor in a wrapping."""
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    return (
+        inner,
+        context,
+        [(each.shape, each.dtype) for each in inner.values()] == [(tensor.shape, tensor.dtype)],
+    )
+
+
+def recipe_for(value: Any, path: str) -> Recipe | None:
+    if isinstance(value, torch.Generator):
+        return Seeded(str(value.device), value.get_state().numpy().tobytes())
+    kind = type(value)
+    if not isinstance(value, torch.Tensor) or kind in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
+    if hasattr(kind, "__tensor_flatten__"):
+        inner, context, single = _inner(value)
+        inner = {
+            name: each.detach().requires_grad_(single and value.requires_grad) for name, each in inner.items()
+        }
+        return Wrapped(kind, inner, context, None if single else (tuple(value.shape), value.stride()))
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UsageError(
+            f"{path} is a {kind.__name__}, which has no __tensor_flatten__ to take it apart with: "
+            "pass its plain tensors, and wrap them inside the function"
+        )
+    return Subclassed(
+        kind, value.as_subclass(torch.Tensor).detach().requires_grad_(value.requires_grad), dict(vars(value))
+    )
+
+
+def unwrapped(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors that hold an output's values."""
+    if type(tensor) is torch.Tensor:
+        return [tensor]
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor.as_subclass(torch.Tensor)]
+    inner, _, single = _inner(tensor)
+    if not single:
+        return [plain for each in inner.values() for plain in unwrapped(each)]
+    [name] = inner
+    return unwrapped(
+        _Rewrapping.apply(tensor, lambda x: getattr(x, name).detach(), lambda gradient: gradient)
+    )

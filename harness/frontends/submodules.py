@@ -1,0 +1,107 @@
+"""The submodule in which a module's error first appears: each is checked alone, on the inputs that it got."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from harness import engine
+from harness.frontends.arguments import gather
+from harness.frontends.functions import Adapted, name_of
+from harness.frontends.holdings import Holdings
+from harness.frontends.running import UsersFunction
+from harness.frontends.survey import Survey
+from harness.frontends.tasks import Plan, task_for
+from harness.model.call import Call
+from harness.model.finding import Finding
+from harness.model.settings import Settings
+
+_MOST_SECONDS = 10.0
+
+
+def culprit(plan: Plan, finding: Finding) -> str | None:
+    """A line for the failure's message, if some submodule fails on its own."""
+    task, call = plan.task, finding.sample.call
+    names, theirs = _modules(task.fn.fn), _modules(plan.reference and plan.reference.fn)
+    kinds = {each.kind for each in finding.mismatches}
+    if len(names) < 2 or not kinds & {"output", "gradient"}:
+        return None
+    checks = ("output",) if "output" in kinds else ("gradient",)
+    search = _Search(
+        names, theirs, replace(task.settings, checks=checks, named=True), task.deadline, "output" not in kinds
+    )
+    found, fn = None, task.fn
+    while inner := search.failing_child(fn, call):
+        found, (_, fn, call, _) = inner, inner
+    if found is None:
+        return None
+    name, _, _, headline = found
+    return f"the error first appears in {name} ({name_of(names[name])}): on its own, {headline}"
+
+
+def _modules(fn: Any) -> dict[str, torch.nn.Module]:
+    """By the names that `named_modules` has, for the one module that `fn` is or holds."""
+    root = next(iter(Holdings(fn).modules), None)
+    return {} if root is None else dict(root.named_modules())
+
+
+class _Search:
+    def __init__(
+        self,
+        ours: dict[str, torch.nn.Module],
+        theirs: dict[str, torch.nn.Module],
+        settings: Settings,
+        deadline: float,
+        backward: bool,
+    ) -> None:
+        self._ours, self._theirs, self._settings, self._backward = ours, theirs, settings, backward
+        self._deadline = min(deadline, time.monotonic() + _MOST_SECONDS)
+        self._entered = {""}
+
+    def failing_child(self, fn: Adapted, call: Call) -> tuple[str, Adapted, Call, str] | None:
+        calls = list(self._calls_of_children(fn, call))
+        for name, inner in reversed(calls) if self._backward else calls:
+            if time.monotonic() > self._deadline:
+                break
+            # A namesake of another kind of module may well take other arguments. Then there is no reference.
+            for reference in dict.fromkeys([self._theirs.get(name), None]):
+                with suppress(Exception):
+                    with engine.session(UsersFunction(), inner.device):
+                        task = task_for(self._ours[name], inner, reference, self._settings)
+                    finding = engine.run(task).finding
+                    if finding and finding.mismatches:
+                        self._entered.add(name)
+                        return name, task.fn, task.call, finding.headline
+                    if finding is None:
+                        break
+        return None
+
+    def _calls_of_children(self, fn: Adapted, call: Call) -> Iterator[tuple[str, Call]]:
+        """The first call of each submodule that is not called from inside another one."""
+        calls: dict[str, Call] = {}
+        running: list[str] = []
+
+        def before(name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+            running.append(name)
+            if len(running) == 1 and name not in calls:
+                with suppress(Exception):
+                    calls[name] = gather(module, args, kwargs, (), None).call(name)
+
+        def after(*_: Any) -> None:
+            running.pop()
+
+        with ExitStack() as hooks, engine.session(UsersFunction(), call.device):
+            for name, module in self._ours.items():
+                if name not in self._entered and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(
+                            partial(before, name), prepend=True, with_kwargs=True
+                        )
+                    )
+                    hooks.enter_context(module.register_forward_hook(after))
+            Survey(fn, call, watched=False)
+        return iter(calls.items())

@@ -1,0 +1,117 @@
+"""One run of a function in the example's own dtypes, and what it shows."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.backends.torch_arrays import to_array
+from harness.frontends import reentrant, tracing
+from harness.frontends.functions import Adapted, own_tensors, positions_by_path
+from harness.frontends.randomness import generator_states
+from harness.model.call import Call
+from harness.model.dtypes import Array, widen
+from harness.oracles.draws import draw_name
+from harness.oracles.dtype_constants import DtypeConstants
+from harness.oracles.torch_modes import Watch
+
+
+class Survey:
+    def __init__(self, fn: Adapted, call: Call, watched: bool = True) -> None:
+        self.fn, self.call, self.watched = fn, call, watched
+        self.watch, self.trace, self.constants = Watch(), tracing.Trace(), DtypeConstants()
+        self.tensors = own_tensors(call)
+        # Autograd refuses a write into a leaf.
+        given = [each.clone() if at in call.mutates else each for at, each in enumerate(self.tensors)]
+        self._copies = [each.grad_fn for each in given if each.grad_fn is not None]
+        self.outputs: list[Any] | None = None
+        self.error: Exception | None = None
+        before = generator_states(call.device)
+        try:
+            with ExitStack() as stack:
+                for each in (self.watch, self.trace, self.constants.recording()) if watched else ():
+                    stack.enter_context(each)
+                self.outputs = call.apply(fn.but(eager=True), given)
+        except Exception as error:
+            self.error = error
+        self.draws = before != generator_states(call.device) or any(map(draw_name, self.trace.ops))
+
+    def again(self, call: Call | None = None, **changes: Any) -> "Survey":
+        return Survey(self.fn.but(**changes), call or self.call, self.watched)
+
+    @property
+    def values(self) -> list[Array]:
+        return values_of(self.outputs or ())
+
+    @property
+    def tracked(self) -> list[bool]:
+        """For each output, whether it has a backward. An argument that was updated under no_grad has none."""
+        return [
+            bool(tracing.tracked([each])) and each.grad_fn not in self._copies for each in self.outputs or ()
+        ]
+
+    @cached_property
+    def lacks_backward(self) -> bool:
+        """Whether it works, and either records no graph or raises when its inputs ask for one."""
+        if self.outputs is not None:
+            return not any(self.tracked)
+        wide = self.call.with_arrays([widen(array) for array in self.call.arrays])
+        for call in (self.call, wide):
+            if call is wide and (other := Survey(self.fn, wide, watched=False)).outputs is not None:
+                return other.lacks_backward
+            if Survey(self.fn, call.with_wrt(()), watched=False).outputs is not None:
+                return True
+        return False
+
+    @cached_property
+    def backward_error(self) -> Exception | None:
+        try:
+            tracing.backward(self.outputs, self.tensors)
+        except Exception as error:
+            return error
+        return None
+
+    def with_gradients_returned(self) -> "Survey":
+        """This one or, if its backward leaves the gradients in `.grad`, one that collects them from there."""
+        if not reentrant.may_reenter(self.outputs):
+            return self
+        if self.backward_error is None and all(each.grad is None for each in self.tensors):
+            return self
+        paths = [path for path, at in positions_by_path(self.call).items() if at in self.call.wrt]
+        other = self.again(accumulated=paths)
+        return other if other.outputs is not None and other.backward_error is None else self
+
+    def strays(self) -> list[torch.Tensor]:
+        """Tensors outside the call that take a gradient, and were not just made for this run."""
+        found = [each for each in tracing.leaves(self.outputs) if not any(each is x for x in self.tensors)]
+        lasting = set(map(id, tracing.leaves(self.again().outputs))) if found else ()
+        return [each for each in found if id(each) in lasting]
+
+    def varies(self) -> bool:
+        """Whether further runs give plainly other outputs. Noise from the order of a sum does not count."""
+        first = self.values
+        with suppress(Exception):
+            for _ in range(8 if sum(each.size for each in first) < 256 else 1):
+                if first and share_apart(first, self.again().values) > 0.01:
+                    return True
+        return False
+
+
+def values_of(outputs: Sequence[Any]) -> list[Array]:
+    return [widen(to_array(each), copy=True) for each in outputs]
+
+
+def share_apart(first: Sequence[Array], second: Sequence[Array]) -> float:
+    """The largest share of an output's elements that differ by more than any rounding explains."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return 1.0
+    shares = [0.0]
+    for a, b in zip(first, second):
+        a, b = (each.flat[:: each.size // 4096 | 1] * 1.0 for each in (a, b))
+        if (finite := np.isfinite(a)).any():
+            sizes = np.abs(a[finite])
+            shares.append(float(np.sum(~(np.abs(a - b)[finite] <= 0.05 * (sizes + sizes.mean())))) / a.size)
+    return max(shares)

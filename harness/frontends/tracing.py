@@ -1,0 +1,51 @@
+"""What a run of a torch function went through: its ops, and the nodes of its graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from harness.oracles.torch_modes import Mode, tensors_in
+
+
+class Trace(Mode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: set[Any] = set()
+        # The ids of the tensors that any op was given.
+        self.operands: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops.add(func)
+        self.operands.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
+        return func(*args, **(kwargs or {}))
+
+
+def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
+    return [each for each in outputs or () if getattr(each, "requires_grad", False)]
+
+
+def nodes(outputs: Iterable[Any] | None) -> list[Any]:
+    pending, seen = [each.grad_fn for each in tracked(outputs)], {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen[node] = None
+            pending += [child for child, _ in node.next_functions]
+    return list(seen)
+
+
+def is_custom(node: Any) -> bool:
+    """Whether it is the backward of an `autograd.Function` or of a registered op."""
+    return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def leaves(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
+    """The tensors to which a backward from `outputs` would give a gradient."""
+    return [node.variable for node in nodes(outputs) if not is_custom(node) and hasattr(node, "variable")]
+
+
+def backward(outputs: Iterable[Any] | None, inputs: Iterable[torch.Tensor]) -> None:
+    """Run a backward for its effects, or for its exception. The graph is kept."""
+    if (roots := tracked(outputs)) and (wanted := tracked(inputs)):
+        torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), True, allow_unused=True)

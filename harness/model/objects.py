@@ -1,0 +1,123 @@
+"""Objects that hold tensors, such as dataclasses and caches: copying them, with other tensors inside.
+
+A copy is made attribute by attribute. No constructor, `__setattr__` or `__reduce__` of the object runs.
+"""
+
+import argparse
+import dataclasses
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from types import MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any
+
+Visit = Callable[[Any, str], Any]
+# The classes of the standard library that only hold data. Its others, such as loggers and locks, are shared.
+CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, SimpleNamespace, argparse.Namespace)
+
+
+class Hole(int):
+    """Stands where an object held a tensor, and counts them."""
+
+
+class Recipe:
+    """Stands for something that no copy of attributes can make, such as a tensor of a subclass."""
+
+    def made(self) -> Any:
+        raise NotImplementedError
+
+
+def is_standard(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+def blank(kind: type) -> Any:
+    """An instance with nothing in it, or None for a class whose instances are shared and not copied."""
+    if kind not in CONTAINERS and is_standard(kind) and not dataclasses.is_dataclass(kind):
+        return None
+    if issubclass(kind, Enum) or hasattr(kind, "__del__"):
+        return None
+    base: Any = next((each for each in CONTAINERS if issubclass(kind, each)), object)
+    try:
+        return base.__new__(kind)
+    except TypeError:
+        # It keeps its state in C.
+        return None
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {})) if type(value).__dictoffset__ else {}
+    for name, member in _members(type(value)):
+        try:
+            found[name] = member.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+def set_attribute(value: Any, name: str, item: Any) -> None:
+    if member := dict(_members(type(value))).get(name):
+        member.__set__(value, item)
+    else:
+        vars(value)[name] = item
+
+
+def _members(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:
+    for each in kind.__mro__:
+        if "__slots__" in vars(each) or each is defaultdict:
+            yield from (pair for pair in vars(each).items() if isinstance(pair[1], MemberDescriptorType))
+
+
+def add_item(container: Any, key: Any, item: Any) -> None:
+    """To a dict, or to the end of a list."""
+    base: Any = next(each for each in CONTAINERS if isinstance(container, each))
+    if isinstance(container, dict):
+        base.__setitem__(container, key, item)
+    else:
+        base.append(container, item)
+
+
+def items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list((OrderedDict if isinstance(value, OrderedDict) else dict).items(value))  # type: ignore[arg-type]
+    return list(enumerate(value)) if isinstance(value, list | deque) else []
+
+
+def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> Any:
+    """A deep copy, with `visit(leaf, path)` for all that is not copied. `make` carries out the recipes."""
+    copies: dict[int, Any] = {}
+
+    def copy(value: Any, path: str) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, tuple):
+            parts = [copy(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            if all(new is old for new, old in zip(parts, value)):
+                return value
+            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        if type(value) is MethodType and id(value.__self__) in copies:
+            return MethodType(value.__func__, copies[id(value.__self__)])
+        if type(value) is set:
+            return set(value)
+        if (new := blank(type(value))) is None:
+            return visit(value, path)
+        if isinstance(value, deque):
+            deque.__init__(new, (), value.maxlen)
+        copies[id(value)] = new
+        for key, item in items(value):
+            add_item(new, key, copy(item, f"{path}[{key!r}]"))
+        for name, item in attributes(value).items():
+            set_attribute(new, name, copy(item, f"{path}.{name}"))
+        if make and isinstance(new, Recipe):
+            copies[id(value)] = new.made()
+        return copies[id(value)]
+
+    return copy(value, path)
+
+
+def leaves(value: Any, kind: Any, path: str = "") -> dict[str, Any]:
+    """The instances of `kind` anywhere inside `value`, by path."""
+    found: dict[str, Any] = {}
+    copied(value, lambda leaf, at: found.setdefault(at, leaf) if isinstance(leaf, kind) else leaf, path)
+    return found

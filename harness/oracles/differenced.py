@@ -1,0 +1,44 @@
+"""A reference that gives no gradient, as under `no_grad` or through NumPy."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from harness.backends.protocol import Arrays
+from harness.model.call import Call
+from harness.model.dtypes import Array, DType
+from harness.oracles.protocol import Evaluation, Oracle, Rounder
+
+
+class DifferencedOracle(Oracle):
+    """The reference's outputs, and the function's own gradient in a wide dtype.
+
+    It is not independent, so that gradient counts only once differences of those outputs confirm it.
+    """
+
+    independent = False
+    checks_shapes = True
+
+    def __init__(self, reference: Oracle, own: Oracle, tracked: Sequence[bool]) -> None:
+        self.reference, self._own, self._tracked = reference, own, tracked
+        self.exact, self.indices_may_tie = reference.exact, reference.indices_may_tie
+        self.follows, self.allowed_roundoff = reference.follows, reference.allowed_roundoff
+        self.own_roundoff = max(reference.own_roundoff, own.own_roundoff)
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+        outputs = self.reference.evaluate(call, arrays, noise).outputs
+        own = cache(lambda: self._own.evaluate(call, arrays, noise))
+
+        def pullback(cotangents: Arrays) -> Sequence[Array]:
+            return own().pullback(cotangents)
+
+        return Evaluation(outputs, pullback, self._tracked if len(self._tracked) == len(outputs) else None)
+
+    def run_natively(self, *args: Any) -> bool:
+        return self.reference.run_natively(*args)
+
+    def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
+        return self.reference.output_dtypes(call, outputs)
+
+    def output_devices(self, call: Call, outputs: Sequence[Array]) -> Sequence[str]:
+        return self.reference.output_devices(call, outputs)

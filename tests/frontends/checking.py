@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+import harness
+from tests.zoo.entries import custom
+
+doubled_gradient = custom(torch.clone, lambda g, x: 2 * g)
+# The example alone, for tests of what is compared rather than of where.
+NO_VARIANTS = ["layout", "values", "shapes", "state", "forward-mode"]
+
+
+def passes(fn, *inputs, skip=NO_VARIANTS, **options):
+    return harness.check(fn, *inputs, skip=skip, strict=True, **options)
+
+
+def fails(words, fn, *inputs, skip=NO_VARIANTS, **options):
+    with pytest.raises(harness.VerificationError, match=words) as raised:
+        harness.check(fn, *inputs, skip=skip, **options)
+    return raised.value.result
+
+
+def warns(words, fn, *inputs, skip=NO_VARIANTS, **options):
+    with pytest.warns(UserWarning, match=words):
+        return harness.check(fn, *inputs, skip=skip, **options)

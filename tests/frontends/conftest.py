@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(4, 8)
+
+
+@pytest.fixture(autouse=True)
+def _verdicts_only(request, monkeypatch):
+    """Shrinking takes most of a failure's time, and only a test that saves one needs it."""
+    if "tmp_path" not in request.fixturenames:
+        monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)

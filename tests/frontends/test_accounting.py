@@ -1,0 +1,121 @@
+"""What was asked for and not compared gets a warning, and fails in strict mode."""
+
+import pytest
+import torch
+
+from harness import UsageError, VerificationError, check
+from tests.frontends.checking import NO_VARIANTS, fails, passes, warns
+
+
+def no_halves(x):
+    if x.dtype == torch.float16:
+        raise NotImplementedError("no float16")
+    return x.sin()
+
+
+class Once(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "words"),
+    [
+        (no_halves, {"dtypes": ["float32", "float16"]}, "float16 on cpu is unsupported"),
+        (Once.apply, {"order": 2}, "second-order was asked for"),
+        (Once.apply, {"checks": ["output", "forward-mode"], "skip": []}, "forward-mode was asked for"),
+    ],
+)
+def test_a_refusal_of_what_was_asked_for(x, fn, options, words):
+    assert warns(words, fn, x, reference=torch.sin, **options).status == "passed"
+    with pytest.raises(VerificationError, match=words):
+        passes(fn, x, reference=torch.sin, **options)
+
+
+def test_a_marked_input_that_nothing_depends_on_smoothly(x):
+    passes(lambda x: x.argmax(), x, reference=torch.argmax)
+    warns("only the outputs were checked", lambda x: x.argmax(), x.requires_grad_(), reference=torch.argmax)
+
+
+@pytest.mark.parametrize(
+    "kernel", [lambda x: x.detach().sin(), lambda x: torch.sin(x, out=torch.empty_like(x))]
+)
+def test_a_forward_only_kernel_is_told_how_to_say_so(x, kernel):
+    fails(r'no backward.*skip=\["gradient"\]', kernel, x, reference=torch.sin)
+    passes(kernel, x, reference=torch.sin, skip=["gradient", "shapes", "values"])
+    fails("the output is wrong", kernel, x, reference=torch.cos, skip=["gradient"])
+
+
+def momentum(p, g, m):
+    m = 0.9 * m + g
+    return p - 0.1 * m, m
+
+
+def stock_step(p, g, m):
+    optimizer = torch.optim.SGD([p], lr=0.1, momentum=0.9)
+    p.grad, optimizer.state[p]["momentum_buffer"] = g, m
+    optimizer.step()
+
+
+def step_with(decay):
+    @torch.no_grad()
+    def step(p, g, m):
+        p.sub_(m.mul_(decay).add_(g), alpha=0.1)
+
+    return step
+
+
+@pytest.mark.parametrize("reference", [momentum, step_with(0.9)])
+@pytest.mark.parametrize("step", [step_with(0.9), pytest.param(stock_step, marks=pytest.mark.slow)])
+def test_an_optimizer_step_is_judged_by_its_updates(x, step, reference):
+    inputs, options = (x, x.cos(), x.sin()), {"reference": reference, "mutates": ["p", "m"]}
+    passes(step, *inputs, **options, skip=["shapes", "values"])
+    fails("output 0 is p, after the call", step_with(0.99), *inputs, **options)
+
+
+def test_an_update_that_rebinds_an_entry_of_a_dict(x):
+    def step(decay):
+        return lambda state, g: state.update(m=decay * state["m"] + g)
+
+    options = {"reference": step(0.9), "mutates": ["state"]}
+    passes(step(0.9), {"m": x}, x.cos(), **options)
+    fails(r"is state\['m'\], after the call", step(0.8), {"m": x}, x.cos(), **options)
+
+
+def test_eight_bit_floats_take_no_gradient_unless_marked(x):
+    def product(a, b, scale):
+        return a.float() @ b.float().T * scale
+
+    inputs = x.to(torch.float8_e4m3fn), x.cos().to(torch.float8_e4m3fn), torch.tensor(0.5)
+    assert passes(lambda *each: product(*each), *inputs, reference=product).dtype == "float32"
+    passes(torch.no_grad()(product), *inputs, reference=product)
+
+
+def test_assume_keeps_variants_inside_the_contract(x):
+    def root(x):
+        return torch.where(x > 0.01, x, 1.0).sqrt()
+
+    options = {"reference": torch.sqrt, "skip": ["shapes", "layout", "state"]}
+    fails("is wrong", root, x.abs() + 1, **options)
+    passes(root, x.abs() + 1, assume=lambda x: x > 0.01, **options)
+
+
+@pytest.mark.parametrize(
+    ("assume", "words"),
+    [
+        (lambda x: (x > 0).all(), "example itself does not satisfy"),
+        (lambda x, y: True, "assume fails on the example: TypeError"),
+        (lambda x: None, "returned None"),
+        (3, "must be a function"),
+    ],
+)
+def test_a_bad_assumption_is_named(x, assume, words):
+    with pytest.raises(UsageError, match=words):
+        check(torch.sin, x, assume=assume, skip=NO_VARIANTS)

@@ -1,0 +1,82 @@
+"""Random functions are judged by replaying the generator."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tests.frontends.checking import fails, passes, warns
+
+
+def plain(x, keep=0.7):
+    return x * (torch.rand_like(x) < keep) / keep
+
+
+def fused(mask_in_backward):
+    class Dropout(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.state = torch.get_rng_state()
+            ctx.mask = torch.rand_like(x) < 0.7
+            return x * ctx.mask / 0.7
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * mask_in_backward(ctx, g) / 0.7
+
+    return Dropout.apply
+
+
+def redrawn(ctx, like):
+    with torch.random.fork_rng():
+        torch.set_rng_state(ctx.state)
+        return torch.rand_like(like) < 0.7
+
+
+def seeded_inside(x):
+    torch.manual_seed(3)
+    return functional.dropout(x, 0.3)
+
+
+GENERATOR = torch.Generator()
+SOUND = {
+    "stock": lambda x: functional.dropout(x, 0.3),
+    "native": lambda x: torch.native_dropout(x, 0.3, True)[0],
+    "seeded inside": seeded_inside,
+    "noise": lambda x: x * torch.randn_like(x),
+    "own generator": lambda x: x * torch.rand(x.shape, generator=GENERATOR),
+    "numpy": lambda x: x * float(np.random.rand() + 1),
+    "module": nn.Sequential(nn.Tanh(), nn.Dropout(0.2)),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_random_function_passes(x, name):
+    passes(SOUND[name], x, skip=["shapes", "values"])
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.parametrize("reference", [None, plain])
+def test_the_backward_must_use_the_forwards_mask(reference, dtype):
+    x, options = torch.linspace(-2, 2, 2000).view(40, 50).to(dtype), {"reference": reference}
+    passes(fused(lambda ctx, g: ctx.mask), x, **options, skip=["shapes", "values"])
+    passes(fused(lambda ctx, g: redrawn(ctx, torch.empty_like(ctx.mask, dtype=g.dtype))), x, **options)
+    fails("the numbers that its forward drew", fused(lambda ctx, g: torch.rand_like(g) < 0.7), x, **options)
+    fails("transposed", fused(redrawn), x, **options, skip=["shapes", "values"])
+
+
+def test_a_reference_that_draws_the_same_numbers_judges_the_output(x):
+    passes(lambda x: x * (torch.rand(x.shape) < 0.7) / 0.7, x, reference=plain, skip=["shapes", "values"])
+    fails("the output is wrong", lambda x: plain(x) * 0.7, x, reference=plain)
+    fails("the output is wrong", lambda x: functional.dropout(x, 0.4), x, reference=SOUND["stock"])
+
+
+def test_a_reference_that_draws_other_numbers_is_set_aside(x):
+    assert warns("draws other random numbers", SOUND["stock"], x, reference=plain).status == "inconclusive"
+
+
+def test_randomness_that_no_seed_controls_is_inconclusive(x):
+    warns("random whatever the seed", lambda x: plain(x) * np.random.default_rng().normal(), x)
