@@ -2,17 +2,10 @@
 
 import numpy as np
 
-from harness import Case, Input, Invalid, cases, normal, values, with_value
-from harness.model.dtypes import FLOATS
+from harness import Case, Input, normal, values, with_value
 
 # A half-precision sum over this many lookups of one place is far off, unless it is kept in float32.
 MANY = 1024
-
-
-def moving_cases(op, /, **named):
-    """The first three cases run in every dtype. The rest are about shapes, and run in the floating ones."""
-    later = {name: case for name, case in list(named.items())[3:] if not isinstance(case, Invalid)}
-    return cases(op, **named | {name: case.only(*case.dtypes or FLOATS) for name, case in later.items()})
 
 
 def at(data, dtype="int64") -> Input:

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from harness import Case, Input, Invalid, cases, normal, uniform, values
+from harness import Case, Input, Invalid, normal, uniform, values
 from harness.model.dtypes import COMPLEX, FLOATS, INTEGERS
+
+from ._catalogue import cases
 
 INEXACT = FLOATS + COMPLEX
 

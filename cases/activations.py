@@ -2,9 +2,10 @@ from functools import partial
 
 import numpy as np
 
-from harness import Case, Invalid, cases, normal, tied, uniform
+from harness import Case, Invalid, normal, tied, uniform
 from harness.reference import activations
 
+from ._catalogue import cases
 from ._pointwise import TINY, among, floats, sweep, unary_cases
 
 wide_normal = partial(normal, std=3.0)

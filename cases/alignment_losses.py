@@ -1,8 +1,9 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, indices, normal, values
+from harness import Case, Invalid, indices, normal, values
 from harness.reference.alignment_losses import ctc_loss
 
+from ._catalogue import cases
 from ._rows import log_probabilities
 
 

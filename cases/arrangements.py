@@ -1,8 +1,9 @@
-from harness import Case, Invalid, cases, normal, permutations, tied
+from harness import Case, Invalid, normal, permutations, tied
 from harness.model.dtypes import FLOATS
 from harness.reference.arrangements import batch_permute, combinations, randperm
 
-from ._moving import MANY, at, beyond_float, big_integers, moving_cases, not_finite
+from ._catalogue import cases, moving_cases
+from ._moving import MANY, at, beyond_float, big_integers, not_finite
 
 combinations_cases = cases(
     combinations,

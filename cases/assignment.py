@@ -3,10 +3,11 @@ import itertools
 import numpy as np
 from numpy import s_
 
-from harness import Case, Invalid, cases, constant, normal
+from harness import Case, Invalid, constant, normal
 from harness.model.dtypes import FLOATS, INTEGERS
 from harness.reference.assignment import set_value
 
+from ._catalogue import cases
 from ._moving import at, beyond_float, not_finite
 
 SHAPES = [(7,), (5, 6), (4, 3, 5), (3, 4, 2, 5), (3, 2, 4, 2, 5), (3, 2, 2, 3, 2, 4)]

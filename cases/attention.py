@@ -1,27 +1,13 @@
 import numpy as np
 
-from harness import (
-    Case,
-    Invalid,
-    booleans,
-    cases,
-    constant,
-    masked,
-    normal,
-    ragged,
-    uniform,
-    values,
-    with_value,
-)
+from harness import Case, Invalid, booleans, constant, masked, normal, ragged, uniform, values, with_value
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.attention import rotary_embedding, scaled_dot_product_attention, varlen_attention
 
+from ._aligned import fast
+from ._catalogue import cases
+from ._heads import qkv
 from ._rows import extreme_rows, scaled_rows
-
-
-def qkv(queries, keys, width=8, batch=1, heads=2, key_heads=None, value_width=None):
-    shared = (batch, key_heads or heads, keys)
-    return normal(batch, heads, queries, width), normal(*shared, width), normal(*shared, value_width or width)
 
 
 def visible(*shape):
@@ -61,6 +47,13 @@ scaled_dot_product_attention_cases = cases(
     broadcast_batch=Case(normal(2, 1, 3, 4), normal(1, 2, 5, 4), normal(1, 2, 5, 4)),
     unbatched=Case(normal(3, 4), normal(5, 4), normal(5, 4)),
     empty_batch=Case(*qkv(3, 4, batch=0)),
+    head_64=fast(*qkv(16, 128, 64, heads=1)),
+    head_128=fast(*qkv(32, 32, 128, heads=1)),
+    # Two blocks of 64, so that one lies wholly below the diagonal.
+    head_64_causal=fast(*qkv(128, 128, 64, heads=1), is_causal=True),
+    head_64_masked=fast(*qkv(16, 16, 64, batch=2), visible(2, 1, 16, 16)),
+    head_128_grouped=fast(*qkv(16, 16, 128, heads=4, key_heads=2), is_causal=True, enable_gqa=True),
+    head_128_decoding=fast(*qkv(1, 64, 128, heads=2, key_heads=1), enable_gqa=True),
     width_mismatch=Invalid(normal(1, 2, 3, 8), normal(1, 2, 5, 4), normal(1, 2, 5, 8)),
     heads_indivisible=Invalid(*qkv(3, 4, heads=3, key_heads=2), enable_gqa=True),
 )
@@ -82,6 +75,8 @@ varlen_attention_cases = cases(
     scale=Case(*packed([3, 4]), scale=0.1),
     grouped_heads=Case(*packed([2, 3], heads=6, key_heads=2), is_causal=True, scale=0.6),
     one_sequence=Case(*packed([5])),
+    head_64=fast(*packed([16, 48, 5], heads=1, width=64)),
+    head_128=fast(*packed([16, 7], heads=2, key_heads=1, width=128), is_causal=True),
     sequence_count_mismatch=Invalid(*packed([2, 3], [1, 2, 2])),
 )
 
@@ -106,6 +101,9 @@ rotary_embedding_cases = cases(
     wide_head=Case(normal(1, 1, 2, 134), *tables(2, 67)),
     single_pair=Case(normal(3, 2), *tables(3, 1)),
     empty_sequence=Case(normal(1, 2, 0, 4), *tables(0, 2)),
+    head_64=fast(normal(2, 2, 16, 64), *tables(16, 32)),
+    head_128=fast(normal(1, 2, 16, 128), *tables(16, 64)),
+    head_64_interleaved=fast(normal(1, 2, 16, 64), *tables(16, 32), interleaved=True),
     tables_too_wide=Invalid(normal(1, 2, 3, 4), *tables(3, 3)),
     length_mismatch=Invalid(normal(1, 2, 3, 4), *tables(4, 2)),
 )

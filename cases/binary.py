@@ -99,6 +99,7 @@ atan2_cases = broadcast_cases(
     binary.atan2,
     nonzero,
     normal,
+    exact_zeros=floats([0.0, 1.5, -0.5], [2.0, 0.0, 0.0]),
     on_the_axes=floats([0.0, 2.0, -2.0, 0.01, -0.01], [3.0, 0.0, 0.0, -1.0, -1.0]),
     large=floats(signed(powers(0.3, 0.45)), powers(0.3, 0.45)),
     small=floats(powers(-0.4, -0.3), signed(powers(-0.4, -0.3))),

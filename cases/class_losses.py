@@ -1,20 +1,10 @@
 import numpy as np
 
-from harness import (
-    Case,
-    Invalid,
-    cases,
-    constant,
-    indices,
-    masked,
-    normal,
-    positive,
-    uniform,
-    values,
-    with_value,
-)
+from harness import Case, Invalid, constant, indices, masked, normal, positive, uniform, values, with_value
 from harness.reference.class_losses import cross_entropy, linear_cross_entropy, nll_loss
 
+from ._aligned import fast
+from ._catalogue import cases
 from ._rows import extreme_rows, late_peak, log_probabilities, probabilities, scaled_rows
 
 
@@ -51,6 +41,8 @@ def index_cases(scores):
         "masked_classes": Case(masked(scores(4, 8)), indices(4, low=4, high=8)),
         "unbatched": Case(scores(5), indices(high=5)),
         "empty_batch": Case(scores(0, 5), indices(0, high=5), reduction="sum"),
+        "aligned": fast(scores(16, 128), padded_labels(16, high=128), reduction="none"),
+        "model_like": fast(scores(4, 2048), padded_labels(4, high=2048)),
         "batch_mismatch": Invalid(scores(4, 5), indices(3, high=5)),
         "weight_mismatch": Invalid(scores(4, 5), indices(4, high=5), class_weights(4)),
         "unknown_reduction": Invalid(scores(4, 5), indices(4, high=5), reduction="median"),
@@ -112,6 +104,8 @@ linear_cross_entropy_cases = cases(
     soft_targets=Case(*head(4, 3, 5), constant(probabilities(4, 5))),
     unbatched=Case(normal(4), normal(5, 4), indices(high=5)),
     empty_batch=Case(*head(0, 4, 5), indices(0, high=5), reduction="sum"),
+    aligned=fast(*head(16, 64, 32), padded_labels(16, high=32)),
+    model_like=fast(*head(16, 128, 128), padded_labels(16, high=128), reduction="sum"),
     feature_mismatch=Invalid(normal(3, 4), normal(5, 3), indices(3, high=5)),
     batch_mismatch=Invalid(*head(3, 4, 5), indices(2, high=5)),
 )

@@ -1,6 +1,8 @@
-from harness import Case, Invalid, cases, normal, positive
+from harness import Case, Invalid, normal, positive
 from harness.model.dtypes import COMPLEX, FLOATS
 from harness.reference import contractions as ops
+
+from ._catalogue import cases
 
 # Whether summing an axis that only one operand has widens int32 is left to the implementation.
 NOT_INT32 = (*FLOATS, *COMPLEX, "int64")

@@ -1,6 +1,7 @@
-from harness import Case, Invalid, cases, constant, normal, positive
+from harness import Case, Invalid, constant, normal, positive
 from harness.reference import convolutions
 
+from ._catalogue import cases
 from ._images import Axes
 
 

@@ -1,7 +1,8 @@
 from harness import Case, Invalid, normal
 from harness.reference.diagonals import diag_embed, diagonal, tril, triu
 
-from ._moving import moving_cases, not_finite
+from ._catalogue import moving_cases
+from ._moving import not_finite
 
 diagonal_cases = moving_cases(
     diagonal,

@@ -1,9 +1,10 @@
 import math
 
-from harness import Case, Invalid, cases, normal, tied, values
+from harness import Case, Invalid, normal, tied, values
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.distances import cosine_similarity, normalize, pairwise_distance
 
+from ._catalogue import cases
 from ._rows import late_peak, scaled_rows, zero_row
 
 # The default eps underflows in float16, and its reciprocal overflows.

@@ -1,6 +1,7 @@
-from harness import Case, Invalid, cases, indices, normal, tied
+from harness import Case, Invalid, indices, normal, tied
 from harness.reference.embeddings import embedding, embedding_bag
 
+from ._catalogue import cases
 from ._moving import MANY, at, not_finite, same_place
 
 PADDING = "the padding row gets no gradient"

@@ -1,8 +1,9 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, constant, values, with_value
+from harness import Case, Invalid, constant, values, with_value
 from harness.reference import factorizations as ops
 
+from ._catalogue import cases
 from ._matrices import any_matrices, conditioned, hermitian, hermitian_matrices, positive_definite
 
 cholesky_cases = cases(

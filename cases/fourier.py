@@ -1,5 +1,7 @@
-from harness import Case, Invalid, cases, normal, values
+from harness import Case, Invalid, normal, values
 from harness.reference import fourier as ops
+
+from ._catalogue import cases
 
 # A real transform treats the Nyquist frequency apart, so every size comes both even and odd.
 

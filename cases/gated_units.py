@@ -1,5 +1,8 @@
-from harness import Case, Invalid, cases, normal, tied, values
+from harness import Case, Invalid, normal, tied, values
 from harness.reference.gated_units import geglu, swiglu
+
+from ._aligned import fast
+from ._catalogue import cases
 
 # Past where exp overflows in each dtype, on both sides.
 WIDE_GATES = values([-800, -100, -20, -6, -3, -1, 0, 1e-3, 1, 3, 6, 20, 100, 800])
@@ -12,6 +15,8 @@ SHARED = {
     "tiny_values": Case(normal(4, 5, std=1e-2), normal(4, 5, std=1e-1)),
     "zero_dim": Case(normal(), normal()),
     "empty": Case(normal(0, 4), normal(0, 4)),
+    "aligned": fast(normal(16, 128, std=2), normal(16, 128)),
+    "model_like": fast(normal(1, 2, 2048, std=2), normal(1, 2, 2048)),
     "shape_mismatch": Invalid(normal(3, 4), normal(3, 5)),
 }
 

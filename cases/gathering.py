@@ -1,16 +1,8 @@
-from harness import Case, Invalid, cases, indices, normal
+from harness import Case, Invalid, indices, normal
 from harness.reference.gathering import gather, index_select, one_hot, take_along_dim
 
-from ._moving import (
-    MANY,
-    at,
-    beyond_float,
-    big_integers,
-    distinct_indices,
-    moving_cases,
-    not_finite,
-    same_place,
-)
+from ._catalogue import cases, moving_cases
+from ._moving import MANY, at, beyond_float, big_integers, distinct_indices, not_finite, same_place
 
 gather_cases = moving_cases(
     gather,

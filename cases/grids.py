@@ -2,8 +2,10 @@ import itertools
 
 import numpy as np
 
-from harness import Case, Input, Invalid, cases, constant, normal, uniform, values
+from harness import Case, Input, Invalid, constant, normal, uniform, values
 from harness.reference.grids import affine_grid, grid_sample
+
+from ._catalogue import cases
 
 
 def points(batch: int, output: tuple[int, ...], image: tuple[int, ...], aligned: bool, beyond: int) -> Input:

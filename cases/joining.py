@@ -1,7 +1,8 @@
 from harness import Case, Invalid, constant, normal
 from harness.reference.joining import cat, chunk, narrow, split, stack, unbind
 
-from ._moving import moving_cases, not_finite
+from ._catalogue import moving_cases
+from ._moving import not_finite
 
 cat_cases = moving_cases(
     cat,

@@ -1,18 +1,6 @@
 import numpy as np
 
-from harness import (
-    Case,
-    Invalid,
-    cases,
-    constant,
-    indices,
-    masked,
-    normal,
-    positive,
-    uniform,
-    values,
-    with_value,
-)
+from harness import Case, Invalid, constant, indices, masked, normal, positive, uniform, values, with_value
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.likelihood_losses import (
     binary_cross_entropy,
@@ -24,6 +12,7 @@ from harness.reference.likelihood_losses import (
     soft_margin_loss,
 )
 
+from ._catalogue import cases
 from ._losses import bits, reduction_cases, signs
 from ._rows import log_probabilities, probabilities
 
@@ -108,6 +97,7 @@ poisson_nll_loss_cases = cases(
     # Stirling's term sets in above a target of 1.
     full=Case(normal(2, 5), values([0.25, 0.75, 1.5, 3, 20]), full=True, reduction="none"),
     **reduction_cases(normal, counts),
+    exact_zeros=Case(values([0, 0.5, -1]), values([2, 0, 1])),
     full_counts=Case(positive(5), constant(values([0, 2, 0, 3, 7])), log_input=False, full=True),
     large_eps=Case(
         with_value(positive(6), 0.0, np.s_[0]), positive(6), log_input=False, eps=0.5, reduction="sum"

@@ -1,8 +1,9 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, constant, normal, values, with_value
+from harness import Case, Invalid, constant, normal, values, with_value
 from harness.reference import linear_systems as ops
 
+from ._catalogue import cases
 from ._matrices import (
     NEEDS_PIVOTING,
     any_matrices,

@@ -1,4 +1,4 @@
-from harness import Case, Invalid, cases, constant, normal, values
+from harness import Case, Invalid, constant, normal, values
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.margin_losses import (
     cosine_embedding_loss,
@@ -7,6 +7,7 @@ from harness.reference.margin_losses import (
     triplet_margin_loss,
 )
 
+from ._catalogue import cases
 from ._losses import reduction_cases, signs
 from ._rows import late_peak, scaled_rows, zero_row
 

@@ -3,7 +3,8 @@ import numpy as np
 from harness import Case, Invalid, booleans, normal, values
 from harness.reference.masking import masked_fill, masked_scatter, masked_select, where
 
-from ._moving import at, beyond_float, big_integers, moving_cases, not_finite
+from ._catalogue import moving_cases
+from ._moving import at, beyond_float, big_integers, not_finite
 
 
 def alternating(*shape):

@@ -1,8 +1,9 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, normal, values, with_value
+from harness import Case, Invalid, normal, values, with_value
 from harness.reference import matrix_functions as ops
 
+from ._catalogue import cases
 from ._matrices import conditioned, scaled, square_matrices
 
 det_cases = cases(

@@ -1,9 +1,11 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, constant, normal, positive, uniform, with_value
+from harness import Case, Invalid, constant, normal, positive, uniform, with_value
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.norms import (
+    add_rms_norm,
     batch_norm,
+    batch_norm_update,
     group_norm,
     instance_norm,
     layer_norm,
@@ -11,6 +13,8 @@ from harness.reference.norms import (
     rms_norm,
 )
 
+from ._aligned import FAST_DTYPES, fast
+from ._catalogue import cases
 from ._rows import late_peak, scaled_rows, zero_row
 
 
@@ -56,6 +60,9 @@ def row_norm_cases(parameters, **usual):
         "many_rows": over(normal(1031, 4), 4),
         "single_feature": over(normal(4, 1), 1, eps=0.5),
         "empty_batch": over(normal(0, 8), 8),
+        "aligned": over(normal(16, 128, mean=0.5), 128).only(*FAST_DTYPES),
+        "head_64": over(normal(2, 8, 2, 64), 64).only(*FAST_DTYPES),
+        "model_like": over(normal(2, 2, 1024, mean=0.5), 1024).only(*FAST_DTYPES),
         "shape_mismatch": Invalid(normal(4, 8), normalized_shape=(7,), **usual),
         "weight_mismatch": Invalid(normal(4, 8), normalized_shape=(8,), weight=normal(7), **usual),
     }
@@ -74,6 +81,19 @@ rms_norm_cases = cases(
     **row_norm_cases(lambda *shape: {"weight": normal(*shape)}, eps=1e-5),
     # So large that no dtype's machine epsilon matters.
     default_eps=Case(normal(4, 8, std=30), normalized_shape=(8,)),
+)
+
+add_rms_norm_cases = cases(
+    add_rms_norm,
+    plain=Case(normal(2, 3, 8), normal(2, 3, 8), normal(8)),
+    partial_block=Case(normal(3, 1031), normal(3, 1031, mean=1), normal(1031)),
+    tiny_variance=Case(tiny(4, 8), tiny(4, 8), normal(8), eps=1e-5),
+    large_eps=Case(normal(4, 8), normal(4, 8), normal(8), eps=1.0),
+    large_residual=Case(normal(4, 8), huge(4, 8), normal(8)),
+    aligned=fast(normal(16, 128), normal(16, 128), normal(128)),
+    model_like=fast(normal(2, 2, 1024), normal(2, 2, 1024), normal(1024)),
+    empty_batch=Case(normal(0, 8), normal(0, 8), normal(8)),
+    weight_mismatch=Invalid(normal(4, 8), normal(4, 8), normal(7)),
 )
 
 
@@ -107,6 +127,8 @@ group_norm_cases = cases(
     group_per_channel=Case(normal(2, 3, 5), num_groups=3, **affine(3)),
     no_spatial_axes=Case(normal(3, 10), num_groups=2, **affine(10)),
     empty_batch=Case(normal(0, 4, 3), num_groups=2, **affine(4)),
+    aligned=fast(normal(2, 16, 64, mean=0.5), num_groups=4, **affine(16)),
+    model_like=fast(normal(1, 64, 4, 16, mean=0.5), num_groups=32, **affine(64)),
     indivisible=Invalid(normal(2, 5, 3), num_groups=2),
     weight_mismatch=Invalid(normal(2, 4, 3), num_groups=2, weight=normal(2)),
 )
@@ -117,6 +139,8 @@ instance_norm_cases = cases(
     tracking=Case(normal(2, 3, 5), *running(3), **affine(3), momentum=0.3),
     running_statistics=Case(normal(2, 3, 5), *running(3), **affine(3), use_input_stats=False),
     running_large_eps=Case(normal(2, 3, 2, 2), *running(3), use_input_stats=False, eps=0.5),
+    aligned=fast(normal(2, 16, 64, mean=0.5), **affine(16)),
+    model_like=fast(normal(1, 16, 16, 16, mean=0.5), **affine(16)),
     single_position=Invalid(normal(2, 3, 1)),
     no_statistics=Invalid(normal(2, 3, 5), use_input_stats=False),
 )
@@ -131,9 +155,23 @@ batch_norm_cases = cases(
     evaluation_plain=Case(normal(1, 5), *running(5), eps=0.5),
     evaluation_tiny_variance=Case(normal(4, 3), *running(3, lambda n: uniform(n, high=2e-5)), **affine(3)),
     empty_batch=Case(normal(0, 3, 2), *running(3), **affine(3)),
+    aligned=fast(normal(32, 64, mean=0.5), *running(64), **affine(64), training=True),
+    model_like=fast(normal(2, 32, 4, 16, mean=0.5), *running(32), **affine(32), training=True),
+    aligned_evaluation=fast(normal(2, 16, 4, 16), *running(16), **affine(16)),
     single_value=Invalid(normal(1, 3), None, None, training=True),
     no_statistics=Invalid(normal(4, 3), None, None),
     statistics_mismatch=Invalid(normal(4, 3), *running(2)),
+)
+
+batch_norm_update_cases = cases(
+    batch_norm_update,
+    # So few values that the unbiased variance, which is the one tracked, is far from the biased one.
+    tracking=Case(normal(2, 3, 2, mean=1), *running(3), **affine(3), training=True, momentum=0.7),
+    evaluation=Case(normal(2, 3, 4, 2), *running(3), **affine(3)),
+    untracked=Case(normal(3, 4, 5), None, None, training=True, eps=0.5),
+    partial_block=Case(normal(1, 2, 1031, mean=1), *running(2), training=True),
+    shifted=Case(shifted(2, 4, 17), *running(4), training=True, momentum=1.0).only(*WIDE_FLOATS),
+    aligned=fast(normal(2, 32, 4, 16, mean=0.5), *running(32), **affine(32), training=True),
 )
 
 local_response_norm_cases = cases(
@@ -146,5 +184,6 @@ local_response_norm_cases = cases(
     many_channels=Case(normal(1, 263, 2), size=2, alpha=1.0),
     zeros=Case(zero_row(normal(2, 4, 3)), size=3, alpha=1.0),
     empty_batch=Case(normal(0, 4, 3), size=3),
+    aligned=fast(normal(1, 16, 4, 16), size=5, alpha=1.0),
     too_few_axes=Invalid(normal(4, 3), size=2),
 )

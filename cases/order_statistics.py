@@ -1,9 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, normal, tied, values, with_value
+from harness import Case, Invalid, normal, tied, values, with_value
 from harness.model.dtypes import FLOATS, INTEGERS, WIDE_FLOATS
 from harness.reference import order_statistics as ops
 
+from ._catalogue import cases
 from ._reducing import along_one_axis, distinct, picking_extremes
 
 

@@ -1,9 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, nonzero, normal, positive, values, with_value
+from harness import Case, Invalid, nonzero, normal, positive, values, with_value
 from harness.model.dtypes import COMPLEX, FLOATS, WIDE_FLOATS
 from harness.reference import p_norms as ops
 
+from ._catalogue import cases
 from ._matrices import conditioned
 from ._reducing import along_several_axes
 
@@ -83,4 +84,19 @@ cdist_cases = cases(
     features_differ=Invalid(normal(3, 4), normal(3, 1)),
     negative_p=Invalid(normal(3, 4), normal(2, 4), p=-1.0),
     vectors=Invalid(normal(4), normal(4)),
+)
+
+pdist_cases = cases(
+    ops.pdist,
+    euclidean=Case(normal(5, 3)),
+    cubic=Case(normal(4, 4), p=3.0),
+    coinciding_points=Case(values([[1, 2], [0, -1], [1, 2]])),
+    many_rows=Case(normal(47, 2)),
+    long_rows=Case(normal(3, 1031)),
+    manhattan=Case(normal(3, 4), p=1.0),
+    fractional=Case(normal(3, 4), p=1.5),
+    chebyshev=Case(normal(3, 4), p=np.inf),
+    one_row=Case(normal(1, 3)),
+    negative_p=Invalid(normal(3, 4), p=-1.0),
+    batched=Invalid(normal(2, 3, 4)),
 )

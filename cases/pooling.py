@@ -2,9 +2,10 @@ import math
 
 import numpy as np
 
-from harness import Case, Input, Invalid, cases, normal, positive, tied, with_value
+from harness import Case, Input, Invalid, normal, positive, tied, with_value
 from harness.reference import pooling
 
+from ._catalogue import cases
 from ._images import Axes
 
 

@@ -1,8 +1,11 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, constant, normal, positive, values
+from harness import Case, Invalid, constant, normal, positive, values
 from harness.model.dtypes import COMPLEX, FLOATS
 from harness.reference import products as ops
+
+from ._aligned import fast
+from ._catalogue import cases
 
 INEXACT = FLOATS + COMPLEX
 
@@ -32,9 +35,41 @@ matmul_cases = cases(
     large_by_tiny=Case(normal(3, 4, std=1e12), normal(4, 2, std=1e-12)).only(
         "float64", "float32", "bfloat16"
     ),
+    aligned=fast(normal(64, 128), normal(128, 64)),
+    head_64=fast(normal(1, 2, 16, 64), normal(1, 2, 64, 32)),
     inner_sizes_differ=Invalid(normal(3, 4), normal(5, 2)),
     batches_differ=Invalid(normal(2, 3, 4), normal(3, 4, 2)),
     zero_dim=Invalid(normal(), normal(3)),
+)
+
+mm_cases = cases(
+    ops.mm,
+    matrices=Case(normal(3, 5), normal(5, 4)),
+    square=Case(normal(4, 4), normal(4, 4)),
+    long_inner=Case(positive(2, 2053), positive(2053, 2)).only(*FLOATS),
+    partial_tiles=Case(normal(35, 19), normal(19, 33)).only(*FLOATS),
+    aligned=fast(normal(128, 64), normal(64, 128)),
+    empty_inner=Case(normal(3, 0), normal(0, 4)).only(*FLOATS),
+    inner_sizes_differ=Invalid(normal(3, 4), normal(5, 2)),
+    batched=Invalid(normal(2, 3, 4), normal(4, 2)),
+)
+
+
+def ends(*offsets):
+    return values(offsets, "int32")
+
+
+# Kernels want every row of every group to start at a multiple of 16 bytes.
+grouped_mm_cases = cases(
+    ops.grouped_mm,
+    experts=Case(normal(11, 8), normal(3, 8, 16), offs=ends(2, 7, 11)),
+    idle_experts=Case(normal(5, 8), normal(4, 8, 8), offs=ends(0, 3, 3, 5)),
+    batched=Case(normal(2, 8, 8), normal(2, 8, 8)),
+    inner_groups=Case(normal(8, 24), normal(24, 16), offs=ends(8, 8, 24)),
+    column_groups=Case(normal(2, 8, 8), normal(8, 24), offs=ends(16, 24)),
+    model_like=fast(normal(48, 64), normal(2, 64, 32), offs=ends(32, 48)),
+    group_count_mismatch=Invalid(normal(8, 8), normal(3, 8, 8), offs=ends(4, 8)),
+    no_offsets=Invalid(normal(8, 8), normal(2, 8, 8)),
 )
 
 bmm_cases = cases(
@@ -46,6 +81,8 @@ bmm_cases = cases(
     sizes_of_one=Case(normal(1, 3, 1), normal(1, 1, 2)),
     empty_inner=Case(normal(2, 3, 0), normal(2, 0, 4)),
     empty_batch=Case(normal(0, 3, 4), normal(0, 4, 2)),
+    head_64=fast(normal(2, 32, 64), normal(2, 64, 32)),
+    head_128=fast(normal(2, 16, 16), normal(2, 16, 128)),
     no_broadcasting=Invalid(normal(2, 3, 4), normal(1, 4, 2)),
     unbatched=Invalid(normal(3, 4), normal(4, 2)),
 )
@@ -68,6 +105,7 @@ def scaled_sums(*batch: int) -> dict[str, Case]:
         "alpha_zero": Case(normal(3, 4), *factors(3, 2, 4), beta=2, alpha=0),
         "empty_inner": Case(normal(3, 4), *factors(3, 0, 4), beta=2),
         "empty_rows": Case(normal(4), *factors(0, 2, 4)),
+        "aligned": fast(normal(64), *factors(32, 64, 64)),
         "addend_of_other_shape": Invalid(normal(2, 4), *factors(3, 2, 4)),
         "addend_wider_than_product": Invalid(normal(3, 4), *factors(3, 2, 1)),
     }
@@ -83,6 +121,7 @@ dot_cases = cases(
     long_positive=Case(positive(4099), positive(4099)).only(*FLOATS),
     one_element=Case(normal(1), normal(1)),
     empty=Case(normal(0), normal(0)),
+    aligned=fast(normal(1024), normal(1024)),
     lengths_differ=Invalid(normal(3), normal(1)),
     matrices=Invalid(normal(3, 3), normal(3, 3)),
 )
@@ -95,6 +134,7 @@ outer_cases = cases(
     long_left=Case(normal(1031), normal(2)).only(*FLOATS),
     one_element=Case(normal(1), normal(4)),
     empty=Case(normal(0), normal(3)),
+    aligned=fast(normal(32), normal(64)),
     matrix=Invalid(normal(2, 3), normal(3)),
 )
 
@@ -105,6 +145,7 @@ kron_cases = cases(
     left_of_lower_rank=Case(normal(3), normal(2, 2, 3)),
     right_of_lower_rank=Case(normal(2, 3, 2), normal(2, 3)),
     long_vector=Case(normal(2), normal(1031)).only(*FLOATS),
+    aligned=fast(normal(4, 16), normal(4, 16)),
     zero_dim=Case(normal(), normal(2, 3)),
     empty=Case(normal(0, 2), normal(2, 3)),
 )
@@ -135,6 +176,9 @@ linear_cases = cases(
     frozen_weight=Case(normal(3, 5), constant(normal(4, 5)), normal(4)).only(*FLOATS),
     empty_batch=Case(normal(0, 5), normal(4, 5), normal(4)),
     no_features=Case(normal(3, 0), normal(4, 0), normal(4)),
+    aligned=fast(normal(64, 64), normal(64, 64), normal(64)),
+    model_like=fast(normal(2, 8, 128), normal(64, 128, std=0.09)),
+    decoding=fast(normal(1, 1, 256), normal(32, 256, std=0.06)),
     features_differ=Invalid(normal(3, 5), normal(5, 4)),
     bias_of_other_size=Invalid(normal(3, 5), normal(4, 5), normal(5)),
 )
@@ -148,6 +192,7 @@ bilinear_cases = cases(
     unbatched=Case(normal(4), normal(3), normal(2, 4, 3), normal(2)),
     sizes_of_one=Case(normal(3, 1), normal(3, 2), normal(1, 1, 2), normal(1)),
     empty_batch=Case(normal(0, 4), normal(0, 3), normal(2, 4, 3), normal(2)),
+    aligned=fast(normal(16, 16), normal(16, 16), normal(16, 16, 16), normal(16)),
     batches_differ=Invalid(normal(3, 4), normal(2, 5), normal(2, 4, 5)),
     weight_transposed=Invalid(normal(3, 4), normal(3, 5), normal(2, 5, 4)),
 )

@@ -1,21 +1,10 @@
 import numpy as np
 
-from harness import (
-    Case,
-    Input,
-    Invalid,
-    cases,
-    masked,
-    nonzero,
-    normal,
-    positive,
-    uniform,
-    values,
-    with_value,
-)
+from harness import Case, Input, Invalid, masked, nonzero, normal, positive, uniform, values, with_value
 from harness.model.dtypes import COMPLEX, FLOATS, HALVES, WIDE_FLOATS
 from harness.reference import reductions as ops
 
+from ._catalogue import cases
 from ._reducing import along_one_axis, along_several_axes, beyond_exp, distinct, near_one, picking_extremes
 
 
@@ -127,6 +116,8 @@ def moments() -> dict[str, Case]:
 
 var_cases = cases(ops.var, **moments())
 std_cases = cases(ops.std, **moments())
+var_mean_cases = cases(ops.var_mean, **moments())
+std_mean_cases = cases(ops.std_mean, **moments())
 
 logsumexp_cases = cases(
     ops.logsumexp,

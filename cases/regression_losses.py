@@ -1,6 +1,7 @@
-from harness import Case, Invalid, cases, constant, normal, positive, tied, values
+from harness import Case, Invalid, constant, normal, positive, tied, values
 from harness.reference.regression_losses import huber_loss, l1_loss, mse_loss, smooth_l1_loss
 
+from ._catalogue import cases
 from ._losses import reduction_cases
 
 SHARED = {

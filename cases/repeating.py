@@ -3,7 +3,8 @@ import numpy as np
 from harness import Case, Invalid, normal
 from harness.reference.repeating import broadcast_to, pad, repeat_interleave, tile, unfold_copy
 
-from ._moving import MANY, at, moving_cases, not_finite
+from ._catalogue import moving_cases
+from ._moving import MANY, at, not_finite
 
 broadcast_to_cases = moving_cases(
     broadcast_to,

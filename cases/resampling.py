@@ -1,5 +1,7 @@
-from harness import Case, Invalid, cases, normal
+from harness import Case, Invalid, normal
 from harness.reference.resampling import interpolate
+
+from ._catalogue import cases
 
 line, image, volume = normal(2, 3, 7), normal(2, 2, 5, 7), normal(1, 2, 3, 4, 5)
 wide = normal(1, 2, 9, 13)

@@ -12,7 +12,7 @@ from harness.reference.reshaping import (
     unsqueeze,
 )
 
-from ._moving import moving_cases
+from ._catalogue import moving_cases
 
 reshape_cases = moving_cases(
     reshape,

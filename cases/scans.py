@@ -1,9 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, masked, nonzero, normal, positive, values, with_value
+from harness import Case, Invalid, masked, nonzero, normal, positive, values, with_value
 from harness.model.dtypes import COMPLEX, FLOATS, HALVES, WIDE_FLOATS
 from harness.reference import scans as ops
 
+from ._catalogue import cases
 from ._reducing import beyond_exp, distinct, near_one, picking_extremes, scanned
 
 cumsum_cases = cases(

@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, indices, nonzero, normal, tied, values, with_value
+from harness import Case, Invalid, indices, nonzero, normal, tied, values, with_value
 from harness.model.dtypes import FLOATS
 from harness.reference.scattering import (
     index_add,
@@ -12,7 +12,8 @@ from harness.reference.scattering import (
     scatter_reduce,
 )
 
-from ._moving import MANY, at, distinct_indices, moving_cases, not_finite, same_place
+from ._catalogue import cases, moving_cases
+from ._moving import MANY, at, distinct_indices, not_finite, same_place
 
 
 def like_terms(*shape):

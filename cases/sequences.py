@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 
-from harness import Case, Invalid, Ragged, cases, constant, normal, ragged, tied, with_value
+from harness import Case, Invalid, Ragged, constant, normal, ragged, tied, with_value
 from harness.helpers.sequences import POOL_TYPES
 from harness.model.dtypes import FLOATS
 from harness.reference.sequences import (
@@ -14,6 +14,7 @@ from harness.reference.sequences import (
     sequence_unpad,
 )
 
+from ._catalogue import cases
 from ._moving import at, beyond_float, big_integers, not_finite
 from ._rows import extreme_rows
 

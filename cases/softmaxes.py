@@ -1,8 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, masked, normal, tied
+from harness import Case, Invalid, masked, normal, tied
 from harness.reference.softmaxes import log_softmax, softmax, softmin
 
+from ._aligned import fast
+from ._catalogue import cases
 from ._rows import extreme_rows, late_peak, scaled_rows
 
 
@@ -34,6 +36,9 @@ def softmax_family(op, sign=1):
         zero_dim=Case(normal(), dim=0),
         empty_batch=Case(normal(0, 5), dim=1),
         empty_axis=Case(normal(3, 0), dim=1),
+        aligned=fast(normal(16, 128), dim=-1),
+        attention_scores=fast(masked(normal(1, 2, 32, 64, std=2), -sign * np.inf), dim=-1),
+        wide_aligned=fast(signed(late_peak(2, 4096)), dim=1),
         axis_out_of_range=Invalid(normal(4), dim=2),
     )
 

@@ -1,9 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, masked, normal, tied, with_value
+from harness import Case, Invalid, masked, normal, tied, with_value
 from harness.model.dtypes import FLOATS
 from harness.reference.sorting import argsort, sort, topk
 
+from ._catalogue import cases
 from ._moving import beyond_float, big_integers, not_finite
 
 

@@ -1,9 +1,10 @@
 import numpy as np
 
-from harness import Case, Invalid, cases, constant, normal, values
+from harness import Case, Invalid, constant, normal, values
 from harness.model.dtypes import COMPLEX, WIDE_FLOATS
 from harness.reference import spectra as ops
 
+from ._catalogue import cases
 from ._matrices import any_matrices, conditioned, hermitian, hermitian_matrices
 
 

@@ -155,6 +155,7 @@ clamp_cases = unary_cases(
     crossed_tensor_bounds=Case(normal(5, 8), normal(5, 8), normal(5, 8)),
     on_the_tensor_bounds=floats([-1.0, 2.0, 0.5, 3.0], [-1.0, 0.0, 0.0, 1.0], [1.0, 2.0, 1.0, 2.5]),
     equal_tensor_bounds=floats([-5.0, 5.0], [1.0, 1.0], [1.0, 1.0]),
+    exact_zeros=floats([0.0, -1.0, 2.0], [-1.0, 0.0, -2.0], [1.0, 1.0, 0.0]),
     no_bounds=Invalid(normal(4)),
     shape_mismatch=Invalid(normal(3, 4), normal(3)),
 )

@@ -10,7 +10,7 @@ import numpy as np
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of
 from harness.model.errors import UsageError
-from harness.model.inputs import Input, values
+from harness.model.inputs import WORKING_DTYPE, Input, values
 from harness.model.op import Op
 from harness.model.tree import Slot, map_leaves
 
@@ -64,6 +64,8 @@ class CaseSet:
         wrt: list[int] = []
 
         def draw(leaf: Any, path: str) -> Any:
+            if leaf is WORKING_DTYPE:
+                return working.name
             if isinstance(leaf, np.ndarray):
                 leaf = values(leaf, None if dtype_of(leaf).inexact else leaf.dtype.name)
             if not isinstance(leaf, Input):
@@ -78,7 +80,9 @@ class CaseSet:
         args, kwargs = self.op.arrange(case.args, case.kwargs)
         args = [map_leaves(draw, arg, path) for arg, path in zip(args, self.op.argument_names(len(args)))]
         kwargs = {key: map_leaves(draw, value, key) for key, value in kwargs.items()}
-        mutates = tuple(index for index, path in enumerate(names) if path in self.op.mutates)
+        mutates = tuple(
+            index for index, path in enumerate(names) if path.partition("[")[0] in self.op.mutates
+        )
         return Call(self.op.name, tuple(args), kwargs, arrays, tuple(names), tuple(wrt), device, (), mutates)
 
 

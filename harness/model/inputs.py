@@ -10,6 +10,8 @@ from harness.model.dtypes import Array, DType, counterpart, dtype_named, round_t
 from harness.model.ragged import Ragged
 
 Draw = Callable[[np.random.Generator, DType], Any]
+# As an argument of a case, it stands for the name of the dtype that the case is run in.
+WORKING_DTYPE = object()
 
 
 @dataclass(frozen=True)

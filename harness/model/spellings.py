@@ -14,7 +14,7 @@ class Spelling:
     """
 
     def __init__(self, text: str, signature: inspect.Signature) -> None:
-        self.own = signature.parameters
+        self.signature, self.own = signature, signature.parameters
         self.names: list[str] = []
         self.renamed: dict[str, str] = {"input": "x"} if "x" in self.own and "input" not in self.own else {}
         self.fixed: dict[str, Any] = {}
@@ -42,6 +42,7 @@ class Spelling:
                 raise TypeError(f"multiple values for argument {name!r}")
             else:
                 bound[ours] = value
+        self.signature.bind(**bound)
         return bound
 
     def suits(self, args: Sequence[Any]) -> bool:

@@ -20,6 +20,6 @@ def catalogue_ops() -> dict[str, Op]:
 
 def __getattr__(name: str) -> Op:
     families = {module.name for module in pkgutil.iter_modules(__path__)}
-    if name.startswith("_") or name in families or name not in catalogue_ops():
+    if name.startswith("__") or name in families or name not in catalogue_ops():
         raise AttributeError(f"the catalogue has no op {name!r}")
     return catalogue_ops()[name]

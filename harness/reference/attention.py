@@ -31,19 +31,64 @@ def _scale(query: Array, scale: float | None) -> float:
     return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
 
 
-def _probabilities(
-    query: Array, key: Array, mask: Array | None, is_causal: bool, scale: float | None
-) -> Array:
+def _scores(query: Array, key: Array, scale: float | None, softcap: float | None) -> Array:
     scores = query @ key.swapaxes(-1, -2) * _scale(query, scale)
+    return scores if softcap is None else softcap * np.tanh(scores / softcap)
+
+
+def _probabilities(scores: Array, mask: Array | None, is_causal: bool) -> Array:
     if mask is not None:
         mask = np.broadcast_to(mask, scores.shape, subok=True)
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if is_causal:
         scores = np.where(np.tri(*scores.shape[-2:]) > 0, scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
-    # Fused kernels keep only this sum, and recompute the probabilities from it.
-    logsumexp = peak + np.log(np.exp(scores - peak).sum(-1, keepdims=True))
-    return np.where(peak == -np.inf, 0.0, np.exp(scores - logsumexp))
+    weights = np.exp(scores - peak)
+    return np.where(peak == -np.inf, 0.0, weights / weights.sum(-1, keepdims=True))
+
+
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    softcap: float | None = None,
+) -> Array:
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError("query, key and value need at least two axes: [..., length, width]")
+    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    return _probabilities(_scores(query, keys, scale, softcap), mask, is_causal) @ values
+
+
+def attention_gradients(
+    g: Array,
+    y: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    softcap: float | None = None,
+) -> tuple[Array, ...]:
+    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    scores = _scores(query, keys, scale, softcap)
+    probabilities = _probabilities(scores, mask, is_causal)
+    to_scores = probabilities * (g @ values.swapaxes(-1, -2) - (g * y).sum(-1, keepdims=True))
+    to_uncapped = to_scores if softcap is None else to_scores * (1 - (scores / softcap) ** 2)
+    to_product = to_uncapped * _scale(query, scale)
+    return (
+        to_product @ keys,
+        _sum_heads(to_product.swapaxes(-1, -2) @ query, key, enable_gqa),
+        _sum_heads(probabilities.swapaxes(-1, -2) @ g, value, enable_gqa),
+        to_scores,
+    )
 
 
 @in_pytorch("query, key, value, attn_mask, dropout_p=0.0, is_causal, scale, enable_gqa")
@@ -59,35 +104,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Array:
     """Under `is_causal`, query i sees keys 0 to i. A query that sees no key gives zeros."""
-    if min(query.ndim, key.ndim, value.ndim) < 2:
-        raise ValueError("query, key and value need at least two axes: [..., length, width]")
-    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
-    return _probabilities(query, keys, attn_mask, is_causal, scale) @ values
+    return attend(query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-@scaled_dot_product_attention.vjp
-def _attention_gradients(
-    g: Array,
-    y: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    attn_mask: Array | None,
-    *,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> tuple[Array, ...]:
-    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
-    probabilities = _probabilities(query, keys, attn_mask, is_causal, scale)
-    to_scores = probabilities * (g @ values.swapaxes(-1, -2) - (g * y).sum(-1, keepdims=True))
-    to_product = to_scores * _scale(query, scale)
-    return (
-        to_product @ keys,
-        _sum_heads(to_product.swapaxes(-1, -2) @ query, key, enable_gqa),
-        _sum_heads(probabilities.swapaxes(-1, -2) @ g, value, enable_gqa),
-        to_scores,
-    )
+scaled_dot_product_attention.vjp(attention_gradients)
 
 
 def _heads_first(x: Ragged) -> Array:
@@ -119,7 +139,7 @@ def varlen_attention(
     """
     dense = [_heads_first(each) for each in (query, key, value)]
     visible = _visible(query, key, value, is_causal)
-    attended = scaled_dot_product_attention(*dense, visible, scale=scale, enable_gqa=True)
+    attended = attend(*dense, visible, scale=scale)
     return query.with_data(attended.swapaxes(0, 1))
 
 
@@ -129,7 +149,7 @@ def _(
 ) -> tuple[Array, ...]:
     arguments: list[Any] = [_heads_first(each) for each in (g, y, query, key, value)]
     arguments.append(_visible(query, key, value, is_causal))
-    gradients = _attention_gradients(*arguments, is_causal=False, scale=scale, enable_gqa=True)
+    gradients = attention_gradients(*arguments, scale=scale)
     return tuple(gradient.swapaxes(0, 1) for gradient in gradients[:3])
 
 

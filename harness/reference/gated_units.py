@@ -5,7 +5,7 @@ from harness.model.op import Op, op
 from harness.reference.activations import gelu, silu
 
 
-def _gated_gradients(activation: Op, g: Array, gate: Array, up: Array, **options: str) -> tuple[Array, Array]:
+def gated_gradients(activation: Op, g: Array, gate: Array, up: Array, **options: str) -> tuple[Array, Array]:
     assert activation.vjp_rule is not None
     opened = activation(gate, **options)
     return activation.vjp_rule(g * up, opened, gate, **options), g * opened
@@ -19,7 +19,7 @@ def swiglu(gate: Array, up: Array) -> Array:
 
 @swiglu.vjp
 def _(g: Array, y: Array, gate: Array, up: Array) -> tuple[Array, Array]:
-    return _gated_gradients(silu, g, gate, up)
+    return gated_gradients(silu, g, gate, up)
 
 
 @op
@@ -30,4 +30,4 @@ def geglu(gate: Array, up: Array, *, approximate: str = "none") -> Array:
 
 @geglu.vjp
 def _(g: Array, y: Array, gate: Array, up: Array, *, approximate: str) -> tuple[Array, Array]:
-    return _gated_gradients(gelu, g, gate, up, approximate=approximate)
+    return gated_gradients(gelu, g, gate, up, approximate=approximate)

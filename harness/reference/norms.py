@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.model.op import op
-from harness.reference._losses import weighted
+from harness.reference._losses import require_same_shape, weighted
 
 Axes = tuple[int, ...]
 RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -90,6 +90,22 @@ def _(
     return {"x": scale * (to_unit - unit * _mean(to_unit * unit, axes)), "weight": g * unit}
 
 
+@op
+def add_rms_norm(x: Array, residual: Array, weight: Array, *, eps: float = 1e-6) -> tuple[Array, Array]:
+    """`rms_norm` of `x + residual` over the last axis, and that sum."""
+    require_same_shape(x, residual, "residual")
+    total = x + residual
+    return rms_norm(total, normalized_shape=x.shape[-1:], weight=weight, eps=eps), total
+
+
+@add_rms_norm.vjp
+def _(g: Any, y: Any, x: Array, residual: Array, weight: Array, *, eps: float) -> tuple[Array, ...]:
+    assert rms_norm.vjp_rule is not None
+    found = rms_norm.vjp_rule(g[0], y[0], y[1], normalized_shape=x.shape[-1:], weight=weight, eps=eps)
+    to_total = found["x"] + g[1]
+    return to_total, to_total, found["weight"]
+
+
 def _per_channel(x: Array, parameter: Array | None) -> Any:
     """`parameter`, shaped to broadcast along axis 1 of `x`."""
     if x.ndim < 2:
@@ -160,7 +176,7 @@ def _channel_norm_gradients(
     return {"x": to_x, **to_parameters}
 
 
-@op(mutates=("running_mean", "running_var"))
+@op(mutates=RUNNING_STATISTICS)
 def batch_norm(
     x: Array,
     running_mean: Array | None,
@@ -172,7 +188,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Array:
-    """The running statistics take no gradient. A kernel may update them; their new values are not judged."""
+    """The running statistics take no gradient. A kernel may update them; their new values are not outputs."""
     axes = (0, *range(2, x.ndim)) if training else None
     return _channel_affine(_standardize_channels(x, running_mean, running_var, axes, eps)[0], weight, bias)
 
@@ -185,7 +201,32 @@ def _(
     return _channel_norm_gradients(g, x, mean, variance, weight, axes, options["eps"])
 
 
-@op(mutates=("running_mean", "running_var"))
+@op(mutates=RUNNING_STATISTICS)
+def batch_norm_update(
+    x: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Array, ...]:
+    """The output of `batch_norm`, which is where its gradients are judged, and the new running statistics."""
+    y = batch_norm(x, running_mean, running_var, weight, bias, training=training, eps=eps)
+    if running_mean is None or running_var is None:
+        return (y,)
+    if not training:
+        return y, running_mean, running_var
+    axes, count = (0, *range(2, x.ndim)), x.size / x.shape[1]
+    mean = _mean(x, axes)
+    unbiased = _mean((x - mean) ** 2, axes) * (count / (count - 1))
+    pairs = (running_mean, mean), (running_var, unbiased)
+    return y, *((1 - momentum) * old + momentum * new.ravel() for old, new in pairs)
+
+
+@op(mutates=RUNNING_STATISTICS)
 def instance_norm(
     x: Array,
     running_mean: Array | None = None,
@@ -197,7 +238,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Array:
-    """The running statistics take no gradient. A kernel may update them; their new values are not judged."""
+    """The running statistics take no gradient. A kernel may update them; their new values are not outputs."""
     axes = tuple(range(2, x.ndim)) if use_input_stats else None
     return _channel_affine(_standardize_channels(x, running_mean, running_var, axes, eps)[0], weight, bias)
 

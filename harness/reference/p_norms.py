@@ -5,6 +5,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from harness.model.dtypes import COMPLEX, FLOATS, WIDE_FLOATS, Array
 from harness.model.op import in_pytorch, op
+from harness.reference._indexing import summed_at
 from harness.reference._matrices import recompose, rounded_like
 from harness.reference._reducing import Dims, kept, reduced_axes, reduced_count, shared_among
 
@@ -104,3 +105,19 @@ def cdist(x1: Array, x2: Array, *, p: float = 2.0) -> Array:
 def _(g: Array, y: Array, x1: Array, x2: Array, *, p: float) -> tuple[Array, Array]:
     to_differences = _norm_vjp(g, y, _differences(x1, x2), p, -1)
     return to_differences.sum(-2), -to_differences.sum(-3)
+
+
+@op(dtypes=WIDE_FLOATS)
+def pdist(x: Array, *, p: float = 2.0) -> Array:
+    """The distance of each row from each later one."""
+    if x.ndim != 2 or p < 0:
+        raise ValueError(f"expected a matrix and a p that is not negative, not shape {x.shape} and {p}")
+    first, second = np.triu_indices(len(x), 1)
+    return vector_norm(x[first] - x[second], ord=p, dim=-1)
+
+
+@pdist.vjp
+def _(g: Array, y: Array, x: Array, *, p: float) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    to_differences = _norm_vjp(g, y, x[first] - x[second], p, -1)
+    return summed_at(x.shape, first, to_differences) - summed_at(x.shape, second, to_differences)

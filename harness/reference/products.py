@@ -1,11 +1,12 @@
 """Matrix and vector products, and the layers made of them."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, INTEGERS, Array
-from harness.model.op import op
+from harness.model.op import in_pytorch, op
 from harness.reference._matrices import adjoint
 
 NUMBERS = FLOATS + COMPLEX + INTEGERS
@@ -33,6 +34,12 @@ def matmul(x: Array, other: Array) -> Array:
 
 
 @op(dtypes=NUMBERS)
+def mm(x: Array, mat2: Array) -> Array:
+    _require_rank(2, x, mat2)
+    return x @ mat2
+
+
+@op(dtypes=NUMBERS)
 def bmm(x: Array, mat2: Array) -> Array:
     _require_rank(3, x, mat2)
     if len(x) != len(mat2):
@@ -41,9 +48,49 @@ def bmm(x: Array, mat2: Array) -> Array:
 
 
 @matmul.vjp
+@mm.vjp
 @bmm.vjp
 def _(g: Array, y: Array, x: Array, other: Array) -> tuple[Array, Array]:
     return _matmul_vjp(g, x, other)
+
+
+def _groups(mat_a: Array, mat_b: Array, offs: Array | None) -> list[tuple[Any, Any, Any]]:
+    """For each group, the index of its part of `mat_a`, of `mat_b` and of the output."""
+    ranks = mat_a.ndim, mat_b.ndim
+    if not {*ranks} <= {2, 3} or (offs is None) != (ranks == (3, 3)) or mat_a.shape[-1] != mat_b.shape[-2]:
+        raise ValueError(f"shapes {mat_a.shape} and {mat_b.shape} must fit, with offs unless both are 3-D")
+    if any(each.ndim == 3 and len(each) != len(mat_a if offs is None else offs) for each in (mat_a, mat_b)):
+        raise ValueError("a 3-D operand needs one matrix for each group")
+    if offs is None:
+        return [(at, at, at) for at in range(len(mat_a))]
+    edges, length = [0, *offs], len(mat_a) if ranks == (2, 3) else mat_b.shape[-1 if ranks == (3, 2) else 0]
+    if edges != sorted(edges) or edges[-1] != length:
+        raise ValueError(f"offs must be the ends of groups that fill an axis of size {length}, not {offs}")
+    spans = enumerate(map(slice, edges, edges[1:]))
+    if ranks == (2, 3):
+        return [(span, at, span) for at, span in spans]
+    return [
+        (at, (..., span), (..., span)) if ranks == (3, 2) else ((..., span), span, at) for at, span in spans
+    ]
+
+
+@in_pytorch("mat_a, mat_b, offs, bias=None, out_dtype=None")
+@op
+def grouped_mm(mat_a: Array, mat_b: Array, *, offs: Array | None = None) -> Array:
+    """One product for each group, as in a mixture of experts. A 3-D operand has a matrix for each.
+
+    `offs` cuts a 2-D `mat_a` into groups of rows, a 2-D `mat_b` into columns, or both along the inner axis.
+    """
+    products = [mat_a[a] @ mat_b[b] for a, b, _ in _groups(mat_a, mat_b, offs)]
+    return np.stack(products) if mat_a.ndim == mat_b.ndim else np.concatenate(products, mat_a.ndim - 2)
+
+
+@grouped_mm.vjp
+def _(g: Array, y: Array, mat_a: Array, mat_b: Array, *, offs: Array | None) -> tuple[Array, Array]:
+    to_a, to_b = np.zeros_like(mat_a), np.zeros_like(mat_b)
+    for a, b, output in _groups(mat_a, mat_b, offs):
+        to_a[a], to_b[b] = _matmul_vjp(g[output], mat_a[a], mat_b[b])
+    return to_a, to_b
 
 
 def _scaled_sum(x: Array, product: Array, beta: float, alpha: float) -> Array:

@@ -1,9 +1,11 @@
 """Sums, products, extremes and moments over one or more axes."""
 
+from typing import Any
+
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, BOOL, COMPLEX, FLOATS, INTEGERS, Array
-from harness.model.op import in_pytorch, op
+from harness.model.op import Op, in_pytorch, op
 from harness.reference._matrices import product_of_others
 from harness.reference._reducing import (
     Dims,
@@ -131,6 +133,25 @@ def _(g: Array, y: Array, x: Array, *, dim: Dims, correction: float, keepdim: bo
     # A constant slice is a kink, as zero is for a norm, and 0 is a subgradient there.
     scale = kept(g / np.where(y == 0, np.inf, y), x, dim)
     return scale * _centred(x, dim) / _degrees_of_freedom(x, dim, correction)
+
+
+def _with_mean(name: str, moment: Op) -> Op:
+    @in_pytorch(*WITH_UNBIASED)
+    @op(name=name, dtypes=FLOATS + COMPLEX)
+    def both(
+        x: Array, *, dim: Dims = None, correction: float = 1, keepdim: bool = False
+    ) -> tuple[Array, Array]:
+        return moment(x, dim=dim, correction=correction, keepdim=keepdim), mean(x, dim=dim, keepdim=keepdim)
+
+    @both.vjp
+    def _(g: tuple[Array, Array], y: tuple[Array, Array], x: Array, *, dim: Dims, **options: Any) -> Array:
+        assert moment.vjp_rule is not None
+        return moment.vjp_rule(g[0], y[0], x, dim=dim, **options) + kept(g[1], x, dim) / reduced_count(x, dim)
+
+    return both
+
+
+var_mean, std_mean = _with_mean("var_mean", var), _with_mean("std_mean", std)
 
 
 @op(dtypes=FLOATS + COMPLEX)

@@ -27,6 +27,11 @@ def _sinc(x: Array) -> Array:
     return np.where(x == 0, 1, np.sin(angle) / angle)
 
 
+def _sinc_slope(y: Array, x: Array) -> Array:
+    # Next to zero the quotient is all rounding error, which would look like a kink.
+    return np.where(np.abs(x) < 1e-9, -(np.pi**2) / 3 * x, (np.cos(np.pi * x) - y) / x)
+
+
 def _unless_whole(rounding: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: x if is_whole(x) else rounding(x)
 
@@ -57,7 +62,7 @@ asinh = pointwise("asinh", np.arcsinh, lambda y, x: 1 / np.sqrt(x * x + 1), ALL_
 # Two roots, because sqrt(x * x - 1) is on the wrong branch in the left half of the complex plane.
 acosh = pointwise("acosh", np.arccosh, lambda y, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), ALL_DTYPES)
 atanh = pointwise("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x), ALL_DTYPES)
-sinc = pointwise("sinc", _sinc, lambda y, x: np.where(x == 0, 0, (np.cos(np.pi * x) - y) / x), ALL_DTYPES)
+sinc = pointwise("sinc", _sinc, _sinc_slope, ALL_DTYPES)
 
 sign = pointwise("sign", np.sign, lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
 floor = pointwise("floor", _unless_whole(np.floor), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)

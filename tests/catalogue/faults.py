@@ -5,9 +5,11 @@ A fault takes the place of `gradients(op, call, result, cotangents)`.
 
 import numpy as np
 
-from harness import Backend
+from harness import Backend, engine
 from harness.model.dtypes import DTYPES, counterpart, dtype_of, round_to, widen
+from harness.model.settings import Settings
 from tests.catalogue.inventory import (
+    CASES,
     argument_of,
     evaluate,
     gradients,
@@ -17,18 +19,18 @@ from tests.catalogue.inventory import (
 
 
 class Planted(Backend):
-    """Computes in float64 and rounds once, as a perfect kernel would, but for its `backward`."""
+    """Computes in float64 and rounds once, as a perfect kernel would, but for the faults that it is given."""
 
     dtypes = tuple(DTYPES)
 
-    def __init__(self, op, dtype, backward):
+    def __init__(self, op, dtype, backward=gradients, forward=evaluate):
         self.ops = {op.name: op}
         self.working = DTYPES[dtype]
-        self.backward = backward
+        self.backward, self.evaluate = backward, forward
 
     def forward(self, op, call):
         wide = call.with_arrays([widen(array) for array in call.arrays])
-        result = evaluate(op, wide)
+        result = self.evaluate(op, wide)
 
         def pullback(cotangents):
             found = self.backward(op, wide, result, [g if g is None else widen(g) for g in cotangents])
@@ -39,6 +41,12 @@ class Planted(Backend):
     def _rounded(self, output):
         kind = dtype_of(output)
         return round_to(output, counterpart(self.working, complex=kind.complex) if kind.inexact else kind)
+
+
+def status(name, case, dtype, **faults):
+    """The engine's verdict on the output and gradients of one case."""
+    backend, settings = Planted(CASES[name].op, dtype, **faults), Settings(checks=("output", "gradient"))
+    return engine.run(engine.case_task(CASES[name], case, dtype, backend, settings=settings)).status
 
 
 def scaled(gradient):

@@ -31,8 +31,8 @@ FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "triton", "tensorflow"}
 NO_EFFECT_ON_RESULTS = {("batch_norm", "momentum"), ("instance_norm", "momentum")}
 
 
-def test_there_are_at_least_180_differentiable_ops():
-    assert sum(op.differentiable for op in OPS.values()) >= 180
+def test_there_are_at_least_320_ops_and_280_have_gradients():
+    assert len(OPS) >= 320 and sum(op.differentiable for op in OPS.values()) >= 280
 
 
 @pytest.mark.parametrize("name", sorted(OPS | CASES))
@@ -70,6 +70,8 @@ def test_every_argument_changes_a_result(name):
         parameter
         for parameter, values in options(name).items()
         if (name, parameter) not in NO_EFFECT_ON_RESULTS
+        # A reference's floating results are always wide.
+        and parameter not in ("dtype", "out_dtype")
         and not any(_matters(op, call, parameter, value) for call in calls for value in values)
     ]
     assert not idle, f"no case of {name} gives {idle} a value that changes its outputs or gradients"
