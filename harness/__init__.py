@@ -8,6 +8,7 @@ from typing import Any
 
 _NAMES_BY_MODULE = {
     "api": "check replay",
+    "auditing.audit": "audit",
     "backends.declarations": "Conventions Limits",
     "backends.protocol": "Backend Run",
     "helpers.arrangements": "batch_permute combinations",

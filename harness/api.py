@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.failures import store
 from harness.frontends import isolated, torch_check
 from harness.frontends.request import Request
 from harness.frontends.tasks import settings_for
@@ -75,6 +76,8 @@ def replay(
     """Rerun the failed check on the saved inputs. Raises VerificationError while it still fails."""
     __tracebackhide__ = True
     door, arguments = _frontend(fn).replay, (path, fn, _resolved(fn, reference))
+    if store.read(path).get("backend") == "audit":
+        from harness.auditing.replaying import replay as door
     result = isolated.replay(*arguments, door) if isolated.is_fatal(path) else door(*arguments)
     return _delivered(result, strictness.everywhere)
 

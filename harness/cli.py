@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from harness.commands.audit import audit
 from harness.commands.bench import bench
 from harness.commands.check import check
 from harness.commands.listing import list_ops
@@ -26,12 +27,17 @@ app.command("list")(list_ops)
 app.command()(replay)
 app.command()(report)
 app.command()(bench)
+app.command()(audit)
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     # The parser would drop the `--`, and take pytest's arguments for paths.
-    cut = arguments.index("--") if arguments[:1] == ["run"] and "--" in arguments else len(arguments)
+    cut = (
+        arguments.index("--")
+        if arguments[:1] in (["run"], ["audit"]) and "--" in arguments
+        else len(arguments)
+    )
     try:
         app(arguments[:cut], prog_name="harness", obj=arguments[cut + 1 :])
     except UsageError as error:

@@ -97,7 +97,12 @@ def _replay(file: Path, target: "ReplayOptions", prune: bool) -> str:
     from harness.failures.replaying import replay_file
 
     saved = store.load(file)
-    result = replay_file(file, saved, target)
+    if saved.backend == "audit":
+        from harness.auditing.replaying import replay_op
+
+        result = replay_op(saved, target.device)
+    else:
+        result = replay_file(file, saved, target)
     typer.echo(f"{result.status.upper()} {result.message or result.id}")
     if prune and result.status == "passed":
         # To pass somewhere else is not to be fixed.

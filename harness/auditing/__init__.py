@@ -1,0 +1,1 @@
+"""`harness.audit`: every call of a real training step, judged on its own inputs."""

@@ -1,0 +1,115 @@
+"""`harness.audit`. docs/audit.md describes it."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from operator import methodcaller
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from harness.auditing import page, summary
+from harness.auditing.choices import FIRST_CALLS, Choices
+from harness.auditing.judge import Judge
+from harness.auditing.places import Places
+from harness.auditing.recorder import Recorder
+from harness.auditing.tally import Entry
+from harness.helpers.saving import PathLike, write_atomically
+from harness.model import strictness
+from harness.model.errors import UsageError, VerificationError
+from harness.model.result import Result
+from harness.reference import catalogue_ops
+
+
+def audit(
+    model: torch.nn.Module | None = None,
+    *,
+    references: Mapping[Any, Any] | None = None,
+    skip: Iterable[Any] = (),
+    error_dir: PathLike | None = None,
+    calls: int | str = FIRST_CALLS,
+    strict: bool = False,
+) -> "Audit":
+    """Judge every op that runs in the `with` block, on its own inputs, and leave the step as it would be.
+
+    Leaving the block raises VerificationError if a call was wrong. docs/audit.md describes each argument.
+    """
+    if not isinstance(model, torch.nn.Module | None):
+        raise UsageError(f"the first argument must be the model, an nn.Module, not a {type(model).__name__}")
+    return Audit(Judge(Choices(references, skip, calls), Places(model), error_dir), strict)
+
+
+class Audit:
+    _running = False
+
+    def __init__(self, judge: Judge, strict: bool) -> None:
+        self._judge, self._recorder = judge, Recorder(judge)
+        self._strict = strict or strictness.everywhere
+        self._stack: ExitStack | None = None
+        # Why the step did not run to its end.
+        self.cut_short: str | None = None
+
+    def __enter__(self) -> Self:
+        if Audit._running or self._stack is not None:
+            raise UsageError("another audit is running" if Audit._running else "an audit can be entered once")
+        # The step may be in the middle of an import when its first op is judged.
+        catalogue_ops()
+        self._stack = ExitStack()
+        self._stack.callback(self._judge.close)
+        self._stack.enter_context(self._recorder.recording())
+        Audit._running = True
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        __tracebackhide__ = True
+        self.stop()
+        self.cut_short = None if error is None else f"the block raised {type(error).__name__}"
+        result = self.result
+        if error is not None and not (isinstance(error, Exception) and result.status == "failed"):
+            if (origin := self._recorder.origins.first) and origin.spread:
+                error.add_note(f"harness.audit: {origin}")
+            return
+        if result.status == "failed":
+            raise VerificationError(result.message, result)
+        if self._judge.usage_error:
+            raise self._judge.usage_error
+        doubts = [f"the audit is inconclusive: {result.message}"] * (result.status == "inconclusive")
+        doubts += [f"audit: {each}" for each in result.warnings]
+        if self._strict and doubts:
+            raise VerificationError("\n".join([*doubts, "strict mode makes this an error"]), result)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=2)
+
+    def stop(self) -> None:
+        """Stop recording, and raise nothing."""
+        assert self._stack is not None
+        Audit._running = False
+        self._stack.close()
+
+    @property
+    def result(self) -> Result:
+        """The verdict on the calls so far. Its checks are the phases."""
+        return summary.result_of(self._judge, self._recorder.origins.first, self.cut_short)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """One for each module, phase and op."""
+        return list(self._judge.tally.values())
+
+    def save_report(self, path: PathLike) -> None:
+        """Write the module tree, with what was judged and how close it came, as one HTML file."""
+        _write(Path(path), page.render(self.result, self._judge))
+
+    def save_cases(self, path: PathLike) -> None:
+        """Write the signatures that were seen as a case file for `harness run`."""
+        _write(Path(path), self._recorder.signatures.render())
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, methodcaller("write", text.encode()))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None

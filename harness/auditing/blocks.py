@@ -1,0 +1,143 @@
+"""A large call, cut into blocks that are calls of the same op. So memory stays small, and all is judged."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.auditing.schemas import Given, Schema, flat
+from harness.model.dtypes import Array
+
+# A call is cut if its output has this many elements, or its reference holds that many.
+_LONG_OUTPUT, _MUCH = 1 << 19, 1 << 22
+# A cut in two is made only if each half has at most this share of the elements.
+_WORTH_CUTTING = 0.7
+_ELEMENTWISE = frozenset(
+    "to_copy copy fill zero zeros_like ones_like full_like masked_fill lerp addcmul addcdiv".split()
+)
+_NOT_ELEMENTWISE = ("norm", "max", "powsum", "mm")
+_PRODUCTS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+}
+
+# The axis of the outputs that is cut, and the matching axis of each argument. All count from the end.
+Cut = tuple[int, dict[str, int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    given: Given
+    outputs: list[Array]
+    # Where it starts in the whole call's first output. It is empty for a whole call.
+    start: tuple[int, ...] = ()
+
+    @property
+    def where(self) -> str:
+        ranges = (f"{first}:{first + size}" for first, size in zip(self.start, self.outputs[0].shape))
+        return f"[{', '.join(ranges)}]"
+
+
+def blocks(schema: Schema, block: Block) -> Iterator[Block]:
+    size = elements(schema, block)
+    if block.outputs[0].size >= _LONG_OUTPUT or size >= _MUCH:
+        halves = [
+            pair
+            for cut in _cuts(schema, block.given, block.outputs[0].ndim)
+            if (pair := _halves(schema, block, cut))
+        ]
+        # Of cuts that save as much, the first is along the outermost axis.
+        best = min(halves, key=lambda pair: round(elements(schema, pair[1]) / size, 1), default=None)
+        if best and elements(schema, best[1]) <= _WORTH_CUTTING * size:
+            for half in best:
+                yield from blocks(schema, half)
+            return
+    yield block
+
+
+def elements(schema: Schema, block: Block) -> int:
+    """How many the reference holds, with its largest intermediate result."""
+    given = block.given
+    arrays = [each for each in flat([*given.values(), block.outputs]) if isinstance(each, np.ndarray)]
+    inner = 0
+    if "scaled_dot_product" in schema.base:
+        inner = math.prod(given["query"].shape[:-1]) * given["key"].shape[-2]
+    elif schema.base.startswith("convolution"):
+        inner = given["input"].size * math.prod(given["weight"].shape[2:]) // math.prod(given["stride"]) // 4
+    return inner + sum(each.size for each in arrays)
+
+
+def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
+    base, axes = schema.base, range(-rank, 0)
+
+    def along(axis: int, *names: str) -> Cut:
+        return axis, dict.fromkeys(names or given, axis)
+
+    if schema.listwise:
+        return [] if base in _NOT_ELEMENTWISE or schema.length(given) > 1 else list(map(along, axes))
+    if torch.Tag.pointwise in schema.op.tags or base in _ELEMENTWISE:
+        return list(map(along, axes))
+    if base in _PRODUCTS:
+        left, right = _PRODUCTS[base]
+        added = ["self"] * (left != "self")
+        return [*map(along, axes[:-2]), along(-2, left, *added), along(-1, right, *added)]
+    if "softmax" in base and "dim" in given:
+        return [along(axis) for axis in axes if axis % rank != given["dim"] % rank]
+    if base in ("sum", "mean") and given.get("dim") and (full := given["self"].ndim):
+        kept = [axis for axis in range(-full, 0) if axis % full not in [each % full for each in given["dim"]]]
+        return [(axis if rank == full else out, {"self": axis}) for out, axis in zip(axes, kept)]
+    if base in ("embedding", "embedding_dense_backward"):
+        return [along(-1, "weight", "grad_output")]
+    if base in ("convolution", "convolution_overrideable"):
+        return [along(-rank, "input")]
+    if base == "native_layer_norm":
+        return [along(axis, "input") for axis in axes[: rank - len(given["normalized_shape"])]]
+    if base == "nll_loss_backward" and rank == 2:
+        return [(-2, {"self": -2, "target": -1, "grad_output": -1})]
+    if "scaled_dot_product" in base and rank == 4:
+        tensors = "query key value attn_mask attn_bias grad_out grad_out_ out".split()
+        cuts = [along(axis, *tensors) for axis in (-4, -3)]
+        if "logsumexp" in given:
+            for axis, by_name in cuts:
+                by_name["logsumexp"] = axis + 4 - given["logsumexp"].ndim
+        return cuts
+    return []
+
+
+def _halves(schema: Schema, block: Block, cut: Cut) -> tuple[Block, Block] | None:
+    axis, by_name = cut
+    length = block.outputs[0].shape[axis]
+    by_name = by_name | dict.fromkeys(schema.outs, axis)
+    cuttable = [
+        (each, at) for name, at in by_name.items() for each in flat(block.given.get(name)) if _has(each, at)
+    ]
+    cuttable += [(each, axis) for each in block.outputs if _has(each, axis)]
+    # With grouped heads, keys have fewer than queries: half of the one goes with half of the other.
+    if length < 2 or any(each.shape[at] != length and each.shape[at] % 2 for each, at in cuttable):
+        return None
+
+    def half(second: bool) -> Block:
+        def part(value: Any, at: int) -> Any:
+            if isinstance(value, list | tuple):
+                return [part(each, at) for each in value]
+            if not _has(value, at):
+                return value
+            middle = value.shape[at] // 2
+            return value[(..., slice(middle, None) if second else slice(middle), *[slice(None)] * (-at - 1))]
+
+        start = list(block.start or [0] * block.outputs[0].ndim)
+        start[axis] += length // 2 * second
+        given = {k: part(v, by_name[k]) if k in by_name else v for k, v in block.given.items()}
+        return Block(given, part(block.outputs, axis), tuple(start))
+
+    return half(False), half(True)
+
+
+def _has(value: Any, axis: int) -> bool:
+    """Whether it is an array that is not broadcast along this axis."""
+    return isinstance(value, np.ndarray) and value.ndim >= -axis and value.shape[axis] > 1

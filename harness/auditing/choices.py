@@ -1,0 +1,93 @@
+"""What the user asked of an audit: which references, what to leave out, and how many calls to judge."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from harness.auditing.places import Owner, Places
+from harness.model.errors import UsageError, unknown_name
+from harness.reference import catalogue_ops
+
+FIRST_CALLS = 3
+
+
+class Choices:
+    def __init__(self, references: Any, skip: Any, calls: int | str) -> None:
+        if calls != "all" and not (type(calls) is int and calls > 0):
+            raise UsageError(f'calls must be a whole number above 0, or "all", not {calls!r}')
+        if not isinstance(references, Mapping | None):
+            raise UsageError(
+                f"references must be a dict such as {{FusedOp: plain}}, not a {type(references).__name__}"
+            )
+        self.calls = float("inf") if calls == "all" else int(calls)
+        self._references = {
+            _key(op, "a key of references"): _reference(value) for op, value in (references or {}).items()
+        }
+        listed = isinstance(skip, Iterable) and not isinstance(
+            skip, str | nn.Module | torch._ops.OpOverloadPacket
+        )
+        skipped = list(skip) if listed else [skip]
+        self._modules = [each for each in skipped if isinstance(each, nn.Module)]
+        self._skip = {_key(each, "what is skipped") for each in skipped if not isinstance(each, nn.Module)}
+        self._used: set[Any] = set()
+
+    def reference(self, label: str, function: type | None = None) -> Any:
+        key = self._matching(self._references, label, function)
+        return None if key is None else self._references[key]
+
+    def skips(self, places: Places, owner: Owner, label: str, function: type | None = None) -> bool:
+        if not (self._skip or self._modules):
+            return False
+        parts = owner.name.split(".")
+        around = {".".join(parts[:count]) for count in range(len(parts) + 1)}
+        self._used |= (named := around & self._skip)
+        held = (places.owner_of(module) for module in self._modules)
+        return (
+            bool(named)
+            or self._matching(self._skip, label, function) is not None
+            or any(each and each.root == owner.root and each.name in around for each in held)
+        )
+
+    def _matching(self, keys: Any, label: str, function: type | None) -> Any:
+        key = next((each for each in (function, label, label.partition(".")[2]) if each in keys), None)
+        self._used.add(key)
+        return key
+
+    def unused(self) -> list[str]:
+        def names(keys: Iterable[Any]) -> list[str]:
+            return sorted(getattr(each, "__name__", each) for each in keys if each not in self._used)
+
+        return [
+            *(f"references has {name}, which the step never called" for name in names(self._references)),
+            *(
+                f"skip has {name}, which is no op or module that the step called"
+                for name in names(self._skip)
+            ),
+        ]
+
+
+def _key(op: Any, role: str) -> Any:
+    """An `autograd.Function`, or else a name."""
+    op = getattr(op, "__self__", op) if getattr(op, "__name__", "") == "apply" else op
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(getattr(op, "overloadpacket", op) if isinstance(op, torch._ops.OpOverload) else op)
+    if isinstance(op, str):
+        return op.replace("::", ".")
+    if isinstance(op, type) and issubclass(op, torch.autograd.Function):
+        return op
+    raise UsageError(
+        f"{role} must be an autograd.Function, an op of torch.ops or the name of one, not {op!r}"
+    )
+
+
+def _reference(value: Any) -> Any:
+    if isinstance(value, str):
+        if value not in catalogue_ops():
+            raise unknown_name("op", value, catalogue_ops())
+        return catalogue_ops()[value]
+    if not callable(value):
+        raise UsageError(f"a reference must be a function or a catalogue op, not a {type(value).__name__}")
+    return value

@@ -1,0 +1,128 @@
+"""Random ops, judged by the properties of what they drew."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from harness.auditing.schemas import Given
+from harness.model.dtypes import Array, DType, round_to
+from harness.reference import catalogue_ops
+
+# From the results, the op's arguments and the first result's dtype, to the results that follow from the
+# same draws. It raises AssertionError if the draws are not of the right distribution.
+Rule = Callable[[list[Array], Given, DType], list[Array]]
+# A half-precision draw is so coarse that more than this many would show its rounding.
+_HALF_SAMPLE = 4096
+_SAMPLE = 1 << 18
+
+
+def _require_mask(mask: Array, chance: float, what: str, dtype: DType | None = None) -> None:
+    """That `mask` is true with this chance, in places that do not repeat: just what dropout's must be."""
+    properties = catalogue_ops()["dropout"].properties_rule
+    assert properties is not None
+    mask = np.asarray(mask)
+    limit = _HALF_SAMPLE if dtype and dtype.half else _SAMPLE
+    for part in [mask] if mask.size <= limit else [mask.ravel()[:limit], mask.ravel()[-limit:]]:
+        try:
+            properties(part * 1.0, np.ones(part.shape), p=1 - chance, training=True)
+        except AssertionError as error:
+            raise AssertionError(str(error).replace("non-zero elements are kept", what)) from None
+
+
+def _require(holds: Any, what: str) -> None:
+    if not np.all(holds):
+        raise AssertionError(
+            f"{np.size(holds) - np.count_nonzero(holds)} of {np.size(holds)} draws are {what}"
+        )
+
+
+def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
+    drawn, chance = actual[0], arguments.get("p", arguments["self"])
+    _require((drawn == 0) | (drawn == 1), "neither 0 nor 1")
+    if np.ndim(chance) == 0 or np.ptp(chance) == 0:
+        _require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
+        return actual
+    chance = np.broadcast_to(chance, drawn.shape)
+    _require(np.where(drawn == 1, chance > 0, chance < 1), "impossible")
+    # A sum of unequal draws is no wider than the binomial of their mean.
+    _require_mask(
+        np.random.default_rng(0).permutation(drawn.ravel() == 1), float(chance.mean()), "draws are 1"
+    )
+    return actual
+
+
+def _dropout(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
+    x, p, mask = arguments["input"], arguments["p"] * (arguments["train"] is not False), actual[1]
+    _require_mask(mask, 1 - p, "elements are kept")
+    return [x * mask * (1 / (1 - p) if p < 1 else 0.0), mask]
+
+
+def _require_quantiles(drawn: Array, quantile: Callable[[float], Any], dtype: DType) -> None:
+    """Each quantile is taken where the dtype's rounding cannot move a draw across it."""
+    for share in (0.1, 0.5, 0.9):
+        edges = [round_to(quantile(share + shift), dtype) for shift in (-0.002, 0.002)]
+        if not dtype.half or np.all(edges[0] != edges[1]) or (share == 0.5 and np.all(quantile(share) == 0)):
+            _require_mask(drawn < quantile(share), share, f"draws are below the {share:.0%} quantile", dtype)
+
+
+def _uniform(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+    low, high = arguments.get("from", 0.0), arguments.get("to", 1.0)
+    ends = round_to([low, high], dtype).astype(float)
+    _require((actual[0] >= ends[0]) & (actual[0] <= ends[1]), f"outside [{low:g}, {high:g}]")
+    if low < high:
+        _require_quantiles(actual[0], lambda share: low + share * (high - low), dtype)
+    return actual
+
+
+def _normal(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+    mean, std = arguments.get("mean", 0.0), arguments.get("std", 1.0)
+    _require(np.isfinite(actual[0]), "not finite")
+    if np.all(std > 0):
+        _require_quantiles(actual[0], lambda share: mean + std * ndtri(share), dtype)
+    return actual
+
+
+def _exponential(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+    _require(actual[0] >= 0, "negative")
+    _require_quantiles(actual[0], lambda share: -np.log1p(-share) / arguments["lambd"], dtype)
+    return actual
+
+
+def _integers(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+    drawn, low = actual[0], arguments.get("low", arguments.get("from", 0))
+    high = arguments.get("high", arguments.get("to"))
+    _require((drawn >= low) & (drawn == np.floor(drawn)), f"not whole numbers from {low} on")
+    if high is not None and not dtype.half:
+        _require(drawn < high, f"not below {high}")
+        half = int(high - low) // 2
+        _require_mask(drawn < low + half, half / (high - low), "draws are in the lower half")
+    return actual
+
+
+def _permutation(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
+    _require(np.sort(actual[0]) == np.arange(arguments["n"]), "not those of a permutation")
+    return actual
+
+
+def _multinomial(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
+    drawn, weights = actual[0], arguments["self"]
+    _require((drawn >= 0) & (drawn < weights.shape[-1]), "out of range")
+    if not arguments["replacement"]:
+        _require(np.diff(np.sort(drawn)) > 0, "repeats")
+    if arguments["replacement"] or np.all((weights > 0).sum(-1) >= drawn.shape[-1]):
+        _require(np.take_along_axis(weights, drawn, -1) > 0, "of weight zero")
+    return actual
+
+
+RULES: dict[str, Rule] = {
+    "bernoulli": _bernoulli,
+    "native_dropout": _dropout,
+    **dict.fromkeys(("uniform", "rand", "rand_like"), _uniform),
+    **dict.fromkeys(("normal", "randn", "randn_like"), _normal),
+    "exponential": _exponential,
+    **dict.fromkeys(("randint", "randint_like", "random"), _integers),
+    "randperm": _permutation,
+    "multinomial": _multinomial,
+}

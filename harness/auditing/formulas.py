@@ -1,0 +1,283 @@
+"""NumPy references for the ATen ops that the catalogue has no op for, or only for their first result.
+
+Each takes the schema's arguments by name, and gives what the op returns and then what it overwrites.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy.special import expit
+
+from harness.auditing import bindings
+from harness.model.dtypes import Array
+
+Formula = TypeVar("Formula", bound=Callable[..., Any])
+FORMULAS: dict[str, Callable[..., Any]] = {}
+# Those that only move or select data, and so must match bit for bit.
+EXACT: set[str] = set()
+COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+
+def formula(names: str, exact: bool = False) -> Callable[[Formula], Formula]:
+    def register(function: Formula) -> Formula:
+        FORMULAS.update(dict.fromkeys(names.split(), function))
+        EXACT.update(names.split() if exact else ())
+        return function
+
+    return register
+
+
+def _elementwise(names: str, function: Callable[..., Any]) -> None:
+    formula(names, exact=True)(lambda self, other=None: function(*(self, other)[: function.nin]))  # type: ignore[attr-defined]
+
+
+for _name, _function in COMPARISONS.items():
+    _elementwise(_name, _function)
+for _name in ("and", "or", "xor", "not"):
+    _elementwise(f"logical_{_name}", getattr(np, f"logical_{_name}"))
+    _elementwise(f"bitwise_{_name}", getattr(np, f"bitwise_{_name}"))
+for _name in ("isnan", "isinf", "signbit"):
+    _elementwise(_name, getattr(np, _name))
+
+formula("clone to_copy lift_fresh_copy", exact=True)(lambda self: self)
+formula("copy", exact=True)(lambda self, src: np.broadcast_to(src, self.shape))
+formula("fill", exact=True)(lambda self, value: np.full(self.shape, value))
+formula("zero zeros_like", exact=True)(lambda self: np.zeros(self.shape))
+formula("ones_like", exact=True)(lambda self: np.ones(self.shape))
+formula("full_like", exact=True)(lambda self, fill_value: np.full(self.shape, fill_value))
+formula("zeros new_zeros", exact=True)(lambda size, self=None: np.zeros(size))
+formula("ones new_ones", exact=True)(lambda size, self=None: np.ones(size))
+formula("full new_full", exact=True)(lambda size, fill_value, self=None: np.full(size, fill_value))
+formula("scalar_tensor", exact=True)(lambda s: np.array(s))
+formula("eye", exact=True)(lambda n, m=None: np.eye(n, m))
+formula("nonzero", exact=True)(lambda self: np.argwhere(self))
+formula("repeat", exact=True)(lambda self, repeats: np.tile(self, repeats))
+formula("floor_divide")(lambda self, other: np.floor_divide(self, other))
+formula("rsub")(lambda self, other, alpha=1: other - alpha * self)
+
+
+@formula("cat", exact=True)
+def _(tensors: list[Array], dim: int) -> Array:
+    # An empty vector goes with tensors of any shape.
+    return np.concatenate([each for each in tensors if each.shape != (0,)] or tensors, dim)
+
+
+@formula("arange")
+def _(end: float, start: float = 0, step: float = 1) -> Array:
+    return start + step * np.arange(math.ceil((end - start) / step))
+
+
+def _truth(reduce: Callable[..., Any]) -> Callable[..., Array]:
+    def reference(self: Array, dim: Any = None, keepdim: bool = False) -> Array:
+        axes = None if not self.ndim else tuple(dim) if isinstance(dim, list) else dim
+        return np.asarray(reduce(self, axes, keepdims=keepdim))
+
+    return reference
+
+
+formula("any", exact=True)(_truth(np.any))
+formula("all", exact=True)(_truth(np.all))
+
+
+def _index(indices: list[Array | None]) -> tuple[Any, ...]:
+    """To torch, bytes are a mask as booleans are."""
+    return tuple(slice(None) if at is None else at != 0 if at.dtype == np.uint8 else at for at in indices)
+
+
+@formula("index unsafe_index", exact=True)
+def _(self: Array, indices: list[Array | None]) -> Array:
+    return self[_index(indices)]
+
+
+@formula("index_put index_put_impl")
+def _(self: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
+    result, at = self.copy(), _index(indices)
+    if accumulate:
+        np.add.at(result, at, values)
+        return result
+    result[at] = values
+    if not np.array_equal(result[at], np.broadcast_to(values, result[at].shape), equal_nan=True):
+        raise NoAnswer("an index is written twice, and either value may stay")
+    return result
+
+
+class NoAnswer(Exception):
+    """The op's own definition leaves the result open."""
+
+
+@formula("histc", exact=True)
+def _(self: Array, bins: int, min: float, max: float) -> Array:
+    return np.histogram(np.asarray(self), bins, None if min == max else (min, max))[0]
+
+
+@formula("bincount")
+def _(self: Array, weights: Array | None, minlength: int) -> Array:
+    return np.bincount(self, weights, minlength)
+
+
+@formula("grouped_mm")
+def _(self: Array, mat2: Array, offs: Array | None, bias: None) -> Array:
+    """`offs` ends each group, along the axis that a two-dimensional operand has for them all."""
+    if offs is None:
+        return self @ mat2
+    groups = [slice(start, end) for start, end in zip([0, *offs], offs)]
+    if self.ndim == mat2.ndim:
+        return np.stack([self[:, at] @ mat2[at] for at in groups])
+    if offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1]):
+        raise NoAnswer("what lies past the last group is left unwritten")
+    if self.ndim == 2:
+        return np.concatenate([self[at] @ right for at, right in zip(groups, mat2)])
+    return np.concatenate([left @ mat2[:, at] for at, left in zip(groups, self)], 1)
+
+
+@formula("convolution_backward convolution_backward_overrideable")
+def _(grad_output: Array, **arguments: Any) -> Any:
+    op, kwargs = bindings.convolution(arguments)
+    assert op.vjp_rule is not None
+    return op.vjp_rule(grad_output, None, **kwargs)
+
+
+@formula(
+    "scaled_dot_product_flash_attention_for_cpu_backward scaled_dot_product_flash_attention_backward "
+    "scaled_dot_product_efficient_attention_backward scaled_dot_product_cudnn_attention_backward "
+    "scaled_dot_product_fused_attention_overrideable_backward"
+)
+def _(**arguments: Any) -> Any:
+    op, kwargs = bindings.attention(arguments)
+    assert op.vjp_rule is not None
+    cotangent = arguments.get("grad_out", arguments.get("grad_out_"))
+    return op.vjp_rule(cotangent, op.forward(**kwargs), **kwargs)
+
+
+@formula("native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm")
+def _(input: Array, weight: Any, bias: Any, training: bool, **rest: Any) -> list[Any]:
+    momentum = rest.get("momentum", rest.get("exponential_average_factor"))
+    running = [rest[name] for name in ("running_mean", "running_var") if name in rest]
+    axes, count = (0, *range(2, input.ndim)), input.size // input.shape[1]
+
+    def by_channel(values: Array) -> Array:
+        return values.reshape(-1, *[1] * (input.ndim - 2))
+
+    mean = input.mean(axes) if training else running[0]
+    variance = ((input - by_channel(mean)) ** 2).mean(axes) if training else running[1]
+    inverse_std = 1 / np.sqrt(variance + rest.get("eps", rest.get("epsilon")))
+    scale = by_channel(inverse_std if weight is None else inverse_std * weight)
+    # Kernels fold the mean into the bias, and so round these two products apart.
+    output = input * scale - by_channel(mean) * scale + (0 if bias is None else by_channel(bias))
+    batch = (mean, variance * count / max(count - 1, 1))
+    updated = [
+        old if old is None else (1 - momentum) * old + momentum * new for old, new in zip(running, batch)
+    ]
+    return [output, mean, inverse_std, *updated]
+
+
+def _lstm_steps(
+    x: Array, weights: list[Array], h: Array, c: Array, reverse: bool, has_biases: bool
+) -> list[tuple[Any, ...]]:
+    """For each step in the order taken: its time, the state before it, its gates, and the state after."""
+    steps = []
+    for time in range(len(x))[:: -1 if reverse else 1]:
+        sums = x[time] @ weights[0].T + h @ weights[1].T + (weights[2] + weights[3] if has_biases else 0)
+        i, f, g, o = np.split(sums, 4, -1)
+        i, f, g, o = expit(i), expit(f), np.tanh(g), expit(o)
+        cell = f * c + i * g
+        steps.append((time, h, c, i, f, g, o, o * np.tanh(cell), cell))
+        h, c = steps[-1][-2:]
+    return steps
+
+
+@formula("mkldnn_rnn_layer")
+def _(input: Array, hx_: Array, cx_: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Array]:
+    steps = _lstm_steps(input, [rest[f"weight{at}"] for at in range(4)], hx_, cx_, reverse, has_biases)
+    return [np.stack([step[-2] for step in steps][:: -1 if reverse else 1]), *steps[-1][-2:]]
+
+
+@formula("mkldnn_rnn_layer_backward")
+def _(input: Array, hx_: Array, cx_tmp: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Any]:
+    weights = [rest[f"weight{at}"] for at in range(1, 5)]
+    to_y, to_h, to_c = (
+        np.zeros(rest[like].shape) if rest[name] is None else rest[name]
+        for name, like in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_"))
+    )
+    to_sums, before = {}, {}
+    for time, h, c, i, f, g, o, _, cell in _lstm_steps(input, weights, hx_, cx_tmp, reverse, has_biases)[
+        ::-1
+    ]:
+        to_h, squashed = to_h + to_y[time], np.tanh(cell)
+        to_c = to_c + to_h * o * (1 - squashed**2)
+        gates = to_c * g * i * (1 - i), to_c * c * f * (1 - f), to_c * i * (1 - g**2)
+        to_sums[time] = np.concatenate([*gates, to_h * squashed * o * (1 - o)], -1)
+        to_h, to_c, before[time] = to_sums[time] @ weights[1], to_c * f, h
+    sums, states = (np.concatenate([each[time] for time in range(len(input))]) for each in (to_sums, before))
+    to_x = (sums @ weights[0]).reshape(input.shape)
+    return [to_x, sums.T @ input.reshape(len(sums), -1), sums.T @ states, *[sums.sum(0)] * 2, to_h, to_c]
+
+
+def _update(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """What the fused optimizers share: a loss scale, a step that is called off, and `maximize`."""
+
+    def reference(
+        self: Array, grads: Array, grad_scale: Any, found_inf: Any, maximize: bool, **rest: Any
+    ) -> Any:
+        if found_inf is not None and found_inf == 1:
+            raise NoAnswer("the step was called off, since a gradient overflowed")
+        grads = grads if grad_scale is None else grads / grad_scale.reshape(())
+        parameter, *state = rule(self, -grads if maximize else grads, **rest)
+        return [parameter, grads, *(each for each in state if each is not None)]
+
+    return reference
+
+
+def _adam(p: Array, g: Array, *, lr: Any, beta1: float, beta2: float, eps: float, **state: Any) -> list[Any]:
+    step, peak = state["state_steps"].item(), state["max_exp_avg_sqs"]
+    mean = beta1 * state["exp_avgs"] + (1 - beta1) * g
+    square = beta2 * state["exp_avg_sqs"] + (1 - beta2) * g * g
+    peak = np.maximum(peak, square) if state["amsgrad"] else peak
+    size = np.sqrt(peak if state["amsgrad"] else square) / math.sqrt(1 - beta2**step) + eps
+    return [p - lr / (1 - beta1**step) * mean / size, mean, square, peak]
+
+
+@formula("fused_adam")
+@_update
+def _(p: Array, g: Array, weight_decay: float, **rest: Any) -> list[Any]:
+    return _adam(p, g + weight_decay * p, **rest)
+
+
+@formula("fused_adamw")
+@_update
+def _(p: Array, g: Array, weight_decay: float, **rest: Any) -> list[Any]:
+    return _adam(p * (1 - rest["lr"] * weight_decay), g, **rest)
+
+
+@formula("fused_sgd")
+@_update
+def _(p: Array, g: Array, *, weight_decay: float, momentum: float, lr: Any, **rest: Any) -> list[Any]:
+    g, velocity = g + weight_decay * p, rest["momentum_buffer_list"]
+    if velocity is not None:
+        velocity = g if rest["is_first_step"] else momentum * velocity + (1 - rest["dampening"]) * g
+        g = g + momentum * velocity if rest["nesterov"] else velocity
+    return [p - lr * g, velocity]
+
+
+@formula("fused_adagrad")
+@_update
+def _(p: Array, g: Array, *, weight_decay: float, lr: Any, state_steps: Array, **rest: Any) -> list[Any]:
+    g = g + weight_decay * p
+    total = rest["state_sums"] + g * g
+    rate = lr / (1 + (state_steps.item() - 1) * rest["lr_decay"])
+    return [p - rate * g / (np.sqrt(total) + rest["eps"]), total, state_steps]
+
+
+@formula("amp_foreach_non_finite_check_and_unscale")
+def _(self: list[Array], found_inf: Array, inv_scale: Array) -> list[Array]:
+    overflowed = not all(np.isfinite(each).all() for each in self)
+    return [*(each * inv_scale.reshape(()) for each in self), np.maximum(found_inf, overflowed)]

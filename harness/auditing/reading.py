@@ -1,0 +1,91 @@
+"""Reading the step's tensors without leaving a trace on them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from harness.auditing.schemas import flat
+from harness.backends.torch_arrays import dtype_name, snapshot, to_array
+from harness.model.dtypes import DTYPES, Array
+
+
+class Worst(IntEnum):
+    """The worst that a value holds. Minus infinity comes first, since masks are made of it."""
+
+    FINITE = 0
+    MINUS_INFINITY = 1
+    INFINITY = 2
+    NAN = 3
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own ops pass by every mode, the user's included."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def unreadable(tensor: torch.Tensor) -> str | None:
+    if not is_dense(tensor):
+        return "it has a tensor that is not a plain dense one"
+    return None if dtype_name(tensor.dtype) in DTYPES else f"it has a tensor of {tensor.dtype}"
+
+
+def address(tensor: torch.Tensor) -> int:
+    """The same for all views of one buffer."""
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+
+
+def copied(tensor: torch.Tensor) -> Array:
+    return snapshot(_alias(tensor))
+
+
+def viewed(tensor: torch.Tensor) -> Array:
+    """On the CPU, valid only until the step goes on."""
+    return to_array(_alias(tensor))
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch never again resizes a storage that NumPy has seen, so NumPy is shown another over its memory."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if not tensor.is_cpu:
+        return tensor
+    whole = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
+    return torch.from_dlpack(whole).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def worst(value: Any) -> Worst:
+    return max(map(_worst_in, flat(value)), default=Worst.FINITE)
+
+
+def _worst_in(value: Any) -> Worst:
+    if isinstance(value, float):
+        low = high = value
+    elif isinstance(value, torch.Tensor) and _has_floats(value):
+        value = value.detach()
+        value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        low, high = map(float, torch.aminmax(value.float() if value.element_size() == 1 else value))
+    else:
+        return Worst.FINITE
+    if math.isnan(low) or math.isnan(high):
+        return Worst.NAN
+    return Worst.INFINITY if high == math.inf else Worst(low == -math.inf)
+
+
+def _has_floats(tensor: torch.Tensor) -> bool:
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return inexact and not unreadable(tensor) and tensor.numel() > 0

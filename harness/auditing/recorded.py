@@ -1,0 +1,110 @@
+"""The backends of an audit: what a call of the step gave, and its kernel for any further question."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.torch import TorchBackend
+from harness.frontends.randomness import random_state_kept
+from harness.judge.elements import identical
+from harness.model.call import Call
+from harness.model.dtypes import DTYPES, Array
+from harness.model.errors import one_line
+from harness.model.layouts import is_plain, view_into
+from harness.model.tree import Slot, map_leaves
+
+# The backend's name in a result and in a saved failure.
+NAME = "audit"
+
+
+def call_of(op: str, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Call:
+    """A Call on the CPU, from arguments that hold arrays. `names` are those of the positional ones."""
+    arrays: list[Array] = []
+    paths: list[str] = []
+
+    def take(leaf: Any, path: str) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        arrays.append(leaf)
+        paths.append(path)
+        return Slot(len(arrays) - 1)
+
+    slots = tuple(map_leaves(take, value, name) for value, name in zip(args, names))
+    keywords = {key: map_leaves(take, value, key) for key, value in kwargs.items()}
+    return Call(op, slots, keywords, arrays, tuple(paths), ())
+
+
+def compact(array: Array) -> Array:
+    """A slice of a large tensor in a buffer of its own, with its axes in the same order."""
+    base = array.base
+    if is_plain(array) or (isinstance(base, np.ndarray) and base.ndim == 1 and base.size < 1 << 18):
+        return array
+    strides = [each // array.itemsize for each in np.empty_like(array).strides]
+    view = view_into(np.empty(array.size, array.dtype), array.shape, strides, 0)
+    view[...] = array
+    return view
+
+
+class Rerun(TorchBackend):
+    """Runs the kernel on its own device, for calls that say "cpu" because their reference runs there."""
+
+    name = NAME
+
+    def __init__(self, device: str, elsewhere: tuple[tuple[int, str], ...] = ()) -> None:
+        self.device, self.elsewhere = device, elsewhere
+
+    def placed(self, call: Call) -> Call:
+        return replace(call, device=self.device, elsewhere=self.elsewhere)
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        return super().forward(fn, self.placed(call))._replace(devices=None)
+
+    @contextmanager
+    def session(self, device: str) -> Iterator[None]:
+        with super().session(self.device), random_state_kept([self.device]):
+            yield
+
+
+class Recorded(Backend):
+    """The outputs that an op gave in the step."""
+
+    name = NAME
+    dtypes = tuple(DTYPES)
+
+    def __init__(self, outputs: Sequence[Array]) -> None:
+        self._outputs = outputs
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        return Run(self._outputs, None, lambda: ((), (), ()))
+
+    def session(self, device: str) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+class RecordedUnit(TorchBackend):
+    """The outputs and gradients that a unit gave in the step. Other inputs or cotangents run it again."""
+
+    name = NAME
+
+    def __init__(self, call: Call, outputs: Sequence[Array], cotangents: Arrays, gradients: Arrays) -> None:
+        self._call, self._outputs, self._cotangents, self._gradients = call, outputs, cotangents, gradients
+
+    def forward(self, fn: Any, call: Call) -> Run:
+        if not identical(call.arrays, self._call.arrays):
+            return super().forward(fn, call)
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            if identical(cotangents, self._cotangents):
+                return self._gradients
+            try:
+                again = TorchBackend.forward(self, fn, call).pullback
+                assert again is not None
+                return again(cotangents)
+            except Exception as error:
+                raise NotImplementedError(f"it cannot be run again: {one_line(error)}") from error
+
+        return Run(self._outputs, pullback, lambda: ((), (), ()))

@@ -1,0 +1,91 @@
+"""Replaying a failure that an audit saved."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from harness import engine
+from harness.auditing import clean_process, references
+from harness.auditing.recorded import Rerun
+from harness.auditing.schemas import Schema, schema_of
+from harness.auditing.unit_verdicts import UnitKernel, unit_task
+from harness.auditing.verdicts import OpKernel
+from harness.backends.torch_arrays import to_array
+from harness.failures import store
+from harness.failures.record import SavedFailure
+from harness.failures.replaying import NotReplayable, replay_task
+from harness.frontends.merging import merged
+from harness.frontends.randomness import random_state_kept
+from harness.helpers.saving import PathLike
+from harness.model.call import Call
+from harness.model.errors import UsageError
+from harness.model.result import Result
+
+
+def replay(path: PathLike, fn: Any, reference: Any) -> Result:
+    """For an ATen op, `fn` is the op or any kernel for it, and the reference may be left to the audit."""
+    saved = store.load(path)
+    # A failure from a GPU is replayed on the CPU where there is none.
+    device = "cpu" if Rerun("cpu").device_problem(saved.device) else saved.device
+    with random_state_kept([device]):
+        if _is_op(saved) and reference is None:
+            result = _of_op(saved, fn, device)
+        else:
+            result = replay_task(_unit_task(saved, replace(saved.call, device=device), fn, reference), saved)
+    if device != saved.device:
+        result.notes.append(f"it failed on {saved.device}, which this machine does not have")
+    return merged([result])
+
+
+def replay_op(saved: SavedFailure, device: str | None) -> Result:
+    """For `harness replay`, with the kernel that this process has for the op."""
+    if not _is_op(saved):
+        raise NotReplayable(f'only Python has {saved.op}: harness.replay("FILE", fn, reference=...)')
+    device = device or saved.device
+    if problem := Rerun("cpu").device_problem(device):
+        raise NotReplayable(f"device {device} cannot be used, as {problem}: name another with --device")
+    result = _of_op(saved, _schema(saved).op, device)
+    if result.status == "passed" and device == "cpu" and not clean_process.has_overrides():
+        result.message = f"{result.id}: with stock PyTorch's kernel, since none is overridden in this process"
+        # To pass there is not to be fixed, so the file must not be pruned.
+        result.backend = "torch"
+    return result
+
+
+def _is_op(saved: SavedFailure) -> bool:
+    return saved.case.startswith("aten.")
+
+
+def _schema(saved: SavedFailure) -> Schema:
+    try:
+        _, packet, overload = saved.case.split(".")
+        return schema_of(getattr(getattr(torch.ops.aten, packet), overload))
+    except (AttributeError, ValueError):
+        raise UsageError(f"torch {torch.__version__} has no op {saved.case}") from None
+
+
+def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
+    schema, backend = _schema(saved), Rerun(device, saved.call.elsewhere)
+    saved = replace(saved, call=replace(saved.call, device="cpu"))
+    call = saved.call
+    args, kwargs = call.bind(
+        backend.tensors(backend.placed(call.with_arrays([each.copy() for each in call.arrays])))
+    )
+    results = schema.run(fn, *args, **kwargs)
+    positions = schema.compared(schema.given(args, kwargs), results)
+    form = references.Form(schema, call, positions, [to_array(results[at]) for at in positions])
+    kernel, result = OpKernel(schema, fn), None
+    for _, oracle in references.oracles(form):
+        task = engine.Task(saved.id, saved.case, saved.dtype, call, backend, kernel, oracle, saved.settings)
+        if (result := replay_task(task, saved)).status != "skipped":
+            break
+    if result is None:
+        raise UsageError(f"there is no reference for {saved.op}")
+    return replace(result, device=device)
+
+
+def _unit_task(saved: SavedFailure, call: Call, fn: Any, reference: Any) -> engine.Task:
+    fn = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
+    kernel = UnitKernel.described(saved.case, fn, call.device)
+    return replace(unit_task(kernel, call, reference, saved.settings), id=saved.id)

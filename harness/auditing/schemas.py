@@ -1,0 +1,130 @@
+"""What an op's schema says about a call of it: its arguments by name, what it overwrites, what it gives."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+# A call's arguments by their names in the schema, in its order. Tensors may be arrays.
+Given = dict[str, Any]
+
+# They compute nothing: they allocate, relabel memory, or answer a question.
+_IDLE = re.compile(
+    r"(new_)?empty.*|_unsafe_view|_unsafe_split|unsafe_split.*|_local_scalar_dense|set_?|resize_(as_)?"
+    r"|record_stream|_?pin_memory|is_.*|sym_.*|_?assert.*|_linalg_check_errors|_efficientzerotensor"
+    r"|_fused_sdp_choice|_has_.*|equal|allclose|promote_types|result_type|can_cast"
+)
+# Their `self` is overwritten and never read, so it may hold anything.
+_FILLING = frozenset("copy fill zero bernoulli normal uniform random exponential".split())
+_BATCH_NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())
+_LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+
+
+class Schema:
+    def __init__(self, op: Any) -> None:
+        self.op = op
+        schema = op._schema
+        name = schema.name.partition("::")[2]
+        self.label = f"{op.namespace}.{name}"
+        # The name that its in-place, `out=` and `foreach` forms share.
+        self.base: str = name.removeprefix("_foreach_").strip("_")
+        self.listwise: bool = op.namespace == "aten" and name.startswith(_LISTWISE)
+        self.names = [each.name for each in schema.arguments]
+        self.positional = [each.name for each in schema.arguments if not each.kwarg_only]
+        self.defaults = {
+            each.name: each.default_value for each in schema.arguments if each.has_default_value()
+        }
+        self.outs = [each.name for each in schema.arguments if each.is_out]
+        self.written = [each.name for each in schema.arguments if each.is_write]
+        if self.base in _BATCH_NORMS and not self.outs:
+            # Their schemas do not admit it.
+            self.written += ["running_mean", "running_var"]
+        self.unread = self.outs + ["self"] * (self.base in _FILLING or self.base.endswith("_like"))
+        self.unread += ["self"] * self.base.startswith("new_")
+        self._fresh = [each.alias_info is None for each in schema.returns]
+        self.random = torch.Tag.nondeterministic_seeded in op.tags
+        self.collective: bool = "c10d" in op.namespace or op.namespace == "symm_mem"
+        self.idle = (
+            op.is_view
+            or torch.Tag.inplace_view in op.tags
+            or op.namespace in ("profiler", "prim")
+            or (op.namespace == "aten" and bool(_IDLE.fullmatch(name)))
+        )
+
+    def given(self, args: Any, kwargs: Any) -> Given:
+        return dict(zip(self.names, args)) | kwargs
+
+    def arranged(self, given: Given) -> tuple[list[Any], Given]:
+        args = [given[name] for name in self.positional if name in given]
+        return args, {name: value for name, value in given.items() if name not in self.positional}
+
+    def results(self, given: Given, returned: Any) -> list[Any]:
+        """All that a call gave, flat: what it returned, then what it overwrote. None keeps its place."""
+        values = returned if len(self._fresh) > 1 else [returned]
+        fresh = [value for value, is_fresh in zip(values, self._fresh) if is_fresh]
+        return flat([*fresh, *(given.get(name) for name in self.written)])
+
+    def run(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
+        return self.results(self.given(args, kwargs), kernel(*args, **kwargs))
+
+    def compared(self, given: Given, results: list[Any]) -> list[int]:
+        """The positions of the results that have a meaning of their own, unlike a workspace or a seed."""
+        base, positions = self.base, list(range(len(results)))
+        if mask := given.get("output_mask") or given.get("grad_input_mask"):
+            positions = [at for at in positions if mask[at]]
+        elif "scaled_dot_product" in base and not base.endswith("backward"):
+            positions = [0]
+        elif base == "mkldnn_rnn_layer":
+            positions = [0, 1, 2]
+        elif base == "mkldnn_rnn_layer_backward" and not given["has_biases"]:
+            positions = [0, 1, 2, 5, 6]
+        elif "batch_norm" in base and "backward" not in base:
+            training = given.get("training", base.endswith("with_update"))
+            statistics = positions[len(self._fresh) :]
+            positions = [0, 1, 2, *statistics] if training else [0]
+        elif base in ("log_sigmoid_forward", "embedding_bag", "embedding_bag_forward_only", "ctc_loss") or (
+            base.startswith("nll_loss") and base.endswith("forward") and given["reduction"] == 0
+        ):
+            positions = [0]
+        return [at for at in positions if results[at] is not None]
+
+    def length(self, given: Given) -> int:
+        """Of the lists of a listwise op."""
+        return next(len(value) for value in given.values() if isinstance(value, list | tuple))
+
+    def element(self, given: Given, index: int) -> Given:
+        """The same listwise call for one tensor of each list."""
+        return {
+            name: value[index : index + 1] if isinstance(value, list | tuple) or name == "scalars" else value
+            for name, value in given.items()
+        }
+
+
+schema_of = cache(Schema)
+
+
+def flat(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flat(item)]
+    return [value]
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(each)
+
+
+def signature(value: Any) -> Any:
+    """What may choose a kernel's code path. A float is left out, since a step size differs at every step."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            return value.layout
+        return value.dtype, value.shape, value.stride(), value.device
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(signature, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | str | torch.dtype | torch.device) else type(value)

@@ -1,0 +1,120 @@
+"""Running a user's script under an audit, as `python SCRIPT` would run it."""
+
+import runpy
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from harness.auditing.audit import audit
+from harness.model.errors import UsageError
+from harness.report.text import printable
+
+_REPORT, _CASES = "report.html", "cases.py"
+
+
+class _Enough(BaseException):
+    """Not an Exception, so that a training loop which catches those lets it through."""
+
+
+def audit_script(
+    script: Path,
+    arguments: Sequence[str],
+    steps: int | None,
+    out: Path,
+    calls: int | str,
+    skip: Sequence[str],
+    strict: bool,
+) -> int:
+    """The exit code."""
+    # The script may change the working directory.
+    folder = out.absolute()
+    running = audit(skip=skip, calls=calls, error_dir=folder / "failures")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # If the script takes the process down, an earlier run's report must not pass for this one's.
+        (folder / _REPORT).unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write in {out}: {error.strerror}") from None
+    with _as_main(script, arguments), _stopping_after(steps):
+        running.__enter__()
+        try:
+            trouble = _run(script)
+        finally:
+            running.stop()
+    running.cut_short = trouble
+    result = running.result
+    lines = [f"{result.status.upper()} {result.message}"]
+    lines += [f"warning: {each}" for each in result.warnings if each not in result.message]
+    lines += [f"note: {each}" for each in result.notes[1:]]
+    print(printable("\n".join(lines)), flush=True)
+    running.save_report(folder / _REPORT)
+    running.save_cases(folder / _CASES)
+    print(f"wrote {out / _REPORT} and {out / _CASES}")
+    if result.status == "failed" or (strict and result.status == "passed" and result.warnings):
+        return 1
+    return 0 if result.status == "passed" else 2
+
+
+def _run(script: Path) -> str | None:
+    """Why the script did not end well, if it did not."""
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except _Enough:
+        pass
+    except SystemExit as stop:
+        return f"the script exited with {stop.code!r}" if stop.code else None
+    except KeyboardInterrupt:
+        return "the script was interrupted"
+    except Exception as error:
+        traceback.print_exc()
+        return f"the script raised {type(error).__name__}"
+    return None
+
+
+@contextmanager
+def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    argv, path = sys.argv, sys.path[:]
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+@contextmanager
+def _stopping_after(steps: int | None) -> Iterator[None]:
+    """With several optimizers, all take their last step: the script stops as one begins another."""
+    if steps is None:
+        yield
+        return
+    taken = Counter[int]()
+    made: list[int] = []
+
+    def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if taken[id(optimizer)] >= steps:
+            raise _Enough
+
+    def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        taken[id(optimizer)] += 1
+        if all(taken[each] >= steps for each in (*made, id(optimizer))):
+            raise _Enough
+
+    def noting(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        made.append(id(optimizer))
+        initialize(optimizer, *args, **kwargs)
+
+    initialize = torch.optim.Optimizer.__init__
+    torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign, assignment]
+    try:
+        with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+            yield
+    finally:
+        torch.optim.Optimizer.__init__ = initialize  # type: ignore[method-assign]

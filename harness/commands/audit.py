@@ -1,0 +1,41 @@
+"""`harness audit`: run a training script under `harness.audit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.model.errors import UsageError
+
+
+def audit(
+    context: typer.Context,
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file that trains a model.")],
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Stop it after N optimizer steps.", show_default="its end"),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="For the report, the case file and saved failures.")
+    ] = Path("reports/audit"),
+    calls: Annotated[
+        str, typer.Option(metavar="N|all", help="How many calls of each signature in each module to judge.")
+    ] = "3",
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An op, Function or module to leave out.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if an op could not be judged.")] = False,
+) -> None:
+    """Run a training script, judge each op on its own inputs, and name the first that is wrong.
+
+    What follows -- goes to the script.
+
+    Exits 0 if numbers were compared and nothing failed, 1 if a call was wrong, and otherwise 2.
+    """
+    if not script.is_file():
+        raise UsageError(f"there is no file {script}")
+
+    from harness.auditing.script import audit_script
+
+    count = int(calls) if calls.isdecimal() else calls
+    raise typer.Exit(audit_script(script, context.obj or [], steps, out, count, skip or [], strict))
