@@ -21,6 +21,25 @@ PATHS = {
     "dispatch_dump": "torch._C:_dispatch_dump",
     "dispatch_stack_length": "torch._C:_len_torch_dispatch_stack",
     "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
+    "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "DisableTorchDispatch": "torch._C:_DisableTorchDispatch",
+    "DisableTorchFunction": "torch._C:DisableTorchFunction",
+    # Ops, and the kernels that are registered for them.
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "all_op_names": "torch._C:_dispatch_get_all_op_names",
+    "dispatch_dump_table": "torch._C:_dispatch_dump_table",
+    "dispatch_key_for_device": "torch._C:_dispatch_key_for_device",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "ProfilerConfig": "torch._C._profiler:_ExperimentalConfig",
+    # Autograd.
+    "current_autograd_node": "torch._C:_current_autograd_node",
+    "set_multithreading_enabled": "torch._C:_set_multithreading_enabled",
+    "functorch_is_active": "torch._C:_are_functorch_transforms_active",
+    "current_dual_level": "torch.autograd.forward_ad:_current_level",
+    "is_checkpoint_valid": "torch.autograd:_is_checkpoint_valid",
     # Global flags. The public switch for determinism also imports the slow compiler.
     "allow_flag_changes": "torch.backends:__allow_nonbracketed_mutation",
     "set_deterministic_algorithms": "torch._C:_set_deterministic_algorithms",
@@ -29,6 +48,7 @@ PATHS = {
     # torch.compile.
     "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch.config",
+    "eval_frame": "torch._dynamo.eval_frame",
     "lookup_backend": "torch._dynamo:lookup_backend",
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",

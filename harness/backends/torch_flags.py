@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from harness.torch_private import allow_flag_changes, get_fp32_precision, set_fp32_precision
+from harness import torch_private
 
-# Parents come before the flags that inherit from them.
+# Parents come before the flags that inherit from them. Older releases of torch have none of these.
 _NEW_FLAGS = [
     ("generic", "all"),
     *((library, op) for library in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
-]
+] * hasattr(torch.backends, "fp32_precision")
 _HALF_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 
@@ -27,8 +27,8 @@ def full_precision() -> Iterator[None]:
         _set_old_flags("highest", False)
         _set_new_flags_to_ieee()
         for flag in _HALF_REDUCTIONS:
-            before = getattr(matmul, flag), getattr(matmul, f"{flag}_split_k")
-            stack.callback(setattr, matmul, flag, before)
+            before, split_k = getattr(matmul, flag), getattr(matmul, f"{flag}_split_k", None)
+            stack.callback(setattr, matmul, flag, before if split_k is None else (before, split_k))
             setattr(matmul, flag, False)
         stack.callback(setattr, matmul, "allow_fp16_accumulation", matmul.allow_fp16_accumulation)
         matmul.allow_fp16_accumulation = False
@@ -47,7 +47,7 @@ def tf32_allowed() -> Iterator[None]:
 
 def _take_tf32_flags() -> Callable[[], None]:
     """Returns the call that restores them. Until then the new ones are "ieee", so the old can be read."""
-    new = [get_fp32_precision(*flag) for flag in _NEW_FLAGS]
+    new = [torch_private.get_fp32_precision(*flag) for flag in _NEW_FLAGS]
     _set_new_flags_to_ieee()
     matmul = torch.get_float32_matmul_precision()
     try:
@@ -60,9 +60,9 @@ def _take_tf32_flags() -> Callable[[], None]:
         _set_old_flags(matmul, cudnn)
         for flag, value in zip(_NEW_FLAGS, new):
             # A flag that inherited its value must go on doing so.
-            set_fp32_precision(*flag, "none")
-            if get_fp32_precision(*flag) != value:
-                set_fp32_precision(*flag, value)
+            torch_private.set_fp32_precision(*flag, "none")
+            if torch_private.get_fp32_precision(*flag) != value:
+                torch_private.set_fp32_precision(*flag, value)
 
     return restore
 
@@ -70,10 +70,10 @@ def _take_tf32_flags() -> Callable[[], None]:
 def _set_old_flags(matmul: str, cudnn: bool) -> None:
     torch.set_float32_matmul_precision(matmul)
     # Importing PyTorch's own test utilities forbids setting a flag outside such a block.
-    with allow_flag_changes():
+    with torch_private.allow_flag_changes():
         torch.backends.cudnn.allow_tf32 = cudnn
 
 
 def _set_new_flags_to_ieee() -> None:
     for flag in _NEW_FLAGS:
-        set_fp32_precision(*flag, "ieee")
+        torch_private.set_fp32_precision(*flag, "ieee")
