@@ -15,6 +15,8 @@ from harness.auditing import bindings, clean_process, draws, formulas
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
 from harness.frontends.choosing import reference_oracle
+from harness.frontends.functions import Adapted
+from harness.frontends.survey import Survey
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_to, widen
 from harness.model.op import Op
@@ -61,9 +63,9 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
         return
     if schema.op in decomposition_table:
         reference = _InTorch(form, decomposition_table[schema.op])
-        oracle = reference_oracle(reference, form.call)
+        oracle = reference.oracle(form.call)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
-    yield "a clean process", reference_oracle(_InTorch(form, schema.op), form.call)
+    yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
 
 
 def _by_formula(form: Form) -> Callable[[Given], Any]:
@@ -215,6 +217,9 @@ class _InTorch:
         first, *others = (results[at] for at in self._positions)
         # Devices differ in the dtype of the statistics that they save for the backward.
         return [first, *(each.to(dtype) for each, dtype in zip(others, self._dtypes[1:]))]
+
+    def oracle(self, call: Call) -> Oracle:
+        return reference_oracle(Survey(Adapted(self, call), call))
 
     def suspects(self, schema: Schema) -> bool:
         itself = schema.base == self._schema.base
