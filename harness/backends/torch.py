@@ -169,8 +169,9 @@ def differentiate(
     inputs: Sequence[torch.Tensor],
     cotangents: Sequence[torch.Tensor | None],
     create_graph: bool = False,
+    repeatable: bool = True,
 ) -> Sequence[torch.Tensor | None]:
-    """A repeatable VJP over those outputs that have both a graph and a cotangent."""
+    """A VJP over those outputs that have both a graph and a cotangent."""
     pairs = [
         pair
         for pair in zip(outputs, cotangents)
@@ -179,7 +180,7 @@ def differentiate(
     if not pairs or not inputs:
         return [None] * len(inputs)
     tracked, weights = zip(*pairs)
-    return torch.autograd.grad(tracked, inputs, weights, True, create_graph, allow_unused=True)
+    return torch.autograd.grad(tracked, inputs, weights, repeatable, create_graph, allow_unused=True)
 
 
 def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:

@@ -41,7 +41,9 @@ def withheld(*names: str) -> Iterator[None]:
 FLOOR = Allowance("floor", "an element that is small by chance has the error of its neighbours")
 UNDERFLOW = Allowance("underflow", "a kernel may flush what is below the dtype's range to zero")
 QUANTISATION = Allowance("quantisation", "an 8-bit float is the nearest to some value inside the bound")
-HARD_VALUES = Allowance("hard-values", "a saturating kernel keeps the error that it has at ordinary values", 2.0)
+HARD_VALUES = Allowance(
+    "hard-values", "a saturating kernel keeps the error that it has at ordinary values", 2.0
+)
 OTHER_SIZES = Allowance("other-sizes", "errors grow with size inside kernels that we cannot see into", 3.0)
 DECLARED = Allowance("declared-precision", "the user says that the kernel computes in a narrower dtype")
 SLACK = Allowance("slack", "the user says that the kernel is approximate")
@@ -52,7 +54,9 @@ LONG_SUM = Allowance("long-sum", "a sum may be taken in any order", 0.2)
 LOGSUMEXP = Allowance("logsumexp", "a softmax may be rebuilt from a saved logsumexp")
 FACTORIZATION = Allowance("factorization", "a factorization's error is relative to the whole matrix")
 FUSED_NORM = Allowance("fused-norm", "a fused norm may scale the input and its mean apart, and then subtract")
-COORDINATES = Allowance("coordinates", "an interpolation rounds its coordinates, which are larger than its weights")
+COORDINATES = Allowance(
+    "coordinates", "an interpolation rounds its coordinates, which are larger than its weights"
+)
 
 # Elements that may lie outside the bound.
 OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")

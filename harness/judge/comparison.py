@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,15 +15,16 @@ from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, output_name
 from harness.judge.task import Task
+from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
 from harness.model.errors import one_line
 from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
-from harness.oracles.protocol import Evaluation
+from harness.oracles.protocol import Evaluation, Oracle
 
 Value = TypeVar("Value")
 # Counts of noisy runs of the reference. More are spent only while the agreement fails.
-_AS_NEEDED, _FROM_TWO = (0, 1, 4, 16), (2, 6, 16)
+_AS_NEEDED, _FROM_TWO = (0, 1, 2, 4, 16), (2, 6, 16)
 # From this many elements on a run is dear, and none is spent on an example that passes without.
 _MANY_ELEMENTS = 1 << 18
 # So far outside their bounds, so many elements are not waiting for a better estimate of the spread.
@@ -192,7 +193,12 @@ class Comparison:
         if not any(array.dtype.kind in "fc" for array in self.arrays):
             policy = replace(policy, extreme=True)
         arguments = self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents
-        return self._asking(Expectation, *arguments, self.task.settings, policy)
+        expectation = self._asking(Expectation, *arguments, self.task.settings, policy)
+        # In half precision a second cotangent follows, and the other tensors are small.
+        if _is_large(expectation) and not any(dtype.half for dtype in expectation.dtypes):
+            again = partial(_pullback, self.oracle, self.call, self.arrays)
+            self.evaluation = self.evaluation._replace(pullback=again)
+        return expectation
 
     def compare_outputs(self) -> Agreement:
         return self._compare(dict(enumerate(self.seen.outputs)), gradients=False)
@@ -284,8 +290,7 @@ class Comparison:
         return np.count_nonzero(wrong & ~(errors <= _GROSS * self.expectation.bound(index))) >= _MANY_WRONG
 
     def _sample_counts(self) -> tuple[int, ...]:
-        large = max((value.size for value in self.expectation.values), default=0) >= _MANY_ELEMENTS
-        return _AS_NEEDED if self.sample.variant or large else _FROM_TWO
+        return _AS_NEEDED if self.sample.variant or _is_large(self.expectation) else _FROM_TWO
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count
@@ -309,6 +314,15 @@ class Comparison:
 
     def proofs(self, agreement: Agreement) -> dict[str, Proof]:
         return {self.subject(index): proof for index, proof in agreement.proofs.items()}
+
+
+def _is_large(expectation: Expectation) -> bool:
+    return any(value.size >= _MANY_ELEMENTS for value in expectation.values)
+
+
+def _pullback(oracle: Oracle, call: Call, arrays: Sequence[Array], cotangents: Arrays) -> Sequence[Array]:
+    """With a forward of its own, so that the reference's intermediate results need not be kept."""
+    return oracle.evaluate(call, arrays).pullback(cotangents)
 
 
 def _kind(array: Array) -> str:

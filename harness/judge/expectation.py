@@ -10,6 +10,7 @@ from harness.backends.protocol import Arrays
 from harness.judge import allowances
 from harness.judge.bounds import Bound, floor_of, magnitudes, mean_size, sampled, typical_size
 from harness.judge.elements import remaining
+from harness.judge.heap import release_free_memory
 from harness.judge.native_dtypes import NativeDtypes, native_dtypes
 from harness.judge.noise import Noise
 from harness.judge.precision import Precision, coarsest, error_of
@@ -186,6 +187,8 @@ class Expectation:
         """The reference's tensors at another point, or None if it refuses that point or changes shape."""
         try:
             evaluation = self.oracle.evaluate(self.call, arrays, noise)
+            # The caller may have made them for this run alone.
+            del arrays
             values = list(evaluation.outputs)
             if cotangents is not None:
                 values += evaluation.pullback(cotangents)
@@ -224,8 +227,9 @@ class Expectation:
         return arrays
 
     def _rounded_run(self, roundoff: float, backward: bool, seed: int, scale: float) -> list[Array] | None:
+        release_free_memory(self.values)
         noises = [self.noise(roundoff, seed, scale) for _ in range(2)]
-        arrays, cotangents = self.rounded_inputs(noises[0]), None
+        cotangents = None
         if backward:
             cotangents = [
                 None
@@ -235,9 +239,9 @@ class Expectation:
             ]
         # Noise can carry an input or an intermediate result out of the domain, as in a probability above 1.
         found = (
-            self.run(arrays, cotangents, noises[0])
+            self.run(self.rounded_inputs(noises[0]), cotangents, noises[0])
             or self.run(self.arrays, cotangents, noises[1])
-            or self.run(arrays, cotangents)
+            or self.run(self.rounded_inputs(noises[1]), cotangents)
         )
         self._used.setdefault(roundoff, set()).update(*(each.used for each in noises))
         return found

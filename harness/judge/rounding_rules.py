@@ -12,10 +12,11 @@ Rule = Literal["exact", "sum", "scan", "product", "contraction", "scatter", "fac
 
 _NAMES: dict[Rule, str] = {
     "exact": """neg negative positive conjugate _conj_physical conj_physical abs absolute fabs sign copysign
-        heaviside floor ceil trunc round rint relu threshold threshold_backward hardtanh hardtanh_backward clip
-        clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax max min sort topk kthvalue median
-        nanmedian mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
-        adaptive_max_pool3d slice_backward select_backward diagonal_backward resize set eye nan_to_num complex""",
+        heaviside floor ceil trunc round rint relu threshold threshold_backward hardtanh hardtanh_backward
+        clip clamp clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax max min sort topk
+        kthvalue median nanmedian mode cummax cummin max_pool2d_with_indices max_pool3d_with_indices
+        adaptive_max_pool2d adaptive_max_pool3d slice_backward select_backward diagonal_backward resize set
+        eye nan_to_num complex""",
     "sum": """sum nansum mean nanmean var std var_mean std_mean norm linalg_vector_norm prod trace logsumexp
         bincount""",
     "scan": "cumsum cumprod logcumsumexp _softmax _log_softmax _safe_softmax",
@@ -50,7 +51,8 @@ def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | 
         return max(result.shape, default=1) if axis is None else result.shape[axis], held
     if rule == "product":
         left = int(name.startswith(("add", "badd")))
-        return args[left].shape[-1], left
+        # Either operand holds every term, and the smaller is cheaper to change.
+        return args[left].shape[-1], min(left, left + 1, key=lambda at: _count(args[at]))
     if rule == "contraction":
         first, *others = (at for at, each in enumerate(args) if hasattr(each, "shape"))
         terms = _count(args[first]) / count

@@ -143,7 +143,8 @@ class Rounding(Mode):
 
 def _changed(tensor: torch.Tensor, change: Callable[[Array], Array]) -> torch.Tensor:
     """A new tensor, with the old one's order of strides, on which LAPACK's callers rely."""
-    changed = to_tensor(change(in_place(tensor)).copy(), str(tensor.device))
+    array = change(in_place(tensor))
+    changed = to_tensor(array.astype(array.dtype, order="C", copy=False), str(tensor.device))
     return changed if tensor.is_contiguous() else torch.empty_like(tensor).copy_(changed)
 
 

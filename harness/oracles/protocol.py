@@ -48,7 +48,10 @@ class Oracle:
     allowed_roundoff = 0.0
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
-        """The call on 64-bit `arrays`, which it leaves unchanged. `noise` rounds its intermediate results."""
+        """The call on 64-bit `arrays`, which it leaves unchanged.
+
+        `noise` rounds its intermediate results, and the pullback is then called once at most.
+        """
         raise NotImplementedError
 
     def run_natively(

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -49,19 +48,21 @@ class TorchOracle(Oracle):
         ):
             outputs = self._backend.apply(self.fn, call, tensors)
 
+        inputs = [tensors[index] for index in call.wrt]
+
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [None if each is None else to_tensor(each.copy(), call.device) for each in cotangents]
             with (
                 OnHost() if on_host else nullcontext(),
                 self._in_float64(widening, noise and noise.in_torch(weights)),
             ):
-                gradients = differentiate(outputs, [tensors[index] for index in call.wrt], weights)
+                gradients = differentiate(outputs, inputs, weights, repeatable=noise is None)
             if widening and self.widens is None:
                 self.widens = widening.needed
             # A stand-in may hand back a buffer that its next call overwrites.
             return [
-                np.zeros_like(arrays[index]) if each is None else widen(read(each), copy=not self.independent)
-                for each, index in zip(gradients, call.wrt)
+                widen(read(torch.zeros_like(given) if each is None else each), copy=not self.independent)
+                for each, given in zip(gradients, inputs)
             ]
 
         if widening and widening.needed:
