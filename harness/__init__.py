@@ -6,6 +6,9 @@ Names are handed on lazily, so that importing the package, as the pytest plugin 
 import importlib
 from typing import Any
 
+# So that `pytest -p harness` loads the plugin.
+pytest_plugins = ["gradient_harness_plugin"]
+
 _NAMES_BY_MODULE = {
     "api": "check replay",
     "auditing.audit": "audit",

@@ -1,7 +1,6 @@
-"""Known-issues files: reading them, applying them to results, and drafting new entries."""
+"""Known-issues files: reading them, and applying them to results."""
 
 import inspect
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,18 +10,21 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
+from harness.backends import hardware
 from harness.backends.protocol import Backend
-from harness.helpers.saving import write_atomically
+from harness.backends.symptoms import Pin, Symptom, failed_checks, in_words, symptoms_of
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError, unknown_name
-from harness.model.result import Result
+from harness.model.result import Outcome, Result
 from harness.model.settings import CHECKS
 from harness.model.toml_files import read_toml
 
-FORMAT = 1
+FORMAT = 2
+_SINCE_FORMAT_2 = ("symptoms", "hardware")
 _PATTERN_KEYS = ("op", "case", "dtype", "check", "device")
 _FLAG_KEYS = ("crashes", "intermittent")
 _NOTE = "known issue: "
+_UNPINNED = "its known-issues entry has no `symptoms`, so it excuses any failure of the checks that it names"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +37,24 @@ class Issue:
     versions: dict[str, SpecifierSet]
     crashes: bool
     intermittent: bool
-    # The reason, and where the entry is.
-    label: str
+    # Empty for any machine.
+    hardware: tuple[str, ...]
+    # Empty for any failure.
+    pins: tuple[Pin, ...]
+    reason: str
+    # The file, and the entry's number in it.
+    place: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.reason} ({self.place})"
+
+    def covers(self, symptom: Symptom) -> bool:
+        return not self.pins or any(pin.covers(symptom) for pin in self.pins)
+
+    def fits_hardware(self, device: str) -> bool:
+        wanted = [pattern.lower() for pattern in self.hardware]
+        return not wanted or any(_matches(name.lower(), wanted) for name in hardware.names(device))
 
     def names(self, op: str, case: str, dtype: str, device: str) -> bool:
         return (
@@ -67,13 +85,15 @@ class KnownIssues:
         files = [*_own_file(backend), *extra_files]
         self.files = list({file.resolve(): file for file in files}.values())
         versions = backend.versions()
-        self._issues = [issue for file in self.files for issue in read(file) if issue.holds_for(versions)]
+        self.entries = [issue for file in self.files for issue in read(file)]
+        self._issues = [issue for issue in self.entries if issue.holds_for(versions)]
         self._by_op: dict[str, list[Issue]] = {}
 
     def naming(self, op: str, case: str, dtype: str, device: str) -> list[Issue]:
         if op not in self._by_op:
             self._by_op[op] = [issue for issue in self._issues if _matches(op, issue.op)]
-        return [issue for issue in self._by_op[op] if issue.names(op, case, dtype, device)]
+        named = (issue for issue in self._by_op[op] if issue.names(op, case, dtype, device))
+        return [issue for issue in named if issue.fits_hardware(device)]
 
 
 def _own_file(backend: Backend) -> list[Path]:
@@ -84,21 +104,41 @@ def _own_file(backend: Backend) -> list[Path]:
     return [Path(inspect.getfile(owner)).parent / backend.known_issues]
 
 
-def apply(issues: Sequence[Issue], result: Result) -> None:
-    """Make `result` known if `issues` name every check that failed, and flag an entry that did not fail."""
-    unexplained = {name for name, outcome in result.checks.items() if outcome.status == "failed"}
-    confirmed = []
+def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, Outcome]] = ()) -> None:
+    """Make `result` known if `issues` cover every symptom, and flag an entry that did not fail.
+
+    `hidden` are the failures, each with its check, that show only once those in `result` are set aside.
+    """
+    failures = [*failed_checks(result), *hidden]
+    confirmed, uncovered = [], []
+    for check, outcome in failures:
+        naming = [issue for issue in issues if _matches(check, issue.check)]
+        seen = symptoms_of(check, outcome, result)
+        confirmed += [issue for issue in naming if not seen or any(map(issue.covers, seen))]
+        new = [each for each in seen if not any(issue.covers(each) for issue in naming)]
+        if new or not naming:
+            uncovered.append((check, outcome, new))
     for issue in issues:
-        named = {name: each.status for name, each in result.checks.items() if _matches(name, issue.check)}
-        if "failed" in named.values():
-            confirmed.append(issue)
-            unexplained -= set(named)
-        elif "passed" in named.values() and not issue.intermittent:
+        statuses = {each.status for name, each in result.checks.items() if _matches(name, issue.check)}
+        if "passed" in statuses and "failed" not in statuses and not issue.intermittent:
             result.stale = issue.label
+    confirmed = list(dict.fromkeys(confirmed))
     result.notes += [_NOTE + issue.label for issue in confirmed]
-    if result.status == "failed" and confirmed and not unexplained:
+    if result.status != "failed":
+        return
+    if not uncovered:
         result.status = "known"
         result.message = "\n  ".join([*(issue.label for issue in confirmed), result.message])
+        result.notes += [_UNPINNED] * any(not issue.pins for issue in confirmed)
+        return
+    for check, outcome, new in uncovered:
+        if pinned := [
+            issue for issue in issues if issue.pins and (issue in confirmed or _matches(check, issue.check))
+        ]:
+            what = "; ".join(map(in_words, new)) or f"{check} fails"
+            result.message += f"\n  not the known issue at {pinned[0].place}: {what}"
+        if outcome is not result.checks.get(check):
+            result.message += f"\n  behind that, {outcome.message}"
 
 
 def settle_stale(results: Sequence[Result]) -> None:
@@ -112,8 +152,9 @@ def settle_stale(results: Sequence[Result]) -> None:
 def read(path: Path) -> list[Issue]:
     where = f"known-issues file {path}"
     document = read_toml(path, where)
-    if document.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"{where} has format {document['format']!r}; this version reads format {FORMAT}")
+    version = document.get("format", FORMAT)
+    if version not in range(1, FORMAT + 1):
+        raise UsageError(f"{where} has format {version!r}; this version reads formats up to {FORMAT}")
     for key in document.keys() - {"format", "issue"}:
         raise UsageError(f"{where}: {unknown_name('key', key, ['format', 'issue'])}")
     entries = document.get("issue", [])
@@ -122,6 +163,8 @@ def read(path: Path) -> list[Issue]:
     issues = []
     for number, entry in enumerate(entries, 1):
         try:
+            for key in entry.keys() & _SINCE_FORMAT_2 if version == 1 else ():
+                raise UsageError(f"`{key}` needs `format = 2` at the top of the file")
             issues.append(_parse(entry, f"{path.name}, entry {number}"))
         except UsageError as error:
             raise UsageError(f"{where}, entry {number}: {error}") from None
@@ -129,7 +172,7 @@ def read(path: Path) -> list[Issue]:
 
 
 def _parse(entry: dict[str, Any], place: str) -> Issue:
-    keys = (*_PATTERN_KEYS, *_FLAG_KEYS, "versions", "reason")
+    keys = (*_PATTERN_KEYS, *_FLAG_KEYS, *_SINCE_FORMAT_2, "versions", "reason")
     for key in entry:
         if key not in keys:
             raise unknown_name("key", key, keys)
@@ -148,8 +191,17 @@ def _parse(entry: dict[str, Any], place: str) -> Issue:
         versions=_specifiers(entry.get("versions", {})),
         crashes=entry.get("crashes", False),
         intermittent=entry.get("intermittent", False),
-        label=f"{reason.strip()} ({place})",
+        hardware=_patterns("hardware", entry["hardware"]) if "hardware" in entry else (),
+        pins=_pins(entry["symptoms"]) if "symptoms" in entry else (),
+        reason=reason.strip(),
+        place=place,
     )
+
+
+def _pins(symptoms: Any) -> tuple[Pin, ...]:
+    if not symptoms or not isinstance(symptoms, list) or not all(isinstance(each, dict) for each in symptoms):
+        raise UsageError('`symptoms` must look like [{ tensor = "output", kind = "value", size = 0.01 }]')
+    return tuple(map(Pin.parse, symptoms))
 
 
 def _patterns(key: str, value: Any, choices: Sequence[str] = ()) -> tuple[str, ...]:
@@ -170,49 +222,3 @@ def _specifiers(versions: Any) -> dict[str, SpecifierSet]:
         return {package: SpecifierSet(wanted) for package, wanted in versions.items()}
     except InvalidSpecifier as error:
         raise UsageError(f"{advice}: {error}") from None
-
-
-def write_draft(path: Path, results: Iterable[Result]) -> int:
-    """Add to `path` the drafted entries that it lacks, and return how many those were."""
-    text = read_draft(path)
-    entries = [entry for entry in draft(results) if _identity(entry) not in text]
-    if entries:
-        text = (text or f"format = {FORMAT}\n") + "".join(entries)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, lambda file: file.write(text.encode()))
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    return len(entries)
-
-
-def read_draft(path: Path) -> str:
-    """The text that drafts are added to. Its entries may still lack reasons, but no other file will do."""
-    if not path.exists():
-        return ""
-    if read_toml(path, f"known-issues file {path}").keys() - {"format", "issue"}:
-        raise UsageError(f"{path} is not a known-issues file, so no draft is added to it")
-    return path.read_text(encoding="utf-8")
-
-
-def _identity(entry: str) -> str:
-    return entry[entry.rindex("\n[[issue]]") : entry.rindex("reason = ")]
-
-
-def draft(results: Iterable[Result]) -> list[str]:
-    """An entry for each failing case, with the reason left empty: the file is refused until it is given."""
-    groups: dict[tuple[str, str, str, tuple[str, ...]], list[Result]] = {}
-    for result in results:
-        if result.status in ("failed", "crashed"):
-            failing = tuple(name for name, outcome in result.checks.items() if outcome.status == "failed")
-            checks = failing if result.status == "failed" else ()
-            groups.setdefault((result.op, result.case, result.device, checks), []).append(result)
-    entries = []
-    for (op, case, device, checks), group in groups.items():
-        dtypes = list(dict.fromkeys(result.dtype for result in group))
-        fields = {"op": op, "case": case, "dtype": dtypes, "check": checks or "*", "device": device}
-        fields = fields | ({} if checks else {"crashes": True}) | {"reason": ""}  # type: ignore
-        comments = ["".join(filter(str.isprintable, line)) for line in group[0].message.splitlines()[:3]]
-        lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
-        entries.append("\n".join(["", *(f"# {line}" for line in comments), "[[issue]]", *lines, ""]))
-    return entries

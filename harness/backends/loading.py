@@ -9,7 +9,7 @@ import sys
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,9 +27,11 @@ BUILT_IN = {
     "jax": "harness.backends.jax:JaxBackend",
     "paddle": "harness.backends.paddle:PaddleBackend",
     "paddle-static": "harness.backends.paddle:StaticPaddleBackend",
+    "mlx": "harness.backends.mlx:MlxBackend",
 }
 # Each extra is named after the module that it provides; this is the distribution to install.
-_EXTRAS = {"jax": "jax", "paddle": "paddlepaddle"}
+_EXTRAS = {"jax": "jax", "paddle": "paddlepaddle", "mlx": '"mlx[cpu]"'}
+_FRAMEWORKS = {"torch", "jax", "paddle", "mlx", "triton", "numpy", "scipy", "cupy", "tensorflow", "tinygrad"}
 # A call of `cases`, or a name such as `softmax_cases` in a file that imports the harness.
 _DEFINES_CASES = re.compile(
     rb"=\s*(\w+\.)?cases\(|\b(from|import) harness\b(?s:.*)(\n\w+_cases\s*=|\bimport [\w ,]*_cases\b)"
@@ -42,8 +44,9 @@ def load_backend(spec: str) -> Backend:
     if source.endswith(".py"):
         module = import_file(Path(source))
     else:
-        _make_importable(Path.cwd())
         with blaming(f"backend {spec} does not import"):
+            if ":" in spec:
+                _make_importable(Path.cwd())
             module = importlib.import_module(source)
     if not hasattr(module, class_name):
         raise UsageError(f"{source}: {unknown_name('backend class', class_name, backend_classes(module))}")
@@ -154,8 +157,8 @@ def import_file(path: Path) -> ModuleType:
     root, name = file.parent, file.stem
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, name = root.parent, f"{root.name}.{name}"
-    _make_importable(root)
     with blaming(f"{path} does not import"):
+        _make_importable(root)
         if _origin(name) == file:
             return importlib.import_module(name)
         # The plain name belongs to another module, as for a file called torch.py.
@@ -185,9 +188,13 @@ def _execute(file: Path, name: str) -> ModuleType:
 
 
 def _make_importable(folder: Path) -> None:
-    # Last, so that a user's file never hides an installed package.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    """First on the path, as for a script, so that a package in it is tested and not an installed copy."""
+    if str(folder) not in sys.path[:1]:
+        # A backend's file may be named after its framework, which it must not hide.
+        for name in (_FRAMEWORKS | sys.stdlib_module_names) & {file.stem for file in folder.glob("*.py")}:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        sys.path[:] = [str(folder), *(each for each in sys.path if each != str(folder))]
     importlib.invalidate_caches()
 
 

@@ -24,7 +24,8 @@ def report(
 ) -> None:
     """Merge results files, compare them with a baseline, and write the reports.
 
-    Exits 1 if anything failed, or 2 if a shard is missing, repeated or partial, or nothing was verified.
+    Exits 1 if anything failed, or 2 if a shard is missing, repeated, partial or from other code, or if
+    nothing was verified.
     """
     from harness.backends.known_issues import settle_stale
     from harness.report import results_file, saved_files
@@ -50,7 +51,7 @@ def report(
     if lost:
         typer.echo(f"{counted(lost, 'saved failure')} not found: keep failures/ beside each results file")
     typer.echo(f"Reports are in {out_dir}")
-    raise typer.Exit({"PASSED": 0, "FAILED": 1}.get(Overview(merged).verdict, 2))
+    raise typer.Exit(Overview(merged).exit_code)
 
 
 def _output_folder(out: Path | None, inputs: list[Path], baseline: Path | None) -> Path:

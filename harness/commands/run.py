@@ -32,7 +32,7 @@ def run(
     seed: Annotated[int | None, _option("N", "The seed of the inputs.", "0")] = None,
     out: Annotated[str | None, _option("DIR", "For reports and saved failures.", "reports")] = None,
     strict: Annotated[
-        bool | None, typer.Option(help="Fail on an inconclusive item or a stale known issue.")
+        bool | None, typer.Option(help="Fail on anything inconclusive, warned of, stale or never compared.")
     ] = None,
     timeout: Annotated[float | None, _option("SECONDS", "The limit for one item; 0 is none.", "300")] = None,
     shard: Annotated[str | None, _option("I/N", "Run the I-th of N parts, from 1.")] = None,
@@ -47,7 +47,7 @@ def run(
     The selecting options may repeat. Defaults come from [tool.harness] in pyproject.toml, and
     what follows -- goes to pytest.
 
-    Exits 0 if something was verified and nothing failed, 1 if something failed or crashed, 130 if
+    Exits 0 if numbers were compared and nothing failed, 1 if something failed or crashed, 130 if
     interrupted, and otherwise 2.
     """
     given = {name: value for name, value in locals().items() if name != "context"}

@@ -79,7 +79,10 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Array:
-    """The gradient is the derivative in `log_probs` itself, with no log_softmax folded in."""
+    """As in PyTorch, the gradient is that of the logits whose log_softmax `log_probs` is.
+
+    It is the derivative plus exp(log_probs), which the backward of that log_softmax takes away again.
+    """
     lattice = _Lattice(log_probs, targets, input_lengths, target_lengths, blank)
     losses = lattice.losses(lattice.sweep(1)[1])
     if zero_infinity:
@@ -104,4 +107,6 @@ def _(
         each = each / np.maximum(lattice.labels, 1)
     to_emissions = np.where(counted[..., None], -each[:, None] * occupancy, 0.0)
     emits = lattice.states[..., None] == np.arange(log_probs.shape[-1])
-    return (to_emissions[:, :, None] @ emits.astype(np.float64)).reshape(log_probs.shape)
+    derivative = (to_emissions[:, :, None] @ emits.astype(np.float64))[:, :, 0]
+    folded = np.where(counted[..., None], each[:, None] * np.exp(log_probs.reshape(derivative.shape)), 0.0)
+    return (derivative + folded).reshape(log_probs.shape)

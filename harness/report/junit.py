@@ -1,9 +1,9 @@
-"""junit.xml. Only a verified item is a plain testcase; one that proves nothing is marked as skipped."""
+"""junit.xml, in the schema of Jenkins' xUnit plugin. It is green only if the run's exit code is 0."""
 
-from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from harness.model.result import Result
+from harness.report.coverage import omissions
 from harness.report.overview import Overview, describe, grouped, reason
 from harness.report.text import printable
 
@@ -16,17 +16,19 @@ def render(overview: Overview) -> str:
         suite = SubElement(root, "testsuite", name=printable(name))
         for result in results:
             _add_case(suite, result)
-        _add_totals(suite, results)
-    results = overview.results
-    if overview.record.partial:
-        # JUnit cannot say "partial", and a viewer would show an interrupted run as green.
-        why = "; ".join(overview.record.gaps) or "the run stopped before its end"
-        marker = Result("run-is-complete", "run", "", "", "harness", "", "crashed", message=f"partial: {why}")
-        suite = SubElement(root, "testsuite", name="harness")
-        _add_case(suite, marker)
-        _add_totals(suite, [marker])
-        results = [*results, marker]
-    _add_totals(root, results)
+    # What is wrong with the run as a whole, which no item would show.
+    if problems := [line[0].lower() + line[1:] for line in overview.problems]:
+        marker = Result(
+            "run-is-complete", "run", "", "", "harness", "", "crashed", message="\n".join(problems)
+        )
+        _add_case(SubElement(root, "testsuite", name="harness"), marker)
+    for suite in root:
+        _add_totals(suite)
+        suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    if len(root) and overview.record.not_run:
+        lines = (f"{what}: not run: {why}" for what, why in overview.record.not_run.items())
+        SubElement(root[0], "system-out").text = printable("\n".join(lines))
+    _add_totals(root)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
@@ -38,17 +40,20 @@ def _add_case(suite: Element, result: Result) -> None:
         headline = reason(result) if tag != "skipped" else f"{result.status}: {reason(result)}"
         verdict = SubElement(case, tag, type=result.status, message=printable(headline))
         verdict.text = printable(describe(result))
-    remarks = result.notes + ([f"stale known issue: {result.stale}"] if result.stale else [])
+    remarks = [*result.notes, *dict.fromkeys(map(str, omissions(result)))]
+    if result.allowances:
+        remarks.append(f"allowing for {', '.join(result.allowances)}")
+    if result.stale:
+        remarks.append(f"stale known issue: {result.stale}")
     if remarks:
         SubElement(case, "system-out").text = printable("\n".join(remarks))
 
 
-def _add_totals(element: Element, results: list[Result]) -> None:
-    tags = Counter(_TAGS.get(result.status, "skipped") for result in results)
+def _add_totals(element: Element) -> None:
+    cases = list(element.iter("testcase"))
     element.attrib |= {
-        "tests": str(len(results)),
-        "failures": str(tags["failure"]),
-        "errors": str(tags["error"]),
-        "skipped": str(tags["skipped"]),
-        "time": f"{sum(result.seconds for result in results):.3f}",
+        "tests": str(len(cases)),
+        "failures": str(len(element.findall(".//failure"))),
+        "errors": str(len(element.findall(".//error"))),
+        "time": f"{sum(float(case.attrib['time']) for case in cases):.3f}",
     }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from harness.model.result import STATUSES
+from harness.report.coverage import item_count
 from harness.report.overview import Bug, Matrix, Overview, cell_parts, describe, legend, ops_of
 from harness.report.text import clipped, counted, printable, single_line
 
@@ -22,7 +23,9 @@ def render(overview: Overview) -> str:
         _totals(overview),
         *_changes(overview),
         *_bugs(overview.bugs),
+        " ".join(overview.advice),
         _stale(overview),
+        *_omissions(overview),
         *(_reasons(overview, status) for status in ("inconclusive", "known", "unsupported", "skipped")),
         *map(_matrix, overview.matrices),
         _folded(
@@ -114,6 +117,23 @@ def _stale(overview: Overview) -> str:
     rows = [[code(results[0].id), str(len(results)), code(why)] for why, results in overview.stale.items()]
     table = _short_table(["no longer fails", "items", "entry"], rows)
     return table and f"### Stale known issues\n\n{table}"
+
+
+def _omissions(overview: Overview) -> Iterator[str]:
+    for kind, found in overview.omissions.items():
+        rows = [
+            [
+                code(each.omission.what or "-"),
+                code(ops_of(each.results)),
+                f"{len(each.results):,}",
+                code(each.omission.why),
+            ]
+            for each in found
+        ]
+        title = f"{kind.capitalize()}s: in {counted(item_count(found), 'item')}"
+        yield _folded(title, _short_table(["check", "ops", "items", "reason, of the first"], rows))
+    rows = [[code(name), code(ops_of(each)), f"{len(each):,}"] for name, each in overview.allowances.items()]
+    yield _folded("Allowances that passes rest on", _short_table(["allowance", "ops", "items"], rows))
 
 
 def _reasons(overview: Overview, status: str) -> str:

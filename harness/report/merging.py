@@ -31,8 +31,9 @@ def merge(sources: Sources) -> RunRecord:
         device: why for each in records for device, why in each.not_run.items() if device not in ran_on
     }
     environment = merged_settings([record.environment for record in records])
-    shard = records[0].shard if len(records) == 1 else None
-    return RunRecord(environment, list(results.values()), bool(gaps), shard, not_run, gaps)
+    shard, code = (records[0].shard, records[0].code) if len(records) == 1 else (None, {})
+    finished = max(record.finished for record in records)
+    return RunRecord(environment, list(results.values()), bool(gaps), shard, not_run, gaps, finished, code)
 
 
 def _unfinished(sources: Sources) -> Iterator[str]:
@@ -68,6 +69,29 @@ def _missing_or_repeated(sources: Sources) -> Iterator[str]:
         held = [{result.id for result in copies[0][1].results} for copies in shards.values()]
         if doubled := sum(map(len, held)) - len(set().union(*held)):
             yield f"the shards{run} overlap in {counted(doubled, 'item')}, so they were not cut from one run"
+        yield from _from_other_code([copy for copies in shards.values() for copy in copies])
+
+
+def _from_other_code(shards: Sources) -> Iterator[str]:
+    """Each shard loads only what it needs, so any two are compared on what both have."""
+    first: dict[str, tuple[str, Any]] = {}
+    for name, record in shards:
+        for what, value in (backend_versions(record.environment) | record.code).items():
+            other, was = first.setdefault(what, (name, value))
+            if was != value:
+                how = f"{what} differs" if what in record.code else f"{what} is {was} and {value}"
+                yield f"{other} and {name} did not test the same code: {how}"
+                break
+
+
+def backend_versions(environment: dict[str, Any]) -> dict[str, Any]:
+    backends = environment.get("backends")
+    described = (
+        [each for each in backends.values() if isinstance(each, dict)] if isinstance(backends, dict) else []
+    )
+    return {
+        key: value for each in described for key, value in each.items() if key not in ("level", "devices")
+    }
 
 
 def merged_settings(mappings: list[dict[str, Any]]) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from harness.backends.loading import BUILT_IN
 from harness.model.dtypes import ALL_DTYPES
 from harness.model.result import STATUSES, Result
 from harness.report.comparison import FAILING, Change, compare
+from harness.report.coverage import Shared, compared_numbers, shared_omissions
 from harness.report.results_file import RunRecord
 from harness.report.text import counted, first_few
 
@@ -24,6 +26,12 @@ MARKS = {
     "unsupported": "U",
     "skipped": "S",
 }
+_NEW_FINDING = (
+    "This is a new finding in stock {}: no known issue lists it for your version and hardware.",
+    "To confirm it, add --script to its replay command, which prints a program that needs no harness.",
+    "Report that to the framework, with the environment in report.html.",
+    "To go on, run with --draft-known known.toml, give the entry a reason, and pass --known known.toml.",
+)
 
 
 def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
@@ -92,17 +100,90 @@ class Overview:
 
     @property
     def verdict(self) -> str:
-        if self.bugs or self._fails_strictly:
+        if self.bugs or self.failures_under_strict:
             return "FAILED"
         if self.record.partial:
             return "INCOMPLETE"
-        return "PASSED" if self.counts["passed"] else "NOTHING VERIFIED"
+        if not self.verified:
+            return "NOTHING VERIFIED"
+        return "INCOMPLETE" if self.missing_under_strict else "PASSED"
 
     @property
-    def _fails_strictly(self) -> bool:
+    def exit_code(self) -> int:
+        return {"PASSED": 0, "FAILED": 1}.get(self.verdict, 2)
+
+    @cached_property
+    def verified(self) -> bool:
+        return any(map(compared_numbers, self.results))
+
+    @property
+    def _strict(self) -> bool:
         options = self.record.environment.get("options")
-        strict = isinstance(options, dict) and options.get("strict")
-        return bool(strict and (self.counts["inconclusive"] or self.stale))
+        return isinstance(options, dict) and bool(options.get("strict"))
+
+    @cached_property
+    def failures_under_strict(self) -> list[str]:
+        counts = {
+            "inconclusive item": self.counts["inconclusive"],
+            "stale known issue": len(self.stale),
+            "warning": sum(len(result.warnings) for result in self.results),
+        }
+        return [counted(count, noun) for noun, count in counts.items() if count and self._strict]
+
+    @cached_property
+    def uncompared_ops(self) -> list[str]:
+        """The ops of which no numbers were compared, on some backend and device. A shard cannot tell."""
+        if self.record.shard or self.record.partial:
+            return []
+        groups = grouped(self.results, lambda each: (each.op, each.backend, each.device))
+        several = len(self.matrices) > 1
+        names = [
+            f"{op} ({backend} on {device})" if several else op
+            for (op, backend, device), results in groups.items()
+            if not any(map(_was_compared, results))
+        ]
+        return names + [what.removeprefix("op ") for what in self.record.not_run if what.startswith("op ")]
+
+    @property
+    def missing_under_strict(self) -> bool:
+        return self._strict and bool(self.uncompared_ops)
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """What keeps the run from passing, other than items that failed."""
+        gaps = self.record.gaps or ["the run stopped before its end"]
+        lines = [f"Partial results: {gap}" for gap in gaps] if self.record.partial else []
+        if self.failures_under_strict:
+            lines.append(f"Under --strict, the run fails for {' and '.join(self.failures_under_strict)}")
+        if self.verdict == "NOTHING VERIFIED":
+            why = ": to refuse invalid input, or to pass with no elements, verifies nothing"
+            lines.append(f"No item passed by comparing numbers{why if self.counts['passed'] else ''}")
+        elif self.missing_under_strict:
+            lines.append(f"Under --strict, every op needs compared numbers: {self._uncompared} had none")
+        return lines
+
+    @property
+    def _uncompared(self) -> str:
+        return first_few(self.uncompared_ops, 8)
+
+    @cached_property
+    def omissions(self) -> dict[str, list[Shared]]:
+        return shared_omissions(self.results)
+
+    @cached_property
+    def allowances(self) -> dict[str, list[Result]]:
+        """The passes that rest on each allowance, commonest first."""
+        using = defaultdict(list)
+        for result in self.results:
+            for name in result.allowances if result.status == "passed" else ():
+                using[name].append(result)
+        return dict(sorted(using.items(), key=lambda pair: -len(pair[1])))
+
+    @property
+    def advice(self) -> list[str]:
+        """What to do when a framework as shipped fails, since the user has no kernel to blame."""
+        backends = sorted({bug.results[0].backend for bug in self.bugs}.intersection(BUILT_IN))
+        return [line.format(" and ".join(backends)) for line in _NEW_FINDING] if backends else []
 
     @property
     def tally(self) -> str:
@@ -115,12 +196,10 @@ class Overview:
     @cached_property
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the counts."""
-        record = self.record
-        gaps = record.gaps or ["the run stopped before its end"]
-        lines = [f"Partial results: {gap}" for gap in gaps] if record.partial else []
-        if self._fails_strictly:
-            lines.append("Under --strict, an inconclusive item or a stale known issue fails the run")
-        lines += [f"{what}: not run: {why}" for what, why in record.not_run.items()]
+        lines = list(self.problems)
+        if self.verified and self.uncompared_ops and not self._strict:
+            lines.append(f"No numbers were compared for {self._uncompared}")
+        lines += [f"{what}: not run: {why}" for what, why in self.record.not_run.items()]
         noted = defaultdict(list)
         for result in self.results:
             for note in result.notes:
@@ -172,6 +251,15 @@ def cell_parts(counts: Counter[str]) -> list[tuple[str, str]]:
 def legend(counts: Counter[str]) -> str:
     marks = [f"{mark} {status}" for status, mark in MARKS.items() if mark and counts[status]]
     return "; ".join(["A bare number counts passes", *marks]) + "."
+
+
+def _was_compared(result: Result) -> bool:
+    if result.status == "known":
+        # One that is not run has no checks, and one from an older file no symptoms.
+        symptoms = result.symptoms
+        return any("tensor" in symptom for symptom in symptoms) if symptoms else bool(result.checks)
+    # A failure needs no second mention.
+    return result.status in FAILING or compared_numbers(result)
 
 
 def _cause(result: Result) -> object:

@@ -16,7 +16,7 @@ _OPTIONAL_NUMBER = (int, float, type(None))
 _RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("id", "op", "case", "dtype", "backend", "device", "status", "message"), str),
     **dict.fromkeys(("saved", "replay", "hint", "group", "stale"), _OPTIONAL_TEXT),
-    "notes": list,
+    **dict.fromkeys(("notes", "warnings", "symptoms"), list),
     "heatmap": (dict, type(None)),
     "seconds": (int, float),
 }
@@ -24,8 +24,14 @@ _OUTCOME_TYPES: dict[str, Any] = {
     **dict.fromkeys(("status", "message"), str),
     **dict.fromkeys(("margin", "sensitivity", "blind_share"), _OPTIONAL_NUMBER),
     **dict.fromkeys(("refused", "not_checked"), dict),
+    "allowances": list,
 }
-_RECORD_TYPES: dict[str, Any] = {"environment": dict, "partial": bool, "not_run": dict, "gaps": list}
+_RECORD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("environment", "not_run", "code"), dict),
+    "partial": bool,
+    "gaps": list,
+    "finished": str,
+}
 
 
 @dataclass
@@ -40,6 +46,10 @@ class RunRecord:
     not_run: dict[str, str] = field(default_factory=dict)
     # Why a merged record is partial, a sentence each.
     gaps: list[str] = field(default_factory=list)
+    # When the run ended, in ISO 8601.
+    finished: str = ""
+    # For a shard: the digest of each file of code, which its fellows must share.
+    code: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -49,6 +59,7 @@ class RunRecord:
             "shard": self.shard and list(self.shard),
             "not_run": self.not_run,
             "gaps": self.gaps,
+            **{key: value for key in ("finished", "code") if (value := getattr(self, key))},
             "results": [result.to_json() for result in self.results],
         }
 
@@ -106,7 +117,7 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
     try:
         record = RunRecord(**_known_keys({"environment": {}} | document), results=[])
         _require_types(record, _RECORD_TYPES)
-        _require_text([*record.gaps, *record.not_run.values()])
+        _require_text([*record.gaps, *record.not_run.values(), *record.code.values()])
         record.shard = _shard(document.get("shard"))
         if not isinstance(document["results"], list):
             raise TypeError('"results" is not a list')
@@ -145,9 +156,12 @@ def _result(entry: Any) -> Result:
         raise TypeError('"checks" is not an object')
     result = Result.from_json(entry)
     _require_types(result, _RESULT_TYPES)
-    _require_text(result.notes)
+    _require_text([*result.notes, *result.warnings])
     for outcome in result.checks.values():
         _require_types(outcome, _OUTCOME_TYPES)
+        _require_text(outcome.allowances)
+    if not all(isinstance(each, dict) for each in result.symptoms):
+        raise TypeError("a symptom is not an object")
     if result.status not in STATUSES:
         raise ValueError(f"its status {result.status!r} is not one of {', '.join(STATUSES)}")
     return result

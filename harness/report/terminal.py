@@ -1,23 +1,28 @@
-"""The summary that closes a run. The table comes first, so that the failures stay on the screen."""
+"""The summary that closes a run. It fits a screen, and leaves the rest to report.html."""
 
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
 from rich.console import Console
 from rich.text import Text
 
-from harness.report.overview import Matrix, Overview, cell_parts, describe, legend, ops_of, tally
+from harness.report.comparison import FAILING
+from harness.report.coverage import item_count
+from harness.report.overview import Matrix, Overview, cell_parts, describe, legend, ops_of, reason, tally
 from harness.report.results_file import RunRecord
-from harness.report.text import clipped, counted, printable, single_line
+from harness.report.text import clipped, counted, first_few, printable, single_line
 
-MAX_BUGS = 25
-MAX_CAVEATS = 12
-MAX_LISTED = 8
-ROWS_PER_HEADER = 40
+MAX_ROWS = 8
+MAX_LISTED = 3
+MAX_CAVEATS = 5
+# Failures are given in full until they have taken this many lines, and then by their first line.
+FAILURE_LINES = 12
+MAX_HEADLINES = 5
 MIN_OP_WIDTH = 16
-LOG_WIDTH = 140
+LOG_WIDTH = 160
 
 _STYLES = {
     "passed": "green",
@@ -37,18 +42,20 @@ def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO
     console = plain_console(file)
     # A log or a pipe has no edge to wrap at.
     width = console.width if console.is_terminal else max(console.width, LOG_WIDTH)
-    sections = [
-        *(_table(matrix, width) for matrix in overview.matrices),
-        _reasons(overview, "unsupported", "Unsupported"),
-        _reasons(overview, "known", "Known issues"),
-        _reasons(overview, "inconclusive", "Inconclusive"),
-        _stale(overview),
-        _bugs(overview),
-        _changes(overview),
-        _closing(overview),
+    # Failures need the room.
+    listed = 0 if overview.bugs else MAX_LISTED
+    unverified = [
+        *_reasons(overview, "unsupported", "Unsupported", min(listed, 1)),
+        *_reasons(overview, "known", "Known issues", min(listed, 2)),
+        *_reasons(overview, "inconclusive", "Inconclusive", min(listed, 2)),
+        *_omissions(overview),
+        *_stale(overview),
     ]
-    for section in sections:
-        if lines := list(section):
+    for line in unverified:
+        line.truncate(width, overflow="ellipsis" if console.encoding.startswith("utf") else "crop")
+    tables = [line for matrix in overview.matrices for line in _table(matrix, width, len(overview.matrices))]
+    for lines in (tables, unverified, list(_bugs(overview)), [*_changes(overview), *_closing(overview)]):
+        if lines:
             show(console, Text("\n").join([Text(), *lines]))
 
 
@@ -69,18 +76,22 @@ def _heading(text: str) -> Text:
     return Text(single_line(text), "bold")
 
 
-def _table(matrix: Matrix, width: int) -> Iterator[Text]:
-    yield _heading(f"{matrix.title}: {tally(matrix.totals)}")
-    if set(matrix.totals) == {"skipped"}:
+def _table(matrix: Matrix, width: int, table_count: int) -> Iterator[Text]:
+    """Every op if there are few, and otherwise the first that failed."""
+    yield _heading(f"{matrix.title}: {tally(matrix.totals)}, in {counted(len(matrix.rows), 'op')}")
+    shown, limit = matrix.rows, MAX_ROWS // table_count
+    if len(shown) > limit:
+        shown = {op: row for op, row in shown.items() if any(each.keys() & FAILING for each in row.values())}
+    left_out, shown = len(shown) - limit, dict(islice(shown.items(), limit))
+    if not shown or set(matrix.totals) == {"skipped"}:
         return
-    names = [single_line(op) for op in matrix.rows]
+    names = [single_line(op) for op in shown]
+    dtypes = [dtype for dtype in matrix.dtypes if any(dtype in row for row in shown.values())]
     longest = max(map(len, [*names, "op"]))
     # From the roomiest form to the tightest, until one fits.
     for short_header, most_parts in [(False, None), (True, None), (True, 1)]:
-        header = [Text(_shortened(dtype) if short_header else single_line(dtype)) for dtype in matrix.dtypes]
-        rows = [
-            [_cell(row.get(dtype), most_parts) for dtype in matrix.dtypes] for row in matrix.rows.values()
-        ]
+        header = [Text(_shortened(dtype) if short_header else single_line(dtype)) for dtype in dtypes]
+        rows = [[_cell(row.get(dtype), most_parts) for dtype in dtypes] for row in shown.values()]
         gap = 1 if most_parts else 2
         widths = [gap + max(cell.cell_len for cell in column) for column in zip(header, *rows)]
         if longest + sum(widths) <= width:
@@ -94,13 +105,13 @@ def _table(matrix: Matrix, width: int) -> Iterator[Text]:
             text.append(" " * (cell_width - cell.cell_len)).append_text(cell)
         return text
 
-    for index, (name, cells) in enumerate(zip(names, rows)):
-        if index % ROWS_PER_HEADER == 0:
-            yield line("op", header, "underline")
-        yield line(name, cells)
-    yield Text(legend(matrix.totals), "dim")
-    if most_parts:
-        yield Text("Each cell shows only its gravest status.", "dim")
+    yield line("op", header, "underline")
+    yield from map(line, names, rows)
+    if left_out > 0:
+        yield Text(f"and {counted(left_out, 'more op')} that failed", "dim")
+    yield Text(
+        legend(matrix.totals) + (" Each cell shows only its gravest status." if most_parts else ""), "dim"
+    )
 
 
 def _shortened(dtype: str) -> str:
@@ -115,43 +126,64 @@ def _cell(counts: Counter[str] | None, most_parts: int | None) -> Text:
     return Text("+").join(Text(text, _STYLES[status]) for status, text in cell_parts(counts)[:most_parts])
 
 
-def _listing(title: str, entries: list[str]) -> Iterator[Text]:
+def _listing(title: str, entries: list[str], limit: int = MAX_LISTED) -> Iterator[Text]:
     if entries:
         yield _heading(title)
-        yield from (Text(f"  {single_line(entry, 240)}") for entry in entries[:MAX_LISTED])
-    if len(entries) > MAX_LISTED:
-        yield Text(f"  and {len(entries) - MAX_LISTED:,} more, in report.html", "dim")
+        yield from (Text(f"  {single_line(entry)}") for entry in entries[:limit])
 
 
-def _reasons(overview: Overview, status: str, title: str) -> Iterator[Text]:
-    entries = [
-        f"{ops_of(results, 3)} ({len(results)}): {why}" for why, results in overview.reasons(status).items()
-    ]
-    return _listing(f"{title}: {counted(overview.counts[status], 'item')}, not verified", entries)
+def _reasons(overview: Overview, status: str, title: str, limit: int) -> Iterator[Text]:
+    reasons = overview.reasons(status)
+    entries = [f"{ops_of(results, 3)} ({len(results)}): {why}" for why, results in reasons.items()]
+    items = counted(overview.counts[status], "item")
+    return _listing(f"{title}: {items} not verified, for {counted(len(entries), 'reason')}", entries, limit)
+
+
+def _omissions(overview: Overview) -> Iterator[Text]:
+    for kind, found in overview.omissions.items():
+        first = found[0].omission
+        if kind == "warning" or len(found) == 1:
+            more = f" (and {len(found) - 1:,} more)" if found[1:] else ""
+            names = f"{f'{first.what}: ' if first.what else ''}{first.why}{more}"
+        else:
+            names = first_few([f"{each.omission.what} ({len(each.results):,})" for each in found], 4)
+        line = f"{kind.capitalize()}s in {counted(item_count(found), 'item')}: {names}"
+        yield Text(single_line(line), {"warning": "yellow", "skipped check": "dim"}.get(kind, ""))
+    if allowances := [f"{name} ({len(results):,})" for name, results in overview.allowances.items()]:
+        yield Text(single_line(f"Allowances that passes rest on: {first_few(allowances, 4)}"), "dim")
 
 
 def _stale(overview: Overview) -> Iterator[Text]:
     entries = [
         f"{results[0].id} ({counted(len(results), 'item')}): {why}" for why, results in overview.stale.items()
     ]
-    return _listing("Stale known issues: these no longer fail, so their entries can go", entries)
+    return _listing(f"Stale known issues, which no longer fail and can go: {len(entries)}", entries, 2)
 
 
 def _bugs(overview: Overview) -> Iterator[Text]:
-    bugs = overview.bugs
+    bugs = list(overview.bugs)
     if not bugs:
         return
     items = sum(len(bug.results) for bug in bugs)
     yield _heading(f"Failures: {counted(items, 'item')}, {counted(len(bugs), 'likely cause')}")
-    for bug in bugs[:MAX_BUGS]:
+    room = FAILURE_LINES
+    while bugs and room > 0:
+        bug = bugs.pop(0)
         headline, *details = clipped(printable(describe(bug.results[0])), 6000).split("\n")
-        yield Text()
         yield Text(headline, "bold red")
         if bug.extent:
             yield Text(f"  and {single_line(bug.extent)}", "dim")
         yield from map(Text, details)
-    if len(bugs) > MAX_BUGS:
-        yield Text(f"\nand {len(bugs) - MAX_BUGS:,} more likely causes, in report.html", "bold red")
+        room -= len(details) + 2
+    for bug in bugs[:MAX_HEADLINES]:
+        first = bug.results[0]
+        yield Text(single_line(f"{first.id}: {reason(first)} ({counted(len(bug.results), 'item')})"), "red")
+    if bugs:
+        rest = f"{counted(len(bugs) - MAX_HEADLINES, 'more likely cause')}, and " * (
+            len(bugs) > MAX_HEADLINES
+        )
+        yield Text(f"report.html has {rest}every failure in full", "dim")
+    yield from (Text(line, "cyan") for line in overview.advice)
 
 
 def _changes(overview: Overview) -> Iterator[Text]:
@@ -159,7 +191,7 @@ def _changes(overview: Overview) -> Iterator[Text]:
         yield Text("No change from the baseline.")
     for kind, changes in (overview.changes or {}).items():
         entries = [f"{change.id}: {change.before} -> {change.after}" for change in changes]
-        yield from _listing(f"Since the baseline, {kind}: {len(changes):,}", entries)
+        yield from _listing(f"Since the baseline, {kind}: {len(changes):,}", entries, 1)
 
 
 def _closing(overview: Overview) -> Iterator[Text]:

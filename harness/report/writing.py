@@ -1,6 +1,7 @@
 """Writing a run's four reports as one set."""
 
 import shutil
+from contextlib import suppress
 from operator import methodcaller
 from pathlib import Path
 
@@ -11,6 +12,17 @@ from harness.model.errors import UsageError
 from harness.report import junit, markdown, page, results_file
 from harness.report.overview import Overview
 from harness.report.results_file import RunRecord
+
+NAMES = ("junit.xml", "summary.md", "report.html", results_file.NAME)
+_SET_ASIDE = ".previous.{}"
+
+
+def set_aside(folder: Path) -> None:
+    """Hide the last run's reports until new ones replace them. Renaming works on a full disk too."""
+    for name in NAMES:
+        if (folder / name).is_file():
+            with suppress(OSError):
+                (folder / name).replace(folder / _SET_ASIDE.format(name))
 
 
 def write_reports(record: RunRecord, out_dir: Path | str, baseline: RunRecord | None = None) -> None:
@@ -42,5 +54,6 @@ def _replace_together(folder: Path, texts: dict[str, str]) -> None:
             write_atomically(staging / name, methodcaller("write", text.encode()))
         for name in texts:
             (staging / name).replace(folder / name)
+            (folder / _SET_ASIDE.format(name)).unlink(missing_ok=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -63,6 +63,6 @@ class CaseFile(pytest.Module):
         from harness.suite.worker import Worker
 
         worker = Worker.of(self.config)
-        with worker.refusing():
+        with worker.aborting_on_error():
             for case_set in case_sets(self.obj):
                 yield from worker.items_for(self, case_set)

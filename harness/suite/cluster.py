@@ -10,45 +10,49 @@ from typing import Any
 
 import pytest
 
-from harness.suite import hosts
+from harness.suite import orphans, xdist_internals
 from harness.suite.controller import Controller
-from harness.suite.seats import Place, Seat
+from harness.suite.coordination import WorkerProxy, WorkerSlot
 
 
 class Cluster:
     def __init__(self, config: pytest.Config, specs: Sequence[Any]) -> None:
         self._controller = controller = Controller.of(config)
-        controller.places = [Place(hosts.name_of(spec), hosts.is_remote(spec)) for spec in specs]
+        controller.slots = [
+            WorkerSlot(xdist_internals.name_of(spec), xdist_internals.is_remote(spec)) for spec in specs
+        ]
         # A replacement is started from the very spec of the worker that died.
-        self._places = {id(spec): place for spec, place in zip(specs, controller.places)}
-        self._seats: dict[Any, Seat] = {}
+        self._slots = {id(spec): slot for spec, slot in zip(specs, controller.slots)}
+        self._proxies: dict[Any, WorkerProxy] = {}
         self._collected: set[Any] = set()
         self._running: dict[Any, str] = {}
         self._cause = ""
         # Other people's runs keep xdist's own scheduler, unless their workers may differ.
         mixed = len(set(map(str, specs))) > 1
         controller.routes_by_device = config.option.dist == "load" and (controller.standalone or mixed)
-        self._relays = hosts.Relays(config, specs) if controller.standalone else None
+        self._servers = xdist_internals.SocketServers(config, specs) if controller.standalone else None
 
     def pytest_configure_node(self, node: Any) -> None:
-        place = self._places[id(node.gateway.spec)]
-        seat = self._seats[node] = Seat(self._controller, place)
+        slot = self._slots[id(node.gateway.spec)]
+        proxy = self._proxies[node] = WorkerProxy(self._controller, slot)
         channel = node.gateway.newchannel()
-        channel.setcallback(partial(self._receive, seat, channel))
-        neighbours = [id(each) for each in self._controller.places if each.host == place.host]
+        channel.setcallback(partial(self._receive, proxy, channel))
+        neighbours = [id(each) for each in self._controller.slots if each.host == slot.host]
         node.workerinput["harness"] = {
             "channel": channel,
-            "remote": place.remote,
+            "remote": slot.remote,
             "workers_on_host": len(neighbours),
-            "rank_on_host": neighbours.index(id(place)),
+            "rank_on_host": neighbours.index(id(slot)),
         }
-        if self._relays:
-            self._relays.started(node.gateway.spec)
+        if self._controller.standalone and not slot.remote:
+            orphans.kill_when_dead(xdist_internals.process_of(node))
+        if self._servers:
+            self._servers.started(node.gateway.spec)
 
-    def _receive(self, seat: Seat, channel: Any, message: tuple[str, bool, Any]) -> None:
+    def _receive(self, proxy: WorkerProxy, channel: Any, message: tuple[str, bool, Any]) -> None:
         method, wants_answer, arguments = message
         with self._controller.lock:
-            answer = getattr(seat, method)(*arguments)
+            answer = getattr(proxy, method)(*arguments)
         if wants_answer:
             with suppress(OSError):
                 channel.send(answer)
@@ -57,14 +61,14 @@ class Cluster:
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         if not self._controller.routes_by_device:
             return None
-        from harness.suite.routing import DeviceScheduling
-
-        return DeviceScheduling(config, log, lambda node: self._seats[node].place.endings_out_of_reach)
+        return xdist_internals.DeviceScheduling(
+            config, log, lambda node: self._proxies[node].slot.unreachable_suffixes
+        )
 
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
         self._collected.add(node)
-        self._seats[node].place.collected = True
-        self._controller.stop_if_refused()
+        self._proxies[node].slot.collected = True
+        self._controller.stop_if_aborted()
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.when == "setup":
@@ -73,61 +77,62 @@ class Cluster:
             self._running.pop(report.node, None)
 
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        controller, seat = self._controller, self._seats[node]
+        controller, proxy = self._controller, self._proxies[node]
         if error == "keyboard-interrupt":
             self._running.pop(node, None)
-        if not error or (not controller.standalone and seat.folder is None):
-            seat.place.collected |= not error
+        if not error or (not controller.standalone and proxy.folder is None):
+            proxy.slot.collected |= not error
             return
         from harness.suite.crashes import cause_of_death, read_log
 
-        self._cause = cause_of_death(hosts.exit_code(node, error))
-        if self._relays and not self._relays.can_restart(node.gateway.spec):
-            controller.refuse(f"the connection to {seat.place.host} was lost")
+        self._cause = cause_of_death(xdist_internals.exit_code(node, error))
+        if self._servers and not self._servers.can_restart(node.gateway.spec):
+            controller.abort(f"the connection to {proxy.slot.host} was lost")
         # A worker that dies while it loads would die again each time that it was replaced.
-        elif controller.standalone and node not in self._collected and not seat.examining:
-            log = read_log(Path(seat.folder)).lines if seat.folder and not seat.place.remote else []
-            where = f" on {seat.place.host}" if seat.place.host else ""
+        elif controller.standalone and node not in self._collected and not proxy.reporting_crash:
+            log = read_log(Path(proxy.folder)) if proxy.folder and not proxy.slot.remote else None
+            where = f" on {proxy.slot.host}" if proxy.slot.host else ""
             why = self._cause if isinstance(error, str) else str(error).strip().splitlines()[-1]
-            controller.refuse(
-                "\n  ".join([f"a worker{where} could not load the backend and cases: {why}", *log])
-            )
-        controller.stop_if_refused()
+            if log and log.timed_out:
+                why = "it timed out; if loading builds kernels, raise --timeout"
+            headline = f"a worker{where} could not load the backend and cases: {why}"
+            controller.abort("\n  ".join([headline, *(log.lines if log else ())]))
+        controller.stop_if_aborted()
 
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
         """Leave the item to the replacement, which can rebuild its inputs and read the dead worker's log."""
-        controller, seat = self._controller, self._seats[report.node]
-        if seat.folder is None:
+        controller, proxy = self._controller, self._proxies[report.node]
+        if proxy.folder is None:
             return
         if self._running.pop(report.node, None) != crashitem:
             # It had only been handed the item.
             if controller.standalone:
                 sched.mark_test_pending(crashitem)
             return
-        nodeid, verdict, retired = seat.pending_verdict or (None, None, False)
+        nodeid, verdict, restarting = proxy.provisional or (None, None, False)
         if nodeid != crashitem:
-            verdict, retired = None, False
+            verdict, restarting = None, False
         with controller.lock:
-            if seat.shrinking:
-                controller.fatal_to_shrink.add(seat.shrinking)
-            crash = {"nodeid": crashitem, "folder": seat.folder, "cause": self._cause}
-            seat.place.crash = crash | {"last_words": verdict, "retired": retired}
+            if proxy.shrinking:
+                controller.fatal_to_shrink.add(proxy.shrinking)
+            crash = {"nodeid": crashitem, "folder": proxy.folder, "cause": self._cause}
+            proxy.slot.crash = crash | {"result": verdict, "restarting": restarting}
         if verdict:
             _restate(report, json.loads(verdict))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self) -> Any:
-        if self._relays:
-            self._relays.forget_the_lost()
+        if self._servers:
+            self._servers.forget_the_lost()
             # Any that are still at work have been interrupted, and may be stuck in native code.
-            for node in self._seats:
-                hosts.kill_if_busy(node)
+            for node in self._proxies:
+                xdist_internals.kill_if_busy(node)
         try:
             return (yield)
         finally:
-            for seat in self._seats.values():
-                if seat.folder and not seat.place.remote:
-                    shutil.rmtree(seat.folder, ignore_errors=True)
+            for proxy in self._proxies.values():
+                if proxy.folder and not proxy.slot.remote:
+                    shutil.rmtree(proxy.folder, ignore_errors=True)
 
 
 def _restate(report: Any, result: dict[str, Any]) -> None:

@@ -1,25 +1,19 @@
-"""The process that started the run: it hears from every worker, and writes the reports at the end.
-
-Every xdist run has one, so it loads nothing more until a worker has met a case.
-"""
+"""The process that started the run: it hears from every worker, and writes the reports at the end."""
 
 import io
-import threading
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.suite.options import Options, resolve
-from harness.suite.seats import Place, Seat
+from harness.suite.coordination import Coordinator
 
 if TYPE_CHECKING:
-    from harness.suite.ledger import Conclusion, Ledger
+    from harness.suite.recording import Conclusion
 
 _NAME = "harness-controller"
 
 
-class Controller:
+class Controller(Coordinator):
     @classmethod
     def of(cls, config: pytest.Config) -> "Controller":
         if not config.pluginmanager.has_plugin(_NAME):
@@ -28,78 +22,56 @@ class Controller:
         return controller
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.standalone = bool(config.option.harness_command)
-        self.lock = threading.RLock()
-        self.ledger: Ledger | None = None
-        self.places: list[Place] = []
-        # Whether the scheduler keeps an item from a worker that lacks its device.
-        self.routes_by_device = False
-        self.fatal_to_shrink: set[str] = set()
-        # The first reason why the run cannot go on.
-        self.refusal: str | None = None
+        super().__init__(config)
         self.interrupted = False
         self.conclusion: Conclusion | None = None
-        self._passes = 0
+        self._other_tests_passed = False
 
-    def open(self, options: Options | None = None) -> "Ledger":
-        if self.ledger is None:
-            from harness.suite.ledger import Ledger
-
-            folder, option = self.config.invocation_params.dir, self.config.option
-            given = {each.name: getattr(option, f"harness_{each.name}", None) for each in fields(Options)}
-            narrowing = {name: getattr(option, name) for name in ("keyword", "markexpr", "deselect")}
-            narrowing["paths"] = None if self.standalone else sorted(self.config.args)
-            narrowing = {name: value for name, value in narrowing.items() if value}
-            self.ledger = Ledger(options or resolve(given, folder), folder, narrowing, self.lock)
-        return self.ledger
-
-    def new_seat(self) -> Seat:
-        """For a worker in this very process."""
-        self.places.append(Place())
-        return Seat(self, self.places[-1])
-
-    def refuse(self, message: str) -> None:
-        self.refusal = self.refusal or message
-
-    def stop_if_refused(self) -> None:
-        if self.refusal and self.standalone:
+    def stop_if_aborted(self) -> None:
+        if self.usage_error and self.standalone:
             # `harness run` words the message itself.
             pytest.exit("the run was refused", pytest.ExitCode.USAGE_ERROR)
-        if self.refusal:
-            raise pytest.UsageError(self.refusal)
+        if self.usage_error:
+            raise pytest.UsageError(self.usage_error)
 
     def pytest_collection_finish(self) -> None:
-        self.stop_if_refused()
+        self.stop_if_aborted()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._passes += report.when == "call" and report.passed
+        if report.when == "call" and report.passed:
+            is_case = self.recorder is not None and report.head_line in self.recorder.state.results
+            self._other_tests_passed |= not is_case
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         # pytest and xdist raise subclasses of it to stop for reasons of their own, such as -x.
         self.interrupted = excinfo.type is KeyboardInterrupt
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        ledger = self.ledger
-        if ledger is None:
+        recorder = self.recorder
+        if recorder is None:
             return
-        ledger.close()
+        recorder.close()
         # A run that never began leaves the reports of the last one alone.
-        stillborn = self.refusal or (session.testsfailed and not session.testscollected)
-        begun = ledger.has_news or (ledger.total_in_all_shards and not stillborn)
+        failed_to_start = self.usage_error or (session.testsfailed and not session.testscollected)
+        begun = recorder.has_news or (recorder.total_in_all_shards and not failed_to_start)
         if not begun or self.config.option.collectonly:
             return
-        self.conclusion = ledger.conclude("it was interrupted" if self.interrupted else None)
+        if self.interrupted:
+            recorder.why_stopped = "it was interrupted"
+        self.conclusion = recorder.conclude()
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = self._exit_status(self.conclusion)
 
     def _exit_status(self, conclusion: "Conclusion") -> pytest.ExitCode:
         """For what no item's own report tells: resumed results, stale entries, nothing verified."""
-        if conclusion.verdict == "FAILED":
+        overview = conclusion.overview
+        if overview.verdict == "FAILED":
             return pytest.ExitCode.TESTS_FAILED
-        if conclusion.errors or conclusion.verdict == "INCOMPLETE":
+        # To pytest's users, a rerun of the last failures that passes is a success.
+        gaps = [gap for gap in overview.record.gaps if self.recorder and gap != self.recorder.deselection]
+        if conclusion.errors or gaps or overview.missing_under_strict:
             return pytest.ExitCode.USAGE_ERROR
-        verified = conclusion.verdict == "PASSED" or self._passes
+        verified = overview.verified or self._other_tests_passed
         return pytest.ExitCode.OK if verified else pytest.ExitCode.NO_TESTS_COLLECTED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -107,7 +79,7 @@ class Controller:
             from harness.report.terminal import print_summary
 
             text = io.StringIO()
-            print_summary(self.conclusion.record, self.conclusion.baseline, text)
+            print_summary(self.conclusion.overview.record, self.conclusion.baseline, text)
             terminalreporter.section("gradient harness")
             terminalreporter.write(text.getvalue().lstrip("\n"))
             for remark in self.conclusion.remarks:

@@ -1,29 +1,32 @@
 """The pytest item for one entry."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from harness.model.errors import VerificationError
+from harness.model.result import Result
 from harness.suite.selection import Entry
-
-if TYPE_CHECKING:
-    from harness.suite.worker import Worker
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, entry: Entry, worker: "Worker", **kwargs: Any) -> None:
+    def __init__(
+        self, *, entry: Entry, run: Callable[["CaseItem"], Result], strict: bool, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.entry = entry
-        self.worker = worker
+        self._run, self._strict = run, strict
 
     def runtest(self) -> None:
-        result = self.worker.run(self)
+        result = self._run(self)
         if result.status in ("failed", "crashed"):
             raise VerificationError(result.message)
-        if result.status == "inconclusive" and self.worker.options.strict:
+        if self._strict and result.status == "inconclusive":
             raise VerificationError(f"inconclusive, which is a failure under --strict: {result.message}")
+        if self._strict and result.warnings:
+            raise VerificationError(f"a warning, which is a failure under --strict: {result.warnings[0]}")
         if result.status == "known":
             pytest.xfail(result.message.partition("\n")[0])
         if result.status != "passed":

@@ -7,9 +7,11 @@ from pathlib import Path
 from harness import engine
 from harness.backends import known_issues
 from harness.backends.loading import implementation
+from harness.backends.symptoms import failed_checks, symptoms_of
 from harness.model.result import Result
 from harness.model.settings import THOROUGH_SEEDS
 from harness.reference import catalogue_ops
+from harness.suite.hidden_failures import hidden_failures
 from harness.suite.selection import Entry
 
 
@@ -29,7 +31,7 @@ def bare_result(entry: Entry, status: str, message: str) -> Result:
     return Result(entry.id, *names, status, message=message)
 
 
-def judge(entry: Entry) -> tuple[Result, engine.Task | None]:
+def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | None]:
     """The verdict after known issues, and the task that gave it, if one ran."""
     op, target = entry.case_set.op.name, entry.target
     if problem := target.devices[entry.device]:
@@ -45,9 +47,28 @@ def judge(entry: Entry) -> tuple[Result, engine.Task | None]:
     result = engine.run(task)
     if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
         result, task = _with_more_seeds(entry, result, task)
+    _discount_empty(task, result)
+    hidden = []
+    if result.status == "failed":
+        if drafting or any(issue.pins for issue in issues):
+            hidden = list(hidden_failures(task, result))
+        failures = [*failed_checks(result), *hidden]
+        result.symptoms = [
+            each for check, outcome in failures for each in symptoms_of(check, outcome, result)
+        ]
     if issues:
-        known_issues.apply(issues, result)
+        known_issues.apply(issues, result, hidden if any(issue.pins for issue in issues) else ())
     return result, task
+
+
+def _discount_empty(task: engine.Task, result: Result) -> None:
+    """Where there were no elements to compare, no error was measured."""
+    outcomes = result.checks.values()
+    if any(0 in each.shape for each in task.call.arrays) and all(
+        each.sensitivity is None for each in outcomes
+    ):
+        for outcome in outcomes:
+            outcome.margin = None
 
 
 def _with_more_seeds(entry: Entry, first: Result, first_task: engine.Task) -> tuple[Result, engine.Task]:

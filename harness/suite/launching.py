@@ -27,7 +27,7 @@ _ALWAYS = (
     *("--dist=load", "--max-worker-restart=1000000000"),
 )
 _UNLESS_PYTEST_IS_ADDRESSED = (
-    *("--disable-plugin-autoload", "-pharness", "-pxdist", "-ptimeout"),
+    *("--disable-plugin-autoload", "-pgradient_harness_plugin", "-pxdist", "-ptimeout"),
     *("-pno:cacheprovider", "-pno:warnings", "-pno:logging"),
 )
 
@@ -37,10 +37,10 @@ def launch(given: Mapping[str, Any], pytest_args: Sequence[str], folder: Path) -
     os.environ.pop("PYTEST_ADDOPTS", None)
     command = json.dumps({"paths": options.paths, "device": options.device})
     arguments = [*_ALWAYS, f"--harness-command={command}", *_local_workers(options, given, pytest_args)]
-    driver = _Driver(options)
+    plugin = _Command(options)
     with _stopping_once():
-        code = pytest.main([*arguments, *(pytest_args or _UNLESS_PYTEST_IS_ADDRESSED)], [driver])
-        return driver.finish(code)
+        code = pytest.main([*arguments, *(pytest_args or _UNLESS_PYTEST_IS_ADDRESSED)], [plugin])
+        return plugin.finish(code)
 
 
 def _local_workers(options: Options, given: Mapping[str, Any], pytest_args: Sequence[str]) -> list[str]:
@@ -73,7 +73,7 @@ def _ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-class _Driver:
+class _Command:
     """A plugin of the controller alone."""
 
     def __init__(self, options: Options) -> None:
@@ -87,11 +87,11 @@ class _Driver:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         _refuse_misplaced(config)
         self._controller = Controller.of(config)
-        ledger = self._controller.open(self._options)
+        recorder = self._controller.open(self._options)
         if not config.option.collectonly:
-            ledger.require_writable()
+            recorder.require_writable()
         if not standalone.shows_pytest_output(config):
-            self._progress = Progress(ledger)
+            self._progress = Progress(recorder)
         return (yield)
 
     @pytest.hookimpl(optionalhook=True)
@@ -102,7 +102,7 @@ class _Driver:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and self._controller:
             last_line = report.longreprtext.strip().splitlines()[-1]
-            self._controller.refuse(f"cannot collect {report.nodeid}: {last_line.removeprefix('E ').strip()}")
+            self._controller.abort(f"cannot collect {report.nodeid}: {last_line.removeprefix('E ').strip()}")
 
     def pytest_runtest_logstart(self) -> None:
         if self._progress:
@@ -110,12 +110,12 @@ class _Driver:
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
         if self._controller and isinstance(excinfo.value, UsageError):
-            self._controller.refuse(str(excinfo.value))
+            self._controller.abort(str(excinfo.value))
         elif self._controller:
             # A worker's error comes as the text of its traceback.
             text = str(excinfo.value).strip()
             what = text.splitlines()[-1] if text.startswith("Traceback") else one_line(excinfo.value)
-            self._controller.refuse(f"the run broke down: {what} (add `-- -v` for the traceback)")
+            self._controller.abort(f"the run broke down: {what} (add `-- -v` for the traceback)")
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -129,21 +129,21 @@ class _Driver:
 
     def finish(self, pytest_code: int) -> int:
         controller = self._controller
-        if controller is None or controller.ledger is None:
+        if controller is None or controller.recorder is None:
             return 2
         conclusion = controller.conclusion
         if conclusion:
             from harness.report.terminal import print_summary
 
-            print_summary(conclusion.record, conclusion.baseline)
+            print_summary(conclusion.overview.record, conclusion.baseline)
             for remark in conclusion.remarks:
                 print(remark, flush=True)
-        if problem := controller.refusal or (conclusion and "; ".join(conclusion.errors)):
+        if problem := controller.usage_error or (conclusion and "; ".join(conclusion.errors)):
             raise UsageError(problem)
         if controller.interrupted:
             return INTERRUPTED
         if conclusion:
-            return {"PASSED": 0, "FAILED": 1}.get(conclusion.verdict, 2)
+            return conclusion.overview.exit_code
         if pytest_code == pytest.ExitCode.NO_TESTS_COLLECTED:
             raise UsageError(_why_empty(self._options, controller.config))
         # With no conclusion and no error, pytest was asked only to list something.

@@ -1,5 +1,6 @@
 """A run's options: those given, over the defaults in `[tool.harness]`."""
 
+import difflib
 import math
 import os
 import re
@@ -101,7 +102,11 @@ def _defaults(folder: Path) -> dict[str, Any]:
     if file is None:
         return {}
     tools = read_toml(file, str(file)).get("tool", {})
-    table = tools.get("harness", {}) if isinstance(tools, dict) else {}
+    tools = tools if isinstance(tools, dict) else {}
+    for name in tools.keys() - {"harness"}:
+        if difflib.get_close_matches(name.lower(), ["harness", "gradient-harness"], cutoff=0.85):
+            raise UsageError(f"[tool.{name}] in {file} would be ignored: the table is called [tool.harness]")
+    table = tools.get("harness", {})
     try:
         if not isinstance(table, dict):
             raise UsageError("it must be a table")

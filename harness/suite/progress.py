@@ -7,15 +7,15 @@ from rich import progress
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from harness.suite.ledger import Ledger
+    from harness.suite.recording import Recorder
 
 BAR_SECONDS = 0.2
 LOG_SECONDS = 10.0
 
 
 class Progress:
-    def __init__(self, ledger: "Ledger") -> None:
-        self._ledger = ledger
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
         self._started: float | None = None
@@ -32,17 +32,17 @@ class Progress:
             return
         from harness.report.overview import tally
 
-        counts = self._ledger.counts
+        counts = self._recorder.counts
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=counts.total(), description=tally(counts))
         else:
-            done = f"{counts.total():,} of {self._ledger.total:,}"
+            done = f"{counts.total():,} of {self._recorder.total:,}"
             self._console.print(f"{done} after {now - self._started:.0f} s: {tally(counts)}")
 
     def _begin(self) -> None:
-        total, resumed = self._ledger.total or 0, len(self._ledger.resumed_ids)
+        total, resumed = self._recorder.total or 0, len(self._recorder.resumed_ids)
         line = f"Checking {total:,} item{'s' * (total != 1)}"
-        if self._ledger.options.resume:
+        if self._recorder.options.resume:
             line += f", of which the checkpoint holds {resumed:,}" if resumed else "; there is no checkpoint"
         self._console.print(line)
         if self._console.is_interactive:

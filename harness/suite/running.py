@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import UsageError, VerificationError, one_line
 from harness.model.result import Result
 from harness.report.results_file import strict_json
 from harness.suite import crashes, judging
+from harness.suite.connection import Connection
 from harness.suite.items import CaseItem
-from harness.suite.link import Link
 from harness.suite.options import Options
 
 if TYPE_CHECKING:
@@ -26,25 +26,42 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 300.0
 # Shrinking has a budget of its own, which the item's timeout must not cut short.
 _SHRINKING_SECONDS = 30.0
+# Beyond the timeout, for importing a framework.
+_LOADING_SECONDS = 20.0
 
 
 class Runner:
     def __init__(
-        self, config: pytest.Config, options: Options, link: Link, folder: Path, place: dict[str, Any] | None
+        self,
+        config: pytest.Config,
+        options: Options,
+        controller: Connection,
+        folder: Path,
+        slot: dict[str, Any] | None,
     ) -> None:
-        self._link = link
+        self._controller = controller
+        self._drafting = bool(options.draft_known)
         self._start_folder = config.invocation_params.dir
         # Only an xdist worker is replaced when it dies.
-        self.replaceable = place is not None
-        self._remote = bool(place and place["remote"])
+        self.replaceable = slot is not None
+        self._remote = bool(slot and slot["remote"])
         self._error_dir = (folder if self._remote else Path(options.out)) / "failures"
-        self._poisoned: dict[str, str] = {}
-        standalone = bool(config.option.harness_command)
+        self._dead_devices: dict[str, str] = {}
+        self._standalone = standalone = bool(config.option.harness_command)
         self._timeout = options.timeout if options.timeout is not None else DEFAULT_TIMEOUT * standalone
         self._watchdog = None
         if self.replaceable:
             take_stderr = standalone and config.option.capture == "sys"
             self._watchdog = crashes.Watchdog(folder, self._timeout, take_stderr)
+
+    def allow_loading(self) -> None:
+        """Start the clock for loading a backend or a case file, which may hang as a kernel may."""
+        if self._watchdog and self._standalone:
+            self._watchdog.allow(_LOADING_SECONDS)
+
+    def finish_loading(self) -> None:
+        if self._watchdog and self._standalone:
+            self._watchdog.__exit__()
 
     @property
     def error_dir(self) -> Path:
@@ -52,15 +69,16 @@ class Runner:
         return self._error_dir if Path.cwd() == self._start_folder else self._start_folder / self._error_dir
 
     def run(self, item: CaseItem) -> Result:
-        if why := self._poisoned.get(item.entry.device):
-            return judging.bare_result(item.entry, "skipped", why)
+        if why := self._dead_devices.get(item.entry.device):
+            # It gets no result, so the run is partial and can be resumed.
+            raise VerificationError(f"not run: {why}")
         started = time.perf_counter()
         with self._watchdog or nullcontext():
             result, task = self._judge(item)
             result.seconds = round(time.perf_counter() - started, 4)
             if task is None:
                 return result
-            if error := self._poisoning(item, result):
+            if error := self._device_error(item, result):
                 self._give_up_on_device(item, task, result, error)
             elif result.status == "failed":
                 self._explain(item, task, result)
@@ -69,10 +87,10 @@ class Runner:
     def _judge(self, item: CaseItem) -> tuple[Result, "Task | None"]:
         entry = item.entry
         try:
-            return judging.judge(entry)
+            return judging.judge(entry, self._drafting)
         except UsageError as error:
             message = str(error) if entry.id in str(error) else f"{entry.id}: {error}"
-            self._link.tell("fault", message)
+            self._controller.notify("not_judged", message)
             return judging.bare_result(entry, "skipped", message), None
         except pytest.skip.Exception as skip:
             return judging.bare_result(entry, "skipped", str(skip)), None
@@ -86,39 +104,41 @@ class Runner:
         from harness.failures.explain import explain
 
         # Shrinking tries other sizes, which may crash. The verdict must not depend on who shrinks.
-        self._link.tell("last_words", item.nodeid, strict_json(result.to_json()))
+        self._controller.notify("provisional_result", item.nodeid, strict_json(result.to_json()))
         if self._watchdog:
             self._watchdog.allow(_SHRINKING_SECONDS)
         options = judging.replay_options(item.entry, item.path)
-        explain(task, result, self.error_dir, options, claim=partial(self._link.ask, "claim"))
+        explain(task, result, self.error_dir, options, claim=partial(self._controller.call, "may_shrink"))
         if self.replaceable and item.entry.target.backend.device_problem(item.entry.device):
-            self._retire(item, result)
+            self._restart(item, result)
 
-    def _poisoning(self, item: CaseItem, result: Result) -> str | None:
+    def _device_error(self, item: CaseItem, result: Result) -> str | None:
         entry = item.entry
         if entry.device == "cpu" and result.status == "passed" and not _has_refusals(result):
             return None
         return crashes.poisoning(result) or entry.target.backend.device_problem(entry.device)
 
     def _give_up_on_device(self, item: CaseItem, task: "Task", result: Result, error: str) -> None:
-        """A device-side assert is how a GPU refuses invalid input. On any other, it is a crash."""
-        if not task.invalid and result.status != "known":
+        """A device-side assert is how a GPU refuses invalid input, but only a worker can go on after one."""
+        if not self.replaceable or (not task.invalid and result.status != "known"):
             result.status = "crashed"
             result.group = f"{result.op}: poisons the device"
             details = result.message.removeprefix(f"{result.id}: ").splitlines()
             result.message = "\n  ".join([f"{result.id}: it left the device unusable: {error}", *details])
         if self.replaceable:
-            self._retire(item, result)
+            self._restart(item, result)
         if result.status in ("failed", "crashed"):
             self._save_inputs(item, result)
-        self._poisoned[result.device] = f"{result.id} left {result.device} unusable; use workers to go on"
+        why = f"{result.id} left {result.device} unusable, and only a worker (-n 1) can be replaced"
+        self._dead_devices[result.device] = why
+        self._controller.notify("stopped_early", f"{why}: the run stopped")
 
-    def _retire(self, item: CaseItem, result: Result) -> None:
+    def _restart(self, item: CaseItem, result: Result) -> None:
         """End this process, so that xdist starts a fresh one."""
-        self._link.ask("last_words", item.nodeid, strict_json(result.to_json()), True)
+        self._controller.call("provisional_result", item.nodeid, strict_json(result.to_json()), True)
         os._exit(1)
 
-    def examine(self, item: CaseItem, crash: dict[str, Any]) -> None:
+    def report_crash(self, item: CaseItem, crash: dict[str, Any]) -> None:
         """Finish the verdict on the item that this worker's predecessor died in, without running it."""
         folder = Path(crash["folder"])
         timed_out, fatal_error, evidence = crashes.read_log(folder)
@@ -127,15 +147,15 @@ class Runner:
             cause = f"it timed out, still running after {self._timeout:g} s"
         elif fatal_error and "died of" not in cause:
             cause = f"the process died ({fatal_error})"
-        result = Result.from_json(json.loads(crash["last_words"])) if crash["last_words"] else None
+        result = Result.from_json(json.loads(crash["result"])) if crash["result"] else None
         if result is None:
             message = "\n  ".join([f"{item.name}: {cause}", *evidence])
             result = judging.bare_result(item.entry, "crashed", message)
             result.group = f"{result.op}: {cause}"
-        elif not crash["retired"]:
+        elif not crash["restarting"]:
             result.message = "\n  ".join([result.message, f"not shrunk: on other inputs, {cause}", *evidence])
         # First without the inputs, in case it was building them that took all the memory.
-        self._link.tell("deliver", strict_json(result.to_json()), result.id, result.status, None)
+        self._controller.notify("result", strict_json(result.to_json()), result.id, result.status, None)
         if result.status in ("failed", "crashed"):
             if result.saved is None:
                 self._save_inputs(item, result)
@@ -163,7 +183,7 @@ class Runner:
             with suppress(OSError):
                 file = Path(result.saved).read_bytes()
                 Path(result.saved).unlink()
-        self._link.tell("deliver", strict_json(result.to_json()), result.id, result.status, file)
+        self._controller.notify("result", strict_json(result.to_json()), result.id, result.status, file)
 
     def deliver_unrun(self, item: CaseItem, report: pytest.TestReport) -> None:
         """For an item that a mark, or a failed set-up, kept from running."""

@@ -7,19 +7,19 @@ from typing import Any
 
 import pytest
 
-from harness.suite import resources
+from harness.suite import resources, xdist_internals
 
 
 def configure(config: pytest.Config) -> None:
     command = json.loads(config.option.harness_command)
-    place = getattr(config, "workerinput", {}).get("harness")
-    if place:
+    slot = getattr(config, "workerinput", {}).get("harness")
+    if slot:
         # Ctrl-C reaches the whole process group, and is the controller's to answer.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        resources.limit_threads(place["workers_on_host"])
-        if place["workers_on_host"] > 1 and not any(":" in device for device in command["device"]):
-            resources.take_one_gpu(place["rank_on_host"])
-    if place or not shows_pytest_output(config):
+        resources.limit_threads(slot["workers_on_host"])
+        if slot["workers_on_host"] > 1 and not any(":" in device for device in command["device"]):
+            resources.take_one_gpu(slot["rank_on_host"])
+    if slot or not shows_pytest_output(config):
         _silence(config)
     config.pluginmanager.register(_Collection(command["paths"]), "harness-collection")
 
@@ -31,11 +31,8 @@ def shows_pytest_output(config: pytest.Config) -> bool:
 
 def _silence(config: pytest.Config) -> None:
     """This also spares the memory in which pytest's reporter keeps every report."""
-    for name in ("terminalreporter", "terminaldistreporter"):
-        config.pluginmanager.unregister(name=name)
-    session: Any = config.pluginmanager.get_plugin("dsession")
-    if session:
-        session.terminal = None
+    config.pluginmanager.unregister(name="terminalreporter")
+    xdist_internals.silence(config)
 
 
 class _Collection:
@@ -52,7 +49,7 @@ class _Collection:
         from harness.suite.worker import Worker
 
         files: list[Any] = []
-        with Worker.of(collector.config).refusing():
+        with Worker.of(collector.config).aborting_on_error():
             for name, path in case_files.find(self._paths).items():
                 files.append(case_files.CaseFile.from_parent(collector, path=path, nodeid=name))
         return pytest.CollectReport(collector.nodeid, "passed", None, files)

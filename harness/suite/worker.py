@@ -14,17 +14,20 @@ from typing import Any
 
 import pytest
 
+from harness.backends.loading import BUILT_IN
 from harness.backends.self_check import self_check
-from harness.model.case import CaseSet
+from harness.model.case import CaseSet, Invalid
 from harness.model.errors import UsageError
 from harness.model.result import Result
-from harness.suite import resources
+from harness.suite import resources, spelling
+from harness.suite.connection import ChannelConnection, Connection, DirectConnection
+from harness.suite.controller import Controller
+from harness.suite.coordination import pytest_filters
 from harness.suite.fingerprint import Fingerprint
 from harness.suite.items import CaseItem
-from harness.suite.link import ChannelLink, DirectLink, Link
 from harness.suite.options import Options
 from harness.suite.running import Runner
-from harness.suite.selection import Selection, shard
+from harness.suite.selection import Entry, Selection, shard
 from harness.suite.targets import Target, Targets
 
 _NAME = "harness-worker"
@@ -41,42 +44,47 @@ class Worker:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        place = getattr(config, "workerinput", {}).get("harness")
-        self.link: Link
-        if place:
-            self.link = ChannelLink(place["channel"])
-            resources.limit_threads(place["workers_on_host"])
+        slot = getattr(config, "workerinput", {}).get("harness")
+        self.controller: Connection
+        if slot:
+            self.controller = ChannelConnection(slot["channel"])
+            resources.limit_threads(slot["workers_on_host"])
         else:
-            from harness.suite.controller import Controller
-
-            self.link = DirectLink(Controller.of(config).new_seat())
+            self.controller = DirectConnection(Controller.of(config).local_proxy())
         folder = Path(tempfile.mkdtemp(prefix="harness-"))
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-        self.briefing = self.link.ask("arrive", str(folder))
-        self.refused = self.briefing["refused"]
-        self.options = Options(**self.briefing["options"])
+        self.setup = self.controller.call("register", str(folder))
+        self.aborted = self.setup["aborted"]
+        self.options = Options(**self.setup["options"])
         self.targets = Targets(self.options, self._agree_on_devices)
         self.selection = Selection(self.targets)
         self.fingerprint = Fingerprint(config.invocation_params.dir)
-        self.runner = Runner(config, self.options, self.link, folder, place)
-        self._checked_libraries: set[tuple[Target, str]] = set()
+        self.runner = Runner(config, self.options, self.controller, folder, slot)
+        self.runner.allow_loading()
+        self._checked_libraries: set[tuple[Target, str, str]] = set()
+        self._cases_by_op: dict[str, set[str]] = defaultdict(set)
 
     @contextmanager
-    def refusing(self) -> Iterator[None]:
+    def aborting_on_error(self) -> Iterator[None]:
         """Hand a usage error to the controller, which ends the run with that one message."""
         try:
             yield
         except UsageError as error:
-            self.refused = True
-            self.link.tell("refuse", str(error))
+            self.aborted = True
+            self.controller.notify("abort", str(error))
 
     def items_for(self, collector: pytest.Collector, case_set: CaseSet) -> list[pytest.Item]:
         module = collector.getparent(pytest.Module)
         items: list[pytest.Item] = []
-        if module and not self.refused:
-            with self.refusing():
-                entries = self.selection.entries(case_set, module.obj)
-                items += [CaseItem.from_parent(collector, name=e.id, entry=e, worker=self) for e in entries]
+        self.runner.allow_loading()
+        self._cases_by_op[case_set.op.name].update(case_set.cases)
+        if module and not self.aborted:
+            with self.aborting_on_error():
+                run, strict = self.run, self.options.strict
+                for entry in self.selection.entries(case_set, module.obj):
+                    items.append(
+                        CaseItem.from_parent(collector, name=entry.id, entry=entry, run=run, strict=strict)
+                    )
         # With no worker to replace, pytest-timeout can still break into Python code.
         if (
             self.options.timeout
@@ -88,40 +96,76 @@ class Worker:
         return items
 
     def _agree_on_devices(self, backend: str, problems: dict[str, str | None]) -> dict[str, str]:
-        while (missing := self.link.ask("offer_devices", backend, problems)) is None:
+        while (missing := self.controller.call("offer_devices", backend, problems)) is None:
+            self.runner.allow_loading()
             time.sleep(0.05)
         return dict(missing)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
         """After -k and the like, so that what they leave is sharded evenly."""
-        if not self.refused:
-            with self.refusing():
-                self.selection.confirm([item.entry for item in items if isinstance(item, CaseItem)])
+        entries = [item.entry for item in items if isinstance(item, CaseItem)]
+        if not self.aborted:
+            with self.aborting_on_error():
+                self._confirm(entries)
         yield
         cases = [item for item in items if isinstance(item, CaseItem)]
-        selected = len(cases)
+        facts = {
+            "count_in_all_shards": len(cases),
+            "deselection": self._deselection(len(entries), len(cases)),
+            "errors": session.testsfailed,
+        }
         if numbers := self.options.shard_numbers:
             cases = [
                 item for item, kept in zip(cases, shard([each.entry for each in cases], *numbers)) if kept
             ]
-        if not self.refused:
-            with self.refusing():
-                self._report_collection(cases, selected)
-        done = set(self.briefing["done"])
+        if not self.aborted:
+            with self.aborting_on_error():
+                self._report_collection(cases, facts)
+        done = set(self.setup["done"])
         left = {item for item in cases if item.name not in done}
-        self.briefing["done"] = []
+        self.setup["done"] = []
         items[:] = (
-            [] if self.refused else [each for each in items if each in left or not isinstance(each, CaseItem)]
+            [] if self.aborted else [each for each in items if each in left or not isinstance(each, CaseItem)]
         )
-        if crash := self.briefing["crash"]:
+        if not self.runner.replaceable:
+            # Invalid input may leave a GPU unusable, and no other process would take over.
+            items.sort(key=_may_kill_device)
+        self.runner.finish_loading()
+        if crash := self.setup["crash"]:
             for item in cases:
                 if item.nodeid == crash["nodeid"]:
-                    self.runner.examine(item, crash)
+                    self.runner.report_crash(item, crash)
 
-    def _report_collection(self, cases: list[CaseItem], selected: int) -> None:
+    def _confirm(self, entries: list[Entry]) -> None:
+        """Refuse a slip in a name, and note each op that is listed and has no item."""
+        self.selection.confirm(entries)
+        not_run, options = self.targets.not_run, self.options
+        not_run |= spelling.unmatched(list(self.targets.loaded.values()), self._cases_by_op)
+        if self.config.option.harness_command and not (options.op or options.dtype or options.paths):
+            present = {(entry.target, entry.case_set.op.name) for entry in entries}
+            for target in self.targets.requested():
+                for op in target.backend.ops:
+                    if (target, op) not in present:
+                        not_run.setdefault(
+                            f"op {op}", f"{target.backend.name} lists it, but no case is for it"
+                        )
+
+    def _deselection(self, collected: int, selected: int) -> str | None:
+        """How items were left out by something other than the options that describe the run."""
+        config = self.config
+        # It skips whole files, whose items cannot be counted.
+        if config.getoption("lf", False) and config.cache.get("cache/lastfailed", {}):
+            return "--lf ran only the last failures"
+        if selected < collected and pytest_filters(config).keys() <= {"paths"}:
+            return f"pytest selected {selected:,} of {collected:,} items"
+        return None
+
+    def _report_collection(self, cases: list[CaseItem], facts: dict[str, Any]) -> None:
         targets = list(self.targets.loaded.values())
-        if changed := self.fingerprint.changed(self.briefing["code"]):
+        if changed := self.fingerprint.changed(self.setup["code"]):
             more = f" and {len(changed) - 1} more" if changed[1:] else ""
             raise UsageError(f"cannot resume: {changed[0]}{more} changed since the checkpoint was saved")
         if not self.config.option.collectonly:
@@ -133,9 +177,8 @@ class Worker:
         }
         versions = {name: version(name) for name in ("gradient-harness", "numpy", "scipy")}
         ids = "\n".join(sorted(item.name for item in cases))
-        facts = {
+        facts |= {
             "count": len(cases),
-            "count_in_all_shards": selected,
             "items": hashlib.sha256(ids.encode()).hexdigest(),
             "environment": {
                 "python": platform.python_version(),
@@ -145,9 +188,9 @@ class Worker:
             },
             "not_run": self.targets.not_run,
         }
-        self.link.tell("loaded", self.fingerprint.news(targets, libraries=True))
-        if refusal := self.link.ask("collected", facts):
-            raise UsageError(refusal)
+        self.controller.notify("loaded", self.fingerprint.news(targets, libraries=True))
+        if error := self.controller.call("collected", facts):
+            raise UsageError(error)
 
     def _self_check(self, cases: list[CaseItem]) -> None:
         dtypes: dict[tuple[Target, str], set[str]] = defaultdict(set)
@@ -160,11 +203,11 @@ class Worker:
     def run(self, item: CaseItem) -> Result:
         result = self.runner.run(item)
         # A kernel may import its module, or load its library, only when it is first called.
-        key = (item.entry.target, item.entry.case_set.op.name)
-        first = ":" in item.entry.target.spec and key not in self._checked_libraries
+        key = (item.entry.target, item.entry.case_set.op.name, item.entry.dtype)
+        first = item.entry.target.spec not in BUILT_IN and key not in self._checked_libraries
         self._checked_libraries.add(key)
         if news := self.fingerprint.news(self.targets.loaded.values(), libraries=first):
-            self.link.tell("loaded", news)
+            self.controller.notify("loaded", news)
         self.runner.deliver(result)
         return result
 
@@ -174,3 +217,9 @@ class Worker:
         if report.when == "setup" and not report.passed and isinstance(item, CaseItem):
             self.runner.deliver_unrun(item, report)
         return report
+
+
+def _may_kill_device(item: pytest.Item) -> bool:
+    if not isinstance(item, CaseItem) or item.entry.device == "cpu":
+        return False
+    return isinstance(item.entry.case_set.cases[item.entry.case], Invalid)

@@ -65,3 +65,16 @@ def large_record(count, ops=230):
             each.group, each.replay = op, f"harness replay reports/failures/{op}/T_20270105_101500_3fa2.pt"
         results.append(each)
     return record(*results, not_run={"cuda": "torch finds no CUDA device"})
+
+
+def partly_checked(*args, **fields):
+    """A pass with one omission of each kind but an inconclusive check."""
+    passed = result(*args, warnings=["the cache was not compared"], **fields)
+    passed.checks["gradient"].allowances = ["ties"]
+    passed.checks |= {
+        "second-order": Outcome("unsupported", "there is no double backward"),
+        "torch-gradcheck": Outcome("skipped", "it needs float64"),
+        "layout": Outcome("passed", refused={"transposed (with x transposed)": "it needs contiguous input"}),
+        "state": Outcome("passed", not_checked={"flags": "the reference is not repeatable"}),
+    }
+    return passed

@@ -16,7 +16,21 @@ def test_only_a_pass_is_a_plain_testcase():
     tags = {case.get("name").split("-")[1]: [child.tag for child in case] for case in root.iter("testcase")}
     unverified = dict.fromkeys(("known", "inconclusive", "unsupported", "skipped"), ["skipped"])  # noqa: RUF024
     assert tags == {"passed": [], "failed": ["failure"], "crashed": ["error"], **unverified}
-    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["7", "1", "1", "4"]
+    assert [root[0].get(key) for key in ("tests", "failures", "errors", "skipped")] == ["7", "1", "1", "4"]
+
+
+def test_only_what_jenkins_schema_allows_is_written():
+    totals = {"name", "time", "tests", "failures", "errors"}
+    allowed = {"testsuites": totals, "testsuite": totals | {"skipped"}, "system-out": set()}
+    allowed |= {"testcase": {"name", "classname", "time"}}
+    for element in parsed(hostile_record()).iter():
+        assert set(element.attrib) == allowed.get(element.tag, {"type", "message"})
+
+
+def test_a_run_that_does_not_pass_is_not_green():
+    strict = {"environment": {"options": {"strict": True}}}
+    for run in (record(result(status="unsupported")), record(result(warnings=["no dtype"]), **strict)):
+        assert parsed(run).get("errors") == "1"
 
 
 def test_a_failure_ends_with_its_replay_command():

@@ -31,7 +31,9 @@ def test_the_table_counts_each_op_and_dtype():
 
 STRICT = {"environment": {"options": {"strict": True}}}
 VERDICTS = {
-    "PASSED: 1 passed, 1 known": record(result(), result("det", status="known"), **STRICT),
+    "PASSED: 1 passed, 1 known": record(result(), result(case="zero", status="known"), **STRICT),
+    "INCOMPLETE: 1 passed, 1 known": record(result(), result("det", status="known"), **STRICT),
+    "FAILED: 2 passed": record(result(), result("det", warnings=["float16 was refused"]), **STRICT),
     "PASSED: 1 passed, 1 inconclusive": record(result(), result("det", status="inconclusive")),
     "FAILED: 1 passed, 1 inconclusive": record(result(), result("det", status="inconclusive"), **STRICT),
     "FAILED: 1 passed": record(result(stale="was wrong"), **STRICT),
@@ -65,6 +67,19 @@ def test_crashes_of_one_op_are_grouped_only_if_they_died_alike():
     deaths = {"a": "SIGSEGV", "b": "SIGSEGV", "c": "timed out"}
     run = record(*(result(case=case, status="crashed", message=how) for case, how in deaths.items()))
     assert "3 items, 2 likely causes" in printed(run)
+
+
+@pytest.mark.parametrize(("status", "most_lines"), [("passed", 24), ("failed", 48)])
+def test_the_summary_of_a_large_run_fits_a_screen(status, most_lines):
+    run = large_record(5000)
+    for each in run.results:
+        each.status = status if each.status in ("failed", "crashed") else each.status
+    assert len(printed(run).splitlines()) <= most_lines
+
+
+def test_a_failure_of_a_stock_framework_is_called_a_new_finding():
+    assert "new finding in stock torch" in printed(record(result(status="failed", backend="torch")))
+    assert "new finding" not in printed(record(result(status="failed"), result(backend="torch")))
 
 
 def test_the_table_fits_a_narrow_terminal(monkeypatch):

@@ -44,6 +44,12 @@ def poison():
     Cubes.poisoned = True
 
 
+def fork_and_segfault():
+    if not ctypes.PyDLL(None).fork():
+        ctypes.PyDLL(None).sleep(1000)
+    ctypes.string_at(0)
+
+
 def refuse():
     raise NotImplementedError("no kernel yet")
 
@@ -56,6 +62,7 @@ FATES = {
     "hang": hold_the_gil,
     "gate": wait_at_gate,
     "poison": poison,
+    "forked": fork_and_segfault,
     "refused": refuse,
 }
 

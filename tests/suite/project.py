@@ -61,7 +61,9 @@ class Project:
         return self.harness("run", "-n", "0", *arguments)
 
     def pytest(self, *arguments):
-        code = pytest.main(["--disable-plugin-autoload", "-pharness", "-pno:cacheprovider", *arguments])
+        code = pytest.main(
+            ["--disable-plugin-autoload", "-pharness.plugin", "-pno:cacheprovider", *arguments]
+        )
         return Finished(code, "".join(self._capsys.readouterr()))
 
     def start(self, *arguments, module="harness", env=None, **options):

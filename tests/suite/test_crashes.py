@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,4 +65,29 @@ def test_a_backend_that_crashes_on_import_ends_the_run(project):
 
 def test_without_workers_later_cases_are_not_blamed_for_a_poisoned_device(project):
     project.fate("poison", "fine")
-    assert (project.run(*CUBES).code, project.statuses()) == (1, {"poison": "crashed", "fine": "skipped"})
+    code, text = project.run(*CUBES)
+    assert (code, project.statuses(), project.record()["partial"]) == (1, {"poison": "crashed"}, True)
+    assert "left cpu unusable" in text
+
+
+def test_without_workers_an_assert_on_invalid_input_is_no_pass_for_what_follows(project):
+    invalid = "harness.Invalid('text', fate='poison')"
+    cases = f"cases(cube, invalid={invalid}, wrong=Case(normal(2), fate='wrong'))"
+    project.write("my_cases.py", f"from kernels import *\nfirst_cases = fated('fine')\ncube_cases = {cases}")
+    code, _ = project.run("my_cases.py", "--backend", "kernels.py:Cubes")
+    assert (code, project.statuses()) == (1, {"fine": "passed", "wrong": "failed", "invalid": "crashed"})
+
+
+@pytest.mark.slow
+def test_a_backend_that_hangs_on_import_times_out(project):
+    project.write("stuck.py", "import ctypes\nctypes.PyDLL(None).sleep(1000)")
+    code, text = project.spawn("run", "--backend", "stuck.py:Mine", "--timeout", "1")
+    assert (code, "could not load the backend and cases: it timed out" in text) == (2, True), text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the child is found through /proc")
+def test_a_segfault_is_seen_though_a_forked_child_lives_on(project):
+    project.fate("forked", "fine")
+    code, text = project.spawn("run", *CUBES)
+    assert (code, project.statuses()) == (1, {"forked": "crashed", "fine": "passed"}), text

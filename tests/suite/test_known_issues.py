@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from harness import Backend, Outcome, Result, UsageError
-from harness.backends import known_issues
+from harness.backends import hardware, known_issues
 from harness.backends.known_issues import KnownIssues
+from harness.backends.loading import load_backend
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "known_issues_format_1.toml"
 ENTRY = '[[issue]]\nop = "prod"\ncase = "*"\ndtype = "*"\ncheck = "*"\nreason = "nan for 6"\n'
@@ -34,6 +35,23 @@ def test_format_1_is_still_read():
     ]
 
 
+def test_format_2_is_still_read():
+    pinned, on_hardware = known_issues.read(FIXTURE.with_name("known_issues_format_2.toml"))
+    symptom = {"tensor": "gradient of x", "kind": "value", "size": 4e-8}
+    assert pinned.covers(symptom) and not pinned.covers(symptom | {"size": 1e-7})
+    assert pinned.covers({"message": "the backward raised RuntimeError: got [1] but expected [2]"})
+    assert (on_hardware.hardware, on_hardware.pins[0].variant) == (("avx512_bf16", "*H100*"), "channels-last")
+
+
+@pytest.mark.parametrize(("features", "count"), [("avx2 avx512f", 0), ("avx2 avx512_bf16 amx_tile", 1)])
+def test_an_entry_holds_only_on_the_hardware_that_it_names(features, count, tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {features}\n")
+    monkeypatch.setattr(hardware, "CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(hardware, "names", hardware.names.__wrapped__)
+    known = KnownIssues(load_backend("torch"))
+    assert len(known.naming("conv_transpose3d", "depthwise", "bfloat16", "cpu")) == count
+
+
 def test_an_entry_excuses_only_what_it_names():
     assert judged(gradient="failed").status == "known"
     assert judged(gradient="failed", output="failed").status == "failed"
@@ -54,7 +72,13 @@ def test_an_entry_is_stale_only_if_its_check_ran_and_none_of_its_items_fails():
     ("text", "complaint"),
     [
         ("[[issue", "not valid TOML"),
-        ("format = 2", "has format 2"),
+        ("format = 3", "has format 3"),
+        (f"format = 1\n{ENTRY}hardware = 'avx2'", "needs `format = 2`"),
+        (ENTRY + "symptoms = []", "must look like"),
+        (ENTRY + "symptoms = [{ tensor = 'output', kind = 'NaN' }]", "unknown kind"),
+        (ENTRY + "symptoms = [{ tensor = 'output', size = 0 }]", "positive number"),
+        (ENTRY + "symptoms = [{ kind = 'nan' }]", "either a `tensor`"),
+        (ENTRY + "symptoms = [{ tensr = 'output' }]", "did you mean 'tensor'"),
         ("[issue]\nop = 'prod'", r"must start with \[\[issue"),
         (ENTRY.replace("[issue]", "[issues]"), "did you mean 'issue'"),
         (ENTRY.replace("nan for 6", " "), "entry 1: it has no reason"),

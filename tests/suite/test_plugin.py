@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,35 @@ def test_under_xdist_one_report_holds_every_worker_and_survives_a_crash(project)
     assert (code, "2 failed, 3 passed" in text) == (1, True), text
     assert list(project.statuses().values()) == ["passed", "passed", "crashed", "failed"]
     assert project.spawn("-n", "2", "--harness-op=cub", module="pytest").code == pytest.ExitCode.USAGE_ERROR
+
+
+STRICT_FILE = """
+from harness.model import strictness
+
+def test_strict():
+    assert strictness.everywhere
+"""
+
+
+def test_the_strict_option_holds_for_one_run(project):
+    project.write("test_strict.py", STRICT_FILE)
+    assert [project.pytest(*options).code for options in (["--harness-strict"], [])] == [0, 1]
+
+
+@pytest.mark.slow
+def test_the_strict_option_reaches_workers(project):
+    project.write("test_strict.py", STRICT_FILE)
+    assert project.spawn("-n", "1", "--harness-strict", module="pytest").code == 0
+
+
+@pytest.mark.parametrize("options", [[], pytest.param(["-pxdist", "-n1"], marks=pytest.mark.slow)], ids=str)
+def test_a_project_may_have_its_own_harness_module(project, options):
+    project.write("harness.py", "import pytest\n\n@pytest.fixture\ndef rig():\n    return 1")
+    project.write("conftest.py", "pytest_plugins = ['harness']")
+    project.write("test_rig.py", "import harness\n\ndef test(rig):\n    assert harness.rig")
+    [entry_point] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][
+        "pytest11"
+    ].values()
+    plugin = ["--disable-plugin-autoload", f"-p{entry_point}"]
+    code, text = project.spawn(*plugin, *options, module="pytest", env={"PYTHONPATH": str(ROOT)})
+    assert (code, "1 passed" in text) == (0, True), text

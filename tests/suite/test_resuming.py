@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from harness.report.writing import NAMES
 from harness.suite import checkpoints
 from tests.suite.project import CUBES, finish, wait_for
 
@@ -110,7 +111,8 @@ def test_a_full_disk_is_named_and_tears_no_file(project):
     )
     assert (code, "not saved" in text) == (2, True), text
     assert text.endswith("Error: cannot write the reports in reports: File too large\n")
-    assert {path: data for path, data in project.files().items() if data} == before
+    assert sorted(data for data in project.files().values() if data) == sorted(before.values())
+    assert not [name for name in NAMES if Path("reports", name).exists()]
 
 
 @pytest.mark.slow

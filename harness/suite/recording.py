@@ -1,4 +1,4 @@
-"""The one account of a run: what it was asked, what has been judged, and what it leaves on disk."""
+"""The record of a run: what it was asked, what has been judged, and what it leaves on disk."""
 
 import copy
 import importlib
@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from harness.report.merging import merged_settings
 from harness.report.overview import Overview
 from harness.report.results_file import RunRecord
 from harness.report.text import counted
-from harness.report.writing import write_reports
+from harness.report.writing import set_aside, write_reports
+from harness.suite import drafting
 from harness.suite.checkpoints import Checkpoints, State
+from harness.suite.fingerprint import portable
 from harness.suite.options import Options
 
 CHECKPOINT_SECONDS = 1.0
@@ -29,23 +32,22 @@ _CHECKPOINT_PAUSE = 50
 
 @dataclass
 class Conclusion:
-    record: RunRecord
+    overview: Overview
     baseline: RunRecord | None
-    verdict: str
     remarks: list[str] = field(default_factory=list)
     # What could not be written.
     errors: list[str] = field(default_factory=list)
 
 
-class Ledger:
+class Recorder:
     """Workers' messages arrive on several threads, each of which must hold `lock`."""
 
     def __init__(
-        self, options: Options, folder: Path, narrowing: Mapping[str, Any], lock: threading.RLock
+        self, options: Options, folder: Path, filters: Mapping[str, Any], lock: threading.RLock
     ) -> None:
         self.options = options
         self._folder, self._out, self._lock = folder, folder / options.out, lock
-        self._described = options.selection | {"pytest": dict(narrowing), "strict": options.strict}
+        self._described = options.selection | {"pytest": dict(filters), "strict": options.strict}
         self._checkpoints = Checkpoints(self._out, self._described, options.shard_numbers)
         resumed = self._checkpoints.resume() if options.resume else None
         self.state = resumed or State()
@@ -56,6 +58,9 @@ class Ledger:
         # None until a worker has collected.
         self.total: int | None = None
         self.total_in_all_shards = 0
+        self.why_stopped = "the run stopped"
+        # How pytest left items out, if it did so by what happened in earlier runs.
+        self.deselection: str | None = None
         self._not_run: dict[str, str] = {}
         self._unsaved = False
         self._closed = threading.Event()
@@ -75,7 +80,7 @@ class Ledger:
         folders = {self.options.out: self._out}
         if drafts := self.options.draft_known:
             folders[drafts] = (self._folder / drafts).parent
-            known_issues.read_draft(self._folder / drafts)
+            drafting.read_draft(self._folder / drafts)
         for name, folder in folders.items():
             try:
                 nearest = next(
@@ -85,7 +90,7 @@ class Ledger:
             except OSError as error:
                 raise UsageError(f"cannot write to {name}: {error.strerror}") from None
 
-    def enter_collection(self, facts: dict[str, Any]) -> None:
+    def add_collection(self, facts: dict[str, Any]) -> None:
         environment, before = facts["environment"], self._resumed_environments
         if before and (change := _change_of_versions(before, environment)):
             raise UsageError(f"cannot resume: {change} since the checkpoint was saved")
@@ -96,16 +101,28 @@ class Ledger:
         if environment not in self.state.environments:
             self.state.environments.append(environment)
         self._not_run |= facts["not_run"]
+        self.deselection = facts["deselection"]
         self.state.items = facts["items"]
         self.total, self.total_in_all_shards = facts["count"], facts["count_in_all_shards"]
 
-    def enter_result(self, id: str, status: str, text: str) -> None:
+    def add_code(self, digests: Mapping[str, str]) -> None:
+        for name, digest in digests.items():
+            # The first digest stands, so that a file edited during the run keeps it from being resumed.
+            self.state.code.setdefault(name, digest)
+            # A library that is built on first use changes only after the run has been resumed.
+            if self.resumed_code.get(name, digest) != digest:
+                self.state.faults.append(f"{name} changed since the checkpoint was saved: leave out --resume")
+
+    def add_result(self, id: str, status: str, text: str) -> None:
         if not self._closed.is_set():
             self.state.results[id], self._statuses[id] = text, status
             self._unsaved = True
 
-    def start_saving(self) -> None:
+    def start(self) -> None:
         if self._saver.ident is None:
+            self.require_writable()
+            # However this run ends, the last one's reports must not be taken for its own.
+            set_aside(self._out)
             self._saver.start()
 
     def _keep_saving(self) -> None:
@@ -134,18 +151,18 @@ class Ledger:
         if self._saver.is_alive():
             self._saver.join()
 
-    def conclude(self, why_stopped: str | None) -> Conclusion:
+    def conclude(self) -> Conclusion:
         """Write the reports, the last checkpoint and any drafted known issues."""
-        record, baseline = self._record(why_stopped), self._checkpoints.best()
-        conclusion = Conclusion(record, baseline, Overview(record).verdict)
-        unsaved = self._save(self.state, is_best=conclusion.verdict == "PASSED")
+        record, baseline = self._record(), self._checkpoints.best()
+        conclusion = Conclusion(Overview(record), baseline)
+        unsaved = self._save(self.state, is_best=conclusion.overview.verdict == "PASSED")
         self._checkpoints.prune()
         try:
             # As the user gave it, for the message, unless a test has moved to another folder.
             write_reports(record, self.options.out if Path.cwd() == self._folder else self._out, baseline)
             conclusion.remarks.append(f"Reports are in {self.options.out}")
             if drafts := self.options.draft_known:
-                added = known_issues.write_draft(self._folder / drafts, record.results)
+                added = drafting.write_draft(self._folder / drafts, record.results)
                 advice = ": give each a reason" if added else ""
                 conclusion.remarks.append(f"Drafted {counted(added, 'known issue')} in {drafts}{advice}")
         except UsageError as error:
@@ -156,15 +173,17 @@ class Ledger:
             conclusion.remarks.append("To go on from here, run it again with --resume")
         return conclusion
 
-    def _record(self, why_stopped: str | None) -> RunRecord:
+    def _record(self) -> RunRecord:
         results = self.state.parsed_results()
         known_issues.settle_stale(results)
-        gaps = sorted(set(self.state.faults))
+        gaps = sorted(set(self.state.faults)) + ([self.deselection] if self.deselection else [])
         if len(results) < (self.total or 0):
-            why = why_stopped or "the run stopped"
-            gaps.insert(0, f"{why} after {len(results):,} of {counted(self.total or 0, 'item')}")
+            gaps.insert(0, f"{self.why_stopped} after {len(results):,} of {counted(self.total or 0, 'item')}")
         environment = merged_settings(self.state.environments) | {"options": self._described}
-        return RunRecord(environment, results, bool(gaps), self.options.shard_numbers, self._not_run, gaps)
+        shard = self.options.shard_numbers
+        code = portable(self.state.code) if shard else {}
+        finished = datetime.now(UTC).isoformat(timespec="seconds")
+        return RunRecord(environment, results, bool(gaps), shard, self._not_run, gaps, finished, code)
 
 
 def _change_of_versions(before: list[dict[str, Any]], now: dict[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
-"""Where workers run. All that reaches into execnet's gateways and specs is here."""
+"""All that reaches into the private parts of pytest-xdist and execnet."""
 
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pytest
+from xdist.scheduler import LoadScheduling
 
 from harness.model.errors import UsageError, one_line
 
@@ -29,13 +31,25 @@ def exit_code(node: Any, error: object) -> int | None:
     return None
 
 
+def process_of(node: Any) -> "subprocess.Popen[bytes]":
+    """That of a worker on this machine."""
+    return node.gateway._io.popen  # type: ignore[no-any-return]
+
+
+def silence(config: pytest.Config) -> None:
+    config.pluginmanager.unregister(name="terminaldistreporter")
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    if session:
+        session.terminal = None
+
+
 def kill_if_busy(node: Any) -> None:
     if not hasattr(node, "workeroutput") and node.gateway.hasreceiver():
         with suppress(OSError, EOFError):
             node.gateway._io.kill()
 
 
-class Relays:
+class SocketServers:
     """Makes each `socket=` worker a child of its server, which it would otherwise take down in a crash."""
 
     def __init__(self, config: pytest.Config, specs: Sequence[Any]) -> None:
@@ -87,3 +101,36 @@ def _connect(group: Any, address: str, name: str) -> Any:
         return group.makegateway(f"socket={address}//id={name}//execmodel=thread")
     except Exception as error:
         raise UsageError(f"cannot reach a socket server at {address}: {one_line(error)}") from None
+
+
+class DeviceScheduling(LoadScheduling):
+    """xdist's `load` scheduling, with each item kept from the workers that lack its device."""
+
+    def __init__(
+        self, config: pytest.Config, log: Any, out_of_reach: Callable[[Any], tuple[str, ...]]
+    ) -> None:
+        super().__init__(config, log)
+        self._out_of_reach = out_of_reach
+
+    def schedule(self) -> None:
+        super().schedule()
+        for node in self.nodes if self.collection else ():
+            self.check_schedule(node)
+
+    def check_schedule(self, node: Any, duration: float = 0) -> None:
+        super().check_schedule(node, duration)
+        # A worker holds its last item back until it has another, or is told that there is none for it.
+        if len(self.node2pending[node]) < 2 and not node.shutting_down:
+            node.shutdown()
+
+    def _send_tests(self, node: Any, num: int) -> None:
+        ids, endings = self.collection or [], self._out_of_reach(node)
+        if endings and self._is_mixed():
+            self.pending.sort(key=lambda index: ids[index].endswith(endings))
+            num = sum(not ids[index].endswith(endings) for index in self.pending[:num])
+        # A worker that has just died gives its items back once xdist has noticed.
+        with suppress(OSError):
+            super()._send_tests(node, num)
+
+    def _is_mixed(self) -> bool:
+        return len({self._out_of_reach(node) for node in self.node2collection}) > 1

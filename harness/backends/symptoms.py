@@ -1,0 +1,127 @@
+"""How an item failed, and the pins by which a known-issues entry says which failures it means.
+
+Sizes are measured against the expected values and not the bound, so they outlast a change of the bound.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from harness.model.dtypes import Array
+from harness.model.errors import UsageError, unknown_name
+from harness.model.finding import Mismatch, Sample
+from harness.model.result import Outcome, Result
+
+# Plain data: "check", "variant" if there is one, and either "message" or "tensor", "kind" and "size".
+Symptom = dict[str, Any]
+
+KINDS = ("value", "zero", "nan", "inf", "finite")
+_SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
+
+
+def failed_checks(result: Result) -> list[tuple[str, Outcome]]:
+    return [(name, outcome) for name, outcome in result.checks.items() if outcome.status == "failed"]
+
+
+def symptoms_of(check: str, outcome: Outcome, result: Result) -> list[Symptom]:
+    """Those of one failed check of `result`."""
+    finding = outcome.finding
+    if check in _SECOND_OPINIONS:
+        # Finite differences only repeat, less exactly, what the reference has shown.
+        repeats = any(name in ("output", "gradient") for name, _ in failed_checks(result))
+        if repeats or not (finding and finding.mismatches):
+            return []
+    if finding is None:
+        return [{"check": check, "message": outcome.message.partition("\n")[0]}]
+    where = {"check": check} | ({"variant": finding.sample.variant} if finding.sample.variant else {})
+    if not finding.mismatches:
+        return [where | {"message": finding.headline}]
+    return [
+        where | {"tensor": _tensor(mismatch, finding.sample), "kind": kind, "size": float(f"{size:.3g}")}
+        for mismatch in finding.mismatches
+        for kind, size in _sizes(mismatch)
+    ]
+
+
+def _tensor(mismatch: Mismatch, sample: Sample) -> str:
+    """A name that, unlike the subject of a message, is never reworded."""
+    names, position = sample.call.names, mismatch.position
+    if mismatch.kind in ("gradient", "second derivative"):
+        owner = names[position] if position < len(names) else f"cotangent {position - len(names)}"
+        return f"{mismatch.kind} of {owner}"
+    return f"{mismatch.kind} {position}" if position else mismatch.kind
+
+
+def _sizes(mismatch: Mismatch) -> Iterator[tuple[str, float]]:
+    wrong = np.ravel(mismatch.wrong)
+    actual, expected = (np.ravel(each) * 1.0 for each in (mismatch.actual, mismatch.expected))
+    finite = np.isfinite(actual)
+    masks = {
+        "nan": np.isnan(actual),
+        "inf": ~finite & ~np.isnan(actual),
+        "finite": finite & ~np.isfinite(expected),
+    }
+    for kind, mask in masks.items():
+        if count := np.count_nonzero(wrong & mask):
+            yield kind, count / wrong.size
+    if (off := wrong & finite & np.isfinite(expected)).any():
+        scale = _norm(expected[np.isfinite(expected)] / 2) or 0.5
+        # Halved, so that the difference cannot overflow.
+        size = _norm(actual[off] / 2 - expected[off] / 2) / scale
+        yield "value" if actual[off].any() else "zero", size if size < 1e300 else 1e300
+
+
+def _norm(values: Array) -> float:
+    return math.hypot(*np.abs(values).tolist())
+
+
+def in_words(symptom: Symptom) -> str:
+    where = f" in the variant {symptom['variant']}" if "variant" in symptom else ""
+    if "message" in symptom:
+        return f"{symptom['message']}{where}"
+    return f"{symptom['tensor']}{where}, of kind {symptom['kind']} and size {symptom['size']:g}"
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One element of an entry's `symptoms`. What it leaves out may be anything."""
+
+    tensor: str | None = None
+    kind: str | None = None
+    # The largest.
+    size: float = math.inf
+    message: str | None = None
+    variant: str | None = None
+
+    @classmethod
+    def parse(cls, table: dict[str, Any]) -> "Pin":
+        keys = [each.name for each in fields(cls)]
+        for key, value in table.items():
+            if key not in keys:
+                raise unknown_name("key of a symptom", key, keys)
+            if key == "size" and not (type(value) in (int, float) and value > 0):
+                raise UsageError(f"a symptom's `size` must be a positive number, not {value!r}")
+            if key != "size" and not isinstance(value, str):
+                raise UsageError(f"a symptom's `{key}` must be a string, not {value!r}")
+        if ("message" in table) == ("tensor" in table) or (
+            "message" in table and table.keys() & {"kind", "size"}
+        ):
+            raise UsageError("a symptom has either a `tensor`, with its `kind` and `size`, or a `message`")
+        if table.get("kind", KINDS[0]) not in KINDS:
+            raise unknown_name("kind of symptom", table["kind"], KINDS)
+        return cls(**table)
+
+    def covers(self, symptom: Symptom) -> bool:
+        patterns = ((key, getattr(self, key)) for key in ("tensor", "kind", "message", "variant"))
+        return symptom.get("size", 0) <= self.size and all(
+            pattern is None or (key in symptom and _like(symptom[key], pattern)) for key, pattern in patterns
+        )
+
+
+def _like(text: str, pattern: str) -> bool:
+    """Only `*` is special, since names and messages hold brackets."""
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL) is not None
