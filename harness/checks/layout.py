@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from harness.inputs import variants
+from harness.inputs.contract import contract_of
+from harness.inputs.validity import assumed, obstacle
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.dtypes import Array
@@ -26,9 +28,14 @@ def run(example: Comparison) -> Outcome:
     task = example.task
     if not task.backend.strides:
         return Outcome("unsupported", "the backend has no strides")
-    base, tally = example.once(variants.reduced), variants.Tally(task)
-    for sample in _samples(base, tally):
-        tally.ask(sample, partial(_expanded if sample.variant == "stride-0" else variants.ask_again, base))
+    tally = variants.Tally(task)
+    for layout in filter(tally.wants, LAYOUTS):
+        base = example.once(variants.reduced)
+        for sample in _samples(base, layout):
+            if task.assume and not assumed(task, sample.call):
+                tally.leave_out(f"{layout} ({sample.detail})", "it does not satisfy assume")
+            else:
+                tally.ask(sample, partial(_expanded if layout == "stride-0" else variants.ask_again, base))
     return tally.outcome()
 
 
@@ -36,7 +43,9 @@ def recheck(task: Task, sample: Sample) -> Outcome:
     dense = [None if each is None else each.copy() for each in sample.cotangents or ()]
     # If dense cotangents are refused as well, it is the layout of an input that is refused.
     refuses_inputs = not dense or variants.observe(task, replace(sample, cotangents=dense)).error is not None
-    return variants.ask(task, replace(sample, policy=_policy(sample.variant, refuses_inputs)))
+    return variants.ask(
+        task, replace(sample, policy=_policy(sample.variant, refuses_inputs)), controlled=False
+    )
 
 
 def _policy(layout: str, of_inputs: bool) -> Policy:
@@ -56,7 +65,7 @@ def _with(sample: Sample, changed: dict[int, Array], variant: str, detail: str) 
     return Sample("layout", call, sample.cotangents and tensors[count:], variant, detail, policy)
 
 
-def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
+def _samples(base: Comparison, layout: str) -> Iterator[Sample]:
     sample, call = base.sample, base.call
     if base.seen.gradients is None:
         sample = replace(sample, cotangents=None)
@@ -66,29 +75,33 @@ def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
     names = dict(enumerate(call.names))
     inputs = [at for at in tensors if at in names][:_MOST_TENSORS]
     varied = inputs + [at for at in tensors if at not in names][:_MOST_TENSORS]
-    for layout in filter(tally.wants, LAYOUTS):
-        words = _IN_WORDS.get(layout, layout)
-        changed = {}
-        for at in varied:
-            # An argument that is written to cannot share memory between its elements.
-            pointless = (
-                is_plain(tensors[at]) if layout == "dense" else layout == "stride-0" and at in call.mutates
-            )
-            if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
-                changed[at] = laid_out
-                yield _with(sample, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
-        if layout == "stride-0":
-            summed = {at: expanded(each) for at, each in tensors.items() if at not in names and each.size > 1}
-            if summed:
-                yield _with(sample, summed, layout, "with the fully expanded cotangent of y.sum().backward()")
-        # Kernels have fast paths for tensors that all share a layout.
-        if len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
-            yield _with(sample, changed, layout, f"with every tensor {words}")
+    words = _IN_WORDS.get(layout, layout)
+    changed = {}
+    for at in varied:
+        # An argument that is written to cannot share memory between its elements.
+        pointless = (
+            is_plain(tensors[at]) if layout == "dense" else layout == "stride-0" and at in call.mutates
+        )
+        if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
+            changed[at] = laid_out
+            yield _with(sample, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
+    if layout == "stride-0":
+        summed = {at: expanded(each) for at, each in tensors.items() if at not in names and each.size > 1}
+        if summed:
+            yield _with(sample, summed, layout, "with the fully expanded cotangent of y.sum().backward()")
+    # Kernels have fast paths for tensors that all share a layout.
+    if len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
+        yield _with(sample, changed, layout, f"with every tensor {words}")
 
 
 def _expanded(base: Comparison, sample: Sample) -> Outcome:
     """Stride 0 changes the values too, so the layout is to blame only if a dense copy of them passes."""
     task = base.task
+    if any(ours is not theirs for ours, theirs in zip(sample.call.arrays, base.call.arrays)):
+        if not (task.case or contract_of(task.call).holds(sample.call)):
+            return Outcome("skipped", "repeated values would not be an input like the example")
+        if why := obstacle(task, sample.call):
+            return Outcome("skipped", why)
     dense = _with(
         sample,
         {at: each.copy() for at, each in enumerate(_tensors(sample)) if each is not None},
@@ -98,7 +111,7 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
     seen, seen_dense = (variants.observe(task, each) for each in (sample, dense))
     if seen.repeats(seen_dense):
         return Outcome("passed")
-    outcome = variants.ask(task, sample)
+    outcome = variants.ask(task, sample, controlled=False)
     if outcome.status == "failed" and variants.ask(task, dense).status != "passed":
         return Outcome(
             "skipped", "its repeated values fail in a dense tensor too, which is for the values check"

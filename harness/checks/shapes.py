@@ -1,144 +1,300 @@
-"""`shapes`: each size at 0, at 1, either side of a block, and long."""
+"""`shapes`: each size at 0, at 1, either side of a block, and long; and guards after the tensors' ends."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from harness.inputs import variants
-from harness.inputs.dimensions import accepts, cut_down, dimensions
+from harness.inputs import fairness, variants
+from harness.inputs.contract import contract_of
+from harness.inputs.dimensions import cut_down, dimensions, near
+from harness.inputs.edits import with_tensors
+from harness.inputs.growth import Growth
 from harness.inputs.resizing import Group, with_sizes
+from harness.inputs.validity import is_valid, trying
+from harness.judge import verdicts
 from harness.judge.comparison import Comparison
-from harness.judge.noise import Noise
+from harness.judge.observing import Observation
 from harness.judge.task import Task
+from harness.judge.watching import watched
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of, widen
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
-_SIZES = (0, 1, 2, 7, 63, 64, 65, 257)
+_LONG, _VERY_LONG = 4099, (65_539, 32_771)
+# The most ordinary come first.
+_SIZES = {
+    **{f"size-{size}": size for size in (64, 7, 65, 63, 2, 257, 1)},
+    "long": _LONG,
+    "very-long": _VERY_LONG[0],
+    "size-0": 0,
+}
 _SIZES_TOGETHER = (1, 7, 65)
-_LONG = 4099
-VARIANTS = ("cut-down", *(f"size-{size}" for size in _SIZES), "long")
+VARIANTS = ("cut-down", *_SIZES, "guarded")
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 _MOST_DIMENSIONS = 8
-_MOST_ELEMENTS = 1 << 19
+# Of one input, and of all the intermediate results of a forward; and the count of those results.
+_MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 10_000
+# A function that loops along an axis in Python is not run at a size that would take longer than this.
+_MOST_SECONDS = 2.0
 _PRIME = 61
 
 
 def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
+    if time.monotonic() > task.deadline:
+        for variant in VARIANTS:
+            tally.wants(variant)
+        return tally.outcome()
     base = example.once(variants.reduced)
-    call = base.call if base is not example else cut_down(task.oracle, example.call, variants.REDUCED_SIZE)
+    call = base.call if base is not example else cut_down(task, example.call, variants.REDUCED_SIZE)
     if call is not base.call:
         tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
-    wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task.oracle, call)
+    wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task, call)
     finest = [each for each in wholes if not any(part.size == each.size for part in parts)] + parts
-    for group in [*wholes, *parts][:_MOST_DIMENSIONS]:
-        others = [each for each in finest if not set(each.axes) & set(group.axes)]
-        resizer = Resizer(base, call, group, others)
-        for size in (*_SIZES, _LONG) if group in finest else _SIZES_TOGETHER:
-            variant = "long" if size == _LONG else f"size-{size}"
-            if not tally.wants(variant):
-                continue
-            if size > group.size and not resizer.affords(size):
-                tally.leave_out(f"{variant} ({resizer.name})", "it would be too large")
-            else:
-                resizer.ask(tally, variant, size)
+    axes = [Axis(base, call, group, wholes) for group in [*wholes, *parts][:_MOST_DIMENSIONS]]
+    for variant, size in _SIZES.items():
+        for axis in axes:
+            if (axis.group in finest or size in _SIZES_TOGETHER) and tally.wants(variant):
+                axis.ask(tally, variant, size)
+        if size == 65 and tally.wants(variant) and (several := _past_a_block(task, call, axes, wholes)):
+            tally.ask(_sample(several, variant, range(len(call.arrays))), partial(recheck, task))
+    if tally.wants("guarded") and task.backend.strides:
+        odd = _together(
+            task, call, {each.group: 7 for each in axes if each.group in wholes and each.is_generic}
+        )
+        for each in filter(None, (base.call, odd)):
+            sample = _sample(each, "guarded", range(len(call.arrays)))
+            tally.ask(
+                replace(sample, detail=f"{sample.detail}, and NaN after each tensor"), partial(recheck, task)
+            )
     return tally.outcome()
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    return variants.ask(task, replace(sample, policy=Policy(resized=True)), signed=sample.variant != "long")
+    sample = replace(sample, policy=Policy(resized=True))
+    if sample.variant == "guarded":
+        return _guarded(task, sample)
+    outcome = variants.ask(task, sample, signed=sample.variant != "long")
+    # The faults of this size are gross.
+    if sample.variant == "very-long" and fairness.is_within(outcome.finding, bounds=4):
+        return variants.noted(outcome, "among so many short rows, some are ill-conditioned")
+    if sample.variant == "size-0" and fairness.gave_no_value(outcome.finding):
+        return variants.noted(outcome, "a reduction over nothing gives NaN or an infinity")
+    return outcome
 
 
 def free_sizes(comparison: Comparison) -> tuple[list[Group], list[Group]]:
-    return dimensions(comparison.task.oracle, comparison.call)
+    return dimensions(comparison.task, comparison.call)
 
 
-class Resizer:
-    def __init__(self, base: Comparison, call: Call, group: Group, others: Sequence[Group]) -> None:
-        self._base, self._call, self._group = base, call, group
+class Axis:
+    """A group of axes, to be varied while the others are short."""
+
+    def __init__(self, base: Comparison, call: Call, group: Group, wholes: Sequence[Group]) -> None:
+        self._base, self._task, self._call, self.group = base, base.task, call, group
+        # Only whole groups are shortened, so that sizes which are equal stay so.
+        self._others = [each for each in wholes if each.size != group.size]
         position, axis = group.axes[0]
         self.name = f"axis {axis} of {call.names[position]}"
-        shorter = {each: size for each, size in zip(others, _SHORT * len(others)) if size < each.size}
-        # The short sizes must not be the reason for a refusal.
-        short_call = with_sizes(call, shorter) if shorter else None
-        usable = short_call is not None and accepts(base.task.oracle, short_call)
-        usable = usable and variants.observe(base.task, Sample("shapes", short_call or call)).error is None
-        self._others = shorter if usable else {}
-        self._intermediates: list[int] | None = None
 
-    def at(self, size: int) -> Call | None:
-        return with_sizes(self._call, {**self._others, self._group: size})
+    def _usable(self, sizes: Mapping[Group, int]) -> bool:
+        """The short sizes must not be the reason for a refusal, or for a failure."""
+        call = with_sizes(self._call, sizes, contract_of(self._task.call))
+        return (
+            call is not None
+            and is_valid(self._task, call)
+            and trying(self._task, call, Observation, self._task, call).error is None
+        )
+
+    def _shortened(self, lengths: Sequence[int]) -> dict[Group, int]:
+        others = [each for each in self._others if not _may_be_components(self._call, each)]
+        sizes = {
+            each: max(size + size % 2, 4) if _is_last(self._call, each) else size
+            for each, size in zip(others, [*lengths] * len(others))
+            if size + 2 * _is_last(self._call, each) < each.size
+        }
+        if not sizes or self._usable(sizes):
+            return sizes
+        # A kernel may insist on one size, such as its head's, and take any of the others.
+        return {each: size for each, size in sizes.items() if len(sizes) > 1 and self._usable({each: size})}
+
+    @cached_property
+    def _short(self) -> dict[Group, int]:
+        return self._shortened(_SHORT)
+
+    @cached_property
+    def _shortest(self) -> dict[Group, int]:
+        return self._short | self._shortened([2])
+
+    @cached_property
+    def is_generic(self) -> bool:
+        """False for an axis such as x, y and z, which the function spells out and the reference does not."""
+        if self._task.case or not _may_be_components(self._call, self.group):
+            return True
+        doubled = with_sizes(self._call, {self.group: 2 * self.group.size}, contract_of(self._task.call))
+        sample = doubled and _sample(doubled, "size-7", [position for position, _ in self.group.axes])
+        return (
+            not sample or watched(self._task.backend, sample, recheck, self._task, sample).status != "failed"
+        )
+
+    @cached_property
+    def _is_halved(self) -> bool:
+        """Whether the reference cuts the axis in two, as a rotary embedding does: then it is even."""
+        task, call = self._task, self._at(2 * _PRIME)
+        if (
+            task.case
+            or self.group.size % 2
+            or not _is_last(self._call, self.group)
+            or not is_valid(task, call)
+        ):
+            return False
+        from harness.inputs.torch_contexts import Slices
+
+        with Slices() as slices:
+            is_valid(task, call)
+        return (2 * _PRIME, _PRIME) in slices.cuts
+
+    def _at(self, size: int) -> Call | None:
+        others = self._shortest if size > _LONG else self._short
+        return with_sizes(self._call, {**others, self.group: size}, contract_of(self._task.call))
 
     def ask(self, tally: variants.Tally, variant: str, size: int) -> None:
-        task, outcome = self._base.task, Outcome("skipped", "an index would have nothing to point at")
-        # An op that splits the axis in two takes only even sizes.
-        for each in (size, 2 * size) if size % 2 else (size,):
-            if call := self.at(each):
-                call = _of_one_sign(call) if variant == "long" else call
-                outcome = recheck(
-                    task, _sample(call, variant, [position for position, _ in self._group.axes])
+        label = f"{variant} ({self.name})"
+        if not self.is_generic:
+            return tally.leave_out(self.name, f"the function is written for a size of {self.group.size}")
+        sizes = _VERY_LONG if size > _LONG else [size]
+        size = next((each for each in sizes if each <= self.group.size or self._affords(each)), -1)
+        if size < 0:
+            return tally.leave_out(label, "it would be too large")
+        outcome = Outcome("skipped", "no valid input has that size")
+        others = self._shortest if size > _LONG else self._short
+        for call in near(self._task, self._call, {**others, self.group: size}, self.group):
+            position, axis = self.group.axes[0]
+            call = _of_one_sign(self._task, call) if variant == "long" else call
+            sample = _sample(call, variant, [position for position, _ in self.group.axes])
+            outcome = tally.asking(sample, partial(recheck, self._task))
+            if outcome.status == "failed" and call.arrays[position].shape[axis] % 2 and self._is_halved:
+                outcome = variants.noted(
+                    outcome, "the reference cuts this axis in halves, so it must be even"
                 )
             if outcome.status != "skipped":
                 break
-        tally.add(f"{variant} ({self.name})", outcome)
+        return tally.add(label, outcome)
 
-    def affords(self, size: int) -> bool:
-        """Judged from a run at a prime size, whose powers show in the sizes of the intermediate results."""
-        if self._input_elements(size) > 4 * _MOST_ELEMENTS:
+    def _affords(self, size: int) -> bool:
+        others = self._shortest if size > _LONG else self._short
+        if _input_elements(self._call, {**others, self.group: size}) > _MOST_ELEMENTS:
             return False
-        if size <= 65:
-            return True
-        if self._intermediates is None:
-            self._intermediates = self._sizes_at(_PRIME) or self._sizes_at(2 * _PRIME)
-        # A reference that loops along the axis in Python would take seconds.
-        if size == _LONG and len(self._intermediates) > 8 * _PRIME:
+        # The growth was measured while the other axes were less short.
+        saved = math.prod(others[each] / self._short.get(each, each.size) for each in others)
+        if size > 65 and self._growth.exceeds(size, int(_MOST_WORK / saved), _MOST_OPERATIONS):
             return False
-        powers = (sum(count % _PRIME**power == 0 for power in (1, 2, 3)) for count in self._intermediates)
-        grown = (
-            count * (size / _PRIME) ** power for count, power in zip(self._intermediates, powers) if power
-        )
-        return max(grown, default=0) <= _MOST_ELEMENTS * (4 if size < _LONG else 1)
+        return size <= _LONG or self._seconds_when_long * size / _LONG <= _MOST_SECONDS
 
-    def _input_elements(self, size: int) -> int:
-        """Of the largest input. A group may hold several of its axes, as a cube's sides."""
-        sizes = {
-            axis: new for group, new in {**self._others, self._group: size}.items() for axis in group.axes
-        }
-        return max(
-            math.prod(sizes.get((position, axis), old) for axis, old in enumerate(array.shape))
-            for position, array in enumerate(self._call.arrays)
-        )
+    @cached_property
+    def _growth(self) -> Growth:
+        def calls(size: int) -> Iterator[tuple[int, Call]]:
+            position, axis = self.group.axes[0]
+            if _input_elements(self._call, {**self._short, self.group: size}) <= _MOST_ELEMENTS:
+                for call in near(self._task, self._call, {**self._short, self.group: size}, self.group):
+                    yield call.arrays[position].shape[axis], call
 
-    def _sizes_at(self, size: int) -> list[int]:
-        call, noise = self.at(size), Noise(0, 0.0, self._base.expectation.precision)
-        if call is None:
-            return []
-        try:
-            outputs = self._base.task.oracle.evaluate(
-                call.with_wrt(()), list(map(widen, call.arrays)), noise
-            ).outputs
-        except Exception:
-            return []
-        return [*noise.sizes, *(array.size for array in (*call.arrays, *outputs))]
+        return Growth(self._task, self._base.expectation.precision, calls)
+
+    @cached_property
+    def _seconds_when_long(self) -> float:
+        """Of a second run, which compiles nothing."""
+        call, seconds = self._at(_LONG + 1), math.inf
+        for _ in range(2 if call is not None and is_valid(self._task, call) else 0):
+            started = time.thread_time()
+            trying(self._task, call, Observation, self._task, call)  # type: ignore[arg-type]
+            if (seconds := time.thread_time() - started) < _MOST_SECONDS / 32:
+                break
+        return seconds
+
+
+def _is_last(call: Call, group: Group) -> bool:
+    return any(0 < axis == call.arrays[position].ndim - 1 for position, axis in group.axes)
+
+
+def _may_be_components(call: Call, group: Group) -> bool:
+    inner = any(axis > 0 for _, axis in group.axes)
+    return (2 <= group.size <= 4 and _is_last(call, group)) or (group.size == 3 and inner)
+
+
+def _input_elements(call: Call, sizes: Mapping[Group, int]) -> int:
+    """Of the largest input. A group may hold several of its axes, as a cube's sides."""
+    new = {axis: size for group, size in sizes.items() for axis in group.axes}
+    return max(
+        math.prod(new.get((position, axis), old) for axis, old in enumerate(array.shape))
+        for position, array in enumerate(call.arrays)
+        if position not in call.pinned
+    )
+
+
+def _together(task: Task, call: Call, sizes: Mapping[Group, int]) -> Call | None:
+    """As many of these sizes at once as are valid. Those of features stay even, and all stay unequal."""
+    kept: dict[Group, int] = {}
+    found = None
+    for at, (group, size) in enumerate(sizes.items()):
+        wanted = kept | {group: size + 2 * at + (_is_last(call, group) and len(sizes) > 1 and size > 64)}
+        if _input_elements(call, wanted) <= _MOST_ELEMENTS // 16:
+            trial = with_sizes(call, wanted, contract_of(task.call))
+            kept, found = (wanted, trial) if is_valid(task, trial) else (kept, found)
+    return found
+
+
+def _past_a_block(task: Task, call: Call, axes: Sequence[Axis], wholes: Sequence[Group]) -> Call | None:
+    """The longest axes at once, since a grid of tiles may go wrong only with several each way."""
+    groups = [each.group for each in axes if each.group in wholes and each.group.size > 4 and each.is_generic]
+    longest = sorted(groups, key=lambda each: -each.size)[:3]
+    return _together(task, call, dict.fromkeys(longest, 65)) if len(longest) > 1 else None
+
+
+def _guarded(task: Task, sample: Sample) -> Outcome:
+    """Only what the guards change is blamed on them."""
+    from harness.inputs import guards, torch_contexts
+
+    if not torch_contexts.applies(task):
+        return Outcome("skipped", "only a torch function can be given guards")
+    watch = guards.Guards()
+    watched = torch_contexts.inside(torch_contexts.calling(task, watch.watching_inputs), watch, forward=True)
+    dense = with_tensors(sample, lambda _, each: each.copy())
+    if not is_valid(task, dense.call):
+        return Outcome("skipped", "the reference refuses it")
+    plain = Comparison(task, dense)
+    if plain.broken or plain.seen.error:
+        return variants.noted(variants.judge(plain), "it does not run without guards either")
+    sample = with_tensors(
+        plain.sample, lambda at, each: None if at in sample.call.pinned else guards.guarded(each)
+    )
+    seen = variants.observe(watched, sample)
+    if victim := watch.overrun():
+        return verdicts.failure(replace(sample, detail=""), f"it wrote past the end of {victim}")
+    if seen.repeats(plain.seen):
+        return Outcome("passed")
+    if not plain.once(variants.is_sound):
+        return Outcome("skipped", "it fails without guards too")
+    return variants.ask_again(plain, sample, seen)
 
 
 def _sample(call: Call, variant: str, positions: Sequence[int]) -> Sample:
-    shown = list(dict.fromkeys(positions))[:3]
+    shown = [at for at in dict.fromkeys(positions) if at not in call.pinned][:3]
     detail = "with " + ", ".join(f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
     return Sample("shapes", call, None, variant, detail)
 
 
-def _of_one_sign(call: Call) -> Call:
+def _of_one_sign(task: Task, call: Call) -> Call:
     """A long sum of mixed signs stays small, and hides an accumulator that is too narrow."""
-    arrays = list(call.arrays)
-    for index in set(call.wrt) - set(call.pinned):
-        array = arrays[index]
-        if not dtype_of(array).complex and (array > 0).any():
-            arrays[index] = np.asarray(np.where(np.isfinite(array), np.abs(array), array))
-    return call.with_arrays(arrays)
+    contract = contract_of(task.call)
+    free = [
+        at
+        for at in call.wrt
+        if at not in call.pinned and not contract.traits[at] and call.arrays[at].dtype.kind != "c"
+    ]
+    return contract.edited(call, free, lambda x: np.where(np.isfinite(x), np.abs(x), x)) or call

@@ -9,12 +9,14 @@ from functools import partial
 import numpy as np
 
 from harness.inputs import variants
+from harness.inputs.contract import contract_of
+from harness.inputs.edits import other_values
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of, round_to, widen
+from harness.model.dtypes import dtype_of
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
@@ -34,16 +36,17 @@ def run(example: Comparison) -> Outcome:
     ):
         if variant != "second-backward" or example.seen.gradients is not None:
             tally.ask(_sample(example, variant, detail), partial(_QUESTIONS[variant], example))
-    base = example.once(variants.reduced)
-    for sample in _samples(base):
-        tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
+    if list(filter(tally.wants, ("poisoned-memory", "interleaved", "frozen", "aliased"))):
+        base = example.once(variants.reduced)
+        for sample in _samples(base):
+            tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
     return tally.outcome()
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
     sample = replace(sample, policy=_POLICIES.get(sample.variant, Policy()))
     if sample.variant in ("aliased", "frozen"):
-        return variants.ask(task, sample)
+        return variants.ask(task, sample, controlled=sample.variant == "aliased")
     try:
         base = Comparison(task, sample)
     except ReferenceRefuses as refusal:
@@ -71,15 +74,18 @@ def _samples(base: Comparison) -> Iterator[Sample]:
         if len(others) > 1:
             yield _sample(base, "frozen", f"with all but {call.names[index]} frozen", call.with_wrt([index]))
     free = [index for index in call.wrt if index not in call.pinned and index not in call.mutates]
-    pairs = (pair for pair in itertools.combinations(free, 2) if _alike(call, *pair))
+    pairs = (pair for pair in itertools.combinations(free, 2) if _alike(base.task, call, *pair))
     for kept, dropped in itertools.islice(pairs, _MOST_PAIRS):
         detail = f"with {call.names[kept]} passed as {call.names[dropped]} too"
         yield replace(_sample(base, "aliased", detail, _aliased(call, kept, dropped)), cotangents=None)
 
 
-def _alike(call: Call, first: int, second: int) -> bool:
-    a, b = call.arrays[first], call.arrays[second]
-    return a.shape == b.shape and a.dtype == b.dtype and a.size > 0
+def _alike(task: Task, call: Call, kept: int, dropped: int) -> bool:
+    a, b = call.arrays[kept], call.arrays[dropped]
+    if a.shape != b.shape or a.dtype != b.dtype or not a.size:
+        return False
+    contract = contract_of(task.call)
+    return not contract.is_related(dropped) and contract.holds(call.with_array(dropped, a))
 
 
 def _aliased(call: Call, kept: int, dropped: int) -> Call:
@@ -96,7 +102,8 @@ def _mutation(base: Comparison, sample: Sample) -> Outcome:
         return verdicts.failure(
             sample, f"the forward overwrote {base.overwritten_by_forward}", lines=[advice]
         )
-    if victim := base.seen.overwritten():
+    # Other forwards have run since the example's, and what they overwrite is for `interleaved` to say.
+    if base.seen.overwritten() and (victim := variants.observe(base.task, sample).overwritten()):
         return verdicts.failure(sample, f"the backward overwrote {victim}")
     return Outcome("passed")
 
@@ -129,24 +136,13 @@ def _interleaved(base: Comparison, sample: Sample) -> Outcome:
     seen = Observation(task, call)
     if seen.error is None:
         # Other values of the same shapes, which would land in the same workspace.
-        other = Observation(task, _other_values(call, flip=True))
-        if other.error is not None:
-            Observation(task, _other_values(call, flip=False))
+        floating = [at for at, each in enumerate(call.arrays) if dtype_of(each).inexact and each.size]
+        Observation(task, other_values(task, call, floating))
         if (victim := seen.overwritten()) and not base.overwritten_by_forward:
             return verdicts.failure(sample, f"{victim} was overwritten")
         if sample.cotangents is not None:
             seen.pull(sample.cotangents)
     return variants.ask_again(base, sample, seen)
-
-
-def _other_values(call: Call, flip: bool) -> Call:
-    arrays = list(call.arrays)
-    for index, array in enumerate(arrays):
-        if dtype_of(array).inexact:
-            arrays[index] = round_to(
-                0.75 * widen(np.asarray(np.flip(array)) if flip else array), dtype_of(array)
-            )
-    return call.with_arrays(arrays)
 
 
 _QUESTIONS: dict[str, Callable[[Comparison, Sample], Outcome]] = {

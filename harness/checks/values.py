@@ -1,205 +1,294 @@
-"""`values`: the example scaled, shifted, tied, zeroed and masked, and with each flag turned over."""
+"""`values`: other arguments, labels, indices and masks; inputs scaled, shifted, tied, zeroed and masked."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
 from harness.checks import shapes
-from harness.inputs import variants
-from harness.inputs.dimensions import accepts
+from harness.inputs import arguments, doubts, fairness, indexing, rescaling, variants
+from harness.inputs.contract import contract_of
+from harness.inputs.indexing import Made
 from harness.inputs.resizing import with_sizes
-from harness.judge.bounds import magnitudes
+from harness.inputs.traits import Normalised, Range, has, is_constant
+from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, on_the_cpu, outputs_on
 from harness.judge.comparison import Comparison
-from harness.judge.elements import identical
-from harness.judge.noise import pattern
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to, widen
-from harness.model.finding import Policy, Sample
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Finding, Policy, Sample
 from harness.model.result import Outcome
-from harness.model.tree import map_leaves
 
+_ORDINARY, _EXTREME = Policy(), Policy(extreme=True)
+# The most ordinary come first.
 VARIANTS = {
-    **dict.fromkeys(("small", "scaled", "large", "shifted", "zero-row", "masked"), Policy(extreme=True)),
-    **dict.fromkeys(("ties", "zeros", "flags"), Policy()),
+    **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
+    "scaled": _EXTREME,
+    **dict.fromkeys(("ties", "zeros"), _ORDINARY),
+    **dict.fromkeys(("masks", "empty-sequence", "small", "zero-row", "masked", "large"), _EXTREME),
+    "shifted": Policy(extreme=True, tests_rounding=True),
 }
-_SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
 _MOST_INPUTS = 6
 # Sampling the subgradients of many ties is slow, and may not decide.
 _TIED_SIZE = 512
-# These flags change what counts as an answer, not the answer.
-_UNTURNED_FLAGS = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
+# A blocked kernel meets a block that is all masked only in a row as long as this.
+_LONG_ROW = 192
+# Why a failure of these variants may be no fault.
+_DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
+    "zeros": doubts.at_the_end_of_a_range,
+    "zero-row": doubts.at_the_end_of_a_range,
+    "masks": doubts.by_convention,
+    "empty-sequence": doubts.by_convention,
+    "ignored-labels": doubts.unknown_label,
+    "arguments": doubts.unheeded_argument,
+    "repeated-indices": doubts.overwritten_repeats,
+}
 Change = Callable[[Array], Array]
 
 
 def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
-    base = example.once(variants.reduced)
-    for sample in itertools.chain(_rescaled(base.call), _degenerate(base), _masked(base), _flags(base)):
-        tally.ask(sample, partial(recheck, task))
-        if tally.failed:
-            break
+    maker = cache(lambda: Maker(example.once(variants.reduced), tally))
+    for variant in filter(tally.wants, VARIANTS):
+        for call, words in getattr(maker(), variant.replace("-", "_"))():
+            if call is not None:
+                tally.ask(Sample("values", call, None, variant, f"with {words}"), partial(recheck, task))
+            if not tally.wants(variant):
+                break
     return tally.outcome()
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    return variants.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
+    outcome = variants.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
+    if (
+        outcome.finding
+        and sample.variant in _DOUBTS
+        and (why := _DOUBTS[sample.variant](task, outcome.finding))
+    ):
+        return variants.noted(outcome, why)
+    return outcome
 
 
-def _varied(call: Call) -> list[int]:
-    """The inputs with a gradient. The others are often targets and masks, with narrow domains."""
-    floating = [
-        at
-        for at, array in enumerate(call.arrays)
-        if dtype_of(array).inexact and array.size and at not in call.pinned
-    ]
-    return [at for at in floating if at in call.wrt] or floating
+class Maker:
+    """A method for each variant, named after it."""
 
+    def __init__(self, base: Comparison, tally: variants.Tally) -> None:
+        self._base, self._task, self._call, self._tally = base, base.task, base.call, tally
+        self._contract, call = contract_of(base.task.call), base.call
+        self._floating = [
+            at
+            for at, each in enumerate(call.arrays)
+            if dtype_of(each).inexact and each.size and at not in call.pinned
+        ]
+        # The inputs without a gradient are often targets and masks, with narrow domains.
+        self._varied = [at for at in self._floating if at in call.wrt] or self._floating
+        self._each = self._varied[:_MOST_INPUTS]
+        self._is_logits = cache(self._ignores_a_shift)
+        self._few = cache(lambda: variants.smaller(base, _TIED_SIZE).call)
 
-def _changed(call: Call, positions: Sequence[int], change: Change) -> Call:
-    arrays = list(call.arrays)
-    for at in positions:
-        arrays[at] = round_to(change(widen(arrays[at], copy=True)), dtype_of(arrays[at]))
-    return call.with_arrays(arrays)
+    def _made(self, positions: Sequence[int], change: Change, words: str, call: Call | None = None) -> Made:
+        contract, name = (
+            self._contract,
+            self._call.names[positions[0]] if len(positions) == 1 else "the inputs",
+        )
+        for at in positions:
+            # Logits that happen to be drawn from a range are not bound to it.
+            if has(contract.traits[at], Range) and len(contract.traits[at]) == 1 and self._is_logits(at):
+                contract = contract.without(at, Range)
+        return contract.edited(call or self._call, positions, change), words.format(name)
 
+    def flags(self) -> Iterator[Made]:
+        return self._with_arguments("flags", arguments.turned_flags(self._call))
 
-def _sample(call: Call, positions: Sequence[int], change: Change, variant: str, words: str) -> Sample:
-    name = call.names[positions[0]] if len(positions) == 1 else "the inputs"
-    return Sample("values", _changed(call, positions, change), None, variant, f"with {words.format(name)}")
+    def arguments(self) -> Iterator[Made]:
+        return self._with_arguments("arguments", arguments.other_numbers(self._call))
 
+    def _with_arguments(self, variant: str, changes: Iterable[dict[str, float]]) -> Iterator[Made]:
+        task = self._task
+        for change in changes:
+            call = arguments.with_arguments(self._call, change)
+            words = " and ".join(f"{path} set to {value}" for path, value in change.items())
+            if variant == "arguments" and not asks_the_cpu(task):
+                self._tally.leave_out(variant, "only a reference that runs on the CPU can say what is valid")
+                return
+            # An argument such as `training` may make the function random.
+            first, second = (outputs_on(task, call) for _ in range(2))
+            if first is None or second is None:
+                self._tally.leave_out(
+                    f"{variant} (with {words})", obstacle(task, call) or "the reference refuses it"
+                )
+            elif not (
+                task.oracle.follows or fairness.alike(first, second, max(1e-9, 8 * task.oracle.own_roundoff))
+            ):
+                self._tally.leave_out(f"{variant} (with {words})", "the reference is then random")
+            else:
+                if any(type(each) is float and 0 < abs(each) < 1e-3 for each in change.values()):
+                    # An epsilon matters only beside small values.
+                    yield (
+                        self._contract.edited(call, self._varied, rescaling.made_small),
+                        f"{words}, on small inputs",
+                    )
+                yield call, words
 
-def _size(array: Array) -> float:
-    sizes = magnitudes(array)
-    # Masks such as -1e9 do not count.
-    ordinary = sizes[sizes < 1e4] if (sizes < 1e4).any() else sizes
-    return float(np.sqrt(np.mean(ordinary**2))) or 1.0
+    def constants(self) -> Iterator[Made]:
+        call = self._call
+        constant = [
+            at
+            for at, each in enumerate(call.arrays)
+            if dtype_of(each).inexact and is_constant(each) and np.isfinite(each.flat[0])
+        ]
+        tensors = [
+            at
+            for at in constant
+            if call.arrays[at].size > 1 and not indexing.mask_levels(self._contract, call, at)
+        ]
+        scalars = [at for at in constant if call.arrays[at].size == 1 and call.arrays[at].item() in (0, 1)]
+        tensors += [at for at in scalars if at in call.wrt]
+        if tensors:
+            names = ", ".join(call.names[at] for at in tensors[:3])
+            yield (
+                self._contract.edited(call, tensors, rescaling.unsettled),
+                f"other values for the constant {names}",
+            )
+        for at in scalars:
+            if at not in (*call.wrt, *call.pinned):
+                yield self._made([at], lambda x: x + 1, "{} greater by 1")
 
+    def _by_the_reference(self, variant: str, made: Iterable[Made]) -> Iterable[Made]:
+        if any(each.dtype.kind == "i" for each in self._call.arrays) and not asks_the_cpu(self._task):
+            self._tally.leave_out(variant, "only a reference that runs on the CPU can say what is valid")
+            return ()
+        return made
 
-def _rescaled(call: Call) -> Iterator[Sample]:
-    varied = _varied(call)
-    if not varied:
-        return
-    yield _sample(
-        call, varied, lambda x: x * min(1.0, _SMALL / _size(x)), "small", "{} scaled to about 0.001"
-    )
-    yield _sample(call, varied, partial(_enlarged, factor=5), "scaled", "{} scaled by 5")
-    yield _sample(call, varied[:1], partial(_enlarged, factor=30), "scaled", "{} scaled by 30")
-    # One at a time: the product of two large inputs may overflow in a sound half-precision kernel.
-    for at in varied[:_MOST_INPUTS]:
-        yield _sample(call, [at], partial(_enlarged, factor=_LARGE), "large", "{} scaled to a few hundred")
-        for shift in (_SHIFT, -_SHIFT):
-            yield _sample(call, [at], partial(np.add, shift), "shifted", f"{{}} shifted by {shift:g}")
+    def ignored_labels(self) -> Iterable[Made]:
+        return self._by_the_reference("ignored-labels", indexing.ignored_labels(self._task, self._call))
 
+    def repeated_indices(self) -> Iterable[Made]:
+        return indexing.repeated_indices(self._task, self._call)
 
-def _enlarged(x: Array, factor: float) -> Array:
-    return x * max(1.0, min(factor, _LARGE / _size(x)))
+    def empty_sequence(self) -> Iterable[Made]:
+        return self._by_the_reference("empty-sequence", indexing.empty_sequences(self._task, self._call))
 
+    def masks(self) -> Iterator[Made]:
+        for at in range(len(self._call.arrays)):
+            if indexing.mask_levels(self._contract, self._call, at):
+                yield from indexing.masks(self._task, self._call, at)
+                if longer := self._with_long_rows(at):
+                    for call, words in indexing.masks(self._task, longer, at, only_runs=True):
+                        yield call, f"{words}, in rows of {_LONG_ROW}"
 
-def _degenerate(base: Comparison) -> Iterator[Sample]:
-    call = variants.smaller(base, _TIED_SIZE).call
-    varied = _varied(call)
-    if varied:
-        yield _sample(call, varied, _tied, "ties", "{} rounded into ties")
-    for at in varied[:_MOST_INPUTS]:
-        yield _sample(call, [at], partial(_with_zeros, several=False), "zeros", "one zero in {}")
-        yield _sample(call, [at], partial(_with_zeros, several=True), "zeros", "several zeros in {}")
-        yield _sample(call, [at], _with_zero_row, "zero-row", "a row of zeros in {}")
+    def _with_long_rows(self, at: int) -> Call | None:
+        if "shapes" in self._task.settings.skip:
+            return None
+        groups = itertools.chain(*reversed(self._base.once(shapes.free_sizes)))
+        group = next((each for each in groups if (at, self._call.arrays[at].ndim - 1) in each.axes), None)
+        longer = (
+            group and group.size < _LONG_ROW and with_sizes(self._call, {group: _LONG_ROW}, self._contract)
+        )
+        return (
+            longer if longer and longer.arrays[at].size <= 1 << 17 and is_valid(self._task, longer) else None
+        )
 
+    def small(self) -> Iterator[Made]:
+        if self._varied:
+            yield self._made(self._varied, rescaling.made_small, "{} scaled to about 0.001")
 
-def _tied(x: Array) -> Array:
-    """To a grid that holds 0 and, for an ordinary example, the usual thresholds 0.5 and 1."""
-    step = 2.0 ** np.round(np.log2(_size(x)) - 1)
-    tied = np.round(x / step) * step
-    if x.ndim and x.dtype.kind == "f":
-        # The largest element of a row is the one that a maximum looks at.
-        rows = tied.reshape(-1, x.shape[-1])
-        for row in (rows[0], rows[-1]):
-            order = np.argsort(row)
-            row[order[-2:]] = row[order[-1]]
-            row[order[: 2 * (row.size > 3)]] = row[order[0]]
-    return np.asarray(tied)
+    def scaled(self) -> Iterator[Made]:
+        if self._varied:
+            yield self._made(self._varied, partial(rescaling.enlarged, factor=5), "{} scaled by 5")
+            yield self._made(self._varied[:1], partial(rescaling.enlarged, factor=30), "{} scaled by 30")
 
+    def large(self) -> Iterator[Made]:
+        for at in self._each:
+            yield self._made(
+                [at], partial(rescaling.enlarged, factor=rescaling.LARGE), "{} scaled to a few hundred"
+            )
+        if len(self._varied) > 1 and self._call.arrays[self._varied[0]].dtype == np.float16:
+            yield self._made(
+                self._varied[:2], partial(rescaling.enlarged, factor=100), "two inputs scaled by 100"
+            )
 
-def _with_zeros(x: Array, several: bool) -> Array:
-    flat = x.reshape(-1)
-    flat[min(1, x.size - 1)] = 0
-    if several:
-        flat[(pattern(flat.shape, 0) > 0.7) | (np.arange(x.size) == 3)] = 0
-    return x
+    def shifted(self) -> Iterator[Made]:
+        for at, shift in itertools.product(self._each, (rescaling.SHIFT, -rescaling.SHIFT)):
+            traits = self._contract.traits[at]
+            # A shift would make a log-decay a plain zero, and a structured tensor nearly singular.
+            if all(isinstance(each, Range) for each in traits) and rescaling.range_in(traits).high > 0:
+                yield self._made([at], partial(np.add, shift), f"{{}} shifted by {shift:g}")
 
-
-def _with_zero_row(x: Array) -> Array:
-    x[(0,) if x.ndim > 1 else ...] = 0
-    return x
-
-
-def _masked(base: Comparison) -> Iterator[Sample]:
-    call = base.call
-    for at in _varied(call)[:_MOST_INPUTS]:
-        array = call.arrays[at]
-        if array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and _takes_masks(base, at):
-            yield _sample(call, [at], _with_masked_run, "masked", "a leading run of -inf in {}")
-            # A blocked kernel meets a block that is all -inf only in a longer row.
-            groups = itertools.chain(*reversed(base.once(shapes.free_sizes)))
-            group = next((each for each in groups if (at, array.ndim - 1) in each.axes), None)
-            if group and group.size < 192 and "shapes" not in base.task.settings.skip:
-                longer = with_sizes(call, {group: 192})
-                if longer and longer.arrays[at].size <= 1 << 16 and accepts(base.task.oracle, longer):
-                    yield _sample(
-                        longer, [at], _with_masked_run, "masked", "144 leading -inf in rows of 192 in {}"
+    def ties(self) -> Iterator[Made]:
+        if self._varied:
+            call = self._few()
+            yield self._made(self._varied, rescaling.tied, "{} rounded into ties", call)
+            for a, b in itertools.islice(itertools.combinations(self._floating, 2), 1):
+                same = self._contract.traits[a] == self._contract.traits[b]
+                if same and call.arrays[a].shape == call.arrays[b].shape != () and len(self._floating) == 2:
+                    change = partial(rescaling.with_rows_of, widen(call.arrays[a]))
+                    yield self._made(
+                        [b], change, f"every other row of {{}} equal to that of {call.names[a]}", call
                     )
 
+    def zeros(self) -> Iterator[Made]:
+        one, several = (partial(rescaling.with_zeros, several=each) for each in (False, True))
+        for at in self._each:
+            yield self._made([at], one, "one zero in {}", self._few())
+            yield self._made([at], several, "several zeros in {}", self._few())
+        if len(self._varied) > 1:
+            yield self._made(self._varied, several, "zeros in the same places of {}", self._few())
+        for at in self._floating:
+            if at not in self._varied and has(self._contract.traits[at], Normalised):
+                yield self._made([at], several, "several zeros in {}", self._few())
 
-def _with_masked_run(x: Array) -> Array:
-    x.reshape(-1, x.shape[-1])[::2, : 3 * x.shape[-1] // 4] = -np.inf
-    return x
+    def zero_row(self) -> Iterator[Made]:
+        for at in self._each:
+            yield self._made([at], rescaling.with_zero_row, "a row of zeros in {}", self._few())
 
+    def masked(self) -> Iterator[Made]:
+        for at in self._each:
+            array = self._call.arrays[at]
+            if array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and self._is_logits(at):
+                call, words = self._made([at], rescaling.with_masked_run, "a leading run of -inf in {}")
+                found = call and self._reference(list(map(widen, call.arrays)))
+                # Keys ignore a shift too, but an infinite one leaves some gradient without a value.
+                if found and not any(np.isnan(each).any() for each in found[0] + found[1]):
+                    yield call, words
+                    if longer := self._with_long_rows(at):
+                        words = f"{3 * _LONG_ROW // 4} leading -inf in rows of {_LONG_ROW} in {{}}"
+                        yield self._made([at], rescaling.with_masked_run, words, longer)
 
-def _takes_masks(base: Comparison, at: int) -> bool:
-    """Whether -inf means "masked" here, as to a softmax: the gradient ignores a shift, not a scale."""
-    expectation = base.expectation
-    if any(array.dtype.kind == "b" for array in base.arrays):
-        return True
-    if expectation.cotangents is None:
-        return False
+    def _reference(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]] | None:
+        """The reference's outputs and gradients on other values."""
+        call, cotangents = self._call, self._base.seen.cotangents
+        wide = [None if each is None else widen(each) for each in cotangents or ()]
+        portable = asks_the_cpu(self._task)
+        try:
+            with on_the_cpu(call) if portable else nullcontext():
+                evaluation = self._task.oracle.evaluate(
+                    replace(call, device="cpu") if portable else call, arrays
+                )
+                return list(evaluation.outputs), list(evaluation.pullback(wide) if wide else ())
+        except Exception:
+            return None
 
-    def same_gradients(change: Change) -> bool:
-        arrays = [change(array) if index == at else array for index, array in enumerate(base.arrays)]
-        found, first = expectation.run(arrays, expectation.cotangents), expectation.output_count
-        room = max(1e-6, 100 * base.oracle.own_roundoff)
-        pairs = zip((found or [])[first:], expectation.values[first:])
-        return found is not None and all(np.abs(a - b).sum() <= room * np.abs(b).sum() for a, b in pairs)
+    def _ignores_a_shift(self, at: int) -> bool:
+        """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""
+        base, room = self._base, max(1e-6, 100 * self._base.oracle.own_roundoff)
+        if not asks_the_cpu(self._task) and rescaling.range_in(self._contract.traits[at]).high < math.inf:
+            return False
 
-    return same_gradients(lambda x: x + 0.5) and not same_gradients(lambda x: 1.5 * x)
-
-
-def _flags(base: Comparison) -> Iterator[Sample]:
-    call, paths = base.call, []
-    arguments = {**{f"argument {at}": each for at, each in enumerate(call.args)}, **call.kwargs}
-    for name, value in arguments.items():
-        if name not in _UNTURNED_FLAGS:
-            map_leaves(
-                lambda leaf, path: paths.append((path, leaf)) if type(leaf) is bool else None, value, name
+        def result(change: Change) -> list[Array]:
+            found = self._reference(
+                [change(each) if index == at else each for index, each in enumerate(base.arrays)]
             )
-    for path, value in paths:
+            return (found[1] or found[0]) if found else []
 
-        def turn(leaf: Any, at: str, wanted: str = path) -> Any:
-            return not leaf if at == wanted else leaf
-
-        turned = {name: map_leaves(turn, each, name) for name, each in arguments.items()}
-        args = tuple(turned.pop(f"argument {at}") for at in range(len(call.args)))
-        other = replace(call, args=args, kwargs=turned)
-        if base.oracle.follows or _is_repeatable(base, other):
-            yield Sample("values", other, None, "flags", f"with {path} set to {not value}")
-
-
-def _is_repeatable(base: Comparison, call: Call) -> bool:
-    """A flag such as `training` may make the function random."""
-    try:
-        return identical(*(base.task.oracle.evaluate(call, base.arrays).outputs for _ in range(2)))
-    except Exception:
-        return False
+        shifted = result(lambda x: x + 0.5)
+        before = result(lambda x: x) if shifted else []
+        return (
+            bool(before)
+            and fairness.alike(shifted, before, room)
+            and not fairness.alike(result(lambda x: 1.5 * x), before, room)
+        )

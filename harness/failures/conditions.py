@@ -20,7 +20,7 @@ from harness.inputs.edits import (
     with_tensors,
     with_values,
 )
-from harness.inputs.resizing import Group, resized, size_groups
+from harness.inputs.resizing import Group
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding, Sample
 from harness.model.layouts import is_plain, layout_of
@@ -155,9 +155,9 @@ def block_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     sample, call = finding.sample, finding.sample.call
 
     def at_size(group: Group, size: int) -> Iterator[Sample]:
-        return (reshaped(reruns, sample, each) for each in resized(call, group, size)[:2])
+        return (reshaped(reruns, sample, each) for each in reruns.resized(call, group, size)[:2])
 
-    groups = sorted((each for each in size_groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
+    groups = sorted((each for each in reruns.groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
     for group in groups[:4]:
         whole = -(-group.size // _BLOCK) * _BLOCK
         if element_count(call) * whole // group.size > 100_000:

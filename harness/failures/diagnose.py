@@ -10,6 +10,7 @@ from harness.failures.linearity import accumulation_clue, cotangent_clue
 from harness.failures.patterns import Clue, tail_of, value_pattern
 from harness.failures.reruns import Budget, Reruns, element_count
 from harness.failures.shrink import REDUCED_SIZE
+from harness.failures.tf32 import tf32_clue
 from harness.inputs.edits import like, with_tensors
 from harness.model.finding import Finding
 
@@ -38,7 +39,7 @@ def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
     if layout:
         return [layout]
     how = pattern or _first_clue(reruns, reduced, cotangent_clue, accumulation_clue)
-    how = how or _first_clue(reruns, finding, _tail_clue)
+    how = how or _first_clue(reruns, finding, tf32_clue, _tail_clue)
     when = _first_clue(reruns, reduced, values_clue, *(() if how else (block_clue,)), dtype_clue)
     return [clue for clue in (how, when) if clue]
 

@@ -1,6 +1,8 @@
 """From a failed Result to one that leads to the bug: diagnosed, grouped, shrunk and saved."""
 
+import json
 import re
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +22,8 @@ from harness.failures.reruns import Reruns, element_count
 from harness.failures.wording import still_fails
 from harness.helpers.saving import PathLike
 from harness.inputs.edits import in_dtype
+from harness.inputs.tally import WaivableFinding
+from harness.judge.watching import FATAL
 from harness.model.errors import one_line
 from harness.model.finding import Finding, Sample
 from harness.model.result import Result
@@ -47,10 +51,10 @@ def explain(
         result.group = group_of(finding, ())
         with _step(result, "draw"):
             result.heatmap = heatmap(finding.mismatches[0]) if finding.mismatches else None
-        if not task.invalid:
+        if not task.invalid and finding.headline not in FATAL:
             with _step(result, "diagnose"):
                 reruns = Reruns(task, finding, diagnose.BUDGET)
-                reduced = shrink.cut_down(reruns, finding)
+                reduced = shrink.reduced(reruns, finding)
                 _add_clues(result, finding, diagnose.diagnose(reruns, finding, reduced))
             with _step(result, "shrink"):
                 if claim is None or claim(f"{task.backend.name} {task.call.device} {result.group}"):
@@ -63,6 +67,23 @@ def explain(
             record |= finding_record(finding) if finding else crash_record(task.call)
             record |= {"hint": result.hint, "shrunk": shrunk and finding_record(shrunk)}
             store.attach(record, result, Path(error_dir))
+    if finding is not None and time.monotonic() > task.deadline:
+        result.message += (
+            "\n  the budget is spent, so the search for a cause and a smaller example was cut short"
+        )
+    if not task.case and (waiver := _waiver(task, result)):
+        result.message += f"\n  if that cannot occur in your use, waive it with skip={json.dumps(waiver)}"
+
+
+def _waiver(task: engine.Task, result: Result) -> list[str]:
+    """All that `skip` must hold for the result to pass, if only variants failed."""
+    findings = [each.finding for each in result.checks.values() if each.status == "failed"]
+    waivable = [each for each in findings if isinstance(each, WaivableFinding)]
+    if not findings or len(waivable) < len(findings):
+        return []
+    return list(
+        dict.fromkeys([*sorted(task.settings.skip), *(name for each in waivable for name in each.waiver)])
+    )
 
 
 @contextmanager

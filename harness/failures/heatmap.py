@@ -33,4 +33,17 @@ def heatmap(mismatch: Mismatch) -> dict[str, Any] | None:
     for axis, limit in ((1, MAX_COLUMNS), (0, MAX_ROWS)):
         count = min(cells.shape[axis], limit)
         cells = np.maximum.reduceat(cells, np.arange(count) * cells.shape[axis] // count, axis)
-    return {"subject": mismatch.subject, "shape": list(shape), "cells": cells.round(2).tolist()}
+    with np.errstate(all="ignore"):
+        shares = np.asarray(np.abs(mismatch.actual * 1.0 - mismatch.expected * 1.0) / mismatch.bound)
+        worst = float(shares[mismatch.wrong].max(initial=0))
+    return {
+        "subject": mismatch.subject,
+        "shape": list(shape),
+        "cells": cells.round(2).tolist(),
+        # Cells stop at CEILING. None stands for an error that is infinite or NaN, or has a bound of zero.
+        "worst": float(f"{worst:.2g}") if np.isfinite(worst) else None,
+        # The lowest wrong index along each axis.
+        "starts": [int(each.min()) for each in np.nonzero(mismatch.wrong)]
+        if shape and mismatch.wrong.any()
+        else [],
+    }

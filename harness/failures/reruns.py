@@ -1,7 +1,7 @@
 """Asking a failure's question again on other inputs, within a budget."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,6 +10,11 @@ import numpy as np
 from harness import engine
 from harness.backends.protocol import Run
 from harness.failures.grouping import symptom
+from harness.inputs import progress
+from harness.inputs.contract import contract_of
+from harness.inputs.dimensions import cut_down, may_part
+from harness.inputs.resizing import Group, equal_axes, resized, size_groups
+from harness.inputs.validity import obstacle
 from harness.model.call import Call
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import copy_with_layout
@@ -36,7 +41,9 @@ class Reruns:
         self.finding = finding
         self._calls = budget.calls
         self._elements = max(budget.elements, 2 * element_count(finding.sample.call))
-        self._deadline = time.monotonic() + budget.seconds
+        self._deadline = min(time.monotonic() + budget.seconds, task.deadline)
+        # What the example shows, but for what the failing variant set out to break.
+        self.contract = contract_of(task.call).kept_by(finding.sample.call)
 
     @property
     def spent(self) -> bool:
@@ -52,14 +59,33 @@ class Reruns:
         self._elements -= element_count(call)
         return True
 
+    def admits(self, call: Call) -> bool:
+        """Whether the call is a valid input. A case's reference refuses any that is not."""
+        if self.spent or not (self.task.case or self.contract.holds(call)):
+            return False
+        with engine.session(self.task.backend, call.device):
+            return obstacle(self.task, call) is None
+
+    def groups(self, call: Call) -> list[Group]:
+        return (size_groups if may_part(self.task) else equal_axes)(call, self.contract)
+
+    def resized(self, call: Call, group: Group, size: int) -> list[Call]:
+        return resized(call, group, size, self.contract)
+
+    def cut_down(self, call: Call, limit: int, ladder: Sequence[int]) -> Call:
+        with engine.session(self.task.backend, call.device):
+            return call if self.spent else cut_down(self.task, call, limit, ladder, self.contract)
+
     def ask(self, sample: Sample) -> Outcome:
-        if not self._charge(sample.call):
-            return Outcome("skipped")
+        progress.show(self.task, "explaining the failure")
         try:
-            return engine.recheck(self.task, sample)
+            valid = self.admits(sample.call) and self._charge(sample.call)
+            return engine.recheck(self.task, sample) if valid else Outcome("skipped")
         except Exception:
             # These inputs are our own idea, and may suit neither side.
             return Outcome("skipped")
+        finally:
+            progress.show(self.task, "")
 
     def passes(self, sample: Sample) -> bool:
         return self.ask(sample).status == "passed"
@@ -95,8 +121,8 @@ class Reruns:
     @contextmanager
     def forward(self, call: Call) -> Iterator[Run]:
         """The implementation alone, for what needs no reference. It counts as one call."""
-        if not self._charge(call):
-            raise TimeoutError("the budget is spent")
+        if not (self.admits(call) and self._charge(call)):
+            raise TimeoutError("the budget is spent, or the inputs are not valid")
         backend = self.task.backend
         with backend.session(call.device):
             private = call.with_arrays([copy_with_layout(array) for array in call.arrays])

@@ -17,7 +17,7 @@ from harness.inputs.edits import (
     with_cotangents,
     with_values,
 )
-from harness.inputs.resizing import resized, size_groups
+from harness.inputs.resizing import AXIS_ARGUMENTS
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.finding import Finding, Mismatch, Sample
@@ -30,18 +30,23 @@ REDUCED_SIZE = 20_000
 _READABLE_SIZE = 256
 # Even sizes for ops that split an axis, and one past each block for kernels that work in blocks.
 _LADDER = (1, 2, 3, 4, 5, 8, 9, 16, *(2**power + 1 for power in range(4, 40)))
-_AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "axis", "axes")
+# A partial block survives a cut to one of these.
+_ODD_SIZES = (1031, 131, 67, 19, 7)
 
 
-def cut_down(reruns: Reruns, finding: Finding) -> Finding:
+def reduced(reruns: Reruns, finding: Finding) -> Finding:
     """A failing example of a reduced size, with the original's own values, or else the original."""
     call = finding.sample.call
     if element_count(call) <= REDUCED_SIZE or "shapes" in reruns.task.settings.skip:
         return finding
     start = _worst_first(call, finding.mismatches[0]) if finding.mismatches else call
-    candidates = (_capped(start, limit) for limit in (1031, 131, 67, 19, 7))
-    reduced = (each for each in candidates if element_count(each) <= REDUCED_SIZE)
-    return reruns.first_failing(reshaped(reruns, finding.sample, each) for each in reduced) or finding
+    call = start if reruns.contract.holds(start) else call
+    for limit in (REDUCED_SIZE // 2, REDUCED_SIZE // 32):
+        smaller = reruns.cut_down(call, limit, _ODD_SIZES)
+        if smaller is not call and (found := _smaller(reruns, finding, [smaller])):
+            return found
+        call = smaller
+    return finding
 
 
 def shrink(reruns: Reruns, finding: Finding) -> Finding:
@@ -63,11 +68,13 @@ def _smaller(reruns: Reruns, finding: Finding, calls: Iterable[Call]) -> Finding
 def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
     call = finding.sample.call
     # Most bugs show at any size, and need no search.
-    tiny = [each for limit in (1, 2) if (each := _capped(call, limit)) is not call]
+    tiny = (each for size in (1, 2) if (each := reruns.cut_down(call, 0, [size])) is not call)
     finding = _smaller(reruns, finding, tiny) or finding
     settled: set[Any] = set()
     while not reruns.spent:
-        groups = [each for each in size_groups(finding.sample.call) if each.size > 1 and each not in settled]
+        groups = [
+            each for each in reruns.groups(finding.sample.call) if each.size > 1 and each not in settled
+        ]
         if not groups:
             break
         group = max(groups, key=lambda each: (each.size, len(each.axes)))
@@ -88,7 +95,7 @@ def _shortest_prefix(
     def attempt(size: int) -> Finding | None:
         if not reruns.affords(element_count(call) * size // group.size // 2):
             return None
-        return _smaller(reruns, finding, resized(call, group, size))
+        return _smaller(reruns, finding, reruns.resized(call, group, size))
 
     best, passing, failing = None, 0, group.size
     for size in (each for each in _LADDER if each < group.size):
@@ -103,14 +110,6 @@ def _shortest_prefix(
         else:
             passing = middle
     return best
-
-
-def _capped(call: Call, limit: int) -> Call:
-    """The call with every size that can be changed cut to `limit`."""
-    for group in size_groups(call):
-        if group.size > limit and (candidates := resized(call, group, limit)):
-            return _capped(candidates[0], limit)
-    return call
 
 
 def _last_first(call: Call, group: Any) -> Call:
@@ -155,7 +154,7 @@ def _squeezed(call: Call) -> Iterator[Call]:
                 for position, array in enumerate(call.arrays)
             ]
             kwargs = {
-                key: _renumbered(value, axis, rank) if key in _AXIS_ARGUMENTS else value
+                key: _renumbered(value, axis, rank) if key in AXIS_ARGUMENTS else value
                 for key, value in call.kwargs.items()
             }
             yield replace(call, arrays=arrays, kwargs=kwargs)

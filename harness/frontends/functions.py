@@ -59,6 +59,10 @@ class Adapted:
             loans = by_name_or_order(Holdings(fn).tensors, call) if STATE in call.kwargs else {}
         self.loans = loans
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return Holdings(self.fn).modules
+
     def but(self, **changes: Any) -> "Adapted":
         other = copy.copy(self)
         vars(other).update(changes)

@@ -25,7 +25,6 @@ from harness.frontends.merging import accounted_for, merged
 from harness.frontends.randomness import random_state_kept
 from harness.frontends.request import Request
 from harness.frontends.sharing import doubts
-from harness.frontends.stock_kernels import excusing_stock_kernels
 from harness.frontends.tasks import Plan, Random, UsersFunction, plan_for, task_for
 from harness.helpers.saving import PathLike
 from harness.judge.watching import DeviceLost, watched
@@ -119,8 +118,6 @@ def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) 
         return _of_random(call, settings, str(which))
     task = replace(plan.task, assume=assume, deadline=deadline)
     plan, result = replace(plan, task=task), engine.run(task)
-    if result.status == "failed":
-        result = excusing_stock_kernels(task, result)
     result.notes += plan.notes
     result.warnings += plan.warnings
     if result.status != "failed":

@@ -1,79 +1,112 @@
 """Which sizes of a call are free, found by asking the reference."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from harness.inputs.resizing import Group, equal_axes, names_size, resized, size_groups, with_sizes
+from harness.inputs.contract import Contract, contract_of
+from harness.inputs.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
+from harness.inputs.validity import answer, asks_the_cpu, assumed, is_valid
+from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import widen
 from harness.oracles.protocol import Oracle
 
-_LARGEST_PART, _MOST_TRIES = 3, 48
+_LARGEST_PART, _MOST_TRIES = 3, 24
+_ROUND_SIZES = (1024, 64, 32, 16, 8, 4, 2)
+_MULTIPLES = (*range(1, 17), 32, 64, 128)
 
 
 def accepts(oracle: Oracle, call: Call | None) -> bool:
-    if call is None:
-        return False
-    try:
-        oracle.evaluate(call.with_wrt(()), [widen(array) for array in call.arrays])
-    except Exception:
-        return False
-    return True
+    return call is not None and answer(oracle, call) is not None
 
 
 def largest_tensor(call: Call) -> int:
     return max((array.size for at, array in enumerate(call.arrays) if at not in call.pinned), default=0)
 
 
-def cut_down(oracle: Oracle, call: Call, limit: int) -> Call:
-    """The call with its sizes cut to powers of two, until no tensor has more than `limit` elements."""
-    for size in (1024, 64, 32, 16, 8, 4, 2):
-        refused: set[Group] = set()
+def cut_down(
+    task: Task, call: Call, limit: int, ladder: Sequence[int] = _ROUND_SIZES, contract: Contract | None = None
+) -> Call:
+    """A valid call with its sizes cut along `ladder`, until no tensor has more than `limit` elements."""
+    if largest_tensor(call) <= limit:
+        return call
+    contract = contract or contract_of(task.call)
+    # A size that the reference refuses to change twice, such as a layer's width, is not asked about again.
+    refusals: list[Group] = []
+    for size in ladder:
+        tried: set[Group] = set()
         while largest_tensor(call) > limit:
-            groups = [each for each in size_groups(call) if each.size > size and each not in refused]
+            groups = size_groups(call, contract) if may_part(task) else equal_axes(call, contract)
+            groups = [
+                each for each in groups if each.size > size and each not in tried and refusals.count(each) < 2
+            ]
             if not groups:
                 break
             group = max(groups, key=lambda each: (each.size, len(each.axes)))
-            refused.add(group)
-            call = next((each for each in resized(call, group, size) if accepts(oracle, each)), call)
+            tried.add(group)
+            sizes = (
+                each * size for each in _MULTIPLES[: None if task.assume else 1] if each * size < group.size
+            )
+            calls = (
+                each for new in sizes for each in resized(call, group, new, contract) if assumed(task, each)
+            )
+            smaller = next((each for each in itertools.islice(calls, 2) if is_valid(task, each)), None)
+            refusals += [] if smaller else [group]
+            call = smaller or call
     return call
 
 
-def dimensions(oracle: Oracle, call: Call) -> tuple[list[Group], list[Group]]:
+def may_part(task: Task) -> bool:
+    """With no reference, nothing refuses tensors that do not fit, and a raw kernel would read past one."""
+    oracle, alone = task.oracle, len(task.call.arrays) - len(task.call.pinned) == 1
+    return alone or ((oracle.independent or oracle.checks_shapes) and asks_the_cpu(task))
+
+
+def near(task: Task, call: Call, sizes: Mapping[Group, int], group: Group) -> Iterator[Call]:
+    """The call at these sizes, and then with `group` at the next multiple of its size that may suit."""
+    size, contract = sizes[group], contract_of(task.call)
+    # An op that splits the axis in two takes only even sizes.
+    multiples = _MULTIPLES if task.assume and size else (1, 2) if size % 2 else (1,)
+    affordable = (each for each in multiples if each <= 2 or each * size <= max(1024, 2 * group.size))
+    calls = (with_sizes(call, {**sizes, group: each * size}, contract) for each in affordable)
+    return itertools.islice((each for each in calls if each and assumed(task, each)), 1 + size % 2)
+
+
+def dimensions(task: Task, call: Call) -> tuple[list[Group], list[Group]]:
     """The sets of equal axes that can change together, and their smallest parts that can change alone."""
     wholes, parts = [], []
-    # With no reference, nothing would refuse tensors that do not fit, and a raw kernel would read past one.
-    may_part = oracle.independent or len(call.arrays) - len(call.pinned) == 1 or oracle.checks_shapes
-    for group in equal_axes(call):
+    for group in equal_axes(call, contract_of(task.call)):
         # An axis of size 1 would be accepted on its own, by broadcasting.
-        found = _parts(oracle, call, group) if may_part and group.size > 1 and len(group.axes) > 1 else []
-        whole = _free(oracle, call, group, (group.size + 1, 2 * group.size))
+        found = _parts(task, call, group) if may_part(task) and group.size > 1 else []
+        whole = _free(task, call, group)
         parts += found
         wholes += [whole] if whole and not any(each.axes == whole.axes for each in found) else []
     return wholes, parts
 
 
-def _free(oracle: Oracle, call: Call, group: Group, sizes: Iterable[int]) -> Group | None:
+def _free(task: Task, call: Call, group: Group, tries: int = 2) -> Group | None:
+    # At a size that no other axis has, so that it does not fit by chance.
+    taken = {size for array in call.arrays for size in array.shape}
+    size = next(each for each in itertools.count(group.size + 1) if each not in taken)
     forms = [group, replace(group, in_arguments=True)][: 1 + names_size(call, group.size)]
-    return next(
-        (each for size in sizes for each in forms if accepts(oracle, with_sizes(call, {each: size}))), None
-    )
+    for form in forms:
+        calls = near(task, call, {form: size}, form)
+        if any(is_valid(task, each) for each in itertools.islice(calls, tries)):
+            return form
+    for form in forms if tries > 1 and group.size > 1 else ():
+        if is_valid(task, with_sizes(call, {form: 2 * group.size}, contract_of(task.call))):
+            return form
+    return None
 
 
-def _parts(oracle: Oracle, call: Call, group: Group) -> list[Group]:
-    left: Sequence[tuple[int, int]] = group.axes
-    found, tries = [], 0
+def _parts(task: Task, call: Call, group: Group) -> list[Group]:
+    left, found, tries = strands(call, group), [], 0
     for count in range(1, min(_LARGEST_PART, len(left) - 1) + 1):
-        for axes in itertools.combinations(left, count):
-            if tries < _MOST_TRIES and set(axes) < set(left):
+        for chosen in itertools.combinations(left, count):
+            if tries < _MOST_TRIES and set(chosen) < set(left):
                 tries += 1
-                if part := _free(oracle, call, Group(group.size, axes), [group.size + 1]):
+                if part := _free(task, call, Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1):
                     found.append(part)
-                    left = [each for each in left if each not in axes]
-    rest = (
-        _free(oracle, call, Group(group.size, tuple(left)), (group.size + 1, 2 * group.size))
-        if found
-        else None
-    )
+                    left = [each for each in left if each not in chosen]
+    rest = _free(task, call, Group(group.size, tuple(sorted(sum(left, ()))))) if found else None
     return [*found, rest] if rest else found

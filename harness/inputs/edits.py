@@ -3,6 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from harness.inputs.contract import contract_of
+from harness.inputs.validity import obstacle
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, counterpart, dtype_named, dtype_of, round_to, widen
 from harness.model.finding import Sample
@@ -23,6 +28,15 @@ def free_positions(call: Call) -> list[int]:
         for position, array in enumerate(call.arrays)
         if dtype_of(array).inexact and array.size and position not in call.pinned
     ]
+
+
+def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
+    """Valid other values at these positions, as far as there are any."""
+    contract, other = contract_of(task.call).kept_by(call), call
+    changes: list[Callable[[Array], Array]] = [lambda x: 0.75 * np.flip(x), lambda x: 0.75 * x, np.flip]
+    for at in positions:
+        other = next(filter(None, (contract.edited(other, [at], change) for change in changes)), other)
+    return call if obstacle(task, other) else other
 
 
 def with_values(sample: Sample, positions: Sequence[int], change: Callable[[Array], Array]) -> Sample:

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from harness.judge.noise import pattern
+from harness.inputs.contract import Contract, contract_of
+from harness.inputs.filling import refilled
+from harness.inputs.integers import Consecutive, Distinct, Partition, Permutation
+from harness.inputs.traits import Trait, has
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.dtypes import Array
 from harness.model.tree import map_leaves
 
-_AXIS_ARGUMENTS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "axis", "axes"])
+AXIS_ARGUMENTS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "axis", "axes"])
 
 
 @dataclass(frozen=True)
@@ -25,32 +28,41 @@ class Group:
     in_arguments: bool = False
 
 
-def equal_axes(call: Call) -> list[Group]:
+def equal_axes(call: Call, contract: Contract | None = None) -> list[Group]:
     by_size: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for position, array in enumerate(call.arrays):
-        if position not in call.pinned and not _holds_offsets(array, call):
+    for position, (array, traits) in enumerate(zip(call.arrays, (contract or contract_of(call)).traits)):
+        # Offsets are one more than what they count, and follow that.
+        if position not in call.pinned and getattr(partition_in(traits), "form", 0) != 2:
             for axis, size in enumerate(array.shape):
                 by_size[size].append((position, axis))
     return [Group(size, tuple(axes)) for size, axes in by_size.items() if size]
 
 
-def size_groups(call: Call) -> list[Group]:
-    """Every set of equal axes, then its likely parts: those that broadcast together, and single axes."""
-    groups = equal_axes(call)
+def strands(call: Call, group: Group) -> list[tuple[tuple[int, int], ...]]:
+    """The group's axes, in sets that stay equal: one axis of tensors of one rank, as in q, k and v."""
+    found: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+    for position, axis in group.axes:
+        found[call.arrays[position].ndim, axis].append((position, axis))
+    return list(map(tuple, found.values()))
+
+
+def size_groups(call: Call, contract: Contract | None = None) -> list[Group]:
+    """Every set of equal axes, then its likely parts: those that broadcast together, and single strands."""
+    groups = equal_axes(call, contract)
     for group in list(groups):
         aligned: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for position, axis in group.axes:
             aligned[axis - call.arrays[position].ndim].append((position, axis))
-        parts = [*map(tuple, aligned.values()), *((each,) for each in group.axes[:4])]
+        parts = [*map(tuple, aligned.values()), *strands(call, group)[:4]]
         groups += [Group(group.size, part) for part in parts]
     return list(dict.fromkeys(groups))
 
 
-def resized(call: Call, group: Group, size: int) -> list[Call]:
+def resized(call: Call, group: Group, size: int, contract: Contract | None = None) -> list[Call]:
     """The ways to give the group another size. The reference has yet to say which of them make sense."""
     # An argument that equals the size more likely stands for it than not.
     forms = [replace(group, in_arguments=True), replace(group, in_arguments=False)]
-    calls = (with_sizes(call, {each: size}) for each in forms[not names_size(call, group.size) :])
+    calls = (with_sizes(call, {each: size}, contract) for each in forms[not names_size(call, group.size) :])
     return [each for each in calls if each is not None]
 
 
@@ -62,72 +74,80 @@ def names_size(call: Call, size: int) -> bool:
     return size > 1 and any(found)
 
 
-def with_sizes(call: Call, sizes: Mapping[Group, int]) -> Call | None:
-    """None if an index would be left with nothing to point at."""
+def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None = None) -> Call | None:
+    """None if the contract cannot be kept, or an index would be left with nothing to point at."""
+    contract = contract or contract_of(call)
     shapes = [list(array.shape) for array in call.arrays]
     for group, size in sizes.items():
         for position, axis in group.axes:
             shapes[position][axis] = size
-    arrays = [_refilled(array, tuple(shape)) for array, shape in zip(call.arrays, shapes)]
-    for position, (array, before) in enumerate(zip(arrays, call.arrays)):
-        if array.dtype.kind in "iu" and array.size and position not in call.pinned:
-            # An index out of range would not be a clean exception on a GPU, or in a raw kernel.
-            highest = int(before.max())
-            for group, size in sizes.items():
-                if group.size == highest and _holds_offsets(before, call):
-                    array = (array * size // group.size).astype(array.dtype)
-                elif highest <= group.size and size <= int(array.max()) and size < group.size:
-                    if not size:
-                        return None
-                    array = np.where(array >= size, array % size, array)
-            arrays[position] = np.asarray(array)
     renamed = {group.size: size for group, size in sizes.items() if group.in_arguments}
-    if not renamed:
-        return call.with_arrays(arrays)
+    arrays, traits = list(call.arrays), list(contract.traits)
+    for at, (before, shape) in enumerate(zip(call.arrays, map(tuple, shapes))):
+        if partition := partition_in(traits[at]):
+            arrays[at] = _divided(before, partition, shape[0], sizes)
+            # An argument such as `max_seqlen`.
+            longest = [int(partition.lengths(each).max(initial=0)) for each in (before, arrays[at])]
+            renamed.setdefault(*longest)
+            continue
+        if before.shape != shape:
+            arrays[at] = refilled(before, shape, traits[at], at, contract.is_related(at))
+        if before.dtype.kind in "iu" and arrays[at].size and at not in call.pinned:
+            if (folded := _folded(arrays[at], before, traits[at], sizes)) is None:
+                return None
+            arrays[at], limit = folded
+            traits[at] = tuple(
+                replace(each, limit=min(limit, each.limit)) if isinstance(each, Distinct) else each
+                for each in traits[at]
+            )
+    changed = [at for at, array in enumerate(arrays) if array is not call.arrays[at]]
     args, kwargs = _renumbered((call.args, _sizing(call.kwargs)), renamed)
-    return replace(call, arrays=arrays, args=args, kwargs=call.kwargs | kwargs)
+    call = replace(call, arrays=arrays, args=args, kwargs=call.kwargs | kwargs)
+    with np.errstate(all="ignore"):
+        return replace(contract, traits=tuple(traits)).restored(call, changed)
+
+
+def partition_in(traits: Sequence[Trait]) -> Partition | None:
+    return next((each for each in traits if isinstance(each, Partition)), None)
+
+
+def _divided(array: Array, partition: Partition, length: int, sizes: Mapping[Group, int]) -> Array:
+    lengths, new = partition.lengths(array), {group.size: size for group, size in sizes.items()}
+    count = new.get(lengths.size, lengths.size) if partition.form == 2 else length
+    total = new.get(int(lengths.sum()), int(lengths.sum()))
+    if (count, total) == (lengths.size, lengths.sum()):
+        return array
+    if partition.form == 2 and not partition.may_be_empty and lengths.size not in new:
+        count = max(1, min(count, total))
+    return partition.divided(array, count, total).astype(array.dtype)
+
+
+def _folded(
+    array: Array, before: Array, traits: Sequence[Trait], sizes: Mapping[Group, int]
+) -> tuple[Array, int] | None:
+    """Indices and lengths brought inside every axis that they fitted, and the limit that they are below.
+
+    An index out of range would not be a clean exception on a GPU, or in a raw kernel.
+    """
+    highest = int(before.max())
+    limit = highest + 1
+    for group, size in () if has(traits, Consecutive, Permutation) and array is not before else sizes.items():
+        # A value that equals the size is a length, not an index.
+        lengths = highest == group.size
+        if lengths and size > highest and array.itemsize >= 4 and not has(traits, Distinct):
+            array = np.where(array == highest, size, array).astype(array.dtype)
+        elif size + lengths <= highest <= group.size and (highest > 1 or group.size <= 2 or not size):
+            limit, lowest = min(limit, size + lengths), int(lengths and before.min() > 0)
+            if limit <= lowest:
+                return None
+            folded = lowest + (array - lowest) % (limit - lowest)
+            array = np.asarray(np.where(array >= limit, folded, array))
+    return array, limit
 
 
 def _sizing(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in kwargs.items() if key not in _AXIS_ARGUMENTS}
+    return {key: value for key, value in kwargs.items() if key not in AXIS_ARGUMENTS}
 
 
 def _renumbered(arguments: Any, renamed: Mapping[int, int]) -> Any:
     return map_leaves(lambda leaf, _: renamed.get(leaf, leaf) if type(leaf) is int else leaf, arguments)
-
-
-def _holds_offsets(array: Array, call: Call) -> bool:
-    """Whether it looks like the cumulative lengths of packed sequences."""
-    if array.dtype.kind not in "iu" or array.ndim != 1 or array.size < 2 or array[0] != 0:
-        return False
-    return bool((array[1:] >= array[:-1]).all()) and any(
-        array[-1] in each.shape[:2] for each in call.arrays if each is not array
-    )
-
-
-def _refilled(array: Array, shape: Sequence[int]) -> Array:
-    """What fits is kept. New values follow the distribution of the old, so they stay in the op's domain."""
-    if array.shape == shape:
-        return array
-    kept = tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))
-    if all(new <= old for old, new in zip(array.shape, shape)):
-        return array[kept].copy()
-    dtype, pool = dtype_of(array), np.sort(widen(array.ravel()[:: array.size // 1024 + 1]))
-    if not pool.size:
-        return np.zeros(shape, array.dtype)
-    ranks = (pattern(tuple(shape), array.size) + 1) / 2
-    # Values in between make no ties that the example did not have.
-    if (
-        dtype.inexact
-        and pool.size > 1
-        and np.isfinite(pool).all()
-        and np.unique(pool).size > max(2, pool.size // 4)
-    ):
-        ranks *= pool.size - 1
-        below = ranks.astype(np.intp)
-        grown = pool[below] + (ranks - below) * np.diff(pool)[below]
-    else:
-        grown = pool[(ranks * pool.size).astype(np.intp)]
-    grown = round_to(grown, dtype)
-    grown[kept] = array[kept]
-    return grown

@@ -1,28 +1,34 @@
-"""Variants of the example. They are our idea: an exception on one is a refusal, and a wrong number fails."""
+"""Judging variants of the example. They are our idea, so each must be valid, and fair to the function."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
+from harness.inputs import fairness
 from harness.inputs.dimensions import cut_down
+from harness.inputs.tally import Tally
+from harness.inputs.validity import obstacle, trying
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.confirmation import confirm
 from harness.judge.observing import Observation
 from harness.judge.task import Task
+from harness.model.dtypes import dtype_of
 from harness.model.finding import Sample
 from harness.model.result import Outcome
+
+__all__ = ["Tally", "ask", "ask_again", "is_sound", "judge", "noted", "observe", "reduced", "smaller"]
 
 # Most variants run on a copy whose tensors have at most this many elements.
 REDUCED_SIZE = 4096
 
 
-def judge(comparison: Comparison, differences: bool = True) -> Outcome:
+def judge(comparison: Comparison, differences: bool = True, outputs: bool = True) -> Outcome:
     """Outputs and gradients in one verdict. A weak pass is still a pass here."""
     if comparison.broken:
         return comparison.broken
     task = comparison.task
     objection = (
         None
-        if "output" in task.settings.skip
+        if "output" in task.settings.skip or not outputs
         else comparison.objection(comparison.once(Comparison.compare_outputs), "output")
     )
     if objection is None and comparison.seen.cotangents is not None:
@@ -32,20 +38,61 @@ def judge(comparison: Comparison, differences: bool = True) -> Outcome:
         if objection is None and differences and task.needs_differences:
             confirmation = comparison.once(confirm).outcome
             objection = confirmation if confirmation.status == "failed" else None
-    return objection or Outcome("passed")
+    return objection or Outcome("passed", allowances=comparison.allowances)
 
 
-def ask(task: Task, sample: Sample, signed: bool = True) -> Outcome:
-    """The verdict on a variant with values of its own."""
+def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True) -> Outcome:
+    """The verdict on a variant with values of its own. If `controlled`, it fails only if it is fair."""
+    if why := obstacle(task, sample.call):
+        return Outcome("skipped", why)
     try:
         comparison = Comparison(task, sample, signed=signed)
+        if controlled and fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs):
+            return Outcome("skipped", "the reference has no value on it")
         outcome = judge(comparison)
+        if controlled and outcome.status == "failed":
+            return _controlled(comparison, outcome)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", f"the reference refuses it: {refusal}")
     watched = "state" in task.settings.checks and "mutation" not in task.settings.skip
     if watched and outcome.status == "passed" and (victim := comparison.seen.overwritten()):
         return verdicts.failure(comparison.sample, f"{victim} was overwritten")
     return outcome
+
+
+def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
+    task, finding = comparison.task, outcome.finding
+    if why := fairness.broke_a_link(task, comparison.call):
+        return Outcome("skipped", why)
+    if finding is None or not finding.mismatches:
+        return outcome
+    wrong = fairness.beyond_the_reference(task, finding)
+    if not wrong and finding.mismatches[0].kind == "output":
+        finding = judge(comparison, outputs=False).finding
+        wrong = fairness.beyond_the_reference(task, finding) if finding else []
+    if finding is None or not wrong:
+        return Outcome("skipped", f"the reference itself is as wrong on it in {task.dtype}")
+    if fairness.only_rounds_more(task, finding, wrong):
+        return noted(outcome, "it is slightly less accurate than the reference there, and right in float64")
+    if wrong[0].kind == "gradient" and (kernels := _stock_kernels_to_blame(comparison)):
+        return Outcome("skipped", f"PyTorch's own {kernels} sums in half precision, and is inaccurate on it")
+    same = finding is outcome.finding and len(wrong) == len(finding.mismatches)
+    return outcome if same else verdicts.wrong_values(finding.sample, wrong)
+
+
+def _stock_kernels_to_blame(comparison: Comparison) -> str | None:
+    """That is a fault, but not the user's: it fails only if their own example shows it."""
+    task, sample = comparison.task, comparison.sample
+    if task.case or not sample.policy.resized or not any(dtype_of(each).half for each in sample.call.arrays):
+        return None
+    from harness.inputs import torch_contexts
+
+    if not torch_contexts.applies(task):
+        return None
+    mode = torch_contexts.StockBackwardInFloat32()
+    seen = observe(torch_contexts.inside(task, mode), sample)
+    repaired = mode.kernels and judge(comparison.judging(sample, seen), differences=False).status == "passed"
+    return ", ".join(sorted(mode.kernels)) if repaired else None
 
 
 def observe(task: Task, sample: Sample) -> Observation:
@@ -76,59 +123,19 @@ def reduced(example: Comparison) -> Comparison:
 
 def smaller(example: Comparison, limit: int) -> Comparison:
     task = example.task
-    call = example.call if "shapes" in task.settings.skip else cut_down(task.oracle, example.call, limit)
+    call = example.call if "shapes" in task.settings.skip else cut_down(task, example.call, limit)
     if call is example.call:
         return example
     try:
-        comparison = Comparison(task, Sample(example.sample.check, call))
-        return comparison if comparison.once(is_sound) else example
+        comparison = trying(task, call, Comparison, task, Sample(example.sample.check, call))
+        valued = not fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs)
+        return comparison if valued and comparison.once(is_sound) else example
     except ReferenceRefuses:
         return example
 
 
-class Tally:
-    """Asks variants until one fails, and sums them up in one Outcome."""
-
-    def __init__(self, task: Task) -> None:
-        self._waived = task.settings.skip
-        self._passed = 0
-        self._outcome = Outcome("skipped")
-
-    @property
-    def failed(self) -> bool:
-        return self._outcome.status == "failed"
-
-    def wants(self, variant: str) -> bool:
-        if variant in self._waived:
-            self.leave_out(variant, "it is waived")
-        return not self.failed and variant not in self._waived
-
-    def leave_out(self, variant: str, why: str) -> None:
-        self._outcome.not_checked.setdefault(variant, why)
-
-    def ask(self, sample: Sample, question: Callable[[Sample], Outcome]) -> str | None:
-        """The variant's status, or None if it was not asked."""
-        if not self.wants(sample.variant):
-            return None
-        outcome = question(sample)
-        self.add(f"{sample.variant} ({sample.detail})" if sample.detail else sample.variant, outcome)
-        return outcome.status
-
-    def add(self, label: str, outcome: Outcome) -> None:
-        total = self._outcome
-        total.allowances = sorted({*total.allowances, *outcome.allowances})
-        if outcome.status == "failed":
-            total.status, total.message, total.finding = "failed", outcome.message, outcome.finding
-        elif outcome.status == "passed":
-            self._passed += 1
-        else:
-            (total.refused if outcome.status == "unsupported" else total.not_checked)[label] = outcome.message
-
-    def outcome(self) -> Outcome:
-        total = self._outcome
-        if not self.failed:
-            total.status = "passed" if self._passed else "unsupported" if total.refused else "skipped"
-            total.message = (
-                "" if self._passed else "every variant was refused" if total.refused else "no variant applies"
-            )
-        return total
+def noted(outcome: Outcome, why: str) -> Outcome:
+    """A failure that the variant is no fair test of, as a note."""
+    return replace(
+        outcome, status="skipped", message=f"{why}: {outcome.message.splitlines()[0]}", finding=None
+    )

@@ -17,6 +17,8 @@ class Policy:
     extreme: bool = False
     # Whether its sizes were made up.
     resized: bool = False
+    # Whether it is made to bring out rounding errors, so that a small one counts.
+    tests_rounding: bool = False
     # Whether the kernel may decline it by raising in the forward, and in the backward.
     forward_may_refuse: bool = True
     backward_may_refuse: bool = True

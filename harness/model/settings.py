@@ -13,14 +13,16 @@ CHECKS = (
     "forward-mode",
     "second-order",
     "layout",
-    "values",
-    "shapes",
     "state",
+    "modes",
+    "shapes",
+    "values",
+    "forms",
     "errors",
 )
 LEVELS = {
     "quick": ("output", "gradient"),
-    "standard": tuple(check for check in CHECKS if check not in ("values", "shapes")),
+    "standard": tuple(check for check in CHECKS if check not in ("modes", "shapes", "values")),
     "thorough": CHECKS,
 }
 QUICK_CASES_PER_OP = 3

@@ -1,5 +1,6 @@
 """A torch callable as the oracle: run in float64, and differentiated by autograd."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -32,6 +33,17 @@ class TorchOracle(Oracle):
         self.constants = DtypeConstants()
         self._backend = TorchBackend()
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
+
+    def but_of(self, fn: Any) -> "TorchOracle":
+        """Another adapted function, run in float64 in the same way."""
+        other = copy.copy(self)
+        other.fn, other.widens, other.attends, other.constants = (
+            fn.but(eager=True),
+            None,
+            True,
+            DtypeConstants(),
+        )
+        return other
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         on_host = reference_device(call.device) != call.device

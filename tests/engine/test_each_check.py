@@ -9,9 +9,10 @@ from harness.backends.torch import StockTorch, TorchBackend
 from harness.model.settings import CHECKS
 from tests.backends.running import verdict
 from tests.catalogue.inventory import CASES, valid_cases
+from tests.inputs.faulty import FAULTY as HIDDEN
 from tests.zoo import FAULTY, SOUND
 
-ENTRIES = {entry.name: entry for entry in FAULTY + SOUND}
+ENTRIES = {entry.name: entry for entry in FAULTY + SOUND + HIDDEN}
 stock = StockTorch().ops["set_value"]
 PAIRS = {
     "output": ("tanh_gelu_for_exact", "online_softmax"),
@@ -24,6 +25,7 @@ PAIRS = {
     "values": ("prod_divides_by_input", "relu_slope_one_at_zero"),
     "shapes": ("last_block_dropped", "online_softmax"),
     "state": ("shared_workspace", "atomics"),
+    "modes": ("fast_path_without_grad", "stock_gelu"),
 }
 
 
@@ -32,7 +34,7 @@ def backend_of(**kernels):
 
 
 def test_no_check_is_left_out():
-    assert {*PAIRS, "errors"} == set(CHECKS)
+    assert {*PAIRS, "errors", "forms"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("check", PAIRS)

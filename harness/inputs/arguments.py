@@ -1,0 +1,73 @@
+"""Other values for the arguments that are no tensors."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from harness.inputs.resizing import AXIS_ARGUMENTS
+from harness.model.call import Call
+from harness.model.tree import map_leaves
+
+# These change what counts as an answer, not the answer.
+_UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
+_MOST_NUMBERS, _MOST_PAIRS = 8, 6
+
+
+def _by_name(call: Call) -> dict[str, Any]:
+    return {**{f"argument {at}": each for at, each in enumerate(call.args)}, **call.kwargs}
+
+
+def plain_arguments(call: Call) -> dict[str, Any]:
+    """Every flag and number, by its path."""
+    found: dict[str, Any] = {}
+    for name, value in _by_name(call).items():
+        if name not in _UNTURNED:
+            map_leaves(lambda leaf, path: found.setdefault(path, leaf), value, name)
+    return {path: leaf for path, leaf in found.items() if type(leaf) in (bool, int, float)}
+
+
+def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
+    changed = {
+        name: map_leaves(lambda leaf, path: values.get(path, leaf), each, name)
+        for name, each in _by_name(call).items()
+    }
+    args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
+    return replace(call, args=args, kwargs=changed)
+
+
+def turned_flags(call: Call) -> Iterator[dict[str, bool]]:
+    """Each flag, then pairs of them."""
+    flags = [(path, not value) for path, value in plain_arguments(call).items() if type(value) is bool]
+    yield from (dict([each]) for each in flags)
+    yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
+
+
+def other_numbers(call: Call) -> Iterator[dict[str, float]]:
+    """Each number at a value that is as likely to be valid, and is no neutral element."""
+    numbers = {path: value for path, value in plain_arguments(call).items() if type(value) is not bool}
+    floats = [value for value in numbers.values() if type(value) is float]
+    for path, value in itertools.islice(numbers.items(), _MOST_NUMBERS):
+        if type(value) is int:
+            # Larger ones are mostly sizes, which belong to the tensors.
+            if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
+                yield {path: -2 if value == -1 else value + 1}
+        elif abs(value) <= 1e6:
+            other = _other_float(value)
+            # A lower and an upper limit stay in their order.
+            between = [each for each in floats if 0 < (each - value) / (other - value) <= 1]
+            nearest = min(between, key=lambda each: abs(each - value), default=None)
+            crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
+            yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
+
+
+def _other_float(value: float) -> float:
+    if value == 0:
+        return 0.25
+    if abs(value) in (2, 3):
+        # Exponents and orders stay whole.
+        return math.copysign(5 - abs(value), value)
+    if abs(value) >= 4 and value.is_integer():
+        return value // 2
+    return float(f"{value * (0.75 if abs(value) >= 1e-3 else 0.25):.3g}")

@@ -1,0 +1,67 @@
+"""Why a function that fails on other values may still be sound. Each doubt gives its reason, or None."""
+
+import numpy as np
+
+from harness.inputs import arguments, fairness, indexing, rescaling
+from harness.inputs.contract import contract_of
+from harness.inputs.traits import Normalised, has
+from harness.inputs.validity import outputs_on
+from harness.inputs.variants import observe
+from harness.judge.task import Task
+from harness.model.dtypes import widen
+from harness.model.finding import Finding
+
+
+def at_the_end_of_a_range(task: Task, finding: Finding) -> str | None:
+    traits = contract_of(task.call).traits
+    for before, after, own in zip(task.call.arrays, finding.sample.call.arrays, traits):
+        bounded = rescaling.range_in(own)
+        open_end = 0 in (bounded.low, bounded.high) and not has(own, Normalised) and widen(before).all()
+        if open_end and not widen(after).all() and fairness.gave_no_value(finding):
+            return "the example has one sign and no zeros, and at zero the function has no value"
+    return None
+
+
+def by_convention(task: Task, finding: Finding) -> str | None:
+    """A reference gives a row with nothing in it some value. That binds the function only if it was meant."""
+    first = finding.mismatches[0] if finding.mismatches else None
+    if first is None or first.kind != "output":
+        return None
+    blank = not np.nan_to_num(first.actual[first.wrong]).any()
+    arbitrary = np.ndim(first.expected) > 1 and first.expected[first.wrong].all()
+    # PyTorch's own attention gives zeros, whether or not its caller has thought of it.
+    if blank and (arbitrary or (getattr(task.oracle, "attends", False) and fairness.gave_no_value(finding))):
+        return "the two sides have other conventions for a row with nothing in it"
+    return None
+
+
+def unknown_label(task: Task, finding: Finding) -> str | None:
+    """A function must ignore the usual label only if it shows that it knows it, in some tensor."""
+    sample, usual = finding.sample, indexing.USUAL_IGNORED_LABEL
+    labelled = any(each.dtype.kind == "i" and (each == usual).any() for each in sample.call.arrays)
+    if task.case or not labelled or usual in indexing.declared_labels(task.call):
+        return None
+    if finding.mismatches and finding.mismatches[0].kind == "gradient":
+        return None
+    seen = observe(task, sample)
+    for gradient in (widen(each) for each in seen.gradients or () if each is not None and each.ndim > 1):
+        for labels in (each.reshape(-1) for each in sample.call.arrays if each.dtype.kind == "i"):
+            rows = gradient.reshape(-1, gradient.shape[-1])
+            if len(rows) == labels.size and (labels == usual).any() and not rows[labels == usual].any():
+                return None
+    return f"the function does not seem to know {usual} as a label to ignore"
+
+
+def unheeded_argument(task: Task, finding: Finding) -> str | None:
+    """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
+    call = finding.sample.call
+    before = arguments.with_arguments(call, arguments.plain_arguments(task.call))
+    first, second = (outputs_on(task, each) for each in (call, before))
+    ignored = first is not None and second is not None and fairness.alike(first, second, 0.0)
+    wrong_output = finding.mismatches and finding.mismatches[0].kind == "output"
+    return "the reference ignores that argument" if ignored and wrong_output else None
+
+
+def overwritten_repeats(task: Task, finding: Finding) -> str | None:
+    unordered = indexing.depends_on_order(task, finding.sample.call)
+    return "with repeats, the reference's answer depends on their order" if unordered else None

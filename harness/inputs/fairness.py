@@ -1,0 +1,206 @@
+"""Controls for a variant that failed: is it the function's fault, or the variant's?
+
+Each gives the reason to drop the variant, or None. They cost nothing while variants pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from harness.inputs.contract import contract_of
+from harness.inputs.resizing import partition_in
+from harness.inputs.validity import outputs_on
+from harness.judge.observing import Observation
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.finding import Finding, Mismatch, Sample
+
+# The reference fails from this share of the bound on, and excuses errors up to this many times its own.
+_NEARLY_FAILS, _AS_BAD = 0.5, 8.0
+# An error is slight within so many bounds or, in float32 and float64, roundoffs of the tensor's size.
+_SLIGHT_BOUNDS, _SLIGHT_ROUNDOFFS = 3.0, 2.0**13
+_MOST_INPUTS = 10
+
+
+def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
+    """Whether the reference made a NaN of inputs that hold none."""
+
+    def any_nan(tensors: Sequence[Array]) -> bool:
+        return any(each.dtype.kind in "fc" and np.isnan(each).any() for each in tensors)
+
+    return any_nan(outputs) and not any_nan(arrays)
+
+
+def gave_no_value(finding: Finding | None) -> bool:
+    """Whether the only thing wrong is outputs that are NaN or infinite, which nobody takes for an answer."""
+    mismatches = finding.mismatches if finding else ()
+    return bool(mismatches) and all(
+        each.kind == "output" and not np.isfinite(each.actual[each.wrong]).any() for each in mismatches
+    )
+
+
+def is_within(finding: Finding | None, bounds: float) -> bool:
+    mismatches = finding.mismatches if finding else ()
+    return bool(mismatches) and all(
+        (np.abs(each.actual * 1.0 - each.expected) <= bounds * each.bound)[each.wrong].all()
+        for each in mismatches
+    )
+
+
+def beyond_the_reference(task: Task, finding: Finding) -> list[Mismatch]:
+    """The wrong tensors that the reference itself, run in the working dtypes, gets far less wrong."""
+    reference = getattr(task.oracle, "fn", None)
+    if reference is None or not task.oracle.independent or not finding.mismatches:
+        return list(finding.mismatches)
+    sample = finding.sample
+    native = Observation(replace(task, fn=reference), sample.call)
+    if native.error is None and sample.cotangents and finding.mismatches[0].kind == "gradient":
+        native.pull(sample.cotangents)
+    tensors = {("output", at): each for at, each in enumerate(native.outputs)}
+    tensors |= {
+        ("gradient", at): each
+        for at, each in zip(sample.call.wrt, native.gradients or ())
+        if each is not None
+    }
+    return [
+        each for each in finding.mismatches if not _as_wrong(tensors.get((each.kind, each.position)), each)
+    ]
+
+
+def _as_wrong(native: Array | None, mismatch: Mismatch) -> bool:
+    if native is None or native.shape != np.shape(mismatch.expected):
+        return False
+    if not dtype_of(native).inexact:
+        return bool((native != mismatch.expected).any())
+
+    def worst(values: Array, where: Array) -> float:
+        shares = np.abs(values - mismatch.expected) / np.maximum(mismatch.bound, np.finfo(np.float64).tiny)
+        return float(np.max(np.where(np.isnan(shares), np.inf, shares), where=where, initial=0))
+
+    theirs = worst(widen(native), np.abs(mismatch.expected) <= dtype_of(native).largest / 4)
+    return theirs > _NEARLY_FAILS and worst(mismatch.actual, mismatch.wrong) <= _AS_BAD * theirs
+
+
+def only_rounds_more(task: Task, finding: Finding, wrong: Sequence[Mismatch]) -> bool:
+    """Whether the errors are slight, and vanish when the function is run in float64.
+
+    Another algorithm rounds in other places than the reference, and among many made-up inputs some show it.
+    """
+    sample = finding.sample
+    if task.case or not hasattr(task.oracle, "but_of") or not all(_is_slight(sample, each) for each in wrong):
+        return False
+    from harness.oracles.torch_modes import Watch
+
+    with Watch() as watch:
+        seen = Observation(task, sample.call)
+        if seen.error is None and sample.cotangents:
+            seen.pull(sample.cotangents)
+    # Nothing but the function's own choice makes it round to a dtype that is narrower than its inputs'.
+    if watch.roundoff > max(dtype_of(each).roundoff for each in sample.call.arrays):
+        return False
+    try:
+        arrays = list(map(widen, sample.call.arrays))
+        wide = task.oracle.but_of(task.fn).evaluate(sample.call, arrays)
+        tensors = {("output", at): each for at, each in enumerate(wide.outputs)}
+        if wrong[0].kind == "gradient":
+            gradients = wide.pullback(
+                [None if each is None else widen(each) for each in sample.cotangents or ()]
+            )
+            tensors |= {("gradient", at): each for at, each in zip(sample.call.wrt, gradients)}
+        errors = (np.abs(tensors[each.kind, each.position] - each.expected) for each in wrong)
+        return all((error <= each.bound / 4)[each.wrong].all() for error, each in zip(errors, wrong))
+    except Exception:
+        return False
+
+
+def _is_slight(sample: Sample, mismatch: Mismatch) -> bool:
+    if mismatch.expected.dtype.kind not in "fc":
+        return False
+    sizes = np.nan_to_num(np.abs(mismatch.expected), posinf=0)
+    wide = not any(dtype_of(each).roundoff > FLOAT32_ROUNDOFF for each in sample.call.arrays)
+    roundoff = max(dtype_of(each).roundoff for each in sample.call.arrays)
+    share = _SLIGHT_ROUNDOFFS * roundoff * (wide and not sample.policy.tests_rounding)
+    room = np.maximum(_SLIGHT_BOUNDS * mismatch.bound, share * (sizes + np.sqrt(np.mean(sizes**2))))
+    return bool((np.abs(mismatch.actual - mismatch.expected) <= room)[mismatch.wrong].all())
+
+
+def broke_a_link(task: Task, call: Call) -> str | None:
+    """For ties between inputs, which the traits of each cannot show."""
+    if task.case or len(call.arrays) != len(task.call.arrays):
+        return None
+    if task not in _hints:
+        _hints[task] = _hint(task)
+    if hint := _hints[task]:
+        return f"the reference ignores {hint}, so it could not be kept in step with the other inputs"
+    for before, after in zip(_pairs(task.call, task.call), _pairs(task.call, call)):
+        if before is None or after is None or before.shape[1] < 4:
+            continue
+        if _repeats(after) and not _repeats(before):
+            return "it repeats a pair of indices, as the example does not"
+        if (after[0] == after[1]).any() and not (before[0] == before[1]).any():
+            return "it pairs an index with itself, as the example does not"
+    return None
+
+
+_hints: WeakKeyDictionary[Task, str | None] = WeakKeyDictionary()
+
+
+def _hint(task: Task) -> str | None:
+    """An input that only the function reads, such as a schedule or a statistic made from the others."""
+    call = task.call.with_wrt(())
+    free = [at for at in range(len(call.arrays)) if at not in (*call.pinned, *task.call.wrt)]
+    expected = outputs_on(task, call) if free and task.oracle.independent else None
+    for at in free[:_MOST_INPUTS] if expected is not None else ():
+        blank = call.with_array(at, np.zeros(call.arrays[at].shape, call.arrays[at].dtype))
+        found = outputs_on(replace(task, assume=None), blank) if call.arrays[at].any() else None
+        if found is not None and expected is not None and alike(found, expected, 1e-12):
+            ours, blanked = Observation(task, call), Observation(task, blank)
+            if blanked.error or not alike(blanked.outputs, ours.outputs, 0.01):
+                return call.names[at]
+    return None
+
+
+def alike(first: Sequence[Array], second: Sequence[Array], share: float) -> bool:
+    """Whether the tensors differ by no more than this share of their size."""
+
+    def close(a: Array, b: Array) -> bool:
+        a, b = widen(a) * 1.0, widen(b) * 1.0
+        finite = np.isfinite(b)
+        return bool(
+            np.array_equal(np.isfinite(a), finite)
+            and np.linalg.norm(a[finite] - b[finite]) <= share * np.linalg.norm(b[finite])
+        )
+
+    return [each.shape for each in first] == [each.shape for each in second] and all(
+        map(close, first, second)
+    )
+
+
+def _pairs(example: Call, call: Call) -> list[Array | None]:
+    """The edges of a graph, or the places in a sparse matrix, in each form that the example may give them."""
+    whole = [at for at, each in enumerate(example.arrays) if each.dtype.kind == "i" and at not in call.pinned]
+    flat = [at for at in whole if example.arrays[at].ndim == 1]
+    found: list[Array | None] = []
+    for at in whole:
+        array, shape = call.arrays[at], example.arrays[at].shape
+        if len(shape) == 2 and shape[0] == 2:
+            found.append(array if array.ndim == 2 and len(array) == 2 else None)
+        partition = partition_in(contract_of(example).traits[at])
+        for other in flat if at in flat else ():
+            rows = (
+                np.arange(array.size - (partition.form == 2)).repeat(partition.lengths(array))
+                if partition
+                else array
+            )
+            if other != at and (partition or other > at):
+                found.append(
+                    np.stack([rows, call.arrays[other]]) if rows.shape == call.arrays[other].shape else None
+                )
+    return found
+
+
+def _repeats(pairs: Array) -> bool:
+    return bool(np.unique(pairs, axis=1).shape[1] < pairs.shape[1])

@@ -1,0 +1,78 @@
+"""How the work of a call grows with one size, so that no variant costs minutes or gigabytes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from harness.inputs.validity import obstacle, trying
+from harness.judge.noise import Noise
+from harness.judge.observing import Observation
+from harness.judge.precision import Precision
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array, widen
+
+# Whole blocks, at which the work of a blocked kernel is a polynomial too.
+_MEASURED = (64, 128, 256)
+
+
+class Growth:
+    """Of both sides: a scan may be linear in the reference, and quadratic in the function."""
+
+    def __init__(
+        self, task: Task, precision: Precision, near: Callable[[int], Iterable[tuple[int, Call]]]
+    ) -> None:
+        """`near(size)` gives calls at about that size, each with the size that it has."""
+        self._task, self._precision, self._near = task, precision, near
+        self._measured: dict[int, tuple[int, Array] | None] = {}
+
+    def exceeds(self, size: int, elements: int, operations: int) -> bool:
+        """Whether a forward at `size` would make more elements than this, or take more operations."""
+        limits, points = np.array([elements, operations]), {}
+        for target in _MEASURED:
+            if point := self._at(target):
+                points[point[0]] = work = point[1]
+                if (work * (size / point[0]) ** 2 <= limits).all():
+                    return False
+                if (work > limits).any():
+                    return True
+        if len(points) < len(_MEASURED):
+            return bool(points)
+        curves = np.polyfit(list(points), list(points.values()), 2).clip(min=0)
+        return bool((np.array([size**2, size, 1]) @ curves > limits).any())
+
+    def _at(self, target: int) -> tuple[int, Array] | None:
+        if target not in self._measured:
+            calls = (each for size in (target, target + 1) for each in self._near(size))
+            found = ((size, work) for size, call in calls if (work := self._work(call)) is not None)
+            self._measured[target] = next(found, None)
+        return self._measured[target]
+
+    def _work(self, call: Call) -> Array | None:
+        task, noise = self._task, Noise(0, 0.0, self._precision)
+        if obstacle(task, call):
+            return None
+
+        def evaluate() -> list[int] | None:
+            with suppress(Exception):
+                outputs = task.oracle.evaluate(call, list(map(widen, call.arrays)), noise).outputs
+                return [*noise.sizes, *(each.size for each in (*call.arrays, *outputs))]
+            return None
+
+        if (theirs := trying(task, call, evaluate)) is None:
+            return None
+        ours = self._of_the_function(call)
+        # An operation of the reference is dearer, as it is run with rounding errors too.
+        return np.array([max(sum(ours), sum(theirs)), max(len(ours) / 3, len(theirs))], float)
+
+    def _of_the_function(self, call: Call) -> list[int]:
+        if self._task.case:
+            return []
+        from harness.inputs import torch_contexts
+
+        if not torch_contexts.applies(self._task):
+            return []
+        with torch_contexts.ResultSizes() as results:
+            trying(self._task, call, Observation, self._task, call)
+        return results.sizes

@@ -1,0 +1,210 @@
+"""The other ways in which a torch function gets called, each as a Task that calls it so."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness.backends.protocol import Arrays, Run
+from harness.backends.torch import TorchBackend, differentiate
+from harness.backends.torch_arrays import to_tensor
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.oracles.torch_modes import Mode, op_name, tensors_in
+
+Tensors = Sequence[torch.Tensor]
+Function = Callable[[Tensors], list[Any]]
+# From the function, as one of a call's flat tensors, to its flat outputs.
+Way = Callable[[Function, Call, Tensors], list[Any]]
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def applies(task: Task) -> bool:
+    return isinstance(task.backend, TorchBackend) and not task.backend.compiles
+
+
+def calling(task: Task, way: Way) -> Task:
+    own: Any = task.backend
+    backend = copy.copy(own)
+    backend.apply = lambda fn, call, tensors: way(lambda given: own.apply(fn, call, given), call, tensors)
+    return replace(task, backend=backend)
+
+
+def inside(task: Task, backward: AbstractContextManager[Any], forward: bool = False) -> Task:
+    """With each backward, and if `forward` each forward too, inside a context that can be entered again."""
+    own, backend = task.backend, copy.copy(task.backend)
+
+    def run_forward(fn: Any, call: Call) -> Run:
+        if forward:
+            with backward:
+                run = Run(*own.forward(fn, call))
+        else:
+            run = Run(*own.forward(fn, call))
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            assert run.pullback is not None
+            with backward:
+                return run.pullback(cotangents)
+
+        return run._replace(pullback=pullback)
+
+    backend.forward = run_forward  # type: ignore[method-assign]
+    return replace(task, backend=backend)
+
+
+def without_grad(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+    with torch.no_grad():
+        return fn(tensors)
+
+
+def autocast(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+    with torch.autocast(torch.device(call.device).type, torch.bfloat16):
+        outputs = fn(tensors)
+    # Autocast leaves the dtype of a result open.
+    return [each.float() if torch.is_tensor(each) and each.dtype in _HALVES else each for each in outputs]
+
+
+def mapped(other: Call, positions: Sequence[int], last: bool) -> Way:
+    """Under vmap, as the second of three entries. The batch is the first axis, or the `last`."""
+
+    def way(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+        def of_batched(*batched: torch.Tensor) -> list[Any]:
+            given = dict(zip(positions, batched))
+            return fn([given.get(at, each) for at, each in enumerate(tensors)])
+
+        beside = {at: to_tensor(other.arrays[at].copy(), str(tensors[at].device)) for at in positions}
+        stacked = [torch.stack([beside[at], tensors[at], beside[at]], -last) for at in positions]
+        axes = tuple((each.ndim - 1) * last for each in stacked)
+        return [each[1] for each in torch.vmap(of_batched, axes)(*stacked)]
+
+    return way
+
+
+def after_update(other: Call, positions: Sequence[int]) -> Way:
+    """After a forward and a backward on the same tensors, when they held other values."""
+
+    def way(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+        values = {at: tensors[at].detach().clone() for at in positions}
+        with torch.no_grad():
+            for at in positions:
+                tensors[at].copy_(to_tensor(other.arrays[at].copy(), str(tensors[at].device)))
+        outputs = fn(tensors)
+        ones = [torch.ones_like(each) if torch.is_tensor(each) else None for each in outputs]
+        differentiate(outputs, [tensors[at] for at in call.wrt], ones)
+        with torch.no_grad():
+            for at in positions:
+                tensors[at].copy_(values[at])
+        return fn(tensors)
+
+    return way
+
+
+def watching_backwards(withheld: list[str]) -> Way:
+    """Notes each autograd.Function whose backward gives None for an input that takes a gradient."""
+
+    def watch(node: Any) -> None:
+        wanted = [child is not None for child, _ in node.next_functions]
+
+        def hook(gradients: Any, _: Any) -> None:
+            if any(needed and each is None for needed, each in zip(wanted, gradients)):
+                withheld.append(node.name())
+
+        node.register_hook(hook)
+
+    def way(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+        outputs = fn(tensors)
+        pending, seen = [getattr(each, "grad_fn", None) for each in outputs], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [child for child, _ in node.next_functions]
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    watch(node)
+        return outputs
+
+    return way
+
+
+def modules_of(fn: Any) -> list[torch.nn.Module]:
+    """Those behind a user's function."""
+    found = getattr(fn, "modules", None)
+    return found if isinstance(found, list) else []
+
+
+@contextmanager
+def in_eval_mode(*modules: torch.nn.Module) -> Iterator[None]:
+    """By the flags alone: an overridden `train` may change the caller's weights."""
+    before = {each: each.training for each in modules}
+    try:
+        for each in before:
+            each.training = False
+        yield
+    finally:
+        for each, training in before.items():
+            each.training = training
+
+
+class StockBackwardInFloat32(Mode):
+    """Several of PyTorch's own backward kernels sum in half precision."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op_name(func)
+        dtypes = [each.dtype for each in tree_leaves(args) if torch.is_tensor(each)]
+        stock = getattr(func, "namespace", "") == "aten" and name.endswith("_backward")
+        if not (stock and dtypes and dtypes[0] in _HALVES) or func._schema.is_mutable or "softmax" in name:
+            return func(*args, **kwargs)
+        self.kernels.add(name)
+        result = func(
+            *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs
+        )
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtypes[0]) if x.is_floating_point() else x, result)
+
+
+class RegisteredOps(Mode):
+    """The first call of each op that is not PyTorch's own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[Any, tuple[Any, Any]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        stock = getattr(func, "namespace", "aten") in ("aten", "prim", "prims", "profiler", "higher_order")
+        if not stock and func not in self.calls:
+            self.calls[func] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+class Slices(Mode):
+    """The lengths to which a function cuts the last axis of its tensors, by their lengths before."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cuts: set[tuple[int, int]] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if op_name(func) in ("slice", "split", "split_with_sizes"):
+            self.cuts |= {(args[0].shape[-1], each.shape[-1]) for each in tree_leaves(result)}
+        return result
+
+
+class ResultSizes(Mode):
+    """The element count of each result that takes memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not getattr(func, "is_view", False):
+            self.sizes += [each.numel() for each in tensors_in(result)]
+        return result

@@ -1,0 +1,89 @@
+"""Whether an input of the harness's making is one that the function should take."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from harness.judge.task import Task
+from harness.judge.watching import watched
+from harness.model.call import Call
+from harness.model.dtypes import Array, widen
+from harness.model.finding import Sample
+from harness.oracles.protocol import Oracle
+
+Value = TypeVar("Value")
+# By oracle: whether it runs on the CPU as well as on its device.
+_portable: WeakKeyDictionary[Oracle, bool] = WeakKeyDictionary()
+
+
+def assumed(task: Task, call: Call) -> bool:
+    try:
+        return task.assume is None or task.assume(replace(call, device="cpu"))
+    except Exception:
+        return False
+
+
+def answer(oracle: Oracle, call: Call) -> Sequence[Array] | None:
+    """The reference's outputs, or None if it refuses the call."""
+    try:
+        # With the call's own `wrt`, which a reference that differentiates inside itself needs.
+        return oracle.evaluate(call, [widen(array) for array in call.arrays]).outputs
+    except Exception:
+        return None
+
+
+def trying(task: Task, call: Call, work: Callable[..., Value], *args: Any) -> Value:
+    """`work(*args)`, which runs the function on a call of our making to see if it is taken."""
+    return watched(task.backend, Sample("shapes", call, None, "cut-down", "on a trial input"), work, *args)
+
+
+def on_the_cpu(call: Call) -> AbstractContextManager[Any]:
+    """Brings along the tensors that a reference holds on the call's device."""
+    if call.device == "cpu":
+        return nullcontext()
+    from harness.backends.torch_devices import OnHost
+
+    return OnHost()
+
+
+def _answer_on_the_cpu(task: Task, call: Call) -> Sequence[Array] | None:
+    with on_the_cpu(call):
+        return answer(task.oracle, replace(call, device="cpu"))
+
+
+def asks_the_cpu(task: Task) -> bool:
+    """Whether the reference can refuse a call harmlessly. On a device, its assert would outlast the call."""
+    if task.call.device != "cpu" and task.oracle not in _portable:
+        _portable[task.oracle] = _answer_on_the_cpu(task, task.call) is not None
+    return task.call.device == "cpu" or _portable[task.oracle]
+
+
+def outputs_on(task: Task, call: Call | None) -> Sequence[Array] | None:
+    """The reference's outputs, if the call is valid."""
+    if call is None or not assumed(task, call):
+        return None
+    if call.device != "cpu" and _portable.get(task.oracle, True):
+        if (found := _answer_on_the_cpu(task, call)) is not None:
+            _portable[task.oracle] = True
+        if asks_the_cpu(task):
+            return found
+    if task.oracle.independent and call.device == "cpu":
+        return answer(task.oracle, call)
+    return trying(task, call, answer, task.oracle, call)
+
+
+def is_valid(task: Task, call: Call | None) -> bool:
+    return outputs_on(task, call) is not None
+
+
+def obstacle(task: Task, call: Call) -> str | None:
+    """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
+    if not assumed(task, call):
+        return "it does not satisfy assume"
+    if call.device != "cpu" and _portable.get(task.oracle, True):
+        refused = _answer_on_the_cpu(task, call) is None
+        if refused and asks_the_cpu(task):
+            return "the reference refuses it on the CPU"
+    return None
