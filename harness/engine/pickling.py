@@ -50,7 +50,8 @@ class _Pickler(cloudpickle.Pickler):
         return {
             id(value): (module_name, name)
             for module_name, module in reversed(list(sys.modules.items()))
-            if module_name != "__main__"
+            # multiprocessing lists the script under a second name.
+            if module is not sys.modules["__main__"]
             for name, value in list(getattr(module, "__dict__", {}).items())
             if _is_wrapper(value)
         }

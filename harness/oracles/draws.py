@@ -91,6 +91,12 @@ class Replay(Mode):
         return result
 
 
+def is_replaying() -> bool:
+    """Whether a run in wider dtypes is under way, which must draw recorded numbers."""
+    modes = torch_private.dispatch_mode_stack()
+    return any(isinstance(each, Replay) and not each._records for each in modes)
+
+
 class Tapes:
     """The draws for each call: the function's, and any others that the reference needs."""
 
