@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.backends.torch_arrays import snapshot
+from harness.backends.device_array import in_place, stays_on_device
+from harness.backends.torch_arrays import dtype_name, snapshot
 from harness.frontends import memory
 from harness.frontends.holdings import Held, Holdings
 from harness.frontends.randomness import random_state_kept
@@ -18,7 +19,7 @@ from harness.frontends.signatures import positional_names, shared_defaults
 from harness.frontends.using import used
 from harness.model import objects
 from harness.model.call import Call
-from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
+from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, round_to, widen
 from harness.model.errors import UsageError, unknown_name
 from harness.model.layouts import is_plain, storage_of, view_into
 from harness.model.op import Op
@@ -46,7 +47,7 @@ class Example:
     wrt_is_default: bool
 
     def call(self, op: str) -> Call:
-        arrays = [snapshot(tensor) for tensor in self.tensors]
+        arrays = list(map(_copy_in_place if stays_on_device(self.tensors) else snapshot, self.tensors))
         device, places = self.device, [str(tensor.device) for tensor in self.tensors]
         return Call(
             op,
@@ -64,6 +65,12 @@ class Example:
     @property
     def device(self) -> str:
         return next((str(each.device) for each in self.tensors if each.device.type != "cpu"), "cpu")
+
+
+def _copy_in_place(tensor: torch.Tensor) -> Array:
+    """A private copy, on the tensor's own device. `snapshot` refuses what cannot be checked."""
+    usual = dtype_name(tensor.dtype) in DTYPES and tensor.layout == torch.strided and not tensor.is_meta
+    return in_place(tensor).copy() if usual and not tensor.is_cpu else snapshot(tensor)
 
 
 class _Gatherer:

@@ -1,12 +1,15 @@
 """The caller's `assume`, as a question about a Call."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from harness.backends.device_array import DeviceArray
 from harness.backends.torch import TorchBackend
+from harness.backends.torch_devices import OnHost
 from harness.frontends.arguments import STATE
 from harness.model.call import Call
 from harness.model.errors import UsageError, one_line
@@ -23,10 +26,13 @@ def assumption(predicate: Callable[..., Any] | None, example: Call) -> Callable[
 
     def holds(call: Call) -> bool:
         arrays = [each if at in hidden else copy_with_layout(each) for at, each in enumerate(call.arrays)]
-        own = replace(call, arrays=arrays, wrt=(), device="cpu")
+        # On a device, a predicate that indexes out of range would be fatal. Only a large example stays there.
+        stays = any(isinstance(each, DeviceArray) for each in arrays)
+        own = replace(call, arrays=arrays, wrt=(), device=call.device if stays else "cpu")
         args, kwargs = own.bind(TorchBackend().tensors(own))
         kwargs = {key: value for key, value in kwargs.items() if key != STATE}
-        answer = predicate(*args, **kwargs)
+        with OnHost() if own.device != example.device else nullcontext():
+            answer = predicate(*args, **kwargs)
         if answer is None:
             raise TypeError("it returned None, not True or False")
         return bool(torch.as_tensor(answer).all())

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from harness.backends.torch_arrays import to_array
+from harness.backends.device_array import in_place
 from harness.frontends.arguments import STATE
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path, tensors_by_path
 from harness.frontends.recipes import unwrapped
 from harness.frontends.references import unshared
 from harness.judge.elements import same_bits
 from harness.model.call import Call
-from harness.model.dtypes import widen
+from harness.model.dtypes import Array, widen
 from harness.model.tree import is_packed, map_leaves, slots_in
 
 
@@ -31,7 +31,7 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
     for attempt in (call, wide):
         args, kwargs = call.bind(own_tensors(attempt.with_wrt(())))
         given = tensors_by_path(args, kwargs)
-        before = {path: to_array(unwrapped(each)[0]).copy() for path, each in given.items()}
+        before = {path: in_place(unwrapped(each)[0]).copy() for path, each in given.items()}
         try:
             outputs = fn.but(eager=True).returned(args, kwargs)
         except Exception:
@@ -44,8 +44,8 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
     return Effects()
 
 
-def _holds(tensor: torch.Tensor, values: object) -> bool:
-    return same_bits(to_array(unwrapped(tensor)[0]), values)  # type: ignore[arg-type]
+def _holds(tensor: torch.Tensor, values: Array) -> bool:
+    return same_bits(in_place(unwrapped(tensor)[0]), values)
 
 
 def with_effects(
@@ -72,8 +72,8 @@ def with_effects(
     stateful = state | set(call.pinned if alone else slots_in(packed))
 
     def changes(effects: Effects) -> list[str]:
-        in_place = [path for path in effects.written if positions[path] in stateful]
-        return [path for path in (*in_place, *effects.rebound) if path not in (*declared, *effects.returned)]
+        updated = [path for path in effects.written if positions[path] in stateful]
+        return [path for path in (*updated, *effects.rebound) if path not in (*declared, *effects.returned)]
 
     lacking = {_state_path(name) for name in unshared(theirs, call)} if theirs else set()
     lent = {_state_path(name) for name in theirs.loans} if theirs else set()
@@ -81,11 +81,11 @@ def with_effects(
     kept = list(dict.fromkeys([*kept, *(path for path in changes(mine) if path in lent)]))
     if left := [label(path, call) for path in changes(mine) if path not in (*kept, *other.returned)]:
         warnings.append(f"the function updates {listed(left)}, and the reference does not: not compared")
-    in_place = {positions[path] for path in other.written if positions[path] in stateful - state}
+    overwritten = {positions[path] for path in other.written if positions[path] in stateful - state}
     return (
         ours.but(written=written, kept=kept),
         theirs and theirs.but(written=written_too, kept=kept),
-        replace(call, mutates=tuple(sorted({*call.mutates, *in_place}))),
+        replace(call, mutates=tuple(sorted({*call.mutates, *overwritten}))),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.backends.torch_arrays import to_array
+from harness.backends.device_array import in_place
 from harness.frontends import reentrant, tracing
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path
 from harness.frontends.randomness import generator_states
@@ -101,7 +101,7 @@ class Survey:
 
 
 def values_of(outputs: Sequence[Any]) -> list[Array]:
-    return [widen(to_array(each), copy=True) for each in outputs]
+    return [widen(in_place(each), copy=True) for each in outputs]
 
 
 def share_apart(first: Sequence[Array], second: Sequence[Array]) -> float:
@@ -110,7 +110,7 @@ def share_apart(first: Sequence[Array], second: Sequence[Array]) -> float:
         return 1.0
     shares = [0.0]
     for a, b in zip(first, second):
-        a, b = (each.flat[:: each.size // 4096 | 1] * 1.0 for each in (a, b))
+        a, b = (np.asarray(each.flat[:: each.size // 4096 | 1] * 1.0) for each in (a, b))
         if (finite := np.isfinite(a)).any():
             sizes = np.abs(a[finite])
             shares.append(float(np.sum(~(np.abs(a - b)[finite] <= 0.05 * (sizes + sizes.mean())))) / a.size)
