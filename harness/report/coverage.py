@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from harness.model.result import Result
 
-# Gravest first. A check is skipped where it does not apply, so that kind alone leaves an item whole.
+# A check is skipped where it does not apply, so this kind does not make an item partly checked.
+LEAVES_WHOLE = "skipped check"
+# Gravest first.
 KINDS = (
     "warning",
     "unsupported check",
     "inconclusive check",
     "refused variant",
     "unchecked variant",
-    "skipped check",
+    LEAVES_WHOLE,
 )
 
 

@@ -109,6 +109,8 @@ def _bug(bug: Bug) -> str:
     text = clipped(printable(describe(bug.results[0])), 3000)
     if bug.extent:
         text += f"\n\nand {single_line(bug.extent)}"
+    if bug.onset:
+        text += f"\n{bug.onset}"
     fence = _fence(text, 3)
     return f"{fence}text\n{text}\n{fence}"
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from harness.backends.loading import BUILT_IN
 from harness.model.dtypes import ALL_DTYPES
 from harness.model.result import STATUSES, Result
 from harness.report.comparison import FAILING, Change, compare
-from harness.report.coverage import Shared, compared_numbers, shared_omissions
+from harness.report.coverage import LEAVES_WHOLE, Shared, compared_numbers, item_count, shared_omissions
 from harness.report.results_file import RunRecord
 from harness.report.text import counted, first_few
 
@@ -78,6 +79,21 @@ class Bug:
         dtypes = ", ".join(in_dtype_order(result.dtype for result in others))
         cases = first_few(sorted({result.case for result in others}), 4)
         return f"{counted(len(others), 'more item')} with the same likely cause: {cases} in {dtypes}"
+
+    @property
+    def onset(self) -> str:
+        """The first wrong index that most of them share. It tells a block size, which no one tail does."""
+        maps = [found for result in self.results if (found := _wrong_from(result))]
+        for axis in [*range(-1, -max(map(len, maps), default=0) - 1, -1), 0]:
+            starts = [each[axis] for each in maps if len(each) >= -axis]
+            first = min(starts, default=0)
+            if first and len(starts) == len(maps) and starts.count(first) > max(len(maps) / 2, 1):
+                where = "the last axis" if axis == -1 else f"axis {axis}"
+                return (
+                    f"{starts.count(first)} of {counted(len(self.results), 'item')} first go wrong at index "
+                    f"{first:,} of {where}"
+                )
+        return ""
 
 
 @dataclass(frozen=True)
@@ -171,6 +187,24 @@ class Overview:
         return shared_omissions(self.results)
 
     @cached_property
+    def partly_checked(self) -> int:
+        found = (each for kind, each in self.omissions.items() if kind != LEAVES_WHOLE)
+        return item_count([shared for each in found for shared in each])
+
+    @property
+    def causes(self) -> str:
+        items = sum(len(bug.results) for bug in self.bugs)
+        return f"{counted(items, 'failure')}, {counted(len(self.bugs), 'likely cause')}"
+
+    @property
+    def date(self) -> str:
+        """When the run ended; empty for a file that does not say."""
+        try:
+            return f"{datetime.fromisoformat(self.record.finished).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+        except ValueError:
+            return ""
+
+    @cached_property
     def allowances(self) -> dict[str, list[Result]]:
         """The passes that rest on each allowance, commonest first."""
         using = defaultdict(list)
@@ -260,6 +294,11 @@ def _was_compared(result: Result) -> bool:
         return any("tensor" in symptom for symptom in symptoms) if symptoms else bool(result.checks)
     # A failure needs no second mention.
     return result.status in FAILING or compared_numbers(result)
+
+
+def _wrong_from(result: Result) -> list[int]:
+    starts = (result.heatmap or {}).get("starts")
+    return starts if isinstance(starts, list) and all(type(each) is int for each in starts) else []
 
 
 def _cause(result: Result) -> object:

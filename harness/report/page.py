@@ -9,13 +9,16 @@ from typing import Any
 import jinja2
 
 from harness.model.result import Outcome, Result
+from harness.report.coverage import LEAVES_WHOLE
 from harness.report.overview import Overview, describe, in_dtype_order, reason
 from harness.report.results_file import strict_json
 from harness.report.text import printable
 
+# Where the cells of a heat map stop, in format 1 of results.json.
+_CEILING = 1e6
 _ASSETS = Path(__file__).with_name("assets")
 # In this order: each uses what those before it define.
-_SCRIPTS = ("data.js", "elements.js", "matrix.js", "panels.js", "main.js")
+_SCRIPTS = ("data.js", "address.js", "searching.js", "elements.js", "matrix.js", "panels.js", "main.js")
 
 
 def render(overview: Overview) -> str:
@@ -70,6 +73,14 @@ def _payload(overview: Overview) -> dict[str, Any]:
         "outcomes": list(outcomes),
         "dtypes": in_dtype_order(result.dtype for result in overview.results),
         "bugs": [[position[id(result)] for result in bug.results] for bug in overview.bugs],
+        "onsets": [bug.onset for bug in overview.bugs],
+        "advice": overview.advice,
+        "omissions": [
+            [*shared.omission, kind == LEAVES_WHOLE, [position[id(result)] for result in shared.results]]
+            for kind, found in overview.omissions.items()
+            for shared in found
+        ],
+        "ceiling": _CEILING,
         "changes": None if overview.changes is None else changes,
     }
 
@@ -79,6 +90,8 @@ def _check(name: str, outcome: Outcome, outcomes: _Table) -> list[Any]:
     for verb, variants in (("refused", outcome.refused), ("not checked", outcome.not_checked)):
         for variant, why in variants.items():
             remarks += f"\n{verb} {variant}: {why}"
+    if outcome.allowances:
+        remarks += f"\nallowing for {', '.join(outcome.allowances)}"
     entry: list[Any] = [outcomes[name, outcome.status, remarks]]
     figures = (outcome.margin, outcome.sensitivity, outcome.blind_share)
     return entry if figures == (None, None, None) else entry + list(map(_rounded, figures))
@@ -97,6 +110,8 @@ def _particulars(result: Result, words: _Table) -> dict[str, Any]:
     for key in ("replay", "hint", "stale"):
         if text := getattr(result, key):
             found[key] = words[text]
+    if result.warnings:
+        found["warnings"] = words["\n".join(f"Warning: {warning}" for warning in result.warnings)]
     if result.notes:
         found["notes"] = words["\n".join(result.notes)]
     return {"heatmap": result.heatmap, **found} if result.heatmap else found

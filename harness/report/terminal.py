@@ -173,6 +173,8 @@ def _bugs(overview: Overview) -> Iterator[Text]:
         yield Text(headline, "bold red")
         if bug.extent:
             yield Text(f"  and {single_line(bug.extent)}", "dim")
+        if bug.onset:
+            yield Text(f"  {bug.onset}")
         yield from map(Text, details)
         room -= len(details) + 2
     for bug in bugs[:MAX_HEADLINES]:

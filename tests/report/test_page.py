@@ -6,7 +6,7 @@ from harness.report import page
 from harness.report.overview import Overview
 from tests.extras import require
 from tests.report.browser import chromium
-from tests.report.records import hostile_record, large_record, record, result
+from tests.report.records import hostile_record, large_record, partly_checked, record, result
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def opened(browser, tmp_path):
 
     yield open_report
     context.close()
-    assert (errors, requests) == ([], [path.as_uri()])
+    assert (errors, {each.partition("#")[0] for each in requests}) == ([], {path.as_uri()})
 
 
 def test_a_bug_is_one_card_with_its_heat_map_and_command(opened, expect):
@@ -102,6 +102,123 @@ def test_filters_combine(opened, expect):
     expect(tab.locator("#shown")).to_have_text("1 of 8 items")
     tab.select_option("#target", "Mine on cuda")
     expect(tab.locator("#panel")).to_have_text("Nothing to show.")
+
+
+def test_a_view_outlasts_a_reload_and_back_undoes_each_step(opened, expect):
+    tab = opened(RUN)
+    tab.locator(".tab", has_text="Passed").click()
+    tab.fill("#text", "relu")
+    expect(tab.locator("#shown")).to_have_text("2 of 8 items")
+    tab.select_option("#target", "Mine on cpu")
+    tab.locator("#panel summary").click()
+    tab.reload()
+    expect(tab.locator(".item[open]")).to_contain_text("relu-plain-float32-Mine-cpu")
+    expect(tab.locator(".tab[aria-current=true]")).to_have_text("Passed 1")
+    for text, shown in [("relu", 2), ("", 8)]:
+        tab.go_back()
+        expect(tab.locator("#shown")).to_have_text(f"{shown} of 8 items")
+        assert (tab.input_value("#text"), tab.input_value("#target")) == (text, "")
+
+
+def test_the_controls_agree_with_the_view_on_coming_back_from_another_page(opened, expect):
+    tab = opened(RUN)
+    tab.select_option("#dtype", "bfloat16")
+    tab.get_by_label("fft, bfloat16").click()
+    tab.goto("about:blank")
+    tab.go_back()
+    expect(tab.locator("#shown")).to_have_text("2 of 8 items")
+    expect(tab.locator("#dtype")).to_have_value("bfloat16")
+    expect(tab.locator(".selected")).to_have_text("U1")
+
+
+def test_each_failure_has_a_link(opened, expect):
+    tab = opened(RUN)
+    tab.locator(".bug .link").click()
+    tab.reload()
+    expect(tab.locator("#panel .item[open] .replay code")).to_have_text(REPLAY)
+    tab.goto(tab.url.replace("float32", "float8"))
+    expect(tab.locator("#panel")).to_contain_text("no such item")
+    tab.get_by_text("Back to failures").click()
+    tab.get_by_text("1 more item").click()
+    tab.locator(".item > summary").click()
+    tab.reload()
+    expect(tab.locator(".bug .item[open]")).to_contain_text("softmax-long-bfloat16")
+
+
+def test_a_pass_that_left_something_out_is_counted_marked_and_found(opened, expect):
+    tab = opened(record(partly_checked("relu"), result("gelu")))
+    expect(tab.locator(".cell")).to_have_text(["✓1", "✓1*"])
+    tab.get_by_text("1 only partly checked").click()
+    expect(tab.locator(".group .reason")).to_have_text(
+        [
+            "warning: the cache was not compared",
+            "unsupported check: second-order",
+            "refused variant: layout/transposed",
+            "unchecked variant: state/flags",
+        ]
+    )
+    tab.select_option("#status", "refused variant")
+    tab.locator(".op").click()
+    for text in ("partly checked", "needs contiguous input", "allowing for ties", "Warning: the cache"):
+        expect(tab.locator(".item")).to_contain_text(text)
+
+
+def test_the_header_and_a_card_explain_themselves(opened, expect):
+    def cut_off(length, **more):
+        heatmap = {"shape": [2, length], "cells": [[0, 1e6]], "starts": [0, 1024]} | more
+        return result(case=f"n{length}", status="failed", group="tail", heatmap=heatmap, replay=REPLAY)
+
+    tab = opened(record(cut_off(1031, worst=2e13), cut_off(1500), finished="2027-01-05T10:15:00+01:00"))
+    expect(tab.locator("header")).to_contain_text("2 failures, 1 likely cause")
+    expect(tab.locator("time")).to_have_text("2027-01-05 09:15 UTC")
+    expect(tab.locator(".onset")).to_have_text("2 of 2 items first go wrong at index 1,024 of the last axis")
+    tab.get_by_text("Every check").click()
+    for text in ("to 2e+13", "Run it in the folder", "would catch: the smallest"):
+        expect(tab.locator(".bug")).to_contain_text(text)
+    tab.get_by_text("1 more item").click()
+    tab.locator(".item > summary").click()
+    expect(tab.locator(".item .key")).to_contain_text("at least 1e+6")
+
+
+def test_search_takes_names_and_whole_words(opened, expect):
+    wrong = result("sin", status="failed", message="got 1, expected 2", dtype="bfloat16")
+    tab = opened(record(wrong, result("exp", dtype="float16"), result("expand"), result("conv2d")))
+    for text, ops in [
+        ("exp", ["exp"]),
+        ("bf16", ["sin"]),
+        ("float16", ["exp"]),
+        ("expected", ["sin"]),
+        ("conv fp32", ["conv2d"]),
+        ("( constructor", []),
+    ]:
+        tab.fill("#text", text)
+        expect(tab.locator(".op")).to_have_text(ops)
+    tab.select_option("#status", "failed")
+    tab.get_by_text("Clear filters").click()
+    expect(tab.locator("#shown")).to_have_text("4 of 4 items")
+    assert (tab.input_value("#text"), tab.input_value("#status")) == ("", "")
+
+
+def test_copied_resets(opened, expect):
+    copy = opened(RUN).locator(".replay button")
+    copy.click()
+    expect(copy).to_have_text("Copied")
+    expect(copy).to_have_text("Copy")
+
+
+def test_a_keyboard_reaches_the_results_in_a_few_stops(opened, expect):
+    tab = opened(large_record(3000))
+    for _ in range(14):
+        tab.keyboard.press("Tab")
+    expect(tab.locator("#results :focus")).to_have_count(1)
+    tab.locator(".op").first.focus()
+    for key in ("ArrowDown", "ArrowRight", "ArrowRight", "Enter"):
+        tab.keyboard.press(key)
+    expect(tab.locator("tbody tr:nth-child(2) > :nth-child(3) > .selected:focus")).to_have_count(1)
+    tab.keyboard.press("Tab")
+    expect(tab.locator(".tab").first).to_be_focused()
+    tab.locator("#skip").press("Enter")
+    expect(tab.locator("#panel")).to_be_focused()
 
 
 def test_an_empty_run_opens(opened, expect):
@@ -155,6 +272,17 @@ def test_it_fits_a_phone(opened):
     tab = opened(RUN)
     tab.set_viewport_size({"width": 390, "height": 800})
     assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.parametrize("width", [390, 1050])
+def test_remarks_and_the_dtype_header_stay_readable_on_a_narrow_screen(opened, expect, width):
+    tab = opened(record(partly_checked("aaa"), *large_record(1500, ops=100).results))
+    tab.set_viewport_size({"width": width, "height": 800})
+    tab.get_by_title("aaa", exact=True).click()
+    assert tab.locator(".remarks", has_text="contiguous").bounding_box()["width"] > 250
+    assert tab.locator("#panel").evaluate("node => node.scrollWidth - node.clientWidth") == 0
+    tab.locator(".op").last.scroll_into_view_if_needed()
+    expect(tab.locator(".matrix thead th").nth(1)).to_be_in_viewport()
 
 
 def test_of_50000_results_only_what_is_on_show_is_drawn(opened, expect):

@@ -27,16 +27,21 @@ const items = data.items.map((packed) => {
 data.bugs.forEach((members, bug) =>
   members.forEach((index, rank) => Object.assign(items[index], { bug, rank })));
 
+// What was not compared, each with the items that have it.
+const omissions = data.omissions.map(([kind, what, why, leavesWhole, members]) => {
+  const omission = { kind, title: printable(`${kind}: ${what || why}`), why: what && printable(why), leavesWhole };
+  for (const index of members) {
+    (items[index].omissions ??= []).push(omission);
+    items[index].partly ||= !leavesWhole;
+  }
+  return omission;
+});
+
 function checksOf(item) {
   return item.checks.map(([index, margin, sensitivity, blindShare]) => {
     const [name, status, remarks] = data.outcomes[index].map(printable);
     return { name, status, remarks: remarks.trim(), margin, sensitivity, blindShare };
   });
-}
-
-function searchText(item) {
-  item.search ??= [item.id, item.reason, item.details, item.stale, item.notes].join(" ").toLowerCase();
-  return item.search;
 }
 
 function groupBy(list, keyOf) {

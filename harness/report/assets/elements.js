@@ -30,27 +30,36 @@ function bar(share) {
 
 const marginGauge = (margin) => margin != null && span("gauge", bar(margin), percent(margin));
 
-// Appends `list` to `parent` a page at a time.
-function paged(parent, list, draw, size, wrap = (more) => more) {
-  const show = (start) => {
-    parent.append(...list.slice(start, start + size).map(draw));
-    const left = list.length - start - size;
+// Appends `list` to `parent` a page at a time, and at first as far as the entry at `reach`.
+function paged(parent, list, draw, size, { wrap = (more) => more, reach = 0 } = {}) {
+  const show = (start, end) => {
+    const nodes = list.slice(start, end).map(draw);
+    for (const node of nodes) parent.append(node);
+    if (start) nodes[0].querySelector("summary, a, button")?.focus({ preventScroll: true });
+    const left = list.length - end;
     if (left <= 0) return;
-    const more = wrap(button("more", () => { more.remove(); show(start + size); }, `Show more (${number(left)} left)`));
+    const more = wrap(button("more", () => { more.remove(); show(end, end + size); }, `Show more (${number(left)} left)`));
     parent.append(more);
   };
-  show(0);
+  show(0, Math.max(size, reach + 1));
   return parent;
 }
 
 // A disclosure whose body is drawn when it is first opened.
-function folded(className, summary, drawBody) {
-  const node = element("details", { className }, element("summary", {}, summary));
-  node.addEventListener("toggle", () => node.append(drawBody()), { once: true });
+function folded(className, summary, drawBody, open = false) {
+  const node = element("details", { className, open }, element("summary", {}, summary), open && drawBody());
+  if (!open) node.addEventListener("toggle", () => node.append(drawBody()), { once: true });
   return node;
 }
 
-function heatmap({ subject, shape, cells }) {
+// Cells stop at a ceiling. `worst` is the true figure: null if it is not finite, and absent from older files.
+function worstInWords(worst, worstCell) {
+  if (worst === null) return "an infinite multiple of";
+  if (worst > 0) return multiple(Math.max(worst, worstCell));
+  return `${worstCell >= data.ceiling ? "at least " : ""}${multiple(worstCell)}`;
+}
+
+function heatmap({ subject, shape, cells, starts, worst: trueWorst }) {
   if (!Array.isArray(cells) || !cells.every(Array.isArray) || !cells[0]?.length) return null;
   const worst = cells.flat().reduce((most, ratio) => Math.max(most, ratio), 0);
   const grid = element("div", { className: "grid", role: "img", ariaLabel: "Where the errors lie" });
@@ -58,14 +67,15 @@ function heatmap({ subject, shape, cells }) {
   grid.style.height = `${Math.min(cells.length * 16, 96)}px`;
   cells.forEach((ratios, row) => ratios.forEach((ratio, column) => {
     if (!(ratio > 1)) return;
-    const cell = element("i", { title: `${multiple(ratio)} the bound` });
+    const cell = element("i", { title: `${worstInWords(undefined, ratio)} the bound` });
     cell.style.gridArea = `${row + 1} / ${column + 1}`;
     cell.style.opacity = 0.4 + (0.6 * Math.log(ratio)) / Math.log(worst);
     grid.append(cell);
   }));
   const key = span("key", span("swatch"), "within the bound",
-    worst > 1 && [span("swatch ramp"), `1× to ${multiple(worst)} the bound`]);
-  const title = printable(`Errors in ${subject ?? "the result"}, shape (${[shape ?? []].flat().join(", ")})`);
+    worst > 1 && [span("swatch ramp"), `1× to ${worstInWords(trueWorst, worst)} the bound`]);
+  const from = Array.isArray(starts) && starts.some(Boolean) ? `, from index (${starts.join(", ")}) on` : "";
+  const title = printable(`Errors in ${subject ?? "the result"}, shape (${[shape ?? []].flat().join(", ")})${from}`);
   const plot = element("div", { className: "plot" }, grid, lastAxis([shape ?? []].flat()));
   plot.style.maxWidth = `${Math.max(cells[0].length * 36, 180)}px`;
   return element("figure", { className: "heatmap" }, element("figcaption", {}, span("", title), key), plot);
@@ -76,31 +86,48 @@ const lastAxis = (shape) => shape.at(-1) > 1 && element("div", { className: "axi
 
 function replayCommand(command) {
   const code = element("code", {}, command);
+  let resetting;
   const copy = button("", async () => {
     getSelection().selectAllChildren(code);
-    await navigator.clipboard?.writeText(command).then(() => (copy.textContent = "Copied"), () => {});
+    const copied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
+    copy.textContent = copied || document.execCommand("copy") ? "Copied" : "Selected";
+    clearTimeout(resetting);
+    resetting = setTimeout(() => (copy.textContent = "Copy"), 1500);
   }, "Copy");
-  return element("div", { className: "replay" }, code, copy);
+  copy.ariaLive = "polite";
+  const where = "Run it in the folder where this report was made: its paths are relative to that one. "
+    + "On another machine, put the report's failures folder at the same path.";
+  return element("div", {}, element("div", { className: "replay" }, code, copy), element("p", { className: "help" }, where));
 }
 
 function table(className, header, rows) {
   const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  const body = paged(element("tbody"), rows, (cells) => row("td", cells), 100, wholeRow);
+  const body = paged(element("tbody"), rows, (cells) => row("td", cells), 100, { wrap: wholeRow });
   return element("table", { className }, element("thead", {}, row("th", header)), body);
 }
 
 const wholeRow = (content) => element("tr", {}, element("td", { colSpan: 99 }, content));
 
+const COLUMNS = {
+  "worst error / bound": "the largest error, as a share of the most that rounding can explain",
+  "would catch": "the smallest relative error of a whole tensor that would have failed, where 1e-2 is 1%",
+  "zero would pass": "the share of non-zero elements whose bound is so wide that 0 would have passed",
+};
+
 function checksTable(item) {
-  const rows = checksOf(item).map((check) => [
+  const checks = checksOf(item);
+  if (!checks.length) return null;
+  const node = table("checks", ["check", ...Object.keys(COLUMNS)], checks.map((check) => [
     [sign(check.status), ` ${check.name}`],
     check.margin > 1 ? multiple(check.margin) : marginGauge(check.margin),
     check.sensitivity?.toExponential(1),
     check.blindShare != null && percent(check.blindShare),
-    span("remarks", check.remarks),
-  ]);
-  const header = ["check", "worst error / bound", "would catch", "zero would pass", ""];
-  return rows.length > 0 && table("checks", header, rows);
+  ]));
+  // In a row of their own, since no column is wide enough on a narrow screen.
+  [...node.tBodies[0].rows].forEach((row, index) =>
+    checks[index]?.remarks && row.after(wholeRow(span("remarks", checks[index].remarks))));
+  const meanings = Object.entries(COLUMNS).map(([name, meaning]) => element("li", {}, element("b", {}, name), `: ${meaning}.`));
+  return element("div", {}, node, element("ul", { className: "help" }, meanings));
 }
 
 // All that is known about an item, below its headline.
@@ -108,6 +135,7 @@ function evidence(item) {
   return [
     item.details && element("pre", {}, item.details),
     item.hint && !item.details?.includes(item.hint) && element("p", {}, `Likely cause: ${item.hint}`),
+    item.warnings && element("pre", { className: "warning" }, item.warnings),
     item.notes && element("pre", {}, item.notes),
     item.stale && element("p", {}, `A known-issues entry still says: ${item.stale}`),
     item.heatmap && heatmap(item.heatmap),
@@ -115,10 +143,19 @@ function evidence(item) {
   ];
 }
 
-function itemRow(item) {
-  const summary = [sign(item.status), span("id", item.id), item.stale && span("tag", "stale"), marginGauge(item.margin)];
-  return folded("item", summary, () => element("div", { className: "body" },
-    item.reason && element("p", { className: "reason" }, item.reason), evidence(item), checksTable(item) || null));
+const linkTo = (item) =>
+  element("a", { className: "link", href: addressOf({ item: item.id }), ariaLabel: `Link to ${item.id}` }, "Link");
+
+function itemRow(item, open = isOpen(item)) {
+  const summary = [sign(item.status), span("id", item.id), item.stale && span("tag", "stale"),
+    item.partly && span("tag", PARTLY_CHECKED), marginGauge(item.margin)];
+  const node = folded("item", summary, () => element("div", { className: "body" },
+    element("p", { className: "lead" }, span("reason", item.reason), linkTo(item)), evidence(item), checksTable(item)), open);
+  // Not "toggle", which also tells of a row that was drawn open.
+  node.firstChild.onclick = () =>
+    node.dispatchEvent(new CustomEvent("itemtoggle", { bubbles: true, detail: { item, open: !node.open } }));
+  return node;
 }
 
-const itemList = (list) => paged(element("div", { className: "items" }), list, itemRow, 50);
+const itemList = (list, draw = (item) => itemRow(item)) =>
+  paged(element("div", { className: "items" }), list, draw, 50, { reach: list.findIndex(isOpen) });

@@ -1,69 +1,122 @@
-// Filters and tabs.
+// Draws the view, and changes it.
 
 const byId = (id) => document.getElementById(id);
-const view = { shown: items, terms: [], tab: TABS[0], selection: null };
+// What is on the screen: the filters that it was drawn for, the items that passed them, and the tab.
+const drawn = { filters: null, shown: items, tab: null };
+
+function go(changes, replace = false) {
+  writeAddress(changes, replace);
+  draw();
+}
+
+function draw() {
+  const filters = JSON.stringify(FILTERS.map((key) => view[key]));
+  if (filters !== drawn.filters) {
+    Object.assign(drawn, { filters, shown: items.filter(filterFor(view)) });
+    byId("shown").textContent = `${number(drawn.shown.length)} of ${counted(items.length, "item")}`;
+    byId("matrices").replaceChildren(...matrices(drawn.shown, select));
+  }
+  drawControls();
+  markSelection(byId("matrices"));
+  const focused = byId("results").contains(document.activeElement);
+  drawPanel();
+  if (focused) (byId("tabs").querySelector("[aria-current=true]") ?? byId("panel")).focus({ preventScroll: true });
+}
+
+function drawControls() {
+  for (const key of FILTERS) {
+    const control = byId(key);
+    // A link may come from a run that had other dtypes or backends.
+    if (control.options && ![...control.options].some(({ value }) => value === view[key])) offer(key, [view[key]]);
+    if (control.value !== view[key]) control.value = view[key];
+  }
+  byId("clear").disabled = !FILTERS.some((key) => view[key]);
+}
+
+function select(selection) {
+  go({ ...NO_SELECTION, ...selection });
+  byId("tabs").scrollIntoView({ block: "nearest" });
+}
+
+// The title and items of a row or cell of the matrix, or of a link to one item.
+function selected() {
+  if (view.op) {
+    const members = drawn.shown.filter((item) =>
+      item.op === view.op && item.target === view.on && (!view.in || item.dtype === view.in));
+    return [`${view.op} in ${view.in || "every dtype"}, ${view.on}`, members];
+  }
+  return view.item && !view.tab ? [view.item, items.filter(isOpen)] : null;
+}
 
 function drawPanel() {
-  const picked = new Map(TABS.map((tab) => [tab, tab.pick(view.shown, view.terms)]));
+  const picked = new Map(TABS.map((tab) => [tab, tab.pick(drawn.shown, view)]));
+  // Stay on the tab that was asked for, unless the filters have emptied it.
+  const asked = TABS.find((tab) => tab.key === view.tab);
+  const filled = [asked, ...TABS].find((tab) => picked.get(tab)?.length);
+  const current = (drawn.tab = (asked && !asked.pick(items, BLANK).length ? asked : filled) ?? asked ?? TABS[0]);
+  const selection = selected();
   byId("tabs").replaceChildren(...TABS.map((tab) => {
-    const node = button("tab", () => show(tab, null), tab.name, " ", span("count", number(picked.get(tab).length)));
-    node.ariaCurrent = tab === view.tab && !view.selection;
+    const count = picked.get(tab).length;
+    const node = button("tab", () => go({ ...NO_SELECTION, tab: tab.key }), tab.name, " ", span("count", number(count)));
+    node.ariaCurrent = tab === current && !selection;
+    node.disabled = !count && tab !== current && tab.pick(items, BLANK).length > 0;
     return node;
   }));
   const about = (...content) => element("p", { className: "about muted" }, ...content);
-  const list = picked.get(view.tab) ?? [];
-  if (view.selection) {
-    const [{ op, target }] = view.selection;
-    const title = `${op} in ${firstFew(view.selection.map((item) => item.dtype), 9)}, ${target}`;
-    const close = button("close", () => show(view.tab, null), `Back to ${view.tab.name.toLowerCase()}`);
-    byId("panel").replaceChildren(about(span("", title), close), selectionPanel(view.selection));
+  const panel = byId("panel");
+  if (selection) {
+    const [title, members] = selection;
+    const close = current && button("close", () => go(NO_SELECTION), `Back to ${current.name.toLowerCase()}`);
+    panel.replaceChildren(about(span("", printable(title)), close),
+      members.length ? selectionPanel(members) : about("This run has no such item, or the filters hide it."));
   } else {
-    byId("panel").replaceChildren(...(list.length ? [about(view.tab.about), view.tab.draw(list)] : [about("Nothing to show.")]));
+    const list = picked.get(current) ?? [];
+    panel.replaceChildren(...(list.length ? [about(current.about), current.draw(list)] : [about("Nothing to show.")]));
   }
-}
-
-function show(tab, selection, source) {
-  byId("matrices").querySelector(".selected")?.classList.remove("selected");
-  source?.classList.add("selected");
-  const focused = byId("tabs").contains(document.activeElement);
-  Object.assign(view, { tab, selection });
-  drawPanel();
-  byId("panel").scrollTop = 0;
-  if (focused) byId("tabs").querySelector("[aria-current=true]")?.focus();
-  if (selection) byId("tabs").scrollIntoView({ block: "nearest" });
-}
-
-function applyFilters() {
-  const [target, dtype, status] = ["target", "dtype", "status"].map((id) => byId(id).value);
-  view.terms = byId("text").value.toLowerCase().split(/\s+/).filter(Boolean);
-  view.shown = items.filter((item) =>
-    (!target || item.target === target) && (!dtype || item.dtype === dtype)
-    && (!status || (status === "stale" ? item.stale : item.status === status))
-    && view.terms.every((term) => searchText(item).includes(term)));
-  byId("shown").textContent = `${number(view.shown.length)} of ${counted(items.length, "item")}`;
-  byId("matrices").replaceChildren(...matrices(view.shown, (members, source) => show(view.tab, members, source)));
-  // Stay on this tab unless the filters have emptied it.
-  show([view.tab, ...TABS].find((tab) => tab?.pick(view.shown, view.terms).length) ?? view.tab, null);
+  panel.scrollTop = 0;
+  if (view.item) panel.querySelector(".item[open] > summary")?.scrollIntoView({ block: "center" });
 }
 
 function offer(id, values) {
-  for (const value of new Set(values)) byId(id).append(element("option", { value }, value));
-  byId(id).onchange = applyFilters;
+  for (const value of new Set(values)) byId(id).append(element("option", { value }, printable(value)));
 }
 
-const statusesPresent = new Set(items.flatMap((item) => (item.stale ? [item.status, "stale"] : [item.status])));
+const labelsPresent = new Set(items.flatMap(labelsOf));
 offer("target", items.map((item) => item.target));
 offer("dtype", dtypes);
-offer("status", [...STATUSES, "stale"].filter((status) => statusesPresent.has(status)));
+offer("status", [...STATUSES, "stale", PARTLY_CHECKED, ...omissions.map(({ kind }) => kind)]
+  .filter((label) => labelsPresent.has(label)));
 
 let typing;
+function applyControls(replace) {
+  clearTimeout(typing);
+  go({ ...NO_SELECTION, ...Object.fromEntries(FILTERS.map((key) => [key, byId(key).value])) }, replace);
+}
+for (const key of FILTERS.slice(1)) byId(key).onchange = () => applyControls(false);
 byId("text").oninput = () => {
   clearTimeout(typing);
-  typing = setTimeout(applyFilters, 120);
+  // A whole query is one step back.
+  typing = setTimeout(() => applyControls(Boolean(view.text && byId("text").value)), 120);
 };
+byId("clear").onclick = () => {
+  go({ ...BLANK, tab: view.tab });
+  byId("text").focus();
+};
+byId("panel").addEventListener("itemtoggle", ({ detail: { item, open } }) => {
+  if (open === isOpen(item) || (!view.op && view.item && !view.tab)) return;
+  writeAddress({ item: open ? item.id : "", tab: view.op ? view.tab : drawn.tab.key }, true);
+});
+byId("skip").onclick = () => byId("panel").focus();
 byId("theme").onclick = () => {
   const { style } = document.documentElement;
   const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
 };
-applyFilters();
+
+function followAddress() {
+  clearTimeout(typing);
+  readAddress();
+  draw();
+}
+addEventListener("hashchange", followAddress);
+followAddress();

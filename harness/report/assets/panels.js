@@ -5,15 +5,17 @@ function bugCard(members) {
   const alike = `${counted(others.length, "more item")} with the same likely cause, in `
     + firstFew(dtypes.filter((dtype) => others.some((item) => item.dtype === dtype)), 9);
   return element("article", { className: "bug" },
-    element("h3", {}, sign(first.status), span("", span("id", first.id), span("reason", first.reason))),
+    element("h3", {}, sign(first.status), span("", span("id", first.id), span("reason", first.reason)), linkTo(first)),
+    data.onsets[first.bug] && element("p", { className: "onset" }, data.onsets[first.bug]),
     evidence(first),
     first.checks.length > 0 && folded("aside", "Every check", () => checksTable(first)),
-    others.length > 0 && folded("aside alike", alike, () => itemList(others)));
+    others.length > 0 && folded("aside alike", alike, () => itemList(others), others.some(isOpen)));
 }
 
 function failuresPanel(list) {
   const bugs = [...groupBy(list, (item) => item.bug).values()];
-  return paged(element("div"), bugs, bugCard, 15);
+  const advice = data.advice.length > 0 && element("p", { className: "advice" }, printable(data.advice.join(" ")));
+  return paged(element("div", {}, advice), bugs, bugCard, 15, { reach: bugs.findIndex((bug) => bug.some(isOpen)) });
 }
 
 function passesPanel(list) {
@@ -29,14 +31,24 @@ function passesPanel(list) {
     measured.length > 0 && element("div", { className: "histogram" }, columns), itemList(list.sort(closestFirst)));
 }
 
-function byReason(keyOf) {
-  return (list) => {
-    const groups = [...groupBy(list, keyOf)].sort((a, b) => b[1].length - a[1].length);
-    const draw = ([reason, members]) => folded("group",
-      [span("reason", reason), span("muted", `${counted(members.length, "item")}: ${firstFew(members.map((item) => item.op), 6)}`)],
-      () => itemList(members));
-    return paged(element("div"), groups, draw, 50);
+// Each group is a title, its items and perhaps a remark.
+function groupList(groups) {
+  const reach = groups.findIndex(([, members]) => members.some(isOpen));
+  const draw = (group) => {
+    const [title, members, remark] = group;
+    const extent = `${counted(members.length, "item")}: ${firstFew(members.map((item) => item.op), 6)}`;
+    const summary = [span("reason", title), remark && span("muted", remark), span("muted", extent)];
+    return folded("group", summary, () => itemList(members), group === groups[reach]);
   };
+  return paged(element("div"), groups, draw, 50, { reach });
+}
+
+const byReason = (keyOf) => (list) => groupList([...groupBy(list, keyOf)].sort((a, b) => b[1].length - a[1].length));
+
+function omissionsPanel(list) {
+  const having = groupBy(list.flatMap((item) => item.omissions.map((omission) => ({ item, omission }))), (each) => each.omission);
+  return groupList(omissions.filter((omission) => !omission.leavesWhole && having.has(omission))
+    .map((omission) => [omission.title, having.get(omission).map(({ item }) => item), omission.why]));
 }
 
 function changesPanel(list) {
@@ -50,7 +62,8 @@ const changes = Object.entries(data.changes ?? {}).flatMap(([kind, found]) =>
   found.map(([id, before, after]) => ({ kind, id, before, after })));
 
 // An item that this run lacks has only its id to be filtered by.
-function changesAmong(shown, terms) {
+function changesAmong(shown, { text }) {
+  const terms = text.toLowerCase().split(/\s+/);
   const ids = changes.length > 0 && new Set(shown.map((item) => item.id));
   return changes.filter(({ id, after }) =>
     (after === "absent" ? terms.every((term) => id.toLowerCase().includes(term)) : ids.has(id)));
@@ -71,6 +84,10 @@ const TABS = [
     pick: changesAmong,
   },
   statusTab("passed", "Verified. By the worst error as a share of its bound, closest first.", passesPanel),
+  {
+    name: "Partly checked", draw: omissionsPanel, pick: (shown) => shown.filter((item) => item.partly),
+    about: "A check, or a variant of the inputs, gave no verdict on these. Each has the reason of its first item.",
+  },
   statusTab("known", "Wrong, and listed in a known-issues file. Not verified."),
   {
     name: "Stale", about: "A known-issues entry names these, but they no longer fail.",
@@ -79,10 +96,11 @@ const TABS = [
   statusTab("inconclusive", "Nothing failed, but a wrong answer might not have either. Not verified."),
   statusTab("unsupported", "The backend does not implement these. Not verified."),
   statusTab("skipped", "Not run. Not verified."),
-].filter((tab) => tab.always || tab.pick(items, []).length > 0);
+].filter((tab) => tab.always || tab.pick(items, BLANK).length > 0)
+  .map((tab) => ({ ...tab, key: tab.name.toLowerCase().replace(" ", "-") }));
 
 function selectionPanel(members) {
-  const list = itemList(members.toSorted((a, b) => gravity(a) - gravity(b) || closestFirst(a, b)));
-  list.firstChild.open = true;
-  return list;
+  const list = members.toSorted((a, b) => gravity(a) - gravity(b) || closestFirst(a, b));
+  const open = list.find(isOpen) ?? list[0];
+  return itemList(list, (item) => itemRow(item, item === open));
 }
