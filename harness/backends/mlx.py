@@ -95,10 +95,13 @@ class MlxBackend(Backend):
             return f"MLX has the devices cpu and gpu ({one_line(error)})"
         return None if available else f"MLX finds no device {device}"
 
+    def is_eager(self, device: str) -> bool:
+        """Most of mlx.nn's activations are compiled, which on the CPU runs a C++ compiler for each dtype."""
+        return self._stock and device == "cpu"
+
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
-        # Most of mlx.nn's activations are compiled, which on the CPU runs a C++ compiler for each dtype.
-        eager = self._stock and device == "cpu"
+        eager = self.is_eager(device)
         with mx.stream(_device(device)):
             if eager:
                 mx.disable_compile()

@@ -32,7 +32,7 @@ def replay(
     ] = None,
     script: Annotated[
         bool,
-        typer.Option("--script", help="Print a torch script that shows the failure without the harness."),
+        typer.Option("--script", help="Print a script that shows the failure without the harness."),
     ] = False,
     prune: Annotated[
         bool,
