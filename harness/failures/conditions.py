@@ -160,7 +160,9 @@ def block_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     groups = sorted((each for each in reruns.groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
     for group in groups[:4]:
         whole = -(-group.size // _BLOCK) * _BLOCK
-        if element_count(call) * whole // group.size > 100_000:
+        # Several axes of one tensor may grow together, as those of a square filter do.
+        rank = max(sum(at == position for at, _ in group.axes) for position, _ in group.axes)
+        if element_count(call) * (whole / group.size) ** rank > 100_000:
             continue
         if all(
             any(map(reruns.passes, at_size(group, size))) and reruns.first_failing(at_size(group, size + 3))
