@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.failures import store
-from harness.frontends import isolated, torch_check
+from harness.frontends import isolated, jax_check, torch_check
 from harness.frontends.request import Request
 from harness.frontends.tasks import settings_for
 from harness.helpers.saving import PathLike
@@ -66,7 +66,7 @@ def check(
         error_dir,
         assume,
     )
-    door = _frontend(fn).check
+    door = _frontend(fn, jax_check.applies(request)).check
     return _delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
 
 
@@ -75,16 +75,17 @@ def replay(
 ) -> Result:
     """Rerun the failed check on the saved inputs. Raises VerificationError while it still fails."""
     __tracebackhide__ = True
-    door, arguments = _frontend(fn).replay, (path, fn, _resolved(fn, reference))
-    if store.read(path).get("backend") == "audit":
+    arguments, backend = (path, fn, _resolved(fn, reference)), store.read(path).get("backend")
+    door = _frontend(fn, backend == "jax").replay
+    if backend == "audit":
         from harness.auditing.replaying import replay as door
     result = isolated.replay(*arguments, door) if isolated.is_fatal(path) else door(*arguments)
     return _delivered(result, strictness.everywhere)
 
 
-def _frontend(fn: Any) -> Any:
+def _frontend(fn: Any, is_jax: bool) -> Any:
     """What has `check` and `replay` for this function. One that `harness.sharded` made brings its own."""
-    return getattr(type(fn), "harness_frontend", torch_check)
+    return getattr(type(fn), "harness_frontend", jax_check if is_jax else torch_check)
 
 
 def _resolved(fn: Any, reference: Any) -> Any:

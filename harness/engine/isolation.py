@@ -93,6 +93,7 @@ class Process:
             arguments = name, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-c", _BOOT, *arguments],
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._stdout,
                 stderr=self._log,
@@ -165,6 +166,13 @@ def _cannot_send(error: Exception) -> UsageError:
         f"the function and its example cannot be sent to another process: {one_line(error)}. "
         "What cannot be pickled must be defined at the top level of a module that can be imported"
     )
+
+
+def _environment() -> dict[str, str]:
+    """JAX must share the GPU with this process, and must not narrow the float64 arrays that it is sent."""
+    jax = sys.modules.get("jax")
+    x64 = {"JAX_ENABLE_X64": str(bool(jax.config.jax_enable_x64))} if jax else {}
+    return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **x64}
 
 
 def _module_files() -> dict[str, str]:
