@@ -52,13 +52,16 @@ class Audit:
         self.cut_short: str | None = None
 
     def __enter__(self) -> Self:
+        return self.start(from_first_op=False)
+
+    def start(self, from_first_op: bool) -> Self:
         if Audit._running or self._stack is not None:
             raise UsageError("another audit is running" if Audit._running else "an audit can be entered once")
         # The step may be in the middle of an import when its first op is judged.
         catalogue_ops()
         self._stack = ExitStack()
         self._stack.callback(self._judge.close)
-        self._stack.enter_context(self._recorder.recording())
+        self._stack.enter_context(self._recorder.recording(from_first_op))
         Audit._running = True
         return self
 

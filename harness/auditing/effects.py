@@ -18,9 +18,11 @@ class Effects:
         self.obstacle: str | None = None
         # The half-precision dtype of any result.
         self.half: str | None = None
+        self.in_backward = False
 
-    def owns(self, tensors: Any) -> None:
-        self._own.update(map(address, tensors_in(tensors)))
+    def enter_backward(self, cotangents: Any) -> None:
+        self.in_backward = True
+        self._own.update(map(address, tensors_in(cotangents)))
 
     def saw(self, schema: Schema, given: Given, returned: Any, place: Place | None) -> None:
         if schema.op.namespace == "profiler":
@@ -30,6 +32,8 @@ class Effects:
         if place is None or not place.recomputed:
             if schema.collective:
                 self.obstacle = "it talks to other ranks"
+            elif given.get("generator") is not None:
+                self.obstacle = "it draws from a generator of its own"
             elif place and any(id(each) in written for each in foreign):
                 self.obstacle = "it writes to a tensor that it was not given"
             elif place and any(

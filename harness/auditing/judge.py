@@ -28,6 +28,7 @@ class Judge:
         self.wrong: list[Entry] = []
         self.failures: list[Result] = []
         self.usage_error: UsageError | None = None
+        self.closed = False
         self._error_dir = error_dir
         self._spent = Counter[Hashable]()
         self._failed = Counter[str]()
@@ -36,6 +37,7 @@ class Judge:
         self._thread = ThreadPoolExecutor(1, "harness-audit", torch._C._set_multithreading_enabled, (False,))
 
     def close(self) -> None:
+        self.closed = True
         self._thread.shutdown()
 
     def is_due(self, entry: Entry, signature: Hashable, function: type | None = None) -> bool:

@@ -8,6 +8,8 @@ from harness.auditing.reading import Worst, address, worst
 from harness.auditing.schemas import tensors_in
 from harness.auditing.tally import Entry
 
+NOT_FINITE = "an input holds NaN or infinity already"
+
 
 @dataclass(eq=False)
 class Origin:

@@ -10,7 +10,7 @@ from harness.auditing import formulas
 from harness.auditing.blocks import Block
 from harness.auditing.case_file import Signatures
 from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import Origins
+from harness.auditing.nonfinite import NOT_FINITE, Origins
 from harness.auditing.places import Place
 from harness.auditing.reading import Worst, address, copied, unobserved, unreadable, viewed, worst
 from harness.auditing.recorded import Rerun
@@ -87,7 +87,7 @@ class ObservedOp:
         if not part.due:
             return
         if schema.base not in _MOVING and held() >= Worst.INFINITY:
-            judge.record(part.entry, part.place, not_judged("an input holds NaN or infinity already"))
+            judge.record(part.entry, part.place, not_judged(NOT_FINITE))
             return
         judge.spend(part.entry, part.signature)
         if problem := self._problem or self._why_not(part.given, outputs):

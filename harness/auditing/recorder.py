@@ -1,15 +1,16 @@
-"""Seeing every call of the step: ops through a dispatch mode, and what that misses through two patches."""
+"""Seeing every call of the step: ops through a dispatch mode, and through patches what that misses."""
 
+import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
-import torch._dynamo
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -40,6 +41,7 @@ class Recorder(TorchDispatchMode):
         # While autograd is about to record a custom op: the unit, once the op has been seen.
         self._awaited: list[ObservedUnit] | None = None
         self._process = os.getpid()
+        self._patches, self._patched = ExitStack(), False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -47,24 +49,36 @@ class Recorder(TorchDispatchMode):
         return True
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        applied, compiled = torch._dynamo.disable(self._apply), self._entering_compiled_code
-        frames = torch._dynamo.eval_frame
-        stance = frames._callback_from_stance
+    def recording(self, from_first_op: bool) -> Iterator[None]:
+        """Patching imports the compiler and so Triton, which a script may have yet to configure."""
+        with self._patches, self:
+            if not from_first_op:
+                self._patch()
+            yield
+
+    def _patch(self) -> None:
+        self._patched = True
+        frames = importlib.import_module("torch._dynamo.eval_frame")
+        applied, stance = torch.compiler.disable(self._apply), frames._callback_from_stance
 
         def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             return applied(cls, args, kwargs)
 
+        def callback_for(callback: Any) -> Any:
+            return self._entering_compiled_code(stance(callback))
+
         frames.skip_code(apply.__code__)
         # `Function.apply` calls this one, so that an alias such as `f = Op.apply` is seen too.
-        _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-        frames._callback_from_stance = lambda callback: compiled(stance(callback))
-        try:
-            with self:
-                yield
-        finally:
-            frames._callback_from_stance = stance
-            del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        self._patches.enter_context(patch.object(_SingleLevelFunction, "apply", classmethod(apply)))
+        self._patches.enter_context(patch.object(frames, "_callback_from_stance", callback_for))
+        if triton := sys.modules.get("triton.runtime.jit"):
+            with_grid = triton.KernelInterface.__getitem__
+
+            def launcher(kernel: Any, grid: Any) -> Any:
+                self._launching(kernel)
+                return with_grid(kernel, grid)
+
+            self._patches.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
 
     @property
     def _is_ours(self) -> bool:
@@ -86,17 +100,28 @@ class Recorder(TorchDispatchMode):
             self._unseen(f"torch.compile({name})", "it is compiled; of its kernels, only ATen's are seen")
         return callback
 
+    def _launching(self, kernel: Any) -> None:
+        if self._is_ours and not self._watching:
+            while hasattr(kernel, "fn"):
+                kernel = kernel.fn
+            self._unseen(kernel.__name__, "it is a Triton kernel outside any autograd.Function or custom op")
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         run = partial(func, *args, **kwargs)
         if os.getpid() != self._process:
             return run()
+        if not self._patched:
+            self._patch()
         if not isinstance(func, torch._ops.OpOverload):
             self._unseen(func.name(), "it is a higher-order op")
             return run()
         if any(each is not torch.Tensor for each in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
+        if self._watching and torch._C._current_graph_task_id() < 0:
+            # A backward that raised never said that it was over.
+            self._watching[:] = [each for each in self._watching if not each.in_backward]
         schema = schema_of(func)
         given = schema.given(args, kwargs)
         devices = [each.device.type for each in tensors_in(given)] or [

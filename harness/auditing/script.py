@@ -1,11 +1,13 @@
 """Running a user's script under an audit, as `python SCRIPT` would run it."""
 
+import importlib
 import runpy
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness.auditing.audit import audit
+from harness.backends.loading import blaming, import_file
 from harness.model.errors import UsageError
 from harness.report.text import printable
 
@@ -30,20 +33,21 @@ def audit_script(
     out: Path,
     calls: int | str,
     skip: Sequence[str],
+    references: Sequence[str],
     strict: bool,
 ) -> int:
     """The exit code."""
     # The script may change the working directory.
     folder = out.absolute()
-    running = audit(skip=skip, calls=calls, error_dir=folder / "failures")
+    running = audit(references=dict(map(_reference, references)), skip=skip, calls=calls, error_dir=folder / "failures")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # If the script takes the process down, an earlier run's report must not pass for this one's.
         (folder / _REPORT).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write in {out}: {error.strerror}") from None
-    with _as_main(script, arguments), _stopping_after(steps):
-        running.__enter__()
+    with _as_main(script, arguments), _stopping_after(steps) as taken:
+        running.start(from_first_op=True)
         try:
             trouble = _run(script)
         finally:
@@ -53,6 +57,8 @@ def audit_script(
     lines = [f"{result.status.upper()} {result.message}"]
     lines += [f"warning: {each}" for each in result.warnings if each not in result.message]
     lines += [f"note: {each}" for each in result.notes[1:]]
+    if steps and not taken:
+        lines.append("note: the script took no optimizer step")
     print(printable("\n".join(lines)), flush=True)
     running.save_report(folder / _REPORT)
     running.save_cases(folder / _CASES)
@@ -60,6 +66,18 @@ def audit_script(
     if result.status == "failed" or (strict and result.status == "passed" and result.warnings):
         return 1
     return 0 if result.status == "passed" else 2
+
+
+def _reference(option: str) -> tuple[str, Any]:
+    op, _, spec = option.partition("=")
+    source, _, name = spec.rpartition(":")
+    if not (op and name):
+        raise UsageError(f"--reference takes OP=REFERENCE, as in FusedNorm=plain.py:norm, not {option!r}")
+    if not source:
+        return op, name
+    with blaming(f"the reference {spec} does not import"):
+        module = import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        return op, attrgetter(name)(module)
 
 
 def _run(script: Path) -> str | None:
@@ -90,12 +108,12 @@ def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _stopping_after(steps: int | None) -> Iterator[None]:
+def _stopping_after(steps: int | None) -> Iterator[Counter[int]]:
     """With several optimizers, all take their last step: the script stops as one begins another."""
-    if steps is None:
-        yield
-        return
     taken = Counter[int]()
+    if steps is None:
+        yield taken
+        return
     made: list[int] = []
 
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -115,6 +133,6 @@ def _stopping_after(steps: int | None) -> Iterator[None]:
     torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign, assignment]
     try:
         with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-            yield
+            yield taken
     finally:
         torch.optim.Optimizer.__init__ = initialize  # type: ignore[method-assign]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.auditing.judge import SKIPPED, Judge
-from harness.auditing.nonfinite import Origin
+from harness.auditing.nonfinite import NOT_FINITE, Origin
 from harness.auditing.places import PHASES
 from harness.auditing.recorded import NAME
 from harness.auditing.tally import Entry, largest
@@ -33,7 +33,10 @@ def result_of(judge: Judge, origin: Origin | None, cut_short: str | None) -> Res
     result.warnings += judge.choices.unused()
     result.notes.insert(0, counts(entries))
     if origin:
-        (result.warnings if origin.spread else result.notes).append(str(origin))
+        if origin.spread:
+            result.warnings.insert(0, str(origin))
+        else:
+            result.notes.append(str(origin))
     return result
 
 
@@ -71,7 +74,7 @@ def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
     reasons: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for each in entries:
         own = reasons[each.op, each.phase]
-        own.update({f"not judged, as {why}": count for why, count in each.not_judged.items()})
+        own.update({f"not judged, as {why}": count for why, count in each.not_judged.items() if why != NOT_FINITE})
         if each.inconclusive and not each.failed:
             own[f"inconclusive, as {each.message}"] += each.inconclusive
     known = {(each.op, each.phase) for each in entries if each.passed or each.failed}
@@ -81,6 +84,16 @@ def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
         for why, count in own.items():
             # Without a reference, all that can be asked of a unit is that its backward fits its forward.
             expected = why.endswith(SKIPPED) or (why.endswith(NO_REFERENCE) and (op, "backward") in known)
-            text = f"{op}, {phase}: {count:,} call{'s' * (count > 1)} {why}"
+            text = f"{op}, {phase}: {_calls(count)} {why}"
             (notes if expected or (op, phase) in known else warnings).append(text)
+    # One NaN soon reaches every op.
+    if spoilt := {each.op for each in entries if each.not_judged[NOT_FINITE]}:
+        count = sum(each.not_judged[NOT_FINITE] for each in entries)
+        unknown = any(each.not_judged[NOT_FINITE] and (each.op, each.phase) not in known for each in entries)
+        ops = spoilt.pop() if len(spoilt) == 1 else f"{len(spoilt)} ops"
+        (warnings if unknown else notes).append(f"{ops}: {_calls(count)} not judged, as {NOT_FINITE}")
     return warnings, notes
+
+
+def _calls(count: int) -> str:
+    return f"{count:,} call{'s' * (count > 1)}"

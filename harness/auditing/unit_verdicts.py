@@ -1,11 +1,13 @@
 """The verdict on an `autograd.Function` or a custom op as a whole."""
 
 import json
+import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness import engine
@@ -13,30 +15,46 @@ from harness.auditing.recorded import NAME, RecordedUnit
 from harness.auditing.schemas import tensors_in
 from harness.auditing.verdicts import Verdict, not_judged, repeats
 from harness.backends.protocol import Arrays
-from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import dtype_name
-from harness.frontends.randomness import random_state_kept
+from harness.frontends.functions import own_tensors
+from harness.frontends.randomness import generator_states, random_state_kept
+from harness.frontends.running import UsersFunction
+from harness.frontends.survey import Survey
 from harness.frontends.tasks import Random, task_for
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.errors import UsageError
 from harness.model.finding import Sample
-from harness.model.layouts import copy_with_layout
 from harness.model.op import Op
 from harness.model.settings import Settings
 
 GIVEN, OWN = "the given reference", "its own forward"
-# The states of the CPU's generator and of the device's.
-RandomState = tuple[torch.Tensor, ...]
+OTHER_DRAWS = "its reference draws other random numbers"
+_ON_PURPOSE = "if it is on purpose not the derivative, give a reference, or leave it out with skip=[{!r}]"
 
 
-def random_state(device: str) -> RandomState:
-    module = None if device == "cpu" else torch.get_device_module(device)
-    states = [module.get_rng_state(device)] if module and hasattr(module, "get_rng_state") else []
-    return torch.get_rng_state(), *states
+class RandomState:
+    """That of the global generators, as it is now."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._seen = device, generator_states(device)
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        module = torch.get_device_module(device)
+        self._own = module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
+
+    @property
+    def has_moved(self) -> bool:
+        return self._seen != generator_states(self._device)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._own is not None:
+            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
 
 
-class Unit(TorchBackend):
+class Unit(UsersFunction):
     name = NAME
 
 
@@ -49,7 +67,7 @@ class UnitKernel:
     # The arguments that it overwrites, by position or keyword. They follow its outputs, if it returns none.
     written: Sequence[int | str] = ()
     autocast: torch.dtype | None = None
-    drawing_from: RandomState = ()
+    drawing_from: RandomState | None = None
 
     @property
     def description(self) -> str:
@@ -62,13 +80,11 @@ class UnitKernel:
     def described(cls, description: str, fn: Callable[..., Any], device: str) -> "UnitKernel":
         how = json.loads(description) if description.startswith("{") else {}
         autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(how.get("autocast", ""))
-        return cls(fn, device, how.get("written", ()), autocast, random_state(device))
+        return cls(fn, device, how.get("written", ()), autocast)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         if self.drawing_from:
-            torch.set_rng_state(self.drawing_from[0])
-            for state in self.drawing_from[1:]:
-                torch.get_device_module(self.device).set_rng_state(state, self.device)
+            self.drawing_from.restore()
         given: dict[int | str, Any] = dict(enumerate(args)) | kwargs  # type: ignore[operator, assignment]
         # Autograd refuses a write into a leaf.
         given |= {k: given[k].clone() for k in self.written if getattr(given.get(k), "requires_grad", False)}
@@ -84,25 +100,25 @@ def outputs_of(returned: Any, written: Any) -> list[torch.Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class _Reference:
-    fn: Callable[..., Any]
-    written: Sequence[int | str]
+    kernel: UnitKernel
     # Under autocast, the kernel is free to choose these.
     dtypes: Sequence[torch.dtype]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        outputs = UnitKernel(self.fn, "cpu", self.written)(*args, **kwargs)
+        outputs = self.kernel(*args, **kwargs)
         if len(outputs) != len(self.dtypes):
             return outputs
         return [each.to(to) if each.is_floating_point() else each for each, to in zip(outputs, self.dtypes)]
 
 
 def unit_task(kernel: UnitKernel, call: Call, reference: Any, settings: Settings) -> engine.Task:
+    """Its oracle is not independent if there is no reference, or if that draws other random numbers."""
     with engine.session(Unit(), call.device):
         if reference is not None and not isinstance(reference, Op):
-            own = call.with_arrays(list(map(copy_with_layout, call.arrays)))
-            outputs = own.apply(kernel, Unit().tensors(own)) if kernel.autocast else []
-            reference = _Reference(reference, kernel.written, [each.dtype for each in outputs])
-        return replace(task_for(kernel, call, reference, settings), case=kernel.description, backend=Unit())
+            outputs = call.apply(kernel, own_tensors(call)) if kernel.autocast else []
+            reference = _Reference(replace(kernel, fn=reference, autocast=None), [each.dtype for each in outputs])
+        task = task_for(kernel, call, reference, settings)
+    return replace(task, case=kernel.description, backend=Unit(getattr(task.backend, "tapes", None)))
 
 
 @dataclass(eq=False)
@@ -131,23 +147,27 @@ class UnitCall:
                 return not_judged(f"{which} is random")
             except UsageError as error:
                 return not_judged(str(error))
-            judged = replace(task, backend=recorded)
-            if (
-                self.reference is None
-                and engine.recheck(judged, replace(sample, check="output")).status == "failed"
-            ):
-                # Without that, its gradient in a wider dtype says nothing about this one.
+            judged, alone = replace(task, backend=recorded), not task.oracle.independent
+            if alone and sample.check == "output":
+                return not_judged(OTHER_DRAWS)
+            # If its forward is another in a wider dtype, the gradient there says nothing about this one.
+            forward = engine.recheck(judged, replace(sample, check="output")).status if alone else "passed"
+            with engine.session(task.backend, self.call.device):
+                if forward in ("failed", "inconclusive") and Survey(task.fn, self.call, watched=False).varies():
+                    return not_judged("it gives another output on each call")
+            if forward == "failed":
                 if self.kernel.drawing_from:
                     return not_judged("it draws other random numbers in a wider dtype")
                 sample = replace(sample, check="output")
             outcome = engine.recheck(judged, sample)
-            if outcome.status == "skipped" and self.reference is not None and "refuses" in outcome.message:
+            if outcome.status == "skipped" and not alone and "refuses" in outcome.message:
                 raise UsageError(f"{self.call.op}: {outcome.message}")
-            verdict = Verdict(outcome, OWN if self.reference is None else GIVEN)
+            verdict = Verdict(outcome, OWN if alone else GIVEN)
             if outcome.status == "failed":
                 verdict.task = task
                 verdict.repeats = repeats(verdict)
                 is_op = isinstance(self.kernel.fn, torch._ops.OpOverload)
                 name = f"torch.ops.{self.kernel.fn}" if is_op else f"{self.call.op}.apply"
-                verdict.replayed_with = name + ", reference=..." * (self.reference is not None)
+                verdict.replayed_with = name + ", reference=..." * (not alone)
+                verdict.lines += [_ON_PURPOSE.format(self.call.op)] * (alone and sample.check == "gradient")
             return verdict

@@ -11,12 +11,12 @@ import torch
 
 from harness.auditing.effects import Effects
 from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import Origins
+from harness.auditing.nonfinite import NOT_FINITE, Origins
 from harness.auditing.places import Place
 from harness.auditing.reading import Worst, copied, unobserved, unreadable, worst
 from harness.auditing.recorded import call_of
 from harness.auditing.schemas import signature, tensors_in
-from harness.auditing.unit_verdicts import UnitCall, UnitKernel, outputs_of, random_state
+from harness.auditing.unit_verdicts import RandomState, UnitCall, UnitKernel, outputs_of
 from harness.auditing.verdicts import not_judged
 from harness.model.call import Call
 from harness.model.errors import one_line
@@ -62,12 +62,14 @@ class ObservedUnit:
             linked = [each for each in args if torch.is_tensor(each)] if self._function else tensors
             self._wanted = [differentiable and each.requires_grad for each in linked]
             self._effects, held = Effects(tensors), worst([*args, *kwargs.values()])
+            if place.phase == "optimizer":
+                place = self._place = judge.places.updating(place, given, 0)
             entry = judge.tally.count(place, self._label)
             key = signature(given), tuple(self._wanted), place.recomputed
             due = judge.is_due(entry, key, self._function)
             device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
             call = self._call(args, kwargs, names, linked, held) if due else None
-            state = random_state(str(device)) if call else ()
+            state = RandomState(str(device)) if call else None
             versions = {at: _version(value) for at, value in given.items()}
         self._watching.append(self._effects)
         try:
@@ -85,10 +87,8 @@ class ObservedUnit:
             if not outputs:
                 self._problem = "it gives no tensor"
             if call and not self._problem:
-                drew = not all(map(torch.equal, state, random_state(str(device))))
-                # A reference would draw other numbers.
-                self._reference = None if drew else self._reference
-                kernel = UnitKernel(fn, str(device), written, _autocast(device), state if drew else ())
+                drew = state and state.has_moved
+                kernel = UnitKernel(fn, str(device), written, _autocast(device), state if drew else None)
                 self._unit = UnitCall(kernel, call, list(map(copied, outputs)), self._reference)
             if due:
                 judge.spend(entry, key)
@@ -110,7 +110,7 @@ class ObservedUnit:
 
         self._problem = _first_unreadable([args, kwargs])
         if held >= Worst.INFINITY:
-            self._problem = "an input holds NaN or infinity already"
+            self._problem = NOT_FINITE
         if self._problem:
             return None
         try:
@@ -132,8 +132,7 @@ class ObservedUnit:
     def _judge_forward(self, entry: Any) -> None:
         unit = self._unit
         if unit is None or unit.reference is None:
-            random = unit and unit.kernel.drawing_from
-            verdict = not_judged(self._problem or ("it is random" if random else NO_REFERENCE))
+            verdict = not_judged(self._problem or NO_REFERENCE)
         else:
             unit.precision = self._effects.half if unit.kernel.autocast else None
             verdict = self._judge.verdict(unit.of_forward)
@@ -156,6 +155,8 @@ class ObservedUnit:
         self._judge.record(self._judge.tally.count(place, self._label), place, not_judged(why))
 
     def _before_backward(self, cotangents: Sequence[torch.Tensor | None]) -> None:
+        if self._judge.closed:
+            return
         with unobserved():
             # The backward may overwrite them.
             self._held = worst(list(cotangents))
@@ -169,10 +170,12 @@ class ObservedUnit:
                     else copied(cotangents[at])  # type: ignore[arg-type]
                     for at, output in zip(self._output_numbers, self._unit.outputs)
                 ]
-            self._effects.owns(cotangents)
+            self._effects.enter_backward(cotangents)
         self._watching.append(self._effects)
 
     def _after_backward(self, gradients: Sequence[torch.Tensor | None], cotangents: Any) -> None:
+        if self._effects not in self._watching:
+            return
         self._watching.remove(self._effects)
         judge, place = self._judge, replace(self._place, phase="backward", recomputed=False)
         unit, self._unit, weights, self._cotangents = self._unit, None, self._cotangents, []
@@ -186,7 +189,7 @@ class ObservedUnit:
                 return
             problem = self._problem or self._effects.obstacle or _first_unreadable(gradients)
             if self._held:
-                problem = problem or "an input holds NaN or infinity already"
+                problem = problem or NOT_FINITE
             if unit is None or problem:
                 judge.record(entry, place, not_judged(problem or ""))
                 return

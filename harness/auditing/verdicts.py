@@ -18,6 +18,7 @@ from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.record import finding_record, task_record
 from harness.frontends import memory
+from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
 from harness.model.dtypes import dtype_of
 from harness.model.finding import Sample
@@ -147,7 +148,8 @@ def explained(verdict: Verdict, heading: str, lines: Sequence[str], error_dir: P
     checks = {finding.sample.check: verdict.outcome}
     result = Result(heading, task.call.op, "", task.dtype, NAME, task.call.device, "failed", checks, message)
     if verdict.repeats:
-        explain(task, result, error_dir)
+        with random_state_kept([task.call.device]):
+            explain(task, result, error_dir)
     else:
         result.message += (
             "\n  run again on the same inputs, it is right: a race, or state that the step left?"

@@ -24,6 +24,13 @@ def audit(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="An op, Function or module to leave out.")
     ] = None,
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OP=REFERENCE",
+            help="For a Function or custom op: file.py:function, module:function, or a catalogue op.",
+        ),
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if an op could not be judged.")] = False,
 ) -> None:
     """Run a training script, judge each op on its own inputs, and name the first that is wrong.
@@ -38,4 +45,4 @@ def audit(
     from harness.auditing.script import audit_script
 
     count = int(calls) if calls.isdecimal() else calls
-    raise typer.Exit(audit_script(script, context.obj or [], steps, out, count, skip or [], strict))
+    raise typer.Exit(audit_script(script, context.obj or [], steps, out, count, skip or [], reference or [], strict))
