@@ -1,8 +1,4 @@
-"""LSTM and GRU: one cell, and whole stacks of layers.
-
-A cell gives its new state and a pullback, from that state's cotangent to those of its input, its old state
-and its parameters. The hidden state comes first in a state.
-"""
+"""LSTM and GRU: one cell, and whole stacks of layers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +12,8 @@ from harness.reference.products import linear
 
 Tensors = Sequence[Array]
 Pullback = Callable[..., tuple[Array, list[Array], list[Array]]]
+# A cell gives its new state, hidden state first, and a pullback from that state's cotangent to those of its
+# input, its old state and its parameters.
 Cell = Callable[..., tuple[list[Array], Pullback]]
 LAYERS = "input, hx, params, has_biases, num_layers, dropout=0.0, train=..., bidirectional, batch_first"
 

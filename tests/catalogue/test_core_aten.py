@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,6 +44,7 @@ def _run(fn, call, reached, with_gradients):
             torch.autograd.grad(outputs, inputs, outputs, allow_unused=True)
 
 
+@pytest.mark.slow
 def test_every_core_op_is_reached():
     reached, bindings = Reached(), stock_ops()
     assert set(bindings) == set(OPS)
