@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.judge.allowances import FLOOR, Allowance
 from harness.model.dtypes import Array, dtype_of
 
 _FLOOR_CAP = 4.0
@@ -24,6 +25,7 @@ class Bound:
     floor: float = 0.0
     factor: float = 1.0
     underflow: float = 0.0
+    floor_by: Allowance = FLOOR
 
     def at(self, sizes: Array, block: slice = slice(None)) -> Array:
         """For a block of the flat tensor, whose reference values have these sizes."""

@@ -107,7 +107,7 @@ def within(
         proof.margin = max(proof.margin, margin)
         if proof.wrong is None:
             spare = float((limit - errors).min())
-            terms = (allowances.FLOOR, bound.factor * bound.floor), (allowances.UNDERFLOW, bound.underflow)
+            terms = (bound.floor_by, bound.factor * bound.floor), (allowances.UNDERFLOW, bound.underflow)
             proof.allowances.update(allowance.name for allowance, term in terms if spare < term)
             if zero:
                 _count(proof, errors, sizes, limit, free, dtype, zero)

@@ -132,16 +132,12 @@ class Expectation:
         if allowances.NARROW_REFERENCE.name in self._used.get(roundoff, ()):
             natural = self.largest_error(roundoff)
         floor = floor_of(value, relative, spread, None if hard else natural * self.natural_size(index))
+        floor, floor_by = floor * bool(allowances.FLOOR), allowances.FLOOR
         if hard and np.ndim(spread) and self._spreads[roundoff].count > 1:
-            floor = max(floor, relative * self._ordinary_sizes[index])
-        factor = self.slack * self.headroom
-        return Bound(
-            relative,
-            spread,
-            floor * bool(allowances.FLOOR),
-            factor,
-            dtype.underflow * bool(allowances.UNDERFLOW),
-        )
+            ordinary = relative * self._ordinary_sizes[index]
+            floor, floor_by = (ordinary, allowances.HARD_VALUES) if ordinary > floor else (floor, floor_by)
+        underflow = dtype.underflow * bool(allowances.UNDERFLOW)
+        return Bound(relative, spread, floor, self.slack * self.headroom, underflow, floor_by)
 
     @property
     def headroom(self) -> float:

@@ -3,6 +3,8 @@
 Everything here is one flat real vector, measured from the reference's value at the point itself.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from harness.judge import allowances
@@ -51,13 +53,18 @@ class Hull:
 
     def is_wide_tie(self, wrong: Array, error: Array, bound: Array) -> bool:
         """Whether the wrong elements are in a wide tie, such as a median's, that no sample gave to them."""
-        point, varied = self._point, self.high - self.low > bound
-        if point is None or (wrong & varied).any() or not (allowances.WIDE_TIE and varied.any()):
+        point, width = self._point, self.high - self.low
+        varied = width > bound
+        if point is None or not (allowances.WIDE_TIE and varied.any() and wrong.any()):
+            return False
+        # A reference that splits the gradient evenly moves every tied element, by its small share.
+        shared = 16 * width[wrong].max() < width.max() and any(self._sums_kept(varied, bound))
+        if (wrong & varied).any() and not shared:
             return False
         tied, counts = np.unique(np.abs(point[varied]), return_counts=True)
         return bool(
             np.isin(np.abs(point[wrong]), tied[counts >= allowances.WIDE_TIE.size]).all()
-            and np.abs(error[wrong]).max() <= 2 * (self.high - self.low).max()
+            and np.abs(error[wrong]).max() <= 2 * width.max()
             and not self._breaks_a_sum(self.moved | wrong, error, bound)
         )
 
@@ -90,13 +97,16 @@ class Hull:
         offset = (np.asarray(error[members]) - centre) / unit
         return np.abs(offset - (free @ offset) @ free) > 2 + noise
 
-    def _breaks_a_sum(self, members: Array, error: Array, bound: Array) -> bool:
-        """With more free directions than samples, only those that ties usually conserve can be tried."""
+    def _sums_kept(self, members: Array, bound: Array) -> Iterator[tuple[Array, float, float]]:
+        """Each direction along which all samples agree, with their value and the room around that."""
         for direction, values in zip(self._directions, np.array(self._projections).T):
             room = 3 * float(((direction[members] * bound[members]) ** 2).sum()) ** 0.5
-            if (
-                np.ptp(values) <= room
-                and abs(np.vdot(direction[members], error[members]) - values.mean()) > 2 * room
-            ):
-                return True
-        return False
+            if np.ptp(values) <= room:
+                yield direction, values.mean(), room
+
+    def _breaks_a_sum(self, members: Array, error: Array, bound: Array) -> bool:
+        """With more free directions than samples, only those that ties usually conserve can be tried."""
+        return any(
+            abs(np.vdot(direction[members], error[members]) - value) > 2 * room
+            for direction, value, room in self._sums_kept(members, bound)
+        )

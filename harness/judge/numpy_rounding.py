@@ -32,7 +32,7 @@ def rounding(noise: "Noise") -> Iterator[None]:
 class NoisyArray(np.ndarray):
     @staticmethod
     def blurred(constants: Array, size: float) -> Array:
-        """Weights that a kernel computes from coordinates of this size, with the absolute error that leaves."""
+        """Weights that a kernel computes from coordinates of this size, and so rounds as coarsely."""
         noise = _NOISE.get()
         error = noise.accumulator * size * noise.grants(allowances.COORDINATES)
         return noise.absolute(constants, error * (constants != 0))
