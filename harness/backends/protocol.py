@@ -85,6 +85,10 @@ class Backend:
         """Entered around each item: the place to set global flags and restore them."""
         return nullcontext()
 
+    def refusing_on_the_host(self, device: str) -> AbstractContextManager[Any]:
+        """While entered, a value out of range should raise, and not trip an assert on the device."""
+        return nullcontext()
+
     def seed(self, seed: int, device: str) -> None:
         """Called before each item of a run, so that a random op draws the same in any order of items."""
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from harness import torch_private
 from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.torch_asserts import asserts_forestalled
 from harness.backends.torch_devices import made_current, wait
 from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
@@ -131,6 +132,10 @@ class TorchBackend(Backend):
     def session(self, device: str) -> Iterator[None]:
         with made_current(device), full_precision(), torch.inference_mode(False), torch.enable_grad():
             yield
+
+    def refusing_on_the_host(self, device: str) -> AbstractContextManager[Any]:
+        # Under a dispatch mode nothing is compiled.
+        return nullcontext() if self.compiles else asserts_forestalled(device)
 
     def seed(self, seed: int, device: str) -> None:
         # torch.manual_seed would capture a stack for each kind of device that is not in use.

@@ -16,7 +16,7 @@ from harness.model.errors import UsageError
 
 # A check's peak, as multiples of the float64 size of the inputs and outputs, and of the intermediate results.
 PEAK_FACTOR = 16
-INTERMEDIATE_FACTOR = 6
+INTERMEDIATE_FACTOR = 8
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Below this, asking costs more than it could save.
 _SURELY_FITS = 1 << 24
@@ -84,23 +84,24 @@ class Meter(torch_private.Mode):
         result = func(*args, **(kwargs or {}))
         if getattr(func, "is_view", True) or torch_private.schema_of(func).is_mutable:
             return result
-        if "scaled_dot_product" in func.__name__ and "backward" not in func.__name__:
-            # The reference's attention is not fused: it holds the scores and the weights.
-            self._held += 2 * 8 * math.prod(args[0].shape[:-1]) * args[1].shape[-2]
+        # The reference's attention is not fused: it holds the scores and the weights.
+        attends = "scaled_dot_product" in func.__name__ and "backward" not in func.__name__
+        unseen = 2 * 8 * math.prod(args[0].shape[:-1]) * args[1].shape[-2] if attends else 0
         for each in result if isinstance(result, list | tuple) else [result]:
-            if type(each) is torch.Tensor and each.layout == torch.strided:
+            if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta:
                 size = wide_bytes([each]) if each.is_floating_point() or each.is_complex() else each.nbytes
+                size, unseen = size + unseen, 0
                 self._held += size
                 weakref.finalize(each.untyped_storage(), self._release, size)
         self.peak = max(self.peak, self._held)
         # Asking is slow, so not for every op.
         if self.peak > 1.25 * self._asked:
             self._asked = self.peak
-            self.require_room(0)
+            self.require_room()
         return result
 
     def _release(self, size: int) -> None:
         self._held -= size
 
-    def require_room(self, size: int) -> None:
-        require_room(size, self._device, self.peak)
+    def require_room(self) -> None:
+        require_room(0, self._device, self.peak)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.backends.device_array import in_place
-from harness.frontends import reentrant, tracing
+from harness.backends.device_array import in_place, stays_on_device
+from harness.backends.torch_arrays import to_array
+from harness.frontends import memory, reentrant, tracing
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path
 from harness.frontends.randomness import generator_states
 from harness.model.call import Call
@@ -29,14 +30,15 @@ class Survey:
         self._copies = [each.grad_fn for each in given if each.grad_fn is not None]
         self.outputs: list[Any] | None = None
         self.error: Exception | None = None
-        before = generator_states(call.device)
+        before, meter = generator_states(call.device), memory.Meter(call.device)
         try:
             with ExitStack() as stack:
-                for each in (self.watch, self.trace, self.constants.recording()) if watched else ():
+                for each in (meter, self.watch, self.trace, self.constants.recording()) if watched else ():
                     stack.enter_context(each)
                 self.outputs = call.apply(fn.but(eager=True), given)
         except Exception as error:
             self.error = error
+        meter.require_room()
         self.draws = before != generator_states(call.device) or any(map(draw_name, self.trace.ops))
 
     def again(self, call: Call | None = None, **changes: Any) -> "Survey":
@@ -101,7 +103,8 @@ class Survey:
 
 
 def values_of(outputs: Sequence[Any]) -> list[Array]:
-    return [widen(in_place(each), copy=True) for each in outputs]
+    read = in_place if stays_on_device(list(filter(torch.is_tensor, outputs))) else to_array
+    return [widen(read(each), copy=True) for each in outputs]
 
 
 def share_apart(first: Sequence[Array], second: Sequence[Array]) -> float:

@@ -77,7 +77,8 @@ def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_def
     if itself:
         sides.warnings.append("the reference is the function itself, so it was checked as if it had none")
     outputs = [each for each in sides.ours.outputs or () if torch.is_tensor(each)]
-    memory.require_room(sum(8 * array.size for array in call.arrays) + memory.wide_bytes(outputs))
+    size = sum(8 * array.size for array in call.arrays) + memory.wide_bytes(outputs)
+    memory.require_room(size, call.device)
     if sides.ours.outputs == []:
         raise UsageError(
             "the function returns no tensor; if it writes its result into an argument, name that in `mutates`"

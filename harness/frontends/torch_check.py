@@ -53,7 +53,7 @@ def _guarded(work: Callable[[], Result], *functions: Any) -> Result:
 def _check(request: Request) -> Result:
     fn, reference = request.fn, request.reference
     example = gather(fn, request.inputs, request.kwargs, request.mutates, reference)
-    memory.require_room(memory.wide_bytes(example.tensors))
+    memory.require_room(memory.wide_bytes(example.tensors), example.device)
     places = _usable([example.device] if request.devices is None else request.devices)
     own = example.call(name_of(fn))
     calls = [own] if request.dtypes is None else [_cast(own, each) for each in request.dtypes]

@@ -24,7 +24,8 @@ class ImplementationOracle(Oracle):
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
-        run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
+        with self.backend.refusing_on_the_host(call.device):
+            run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
         outputs = [as_array(output) for output in run.outputs]
 
         def pullback(cotangents: Arrays) -> list[Array]:

@@ -13,6 +13,7 @@ from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array, to_tensor
+from harness.backends.torch_asserts import asserts_forestalled
 from harness.backends.torch_devices import OnHost, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
@@ -54,7 +55,7 @@ class TorchOracle(Oracle):
         widening = Widening() if self.widens is not False else None
         constants = self.constants.replaying() if self.constants.asked else nullcontext()
         with (
-            OnHost() if on_host else nullcontext(),
+            OnHost() if on_host else asserts_forestalled(call.device),
             self._in_float64(widening, noise and noise.in_torch(tensors)),
             constants,
         ):
@@ -105,11 +106,12 @@ class TorchOracle(Oracle):
     def run_natively(
         self, call: Call, watching: Callable[[Sequence[Any]], AbstractContextManager[Any]]
     ) -> bool:
-        tensors = self._backend.tensors(call.with_arrays([array.copy() for array in call.arrays]))
         attention = sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext()
         # A reference need not work in any dtype but float64.
-        with suppress(Exception), attention, watching(tensors):
-            self._backend.apply(self.fn, call, tensors)
+        with suppress(Exception):
+            tensors = self._backend.tensors(call.with_arrays([array.copy() for array in call.arrays]))
+            with attention, watching(tensors):
+                self._backend.apply(self.fn, call, tensors)
         return True
 
     def repeats(self, call: Call) -> bool:

@@ -39,8 +39,9 @@ def test_a_wrong_shape_is_refused_on_the_host(toy, device):
 
 
 def test_float64_and_memory_can_be_withheld(toy, device):
-    toy.state.float64, toy.state.capacity = False, 1 << 20
+    toy.state.float64 = False
     with pytest.raises(TypeError, match="float64"):
         torch.ones(1, device=device).double()
+    toy.state.capacity = 1 << 20
     with pytest.raises(torch.OutOfMemoryError):
         torch.ones(1 << 20, device=device)
