@@ -15,13 +15,11 @@ from harness.inputs.validity import outputs_on
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
-from harness.model.finding import Finding, Mismatch, Sample
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Finding, Mismatch
 
 # The reference fails from this share of the bound on, and excuses errors up to this many times its own.
 _NEARLY_FAILS, _AS_BAD = 0.5, 8.0
-# An error is slight within so many bounds or, in float32 and float64, roundoffs of the tensor's size.
-_SLIGHT_BOUNDS, _SLIGHT_ROUNDOFFS = 3.0, 2.0**13
 _MOST_INPUTS = 10
 
 
@@ -82,49 +80,6 @@ def _as_wrong(native: Array | None, mismatch: Mismatch) -> bool:
 
     theirs = worst(widen(native), np.abs(mismatch.expected) <= dtype_of(native).largest / 4)
     return theirs > _NEARLY_FAILS and worst(mismatch.actual, mismatch.wrong) <= _AS_BAD * theirs
-
-
-def only_rounds_more(task: Task, finding: Finding, wrong: Sequence[Mismatch]) -> bool:
-    """Whether the errors are slight, and vanish when the function is run in float64.
-
-    Another algorithm rounds in other places than the reference, and among many made-up inputs some show it.
-    """
-    sample = finding.sample
-    if task.case or not hasattr(task.oracle, "but_of") or not all(_is_slight(sample, each) for each in wrong):
-        return False
-    from harness.oracles.torch_modes import Watch
-
-    with Watch() as watch:
-        seen = Observation(task, sample.call)
-        if seen.error is None and sample.cotangents:
-            seen.pull(sample.cotangents)
-    # Nothing but the function's own choice makes it round to a dtype that is narrower than its inputs'.
-    if watch.roundoff > max(dtype_of(each).roundoff for each in sample.call.arrays):
-        return False
-    try:
-        arrays = list(map(widen, sample.call.arrays))
-        wide = task.oracle.but_of(task.fn).evaluate(sample.call, arrays)
-        tensors = {("output", at): each for at, each in enumerate(wide.outputs)}
-        if wrong[0].kind == "gradient":
-            gradients = wide.pullback(
-                [None if each is None else widen(each) for each in sample.cotangents or ()]
-            )
-            tensors |= {("gradient", at): each for at, each in zip(sample.call.wrt, gradients)}
-        errors = (np.abs(tensors[each.kind, each.position] - each.expected) for each in wrong)
-        return all((error <= each.bound / 4)[each.wrong].all() for error, each in zip(errors, wrong))
-    except Exception:
-        return False
-
-
-def _is_slight(sample: Sample, mismatch: Mismatch) -> bool:
-    if mismatch.expected.dtype.kind not in "fc":
-        return False
-    sizes = np.nan_to_num(np.abs(mismatch.expected), posinf=0)
-    wide = not any(dtype_of(each).roundoff > FLOAT32_ROUNDOFF for each in sample.call.arrays)
-    roundoff = max(dtype_of(each).roundoff for each in sample.call.arrays)
-    share = _SLIGHT_ROUNDOFFS * roundoff * (wide and not sample.policy.tests_rounding)
-    room = np.maximum(_SLIGHT_BOUNDS * mismatch.bound, share * (sizes + np.sqrt(np.mean(sizes**2))))
-    return bool((np.abs(mismatch.actual - mismatch.expected) <= room)[mismatch.wrong].all())
 
 
 def broke_a_link(task: Task, call: Call) -> str | None:

@@ -72,8 +72,6 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
         wrong = fairness.beyond_the_reference(task, finding) if finding else []
     if finding is None or not wrong:
         return Outcome("skipped", f"the reference itself is as wrong on it in {task.dtype}")
-    if fairness.only_rounds_more(task, finding, wrong):
-        return noted(outcome, "it is slightly less accurate than the reference there, and right in float64")
     if wrong[0].kind == "gradient" and (kernels := _stock_kernels_to_blame(comparison)):
         return Outcome("skipped", f"PyTorch's own {kernels} sums in half precision, and is inaccurate on it")
     same = finding is outcome.finding and len(wrong) == len(finding.mismatches)

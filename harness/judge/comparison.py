@@ -14,6 +14,7 @@ from harness.judge.elements import Excuses, Proof, exactly, remaining, within
 from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, output_name
+from harness.judge.other_algorithm import room_for_rounding
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
@@ -229,6 +230,12 @@ class Comparison:
         for roundoff in {expectation.roundoff(index) for index in wrong}:
             alike = {index: actual[index] for index in judged if expectation.roundoff(index) == roundoff}
             agreement.proofs.update(self._near_kinks(alike, wrong, move_inputs=gradients or may_tie))
+        wrong = agreement.wrong
+        rooms = wrong and room_for_rounding(self.task, self.sample, expectation, actual, wrong)
+        for index, room in (rooms or {}).items():
+            proof = self._measure(index, actual[index], room, np.ones_like(actual[index], bool))
+            proof.allowances |= {allowances.OTHER_ALGORITHM.name, *agreement.proofs[index].allowances}
+            agreement.proofs[index] = proof
         return agreement
 
     def _near_kinks(

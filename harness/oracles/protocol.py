@@ -60,6 +60,10 @@ class Oracle:
         """Run a torch forward in the call's own dtypes, inside `watching(inputs)`. False if there is none."""
         return False
 
+    def but_of(self, fn: Any) -> "Oracle":
+        """Another function, run in float64 in the same way."""
+        raise NotImplementedError
+
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         """The dtype that each output should have; None where any will do."""
         return [None] * len(outputs)

@@ -167,6 +167,22 @@ def relu_of_a_rounded_sum(wrong):
     return judged(custom(reference, backward), x, y, reference=reference)
 
 
+@needs("other-algorithm")
+def scan_in_logarithms(wrong):
+    def recurrence(gate, x):
+        states = [torch.zeros_like(x[0])]
+        for decay, term in zip(gate, x):
+            states.append(decay * states[-1] + term)
+        return torch.stack(states[1:])
+
+    def kernel(gate, x):
+        total, later = gate.log().cumsum(0), torch.ones(12, 12, dtype=torch.bool).tril()
+        weights = (total[:, None] - total).masked_fill(~later[..., None], -math.inf).exp()
+        return (weights * x).sum(1) * (1 + wrong * 1e-5)
+
+    return judged(kernel, randn(12, 64).sigmoid(), randn(12, 64, seed=1), reference=recurrence)
+
+
 @needs("derivative-formula")
 def tangent_of_a_cube(wrong):
     def tangent(t, x):
@@ -200,8 +216,8 @@ def test_a_sound_kernel_passes_and_the_result_names_the_allowance(name):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_sound_kernel_needs_it(name):
-    # At a tie, the looser rule for near kinks would stand in.
-    with withheld(name, *["near-kink"] * name.endswith("tie")):
+    # Two looser rules come last, and would stand in for it.
+    with withheld(name, "near-kink", "other-algorithm"):
         assert KERNELS[name](False).status == "failed"
 
 

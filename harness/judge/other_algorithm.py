@@ -1,0 +1,73 @@
+"""Telling the rounding of another algorithm from a wrong formula, by running the kernel in float64."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from harness.judge import allowances
+from harness.judge.bounds import magnitudes, mean
+from harness.judge.expectation import Expectation
+from harness.judge.observing import Observation
+from harness.judge.task import Task
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.finding import Sample
+from harness.oracles.torch_modes import Watch
+
+# Among many made-up inputs some are unlucky, so a variant gets more room, and some in half precision too.
+_FOR_A_VARIANT, _BOUNDS_FOR_A_VARIANT = 8.0, 3.0
+
+
+def room_for_rounding(
+    task: Task,
+    sample: Sample,
+    expectation: Expectation,
+    actual: Mapping[int, Array],
+    wrong: Mapping[int, Array],
+) -> dict[int, Array] | None:
+    """What each wrong tensor's bound grows by, if its errors are slight and vanish in float64."""
+    if task.case or not (allowances.OTHER_ALGORITHM and task.oracle.independent):
+        return None
+    if any(map(expectation.is_exact, wrong)):
+        return None
+    roundoff = max((dtype_of(each).roundoff for each in sample.call.arrays), default=0.0)
+    rooms = {}
+    for index, mask in wrong.items():
+        value, bound = expectation.values[index], expectation.bound(index)
+        room = _slight(sample, roundoff, magnitudes(value), bound)
+        if (mask & ~(np.abs(widen(actual[index]) - value) <= room)).any():
+            return None
+        rooms[index] = (room - bound).reshape(-1)
+    values = _in_float64(task, sample, expectation, roundoff)
+    if values is None:
+        return None
+    for index, mask in wrong.items():
+        if (
+            mask & ~(np.abs(values[index] - expectation.values[index]) <= expectation.bound(index) / 4)
+        ).any():
+            return None
+    return rooms
+
+
+def _slight(sample: Sample, roundoff: float, sizes: Array, bound: Array) -> Array:
+    share = allowances.OTHER_ALGORITHM.size * roundoff * (roundoff <= FLOAT32_ROUNDOFF)
+    if sample.variant:
+        share *= _FOR_A_VARIANT * (not sample.policy.tests_rounding)
+        bound = _BOUNDS_FOR_A_VARIANT * bound
+    return np.maximum(bound, share * (sizes + mean(sizes * sizes) ** 0.5))
+
+
+def _in_float64(task: Task, sample: Sample, expectation: Expectation, roundoff: float) -> list[Array] | None:
+    """None if the kernel cannot be run so, or if it casts to a narrower dtype than its inputs have."""
+    with Watch() as watch:
+        seen = Observation(task, sample.call)
+        if seen.error is None and sample.cotangents and expectation.cotangents:
+            seen.pull(sample.cotangents)
+    if watch.roundoff > roundoff:
+        return None
+    try:
+        evaluation = task.oracle.but_of(task.fn).evaluate(sample.call, expectation.arrays)
+        pulled = evaluation.pullback(expectation.cotangents) if expectation.cotangents else ()
+    except Exception:
+        return None
+    values = [*evaluation.outputs, *pulled]
+    return values if [each.shape for each in values] == [each.shape for each in expectation.values] else None
