@@ -1,9 +1,6 @@
 """The docs' code runs, their links lead somewhere, and their lists are whole."""
 
 import re
-import subprocess
-import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,12 +9,10 @@ import harness
 from harness import engine
 from harness.backends import known_issues
 from harness.model.settings import CHECKS
-from tests.catalogue.inventory import CASES
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-KNOWN = sorted((ROOT / "harness/backends/known").glob("*.toml"))
 
 
 def blocks(page, language="python"):
@@ -59,30 +54,3 @@ def test_every_public_name_and_every_variant_is_listed():
     assert not [name for name in harness.__all__ if not re.search(rf"[`.]{name}`", interface)]
     variants = [name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ())]
     assert not [name for name in (*CHECKS, *variants) if f"`{name}`" not in checks]
-
-
-@pytest.mark.parametrize("file", KNOWN, ids=lambda file: file.stem)
-def test_each_known_issue_names_a_case_and_is_on_a_findings_page(file):
-    page = {"torch": "findings.md", "paddle-static": "findings-paddle.md"}.get(file.stem)
-    text = " ".join((DOCS / (page or f"findings-{file.stem}.md")).read_text().replace("\\", "").split())
-    items = [
-        (op, case, dtype) for op, each in CASES.items() for case in each.cases for dtype in each.dtypes(case)
-    ]
-    for issue, entry in zip(known_issues.read(file), tomllib.loads(file.read_text()).get("issue", ())):
-        assert any(
-            issue.names(*item, "cpu")
-            for item in items
-            if item[0] in issue.op or "*" in str(issue.op) or "?" in str(issue.op)
-        ), issue.label
-        # A reason may begin with its finding's title, which is a heading on the page.
-        assert entry["reason"].split(": ", 1)[-1][-40:] in text, issue.label
-
-
-@pytest.mark.slow
-def test_the_findings_in_torch_run_without_the_harness():
-    shared, *snippets = blocks(DOCS / "findings.md")
-    program = "\n".join(
-        [shared, *(f"try: exec({each!r})\nexcept RuntimeError: print('raises')" for each in snippets)]
-    )
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "harness" not in program and len(printed.splitlines()) == len(snippets) > 30

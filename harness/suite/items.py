@@ -8,7 +8,7 @@ import pytest
 
 from harness.model.errors import VerificationError
 from harness.model.result import Result
-from harness.suite.selection import Entry
+from harness.suite.entries import Entry
 
 
 class CaseItem(pytest.Item):

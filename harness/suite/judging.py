@@ -11,8 +11,8 @@ from harness.backends.symptoms import failed_checks, symptoms_of
 from harness.model.result import Result
 from harness.model.settings import THOROUGH_SEEDS
 from harness.reference import catalogue_ops
+from harness.suite.entries import Entry
 from harness.suite.hidden_failures import hidden_failures
-from harness.suite.selection import Entry
 
 
 def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:

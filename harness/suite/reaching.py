@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness import engine
 from harness.backends import aten_kernels
@@ -14,15 +14,13 @@ from harness.model.case import Invalid
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
 from harness.model.settings import QUICK_CASES_PER_OP
+from harness.suite.entries import Entry
 from harness.suite.targets import Target
-
-if TYPE_CHECKING:
-    from harness.suite.selection import Entry
 
 _MOST_NAMED = 12
 
 
-def reaching(entries: Iterable["Entry"], wanted: Collection[str]) -> Iterator[tuple["Entry", set[str]]]:
+def reaching(entries: Iterable[Entry], wanted: Collection[str]) -> Iterator[tuple[Entry, set[str]]]:
     """The entries whose forward or backward calls any of the overloads in `wanted`, each with those."""
     traced: dict[Any, set[str]] = {}
     for entry in entries:
@@ -32,14 +30,14 @@ def reaching(entries: Iterable["Entry"], wanted: Collection[str]) -> Iterator[tu
             yield entry, traced[key]
 
 
-def _path(entry: "Entry") -> Any:
+def _path(entry: Entry) -> Any:
     """Entries that differ only in precision take the same path through ATen."""
     dtype = dtype_named(entry.dtype)
     kind = dtype.inexact, dtype.complex, dtype.name == "bool"
     return entry.case_set.op.name, entry.label, entry.target, entry.device, kind
 
 
-def _reached(entry: "Entry", wanted: Collection[str]) -> set[str]:
+def _reached(entry: Entry, wanted: Collection[str]) -> set[str]:
     backend = entry.target.backend
     if not isinstance(backend, TorchBackend):
         return set()
@@ -67,7 +65,7 @@ def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> 
         yield
 
 
-def _dispatched(entry: "Entry") -> Counter[str]:
+def _dispatched(entry: Entry) -> Counter[str]:
     target = entry.target
     task = engine.case_task(
         entry.case_set, entry.case, entry.dtype, target.backend, entry.device, target.settings
@@ -80,7 +78,7 @@ def _dispatched(entry: "Entry") -> Counter[str]:
     return aten_kernels.dispatched(TorchBackend(), task.fn, call)
 
 
-def require_calls(target: Target, entries: Sequence["Entry"], whole: bool) -> dict[str, str]:
+def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict[str, str]:
     """Refuse a run in which an overridden kernel would never be called, so that torch's pass in its name.
 
     Of less than the `whole` suite, only that is asked of the kernels whose ops it reaches.
@@ -109,7 +107,7 @@ def require_calls(target: Target, entries: Sequence["Entry"], whole: bool) -> di
     return dict.fromkeys(sorted(uncalled & waived), f"{backend.name} lists it as `untested`")
 
 
-def _telling(entries: Sequence["Entry"], kernels: Sequence[str], whole: bool) -> list["Entry"]:
+def _telling(entries: Sequence[Entry], kernels: Sequence[str], whole: bool) -> list[Entry]:
     """One entry for each valid case and device: every op's first case, then every op's second, and so on."""
     chosen: dict[Any, Entry] = {}
     for entry in sorted(entries, key=lambda each: each.dtype != "float32"):
@@ -124,7 +122,7 @@ def _telling(entries: Sequence["Entry"], kernels: Sequence[str], whole: bool) ->
     return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _is_invalid(entry: "Entry") -> bool:
+def _is_invalid(entry: Entry) -> bool:
     return isinstance(entry.case_set.cases[entry.case], Invalid)
 
 

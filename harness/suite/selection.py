@@ -7,30 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from types import ModuleType
-from typing import NamedTuple
 
 from harness.engine.fitting import require_applicable
 from harness.model.case import Case, CaseSet, Invalid
 from harness.model.errors import UsageError, unknown_name
 from harness.model.settings import QUICK_CASES_PER_OP
 from harness.reference import catalogue_ops
+from harness.suite.entries import Entry
 from harness.suite.targets import Target, Targets
-
-
-class Entry(NamedTuple):
-    """One op, case, dtype, backend and device."""
-
-    case_set: CaseSet
-    case: str
-    dtype: str
-    target: Target
-    device: str
-    # The case's name in the id. It has a number if another case of the op has taken the name.
-    label: str
-
-    @property
-    def id(self) -> str:
-        return f"{self.case_set.op.name}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"
 
 
 class Selection:

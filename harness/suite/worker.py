@@ -23,11 +23,12 @@ from harness.suite import resources, spelling
 from harness.suite.connection import ChannelConnection, Connection, DirectConnection
 from harness.suite.controller import Controller
 from harness.suite.coordination import pytest_filters
+from harness.suite.entries import Entry
 from harness.suite.fingerprint import Fingerprint
 from harness.suite.items import CaseItem
 from harness.suite.options import Options
 from harness.suite.running import Runner
-from harness.suite.selection import Entry, Selection, shard
+from harness.suite.selection import Selection, shard
 from harness.suite.targets import Target, Targets
 
 _NAME = "harness-worker"

@@ -1,0 +1,22 @@
+"""What one item of a run is."""
+
+from typing import NamedTuple
+
+from harness.model.case import CaseSet
+from harness.suite.targets import Target
+
+
+class Entry(NamedTuple):
+    """One op, case, dtype, backend and device."""
+
+    case_set: CaseSet
+    case: str
+    dtype: str
+    target: Target
+    device: str
+    # The case's name in the id. It has a number if another case of the op has taken the name.
+    label: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.case_set.op.name}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"
