@@ -33,6 +33,7 @@ PATHS = {
     "dispatch_key_for_device": "torch._C:_dispatch_key_for_device",
     "has_kernel": "torch._C:_dispatch_has_kernel",
     "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "scoped_library": "torch.library:_scoped_library",
     "ProfilerConfig": "torch._C._profiler:_ExperimentalConfig",
     # Autograd.
     "current_autograd_node": "torch._C:_current_autograd_node",

@@ -47,7 +47,7 @@ def functional_of(name: str) -> str | None:
     return next((each for each in siblings if is_functional(each) and inputs(each) == inputs(name)), None)
 
 
-class Substituting(torch_private.TorchDispatchMode):
+class Substituting(torch_private.Mode):
     """It lies below autograd, so a backward's kernels are replaced too, and gradients flow as before."""
 
     def __init__(
@@ -57,10 +57,6 @@ class Substituting(torch_private.TorchDispatchMode):
         super().__init__()
         self._kernels, self._form, self._is_unsupported = kernels, form, is_unsupported
         self.used: set[str] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,6 +1,7 @@
 """What torch's dispatcher knows: ATen's names, who registered each kernel, and which ops a call reaches."""
 
 import functools
+import inspect
 import os
 import re
 from collections import Counter
@@ -11,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C._profiler import _ExperimentalConfig
 
+from harness import torch_private
 from harness.backends.protocol import Backend, Run
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
@@ -20,12 +21,16 @@ from harness.model.errors import UsageError, unknown_name
 from harness.model.layouts import copy_with_layout
 
 _REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+ ", re.MULTILINE)
+# The option, which torch 2.7 lacks, to replace a kernel that was registered from Python.
+REPLACING = dict.fromkeys(
+    {"allow_override"} & {*inspect.signature(torch.library.Library.impl).parameters}, True
+)
 
 
 @functools.cache
 def all_ops() -> list[str]:
     """Each overload as the dispatcher spells it: `aten::silu`, `aten::add.Tensor`."""
-    return sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return sorted(name for name in torch_private.all_op_names() if name.startswith("aten::"))
 
 
 def overloads(name: Any) -> list[str]:
@@ -51,24 +56,24 @@ def op_named(name: str) -> Any:
 
 
 def dispatch_key(device: str) -> str:
-    return torch._C._dispatch_key_for_device(torch.device(device).type)
+    return torch_private.dispatch_key_for_device(torch.device(device).type)
 
 
 def foreign_keys(name: str) -> list[str]:
     """The dispatch keys under which someone other than torch has registered a kernel for the op."""
-    return [key for key in _foreign(torch._C._dispatch_dump(name)) if key != "Meta"]
+    return [key for key in _foreign(torch_private.dispatch_dump(name)) if key != "Meta"]
 
 
 def is_overridden(name: str, device: str) -> bool:
     """Whether a call of the op on `device` lands in a kernel that is not torch's."""
     key = dispatch_key(device)
     on_the_way = {key, f"Autograd{key}", "ADInplaceOrView", "BackendSelect"}
-    return not on_the_way.isdisjoint(_foreign(torch._C._dispatch_dump_table(name)))
+    return not on_the_way.isdisjoint(_foreign(torch_private.dispatch_dump_table(name)))
 
 
 def _foreign(dump: str) -> Iterator[str]:
     # Torch's C++ files lie under the folder that it was built in, and its Python files in the package.
-    schema = torch._C._dispatch_dump("aten::silu").replace("\\", "/")
+    schema = torch_private.dispatch_dump("aten::silu").replace("\\", "/")
     built_in = schema.partition("debug: registered at ")[2].partition("build/aten/")[0]
     own = built_in, Path(torch.__file__).parent.as_posix() + "/"
     for key, file in _REGISTRATION.findall(dump.replace("\\", "/")):
@@ -79,13 +84,10 @@ def _foreign(dump: str) -> Iterator[str]:
 
 @contextmanager
 def registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    try:
+    with torch_private.scoped_library("aten", "IMPL") as library:
         for name, kernel in kernels.items():
-            library.impl(name, kernel, key, allow_override=True)
+            library.impl(name, kernel, key, **REPLACING)
         yield
-    finally:
-        library._destroy()
 
 
 def dispatched(backend: Backend, fn: Any, call: Call) -> Counter[str]:
@@ -95,7 +97,7 @@ def dispatched(backend: Backend, fn: Any, call: Call) -> Counter[str]:
     """
     # Or the profiler announces each start and stop on stderr.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    config = _ExperimentalConfig(capture_overload_names=True)  # type: ignore[call-arg]
+    config = torch_private.ProfilerConfig(capture_overload_names=True)
     profile = torch.autograd.profiler.profile(use_kineto=True, experimental_config=config)
     with profile, suppress(Exception):
         run = Run(*backend.forward(fn, call.with_arrays(list(map(copy_with_layout, call.arrays)))))

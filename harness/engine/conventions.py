@@ -16,7 +16,7 @@ from harness.model.ragged import Ragged
 from harness.oracles.catalogue import OpOracle
 
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "dimension")
-_CAUSAL_OPS = ("scaled_dot_product_attention", "varlen_attention")
+_CAUSAL_OPS = ("scaled_dot_product_attention", "softcap_attention", "varlen_attention")
 
 
 def has_scalar_axis(arguments: dict[str, Any]) -> bool:

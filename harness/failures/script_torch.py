@@ -9,7 +9,11 @@ from harness.failures.source import NotSeparable, backend_source
 from harness.failures.source_overrides import overrides_source
 from harness.failures.wording import literal
 from harness.model.dtypes import Array, dtype_of
+from harness.model.errors import UsageError
 from harness.model.layouts import is_plain, storage_of
+
+# The variants of the check `modes` that a script can show.
+_MODES = ("no-grad", "unused-output", "unfrozen")
 
 
 class TorchWriter(Writer):
@@ -20,7 +24,9 @@ class TorchWriter(Writer):
         backend: Any = self.task.backend
         statements, kernel = super().source()
         # What the calls run inside.
-        self._contexts: list[str] = []
+        self._contexts = ["torch.no_grad()"] * (self.sample.variant == "no-grad")
+        if self.sample.check == "modes" and self.sample.variant not in _MODES:
+            raise UsageError(f"--script cannot write the variant {self.sample.variant}: replay it instead")
         try:
             if self.sample.check == "forms":
                 raise NotSeparable

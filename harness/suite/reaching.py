@@ -55,7 +55,7 @@ def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> 
         raise RuntimeError("the kernel was reached")
 
     with ExitStack() as stack:
-        if isinstance(backend, AtenBackend):
+        if isinstance(backend, AtenBackend) and aten_kernels.REPLACING:
             own = [
                 name for name in names if name in backend.kernels and aten_kernels.is_overridden(name, device)
             ]
@@ -82,7 +82,7 @@ def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict
     """Refuse a run in which an overridden kernel would never be called, so that torch's pass in its name.
 
     Of less than the `whole` suite, only that is asked of the kernels whose ops it reaches.
-    Returns the kernels that are let off, each with the reason.
+    Returns the other kernels that are not called, with the reason.
     """
     backend = target.backend
     assert isinstance(backend, AtenBackend)
@@ -104,7 +104,13 @@ def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict
         more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
         headline = f"backend {target.spec} overrides kernels that this run would never call:"
         raise UsageError("\n  ".join([headline, *lines[:_MOST_NAMED], *more]))
-    return dict.fromkeys(sorted(uncalled & waived), f"{backend.name} lists it as `untested`")
+    not_run = dict.fromkeys(sorted(uncalled & waived), f"{backend.name} lists it as `untested`")
+    if others := sorted(uncalled - waived):
+        more = [f"and {len(others) - _MOST_NAMED} more"] * (len(others) > _MOST_NAMED)
+        not_run[", ".join(others[:_MOST_NAMED] + more)] = (
+            "overridden, but not seen to be called by this selection"
+        )
+    return not_run
 
 
 def _telling(entries: Sequence[Entry], kernels: Sequence[str], whole: bool) -> list[Entry]:

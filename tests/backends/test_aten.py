@@ -133,7 +133,9 @@ def run(project, *options, more="", line=""):
     )
 
 
-@pytest.mark.parametrize("name", ["aten::silu_backward", "silu_backward"])
+@pytest.mark.parametrize(
+    "name", ["aten::silu_backward", pytest.param("silu_backward", marks=pytest.mark.slow)]
+)
 def test_an_aten_name_selects_the_cases_that_reach_it(project, name):
     code, text = run(project, "--op", name)
     assert code == 0 and "ran the overridden kernel aten::silu_backward" in text
@@ -161,6 +163,7 @@ def test_the_whole_suite_must_reach_every_kernel(project):
     assert code == 2 and "aten::_cudnn_rnn: 0 calls; no case reaches it" in text
 
 
-def test_a_waived_kernel_is_named_in_the_report(project):
-    code, text = run(project, more="'_cudnn_rnn': abs", line="untested = ['_cudnn_rnn']")
-    assert code == 0 and "aten::_cudnn_rnn: not run" in text
+def test_kernels_that_are_waived_or_not_selected_are_named_in_the_report(project):
+    code, text = run(project, more="'_cudnn_rnn': abs, 'gelu': abs", line="untested = ['_cudnn_rnn']")
+    assert code == 0 and "aten::_cudnn_rnn: not run: Mine lists it" in text
+    assert "aten::gelu: not run: overridden, but" in text

@@ -172,7 +172,7 @@ def doubled(g, x):
 """
 REGISTERING = """
 library = torch.library.Library("aten", "IMPL")
-library.impl("silu_backward", doubled, "CPU", allow_override=True)
+library.impl("silu_backward", doubled, "CPU")
 """
 WAYS = {
     "listed": (KERNEL + "class Mine(AtenBackend):\n    overrides = {'silu_backward': doubled}", True),
@@ -213,3 +213,11 @@ def test_an_in_place_form_is_run_again(project):
     project.write("mine.py", f"{KERNEL}class Mine(AtenBackend):\n    {line}")
     path = saved_failure(project, "addcmul", "float32", "forms")
     assert_shows(path, *printed_by(project, [path], standalone=False))
+
+
+@pytest.mark.slow
+def test_a_failure_under_no_grad_is_run_so(project):
+    line = "ops = {'exp': lambda x: x.exp() + (not torch.is_grad_enabled())}"
+    project.write("mine.py", f"{KERNEL}class Mine(TorchBackend):\n    {line}")
+    path = saved_failure(project, "exp", "float32", "modes")
+    assert_shows(path, *printed_by(project, [path]))

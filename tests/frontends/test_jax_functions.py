@@ -10,6 +10,7 @@ import torch
 
 import harness
 from tests.extras import require
+from tests.test_docs import DOCS, blocks
 
 jax = require("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -244,3 +245,10 @@ def test_another_process_has_the_callers_x64_and_leaves_the_gpu_unclaimed(monkey
     with jax.enable_x64(True):
         result = harness.check(fn, normal(3, dtype="float64"), reference="sin", checks=EXAMPLE, isolate=True)
     assert (result.status, result.dtype) == ("passed", "float64")
+
+
+@pytest.mark.slow
+def test_the_example_in_the_docs_passes():
+    names = {}
+    exec(blocks(DOCS / "jax.md")[0], names)
+    assert names["result"].status == "passed"
