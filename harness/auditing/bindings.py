@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from harness import torch_private
 from harness.auditing.schemas import Given, Schema
 from harness.model.op import Op
 from harness.reference import catalogue_ops
@@ -87,7 +88,7 @@ def bound(schema: Schema, arguments: Given) -> Binding | None:
         elif parameters[target].default is parameters[target].empty:
             kwargs[target] = None
     if "return_indices" in parameters:
-        kwargs["return_indices"] = len(schema.op._schema.returns) == 2
+        kwargs["return_indices"] = len(torch_private.schema_of(schema.op).returns) == 2
     try:
         op.signature.bind(**kwargs)
     except TypeError:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness import torch_private
 from harness.auditing.places import Owner, Places
 from harness.model.errors import UsageError, unknown_name
 from harness.reference import catalogue_ops
@@ -26,7 +27,7 @@ class Choices:
             _key(op, "a key of references"): _reference(value) for op, value in (references or {}).items()
         }
         listed = isinstance(skip, Iterable) and not isinstance(
-            skip, str | nn.Module | torch._ops.OpOverloadPacket
+            skip, str | nn.Module | torch_private.OpOverloadPacket
         )
         skipped = list(skip) if listed else [skip]
         self._modules = [each for each in skipped if isinstance(each, nn.Module)]
@@ -72,8 +73,8 @@ def _key(op: Any, role: str) -> Any:
     """An `autograd.Function`, or else a name."""
     op = getattr(op, "__self__", op) if getattr(op, "__name__", "") == "apply" else op
     op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
-    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return str(getattr(op, "overloadpacket", op) if isinstance(op, torch._ops.OpOverload) else op)
+    if isinstance(op, torch_private.OpOverload | torch_private.OpOverloadPacket):
+        return str(getattr(op, "overloadpacket", op) if isinstance(op, torch_private.OpOverload) else op)
     if isinstance(op, str):
         return op.replace("::", ".")
     if isinstance(op, type) and issubclass(op, torch.autograd.Function):

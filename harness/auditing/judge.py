@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import torch
-
+from harness import torch_private
 from harness.auditing.choices import Choices
 from harness.auditing.places import Place, Places
 from harness.auditing.tally import Entry, Tally
@@ -34,7 +33,9 @@ class Judge:
         self._failed = Counter[str]()
         # A new thread has none of the step's modes, autocast, saved-tensor hooks or running backward.
         # Its own backward stays in it, since the thread of a device may be the one that waits.
-        self._thread = ThreadPoolExecutor(1, "harness-audit", torch._C._set_multithreading_enabled, (False,))
+        self._thread = ThreadPoolExecutor(
+            1, "harness-audit", torch_private.set_multithreading_enabled, (False,)
+        )
 
     def close(self) -> None:
         self.closed = True

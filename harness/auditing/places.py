@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from harness import torch_private
 from harness.auditing.reading import address
 from harness.auditing.schemas import tensors_in
 
@@ -72,7 +73,7 @@ class Places:
     def here(self, node_ahead: bool = False) -> Place:
         """Autograd makes an op's node before the op is seen, and a Function's after: `node_ahead`."""
         stack = _Stack(sys._getframe(1))
-        node = torch._C._current_autograd_node()
+        node = torch_private.current_autograd_node()
         if node is not None and not (stack.modules_in_backward or stack.recomputed):
             return self._of_node(node, stack)
         owner = self._innermost(stack.modules)
@@ -82,7 +83,7 @@ class Places:
             return Place(owner, "optimizer", stack.lines)
         self._holders = self._optimizer = None
         place = Place(owner, "forward", stack.lines, stack.recomputed)
-        self._remember(torch.autograd._get_sequence_nr() - (not node_ahead), place, node_ahead)
+        self._remember(torch_private.next_sequence_nr() - (not node_ahead), place, node_ahead)
         return place
 
     def updating(self, place: Place, given: Any, index: int) -> Place:

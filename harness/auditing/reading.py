@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from harness import torch_private
 from harness.auditing.schemas import flat
 from harness.backends.torch_arrays import dtype_name, snapshot, to_array
 from harness.model.dtypes import DTYPES, Array
@@ -25,7 +26,7 @@ class Worst(IntEnum):
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own ops pass by every mode, the user's included."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with torch_private.DisableTorchDispatch(), torch_private.DisableTorchFunction(), torch.no_grad():
         yield
 
 

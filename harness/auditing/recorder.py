@@ -1,6 +1,5 @@
 """Seeing every call of the step: ops through a dispatch mode, and through patches what that misses."""
 
-import importlib
 import inspect
 import os
 import sys
@@ -11,9 +10,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from harness import torch_private
 from harness.auditing.case_file import Signatures
 from harness.auditing.effects import Effects
 from harness.auditing.judge import Judge
@@ -24,13 +22,13 @@ from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
 from harness.auditing.units import ObservedUnit
 from harness.auditing.verdicts import not_judged
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch_private.DispatchKey.CompositeImplicitAutograd
 # Torch's own Functions that only arrange for other calls, which are seen one by one.
 _TRANSPARENT = ("torch.utils.checkpoint", "torch.nn.modules._functions", "torch._functorch._aot_autograd")
 _FOR_CUSTOM_OP = "GeneratedBackwardFor_"
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, judge: Judge) -> None:
@@ -58,8 +56,8 @@ class Recorder(TorchDispatchMode):
 
     def _patch(self) -> None:
         self._patched = True
-        frames = importlib.import_module("torch._dynamo.eval_frame")
-        applied, stance = torch.compiler.disable(self._apply), frames._callback_from_stance
+        frames = torch_private.eval_frame
+        applied, stance = torch.compiler.disable(self._apply), torch_private.callback_from_stance
 
         def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             return applied(cls, args, kwargs)
@@ -69,7 +67,7 @@ class Recorder(TorchDispatchMode):
 
         frames.skip_code(apply.__code__)
         # `Function.apply` calls this one, so that an alias such as `f = Op.apply` is seen too.
-        self._patches.enter_context(patch.object(_SingleLevelFunction, "apply", classmethod(apply)))
+        self._patches.enter_context(patch.object(torch_private.FunctionBase, "apply", classmethod(apply)))
         self._patches.enter_context(patch.object(frames, "_callback_from_stance", callback_for))
         if triton := sys.modules.get("triton.runtime.jit"):
             with_grid = triton.KernelInterface.__getitem__
@@ -83,7 +81,7 @@ class Recorder(TorchDispatchMode):
     @property
     def _is_ours(self) -> bool:
         """Other threads, and the forked workers of a data loader, are no part of the step."""
-        return self in _get_current_dispatch_mode_stack() and os.getpid() == self._process
+        return self in torch_private.dispatch_mode_stack() and os.getpid() == self._process
 
     def _unseen(self, label: str, why: str) -> None:
         place = self._judge.places.here()
@@ -113,13 +111,13 @@ class Recorder(TorchDispatchMode):
             return run()
         if not self._patched:
             self._patch()
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, torch_private.OpOverload):
             self._unseen(func.name(), "it is a higher-order op")
             return run()
         if any(each is not torch.Tensor for each in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
-        if self._watching and torch._C._current_graph_task_id() < 0:
+        if self._watching and torch_private.current_graph_task_id() < 0:
             # A backward that raised never said that it was over.
             self._watching[:] = [each for each in self._watching if not each.in_backward]
         schema = schema_of(func)
@@ -149,7 +147,7 @@ class Recorder(TorchDispatchMode):
         with unobserved():
             for effects in self._watching:
                 effects.saw(schema, given, returned, place)
-            if hasattr(torch._C._current_autograd_node(), "variable"):
+            if hasattr(torch_private.current_autograd_node(), "variable"):
                 self.origins.arrived(returned)
         return returned
 
@@ -174,10 +172,10 @@ class Recorder(TorchDispatchMode):
         return returned
 
     def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        run = partial(super(_SingleLevelFunction, function).apply, *args, **kwargs)  # type: ignore[misc]
+        run = partial(super(torch_private.FunctionBase, function).apply, *args, **kwargs)  # type: ignore[misc]
         if not self._is_ours or function.__module__.startswith(_TRANSPARENT):
             return run()
-        if not issubclass(function, torch.autograd.Function) or torch._C._are_functorch_transforms_active():
+        if not issubclass(function, torch.autograd.Function) or torch_private.functorch_is_active():
             self._unseen(function.__name__, "it runs under a torch.func transform")
             return run()
         if function.__name__.startswith(_FOR_CUSTOM_OP):
@@ -201,12 +199,12 @@ def _any_gradient(given: Given) -> bool:
 
 @cache
 def _is_composite(op: Any, device: str) -> bool:
-    own = torch._C._dispatch_key_for_device(device)
+    own = torch_private.dispatch_key_for_device(device)
     keys = (own, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    has = partial(torch_private.has_kernel_for_key, op.name())
     return (
         op.namespace == "aten"
-        and torch._C._dispatch_has_kernel(op.name())
+        and torch_private.has_kernel(op.name())
         and has(_COMPOSITE)
         and not any(map(has, keys))
     )
@@ -215,6 +213,6 @@ def _is_composite(op: Any, device: str) -> bool:
 def _names(function: Any, count: int) -> list[str]:
     parameters = inspect.signature(function.forward).parameters.values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    takes_context = function.setup_context is _SingleLevelFunction.setup_context
+    takes_context = function.setup_context is torch_private.FunctionBase.setup_context
     names = names[takes_context:]
     return names + [f"input {at}" for at in range(len(names), count)]

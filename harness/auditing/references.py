@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import _disable_current_modes
 
+from harness import torch_private
 from harness.auditing import bindings, clean_process, draws, formulas
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
@@ -61,8 +60,8 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
         yield "the catalogue", _by_catalogue(form, binding[0])
     if schema.random:
         return
-    if schema.op in decomposition_table:
-        reference = _InTorch(form, decomposition_table[schema.op])
+    if schema.op in torch_private.decomposition_table:
+        reference = _InTorch(form, torch_private.decomposition_table[schema.op])
         oracle = reference.oracle(form.call)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
@@ -210,7 +209,7 @@ class _InTorch:
             kwargs["device"] = torch.device("cpu")
         with ExitStack() as stack:
             # Ours goes beneath the judge's modes, which must see each op before it is sent away.
-            modes = stack.enter_context(_disable_current_modes())
+            modes = stack.enter_context(torch_private.disable_current_modes())
             for mode in (_Rerouting(self), *modes):
                 stack.enter_context(mode)
             results = self._schema.run(self._kernel, *args, **kwargs)

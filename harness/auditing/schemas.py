@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from harness import torch_private
+
 # A call's arguments by their names in the schema, in its order. Tensors may be arrays.
 Given = dict[str, Any]
 
@@ -25,7 +27,7 @@ _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 class Schema:
     def __init__(self, op: Any) -> None:
         self.op = op
-        schema = op._schema
+        schema = torch_private.schema_of(op)
         name = schema.name.partition("::")[2]
         self.label = f"{op.namespace}.{name}"
         # The name that its in-place, `out=` and `foreach` forms share.

@@ -39,7 +39,9 @@ def audit_script(
     """The exit code."""
     # The script may change the working directory.
     folder = out.absolute()
-    running = audit(references=dict(map(_reference, references)), skip=skip, calls=calls, error_dir=folder / "failures")
+    running = audit(
+        references=dict(map(_reference, references)), skip=skip, calls=calls, error_dir=folder / "failures"
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # If the script takes the process down, an earlier run's report must not pass for this one's.
@@ -52,13 +54,11 @@ def audit_script(
             trouble = _run(script)
         finally:
             running.stop()
-    running.cut_short = trouble
+    running.cut_short = trouble or ("the script took no optimizer step" if steps and not taken else None)
     result = running.result
     lines = [f"{result.status.upper()} {result.message}"]
     lines += [f"warning: {each}" for each in result.warnings if each not in result.message]
     lines += [f"note: {each}" for each in result.notes[1:]]
-    if steps and not taken:
-        lines.append("note: the script took no optimizer step")
     print(printable("\n".join(lines)), flush=True)
     running.save_report(folder / _REPORT)
     running.save_cases(folder / _CASES)

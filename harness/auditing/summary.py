@@ -74,7 +74,9 @@ def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
     reasons: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for each in entries:
         own = reasons[each.op, each.phase]
-        own.update({f"not judged, as {why}": count for why, count in each.not_judged.items() if why != NOT_FINITE})
+        own.update(
+            {f"not judged, as {why}": count for why, count in each.not_judged.items() if why != NOT_FINITE}
+        )
         if each.inconclusive and not each.failed:
             own[f"inconclusive, as {each.message}"] += each.inconclusive
     known = {(each.op, each.phase) for each in entries if each.passed or each.failed}

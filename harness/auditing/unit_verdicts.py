@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness import engine
+from harness import engine, torch_private
 from harness.auditing.recorded import NAME, RecordedUnit
 from harness.auditing.schemas import tensors_in
 from harness.auditing.verdicts import Verdict, not_judged, repeats
@@ -40,7 +40,9 @@ class RandomState:
         self._device, self._seen = device, generator_states(device)
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         module = torch.get_device_module(device)
-        self._own = module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
+        self._own = (
+            module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
+        )
 
     @property
     def has_moved(self) -> bool:
@@ -116,7 +118,9 @@ def unit_task(kernel: UnitKernel, call: Call, reference: Any, settings: Settings
     with engine.session(Unit(), call.device):
         if reference is not None and not isinstance(reference, Op):
             outputs = call.apply(kernel, own_tensors(call)) if kernel.autocast else []
-            reference = _Reference(replace(kernel, fn=reference, autocast=None), [each.dtype for each in outputs])
+            reference = _Reference(
+                replace(kernel, fn=reference, autocast=None), [each.dtype for each in outputs]
+            )
         task = task_for(kernel, call, reference, settings)
     return replace(task, case=kernel.description, backend=Unit(getattr(task.backend, "tapes", None)))
 
@@ -153,7 +157,10 @@ class UnitCall:
             # If its forward is another in a wider dtype, the gradient there says nothing about this one.
             forward = engine.recheck(judged, replace(sample, check="output")).status if alone else "passed"
             with engine.session(task.backend, self.call.device):
-                if forward in ("failed", "inconclusive") and Survey(task.fn, self.call, watched=False).varies():
+                if (
+                    forward in ("failed", "inconclusive")
+                    and Survey(task.fn, self.call, watched=False).varies()
+                ):
                     return not_judged("it gives another output on each call")
             if forward == "failed":
                 if self.kernel.drawing_from:
@@ -166,7 +173,7 @@ class UnitCall:
             if outcome.status == "failed":
                 verdict.task = task
                 verdict.repeats = repeats(verdict)
-                is_op = isinstance(self.kernel.fn, torch._ops.OpOverload)
+                is_op = isinstance(self.kernel.fn, torch_private.OpOverload)
                 name = f"torch.ops.{self.kernel.fn}" if is_op else f"{self.call.op}.apply"
                 verdict.replayed_with = name + ", reference=..." * (not alone)
                 verdict.lines += [_ON_PURPOSE.format(self.call.op)] * (alone and sample.check == "gradient")

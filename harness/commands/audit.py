@@ -45,4 +45,6 @@ def audit(
     from harness.auditing.script import audit_script
 
     count = int(calls) if calls.isdecimal() else calls
-    raise typer.Exit(audit_script(script, context.obj or [], steps, out, count, skip or [], reference or [], strict))
+    raise typer.Exit(
+        audit_script(script, context.obj or [], steps, out, count, skip or [], reference or [], strict)
+    )

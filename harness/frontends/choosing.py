@@ -32,7 +32,7 @@ def reference_oracle(survey: Survey, tapes: Tapes | None = None) -> TorchOracle:
         # A reference that allocates, or that leaves torch, may compute out of our sight.
         unseen = survey.watch.allocates or survey.fn.detached or not all(map(torch.is_tensor, survey.outputs))
         oracle.exact = survey.watch.only_moves and not unseen
-        if survey.watch.roundoff > max(dtype_of(array).roundoff for array in call.arrays):
+        if survey.watch.roundoff > max((dtype_of(array).roundoff for array in call.arrays), default=1.0):
             oracle.allowed_roundoff = survey.watch.roundoff
     return oracle
 

@@ -84,6 +84,10 @@ class Differencer:
         self.gradients = (
             expected.values[expected.output_count :] if own else self.evaluation.pullback(self.cotangents)
         )
+        # A fused loss may scale what it saved in place, so each further backward gets a forward of its own.
+        self.evaluation = self.evaluation._replace(
+            pullback=lambda weights: subject.evaluate(comparison.call, comparison.arrays).pullback(weights)
+        )
         self.used = [index for index, each in enumerate(self.cotangents) if each is not None]
         declared = PRECISIONS.get(settings.precision or "", 0.0)
         self.roundoff = max(

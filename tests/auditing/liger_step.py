@@ -1,4 +1,4 @@
-"""A training script with Liger's Triton kernels. Its argument is the error to plant in the norm's backward."""
+"""A training script with Liger's Triton kernels. Its argument is the error to plant in a norm's backward."""
 
 import os
 import sys

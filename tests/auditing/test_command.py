@@ -66,7 +66,7 @@ def test_a_script_that_proves_nothing_exits_2(project, script, cause):
 
 def test_building_a_model_alone_proves_nothing_of_the_steps_asked_for(project):
     code, text = audited(project, "--steps", 1, script="import torch; torch.nn.Linear(4, 4)")
-    assert "took no optimizer step" in text
+    assert code == 2 and "took no optimizer step" in text
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,9 @@ def test_the_saved_cases_have_the_steps_shapes_and_catch_a_fault_there(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "autocast"), [("llama", True), ("resnet", False), ("t5", False), ("mixtral", False)])
+@pytest.mark.parametrize(
+    ("name", "autocast"), [("llama", True), ("resnet", False), ("t5", False), ("mixtral", False)]
+)
 def test_the_cases_of_real_models_pass_on_stock_pytorch(project, name, autocast):
     model, loss = models.build(name)
     audit = passing(lambda: models.step(loss, torch.optim.AdamW(model.parameters()), autocast), model)
@@ -119,7 +121,9 @@ def test_the_cases_of_real_models_pass_on_stock_pytorch(project, name, autocast)
 @pytest.mark.slow
 def test_the_report_opens_the_tree_at_the_wrong_module(tmp_path):
     hostile = "<img src=x onerror=alert(1)>"
-    model = layers(nn.Tanh(), nn.Sequential(nn.Sequential(Activation(0.01))), nn.Sequential(nn.Sequential(nn.Tanh())))
+    model = layers(
+        nn.Tanh(), nn.Sequential(nn.Sequential(Activation(0.01))), nn.Sequential(nn.Sequential(nn.Tanh()))
+    )
     model.add_module(hostile, nn.Tanh())
     failing(lambda: train(model), model).save_report(tmp_path / "report.html")
     with chromium() as browser:

@@ -24,7 +24,9 @@ from tests.auditing.planting import (
     wrong,
 )
 
-REFERENCES = pytest.mark.parametrize("references", [None, {FusedSilu: plain_silu}], ids=["alone", "reference"])
+REFERENCES = pytest.mark.parametrize(
+    "references", [None, {FusedSilu: plain_silu}], ids=["alone", "reference"]
+)
 alias = FusedSilu.apply
 
 
@@ -69,7 +71,9 @@ def test_a_sound_function_passes(references):
 def test_a_backward_that_is_slightly_off_in_one_layer_is_named_and_replays(references, tmp_path):
     model = layers(Activation(), Activation(0.001), Activation())
     audit = failing(partial(train, model), model, references=references, error_dir=tmp_path)
-    assert audit.result.message.startswith("FusedSilu in 3 (Activation), backward: the gradient to x is wrong")
+    assert audit.result.message.startswith(
+        "FusedSilu in 3 (Activation), backward: the gradient to x is wrong"
+    )
     assert len(wrong(audit)) == 1 and "FusedSilu.apply" in audit.result.replay
     reference = references and plain_silu
     with pytest.raises(harness.VerificationError, match="gradient to x"):
@@ -229,7 +233,7 @@ def test_a_custom_optimizer_kernel(error):
 
 
 def test_a_reference_that_raises_is_the_users_error():
-    with pytest.raises(harness.UsageError, match="FusedSilu.*argument"):
+    with pytest.raises(harness.UsageError, match=r"FusedSilu.*argument"):
         passing(partial(through, alias, 0.0), references={FusedSilu: lambda: None})
 
 
