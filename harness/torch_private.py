@@ -80,6 +80,12 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema  # type: ignore[no-any-return]
 
 
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """`isinstance(tensor, nn.Parameter)` then holds."""
+    if type(tensor) is torch.Tensor:
+        tensor._is_param = True  # type: ignore[attr-defined]
+
+
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 

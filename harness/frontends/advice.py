@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from harness.frontends.effects import label
+from harness.frontends.effects import label, listed
+from harness.frontends.sides import SAY_FORWARD_ONLY
 from harness.frontends.submodules import culprit
 from harness.frontends.survey import Survey
 from harness.frontends.tasks import Plan
 from harness.model.finding import Finding
 from harness.oracles.differenced import DifferencedOracle
 
-FORWARD_ONLY = 'the function has no backward. If it is meant to have none, say so with skip=["gradient"]'
+FORWARD_ONLY = f"the function has no backward. {SAY_FORWARD_ONLY}"
 
 
 def advice(plan: Plan, finding: Finding) -> Iterator[str]:
@@ -21,9 +22,11 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         for position in (each for each in outputs[:3] if each in updated):
             name = "the output" if count == 1 else f"output {position}"
             yield f"{name} is {label(updated[position], call)}, after the call"
-    if plan.forward_only and not (outputs or finding.sample.variant):
-        yield FORWARD_ONLY
-        return
+    if not (outputs or finding.sample.variant):
+        if is_forward_only(plan):
+            yield FORWARD_ONLY
+            return
+        yield from _outputs_without_a_backward(plan)
     if isinstance(task.oracle, DifferencedOracle) and not outputs:
         yield "the reference gives no gradient: the finite differences are those of the reference"
     if plan.shared.replaced:
@@ -32,3 +35,20 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         yield "the function is random: does its backward use the numbers that its forward drew?"
     if line := culprit(plan, finding):
         yield line
+
+
+def is_forward_only(plan: Plan) -> bool:
+    """To be called inside a session."""
+    survey = Survey(plan.task.fn, plan.task.call, watched=False)
+    return bool(survey.call.wrt) and (
+        survey.lacks_backward or survey.refuses_backward or survey.overwrites_its_graph
+    )
+
+
+def _outputs_without_a_backward(plan: Plan) -> Iterator[str]:
+    if plan.reference is not None:
+        ours, theirs = (
+            Survey(fn, plan.task.call, watched=False).tracked for fn in (plan.task.fn, plan.reference)
+        )
+        if left := [f"output {at}" for at, pair in enumerate(zip(ours, theirs)) if pair == (False, True)]:
+            yield f"{listed(left)} has no backward. If it is meant to have none, detach it in the reference"

@@ -83,6 +83,8 @@ class _Gatherer:
         self.pinned: set[int] = set()
         # Those whose own `requires_grad` says whether they take a gradient.
         self.state: set[int] = set()
+        # Those that are attributes of another tensor. They are state too, and there to be written to.
+        self.attached: set[int] = set()
         # By id: the object, which keeps that id its own, and what stands for it.
         self._taken: dict[int, tuple[Any, Any]] = {}
 
@@ -120,7 +122,9 @@ class _Gatherer:
         prototype = objects.copied(value, hole, path)
         if not parts and getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
             return value
-        if not _is_record(value):
+        if isinstance(value, Subclassed):
+            self.attached.update(each.index for each in parts[1:])
+        if not (_is_record(value) or (isinstance(value, Subclassed) and len(parts) == 1)):
             self.pinned.update(each.index for each in parts)
         return Packed(prototype, tuple(parts))
 
@@ -143,7 +147,9 @@ def gather(
     args = tuple(found.template(value, label) for value, label in zip(inputs, labels))
     keywords = {key: found.template(value, key) for key, value in kwargs.items()}
     tensors, count = found.tensors, len(found.tensors)
-    inexact = [at for at, each in enumerate(tensors) if is_inexact(each) and at not in found.state]
+    inexact = [
+        at for at, each in enumerate(tensors) if is_inexact(each) and at not in found.state | found.attached
+    ]
     marked = [at for at in inexact if tensors[at].requires_grad]
     # An 8-bit float is the result of quantising, and autograd has next to no kernels for it.
     wrt = {*(marked or (at for at in inexact if tensors[at].element_size() > 1))}
@@ -152,6 +158,7 @@ def gather(
     state = {each.name: found.template(each.tensor, each.name) for each in held}
     written = _slots_of(mutates, args, state | dict(zip(labels, args)) | keywords)
     written.update(slots_in([state[each.name] for each in held if each.role == "buffer"]))
+    written |= found.attached
     wrt |= {at for at in (*found.state, *slots_in(state)) if tensors[at].requires_grad}
     if not tensors:
         raise UsageError(
@@ -192,7 +199,7 @@ def _state_of(
             torch.inference_mode(False),
             warnings.catch_warnings(action="ignore"),
         ):
-            doubtful = [each for each in used(held, run)[0] if each in doubtful]
+            doubtful = [each for each in used(fn, held, run)[0] if each in doubtful]
     return [each for each in held if id(each.tensor) in registered or each in doubtful]
 
 

@@ -19,7 +19,7 @@ OTHER_DRAWS = 0.02
 
 
 def _in_float64(fn: Adapted, independent: bool, tapes: Tapes | None) -> TorchOracle:
-    eager = fn.but(eager=True)
+    eager = fn.but(eager=True, forgets=True)
     return ReplayingOracle(eager, independent, tapes) if tapes else TorchOracle(eager, independent)
 
 

@@ -13,7 +13,7 @@ from harness.frontends.references import unshared
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
-from harness.model.tree import is_packed, map_leaves, slots_in
+from harness.model.tree import Packed, is_packed, map_leaves, slots_in
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Effects:
     # Those of the latter that it also returns.
     returned: list[str] = field(default_factory=list)
     returns: bool = True
+    # The shapes of what it returns.
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
 
 
 def effects_of(fn: Adapted, call: Call) -> Effects:
@@ -40,7 +42,8 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
         rebound = [path for path, each in after.items() if given.get(path) is not each]
         written = [path for path, each in given.items() if not _holds(each, before[path])]
         returned = [path for path in rebound if any(after[path] is each for each in outputs)]
-        return Effects(written, rebound, returned, bool(outputs))
+        shapes = [tuple(getattr(each, "shape", ())) for each in outputs]
+        return Effects(written, rebound, returned, bool(outputs), shapes)
     return Effects()
 
 
@@ -52,16 +55,17 @@ def with_effects(
     ours: Adapted, theirs: Adapted | None, call: Call, alone: bool, warnings: list[str]
 ) -> tuple[Adapted, Adapted | None, Call]:
     """Both sides, with what they change as further outputs. `theirs` is None too for a catalogue op."""
-    packed: list[object] = []
-    map_leaves(
-        lambda leaf, _: is_packed(leaf) and packed.append(leaf), (call.args, call.kwargs), "", is_packed
-    )  # type: ignore[func-returns-value]
-    if not (call.mutates or packed):
+    packed = _packed_in(call)
+    other = effects_of(theirs, call) if theirs else Effects()
+    if not (call.mutates or packed or other.written):
         return ours, theirs, call
     positions, state = positions_by_path(call), set(slots_in(call.kwargs.get(STATE, {})))
-    declared = [path for path, at in positions.items() if at in call.mutates and at not in state]
     mine = effects_of(ours, call)
-    other = mine if alone else effects_of(theirs, call) if theirs else Effects()
+    # What both sides overwrite is meant to be overwritten.
+    agreed = {positions[path] for path in other.written if path in mine.written} - set(slots_in(packed))
+    call = replace(call, mutates=tuple(sorted({*call.mutates, *agreed})))
+    declared = [path for path, at in positions.items() if at in call.mutates and at not in state]
+    other = mine if alone else other
     if alone:
         written = written_too = declared
     else:
@@ -82,11 +86,20 @@ def with_effects(
     if left := [label(path, call) for path in changes(mine) if path not in (*kept, *other.returned)]:
         warnings.append(f"the function updates {listed(left)}, and the reference does not: not compared")
     overwritten = {positions[path] for path in other.written if positions[path] in stateful - state}
+    filled = not written_too and other.shapes == [call.arrays[positions[path]].shape for path in written]
     return (
         ours.but(written=written, kept=kept),
-        theirs and theirs.but(written=written_too, kept=kept),
+        theirs and theirs.but(written=written_too, kept=kept, fills=written if filled else ()),
         replace(call, mutates=tuple(sorted({*call.mutates, *overwritten}))),
     )
+
+
+def _packed_in(call: Call) -> list[Packed]:
+    found: list[Packed] = []
+    map_leaves(
+        lambda leaf, _: found.extend([leaf] * is_packed(leaf)), (call.args, call.kwargs), "", is_packed
+    )
+    return found
 
 
 def _state_path(name: str) -> str:

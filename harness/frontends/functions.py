@@ -13,11 +13,12 @@ from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_tensor
 from harness.frontends import reentrant, tracing
 from harness.frontends.arguments import STATE
+from harness.frontends.caches import Caches, Changes, redo
 from harness.frontends.compiling import eagerly
 from harness.frontends.holdings import Held, Holdings, lend
 from harness.frontends.matching import by_name_or_order
 from harness.frontends.randomness import Seeds
-from harness.frontends.recipes import unwrapped
+from harness.frontends.recipes import public_attributes, unwrapped
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.layouts import copy_with_layout
@@ -46,7 +47,11 @@ class Adapted:
     private: Sequence[Held] = ()
     # Paths of the arguments whose gradients arrive in `.grad`.
     accumulated: Sequence[str] = ()
+    # Paths of the arguments that the function under test fills with what this one returns.
+    fills: Sequence[str] = ()
     seeds: Seeds | None = None
+    # Whether each call's changes to attributes and caches are undone.
+    forgets = False
     eager = False
     # Whether it is given tensors that need no gradient, and tensors without their subclass.
     detached = False
@@ -58,6 +63,7 @@ class Adapted:
         if loans is None:
             loans = by_name_or_order(Holdings(fn).tensors, call) if STATE in call.kwargs else {}
         self.loans = loans
+        self.caches = Caches(fn)
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -92,6 +98,10 @@ class Adapted:
 
     def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         outputs = self.returned(args, kwargs)
+        if self.fills:
+            given = tensors_by_path(args, kwargs)
+            if [given[path].shape for path in self.fills] != [each.shape for each in outputs]:
+                raise ValueError("the results do not have the shapes of the arguments that are to hold them")
         if self.written or self.kept:
             after = tensors_by_path(args, kwargs)
             outputs += [each for path in self.written if path in after for each in unwrapped(after[path])]
@@ -105,19 +115,27 @@ class Adapted:
         keywords = {key: value for key, value in kwargs.items() if key != STATE}
         loans = [(held, state[name]) for name, each in self.loans.items() for held in each]
         loans += [(held, held.tensor.clone()) for held in self.private]
+        undone: Changes = []
         with ExitStack() as stack:
+            if watching := self.forgets or any(held.role == "buffer" for held, _ in loans):
+                watch = stack.enter_context(self.caches.watched())
+                watch.forgets, undone = self.forgets, watch.undone
             self._enter(stack, loans, backward=False)
             outputs = numbers_in(self.fn(*args, *list(state.values())[: self.trailing], **keywords))
             for name, (first, *_) in self.loans.items():
-                state[name] = first.homes[0].get()
-        if loans or self.seeds or self.eager:
+                before, state[name] = state[name], first.homes[0].get()
+                # A buffer that has grown is taken back, and with it the attribute that holds its length.
+                if watching and getattr(state[name], "shape", None) != before.shape:
+                    watch.forgets = True
+        if loans or undone or self.seeds or self.eager:
             for output in tracing.tracked(outputs):
                 if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(partial(self._before_backward, loans))
+                    output.grad_fn.register_prehook(partial(self._before_backward, loans, undone))
         return outputs
 
-    def _before_backward(self, loans: list[tuple[Held, torch.Tensor]], _: Any) -> None:
+    def _before_backward(self, loans: list[tuple[Held, torch.Tensor]], undone: Changes, _: Any) -> None:
         end_loans()
+        redo(_during_backward, undone)
         self._enter(_during_backward, loans, backward=True)
 
     def _enter(self, stack: ExitStack, loans: list[tuple[Held, torch.Tensor]], backward: bool) -> None:
@@ -143,7 +161,11 @@ def numbers_in(result: Any) -> list[Any]:
 
 
 def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return objects.leaves((tuple(args), kwargs), torch.Tensor)
+    found = objects.leaves((tuple(args), kwargs), torch.Tensor)
+    for path, tensor in list(found.items()):
+        for name, each in public_attributes(tensor).items() if type(tensor) is torch.Tensor else ():
+            found |= objects.leaves(each, torch.Tensor, f"{path}.{name}")
+    return found
 
 
 def own_tensors(call: Call) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from operator import getitem, setitem
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.model import objects
+from harness.torch_private import mark_as_parameter
 
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
-_MOST_STEPS, _MOST_OBJECTS = 8, 20_000
+_MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
+_MEMO = type(cache(int))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
@@ -48,6 +50,10 @@ class Holdings:
     def __init__(self, fn: Any) -> None:
         self.modules: list[torch.nn.Module] = []
         self.generators: list[torch.Generator] = []
+        # Where it may remember things. Each Home holds a dict: a module's attributes, or any other variables.
+        self.attributes: list[Home] = []
+        self.tables: list[Home] = []
+        self.memos: list[Any] = []
         self._held: dict[int, Held] = {}
         self._seen: dict[int, Any] = {}
         self._pending: deque[tuple[Any, str, Home | None, int]] = deque([(fn, "", None, 0)])
@@ -67,7 +73,12 @@ class Holdings:
             if issubclass(kind, torch.Generator):
                 self.generators.append(value)
             is_module = issubclass(kind, torch.nn.Module)
-            for child, label, place in self._module(value, name) if is_module else _parts(value, name, home):
+            parts = list(self._module(value, name) if is_module else _parts(value, name, home))
+            if kind is _MEMO:
+                self.memos.append(value)
+            elif not (is_module or issubclass(kind, tuple | partial)):
+                self.tables += _tables(value, [place for _, _, place in parts if place])
+            for child, label, place in parts:
                 if type(child) not in _NUMBERS_AND_TEXT:
                     self._pending.append((child, label, place, steps + 1))
 
@@ -88,6 +99,9 @@ class Holdings:
         named = [(at.rstrip("."), each) for at, each in named if each is root or id(each) not in self._seen]
         self._seen |= {id(each): each for _, each in named}
         self.modules += [each for _, each in named]
+        for _, each in named:
+            tables = (vars(each), each._buffers)
+            self.attributes += [_whole(table) for table in tables if isinstance(table, dict)]
         for role in ("parameter", "buffer"):
             for prefix, module in named:
                 table = getattr(module, f"_{role}s")
@@ -113,11 +127,28 @@ def _attribute(owner: Any, name: str) -> Home:
     return Home(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
+def _whole(table: dict[Any, Any]) -> Home:
+    return Home(table.copy, partial(_restore, table))
+
+
+def _tables(value: Any, variables: list[Home]) -> list[Home]:
+    if type(value) is FunctionType:
+
+        def put(values: dict[int, Any]) -> None:
+            for at, each in values.items():
+                variables[at].set(each)
+
+        return [Home(lambda: {at: each.get() for at, each in enumerate(variables)}, put)] * bool(variables)
+    if objects.blank(type(value)) is None:
+        return []
+    found = [value if type(value) in objects.CONTAINERS else None, getattr(value, "__dict__", None)]
+    return [_whole(each) for each in found if isinstance(each, dict) and len(each) <= _MOST_ENTRIES]
+
+
 def _in_tuple(home: Home, index: int) -> Home:
     def put(value: Any) -> None:
         old = home.get()
-        new = (*old[:index], value, *old[index + 1 :])
-        home.set(type(old)(*new) if hasattr(old, "_fields") else new)
+        home.set(objects.like_tuple(old, (*old[:index], value, *old[index + 1 :])))
 
     return Home(lambda: home.get()[index], put)
 
@@ -175,6 +206,8 @@ def _names(code: CodeType) -> Iterator[str]:
 def lend(stack: ExitStack, loans: Iterable[tuple[Held, torch.Tensor]]) -> None:
     """Put other tensors in the place of held ones, until `stack` is closed."""
     for held, tensor in loans:
+        if isinstance(held.tensor, torch.nn.Parameter):
+            mark_as_parameter(tensor)
         for home in held.homes:
             stack.callback(home.set, held.tensor)
             home.set(tensor)
@@ -185,15 +218,14 @@ def left_as_found(*functions: Any) -> Iterator[None]:
     """A module may cache what it computed, and that must not be a float64 or made-up tensor afterwards."""
     with ExitStack() as stack:
         for holdings in map(Holdings, functions):
-            for module in holdings.modules:
-                for table in (vars(module), module._buffers):
-                    if isinstance(table, dict):
-                        stack.callback(_restore, table, dict(table))
+            for home in holdings.attributes:
+                stack.callback(home.set, home.get())
             for generator in holdings.generators:
                 stack.callback(generator.set_state, generator.get_state())
         yield
 
 
-def _restore(table: dict[str, Any], before: dict[str, Any]) -> None:
-    table.clear()
+def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for key in table.keys() - before.keys():
+        del table[key]
     table.update(before)

@@ -21,7 +21,7 @@ class Seeded(Recipe):
 
 @dataclass(eq=False)
 class Subclassed(Recipe):
-    """A tensor that has its own elements."""
+    """A tensor that has its own elements, and a class or attributes besides."""
 
     kind: type[torch.Tensor]
     data: Any
@@ -76,12 +76,20 @@ def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
     )
 
 
+def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Such as a weight's `main_grad`. Libraries mark tensors for their own ends with private names."""
+    return {name: each for name, each in vars(tensor).items() if not name.startswith("_")}
+
+
 def recipe_for(value: Any, path: str) -> Recipe | None:
     if isinstance(value, torch.Generator):
         return Seeded(str(value.device), value.get_state().numpy().tobytes())
     kind = type(value)
-    if not isinstance(value, torch.Tensor) or kind in (torch.Tensor, torch.nn.Parameter):
+    if not isinstance(value, torch.Tensor):
         return None
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        public, data = public_attributes(value), value.detach().requires_grad_(value.requires_grad)
+        return Subclassed(torch.Tensor, data, public) if public else None
     if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
         raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
     if hasattr(kind, "__tensor_flatten__"):

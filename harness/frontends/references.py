@@ -1,17 +1,23 @@
 """A torch reference, made to take the parameters and buffers of the function that it is the reference of."""
 
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
+from harness.backends.device_array import in_place
 from harness.frontends.arguments import STATE
+from harness.frontends.caches import redo
 from harness.frontends.functions import Adapted, own_tensors
 from harness.frontends.holdings import Held, Holdings
 from harness.frontends.matching import counterparts
+from harness.frontends.randomness import random_state_kept
 from harness.frontends.signatures import accepts
 from harness.frontends.using import used
+from harness.judge.elements import same_bits
 from harness.model import objects
 from harness.model.call import Call
+from harness.model.dtypes import Array
 from harness.oracles.torch_modes import Widening
 
 
@@ -32,13 +38,33 @@ def adapt_reference(reference: Any, ours: Adapted, call: Call) -> Adapted:
             loans = counterparts(own, _in_use(reference, held, call), by_position) | loans
     lent = [each for same in loans.values() for each in same]
     private = [each for each in held if each.role == "buffer" and each not in lent]
-    adapted = Adapted(reference, call, loans).but(trailing=trailing, private=private, eager=True)
+    adapted = Adapted(reference, call, loans).but(
+        trailing=trailing, private=private, eager=True, forgets=True
+    )
     return adapted.but(plain=_works_on_plain_tensors(adapted, call))
 
 
 def unshared(theirs: Adapted, call: Call) -> list[str]:
     """The call's parameters and buffers that the reference is not given."""
     return [name for name in list(call.kwargs.get(STATE, ()))[theirs.trailing :] if name not in theirs.loans]
+
+
+def carries_state(theirs: Adapted, call: Call) -> bool:
+    """Whether what a module keeps in plain attributes, such as a count of steps, changes its next output."""
+
+    def run() -> list[Array]:
+        with random_state_kept([call.device]):
+            outputs = call.apply(theirs.but(forgets=False), own_tensors(call.with_wrt(())))
+        return [in_place(each).copy() for each in outputs]
+
+    if not theirs.modules:
+        return False
+    with suppress(Exception), theirs.caches.watched() as watch, ExitStack() as stack:
+        watch.forgets, first = True, run()
+        watch.undo()
+        redo(stack, watch.undone)
+        return bool(watch.undone) and not all(map(same_bits, first, run()))
+    return False
 
 
 def _is_module(fn: Any, method: bool = False) -> bool:
@@ -62,7 +88,7 @@ def _in_use(reference: Any, held: list[Held], call: Call) -> list[Held]:
             return reference(*args, **{key: value for key, value in kwargs.items() if key != STATE})
 
     for widened in (False, True) if held else ():  # noqa: B007
-        found, finished = used(held, run)
+        found, finished = used(reference, held, run)
         if finished:
             return found
     return held

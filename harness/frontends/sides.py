@@ -11,7 +11,7 @@ from harness.frontends.effects import listed, with_effects
 from harness.frontends.functions import Adapted, own_tensors
 from harness.frontends.holdings import Holdings
 from harness.frontends.randomness import Seeds, generator_states
-from harness.frontends.references import adapt_reference, unshared
+from harness.frontends.references import adapt_reference, carries_state, unshared
 from harness.frontends.running import UsersFunction
 from harness.frontends.survey import Survey, share_apart, values_of
 from harness.model.call import Call
@@ -19,6 +19,8 @@ from harness.model.errors import UsageError, one_line
 from harness.model.op import Op
 from harness.model.tree import slots_in
 from harness.oracles.draws import Replay, Tapes
+
+SAY_FORWARD_ONLY = 'If it is meant to have no backward, say so with skip=["gradient"]'
 
 
 class Random(Exception):
@@ -39,12 +41,19 @@ class Sides:
             )
         ours = Adapted(fn, call)
         theirs = None if reference is None or self.op else adapt_reference(reference, ours, call)
+        if theirs and carries_state(theirs, call):
+            self.notes.append(
+                "the modules keep state in plain attributes, so each call started from the same"
+            )
+            ours = ours.but(forgets=True)
         ours, theirs, call = with_effects(ours, theirs, call, reference is None, self.warnings)
         self.ours = Survey(ours, call, watched=reference is None).with_gradients_returned()
         self.theirs = theirs and Survey(theirs, call).with_gradients_returned()
         self.tapes: Tapes | None = None
-        # Why the reference had to be set aside, if it had.
-        self.unusable = ""
+        # The reference, if it draws other random numbers than the function and so had to be set aside.
+        self.drawing_otherwise: Adapted | None = None
+        # Positions of the parameters that the reference has nothing for.
+        self.unmatched: tuple[int, ...] = ()
 
     @property
     def call(self) -> Call:
@@ -74,7 +83,7 @@ class Sides:
                 f"the reference must have the module's parameters, by name, by value or in order: "
                 f"it has none for {names}"
             )
-        self.warnings.append(f"the reference has no tensor for {names}, so no gradient to that was compared")
+        self.unmatched = tuple(positions)
         self._differentiate([at for at in call.wrt if at not in positions])
 
     def choose_gradients(self) -> None:
@@ -105,21 +114,36 @@ class Sides:
         """Where nobody can have meant a gradient, none is asked for."""
         if not self.call.wrt:
             return
-        if self.theirs and self.theirs.lacks_backward:
+        if self.theirs and (self.theirs.lacks_backward or (wanted and self.theirs.overwrites_its_graph)):
             self.theirs = self.theirs.again(detached=True)
-        if not self.ours.lacks_backward:
-            return
         ours = self.ours if self.ours.outputs is not None else self.ours.again(self.call.with_wrt(()))
+        outputs = ours.outputs or []
+        returned = outputs[: len(outputs) - len(ours.fn.written) - len(ours.fn.kept)]
         # It answers in its arguments alone, as an optimizer step does.
-        updates = len(ours.outputs or ()) == len(ours.fn.written) + len(ours.fn.kept)
-        tensors = filter(torch.is_tensor, (*ours.tensors, *(ours.outputs or ())))
+        updates = all(any(each is other for other in outputs[len(returned) :]) for each in returned)
         quantised = any(
             each.element_size() == 1 and (each.is_floating_point() or each.dtype == torch.int8)
-            for each in tensors
+            for each in filter(torch.is_tensor, (*ours.tensors, *outputs))
         )
         agreed = bool(self.theirs and self.theirs.fn.detached)
-        if not wanted or (wrt_is_default and (agreed or updates or quantised)):
+        unmeant = not (wanted and returned) or (wrt_is_default and (agreed or updates or quantised))
+        if unmeant and (self.ours.lacks_backward or (wanted and self.ours.refuses_backward)):
             self._differentiate([])
+        elif wanted and wrt_is_default and not self.ours.fn.loans and self.ours.overwrites_its_graph:
+            self.warnings.append(
+                "the function updates tensors in place so that autograd cannot differentiate it, and no "
+                f"input requires grad, so only the outputs were checked. {SAY_FORWARD_ONLY}"
+            )
+            self._differentiate([])
+
+    def name_outputs_without_a_reference_gradient(self) -> None:
+        ours, theirs = self.ours.tracked, self.theirs.tracked if self.theirs else []
+        left = [f"output {at}" for at, pair in enumerate(zip(ours, theirs)) if pair == (True, False)]
+        if left and any(theirs):
+            self.warnings.append(
+                f"{listed(left)} has a backward in the function and none in the reference, "
+                "so no gradient through that was compared"
+            )
 
     def replay_random_numbers(self, seed: int) -> None:
         """A function that draws random numbers against a reference that draws none is simply wrong."""
@@ -140,10 +164,7 @@ class Sides:
             self.ours.outputs = UsersFunction().apply(self.ours.fn, call, own_tensors(call))
         compiled_alike = share_apart(uncompiled, self.ours.values) <= OTHER_DRAWS
         if self.theirs and not (compiled_alike and self._draw_alike(seeds)):
-            self.unusable = (
-                "the reference draws other random numbers than the function, so the outputs were not "
-                "compared. Draw them in the same way, or pass the mask or the noise in as an input"
-            )
+            self.drawing_otherwise = self.theirs.fn
             self.theirs, self.tapes = None, Tapes(eager, None, call)
 
     def _draw_alike(self, seeds: Seeds) -> bool:

@@ -1,5 +1,6 @@
 """One run of a function in the example's own dtypes, and what it shows."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -18,6 +19,8 @@ from harness.model.dtypes import Array, widen
 from harness.oracles.draws import draw_name
 from harness.oracles.dtype_constants import DtypeConstants
 from harness.oracles.torch_modes import Watch
+
+_NO_FORMULA = re.compile(r"derivative for .* is not implemented|no autograd formula")
 
 
 class Survey:
@@ -75,6 +78,18 @@ class Survey:
         except Exception as error:
             return error
         return None
+
+    @property
+    def refuses_backward(self) -> bool:
+        """Whether it records a graph, only to say in the backward that it has none."""
+        error = self.backward_error
+        return isinstance(error, NotImplementedError) or bool(error and _NO_FORMULA.search(str(error)))
+
+    @property
+    def overwrites_its_graph(self) -> bool:
+        """Whether it is plain torch code that updates in place what autograd has saved for a backward."""
+        written = any(map(tracing.is_custom, tracing.nodes(self.outputs)))
+        return not written and "modified by an inplace operation" in str(self.backward_error)
 
     def with_gradients_returned(self) -> "Survey":
         """This one or, if its backward leaves the gradients in `.grad`, one that collects them from there."""

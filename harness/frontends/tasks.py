@@ -33,11 +33,12 @@ class Plan:
     task: Task
     warnings: list[str]
     notes: list[str]
-    # Why the reference was set aside, if it was.
-    unusable: str
+    # The reference, if it was set aside for drawing other random numbers.
+    drawing_otherwise: Any
+    # Positions of the parameters that the reference has nothing for.
+    unmatched: tuple[int, ...]
     # The reference as it is called. None for a catalogue op too.
     reference: Any
-    forward_only: bool
     shared: SharedKernels
 
 
@@ -88,6 +89,8 @@ def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_def
     if wrt_is_default:
         sides.choose_gradients()
     sides.allow_for_no_backward(wants_gradients, wrt_is_default)
+    if wants_gradients:
+        sides.name_outputs_without_a_reference_gradient()
     sides.replay_random_numbers(settings.seed)
     oracle, call = _oracle(sides, wants_gradients), sides.call
     shared = shared_kernels(sides.ours, sides.theirs)
@@ -104,9 +107,8 @@ def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_def
     dtype = working_dtype(call).name
     name, backend = f"{call.op}-{dtype}-{call.device}", UsersFunction(sides.tapes)
     task = Task(name, "", dtype, call, backend, sides.ours.fn, oracle, replace(settings, checks=checks))
-    forward_only = bool(call.wrt) and sides.ours.lacks_backward
     theirs = sides.theirs and sides.theirs.fn
-    return Plan(task, sides.warnings, sides.notes, sides.unusable, theirs, forward_only, shared)
+    return Plan(task, sides.warnings, sides.notes, sides.drawing_otherwise, sides.unmatched, theirs, shared)
 
 
 def _is_same(fn: Any, reference: Any) -> bool:

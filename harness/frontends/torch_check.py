@@ -15,7 +15,7 @@ from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
 from harness.frontends import fatal, memory
-from harness.frontends.advice import FORWARD_ONLY, advice
+from harness.frontends.advice import FORWARD_ONLY, advice, is_forward_only
 from harness.frontends.arguments import gather, in_dtype, working_dtype
 from harness.frontends.assuming import assumption
 from harness.frontends.functions import name_of
@@ -23,6 +23,7 @@ from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
 from harness.frontends.merging import accounted_for, merged
 from harness.frontends.randomness import random_state_kept
+from harness.frontends.remainders import in_distribution, with_unmatched_parameters
 from harness.frontends.request import Request
 from harness.frontends.sharing import doubts
 from harness.frontends.tasks import Plan, Random, UsersFunction, plan_for, task_for
@@ -120,22 +121,25 @@ def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) 
     plan, result = replace(plan, task=task), engine.run(task)
     result.notes += plan.notes
     result.warnings += plan.warnings
+    if result.status != "failed" and plan.drawing_otherwise:
+        result = in_distribution(plan, result)
+    if result.status != "failed" and plan.unmatched:
+        plan, result = with_unmatched_parameters(plan, result)
     if result.status != "failed":
         return _qualified(plan, result, settings, wrt_is_default)
     if result.finding:
         with engine.session(task.backend, call.device):
             result.message = "\n  ".join([result.message, *advice(plan, result.finding)])
-    explain(task, result, request.error_dir)
+        explain(plan.task, result, request.error_dir)
     return result
 
 
 def _qualified(plan: Plan, result: Result, asked: Settings, wrt_is_default: bool) -> Result:
     """A result that did not fail, with all that it leaves unproven."""
-    has_reference = bool(plan.reference or plan.task.oracle.independent)
-    if plan.unusable:
-        return replace(result, status="inconclusive", message=plan.unusable)
+    has_reference = bool(plan.reference or plan.drawing_otherwise or plan.task.oracle.independent)
     if result.status != "passed":
-        advised = plan.forward_only and has_reference
+        with engine.session(plan.task.backend, result.device):
+            advised = has_reference and is_forward_only(plan)
         return replace(result, message=f"{result.message}; {FORWARD_ONLY}") if advised else result
     result.warnings += doubts(plan.shared, plan.task, result)
     if has_reference and "output" in result.checks and not plan.task.oracle.independent:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from harness.frontends import tracing
+from harness.frontends.caches import Caches
 from harness.frontends.compiling import eagerly
 from harness.frontends.holdings import Held, lend
 from harness.model import objects
@@ -15,12 +16,13 @@ from harness.model import objects
 _MOST_COPIED = 1 << 26
 
 
-def used(held: Sequence[Held], run: Callable[[], Any]) -> tuple[list[Held], bool]:
-    """Those that `run` hands to an op or to a custom backward, and whether it ran to its end."""
+def used(fn: Any, held: Sequence[Held], run: Callable[[], Any]) -> tuple[list[Held], bool]:
+    """Those that `run`, a call of `fn`, hands to an op or a custom backward, and whether it finished."""
     copies = sum(each.tensor.numel() for each in held) <= _MOST_COPIED
     loans = [(each, _twin(each.tensor, copies or each.role == "buffer")) for each in held]
     trace, finished = tracing.Trace(), False
-    with suppress(Exception), ExitStack() as stack, eagerly():
+    with suppress(Exception), Caches(fn).watched() as watch, ExitStack() as stack, eagerly():
+        watch.forgets = True
         lend(stack, loans)
         with trace:
             result = run()

@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
@@ -84,6 +84,11 @@ def items(value: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list | deque) else []
 
 
+def like_tuple(old: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
+    """A named tuple stays one. Its constructor does not run, as it may insist on tensors."""
+    return tuple.__new__(type(old), parts) if hasattr(old, "_fields") else tuple(parts)
+
+
 def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> Any:
     """A deep copy, with `visit(leaf, path)` for all that is not copied. `make` carries out the recipes."""
     copies: dict[int, Any] = {}
@@ -95,7 +100,7 @@ def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> A
             parts = [copy(item, f"{path}[{index}]") for index, item in enumerate(value)]
             if all(new is old for new, old in zip(parts, value)):
                 return value
-            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+            return like_tuple(value, parts)
         if type(value) is MethodType and id(value.__self__) in copies:
             return MethodType(value.__func__, copies[id(value.__self__)])
         if type(value) is set:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.objects import Hole, copied
+from harness.model.objects import Hole, copied, like_tuple
 from harness.model.ragged import Ragged
 
 
@@ -45,7 +45,7 @@ def map_leaves(
         items = [map_leaves(visit, item, f"{path}[{index}]", whole) for index, item in enumerate(value)]
         if isinstance(value, list):
             return items
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return like_tuple(value, items)
     if isinstance(value, Mapping):
         return {key: map_leaves(visit, item, f"{path}[{key!r}]", whole) for key, item in value.items()}
     if isinstance(value, Ragged):

@@ -1,10 +1,12 @@
 """What was asked for and not compared gets a warning, and fails in strict mode."""
 
+import itertools
+
 import pytest
 import torch
 
 from harness import UsageError, VerificationError, check
-from tests.frontends.checking import NO_VARIANTS, fails, passes, warns
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
 
 
 def no_halves(x):
@@ -53,6 +55,41 @@ def test_a_forward_only_kernel_is_told_how_to_say_so(x, kernel):
     fails("the output is wrong", kernel, x, reference=torch.cos, skip=["gradient"])
 
 
+def scan_in_place(x, decay=0.5):
+    state, outputs = torch.zeros_like(x[0]), torch.empty_like(x)
+    for step, row in enumerate(x):
+        outputs[step] = state.mul_(decay).addcmul_(row, row) * row
+    return outputs
+
+
+def scan(x):
+    states = itertools.accumulate(x * x, lambda state, row: 0.5 * state + row)
+    return torch.stack(list(states)) * x
+
+
+def test_plain_code_whose_updates_break_autograd_is_forward_only(x):
+    warns("only the outputs were checked", scan_in_place, x, reference=scan, skip=["shapes"])
+    fails("the output is wrong", lambda x: scan_in_place(x, 0.51), x, reference=scan)
+    assert "finite differences" in passes(scan, x, reference=scan_in_place).notes[0]
+    fails("gradient to x is wrong", lambda x: scan(doubled_gradient(x)), x, reference=scan_in_place)
+    fails(r'skip=\["gradient"\]', scan_in_place, x.requires_grad_(), reference=scan)
+
+
+def test_an_update_that_breaks_a_backward_of_the_functions_own_is_a_fault(x):
+    def fn(x):
+        y = Once.apply(x := x * 1)
+        x.zero_()
+        return y
+
+    fails("modified by an inplace operation", fn, x, reference=torch.sin)
+
+
+def test_an_output_with_a_backward_on_one_side_alone_is_named(x):
+    both, first = (lambda x: (x.sin(), x.cos())), (lambda x: (x.sin(), x.cos().detach()))
+    warns("output 1 has a backward in the function and none in the reference", both, x, reference=first)
+    fails("output 1 has no backward", first, x, reference=both)
+
+
 def momentum(p, g, m):
     m = 0.9 * m + g
     return p - 0.1 * m, m
@@ -78,6 +115,11 @@ def test_an_optimizer_step_is_judged_by_its_updates(x, step, reference):
     inputs, options = (x, x.cos(), x.sin()), {"reference": reference, "mutates": ["p", "m"]}
     passes(step, *inputs, **options, skip=["shapes", "values"])
     fails("output 0 is p, after the call", step_with(0.99), *inputs, **options)
+
+
+def test_what_both_sides_overwrite_needs_no_declaration(x):
+    passes(step_with(0.9), x, x.cos(), x.sin(), reference=step_with(0.9))
+    fails("output 0 is p, after the call", step_with(0.99), x, x.cos(), x.sin(), reference=step_with(0.9))
 
 
 def test_an_update_that_rebinds_an_entry_of_a_dict(x):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 from tests.extras import require
-from tests.frontends.checking import doubled_gradient, fails, passes, warns
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
 
 
 class Scale(nn.Module):
@@ -75,9 +75,16 @@ def test_parameters_that_cannot_be_compared_are_named(x):
         module = Scale()
 
     warns(r"holds tensors that take a gradient, of shape \(8,\)", lambda x: Hidden.module(x), x)
-    warns("the reference has no tensor for gain", Scale(), x, reference=lambda x: x * torch.linspace(1, 2, 8))
+    options = {"reference": lambda x: x * torch.linspace(1, 2, 8), "skip": [*NO_VARIANTS, "gradcheck"]}
+    warns("the reference has no tensor for gain", Scale(), x, **options)
     with pytest.raises(harness.UsageError, match="must have the module's parameters"):
         harness.check(nn.Linear(8, 3), x, reference=nn.Linear(8, 4))
+
+
+def test_a_parameter_that_the_reference_lacks_is_checked_by_differences(x):
+    options = {"reference": lambda x: x * torch.linspace(1, 2, 8)}
+    assert "finite differences confirmed" in passes(Scale(), x, **options).notes[-1]
+    fails("the gradient to gain is wrong", Scale(doubled_gradient), x, **options)
 
 
 class BiasedVariance(nn.BatchNorm1d):
@@ -145,6 +152,32 @@ def test_what_a_module_caches_is_left_as_it_was(x):
 
     passes(module := Remembers(), x)
     assert module.last is None
+
+
+def test_a_table_that_the_reference_remembers_is_not_a_float64_one_later(x):
+    tables = {}
+
+    @functools.cache
+    def ramp(size):
+        return torch.arange(size) / 3
+
+    def reference(x):
+        return x @ tables.setdefault(x.shape[-1], torch.eye(x.shape[-1])) * ramp(x.shape[-1])
+
+    passes(lambda x: x * torch.arange(8) / 3, x, reference=reference)
+    assert reference(x).dtype == torch.float32
+
+
+def test_a_module_that_counts_its_calls_starts_each_from_the_same_count(x):
+    class WarmsUp(Scale):
+        steps = 0
+
+        def forward(self, x):
+            self.steps += 1
+            return super().forward(x) * self.steps
+
+    assert "plain attributes" in passes(WarmsUp(), x, reference=WarmsUp()).notes[0]
+    fails("gain is wrong", WarmsUp(doubled_gradient), x, reference=WarmsUp())
 
 
 def tiny_llama():

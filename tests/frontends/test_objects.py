@@ -89,6 +89,20 @@ def test_an_update_that_the_reference_does_not_make_is_named(x):
     warns("not compared", attending(torch.clone), x, Cache(), reference=lambda x, cache: x.sum(0))
 
 
+def test_a_tensor_that_is_an_attribute_of_another_is_state(x):
+    def accumulating(factor):
+        def step(weight, g):
+            weight.main_grad.add_(g.detach(), alpha=factor)
+            return weight * g
+
+        return step
+
+    x.main_grad = torch.zeros_like(x)
+    passes(accumulating(1), x, x.cos(), reference=accumulating(1))
+    fails("main_grad", accumulating(2), x, x.cos(), reference=accumulating(1))
+    assert not x.main_grad.any()
+
+
 class Rerouted(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

@@ -74,8 +74,21 @@ def test_a_reference_that_draws_the_same_numbers_judges_the_output(x):
     fails("the output is wrong", lambda x: functional.dropout(x, 0.4), x, reference=SOUND["stock"])
 
 
-def test_a_reference_that_draws_other_numbers_is_set_aside(x):
-    assert warns("draws other random numbers", SOUND["stock"], x, reference=plain).status == "inconclusive"
+def test_a_reference_that_draws_other_numbers_is_compared_in_distribution(x):
+    warns("only the outputs' mean and spread over 256 seeds", SOUND["stock"], x, reference=plain)
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: functional.dropout(x, 0.3) * 0.7, "the mean of the output"),
+        (lambda x: functional.dropout(x, 0.4), "the mean square of the output"),
+        (lambda x: x * functional.dropout(torch.ones(()), 0.3), "vary more in step"),
+    ],
+    ids=["unscaled", "another rate", "one draw for all"],
+)
+def test_another_distribution_fails(x, fn, words):
+    fails(words, fn, x, reference=plain)
 
 
 def test_randomness_that_no_seed_controls_is_inconclusive(x):
