@@ -21,7 +21,7 @@ class Effects:
     # Paths of the tensors that it writes into, and of those that it puts into an argument.
     written: list[str] = field(default_factory=list)
     rebound: list[str] = field(default_factory=list)
-    # Those of the latter that it also returns.
+    # Those of either kind that it also returns.
     returned: list[str] = field(default_factory=list)
     returns: bool = True
     # The shapes of what it returns.
@@ -41,7 +41,7 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
         after = tensors_by_path(args, kwargs)
         rebound = [path for path, each in after.items() if given.get(path) is not each]
         written = [path for path, each in given.items() if not _holds(each, before[path])]
-        returned = [path for path in rebound if any(after[path] is each for each in outputs)]
+        returned = [path for path in (*written, *rebound) if any(after.get(path) is each for each in outputs)]
         shapes = [tuple(getattr(each, "shape", ())) for each in outputs]
         return Effects(written, rebound, returned, bool(outputs), shapes)
     return Effects()
@@ -63,8 +63,10 @@ def with_effects(
     mine = effects_of(ours, call)
     # What both sides overwrite is meant to be overwritten.
     agreed = {positions[path] for path in other.written if path in mine.written} - set(slots_in(packed))
+    shown = {positions[path] for path in other.written if path in mine.returned and path in other.returned}
+    compared = {*call.mutates, *(agreed - shown)} - state
+    declared = [path for path, at in positions.items() if at in compared]
     call = replace(call, mutates=tuple(sorted({*call.mutates, *agreed})))
-    declared = [path for path, at in positions.items() if at in call.mutates and at not in state]
     other = mine if alone else other
     if alone:
         written = written_too = declared
