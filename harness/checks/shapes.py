@@ -8,12 +8,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from harness.inputs import fairness, variants
+from harness.inputs import doubts, fairness, proportions, variants
 from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import cut_down, dimensions, near
+from harness.inputs.dimensions import cut_down, dimensions, input_elements, near
 from harness.inputs.edits import with_tensors
 from harness.inputs.growth import Growth
-from harness.inputs.resizing import Group, with_sizes
+from harness.inputs.resizing import Group, equal_axes, with_sizes
 from harness.inputs.validity import is_valid, trying
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
@@ -33,12 +33,14 @@ _SIZES = {
     "size-0": 0,
 }
 _SIZES_TOGETHER = (1, 7, 65)
-VARIANTS = ("cut-down", *_SIZES, "guarded")
+VARIANTS = ("cut-down", *_SIZES, "linked-sizes", "equal-sizes", "unequal-sizes", "guarded")
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 _MOST_DIMENSIONS = 8
 # Of one input, and of all the intermediate results of a forward; and the count of those results.
 _MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 10_000
+# Above this work, the other axes are made shorter still, and sizes that add little are left out.
+_LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # A function that loops along an axis in Python is not run at a size that would take longer than this.
 _MOST_SECONDS = 2.0
 _PRIME = 61
@@ -51,7 +53,7 @@ def run(example: Comparison) -> Outcome:
             tally.wants(variant)
         return tally.outcome()
     base = example.once(variants.reduced)
-    call = base.call if base is not example else cut_down(task, example.call, variants.REDUCED_SIZE)
+    call = cut_down(task, base.call, variants.REDUCED_SIZE) if _is_whole(base, example) else base.call
     if call is not base.call:
         tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task, call)
@@ -63,6 +65,15 @@ def run(example: Comparison) -> Outcome:
                 axis.ask(tally, variant, size)
         if size == 65 and tally.wants(variant) and (several := _past_a_block(task, call, axes, wholes)):
             tally.ask(_sample(several, variant, range(len(call.arrays))), partial(recheck, task))
+    generic = [each.group for each in axes if each.group in finest and each.is_generic]
+    for variant, calls in (
+        ("linked-sizes", partial(proportions.linked, task, call, [*wholes, *parts])),
+        ("equal-sizes", partial(proportions.equal, task, call, generic)),
+        ("unequal-sizes", partial(proportions.unequal, task, call, generic)),
+    ):
+        for each in calls() if tally.wants(variant) else ():
+            changed = [at for at, array in enumerate(each.arrays) if array.shape != call.arrays[at].shape]
+            tally.ask(_sample(each, variant, changed), partial(recheck, task))
     if tally.wants("guarded") and task.backend.strides:
         odd = _together(
             task, call, {each.group: 7 for each in axes if each.group in wholes and each.is_generic}
@@ -75,6 +86,10 @@ def run(example: Comparison) -> Outcome:
     return tally.outcome()
 
 
+def _is_whole(base: Comparison, example: Comparison) -> bool:
+    return all(ours.shape == theirs.shape for ours, theirs in zip(base.call.arrays, example.call.arrays))
+
+
 def recheck(task: Task, sample: Sample) -> Outcome:
     sample = replace(sample, policy=Policy(resized=True))
     if sample.variant == "guarded":
@@ -83,6 +98,12 @@ def recheck(task: Task, sample: Sample) -> Outcome:
     # The faults of this size are gross.
     if sample.variant == "very-long" and fairness.is_within(outcome.finding, bounds=4):
         return variants.noted(outcome, "among so many short rows, some are ill-conditioned")
+    if (
+        sample.variant == "unequal-sizes"
+        and outcome.finding
+        and (why := doubts.equal_sizes(task, outcome.finding))
+    ):
+        return variants.noted(outcome, why)
     if sample.variant == "size-0" and fairness.gave_no_value(outcome.finding):
         return variants.noted(outcome, "a reduction over nothing gives NaN or an infinity")
     return outcome
@@ -129,7 +150,15 @@ class Axis:
 
     @cached_property
     def _shortest(self) -> dict[Group, int]:
-        return self._short | self._shortened([2])
+        sizes = self._short | self._shortened([2])
+        # The axes that only happen to be as long as this one.
+        rest = [
+            replace(each, axes=tuple(axis for axis in each.axes if axis not in self.group.axes))
+            for each in equal_axes(self._call, contract_of(self._task.call))
+            if each.size == self.group.size > 4 and each.axes != self.group.axes
+        ]
+        shorter = sizes | dict.fromkeys(rest, 4)
+        return shorter if rest and self._usable(shorter) else sizes
 
     @cached_property
     def is_generic(self) -> bool:
@@ -160,20 +189,16 @@ class Axis:
         return (2 * _PRIME, _PRIME) in slices.cuts
 
     def _at(self, size: int) -> Call | None:
-        others = self._shortest if size > _LONG else self._short
-        return with_sizes(self._call, {**others, self.group: size}, contract_of(self._task.call))
+        return with_sizes(self._call, {**self._short, self.group: size}, contract_of(self._task.call))
 
     def ask(self, tally: variants.Tally, variant: str, size: int) -> None:
         label = f"{variant} ({self.name})"
         if not self.is_generic:
             return tally.leave_out(self.name, f"the function is written for a size of {self.group.size}")
-        sizes = _VERY_LONG if size > _LONG else [size]
-        size = next((each for each in sizes if each <= self.group.size or self._affords(each)), -1)
-        if size < 0:
+        if (sizes := self._affordable(size)) is None:
             return tally.leave_out(label, "it would be too large")
         outcome = Outcome("skipped", "no valid input has that size")
-        others = self._shortest if size > _LONG else self._short
-        for call in near(self._task, self._call, {**others, self.group: size}, self.group):
+        for call in near(self._task, self._call, sizes, self.group):
             position, axis = self.group.axes[0]
             call = _of_one_sign(self._task, call) if variant == "long" else call
             sample = _sample(call, variant, [position for position, _ in self.group.axes])
@@ -186,13 +211,30 @@ class Axis:
                 break
         return tally.add(label, outcome)
 
-    def _affords(self, size: int) -> bool:
-        others = self._shortest if size > _LONG else self._short
-        if _input_elements(self._call, {**others, self.group: size}) > _MOST_ELEMENTS:
+    def _affordable(self, size: int) -> dict[Group, int] | None:
+        """The sizes of every axis."""
+        if size > _LONG:
+            plans = [({**self._shortest, self.group: each}, _MOST_WORK) for each in _VERY_LONG]
+        elif self._affords(sizes := {**self._short, self.group: size}, _LIGHT_WORK):
+            return sizes
+        else:
+            plans = [
+                ({**self._shortest, self.group: size}, _LIGHT_WORK if size in _LESSER_SIZES else _MOST_WORK)
+            ]
+            plans += [({**self._shortest, self.group: _LONG // 4 + 7}, _MOST_WORK)] * (size == _LONG)
+        return next((sizes for sizes, work in plans if self._affords(sizes, work)), None)
+
+    def _affords(self, sizes: Mapping[Group, int], work: int) -> bool:
+        size = sizes[self.group]
+        if size <= self.group.size:
+            return True
+        if input_elements(self._call, sizes) > _MOST_ELEMENTS:
             return False
         # The growth was measured while the other axes were less short.
-        saved = math.prod(others[each] / self._short.get(each, each.size) for each in others)
-        if size > 65 and self._growth.exceeds(size, int(_MOST_WORK / saved), _MOST_OPERATIONS):
+        saved = math.prod(
+            sizes[each] / self._short.get(each, each.size) for each in sizes if each != self.group
+        )
+        if size >= min(_LESSER_SIZES) and self._growth.exceeds(size, int(work / saved), _MOST_OPERATIONS):
             return False
         return size <= _LONG or self._seconds_when_long * size / _LONG <= _MOST_SECONDS
 
@@ -200,7 +242,7 @@ class Axis:
     def _growth(self) -> Growth:
         def calls(size: int) -> Iterator[tuple[int, Call]]:
             position, axis = self.group.axes[0]
-            if _input_elements(self._call, {**self._short, self.group: size}) <= _MOST_ELEMENTS:
+            if input_elements(self._call, {**self._short, self.group: size}) <= _MOST_ELEMENTS:
                 for call in near(self._task, self._call, {**self._short, self.group: size}, self.group):
                     yield call.arrays[position].shape[axis], call
 
@@ -227,23 +269,13 @@ def _may_be_components(call: Call, group: Group) -> bool:
     return (2 <= group.size <= 4 and _is_last(call, group)) or (group.size == 3 and inner)
 
 
-def _input_elements(call: Call, sizes: Mapping[Group, int]) -> int:
-    """Of the largest input. A group may hold several of its axes, as a cube's sides."""
-    new = {axis: size for group, size in sizes.items() for axis in group.axes}
-    return max(
-        math.prod(new.get((position, axis), old) for axis, old in enumerate(array.shape))
-        for position, array in enumerate(call.arrays)
-        if position not in call.pinned
-    )
-
-
 def _together(task: Task, call: Call, sizes: Mapping[Group, int]) -> Call | None:
     """As many of these sizes at once as are valid. Those of features stay even, and all stay unequal."""
     kept: dict[Group, int] = {}
     found = None
     for at, (group, size) in enumerate(sizes.items()):
         wanted = kept | {group: size + 2 * at + (_is_last(call, group) and len(sizes) > 1 and size > 64)}
-        if _input_elements(call, wanted) <= _MOST_ELEMENTS // 16:
+        if input_elements(call, wanted) <= _MOST_ELEMENTS // 16:
             trial = with_sizes(call, wanted, contract_of(task.call))
             kept, found = (wanted, trial) if is_valid(task, trial) else (kept, found)
     return found

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from harness.inputs import variants
 from harness.inputs.contract import contract_of
 from harness.inputs.edits import other_values
@@ -16,7 +14,7 @@ from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of
+from harness.model.dtypes import as_array, dtype_of
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
@@ -112,13 +110,13 @@ def _second_backward(base: Comparison, sample: Sample) -> Outcome:
     """For the opposite cotangent, so that handing back the first answer does not do."""
     assert sample.cotangents is not None
     again = copy.copy(base.seen).pull(
-        [None if each is None else np.asarray(-each) for each in sample.cotangents]
+        [None if each is None else as_array(-each) for each in sample.cotangents]
     )
     if again.gradients is not None:
         if victim := base.seen.overwritten_gradient():
             return verdicts.failure(sample, f"{victim} was overwritten")
         again.cotangents = sample.cotangents
-        again.gradients = [None if each is None else np.asarray(-each) for each in again.gradients]
+        again.gradients = [None if each is None else as_array(-each) for each in again.gradients]
     return variants.ask_again(base, sample, again)
 
 

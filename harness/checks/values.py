@@ -12,7 +12,9 @@ import numpy as np
 from harness.checks import shapes
 from harness.inputs import arguments, doubts, fairness, indexing, rescaling, variants
 from harness.inputs.contract import contract_of
+from harness.inputs.dimensions import largest_tensor
 from harness.inputs.indexing import Made
+from harness.inputs.matrices import is_square
 from harness.inputs.resizing import with_sizes
 from harness.inputs.traits import Normalised, Range, has, is_constant
 from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, on_the_cpu, outputs_on
@@ -27,9 +29,10 @@ _ORDINARY, _EXTREME = Policy(), Policy(extreme=True)
 # The most ordinary come first.
 VARIANTS = {
     **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
+    "boundaries": _ORDINARY,
     "scaled": _EXTREME,
     **dict.fromkeys(("ties", "zeros"), _ORDINARY),
-    **dict.fromkeys(("masks", "empty-sequence", "small", "zero-row", "masked", "large"), _EXTREME),
+    **dict.fromkeys(("outside", "masks", "empty-sequence", "small", "zero-row", "masked", "large"), _EXTREME),
     "shifted": Policy(extreme=True, tests_rounding=True),
 }
 _MOST_INPUTS = 6
@@ -37,10 +40,13 @@ _MOST_INPUTS = 6
 _TIED_SIZE = 512
 # A blocked kernel meets a block that is all masked only in a row as long as this.
 _LONG_ROW = 192
+# A sum in bfloat16 stops growing before it has this many terms.
+_LONG_SEGMENT = 600
 # Why a failure of these variants may be no fault.
 _DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
     "zeros": doubts.at_the_end_of_a_range,
     "zero-row": doubts.at_the_end_of_a_range,
+    "outside": doubts.outside_the_range,
     "masks": doubts.by_convention,
     "empty-sequence": doubts.by_convention,
     "ignored-labels": doubts.unknown_label,
@@ -125,6 +131,8 @@ class Maker:
                 task.oracle.follows or fairness.alike(first, second, max(1e-9, 8 * task.oracle.own_roundoff))
             ):
                 self._tally.leave_out(f"{variant} (with {words})", "the reference is then random")
+            elif any(type(each) is int and each > 2 for each in change.values()) and not self._heeds(first):
+                self._tally.leave_out(f"{variant} (with {words})", "the reference does not say what it means")
             else:
                 if any(type(each) is float and 0 < abs(each) < 1e-3 for each in change.values()):
                     # An epsilon matters only beside small values.
@@ -133,6 +141,12 @@ class Maker:
                         f"{words}, on small inputs",
                     )
                 yield call, words
+
+    def _heeds(self, outputs: Sequence[Array]) -> bool:
+        """A count that the reference ignores may tell a raw kernel how far to read."""
+        return self._task.oracle.independent and not fairness.alike(
+            outputs, self._base.evaluation.outputs, 1e-12
+        )
 
     def constants(self) -> Iterator[Made]:
         call = self._call
@@ -167,8 +181,28 @@ class Maker:
     def ignored_labels(self) -> Iterable[Made]:
         return self._by_the_reference("ignored-labels", indexing.ignored_labels(self._task, self._call))
 
-    def repeated_indices(self) -> Iterable[Made]:
-        return indexing.repeated_indices(self._task, self._call)
+    def repeated_indices(self) -> Iterator[Made]:
+        yield from indexing.repeated_indices(self._task, self._call)
+        for at in indexing.indices_in(self._contract, self._call):
+            if self._call.arrays[at].ndim == 1 and (longer := self._with_long_rows(at, _LONG_SEGMENT)):
+                words = f"one value in all {_LONG_SEGMENT} places of {longer.names[at]}"
+                yield indexing.in_one_segment(self._task, longer, at), words
+
+    def boundaries(self) -> Iterable[Made]:
+        return self._by_the_reference("boundaries", indexing.boundaries(self._task, self._call))
+
+    def outside(self) -> Iterator[Made]:
+        """Points at which an image is sampled may lie beyond its edges."""
+        call = self._call
+        for at in self._floating if asks_the_cpu(self._task) and self._task.oracle.independent else ():
+            images = [each for other, each in enumerate(call.arrays) if other != at and each.ndim > 2]
+            plain = all(isinstance(each, Range) for each in self._contract.traits[at])
+            if plain and any(rescaling.are_points_in(image, widen(call.arrays[at])) for image in images):
+                loose = self._contract.without(at, Range)
+                yield (
+                    loose.edited(call, [at], rescaling.spread_out),
+                    f"{call.names[at]} spread past its range",
+                )
 
     def empty_sequence(self) -> Iterable[Made]:
         return self._by_the_reference("empty-sequence", indexing.empty_sequences(self._task, self._call))
@@ -181,16 +215,14 @@ class Maker:
                     for call, words in indexing.masks(self._task, longer, at, only_runs=True):
                         yield call, f"{words}, in rows of {_LONG_ROW}"
 
-    def _with_long_rows(self, at: int) -> Call | None:
+    def _with_long_rows(self, at: int, size: int = _LONG_ROW) -> Call | None:
         if "shapes" in self._task.settings.skip:
             return None
         groups = itertools.chain(*reversed(self._base.once(shapes.free_sizes)))
         group = next((each for each in groups if (at, self._call.arrays[at].ndim - 1) in each.axes), None)
-        longer = (
-            group and group.size < _LONG_ROW and with_sizes(self._call, {group: _LONG_ROW}, self._contract)
-        )
+        longer = group and group.size < size and with_sizes(self._call, {group: size}, self._contract)
         return (
-            longer if longer and longer.arrays[at].size <= 1 << 17 and is_valid(self._task, longer) else None
+            longer if longer and largest_tensor(longer) <= 1 << 17 and is_valid(self._task, longer) else None
         )
 
     def small(self) -> Iterator[Made]:
@@ -223,13 +255,23 @@ class Maker:
         if self._varied:
             call = self._few()
             yield self._made(self._varied, rescaling.tied, "{} rounded into ties", call)
-            for a, b in itertools.islice(itertools.combinations(self._floating, 2), 1):
-                same = self._contract.traits[a] == self._contract.traits[b]
-                if same and call.arrays[a].shape == call.arrays[b].shape != () and len(self._floating) == 2:
-                    change = partial(rescaling.with_rows_of, widen(call.arrays[a]))
-                    yield self._made(
-                        [b], change, f"every other row of {{}} equal to that of {call.names[a]}", call
-                    )
+            rows = [at for at in self._floating if call.arrays[at].ndim and call.arrays[at].size > 1]
+            pairs = [
+                (a, b)
+                for a, b in itertools.combinations(rows, 2)
+                if call.arrays[a].shape[1:] == call.arrays[b].shape[1:]
+                and self._contract.traits[a] == self._contract.traits[b]
+            ]
+            for a, b in pairs if len(pairs) == 1 else ():
+                change = partial(rescaling.with_rows_of, widen(call.arrays[a]))
+                yield self._made(
+                    [b], change, f"every other row of {{}} equal to that of {call.names[a]}", call
+                )
+            # Equal rows would make a square matrix singular.
+            if call.arrays[first := self._varied[0]].ndim > 1 and not is_square(
+                self._task.call.arrays[first]
+            ):
+                yield self._made([first], rescaling.with_equal_rows, "two equal rows in {}", call)
 
     def zeros(self) -> Iterator[Made]:
         one, several = (partial(rescaling.with_zeros, several=each) for each in (False, True))

@@ -12,6 +12,7 @@ from harness.model.tree import map_leaves
 
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
+_CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
 _MOST_NUMBERS, _MOST_PAIRS = 8, 6
 
 
@@ -20,12 +21,12 @@ def _by_name(call: Call) -> dict[str, Any]:
 
 
 def plain_arguments(call: Call) -> dict[str, Any]:
-    """Every flag and number, by its path."""
+    """Every flag, number and word, by its path."""
     found: dict[str, Any] = {}
     for name, value in _by_name(call).items():
         if name not in _UNTURNED:
             map_leaves(lambda leaf, path: found.setdefault(path, leaf), value, name)
-    return {path: leaf for path, leaf in found.items() if type(leaf) in (bool, int, float)}
+    return {path: leaf for path, leaf in found.items() if type(leaf) in (bool, int, float, str)}
 
 
 def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
@@ -37,22 +38,27 @@ def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
     return replace(call, args=args, kwargs=changed)
 
 
-def turned_flags(call: Call) -> Iterator[dict[str, bool]]:
-    """Each flag, then pairs of them."""
+def turned_flags(call: Call) -> Iterator[dict[str, Any]]:
+    """Each flag and each well-known choice, then pairs of flags."""
     flags = [(path, not value) for path, value in plain_arguments(call).items() if type(value) is bool]
     yield from (dict([each]) for each in flags)
+    for path, word in plain_arguments(call).items():
+        choices = next((each for each in _CHOICES if word in each), ())
+        yield from ({path: other} for other in choices if other != word)
     yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
 
 
 def other_numbers(call: Call) -> Iterator[dict[str, float]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
-    numbers = {path: value for path, value in plain_arguments(call).items() if type(value) is not bool}
+    numbers = {path: value for path, value in plain_arguments(call).items() if type(value) in (int, float)}
     floats = [value for value in numbers.values() if type(value) is float]
     for path, value in itertools.islice(numbers.items(), _MOST_NUMBERS):
         if type(value) is int:
-            # Larger ones are mostly sizes, which belong to the tensors.
             if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
+            # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
+            elif 1 < value <= 128 and (value <= 4 or not any(value in each.shape for each in call.arrays)):
+                yield from ({path: value + 1}, {path: 2 * value})
         elif abs(value) <= 1e6:
             other = _other_float(value)
             # A lower and an upper limit stay in their order.

@@ -1,17 +1,20 @@
 """Which sizes of a call are free, found by asking the reference."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from harness.inputs.contract import Contract, contract_of
 from harness.inputs.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
-from harness.inputs.validity import answer, asks_the_cpu, assumed, is_valid
+from harness.inputs.validity import answer, asks_the_cpu, assumed, is_valid, is_valid_on_the_cpu
 from harness.judge.task import Task
 from harness.model.call import Call
+from harness.model.finding import Sample
 from harness.oracles.protocol import Oracle
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
+_LARGE = 1 << 16
 _ROUND_SIZES = (1024, 64, 32, 16, 8, 4, 2)
 _MULTIPLES = (*range(1, 17), 32, 64, 128)
 
@@ -31,6 +34,9 @@ def cut_down(
     if largest_tensor(call) <= limit:
         return call
     contract = contract or contract_of(task.call)
+    if largest_tensor(call) > _LARGE:
+        cuts = _in_one_cut(call, limit, ladder, contract)
+        call = next((each for each in cuts if is_valid_on_the_cpu(task, each)), call)
     # A size that the reference refuses to change twice, such as a layer's width, is not asked about again.
     refusals: list[Group] = []
     for size in ladder:
@@ -54,6 +60,32 @@ def cut_down(
             refusals += [] if smaller else [group]
             call = smaller or call
     return call
+
+
+def _in_one_cut(call: Call, limit: int, ladder: Sequence[int], contract: Contract) -> Iterator[Call]:
+    """Every size cut at once, then all but one or two, so that the reference is not run at a large size."""
+    groups = [replace(each, in_arguments=names_size(call, each.size)) for each in equal_axes(call, contract)]
+    groups = [each for each in groups if each.size > min(ladder)]
+    kept = (
+        each for count in range(min(3, len(groups))) for each in itertools.combinations(groups[::-1], count)
+    )
+    for fixed in itertools.islice(kept, _MOST_TRIES):
+        sizes: dict[Group, int] = {}
+        for size, group in itertools.product(ladder, sorted(groups, key=lambda each: -each.size)):
+            if group not in fixed and group.size > size and input_elements(call, sizes) > limit:
+                sizes[group] = size
+        if sizes and (cut := with_sizes(call, sizes, contract)):
+            yield Sample("shapes", cut).on_host().call
+
+
+def input_elements(call: Call, sizes: Mapping[Group, int]) -> int:
+    """Of the largest input, at these sizes. A group may hold several of its axes, as a cube's sides."""
+    new = {axis: size for group, size in sizes.items() for axis in group.axes}
+    return max(
+        math.prod(new.get((position, axis), old) for axis, old in enumerate(array.shape))
+        for position, array in enumerate(call.arrays)
+        if position not in call.pinned
+    )
 
 
 def may_part(task: Task) -> bool:
@@ -93,10 +125,17 @@ def _free(task: Task, call: Call, group: Group, tries: int = 2) -> Group | None:
         calls = near(task, call, {form: size}, form)
         if any(is_valid(task, each) for each in itertools.islice(calls, tries)):
             return form
-    for form in forms if tries > 1 and group.size > 1 else ():
+    for form in forms if tries > 1 and (group.size > 1 or not _would_broadcast(call, group, 2)) else ():
         if is_valid(task, with_sizes(call, {form: 2 * group.size}, contract_of(task.call))):
             return form
     return None
+
+
+def _would_broadcast(call: Call, group: Group, size: int) -> bool:
+    from_the_end = {axis - call.arrays[position].ndim for position, axis in group.axes}
+    return any(
+        each.shape[axis] == size for each in call.arrays for axis in from_the_end if each.ndim >= -axis
+    )
 
 
 def _parts(task: Task, call: Call, group: Group) -> list[Group]:

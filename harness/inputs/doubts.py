@@ -7,8 +7,9 @@ from harness.inputs.contract import contract_of
 from harness.inputs.traits import Normalised, has
 from harness.inputs.validity import outputs_on
 from harness.inputs.variants import observe
+from harness.judge.observing import Observation
 from harness.judge.task import Task
-from harness.model.dtypes import widen
+from harness.model.dtypes import dtype_of, widen
 from harness.model.finding import Finding
 
 
@@ -33,6 +34,28 @@ def by_convention(task: Task, finding: Finding) -> str | None:
     if blank and (arbitrary or (getattr(task.oracle, "attends", False) and fairness.gave_no_value(finding))):
         return "the two sides have other conventions for a row with nothing in it"
     return None
+
+
+def equal_sizes(task: Task, finding: Finding) -> str | None:
+    """A function for self-attention takes the length from one tensor, and never reads the surplus of another."""
+    call = finding.sample.call
+    if not finding.mismatches or fairness.gave_no_value(finding):
+        return "the function takes these sizes to be equal, as they are in the example"
+    arrays = [each.copy() for each in call.arrays]
+    shapes = [(now.shape, before.shape) for now, before in zip(arrays, task.call.arrays)]
+    for array, (now, before) in zip(arrays, shapes):
+        for axis in range(len(now)) if dtype_of(array).inexact else ():
+            alike = (a[axis] for a, b in shapes if len(a) == len(now) == len(b) and b[axis] == before[axis])
+            np.moveaxis(array, axis, 0)[min(alike, default=now[axis]) :] = np.nan
+    seen = Observation(task, call.with_arrays(arrays))
+    unread = seen.error is None and not any(np.isnan(widen(each)).any() for each in seen.outputs)
+    return "the function takes these sizes to be equal, as they are in the example" if unread else None
+
+
+def outside_the_range(task: Task, finding: Finding) -> str | None:
+    return (
+        "the function has no value outside the example's range" if fairness.gave_no_value(finding) else None
+    )
 
 
 def unknown_label(task: Task, finding: Finding) -> str | None:

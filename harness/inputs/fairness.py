@@ -5,10 +5,11 @@ Each gives the reason to drop the variant, or None. They cost nothing while vari
 
 from collections.abc import Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
+from harness.backends.protocol import Arrays
 from harness.inputs.contract import contract_of
 from harness.inputs.resizing import partition_in
 from harness.inputs.validity import outputs_on
@@ -17,6 +18,7 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding, Mismatch
+from harness.oracles.protocol import Oracle
 
 # The reference fails from this share of the bound on, and excuses errors up to this many times its own.
 _NEARLY_FAILS, _AS_BAD = 0.5, 8.0
@@ -48,15 +50,33 @@ def is_within(finding: Finding | None, bounds: float) -> bool:
     )
 
 
+def _natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation | None:
+    """The reference, run in the working dtypes."""
+    reference = getattr(task.oracle, "fn", None)
+    if reference is None or not task.oracle.independent:
+        return None
+    native = Observation(replace(task, fn=reference), call)
+    return native.pull(cotangents) if native.error is None and cotangents else native
+
+
+_differing: WeakSet[Oracle] = WeakSet()
+
+
+def repeats_the_reference(task: Task, seen: Observation) -> bool:
+    """Whether the function gave the reference's very bits. Then it cannot fail, and needs no bound."""
+    if task.oracle in _differing:
+        return False
+    native = _natively(task, seen.call, seen.cotangents)
+    if native is None or not seen.repeats(native):
+        _differing.add(task.oracle)
+    return task.oracle not in _differing
+
+
 def beyond_the_reference(task: Task, finding: Finding) -> list[Mismatch]:
     """The wrong tensors that the reference itself, run in the working dtypes, gets far less wrong."""
-    reference = getattr(task.oracle, "fn", None)
-    if reference is None or not task.oracle.independent or not finding.mismatches:
+    sample, of_gradients = finding.sample, finding.mismatches[0].kind == "gradient"
+    if (native := _natively(task, sample.call, sample.cotangents if of_gradients else None)) is None:
         return list(finding.mismatches)
-    sample = finding.sample
-    native = Observation(replace(task, fn=reference), sample.call)
-    if native.error is None and sample.cotangents and finding.mismatches[0].kind == "gradient":
-        native.pull(sample.cotangents)
     tensors = {("output", at): each for at, each in enumerate(native.outputs)}
     tensors |= {
         ("gradient", at): each

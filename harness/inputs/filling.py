@@ -15,7 +15,7 @@ def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: 
     dtype = dtype_of(array)
     if has(traits, Sorted) and array.size and array.shape[-1] != shape[-1]:
         array = _stretched(widen(array), shape[-1], traits)
-    kept = widen(array[tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))])
+    kept = widen(np.asarray(array[tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))]))
     if kept.shape == tuple(shape) or not kept.size:
         return round_to(kept if kept.shape == tuple(shape) else np.zeros(shape), dtype)
     smooth = dtype.inexact and not has(traits, Levels) and bool(np.isfinite(kept).all())

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from harness.inputs.dimensions import largest_tensor
 from harness.inputs.validity import obstacle, trying
 from harness.judge.noise import Noise
 from harness.judge.observing import Observation
@@ -57,7 +58,7 @@ class Growth:
         def evaluate() -> list[int] | None:
             with suppress(Exception):
                 outputs = task.oracle.evaluate(call, list(map(widen, call.arrays)), noise).outputs
-                return [*noise.sizes, *(each.size for each in (*call.arrays, *outputs))]
+                return [*noise.sizes, largest_tensor(call), *(each.size for each in outputs)]
             return None
 
         if (theirs := trying(task, call, evaluate)) is None:

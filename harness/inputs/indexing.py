@@ -23,7 +23,7 @@ USUAL_IGNORED_LABEL = -100
 _MOST_INPUTS = 4
 
 
-def _indices(contract: Contract, call: Call) -> list[int]:
+def indices_in(contract: Contract, call: Call) -> list[int]:
     """Narrower integers are quantised data."""
     found = [
         at
@@ -48,7 +48,7 @@ def ignored_labels(task: Task, call: Call) -> Iterator[Made]:
     contract, declared = contract_of(task.call), declared_labels(task.call)
     # On a device, a kernel that does not know the usual one would trip an assert.
     usual = [USUAL_IGNORED_LABEL] * (USUAL_IGNORED_LABEL not in declared and call.device == "cpu")
-    for at in _indices(contract, call):
+    for at in indices_in(contract, call):
         loose, name = contract.without(at, Distinct), call.names[at]
         for label in [*declared[:3], *usual]:
             if _is_special(task, call, at, label, label in declared):
@@ -89,18 +89,62 @@ def _is_special(task: Task, call: Call, at: int, label: int, declared: bool) -> 
 def repeated_indices(task: Task, call: Call) -> Iterator[Made]:
     """They leave other indices unused as well. A row that has no repeats gets none."""
     contract = contract_of(task.call)
-    for at in _indices(contract, call):
+    for at in indices_in(contract, call):
         array, name = call.arrays[at], call.names[at]
         if array.max() <= 1 or (array.min() < -1 and np.unique(array[array < 0]).size > 1):
             continue
         loose, ordered = contract.without(at, Distinct), has(contract.traits[at], Sorted)
-        yield loose.edited(call, [at], _one_fewer if ordered else partial(_repeated, 2)), f"repeats in {name}"
-        yield loose.edited(call, [at], partial(_repeated, 1)), f"the first entry of {name} in every place"
+        yield loose.edited(call, [at], _one_fewer if ordered else _some_repeats), f"repeats in {name}"
+        yield loose.edited(call, [at], _all_alike), f"the first entry of {name} in every place"
 
 
-def _repeated(step: int, x: Array) -> Array:
+def _some_repeats(x: Array) -> Array:
     rows = x.squeeze()
-    rows[::step] = rows[0]
+    # In other columns, as two rows may be the ends of a graph's edges.
+    rows[1::2] = np.roll(rows[0], 1) if rows.ndim > 1 else rows[0]
+    return x
+
+
+def _all_alike(x: Array) -> Array:
+    rows = x.squeeze()
+    rows[:] = rows[0]
+    return x
+
+
+def in_one_segment(task: Task, call: Call, at: int) -> Call | None:
+    return contract_of(task.call).without(at, Distinct).edited(call, [at], _all_alike)
+
+
+def boundaries(task: Task, call: Call) -> Iterator[Made]:
+    """Lengths and indices at the ends of blocks and of their range, and positions that start later."""
+    contract = contract_of(task.call)
+    sizes = sorted({size for each in call.arrays for size in each.shape if size > 1})
+    for at in indices_in(contract, call):
+        array, name = call.arrays[at], call.names[at]
+        highest, lengths = int(array.max()), array.ndim == 1 and array.min() > 0
+        limit = next((each for each in sizes if each > highest), highest + 1)
+        ends = [each for each in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if each <= highest][:6]
+        inside = [*ends, *(each + step for each in ends[:2] for step in (1, -1) if each < highest)]
+        groups = [inside[start : start + array.size] for start in range(0, len(inside), array.size)][:3]
+        groups += [[limit - 1], [limit] * bool(lengths and highest not in sizes), [0] * bool(array.ndim > 1)]
+        for values in filter(None, groups) if highest > 1 else ():
+            change = partial(_with_values, values, has(contract.traits[at], Sorted))
+            yield contract.edited(call, [at], change), f"{', '.join(map(str, values))} in {name}"
+    for at, (array, traits) in enumerate(zip(call.arrays, contract.traits)):
+        name = call.names[at]
+        for shift in (3, 1000) if has(traits, Consecutive) and array.itemsize >= 4 else ():
+            yield contract.edited(call, [at], partial(np.add, shift)), f"{name} greater by {shift}"
+        partition = partition_in(traits)
+        for length in (8, 16, 32, 64) if partition and len(partition.lengths(array)) > 1 else ():
+            assert partition is not None
+            yield _of_length(call, at, partition, 0, length), f"part 0 of {name} of length {length}"
+
+
+def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
+    flat = x.reshape(-1)
+    for place, value in enumerate(values):
+        if value not in flat:
+            flat[np.abs(flat - value).argmin() if ordered else place] = value
     return x
 
 
@@ -123,7 +167,7 @@ def depends_on_order(task: Task, call: Call) -> bool:
         apart = np.arange(call.arrays[at].size).reshape(call.arrays[at].shape).astype(call.arrays[at].dtype)
         return is_indifferent(call.with_array(at, apart), at) and not is_indifferent(call, at)
 
-    return any(map(axis_of_repeats_matters, _indices(contract_of(task.call), call)))
+    return any(map(axis_of_repeats_matters, indices_in(contract_of(task.call), call)))
 
 
 def empty_sequences(task: Task, call: Call) -> Iterator[Made]:
@@ -132,21 +176,27 @@ def empty_sequences(task: Task, call: Call) -> Iterator[Made]:
         name = call.names[at]
         if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:
             for part, left in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
-                yield _emptied(call, at, partition, part, left), f"part {part} of {name} of length {left}"
+                yield _of_length(call, at, partition, part, left), f"part {part} of {name} of length {left}"
         elif (
-            at in _indices(contract, call) and array.ndim == 1 and array.min() > 0 and not has(traits, Sorted)
+            at in indices_in(contract, call)
+            and array.ndim == 1
+            and array.min() > 0
+            and not has(traits, Sorted)
         ):
             for length in (1, 0):
                 yield contract.edited(call, [at], partial(_put, np.s_[1:2], length)), f"{name}[1] = {length}"
 
 
-def _emptied(call: Call, at: int, partition: Partition, part: int, left: int) -> Call | None:
+def _of_length(call: Call, at: int, partition: Partition, part: int, left: int) -> Call | None:
     before = partition.lengths(call.arrays[at])
-    if before[part] <= left:
-        return None
     lengths = before.copy()
-    lengths[part - 1] += lengths[part] - left
+    other = (
+        part - 1 if left < before[part] else int(np.where(np.arange(len(before)) == part, 0, before).argmax())
+    )
+    lengths[other] += lengths[part] - left
     lengths[part] = left
+    if before[part] == left or lengths[other] < 1:
+        return None
     # An argument such as `max_seqlen` must still be enough.
     limits = {
         path: int(lengths.max())

@@ -136,7 +136,7 @@ def matrix_traits(x: Array, tolerance: float) -> Iterator[Trait]:
     # A few equal integers or booleans are chance.
     if not is_square(x) or (not tolerance and x.size < 16):
         return
-    corner = x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2]
+    corner = np.asarray(x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2])
     for skew in (False, True) if tolerance else (False,):
         if (symmetric := Symmetric(skew, tolerance)).holds(corner) and symmetric.holds(x):
             yield symmetric
@@ -146,7 +146,10 @@ def matrix_traits(x: Array, tolerance: float) -> Iterator[Trait]:
         each for each in triangles if each.holds(corner) and each.holds(x) and (x.size > 4 or not each.value)
     ]
     yield from triangles
-    diagonal, sizes = _diagonal(x), np.abs(corner * 1.0)
+    sizes = np.abs(corner * 1.0)
+    if not (triangles or is_constant(_diagonal(corner)) or _diagonal(sizes).min() > 1.5 * sizes.mean()):
+        return
+    diagonal = _diagonal(x)
     if is_constant(diagonal) and (tolerance or triangles or diagonal.size > 7):
         yield Diagonal(diagonal.flat[0].item())
     elif tolerance and diagonal.all() and (triangles or _diagonal(sizes).min() > 1.5 * sizes.mean()):

@@ -62,8 +62,27 @@ def with_zero_row(x: Array) -> Array:
 
 
 def with_rows_of(other: Array, x: Array) -> Array:
-    x[::2] = other[::2]
+    count = min(len(x), len(other))
+    x[:count:2] = other[:count:2]
     return x
+
+
+def with_equal_rows(x: Array) -> Array:
+    x[..., -1, :] = x[..., 0, :]
+    return x
+
+
+def are_points_in(image: Array, x: Array) -> bool:
+    """Whether rows of 2 or 3 fill the image's sides, as pixels or as shares between -1 and 1."""
+    if x.ndim < 2 or x.shape[-1] not in (2, 3) or x.dtype.kind != "f" or x.size < 16:
+        return False
+    in_pixels = x.min() >= 0 and max(2, min(image.shape[-2:]) / 2) < x.max() <= max(image.shape)
+    return bool(in_pixels or (image.ndim > 3 and -1 <= x.min() < -0.5 and 0.5 < x.max() <= 1))
+
+
+def spread_out(x: Array) -> Array:
+    centre = (x.max() + x.min()) / 2
+    return np.asarray(centre + 1.4 * (x - centre))
 
 
 def with_masked_run(x: Array) -> Array:

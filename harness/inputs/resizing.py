@@ -100,6 +100,12 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
                 replace(each, limit=min(limit, each.limit)) if isinstance(each, Distinct) else each
                 for each in traits[at]
             )
+    emptied = {
+        not each.size for at, each in enumerate(arrays) if each.dtype.kind == "i" and at not in call.pinned
+    }
+    # Indices without their offsets crash even stock kernels.
+    if len(emptied) > 1 and 0 in sizes.values():
+        return None
     changed = [at for at, array in enumerate(arrays) if array is not call.arrays[at]]
     args, kwargs = _renumbered((call.args, _sizing(call.kwargs)), renamed)
     call = replace(call, arrays=arrays, args=args, kwargs=call.kwargs | kwargs)

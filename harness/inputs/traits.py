@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, as_array
 
 # A property counts if chance gives it less than once in a hundred times.
 UNLIKELY = math.log(100)
@@ -77,7 +77,7 @@ class Normalised(Trait):
 
     def _totals(self, x: Array) -> Array:
         terms = np.abs(x) ** 2 if self.norm == "length" else np.exp(x) if self.norm == "log" else x
-        return terms if self.axis is None else np.asarray(terms.sum(self.axis, keepdims=True))
+        return terms if self.axis is None else as_array(terms.sum(self.axis, keepdims=True))
 
     def holds(self, x: Array) -> bool:
         return x.ndim >= -(self.axis or 0) and bool((np.abs(self._totals(x) - 1) <= self.tolerance).all())
@@ -123,6 +123,10 @@ class Doubled(Trait):
 
     side_by_side: bool
     mends_edits = True
+
+    def may_hold(self, rows: Array) -> bool:
+        twin = 1 if self.side_by_side else rows.shape[-1] // 2
+        return rows.shape[-1] > 1 and np.array_equal(rows[:, 0], rows[:, twin])
 
     def holds(self, x: Array) -> bool:
         return np.array_equal(x, self.restore(x)) and x.shape[-1] % 2 == 0
@@ -170,8 +174,8 @@ def value_traits(x: Array, tolerance: float, continuous: bool) -> Iterator[Trait
         if x.dtype.kind == "f":
             yield from order_traits(x, tolerance)
             yield from _columns(x)
-            doubled = (Doubled(True), Doubled(False)) if np.unique(rows).size > 3 else ()
-            yield from (each for each in doubled if each.holds(rows) and each.holds(x))
+            doubled = (Doubled(True), Doubled(False)) if np.unique(rows[:, :64]).size > 3 else ()
+            yield from (each for each in doubled if each.may_hold(rows) and each.holds(x))
 
 
 def first_rows(x: Array) -> Array:
@@ -192,13 +196,15 @@ def _few_rows(x: Array, axis: int | None) -> Array:
 
 
 def _range(x: Array) -> Iterator[Trait]:
-    low, high = float(np.fmin.reduce(x, None)), float(np.fmax.reduce(x, None))
+    low, high = float(x.min()), float(x.max())
+    if math.isnan(low):
+        low, high = float(np.fmin.reduce(x, None)), float(np.fmax.reduce(x, None))
     if low >= 0:
         yield Range(0, 1 if low < high <= 1 or 0 < high < 1 else math.inf)
     elif high <= 0:
         yield Range(-math.inf, 0)
     # Small normal weights lie within 1 as well, but do not fill the interval.
-    elif x.size >= 16 and 0.85 < max(-low, high) <= 1 and x.std() > 0.45:
+    elif x.size >= 16 and 0.85 < max(-low, high) <= 1 and np.std(x.flat[:4096]) > 0.45:
         yield Range(-1, 1)
 
 

@@ -18,9 +18,13 @@ Value = TypeVar("Value")
 _portable: WeakKeyDictionary[Oracle, bool] = WeakKeyDictionary()
 
 
+def _on_host(call: Call) -> Call:
+    return call if call.device == "cpu" else replace(Sample("shapes", call).on_host().call, device="cpu")
+
+
 def assumed(task: Task, call: Call) -> bool:
     try:
-        return task.assume is None or task.assume(replace(call, device="cpu"))
+        return task.assume is None or task.assume(_on_host(call))
     except Exception:
         return False
 
@@ -50,7 +54,7 @@ def on_the_cpu(call: Call) -> AbstractContextManager[Any]:
 
 def _answer_on_the_cpu(task: Task, call: Call) -> Sequence[Array] | None:
     with on_the_cpu(call):
-        return answer(task.oracle, replace(call, device="cpu"))
+        return answer(task.oracle, _on_host(call))
 
 
 def asks_the_cpu(task: Task) -> bool:
@@ -76,6 +80,15 @@ def outputs_on(task: Task, call: Call | None) -> Sequence[Array] | None:
 
 def is_valid(task: Task, call: Call | None) -> bool:
     return outputs_on(task, call) is not None
+
+
+def is_valid_on_the_cpu(task: Task, call: Call) -> bool:
+    """As `is_valid`, but a refusal is taken at its word, and the example is not brought over to test it."""
+    if call.device == "cpu" or task.oracle in _portable:
+        return is_valid(task, call)
+    if taken := assumed(task, call) and _answer_on_the_cpu(task, call) is not None:
+        _portable[task.oracle] = True
+    return taken
 
 
 def obstacle(task: Task, call: Call) -> str | None:

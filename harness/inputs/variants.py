@@ -1,5 +1,6 @@
 """Judging variants of the example. They are our idea, so each must be valid, and fair to the function."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from harness.inputs import fairness
@@ -49,7 +50,8 @@ def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True
         comparison = Comparison(task, sample, signed=signed)
         if controlled and fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs):
             return Outcome("skipped", "the reference has no value on it")
-        outcome = judge(comparison)
+        same = controlled and not comparison.broken and fairness.repeats_the_reference(task, comparison.seen)
+        outcome = Outcome("passed") if same else judge(comparison)
         if controlled and outcome.status == "failed":
             return _controlled(comparison, outcome)
     except ReferenceRefuses as refusal:
@@ -69,7 +71,7 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
     wrong = fairness.beyond_the_reference(task, finding)
     if not wrong and finding.mismatches[0].kind == "output":
         finding = judge(comparison, outputs=False).finding
-        wrong = fairness.beyond_the_reference(task, finding) if finding else []
+        wrong = fairness.beyond_the_reference(task, finding) if finding and finding.mismatches else []
     if finding is None or not wrong:
         return Outcome("skipped", f"the reference itself is as wrong on it in {task.dtype}")
     if wrong[0].kind == "gradient" and (kernels := _stock_kernels_to_blame(comparison)):
@@ -120,16 +122,17 @@ def reduced(example: Comparison) -> Comparison:
 
 
 def smaller(example: Comparison, limit: int) -> Comparison:
+    """Its arrays are on the host. Those of a large example on a device are cut down before they move."""
     task = example.task
     call = example.call if "shapes" in task.settings.skip else cut_down(task, example.call, limit)
-    if call is example.call:
-        return example
-    try:
-        comparison = trying(task, call, Comparison, task, Sample(example.sample.check, call))
-        valued = not fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs)
-        return comparison if valued and comparison.once(is_sound) else example
-    except ReferenceRefuses:
-        return example
+    with suppress(ReferenceRefuses):
+        if call is not example.call:
+            comparison = trying(task, call, Comparison, task, Sample(example.sample.check, call).on_host())
+            valued = not fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs)
+            if valued and comparison.once(is_sound):
+                return comparison
+    whole = example.sample.on_host()
+    return example if whole is example.sample else Comparison(task, whole)
 
 
 def noted(outcome: Outcome, why: str) -> Outcome:
