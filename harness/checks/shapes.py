@@ -33,7 +33,7 @@ _SIZES = {
     "size-0": 0,
 }
 _SIZES_TOGETHER = (1, 7, 65)
-VARIANTS = ("cut-down", *_SIZES, "linked-sizes", "equal-sizes", "unequal-sizes", "guarded")
+VARIANTS = ("cut-down", *_SIZES, "linked-sizes", "size-ratios", "equal-sizes", "unequal-sizes", "guarded")
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 _MOST_DIMENSIONS = 8
@@ -68,6 +68,7 @@ def run(example: Comparison) -> Outcome:
     generic = [each.group for each in axes if each.group in finest and each.is_generic]
     for variant, calls in (
         ("linked-sizes", partial(proportions.linked, task, call, [*wholes, *parts])),
+        ("size-ratios", partial(proportions.in_other_ratios, task, call)),
         ("equal-sizes", partial(proportions.equal, task, call, generic)),
         ("unequal-sizes", partial(proportions.unequal, task, call, generic)),
     ):

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from harness.checks import shapes
-from harness.inputs import arguments, doubts, fairness, indexing, rescaling, variants
+from harness.inputs import arguments, doubts, fairness, halves, indexing, rescaling, variants
 from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import largest_tensor
 from harness.inputs.indexing import Made
@@ -31,7 +31,7 @@ VARIANTS = {
     **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
     "boundaries": _ORDINARY,
     "scaled": _EXTREME,
-    **dict.fromkeys(("ties", "zeros"), _ORDINARY),
+    **dict.fromkeys(("ties", "halves", "zeros"), _ORDINARY),
     **dict.fromkeys(("outside", "masks", "empty-sequence", "small", "zero-row", "masked", "large"), _EXTREME),
     "shifted": Policy(extreme=True, tests_rounding=True),
 }
@@ -76,6 +76,8 @@ def recheck(task: Task, sample: Sample) -> Outcome:
         and (why := _DOUBTS[sample.variant](task, outcome.finding))
     ):
         return variants.noted(outcome, why)
+    if sample.variant == "halves" and outcome.status == "passed":
+        return halves.rounds_another_way(task, sample) or outcome
     return outcome
 
 
@@ -272,6 +274,9 @@ class Maker:
                 self._task.call.arrays[first]
             ):
                 yield self._made([first], rescaling.with_equal_rows, "two equal rows in {}", call)
+
+    def halves(self) -> Iterator[Made]:
+        return halves.on_half_steps(self._task, self._call, self._floating)
 
     def zeros(self) -> Iterator[Made]:
         one, several = (partial(rescaling.with_zeros, several=each) for each in (False, True))

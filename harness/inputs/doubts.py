@@ -37,7 +37,7 @@ def by_convention(task: Task, finding: Finding) -> str | None:
 
 
 def equal_sizes(task: Task, finding: Finding) -> str | None:
-    """A function for self-attention takes the length from one tensor, and never reads the surplus of another."""
+    """Self-attention takes the length from one tensor, and never reads the surplus of another."""
     call = finding.sample.call
     if not finding.mismatches or fairness.gave_no_value(finding):
         return "the function takes these sizes to be equal, as they are in the example"

@@ -50,7 +50,7 @@ def is_within(finding: Finding | None, bounds: float) -> bool:
     )
 
 
-def _natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation | None:
+def natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation | None:
     """The reference, run in the working dtypes."""
     reference = getattr(task.oracle, "fn", None)
     if reference is None or not task.oracle.independent:
@@ -66,7 +66,7 @@ def repeats_the_reference(task: Task, seen: Observation) -> bool:
     """Whether the function gave the reference's very bits. Then it cannot fail, and needs no bound."""
     if task.oracle in _differing:
         return False
-    native = _natively(task, seen.call, seen.cotangents)
+    native = natively(task, seen.call, seen.cotangents)
     if native is None or not seen.repeats(native):
         _differing.add(task.oracle)
     return task.oracle not in _differing
@@ -75,7 +75,7 @@ def repeats_the_reference(task: Task, seen: Observation) -> bool:
 def beyond_the_reference(task: Task, finding: Finding) -> list[Mismatch]:
     """The wrong tensors that the reference itself, run in the working dtypes, gets far less wrong."""
     sample, of_gradients = finding.sample, finding.mismatches[0].kind == "gradient"
-    if (native := _natively(task, sample.call, sample.cotangents if of_gradients else None)) is None:
+    if (native := natively(task, sample.call, sample.cotangents if of_gradients else None)) is None:
         return list(finding.mismatches)
     tensors = {("output", at): each for at, each in enumerate(native.outputs)}
     tensors |= {

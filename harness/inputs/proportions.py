@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import input_elements, may_part
-from harness.inputs.resizing import Group, equal_axes, with_sizes
+from harness.inputs.resizing import Group, equal_axes, strands, with_sizes
 from harness.inputs.validity import is_valid
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -64,3 +64,19 @@ def linked(task: Task, call: Call, free: Sequence[Group]) -> Iterator[Call]:
             if _valid(task, call, ladder[0]):
                 done.update(groups)
                 yield from filter(None, (_valid(task, call, each) for each in ladder))
+
+
+def in_other_ratios(task: Task, call: Call) -> Iterator[Call]:
+    """Where one size must divide another, as the heads of keys divide those of queries."""
+    groups = equal_axes(call, contract_of(task.call))
+    ones = [Group(1, axes) for each in groups if each.size == 1 for axes in strands(call, each)]
+    pairs = (
+        (few, many)
+        for few in [*ones, *(each for each in groups if each.size > 1)]
+        for many in groups
+        if few.size < many.size and many.size % few.size == 0
+    )
+    for few, many in itertools.islice(pairs, _MOST_TRIES) if may_part(task) else ():
+        if not _valid(task, call, {few: 10, many: 14}) and _valid(task, call, {few: 10, many: 20}):
+            plans = ({few: 2, many: 6}, {few: 3, many: 6}, {few: few.size, many: 2 * many.size})
+            yield from filter(None, (_valid(task, call, each) for each in plans))

@@ -196,6 +196,19 @@ class Slices(Mode):
         return result
 
 
+class Roundings(Mode):
+    """For each call of `round`, whether it met an exact half."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.met_halves: list[bool] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op_name(func).rstrip("_") == "round":
+            self.met_halves.append(bool((args[0] % 1 == 0.5).any()))
+        return func(*args, **(kwargs or {}))
+
+
 class ResultSizes(Mode):
     """The element count of each result that takes memory."""
 
