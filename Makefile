@@ -5,20 +5,32 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-slow lint bench setup
+.PHONY: run test test-slow stand-in cuda lint bench setup
 
 run: setup
 	$(BIN)/harness run -n $(WORKERS) $(ARGS)
 
 # One thread each, or the workers fight over the cores.
-test test-slow: export OMP_NUM_THREADS = 1
-test test-slow: export OPENBLAS_NUM_THREADS = 1
+test test-slow stand-in: export OMP_NUM_THREADS = 1
+test test-slow stand-in: export OPENBLAS_NUM_THREADS = 1
 
 test: setup
 	$(BIN)/python -m pytest -q -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal --durations 10 $(ARGS)
+
+# The catalogue and the zoo on a device: a stand-in that needs no GPU, or a real one. See docs/devices.md.
+stand-in: setup
+	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal tests/devices/on_device
+	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
+		--dtype float32 --dtype bfloat16 -n $(WORKERS) --out reports/stand-in $(ARGS)
+
+# Both halves run, whatever the first finds.
+cuda: setup
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
+	HARNESS_TEST_DEVICE=cuda:0 $(BIN)/python -m pytest -q tests/devices/on_device; tests=$$?; \
+	$(BIN)/harness run --device cuda --level quick -n $(WORKERS) --out reports/cuda $(ARGS) && exit $$tests
 
 lint: setup
 	$(BIN)/ruff check .

@@ -42,3 +42,16 @@ jobs:
           name: reports
           path: reports/
           if-no-files-found: ignore
+
+  lowest-versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make setup
+      - run: bash .ci/lowest-versions jax

@@ -1,6 +1,7 @@
 """From an entry to its verdict."""
 
 import os
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,14 @@ from harness.model.settings import THOROUGH_SEEDS
 from harness.reference import catalogue_ops
 from harness.suite.entries import Entry
 from harness.suite.hidden_failures import hidden_failures
+
+
+class SelfJudging(ABC):
+    """What a backend lists for an op if the item is no call of a kernel, such as a pair of task files."""
+
+    @abstractmethod
+    def judge(self, blank: Result) -> Result:
+        """`blank` has the item's names. Raises UsageError if nothing can be judged."""
 
 
 def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:
@@ -36,9 +45,11 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
     op, target = entry.case_set.op.name, entry.target
     if problem := target.devices[entry.device]:
         return bare_result(entry, "skipped", problem), None
-    if implementation(target.backend, op) is None:
+    if (fn := implementation(target.backend, op)) is None:
         why = f"{target.backend.name} has no {op}: name a backend that lists it, or define one in its file"
         return bare_result(entry, "unsupported", why), None
+    if isinstance(fn, SelfJudging):
+        return fn.judge(bare_result(entry, "skipped", "")), None
     issues = target.known.naming(op, entry.case, entry.dtype, entry.device)
     if fatal := next((issue for issue in issues if issue.crashes), None):
         return bare_result(entry, "known", f"{fatal.label}\n  not run, because it crashes"), None

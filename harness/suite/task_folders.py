@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from unittest import mock
 
+from harness.frontends.task_files.loading import constants_of
 from harness.frontends.task_files.options import Options
-from harness.model.errors import UsageError
+from harness.model.errors import UsageError, unknown_name
 from harness.suite.launching import launch
 
 # What the workers are to run, as JSON. task_pairs.py reads it.
@@ -21,7 +22,9 @@ def launch_pairs(tasks: Path, solutions: Path, options: Options, out: str, worke
     from harness.frontends.task_files.judging import usable_device
 
     options.validate()
-    pairs(tasks, solutions)
+    constants = {name for task, _ in pairs(tasks, solutions).values() if task for name in constants_of(task)}
+    for name in options.constants.keys() - constants:
+        raise UsageError(f"--set, for {tasks}: {unknown_name('constant', name, constants)}")
     options = replace(options, device=usable_device(options.device))
     request = json.dumps([str(tasks), str(solutions), asdict(options)])
     given = {

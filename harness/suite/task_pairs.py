@@ -7,8 +7,10 @@ from pathlib import Path
 
 from harness.backends.torch import TorchBackend
 from harness.frontends.task_files.judging import judge
+from harness.frontends.task_files.loading import constants_of
 from harness.frontends.task_files.options import Options
 from harness.model.case import Case, cases
+from harness.model.errors import UsageError
 from harness.model.op import op
 from harness.model.result import Result
 from harness.suite.judging import SelfJudging
@@ -24,16 +26,18 @@ class _Pair(SelfJudging):
     solution: Path | None
 
     def judge(self, blank: Result) -> Result:
-        if self.task is None or self.solution is None:
-            lone, lacking = (self.task, "solution") if self.task else (self.solution, "task")
-            return replace(blank, status="skipped", message=f"{lone} has no {lacking} of the same name")
-        verdict = judge(self.task, self.solution, _options)
+        if self.task is None:
+            raise UsageError(f"{self.solution} has no task of the same name")
+        if self.solution is None:
+            return replace(blank, status="skipped", message="the task has no solution of the same name")
+        verdict = judge(self.task, self.solution, _options.overriding_only(constants_of(self.task)))
+        if verdict.status not in ("passed", "failed"):
+            # The others still run, and the run cannot pass.
+            raise UsageError(verdict.message)
         names = {key: getattr(blank, key) for key in ("id", "op", "case", "dtype", "backend", "device")}
-        # A file that is at fault is no verdict on a kernel, and no reason to stop the others.
-        status = "inconclusive" if verdict.status == "error" else verdict.status
         # Solutions have no cause in common.
         result = replace(verdict.result or blank, **names, group=None)
-        return replace(result, status=status, message=verdict.message, notes=verdict.notes)
+        return replace(result, status=verdict.status, message=verdict.message, notes=verdict.notes)
 
 
 class Solutions(TorchBackend):

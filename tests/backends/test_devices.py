@@ -18,11 +18,27 @@ def test_a_device_index_reaches_the_kernel_and_the_results(project):
     assert {(each["device"], each["status"]) for each in project.record()["results"]} == {("cpu:0", "passed")}
 
 
+STAND_IN = Path(__file__).parents[1] / "devices" / "backends.py"
+
+
+@pytest.mark.slow
+def test_a_kernel_that_kills_its_device_is_blamed_and_the_others_are_still_judged(project):
+    project.write(
+        "my_cases.py",
+        "from harness import Case, cases, normal, reference\n"
+        "sin, tanh = (cases(op, one=Case(normal(3))) for op in (reference.sin, reference.tanh))",
+    )
+    options = "--backend", f"{STAND_IN}:Wild", "--device", "toy", "--dtype", "float32", "--level", "quick"
+    code, text = project.spawn("run", "my_cases.py", *options)
+    assert code == 1 and "illegal memory access" in text
+    verdicts = {each["op"]: each["status"] for each in project.record()["results"]}
+    assert verdicts == {"sin": "crashed", "tanh": "passed"}
+
+
 @pytest.mark.slow
 def test_an_out_of_tree_device_is_judged_on_its_own_kernels(project):
-    backend = f"{Path(__file__).parents[1] / 'devices' / 'backends.py'}:Mixed"
     options = "--device", "toy", "--dtype", "float32", "--level", "quick"
-    assert project.spawn("run", "--backend", backend, *options).code == 1
+    assert project.spawn("run", "--backend", f"{STAND_IN}:Mixed", *options).code == 1
     verdicts = {(each["op"], each["device"], each["status"]) for each in project.record()["results"]}
     assert verdicts == {
         ("tanh", "toy", "passed"),

@@ -42,6 +42,11 @@ class Delayed(TorchBackend):
     ops = {"softmax": with_backward(F.softmax, delayed), "tanh": lambda x: delayed(x.tanh())}
 
 
+class InTF32(TorchBackend):
+    ops = {"softmax": F.softmax, "tanh": torch.tanh}
+    precision = {"tanh": "tf32"}
+
+
 class WrongWhenLarge(TorchBackend):
     ops = {"tanh": with_backward(torch.tanh, lambda g: g if g.numel() < 100_000 else 2 * g), "exp": torch.exp}
 

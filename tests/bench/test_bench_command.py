@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 from harness import UsageError
@@ -57,6 +58,20 @@ def test_time_goes_to_the_phase_and_the_side_that_spent_it():
         if measured["least"] >= kernels.DELAY
     }
     assert slow == {("softmax", "times", "backward"), ("tanh", "times", "forward")}
+
+
+def test_torch_may_use_tf32_only_beside_a_kernel_that_declares_it(monkeypatch):
+    allowed = []
+
+    def measure(*arguments):
+        allowed.append(torch.backends.cuda.matmul.allow_tf32)
+        return timing.measure(*arguments)
+
+    monkeypatch.setattr("harness.bench.jobs.measure", measure)
+    run("InTF32", op=["softmax"])
+    assert allowed == [False] * 4
+    run("InTF32", op=["tanh"])
+    assert sorted(allowed[4:]) == [False, False, True, True]
 
 
 def test_a_backend_without_torch_is_timed_through_the_protocol(capsys):

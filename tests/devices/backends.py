@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -11,9 +12,15 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.devices import toy
 from tests.zoo.entries import custom
 
+_folder = TemporaryDirectory()
+
 
 class Stock(StockTorch):
+    """The stand-in runs the CPU's kernels, so it has the CPU's known issues."""
+
     devices = ("toy",)
+    known_issues = Path(_folder.name, "torch.toml")
+    known_issues.write_text(StockTorch.known_issues.read_text().replace('device = "cpu"', 'device = "toy"'))
 
 
 def _wild(x):

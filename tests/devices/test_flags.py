@@ -1,8 +1,11 @@
 """A check runs without TF32 and its kin, and leaves the caller's flags as they were."""
 
+import itertools
+
 import pytest
 import torch
 
+import harness
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_flags import full_precision, tf32_allowed
 from harness.torch_private import allow_flag_changes
@@ -65,3 +68,33 @@ def test_fresh_memory_is_poisoned_even_if_the_caller_turned_that_off(monkeypatch
     with TorchBackend().poisoned_memory():
         assert torch.empty(8).isnan().all()
     assert not torch.utils.deterministic.fill_uninitialized_memory
+
+
+def jittering(fn):
+    """Off by an ulp on every other call, as a sum with atomics may be."""
+    calls = itertools.count()
+    return lambda *args, **kwargs: fn(*args, **kwargs) * (1 + next(calls) % 2 * 2.0**-52)
+
+
+def test_a_flag_is_turned_even_if_the_reference_jitters():
+    def plain(x, negate):
+        return -x.tanh() if negate else x.tanh()
+
+    x, options = torch.randn(4, 6), {"reference": jittering(plain), "checks": ["values"]}
+    assert harness.check(lambda x, negate: plain(x, negate), x, False, **options).status == "passed"
+    with pytest.raises(harness.VerificationError, match='variant "flags"'):
+        harness.check(lambda x, negate: x.tanh(), x, False, **options)
+
+
+def test_unwritten_memory_is_found_even_if_the_reference_jitters_and_filling_is_off(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+
+    def reads_fresh_memory(x):
+        # Whatever else the allocator hands out is harmless, so that only the poison shows.
+        poisoned = torch.utils.deterministic.fill_uninitialized_memory and torch.empty(64).isnan().all()
+        return x.tanh() + (torch.nan if poisoned else 0.0)
+
+    with pytest.raises(harness.VerificationError, match="poisoned-memory"):
+        harness.check(
+            reads_fresh_memory, torch.randn(4, 6), reference=jittering(torch.tanh), checks=["state"]
+        )

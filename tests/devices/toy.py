@@ -179,7 +179,9 @@ def _kernel(op, *args, **kwargs):
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got toy and cpu")
             state.to_device += value.nbytes
             return value
-        host = _host(value)
+        # A kernel may ask whether its `out` is its input.
+        host = next((host for host, each in originals.values() if each is value), None)
+        host = _host(value) if host is None else host
         originals[id(host)] = host, value
         return host
 

@@ -15,7 +15,7 @@ from harness.engine.isolation import Died, Process
 from harness.failures.explain import explain
 from harness.frontends import fatal, memory
 from harness.frontends.arguments import working_dtype
-from harness.frontends.task_files import solution, soundness, values
+from harness.frontends.task_files import loading, solution, soundness, values
 from harness.frontends.task_files.options import Options
 from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.remote import RemoteSolution, SolutionDied, without_state
@@ -30,6 +30,7 @@ from harness.model.result import Outcome, Result
 # Importing a solution may compile its kernels.
 _BUILDING_SECONDS = 600.0
 _STDERR = 2
+_MOST_CONSTANTS = 16
 
 
 def judge(task_path: Path, solution_path: Path, options: Options) -> Verdict:
@@ -50,10 +51,15 @@ def judge(task_path: Path, solution_path: Path, options: Options) -> Verdict:
             _Judge(verdict, options, process).run(Problem(task_path, options, device), solution_path)
     except memory.TooLarge as error:
         verdict.status = "error"
-        verdict.message = f"{task_path}: {error.need}. Make its sizes smaller, as with --set batch_size=2"
+        verdict.message = f"{task_path}: {error.need}. {_how_to_shrink(task_path)}"
     except UsageError as error:
         verdict.status, verdict.message = "error", str(error)
     return verdict
+
+
+def _how_to_shrink(task: Path) -> str:
+    constants = ", ".join(loading.constants_of(task)[:_MOST_CONSTANTS])
+    return f"Make it smaller with --set NAME=VALUE; its constants are {constants or 'none, so edit the file'}"
 
 
 def usable_device(asked: str | None) -> str:

@@ -1,5 +1,6 @@
 """Running a task's or a solution's file, and building its model."""
 
+import ast
 import random
 import sys
 import traceback
@@ -48,6 +49,17 @@ def load(path: Path, role: str, names: Sequence[str], constants: Mapping[str, An
     if missing := [name for name in names if not callable(getattr(module, name, None))]:
         raise UsageError(f"the {role} {path} does not define {' or '.join(missing)}")
     return module
+
+
+def constants_of(path: Path) -> list[str]:
+    """The names that the file assigns at its top level, without running it."""
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return []
+    assignments = [each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign)]
+    names = (node for each in assignments for node in ast.walk(each) if isinstance(node, ast.Name))
+    return list(dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store)))
 
 
 @contextmanager

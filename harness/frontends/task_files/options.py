@@ -3,7 +3,7 @@
 import ast
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.model.dtypes import dtype_named
@@ -39,6 +39,10 @@ class Options:
             except (ValueError, SyntaxError):
                 raise UsageError(f"--set takes NAME=VALUE, as in batch_size=4, not {override!r}") from None
         return found
+
+    def overriding_only(self, names: Sequence[str]) -> "Options":
+        kept = [each for each in self.overrides if each.partition("=")[0].strip() in names]
+        return replace(self, overrides=kept)
 
     def settings(self, gradient: bool) -> Settings:
         wanted = {"gradient": gradient, "layout": self.layouts, "shapes": self.shapes}

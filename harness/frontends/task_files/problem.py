@@ -27,19 +27,12 @@ class Problem:
         self.path, self._options, self._device = path, options, device
         self._module = loading.load(path, "task", NAMES, options.constants)
         for name in options.constants.keys() - vars(self._module).keys():
-            raise UsageError(f"--set: the task {path} has an {unknown_name('constant', name, self.sizes)}")
+            raise UsageError(
+                f"--set, for {path}: {unknown_name('constant', name, loading.constants_of(path))}"
+            )
         self._require_room()
         self.model = self._model().to(device)
         self.call = self._call(self._inputs(options.seed))
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        """The constants that are whole numbers, or tuples of them."""
-        return {
-            name: value
-            for name, value in vars(self._module).items()
-            if all(type(each) is int for each in (value if isinstance(value, tuple) else [value]))
-        }
 
     def init_arguments(self) -> Sequence[Any]:
         loading.seed_everything(self._options.seed)

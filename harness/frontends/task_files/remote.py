@@ -62,6 +62,9 @@ class RemoteSolution(Backend):
         return answer
 
     def forward(self, fn: Any, call: Call) -> Run:
+        """`fn` is None for the solution. Any other is the task's own model, which runs in this process."""
+        if fn is not None:
+            return TorchBackend().forward(fn, call)
         if not self.has_own_state(call):
             raise NotImplementedError("the solution keeps the parameters that it was built with")
         number, before = next(self._numbers), self.before and without_state(self.before)
