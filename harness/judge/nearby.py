@@ -79,7 +79,7 @@ def judge_nearby(
             crossed, lost = points.crossing(pair, push, jumps)
             near = np.fmax(near, allowances.NEAR_KINK.size * crossed * live)
             # Where rounding takes the reference out of its domain, it may take the kernel too.
-            error[lost & ~np.isfinite(error)] = 0
+            error[lost & live & ~np.isfinite(error)] = 0
             wrong = ~(excess <= bound + near) & (error != 0)
         if (pair + 1) % _PAIRS_PER_ROUND:
             continue
@@ -99,7 +99,7 @@ def judge_nearby(
     beyond = ~(np.abs(np.where(free, 0, measured - centre)) <= bound)
     needed = (
         (allowances.TIE, (beyond & hull.moved).any()),
-        (allowances.NEAR_KINK, (beyond & ~wrong & ~(excess <= bound)).any()),
+        (allowances.NEAR_KINK, (beyond & ~wrong & (~(excess <= bound) | (error == 0))).any()),
         (allowances.WIDE_TIE, wide),
     )
     return Nearby(

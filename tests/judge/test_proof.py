@@ -92,3 +92,20 @@ def test_strict_makes_inconclusive_an_error():
     with pytest.raises(harness.VerificationError, match="no elements"):
         harness.check(torch.exp, torch.ones(0), reference="exp", strict=True)
     assert harness.check(torch.exp, torch.ones(3), reference="exp", strict=True).status == "passed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (lambda x: x.log_softmax(-1).clamp(min=-64), lambda x: x.log_softmax(-1)),
+        (lambda x: (x - x.amax(0)).exp().sum(0).log() + x.amax(0), lambda x: x.logsumexp(0)),
+        (lambda x: x.softmax(-1) + 0 * x, lambda x: x.softmax(-1)),
+    ],
+    ids=["finite for -inf", "nan for -inf", "nan for zero"],
+)
+def test_masked_logits_excuse_no_wrong_output(kernel, reference, dtype):
+    x = randn(4, 8, dtype=dtype)
+    x[:, 0] = -torch.inf
+    assert judged(kernel, x, reference=reference, checks=["output"]).status == "failed"
+    assert judged(lambda x: reference(x), x, reference=reference, checks=["output"]).status == "passed"
