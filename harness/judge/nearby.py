@@ -14,6 +14,7 @@ from harness.judge.bounds import magnitudes, mean, typical_size
 from harness.judge.elements import remaining
 from harness.judge.expectation import Expectation
 from harness.judge.kinks import Hull
+from harness.judge.noise import RealRounding
 from harness.judge.precision import error_of
 from harness.judge.spread import LINEAR_STEP
 from harness.model.dtypes import Array, as_array, dtype_of
@@ -64,7 +65,12 @@ def judge_nearby(
     hull, near = Hull(error, holds_reference, points.inputs), np.zeros_like(error)
     wrong = ~(np.abs(error) <= bound)
     counts, wide = [np.count_nonzero(wrong)], False
-    for pair in range(_PAIRS):
+    if holds_reference and allowances.NEAR_KINK and (change := points.when_rounded()) is not None:
+        # Among many kinks, chance does not find each one that real rounding crosses.
+        near = np.where(wrong & live & (np.abs(error - change) <= bound), np.abs(change), 0.0)
+        wrong &= near == 0
+    excess = np.abs(error)
+    for pair in range(_PAIRS if wrong.any() or not near.any() else 0):
         # Pushing the wrong elements apart reaches the corners of a wide tie sooner than chance does.
         push = np.where(wrong & np.isfinite(error), np.sign(hull.excess(error)), 0.0) * (pair % 4 != 0)
         jumps: list[Array | float] = [0.0, 0.0]
@@ -146,6 +152,18 @@ class _Neighbourhood:
         return np.where(
             np.isfinite(change) & (np.abs(change) > np.maximum(self.smooth, self.bound / 8)), change, 0.0
         )
+
+    def when_rounded(self) -> Array | None:
+        """What changes when each step of the reference is really rounded."""
+        expectation = self._expectation
+        if not (self.rounds and expectation.oracle.independent):
+            return None
+        noise = expectation.noise(self._roundoff, 0, 1.0)
+        cotangents = expectation.cotangents if self._backward else None
+        found = expectation.run(
+            expectation.arrays, cotangents, RealRounding(0, 1.0, noise.precision, noise.native)
+        )
+        return None if found is None else self.flat([found[index] for index in self._indices]) - self.centre
 
     def crossing(self, pair: int, push: Array, jumps: Sequence[Array | float]) -> tuple[Array, Array]:
         """What real rounding errors change beyond the linear and the ties, and where they give NaN."""

@@ -15,13 +15,14 @@ from harness.judge import allowances, numpy_rounding
 from harness.judge.native_dtypes import NativeDtypes
 from harness.judge.precision import Precision, error_of
 from harness.judge.torch_rounding import Rounding
-from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array, round_to, widen
 
 # Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
 _PERIOD = 65537
 _POOL = np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD), 2)
 _POOL.flags.writeable = False
 _FLOAT16 = DTYPES["float16"]
+_NARROW = {DTYPES[name].roundoff: DTYPES[name] for name in ("bfloat16", "float16", "float32")}
 
 
 def pattern(shape: tuple[int, ...], start: int) -> Array:
@@ -147,3 +148,25 @@ class Noise:
         """The further relative error of exp(x - logsumexp), which grows with the row's peak."""
         granted = self.grants(allowances.LOGSUMEXP)
         return np.where(np.isfinite(peak), abs(peak), 0) * self.accumulator if granted else 0.0
+
+
+class RealRounding(Noise):
+    """No random errors: each intermediate result is rounded to its dtype, as an unfused kernel's is."""
+
+    def draw(self, like: Array) -> Array:
+        return np.zeros_like(like)
+
+    def stored(
+        self,
+        result: Array,
+        terms: float = 1,
+        extra: Any = 0.0,
+        roundoff: float | None = None,
+        in_place: bool = False,
+    ) -> Array:
+        dtype = _NARROW.get(roundoff or self.roundoff)
+        if dtype is None or result.dtype.kind != "f":
+            return result
+        rounded = result if in_place else result.copy()
+        rounded[...] = widen(round_to(result, dtype))
+        return rounded
