@@ -50,7 +50,7 @@ def test_the_example_of_a_known_issue_is_read(tmp_path):
 
 
 def test_every_public_name_and_every_variant_is_listed():
-    interface, checks = ((DOCS / name).read_text() for name in ("interface.md", "check.md"))
+    interface, checks = ((DOCS / name).read_text() for name in ("interface.md", "variants.md"))
     assert not [name for name in harness.__all__ if not re.search(rf"[`.]{name}`", interface)]
     variants = [name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ())]
     assert not [name for name in (*CHECKS, *variants) if f"`{name}`" not in checks]

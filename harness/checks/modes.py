@@ -30,6 +30,7 @@ _POLICIES = {
     "no-grad": Policy(forward_may_refuse=False),
     "unused-output": Policy(backward_may_refuse=False),
     "autocast": Policy(extreme=True),
+    "vmap": Policy(rare=True),
 }
 Question = Callable[[Comparison, Sample], Outcome]
 

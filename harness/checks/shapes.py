@@ -29,11 +29,19 @@ _LONG, _VERY_LONG = 4099, (65_539, 32_771)
 _SIZES = {
     **{f"size-{size}": size for size in (64, 7, 65, 63, 2, 257, 1)},
     "long": _LONG,
-    "very-long": _VERY_LONG[0],
-    "size-0": 0,
 }
+_RARE = {"very-long": _VERY_LONG[0], "size-0": 0}
 _SIZES_TOGETHER = (1, 7, 65)
-VARIANTS = ("cut-down", *_SIZES, "linked-sizes", "size-ratios", "equal-sizes", "unequal-sizes", "guarded")
+VARIANTS = (
+    "cut-down",
+    *_SIZES,
+    "linked-sizes",
+    "size-ratios",
+    "equal-sizes",
+    "unequal-sizes",
+    "guarded",
+    *_RARE,
+)
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 _MOST_DIMENSIONS = 8
@@ -59,10 +67,14 @@ def run(example: Comparison) -> Outcome:
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task, call)
     finest = [each for each in wholes if not any(part.size == each.size for part in parts)] + parts
     axes = [Axis(base, call, group, wholes) for group in [*wholes, *parts][:_MOST_DIMENSIONS]]
-    for variant, size in _SIZES.items():
+
+    def each_axis(variant: str, size: int) -> None:
         for axis in axes:
             if (axis.group in finest or size in _SIZES_TOGETHER) and tally.wants(variant):
                 axis.ask(tally, variant, size)
+
+    for variant, size in _SIZES.items():
+        each_axis(variant, size)
         if size == 65 and tally.wants(variant) and (several := _past_a_block(task, call, axes, wholes)):
             tally.ask(_sample(several, variant, range(len(call.arrays))), partial(recheck, task))
     generic = [each.group for each in axes if each.group in finest and each.is_generic]
@@ -84,6 +96,8 @@ def run(example: Comparison) -> Outcome:
             tally.ask(
                 replace(sample, detail=f"{sample.detail}, and NaN after each tensor"), partial(recheck, task)
             )
+    for variant, size in _RARE.items():
+        each_axis(variant, size)
     return tally.outcome()
 
 
@@ -92,7 +106,7 @@ def _is_whole(base: Comparison, example: Comparison) -> bool:
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    sample = replace(sample, policy=Policy(resized=True))
+    sample = replace(sample, policy=Policy(resized=True, rare=sample.variant in _RARE))
     if sample.variant == "guarded":
         return _guarded(task, sample)
     outcome = variants.ask(task, sample, signed=sample.variant != "long")

@@ -25,15 +25,16 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding, Policy, Sample
 from harness.model.result import Outcome
 
-_ORDINARY, _EXTREME = Policy(), Policy(extreme=True)
+_ORDINARY, _EXTREME, _RARE = Policy(), Policy(extreme=True), Policy(extreme=True, rare=True)
 # The most ordinary come first.
 VARIANTS = {
     **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
     "boundaries": _ORDINARY,
     "scaled": _EXTREME,
     **dict.fromkeys(("ties", "halves", "zeros"), _ORDINARY),
-    **dict.fromkeys(("outside", "masks", "empty-sequence", "small", "zero-row", "masked", "large"), _EXTREME),
-    "shifted": Policy(extreme=True, tests_rounding=True),
+    **dict.fromkeys(("outside", "masks", "empty-sequence"), _EXTREME),
+    **dict.fromkeys(("small", "zero-row", "masked", "large"), _RARE),
+    "shifted": replace(_RARE, tests_rounding=True),
 }
 _MOST_INPUTS = 6
 # Sampling the subgradients of many ties is slow, and may not decide.

@@ -117,7 +117,7 @@ def _is_empty(comparison: Comparison) -> bool:
 def concluded(result: Result) -> Result:
     """`result`, with the status and message that its checks add up to."""
     checks = result.checks
-    if failed := [name for name, outcome in checks.items() if outcome.status == "failed"]:
+    if failed := result.failed_checks:
         first = checks[failed[0]]
         result.status, result.message = "failed", f"{result.id}: {first.message}"
         for name in failed[1:]:

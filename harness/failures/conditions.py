@@ -105,7 +105,7 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
     )
     yield _Suspect(
         "small",
-        "only at small values of {} (an epsilon?): it passes when scaled up",
+        "only at small values of {}: it passes when scaled up",
         lambda values: 0 < _peak(values) < 0.125,
         _to_unit_scale,
     )

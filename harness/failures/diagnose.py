@@ -1,6 +1,7 @@
 """The likely cause of a failure, where the evidence shows one. A wrong hint is worse than none."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
     if layout:
         return [layout]
     how = pattern or _first_clue(reruns, reduced, cotangent_clue, accumulation_clue)
-    how = how or _first_clue(reruns, finding, tf32_clue, _tail_clue)
+    how = how or _first_clue(reruns, finding, tf32_clue, partial(_tail_clue, reduced))
     when = _first_clue(reruns, reduced, values_clue, *(() if how else (block_clue,)), dtype_clue)
     return [clue for clue in (how, when) if clue]
 
@@ -73,11 +74,14 @@ def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     return None
 
 
-def _tail_clue(reruns: Reruns, finding: Finding) -> Clue | None:
+def _tail_clue(reduced: Finding, reruns: Reruns, finding: Finding) -> Clue | None:
     """Errors that belong to a place stay there when the values are reversed. Others move with them."""
     tail = tail_of(finding.mismatches[0].wrong) if finding.mismatches else None
     if tail is None:
         return None
     reversed_sample = with_tensors(finding.sample, lambda _, tensor: like(np.flip(tensor), tensor))
     again = reruns.mismatch_in(reruns.fails(reversed_sample))
-    return tail.clue() if again and tail.holds(again.wrong) else None
+    if not (again and tail.holds(again.wrong)):
+        return None
+    # State that is lost after some chunks spoils a tail too, but then whole blocks do not pass.
+    return tail.clue(tail.follows_whole_blocks and _first_clue(reruns, reduced, block_clue) is not None)

@@ -124,11 +124,14 @@ class Tail:
         """Whether every wrong element lies in it."""
         return not _along(wrong, self.axis)[: self.start].any()
 
-    def clue(self) -> Clue:
-        length = self.size - self.start
+    @property
+    def follows_whole_blocks(self) -> bool:
+        return any(self.start % block == 0 and self.size - self.start < block for block in _BLOCKS)
+
+    def clue(self, partial_block: bool) -> Clue:
         where = "in memory order" if self.axis is None else f"of axis {self.axis}"
-        blocked = any(self.start % block == 0 and length < block for block in _BLOCKS)
-        return Clue("tail", f"all in the last {length} {where}{' (a partial block?)' if blocked else ''}")
+        guess = " (a partial block?)" if partial_block else ""
+        return Clue("tail", f"all in the last {self.size - self.start} {where}{guess}")
 
 
 def tail_of(wrong: Array) -> Tail | None:

@@ -19,6 +19,8 @@ class Policy:
     resized: bool = False
     # Whether it is made to bring out rounding errors, so that a small one counts.
     tests_rounding: bool = False
+    # Whether few callers have such an input, so that any other failure is reported first.
+    rare: bool = False
     # Whether the kernel may decline it by raising in the forward, and in the backward.
     forward_may_refuse: bool = True
     backward_may_refuse: bool = True

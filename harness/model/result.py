@@ -83,8 +83,15 @@ class Result:
 
     @property
     def finding(self) -> Finding | None:
-        """The evidence of the first check that failed."""
-        return next((outcome.finding for outcome in self.checks.values() if outcome.finding), None)
+        """The evidence of the most ordinary failure."""
+        return next(filter(None, (self.checks[name].finding for name in self.failed_checks)), None)
+
+    @property
+    def failed_checks(self) -> list[str]:
+        """In the order in which they ran, but with those that only a rare input fails last."""
+        failed = {name: each.finding for name, each in self.checks.items() if each.status == "failed"}
+        rare = {name for name, finding in failed.items() if finding and finding.sample.policy.rare}
+        return sorted(failed, key=rare.__contains__)
 
     def to_json(self) -> dict[str, Any]:
         """Plain builtins, with every number finite."""

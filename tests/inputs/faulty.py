@@ -105,6 +105,13 @@ fault(
     torch.mul,
     lambda: [*trained((6, 32)), torch.ones(6, 32, dtype=torch.bool)],
 )
+fault(
+    "masks",
+    "stock_attention_on_a_masked_row",
+    functional.scaled_dot_product_attention,
+    lambda q, k, v, mask: (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1) @ v,
+    lambda: [*trained(*[(1, 2, 6, 8)] * 3), -1e9 * (torch.rand(6, 6) < 0.3).fill_diagonal_(False)],
+)
 fault("no-grad", "fast_path_without_grad", lambda x: x.sin() if torch.is_grad_enabled() else x + 0, torch.sin)
 fault(
     "autocast",

@@ -248,3 +248,17 @@ sound(
     lambda x: (1 + x.exp()).log(),
     lambda: trained((6, 8)),
 )
+sound(
+    "stock_attention_at_128",
+    stock_attention,
+    lambda q, k, v: (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v,
+    lambda: trained(*[(1, 2, 128, 64)] * 3),
+    checks=["output", "gradient", "values"],
+)
+sound(
+    "stock_transposed_convolution",
+    lambda x, w: functional.gelu(functional.conv_transpose2d(x, w, stride=2)),
+    lambda x, w: (y := functional.conv_transpose2d(x, w, stride=2)) * (1 + (y / 2**0.5).erf()) / 2,
+    lambda: trained((2, 8, 6, 6), (8, 5, 3, 3)),
+    checks=["output", "gradient", "values"],
+)

@@ -1,31 +1,43 @@
-import json
-import re
+"""Each variant finds a fault that the example hides, and none fails a function that relies on the example."""
 
 import pytest
 
-import harness
+from harness import engine
+from harness.model.settings import CHECKS
+from tests.inputs.checking import failure, waiver_in
 from tests.inputs.coincidences import HIDDEN, MENDED
 from tests.inputs.faulty import FAULTY
 from tests.inputs.sound import SOUND
 
-
-def failure(entry, **options):
-    with pytest.raises(harness.VerificationError) as caught:
-        entry.check(error_dir=None, **options)
-    return caught.value.result
-
-
-def waiver_in(result):
-    return json.loads(re.search(r"skip=(\[.*\])$", result.message)[1])
+CHECK_OF = {name: check for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ())}
+# They loop in Python along an axis that is made long.
+LOOPING = ("scan", "tiled", "causal_attention", "masked_attention")
 
 
 @pytest.mark.parametrize("entry", FAULTY + HIDDEN, ids=repr)
-def test_a_variant_finds_the_fault_and_its_waiver_clears_it(entry):
-    result = failure(entry, budget=None)
+def test_the_variant_alone_finds_the_fault(entry, monkeypatch):
+    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+    check = CHECK_OF[entry.kind]
+    others = [name for name in CHECK_OF if CHECK_OF[name] == check and name != entry.kind]
+    result = failure(entry.check, checks=["output", "gradient", check], skip=others)
+    assert result.finding.sample.variant == entry.kind, result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", FAULTY + HIDDEN, ids=repr)
+def test_the_variant_is_reported_and_its_waiver_clears_it(entry):
+    result = failure(entry.check)
     assert result.finding.sample.variant == entry.kind, result.message
     assert entry.check(skip=waiver_in(result)).status == "passed"
 
 
-@pytest.mark.parametrize("entry", SOUND + MENDED, ids=repr)
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * any(word in each.name for word in LOOPING))
+        for each in SOUND + MENDED
+    ],
+    ids=repr,
+)
 def test_a_function_may_rely_on_what_its_example_shows(entry):
-    assert entry.check(error_dir=None).status == "passed"
+    assert entry.check().status == "passed"

@@ -1,0 +1,16 @@
+import json
+import re
+
+import pytest
+
+import harness
+
+
+def failure(check, *inputs, **options):
+    with pytest.raises(harness.VerificationError) as caught:
+        check(*inputs, **options)
+    return caught.value.result
+
+
+def waiver_in(result):
+    return json.loads(re.search(r"skip=(\[.*\])$", result.message)[1])
