@@ -6,11 +6,8 @@ This guards against accidents. It is no sandbox: the other process has all the r
 import faulthandler
 import importlib
 import importlib.util
-import json
 import os
-import signal
 import socket
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +20,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from harness.engine import pickling
+from harness.engine.forking import Fork
 from harness.model.call import Call
 from harness.model.crash_logs import LOG_NAME, cause_of_death, read_log
 from harness.model.errors import UsageError, one_line
@@ -31,11 +29,6 @@ Value = TypeVar("Value")
 # For imports and the like. A caller's limit is for its own work.
 STARTING_SECONDS = 300.0
 _POLL_SECONDS = 0.05
-# The path comes first, as it may be what finds this package.
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[3]); "
-    "from harness.engine.isolation import serve; serve(*sys.argv[1:3])"
-)
 
 
 class Died(Exception):
@@ -90,27 +83,14 @@ class Process:
             self._bell, theirs = map(stack.enter_context, socket.socketpair())
             self._bell.settimeout(_POLL_SECONDS)
             self._log = stack.enter_context((self._folder / LOG_NAME).open("ab"))
-            arguments = name, str(theirs.fileno()), json.dumps(list(map(str, sys.path)))
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, *arguments],
-                env=_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=self._stdout,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-            stack.callback(self._kill)
+            descriptors = theirs.fileno(), 1 if self._stdout is None else self._stdout, self._log.fileno()
+            self._process = Fork(f"{__name__}:serve", self._folder, descriptors, _environment())
+            stack.callback(self._process.kill)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
-
-    def _kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
 
     def call(self, work: Callable[..., Value], *args: Any, timeout: float) -> Value:
         """`work(child, *args)` over there: its value, or its exception. Raises Died if it has neither."""
@@ -202,9 +182,9 @@ class _ParentsModules:
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
-def serve(name: str, descriptor: str) -> NoReturn:
+def serve(folder: Path, descriptor: int) -> NoReturn:
     """The other process's whole life."""
-    folder, bell = Path(name), socket.socket(fileno=int(descriptor))
+    bell = socket.socket(fileno=descriptor)
     child = Child(folder)
     files, imports = pickling.read(folder / "setting")
     sys.meta_path.append(_ParentsModules(files))

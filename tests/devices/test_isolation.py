@@ -41,7 +41,6 @@ def test_a_segfault_names_its_variant_and_saves_its_input(tmp_path):
     assert result.checks["layout"].status == "failed"
 
 
-@pytest.mark.slow
 def test_a_saved_crash_is_replayed_in_another_process(tmp_path):
     kernel = segfault_unless(lambda x: x.shape == (4, 6))
     saved = failure_of(kernel, error_dir=tmp_path).saved
@@ -50,7 +49,6 @@ def test_a_saved_crash_is_replayed_in_another_process(tmp_path):
     assert harness.replay(saved, lambda x: x.tanh(), reference=torch.tanh).status == "passed"
 
 
-@pytest.mark.slow
 def test_a_closure_over_a_local_function_and_a_module_gets_the_same_result_apart(capfd):
     layer, scale = torch.nn.Linear(6, 3).requires_grad_(False), 3.0
 
@@ -71,13 +69,11 @@ def test_a_closure_over_a_local_function_and_a_module_gets_the_same_result_apart
     assert apart == harness.check(*arguments, **options)
 
 
-@pytest.mark.slow
 def test_a_wrong_value_keeps_its_evidence():
     result = failure_of(lambda x: x.tanh() * 1.01)
     assert result.finding.mismatches[0].wrong.any() and "still fails with" in result.message
 
 
-@pytest.mark.slow
 def test_a_crash_while_shrinking_keeps_the_failure(tmp_path):
     kernel = segfault_unless(lambda x: x.shape == (4, 6))
     result = failure_of(lambda x: kernel(x) * 1.01, error_dir=tmp_path)
@@ -94,20 +90,18 @@ def test_a_hang_is_ended_with_all_that_it_forked(tmp_path):
             time.sleep(600)
         return x.tanh()
 
-    result = failure_of(kernel, isolate=8, error_dir=tmp_path, checks=["layout"])
-    assert "still running after 8 s, during the layout check" in result.message and result.saved
+    result = failure_of(kernel, isolate=4, error_dir=tmp_path, checks=["layout"])
+    assert "still running after 4 s, during the layout check" in result.message and result.saved
     child = int((tmp_path / "pid").read_text())
     with suppress(psutil.NoSuchProcess):
         wait_for(lambda: psutil.Process(child).status() == psutil.STATUS_ZOMBIE)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("leave", [lambda x: os._exit(0), lambda x: sys.exit(0)])
 def test_a_kernel_that_exits_with_success_has_not_passed(leave):
     assert "exited with code 0" in failure_of(leave).message
 
 
-@pytest.mark.slow
 def test_a_usage_error_stays_one():
     with pytest.raises(harness.UsageError, match="the reference fails on the example"):
         harness.check(torch.tanh, torch.randn(4), reference=lambda x: x[9], isolate=True)
