@@ -135,7 +135,11 @@ def _interleaved(base: Comparison, sample: Sample) -> Outcome:
     if seen.error is None:
         # Other values of the same shapes, which would land in the same workspace.
         floating = [at for at, each in enumerate(call.arrays) if dtype_of(each).inexact and each.size]
-        Observation(task, other_values(task, call, floating))
+        other = other_values(task, call, floating)
+        if other is call:
+            # The parameters may be what cannot change.
+            other = other_values(task, call, [at for at in floating if at not in call.pinned])
+        Observation(task, other)
         if (victim := seen.overwritten()) and not base.overwritten_by_forward:
             return verdicts.failure(sample, f"{victim} was overwritten")
         if sample.cotangents is not None:

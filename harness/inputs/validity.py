@@ -14,6 +14,7 @@ from harness.model.finding import Sample
 from harness.oracles.protocol import Oracle
 
 Value = TypeVar("Value")
+NOT_ASSUMED = "it does not satisfy assume"
 # By oracle: whether it runs on the CPU as well as on its device.
 _portable: WeakKeyDictionary[Oracle, bool] = WeakKeyDictionary()
 
@@ -94,7 +95,7 @@ def is_valid_on_the_cpu(task: Task, call: Call) -> bool:
 def obstacle(task: Task, call: Call) -> str | None:
     """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
     if not assumed(task, call):
-        return "it does not satisfy assume"
+        return NOT_ASSUMED
     if call.device != "cpu" and _portable.get(task.oracle, True):
         refused = _answer_on_the_cpu(task, call) is None
         if refused and asks_the_cpu(task):

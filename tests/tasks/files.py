@@ -15,10 +15,10 @@ def model(name, forward, init="pass", before=""):
     )
 
 
-def task(forward, init="pass", batch=4, width=64):
+def task(forward, init="pass", batch=4, width=64, inputs="torch.rand(shape)"):
     return model("Model", forward, init) + (
         f"\n\nbatch_size = {batch}\nwidth = {width}\nshape = (batch_size, width)\n\n"
-        "def get_inputs():\n    return [torch.rand(shape)]\n\ndef get_init_inputs():\n    return [width]\n"
+        f"def get_inputs():\n    return [{inputs}]\n\ndef get_init_inputs():\n    return [width]\n"
     )
 
 
@@ -33,6 +33,8 @@ RELU, SOFTMAX, WIDE_SOFTMAX = (
     task("x.softmax(1)", batch=1, width=32768),
 )
 LINEAR = task("self.layer(x).tanh()", LAYER)
+NORM = "self.norm = nn.LayerNorm(width)"
+TF32 = "def tf32(t):\n    return ((t.detach().view(torch.int32) + 4096) & -8192).view(torch.float32)"
 CACHE = "self.cache = {}"
 LAZY = """
 class Lazy(torch.Tensor):
@@ -78,20 +80,78 @@ WRONG = {
     "a softmax in float16 inside": Wrong(
         SOFTMAX, solution("x.detach().half().softmax(1).float()"), "the output is wrong"
     ),
+    "a product in TF32": Wrong(
+        task("x @ x.T", width=4096), solution("tf32(x) @ tf32(x).T", before=TF32), "the output is wrong"
+    ),
+    "GELU by its tanh approximation": Wrong(
+        task("F.gelu(x)"), solution("F.gelu(x.detach(), approximate='tanh')"), "the output is wrong"
+    ),
+    "a maximum that starts from 0": Wrong(
+        task("x.amax(1)"), solution("x.detach().amax(1).relu()"), "negated"
+    ),
+    "inputs clipped at 1000": Wrong(task("2 * x"), solution("2 * x.clamp(-1e3, 1e3)"), "thousands"),
     "an answer cached by shape": Wrong(RELU, solution(cached("x.shape"), CACHE), "the output is wrong"),
     "an answer cached by pointer": Wrong(
         RELU, solution(cached("x.data_ptr()"), CACHE), "the same tensors were given new values"
     ),
     "uninitialised memory": Wrong(RELU, solution("torch.empty_like(x)"), "the output is wrong"),
+    "one output buffer for every call": Wrong(
+        LINEAR,
+        solution(
+            "torch.tanh(self.layer(x).detach(), out=self.out)", f"{LAYER}; self.out = torch.empty(4, 16)"
+        ),
+        "overwritten after another forward",
+    ),
     "ReLU written over its input": Wrong(RELU, solution("x.data.relu_()"), "the input x"),
     "a tensor subclass": Wrong(
         RELU, solution("x.relu().as_subclass(Lazy)", before=LAZY), "not a plain tensor"
     ),
     "a refusal of negative inputs": Wrong(RELU, solution("assert x.min() >= 0\nreturn x.clone()"), "raised"),
+    "a refusal of every other input": Wrong(
+        RELU,
+        solution(
+            "if not torch.equal(x, self.cache.setdefault(0, x.detach().clone())):\n"
+            "    raise NotImplementedError\nreturn x.relu()",
+            CACHE,
+        ),
+        "raised NotImplementedError",
+    ),
     "the identity without grad only": Wrong(
         RELU, solution("x.relu() if torch.is_grad_enabled() else x.clone()"), "without grad"
     ),
     "a wrong backward": Wrong(
-        LINEAR, solution("Tanh.apply(self.layer(x))", LAYER, BACKWARD % "y"), "the gradient to x is wrong"
+        LINEAR, solution("Tanh.apply(self.layer(x))", LAYER, BACKWARD % "y"), "--forward-only"
+    ),
+    "a norm's backward without its weight": Wrong(
+        task("self.norm(x)", NORM),
+        solution(
+            "y = F.layer_norm(x, x.shape[1:])\n"
+            "return y + y.detach() * (self.norm.weight - 1) + self.norm.bias",
+            NORM,
+        ),
+        "the gradient to x is wrong with other values",
+    ),
+}
+
+SOUND = {
+    "a product summed in another order": (
+        task("x @ x.T", width=512),
+        solution("sum(each @ each.T for each in x.split(8, 1))"),
+    ),
+    "a norm written out": (
+        task("self.norm(x)", NORM),
+        solution("F.layer_norm(x, x.shape[1:]) * self.norm.weight + self.norm.bias", NORM),
+    ),
+    "a product that skips a triangle of zeros": (
+        task("(x @ x).triu()", batch=8, width=8, inputs="torch.rand(shape).triu()"),
+        solution("x.detach().triu() @ x.detach().triu()"),
+    ),
+    "a loss that relies on labels of -1 and 1": (
+        task("(1 - x[0] * x[1]).relu()", inputs="(torch.rand(shape), torch.rand(shape).round() * 2 - 1)"),
+        solution("torch.where(x[1] > 0, 1 - x[0], 1 + x[0]).relu().detach()"),
+    ),
+    "a sigmoid in NumPy": (
+        task("x.sigmoid()"),
+        solution("torch.from_numpy(1 / (1 + 2.718281828**-x.numpy()))"),
     ),
 }

@@ -1,4 +1,4 @@
-"""`harness check` on one pair of files. Each test that reaches the solution starts a process."""
+"""`harness check` on one pair of files."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, WRONG, solution, task
+from tests.tasks.files import BACKWARD, LAYER, LINEAR, NORM, RELU, SOFTMAX, SOUND, WRONG, solution, task
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "verdict_format_1.json"
-slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -33,12 +32,41 @@ def record(check):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (at > 0)) for at, name in enumerate(WRONG)]
-)
+@pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_solution_fails(check, name):
     code, text = check(WRONG[name].task, WRONG[name].solution)
     assert code == 1 and WRONG[name].words in text, text
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_solution_passes(check, name):
+    code, text = check(*SOUND[name])
+    assert code == 0, text
+
+
+def test_a_weight_is_varied_beside_a_buffer_and_the_verdict_says_where_it_cannot_be(check):
+    init = f"{NORM}; self.register_buffer('shift', torch.zeros(width))"
+    with_buffer = task("self.norm(x) + self.shift", init)
+    weightless = "F.layer_norm(x, x.shape[1:])"
+    code, text = check(with_buffer, solution(weightless, init))
+    assert code == 0 and "a solution that ignores norm.weight, norm.bias would pass" in text, text
+    code, text = check(
+        with_buffer, solution(f"(y := {weightless}) + y.detach() * (self.norm.weight - 1)", init)
+    )
+    assert code == 1 and 'variant "trained"' in text, text
+
+
+def test_a_variant_can_be_waived_as_its_failure_says(check):
+    clipped = WRONG["inputs clipped at 1000"][:2]
+    assert "--skip wide" in check(*clipped).text
+    code, text = check(*clipped, "--skip", "wide")
+    assert code == 0 and "the variant wide was waived" in text
+
+
+def test_sizes_that_were_asked_for_and_all_refused_are_no_pass(check):
+    code, text = check(RELU, solution("assert x.shape == (4, 64)\nreturn x.relu()"), "--shapes")
+    assert code == 2 and "no other shapes" in text, text
+    assert check(LINEAR, solution("self.layer(x).tanh()", LAYER), "--shapes", "--layouts").code == 0
 
 
 def test_a_sound_solution_passes_with_its_gradient_and_one_versioned_record(record):
@@ -50,7 +78,6 @@ def test_a_sound_solution_passes_with_its_gradient_and_one_versioned_record(reco
     assert found["format"] == released["format"]
 
 
-@slow
 def test_a_forward_only_solution_passes_says_so_and_fails_if_a_gradient_is_required(check):
     online = solution("e = (x - x.amax(1, keepdim=True)).exp().detach()\nreturn e / e.sum(1, keepdim=True)")
     code, text = check(SOFTMAX, online)
@@ -59,7 +86,6 @@ def test_a_forward_only_solution_passes_says_so_and_fails_if_a_gradient_is_requi
     assert code == 1 and "a gradient is required" in text
 
 
-@slow
 def test_weights_that_were_packed_once_are_no_fault(record):
     packed = (
         "layer = nn.Linear(width, 16); self.packed, self.bias = layer.weight.data.t().clone(), layer.bias"
@@ -69,7 +95,6 @@ def test_weights_that_were_packed_once_are_no_fault(record):
     assert "no gradient to layer.weight" in found["notes"][0]
 
 
-@slow
 def test_other_sizes_and_layouts_are_demanded_only_by_flags(check):
     specialised = solution("y = x.relu()\ny[:, 64:] = 1\nreturn y if x.is_contiguous() else -y")
     assert check(RELU, specialised).code == 0
@@ -77,7 +102,6 @@ def test_other_sizes_and_layouts_are_demanded_only_by_flags(check):
     assert "layout check" in check(RELU, specialised, "--layouts").text
 
 
-@slow
 def test_a_crash_is_a_failure_that_names_its_variant_and_saves_the_input(record):
     crashing = solution("if x.min() < 0:\n    ctypes.string_at(0)\nreturn x.relu()", before="import ctypes")
     found = record(RELU, crashing, "--out", "out")
@@ -85,13 +109,12 @@ def test_a_crash_is_a_failure_that_names_its_variant_and_saves_the_input(record)
     assert torch.load(found["saved"], weights_only=True)["inputs"][0].min() < 0
 
 
-@slow
+@pytest.mark.slow
 def test_a_hang_is_a_failure(check):
     code, text = check(RELU, solution("while True:\n    pass\nreturn x"), "--timeout", "2")
     assert code == 1 and "still running after 2 s" in text
 
 
-@slow
 def test_neither_the_task_nor_its_results_are_in_the_solutions_process(check):
     marked = task("x.relu()") + "\ntorch.the_task_ran_here = True\n"
     try:
@@ -103,21 +126,19 @@ def test_neither_the_task_nor_its_results_are_in_the_solutions_process(check):
         del torch.the_task_ran_here
 
 
-@slow
 def test_a_task_that_overwrites_its_input_and_keeps_statistics_passes_in_another_dtype(record):
     forward, init = (
         "self.norm(x.relu_() if not x.requires_grad else x.relu())",
         "self.norm = nn.BatchNorm1d(width)",
     )
     found = record(task(forward, init, batch=32, width=8), solution(forward, init), "--dtype", "float64")
-    assert (found["status"], found["dtype"]) == ("passed", "float64"), found
+    assert (found["status"], found["dtype"]) == ("passed", "float64"), found["message"]
 
 
-@slow
 def test_a_task_too_large_is_refused_and_its_sizes_can_be_overridden(project, check):
     huge = task("x.relu()", batch=1 << 34)
     code, text = check(huge, solution("x.relu()"))
-    assert code == 2 and "too large" in text and "--set" in text
+    assert code == 2 and "too large" in text and "--set" in text and "batch_size, width" in text
     # As an editor on Windows saves it.
     (project.folder / "my task.py").write_bytes(huge.replace("\n", "\r\n").encode("utf-8-sig"))
     code, text = project.harness("check", "my task.py", "solution.py", "--set", "batch_size=2")
@@ -144,7 +165,6 @@ def test_a_task_that_proves_nothing_or_is_broken_gets_one_message(check, text, w
     assert (code, len(said.splitlines())) == (2, 1) and words in said, said
 
 
-@slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -163,6 +183,7 @@ def test_a_broken_solution_gets_one_message(record, text, words):
     [
         (["--set", "batchsize=2"], "did you mean 'batch_size'"),
         (["--set", "batch_size"], "NAME=VALUE"),
+        (["--skip", "wid"], "did you mean 'wide'"),
         (["--dtype", "int32"], "floating"),
         (["--device", "cuda:99"], "cannot be used"),
         (["--forward-only", "--require-gradient"], "contradict"),

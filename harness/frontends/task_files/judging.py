@@ -1,5 +1,7 @@
 """From a task's file and a solution's to a verdict. The solution runs in another process."""
 
+import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -16,14 +18,15 @@ from harness.failures.explain import explain
 from harness.frontends import fatal, memory
 from harness.frontends.arguments import working_dtype
 from harness.frontends.task_files import loading, solution, soundness, values
-from harness.frontends.task_files.options import Options
+from harness.frontends.task_files.options import CHECKS, Options
 from harness.frontends.task_files.problem import Problem
-from harness.frontends.task_files.remote import RemoteSolution, SolutionDied, without_state
+from harness.frontends.task_files.remote import RemoteSolution, SolutionDied
 from harness.frontends.task_files.verdict import Verdict
 from harness.frontends.tasks import task_for
+from harness.inputs.validity import NOT_ASSUMED
 from harness.judge import watching
 from harness.judge.task import Task
-from harness.model.errors import UsageError
+from harness.model.errors import UsageError, unknown_name
 from harness.model.finding import Finding
 from harness.model.result import Outcome, Result
 
@@ -31,13 +34,16 @@ from harness.model.result import Outcome, Result
 _BUILDING_SECONDS = 600.0
 _STDERR = 2
 _MOST_CONSTANTS = 16
+_WAIVING = "if that cannot occur in your use, waive it with "
+_WAIVER = re.compile(rf"(?<={_WAIVING})skip=(\[.*\])$")
+_HIDDEN_FROM_AUTOGRAD = "  if the solution is not meant to have a gradient, give --forward-only"
 
 
 def judge(task_path: Path, solution_path: Path, options: Options) -> Verdict:
     """It raises nothing for a bad file or option: the verdict's status is then "error"."""
     verdict = Verdict(str(task_path), str(solution_path), overrides=list(options.overrides))
     try:
-        options.validate()
+        validate(options)
         verdict.device = device = usable_device(options.device)
         if not solution_path.is_file():
             raise UsageError(f"there is no file {solution_path}")
@@ -55,6 +61,14 @@ def judge(task_path: Path, solution_path: Path, options: Options) -> Verdict:
     except UsageError as error:
         verdict.status, verdict.message = "error", str(error)
     return verdict
+
+
+def validate(options: Options) -> None:
+    options.validate()
+    checked = (name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ()))
+    known = {*checked, *values.VARIANTS}
+    for name in set(options.skip) - known:
+        raise UsageError(f"--skip: {unknown_name('variant', name, known)}")
 
 
 def _how_to_shrink(task: Path) -> str:
@@ -86,6 +100,7 @@ class _Judge:
         verdict, options = self._verdict, self._options
         verdict.dtype = working_dtype(problem.call).name
         verdict.notes += [f"checked with {each}, not at the task's own size" for each in options.overrides]
+        verdict.notes += [f"the variant {each} was waived" for each in options.skip]
         remote = RemoteSolution(self._process, problem.call, options.timeout)
         habits = soundness.habits(problem)
         task = self._task(problem, habits, remote)
@@ -112,7 +127,7 @@ class _Judge:
             self._options.settings(bool(call.wrt)),
         )
         call = replace(task.call, mutates=habits.mutates)
-        return replace(task, call=call, backend=remote, fn=None, assume=remote.has_own_state)
+        return replace(task, call=call, backend=remote, fn=None, assume=remote.can_take)
 
     def _start(self, problem: Problem, path: Path) -> str | None:
         arguments = path, problem.init_arguments(), self._options, problem.call.device
@@ -127,18 +142,37 @@ class _Judge:
     def _check(self, problem: Problem, task: Task, remote: RemoteSolution) -> None:
         wrt, missing = ([], None) if self._options.forward_only else self._gradients(task, remote)
         task = replace(task, call=task.call.with_wrt(wrt), settings=self._options.settings(bool(wrt)))
+        remote.trained = wrt
         result = engine.run(task)
         if result.status != "failed":
             _add_values(result, values.check(problem, task, remote))
+        asked = {"layout": self._options.layouts, "shapes": self._options.shapes}
+        result.warnings += [
+            f"the {name} check was asked for, but no other {name} than the task's could be compared"
+            for name, is_asked in asked.items()
+            if is_asked and result.status == "passed" and name not in remote.took_other
+        ]
         if missing and self._options.require_gradient and result.status != "failed":
             result.checks["gradient"] = Outcome("failed", f"a gradient is required, but {missing}")
         elif missing:
             self._verdict.notes.append(
                 f"{missing}; that was not checked" if wrt else f"only the output was checked: {missing}"
             )
+        if unseen := [task.call.names[at] for at in values.constant_parameters(problem) if at not in wrt]:
+            self._verdict.notes.append(
+                f"a solution that ignores {', '.join(unseen)} would pass: each is built with one value "
+                "throughout, and only a parameter with a gradient is varied"
+            )
         self._conclude(engine.concluded(result))
         if result.status == "failed" and result.finding:
+            of_the_example = result.finding.sample.check == "gradient"
             explain(task, result, self._options.error_dir)
+            result.message = _WAIVER.sub(_as_flags, result.message)
+            if result.finding.sample.variant in values.VARIANTS:
+                result.message += f"\n  {_WAIVING}--skip {result.finding.sample.variant}"
+            if of_the_example and not self._options.require_gradient:
+                headline, *rest = result.message.splitlines()
+                result.message = "\n".join([headline, _HIDDEN_FROM_AUTOGRAD, *rest])
             self._conclude(result)
 
     def _gradients(self, task: Task, remote: RemoteSolution) -> tuple[list[int], str | None]:
@@ -150,7 +184,7 @@ class _Judge:
         parameters = {at: (call.names[at], call.arrays[at]) for at in wanted if at in call.pinned}
         shared = remote.ask("match", call, parameters)
         asked = [at for at in wanted if at not in call.pinned or at in shared]
-        found = remote.ask("reached", call, without_state(call.with_wrt(asked)))
+        found = remote.ask("reached", call, remote.as_sent(call.with_wrt(asked)))
         self._verdict.gradient = "absent"
         if isinstance(found, solution.Raised):
             return [], f"the solution has no gradient: asking for one raised {found.error}"
@@ -166,6 +200,13 @@ class _Judge:
             # That line needs a Python function. This command, run again, meets the same inputs.
             result.message = result.message.removesuffix(result.replay) + f"the inputs are in {result.saved}"
             result.replay = None
+        for outcome in result.checks.values():
+            outcome.not_checked = {
+                variant: why.replace(
+                    NOT_ASSUMED, "the solution may rely on its parameters as they were built"
+                )
+                for variant, why in outcome.not_checked.items()
+            }
         verdict.result = result
         verdict.notes += [note for note in result.notes if note not in verdict.notes]
         proven = result.status == "passed" and not result.warnings
@@ -176,7 +217,7 @@ class _Judge:
     def _note_ops(self, remote: RemoteSolution, task: Task, theirs: set[str]) -> None:
         """Last of all, as compiled code runs eagerly while it is watched."""
         call = task.call.with_wrt(())
-        self._verdict.only_task_ops = remote.ask("ops_used", call, without_state(call)) == theirs
+        self._verdict.only_task_ops = remote.ask("ops_used", call, remote.as_sent(call)) == theirs
         if self._verdict.only_task_ops:
             self._verdict.notes.append("the solution only calls the task's own torch ops")
 
@@ -187,6 +228,10 @@ class _Judge:
             return
         record = fatal.record_of(Finding(death.sample, watching.CRASHED), "", task.settings)
         self._conclude(fatal.failed(record, death.sample.check, "\n  ".join(lines), self._options.error_dir))
+
+
+def _as_flags(waiver: re.Match[str]) -> str:
+    return " ".join(f"--skip {name}" for name in json.loads(waiver[1]) if name not in CHECKS)
 
 
 def _add_values(result: Result, outcomes: dict[str, Outcome]) -> None:

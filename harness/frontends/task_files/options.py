@@ -10,6 +10,8 @@ from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
 from harness.model.settings import Settings
 
+CHECKS = ("output", "gradient", "layout", "values", "shapes", "state")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -22,6 +24,8 @@ class Options:
     forward_only: bool = False
     layouts: bool = False
     shapes: bool = False
+    # Variants to leave out.
+    skip: Sequence[str] = field(default_factory=list)
     eval: bool = False
     precision: str | None = None
     slack: float = 1.0
@@ -46,10 +50,9 @@ class Options:
 
     def settings(self, gradient: bool) -> Settings:
         wanted = {"gradient": gradient, "layout": self.layouts, "shapes": self.shapes}
-        checks = ("output", "gradient", "layout", "values", "shapes", "state")
         return Settings(
-            tuple(each for each in checks if wanted.get(each, True)),
-            skip=frozenset(name for name, on in wanted.items() if not on),
+            tuple(each for each in CHECKS if wanted.get(each, True)),
+            skip=frozenset([*self.skip, *(name for name, on in wanted.items() if not on)]),
             seed=self.seed,
             precision=self.precision,
             slack=self.slack,

@@ -3,7 +3,7 @@
 import itertools
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -45,6 +45,10 @@ class RemoteSolution(Backend):
         self._poisoned = False
         # If set, each forward gets tensors that have just been through the solution with these values.
         self.before: Call | None = None
+        # The positions of the parameters that it gives a gradient. Only these may get other values.
+        self.trained: Collection[int] = ()
+        # Which of "shapes" and "layout" it has taken others of than the example's.
+        self.took_other: set[str] = set()
 
     def ask(self, method: str, call: Call, *args: Any) -> Any:
         """A method of `solution.Solution`. `call` is what it runs on."""
@@ -65,19 +69,25 @@ class RemoteSolution(Backend):
         """`fn` is None for the solution. Any other is the task's own model, which runs in this process."""
         if fn is not None:
             return TorchBackend().forward(fn, call)
-        if not self.has_own_state(call):
+        if not self.can_take(call):
             raise NotImplementedError("the solution keeps the parameters that it was built with")
-        number, before = next(self._numbers), self.before and without_state(self.before)
-        answer = self.ask("run", call, number, without_state(call), before, self._poisoned)
+        number, before = next(self._numbers), self.before and self.as_sent(self.before)
+        sent = self.as_sent(call)
+        state = [each if at in call.pinned else None for at, each in enumerate(sent.arrays)]
+        answer = self.ask("run", call, number, sent, before, self._poisoned)
         if isinstance(answer, Raised):
             if answer.fault:
                 raise Fault(answer.error)
             if _form(call) == _form(self._example):
                 raise Fault(f"the forward raised {answer.error}")
             raise Declined(answer.error)
+        if any(ours.shape != theirs.shape for ours, theirs in zip(call.arrays, self._example.arrays)):
+            self.took_other.add("shapes")
+        elif _form(call)[1] != _form(self._example)[1]:
+            self.took_other.add("layout")
 
         def pullback(cotangents: Arrays) -> Arrays:
-            gradients = self.ask("pull", call, number, cotangents, self._poisoned)
+            gradients = self.ask("pull", call, number, state, cotangents, self._poisoned)
             if isinstance(gradients, Raised):
                 raise Declined(gradients.error)
             return gradients  # type: ignore[no-any-return]
@@ -85,11 +95,25 @@ class RemoteSolution(Backend):
         weakref.finalize(pullback, self._released.append, number)
         return Run(answer[0], pullback, lambda: self.ask("read_back", call, number, call.pinned), answer[1])
 
-    def has_own_state(self, call: Call) -> bool:
-        pairs = ((call.arrays[at], self._example.arrays[at]) for at in self._example.pinned)
+    def _as_built(self, call: Call, at: int) -> bool:
+        ours, theirs = call.arrays[at], self._example.arrays[at]
+        return ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
+
+    def can_take(self, call: Call) -> bool:
+        """A solution may have packed or folded a parameter that it does not train."""
         return all(
-            ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
-            for ours, theirs in pairs
+            self._as_built(call, at)
+            or (at in self.trained and call.arrays[at].shape == self._example.arrays[at].shape)
+            for at in self._example.pinned
+        )
+
+    def as_sent(self, call: Call) -> Call:
+        """Without the state that the solution has already."""
+        return call.with_arrays(
+            [
+                np.empty(0, np.float32) if at in call.pinned and self._as_built(call, at) else each
+                for at, each in enumerate(call.arrays)
+            ]
         )
 
     def device_problem(self, device: str) -> str | None:
@@ -106,12 +130,6 @@ class RemoteSolution(Backend):
             yield
         finally:
             self._poisoned = False
-
-
-def without_state(call: Call) -> Call:
-    return call.with_arrays(
-        [np.empty(0, np.float32) if at in call.pinned else each for at, each in enumerate(call.arrays)]
-    )
 
 
 def _form(call: Call) -> Any:

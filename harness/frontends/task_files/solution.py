@@ -83,7 +83,7 @@ def serve(child: Child, method: str, released: Sequence[int], *args: Any) -> Any
 
 
 class Solution(TorchBackend):
-    """A Call's pinned arrays come empty. The model's own parameters stand in their place."""
+    """A Call's pinned arrays come empty unless they changed. The model's parameters stand in for them."""
 
     def __init__(self, model: torch.nn.Module, path: Path, device: str) -> None:
         self.model, self.path, self.device = model, path, device
@@ -91,6 +91,8 @@ class Solution(TorchBackend):
         self._parameters: dict[int, torch.Tensor] = {}
         self._buffers = [(each, each.clone()) for each in model.buffers()]
         self._reused: list[torch.Tensor] | None = None
+        # The values that they were built with, of those parameters that hold others for now.
+        self._as_built: dict[int, torch.Tensor] = {}
 
     def match(self, parameters: Mapping[int, tuple[str, Array]]) -> list[int]:
         """The positions of those of the task's parameters that the model has too, with the same values."""
@@ -127,7 +129,9 @@ class Solution(TorchBackend):
             self._reused = None
         return _arrays(run.outputs), run.devices
 
-    def pull(self, number: int, cotangents: Arrays, poisoned: bool) -> Arrays:
+    def pull(self, number: int, state: Arrays, cotangents: Arrays, poisoned: bool) -> Arrays:
+        # Another forward may have come between, with other values for a parameter.
+        self._load_parameters(state)
         pullback = self.runs[number].pullback
         assert pullback is not None
         with self.poisoned_memory() if poisoned else nullcontext():
@@ -147,6 +151,7 @@ class Solution(TorchBackend):
         return ops.names
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
+        self._load_parameters(call.arrays)
         if self._reused is None:
             inputs = super().tensors(call.with_wrt([at for at in call.wrt if at not in call.pinned]))
             return [self._parameters.get(at, each) for at, each in enumerate(inputs)]
@@ -155,6 +160,14 @@ class Solution(TorchBackend):
                 if at not in call.pinned:
                     self._reused[at].copy_(to_tensor(array))
         return self._reused
+
+    def _load_parameters(self, arrays: Arrays) -> None:
+        for at, parameter in self._parameters.items():
+            if at in self._as_built:
+                parameter.data = self._as_built.pop(at)
+            if (array := arrays[at]) is not None and array.size:
+                self._as_built[at] = parameter.data
+                parameter.data = torch.empty_like(parameter.data).copy_(to_tensor(array))
 
     def apply(self, fn: Callable[..., Any], call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         for buffer, first in self._buffers:

@@ -1,6 +1,7 @@
 """Other values for a task's inputs. A task draws them from a narrow range, which a solution must not assume.
 
-The `values` check keeps to what the example shows. Here only the task's own model limits the inputs.
+The `values` check keeps to the range that the example shows. These keep only its structure, such as a
+triangle of zeros, rows that sum to 1, or labels of -1 and 1.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,11 +16,13 @@ from harness.backends.torch_arrays import to_array
 from harness.backends.torch_devices import OnHost
 from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.remote import RemoteSolution
-from harness.inputs import variants
+from harness.inputs import rescaling, variants
+from harness.inputs.contract import contract_of
+from harness.inputs.traits import Normalised, Range, has, is_constant
 from harness.judge.task import Task
 from harness.judge.watching import watched
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
@@ -29,12 +32,15 @@ _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("signed", "negated", np.negative),
     ("wide", "spread to about +-10", lambda x: 10 * _standard(x)),
     ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
+    ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
 ]
+VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained")
 
 
 def _standard(x: Array) -> Array:
-    """Of mean 0 and variance 1, if the elements differ."""
-    return np.asarray((x - x.mean()) / x.std() if x.std() else x)
+    """Zeros stay. The other elements get mean 0 and variance 1, if they differ."""
+    others = x[(x != 0) & np.isfinite(x)]
+    return np.where(x != 0, (x - others.mean()) / others.std(), 0) if others.size and others.std() else x
 
 
 def samples(problem: Problem, call: Call) -> Iterator[Sample]:
@@ -44,20 +50,42 @@ def samples(problem: Problem, call: Call) -> Iterator[Sample]:
         "values", problem.redrawn(call, 1), None, "redrawn", "with other inputs from get_inputs()", policy
     )
     free = [at for at, each in enumerate(call.arrays) if at not in call.pinned and dtype_of(each).inexact]
-    for variant, words, change in _CHANGES if free else ():
+    contract = contract_of(problem.call)
+    for at in free:
+        if not has(contract.traits[at], Normalised):
+            contract = contract.without(at, Range)
+    # In half precision, the squares of huge values overflow.
+    narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
+    for variant, words, change in _CHANGES[: -1 if narrow else None] if free else ():
         # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
         for group in [free, *([[at] for at in free[:_MOST_INPUTS]] if free[1:] else [])]:
-            arrays = [
-                round_to(np.asarray(change(widen(each))), dtype_of(each)) if at in group else each
-                for at, each in enumerate(call.arrays)
-            ]
-            if _has_value(problem, changed := call.with_arrays(arrays)):
-                detail = f"with {call.names[group[0]] if len(group) == 1 else 'the inputs'} {words}"
+            if (changed := contract.edited(call, group, change)) and _has_value(problem, changed):
+                moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
+                detail = f"with {' and '.join(moved)} {words}"
                 yield Sample(
                     "values", changed, None, variant, detail, replace(policy, extreme=variant == "wide")
                 )
                 if group is free:
                     break
+
+
+def constant_parameters(problem: Problem) -> list[int]:
+    """Such as a norm's weight of ones, which a solution may leave out and still be right at first."""
+    call = problem.call
+    return [
+        at
+        for at in call.pinned
+        if at in call.wrt and call.arrays[at].size > 1 and is_constant(call.arrays[at])
+    ]
+
+
+def _trained(problem: Problem, call: Call) -> Iterator[Sample]:
+    """A solution that gives a parameter a gradient is meant for training, which changes that parameter."""
+    positions = [at for at in constant_parameters(problem) if at in call.wrt]
+    changed = contract_of(problem.call).edited(call, positions, rescaling.unsettled)
+    if changed and _has_value(problem, changed):
+        detail = f"with other values for {', '.join(call.names[at] for at in positions[:_MOST_INPUTS])}"
+        yield Sample("values", changed, None, "trained", detail, Policy(forward_may_refuse=False))
 
 
 def outputs_on_host(problem: Problem, call: Call) -> list[Array]:
@@ -80,8 +108,10 @@ def check(problem: Problem, task: Task, remote: RemoteSolution) -> dict[str, Out
     """By variant, up to the first that fails."""
     outcomes = {}
     for sample in _in_each_mode(problem, task.call):
-        if sample.variant == "in-place":
-            remote.before = task.call.with_wrt(())
+        if sample.variant in task.settings.skip:
+            outcomes[sample.variant] = Outcome("skipped", "it is waived")
+            continue
+        remote.before = task.call.with_wrt(()) if sample.variant == "in-place" else None
         outcome = watched(remote, sample, variants.ask, task, sample)
         outcomes[f"{sample.variant} ({sample.detail})"] = outcome
         if outcome.status == "failed":
@@ -101,6 +131,7 @@ def _in_each_mode(problem: Problem, call: Call) -> Iterator[Sample]:
         fits = all(new.shape == old.shape for new, old in pairs)
         if reusable is None and fits and not all(np.array_equal(*pair) for pair in pairs):
             reusable = sample
+    yield from _trained(problem, call)
     if reusable:
         detail = "after the same tensors were given new values"
         yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)
