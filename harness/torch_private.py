@@ -86,6 +86,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
         tensor._is_param = True  # type: ignore[attr-defined]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written to in place."""
+    return tensor._version
+
+
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 

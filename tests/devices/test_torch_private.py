@@ -25,6 +25,10 @@ def test_an_op_still_has_a_schema():
     assert torch_private.schema_of(torch.ops.aten.add_.Tensor).is_mutable
 
 
+def test_a_tensor_still_counts_its_writes():
+    assert torch_private.version_of(torch.ones(1).relu_()) == 1
+
+
 def test_a_missing_api_is_named(monkeypatch):
     monkeypatch.setitem(torch_private.PATHS, "gone", "torch._C:_gone")
     with pytest.raises(ImportError, match=r"lacks torch\._C:_gone"):

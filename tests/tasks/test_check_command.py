@@ -128,7 +128,7 @@ def test_neither_the_task_nor_its_results_are_in_the_solutions_process(check):
 
 def test_a_task_that_overwrites_its_input_and_keeps_statistics_passes_in_another_dtype(record):
     forward, init = (
-        "self.norm(x.relu_() if not x.requires_grad else x.relu())",
+        "self.norm(x.relu_())",
         "self.norm = nn.BatchNorm1d(width)",
     )
     found = record(task(forward, init, batch=32, width=8), solution(forward, init), "--dtype", "float64")

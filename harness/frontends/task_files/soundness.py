@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from harness import torch_private
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
 from harness.frontends import memory
@@ -35,6 +36,7 @@ class Habits(NamedTuple):
 def habits(problem: Problem) -> Habits:
     call, backend = problem.call.with_wrt(()), TorchBackend()
     tensors = backend.tensors(call.with_arrays(list(map(copy_with_layout, call.arrays))))
+    versions = list(map(torch_private.version_of, tensors))
     fails = f"the Model of {problem.path} fails on its own inputs"
     with loading.blaming(fails, problem.path), torch.no_grad(), memory.Meter(call.device), Ops() as ops:
         outputs = backend.apply(problem.forward, call, tensors)
@@ -44,7 +46,11 @@ def habits(problem: Problem) -> Habits:
         raise UsageError(
             f"the Model of {problem.path} is random, so no output can be compared; --eval turns dropout off"
         )
-    changed = (to_array(now).tobytes() != before.tobytes() for now, before in zip(tensors, call.arrays))
+    # By the count of writes too, as an in-place ReLU leaves the task's own inputs as they were.
+    changed = (
+        torch_private.version_of(now) != version or to_array(now).tobytes() != before.tobytes()
+        for now, version, before in zip(tensors, versions, call.arrays)
+    )
     mutates = tuple(at for at, each in enumerate(changed) if each and at not in call.pinned)
     return Habits(ops.names, mutates, _differentiable(problem))
 
