@@ -41,9 +41,8 @@ def room_for_rounding(
     if values is None:
         return None
     for index, mask in wrong.items():
-        if (
-            mask & ~(np.abs(values[index] - expectation.values[index]) <= expectation.bound(index) / 4)
-        ).any():
+        errors = np.abs(values[index] - expectation.values[index])
+        if (mask & ~(errors <= expectation.bound(index) / 4)).any():
             return None
     return rooms
 
