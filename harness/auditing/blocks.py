@@ -15,11 +15,13 @@ from harness.model.dtypes import Array
 _LONG_OUTPUT, _MUCH = 1 << 19, 1 << 22
 # A cut in two is made only if each half has at most this share of the elements.
 _WORTH_CUTTING = 0.7
+# A call that holds the first of these has a corner, which holds about the second and gives the third at least.
+_HAS_CORNER, _CORNER, _LEAST_OUTPUT = 1 << 17, 1 << 15, 256
 _ELEMENTWISE = frozenset(
     "to_copy copy fill zero zeros_like ones_like full_like masked_fill lerp addcmul addcdiv".split()
 )
 _NOT_ELEMENTWISE = ("norm", "max", "powsum", "mm")
-_PRODUCTS = {
+PRODUCTS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "addmm": ("mat1", "mat2"),
@@ -44,20 +46,31 @@ class Block:
 
 
 def blocks(schema: Schema, block: Block) -> Iterator[Block]:
-    size = elements(schema, block)
-    if block.outputs[0].size >= _LONG_OUTPUT or size >= _MUCH:
-        halves = [
-            pair
-            for cut in _cuts(schema, block.given, block.outputs[0].ndim)
-            if (pair := _halves(schema, block, cut))
-        ]
-        # Of cuts that save as much, the first is along the outermost axis.
-        best = min(halves, key=lambda pair: round(elements(schema, pair[1]) / size, 1), default=None)
-        if best and elements(schema, best[1]) <= _WORTH_CUTTING * size:
-            for half in best:
-                yield from blocks(schema, half)
-            return
-    yield block
+    large = block.outputs[0].size >= _LONG_OUTPUT or elements(schema, block) >= _MUCH
+    if halves := large and _best_halves(schema, block, _WORTH_CUTTING):
+        for half in halves:
+            yield from blocks(schema, half)
+    else:
+        yield block
+
+
+def corner(schema: Schema, block: Block) -> Block:
+    """A small block from the start of a call, or the call itself if that is small or cannot be cut."""
+    size = _CORNER if elements(schema, block) >= _HAS_CORNER else math.inf
+    while elements(schema, block) > size and block.outputs[0].size > _LEAST_OUTPUT:
+        if not (halves := _best_halves(schema, block, 1.0)):
+            break
+        block = halves[0]
+    return block
+
+
+def _best_halves(schema: Schema, block: Block, largest_share: float) -> tuple[Block, Block] | None:
+    size, cuts = elements(schema, block), _cuts(schema, block.given, block.outputs[0].ndim)
+    halves = (pair for cut in cuts if (pair := _halves(schema, block, cut)))
+    shares = [(elements(schema, pair[1]) / size, pair) for pair in halves]
+    # Of cuts that save as much, the first is along the outermost axis.
+    share, best = min(shares, key=lambda each: round(each[0], 1), default=(math.inf, None))
+    return best if share <= largest_share else None
 
 
 def elements(schema: Schema, block: Block) -> int:
@@ -82,8 +95,8 @@ def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
         return [] if base in _NOT_ELEMENTWISE or schema.length(given) > 1 else list(map(along, axes))
     if torch.Tag.pointwise in schema.op.tags or base in _ELEMENTWISE:
         return list(map(along, axes))
-    if base in _PRODUCTS:
-        left, right = _PRODUCTS[base]
+    if base in PRODUCTS:
+        left, right = PRODUCTS[base]
         added = ["self"] * (left != "self")
         return [*map(along, axes[:-2]), along(-2, left, *added), along(-1, right, *added)]
     if "softmax" in base and "dim" in given:

@@ -114,6 +114,17 @@ class NoAnswer(Exception):
     """The op's own definition leaves the result open."""
 
 
+@formula("embedding_dense_backward")
+def _(
+    grad_output: Array, indices: Array, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Array:
+    at = indices.reshape(-1)
+    rows = grad_output.reshape(len(at), grad_output.shape[-1]) * (at != padding_idx)[:, None]
+    result = np.zeros_like(rows, shape=(num_weights, rows.shape[1]))
+    np.add.at(result, at, rows / np.bincount(at)[at, None] if scale_grad_by_freq else rows)
+    return result
+
+
 @formula("histc", exact=True)
 def _(self: Array, bins: int, min: float, max: float) -> Array:
     return np.histogram(np.asarray(self), bins, None if min == max else (min, max))[0]

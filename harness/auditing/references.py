@@ -67,6 +67,20 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
 
 
+def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
+    """A NumPy reference's only result, in the dtypes given, and whether it must match bit for bit."""
+    if schema.random or schema.base in _PARTLY_BOUND or (schema.listwise and schema.length(given) > 1):
+        return None
+    arguments = bindings.arguments_of(schema, given)
+    if schema.base in formulas.FORMULAS:
+        result, exact = formulas.FORMULAS[schema.base](**arguments), schema.base in formulas.EXACT
+    elif (binding := bindings.bound(schema, arguments)) and not binding[0].properties_rule:
+        result, exact = binding[0].forward(**binding[1]), binding[0].exact
+    else:
+        return None
+    return (result, exact) if isinstance(result, np.ndarray) and result.dtype.kind != "c" else None
+
+
 def _by_formula(form: Form) -> Callable[[Given], Any]:
     function = formulas.FORMULAS[form.schema.base]
     if form.schema.base not in formulas.COMPARISONS:

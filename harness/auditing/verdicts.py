@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from harness import engine
-from harness.auditing import references
-from harness.auditing.blocks import Block, blocks, elements
+from harness.auditing import references, screening
+from harness.auditing.blocks import Block, blocks, corner, elements
 from harness.auditing.recorded import NAME, Recorded, Rerun, call_of, compact
 from harness.auditing.reshaping import assumption
 from harness.auditing.schemas import Given, Schema
@@ -69,8 +69,23 @@ class OpCall:
     precision: str | None
 
     def verdict(self) -> Verdict:
+        sample, parts = corner(self.schema, self.whole), list(blocks(self.schema, self.whole))
+        if sample is self.whole:
+            return self._of_blocks(parts)
+        margins = [screening.cleared(self.schema, each) for each in parts]
+        # The engine sees some of every call, since it alone checks the dtype and says what a pass proves.
+        verdict = self._of_blocks(
+            [each for each, margin in zip(parts, margins) if margin is None] or [sample]
+        )
+        if verdict.outcome.status == "inconclusive" and set(margins) != {None}:
+            return self._of_blocks(parts)
+        if verdict.outcome.status == "passed":
+            verdict.outcome.margin = max(each or 0.0 for each in (verdict.outcome.margin, *margins))
+        return verdict
+
+    def _of_blocks(self, parts: Sequence[Block]) -> Verdict:
         total = Verdict(Outcome("passed"))
-        for block in blocks(self.schema, self.whole):
+        for block in parts:
             verdict = self._of_block(block)
             if verdict.outcome.status == "failed":
                 return self._traced(verdict, block)
@@ -133,6 +148,7 @@ def _joined(first: Verdict, second: Verdict) -> Verdict:
     sensitivities = [each.sensitivity for each in passed if each.sensitivity is not None]
     margin = max(each.margin or 0.0 for each in outcomes)
     outcome = replace(passed[0], margin=margin, sensitivity=min(sensitivities, default=None))
+    outcome.allowances = sorted({name for each in outcomes for name in each.allowances})
     return Verdict(outcome, first.reference)
 
 
