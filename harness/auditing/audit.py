@@ -79,7 +79,7 @@ class Audit:
         if self._judge.usage_error:
             raise self._judge.usage_error
         doubts = [f"the audit is inconclusive: {result.message}"] * (result.status == "inconclusive")
-        doubts += [f"audit: {each}" for each in result.warnings]
+        doubts += [f"audit: {each}" for each in result.warnings if each not in result.message]
         if self._strict and doubts:
             raise VerificationError("\n".join([*doubts, "strict mode makes this an error"]), result)
         for doubt in doubts:

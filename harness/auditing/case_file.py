@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.auditing import bindings
+from harness.auditing import bindings, formulas
 from harness.auditing.places import Owner
 from harness.auditing.schemas import Given, Schema
 from harness.model.dtypes import Array, dtype_of, widen
@@ -77,6 +77,8 @@ def _binding(schema: Schema, arguments: Given) -> bindings.Binding | None:
             "x": np.ones(shaped.shape, shaped.dtype),
             "p": round(p, 12),
         }
+    if schema.base == "cat":
+        arguments = arguments | {"tensors": formulas.joined(arguments["tensors"])}
     binding = bindings.bound(schema, arguments)
     # The catalogue's index_put indexes leading axes only.
     return None if binding and any(each is None for each in _listed(binding[1].get("indices"))) else binding

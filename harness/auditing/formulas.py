@@ -65,10 +65,12 @@ formula("floor_divide")(lambda self, other: np.floor_divide(self, other))
 formula("rsub")(lambda self, other, alpha=1: other - alpha * self)
 
 
-@formula("cat", exact=True)
-def _(tensors: list[Array], dim: int) -> Array:
-    # An empty vector goes with tensors of any shape.
-    return np.concatenate([each for each in tensors if each.shape != (0,)] or tensors, dim)
+def joined(tensors: list[Array]) -> list[Array]:
+    """To `cat`, an empty vector goes with tensors of any shape."""
+    return [each for each in tensors if each.shape != (0,)] or tensors
+
+
+formula("cat", exact=True)(lambda tensors, dim: np.concatenate(joined(tensors), dim))
 
 
 @formula("arange")

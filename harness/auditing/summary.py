@@ -27,6 +27,8 @@ def result_of(judge: Judge, origin: Origin | None, cut_short: str | None) -> Res
     elif not any(each.passed for each in entries):
         result.status = "inconclusive"
         result.message = f"no call could be judged: {result.message}" if entries else "no op was called"
+    elif origin and origin.spread and _hidden_by_nan(entries):
+        result.status, result.message = "inconclusive", f"{origin}\nno call was found wrong: {result.message}"
     phases = {phase: [each for each in entries if each.phase == phase] for phase in PHASES}
     result.checks = {phase: _outcome(own, result) for phase, own in phases.items() if own}
     result.warnings, result.notes = _gaps(entries)
@@ -79,7 +81,7 @@ def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
         )
         if each.inconclusive and not each.failed:
             own[f"inconclusive, as {each.message}"] += each.inconclusive
-    known = {(each.op, each.phase) for each in entries if each.passed or each.failed}
+    known = _known(entries)
     warnings: list[str] = []
     notes: list[str] = []
     for (op, phase), own in reasons.items():
@@ -91,10 +93,20 @@ def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
     # One NaN soon reaches every op.
     if spoilt := {each.op for each in entries if each.not_judged[NOT_FINITE]}:
         count = sum(each.not_judged[NOT_FINITE] for each in entries)
-        unknown = any(each.not_judged[NOT_FINITE] and (each.op, each.phase) not in known for each in entries)
         ops = spoilt.pop() if len(spoilt) == 1 else f"{len(spoilt)} ops"
-        (warnings if unknown else notes).append(f"{ops}: {_calls(count)} not judged, as {NOT_FINITE}")
+        text = f"{ops}: {_calls(count)} not judged, as {NOT_FINITE}"
+        (warnings if _hidden_by_nan(entries) else notes).append(text)
     return warnings, notes
+
+
+def _known(entries: Sequence[Entry]) -> set[tuple[str, str]]:
+    return {(each.op, each.phase) for each in entries if each.passed or each.failed}
+
+
+def _hidden_by_nan(entries: Sequence[Entry]) -> bool:
+    """Whether nothing is known of some op in some phase, because its inputs were not finite."""
+    known = _known(entries)
+    return any(each.not_judged[NOT_FINITE] and (each.op, each.phase) not in known for each in entries)
 
 
 def _calls(count: int) -> str:

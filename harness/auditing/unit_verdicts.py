@@ -122,7 +122,8 @@ def unit_task(kernel: UnitKernel, call: Call, reference: Any, settings: Settings
                 replace(kernel, fn=reference, autocast=None), [each.dtype for each in outputs]
             )
         task = task_for(kernel, call, reference, settings)
-    return replace(task, case=kernel.description, backend=Unit(getattr(task.backend, "tapes", None)))
+    backend = Unit(getattr(task.backend, "tapes", None))
+    return replace(task, case=kernel.description, backend=backend, autocast=bool(kernel.autocast))
 
 
 @dataclass(eq=False)

@@ -75,6 +75,9 @@ class Differencer:
     def __init__(self, comparison: Comparison, subject: Oracle) -> None:
         self.comparison, self.subject = comparison, subject
         settings = comparison.task.settings
+        if comparison.task.autocast and not subject.own_roundoff:
+            settings = replace(settings, precision=None)
+        self._settings = settings
         own = subject is comparison.oracle
         self.evaluation = (
             comparison.evaluation if own else subject.evaluate(comparison.call, comparison.arrays)
@@ -110,7 +113,7 @@ class Differencer:
         )
         dtypes = [dtype_of(output) for output in outputs]
         arguments = self.subject, call, comparison.arrays, self.evaluation, dtypes, self.cotangents
-        return Expectation(*arguments, comparison.task.settings, Policy(extreme=True), self.roundoff)
+        return Expectation(*arguments, self._settings, Policy(extreme=True), self.roundoff)
 
     def nearby_values(self) -> Sequence[Array]:
         noise, arrays = Noise(0, 2**10, self.expectation.precision), list(self.comparison.arrays)

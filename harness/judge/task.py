@@ -30,6 +30,8 @@ class Task:
     assume: Callable[[Call], bool] | None = None
     # The `time.monotonic()` after which no variant is started and no failure is explained further.
     deadline: float = math.inf
+    # Whether `settings.precision` is that of autocast, which leaves float64 alone.
+    autocast: bool = False
 
     @property
     def wants_gradients(self) -> bool:

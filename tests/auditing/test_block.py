@@ -137,8 +137,8 @@ def test_the_op_that_made_a_nan_or_infinity_is_named(fn, origin):
     with pytest.warns(UserWarning) as caught, harness.audit(model) as audit:
         train(model, torch.optim.AdamW(model.parameters()))
     assert origin in str(caught[0].message) and __file__ in str(caught[0].message)
-    # The kernels are right: it is the model that has no value there.
-    assert audit.result.status == "passed"
+    # The kernels are right, as the model has no value there. But the ops that follow prove nothing.
+    assert audit.result.status == "inconclusive" and origin in audit.result.message
 
 
 def test_a_mask_is_no_origin():

@@ -28,9 +28,9 @@ PRECISIONS = pytest.mark.parametrize("autocast", [False, True], ids=["float32", 
 ERRORS = {False: 0.001, True: 0.1}
 
 
-def stepping(model, loss, autocast=False, steps=1):
+def stepping(model, loss, autocast=False):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    return lambda: [models.step(loss, optimizer, autocast) for _ in range(steps)]
+    return partial(models.step, loss, optimizer, autocast)
 
 
 @PRECISIONS
@@ -41,8 +41,12 @@ def test_a_sound_step_passes_and_is_undisturbed(name, autocast):
     def after(auditing):
         model, loss = models.build(name)
         random.seed(0), np.random.seed(0)
+        step = stepping(model, loss, autocast)
+        # The optimizer works in float32 either way, so one precision has its first step and one its second.
+        if autocast:
+            step()
         with harness.audit(model, strict=True) if auditing else nullcontext() as audit:
-            stepping(model, loss, autocast, steps=2)()
+            step()
         state = [*model.state_dict().values(), torch.get_rng_state()]
         return audit, state, (random.random(), np.random.random())
 
@@ -98,6 +102,7 @@ def test_a_kernel_whose_backward_is_off_in_one_layer_is_named(autocast):
 def test_checkpointing_keeps_modules_and_phases(autocast, reentrant):
     model, loss = models.build("llama")
     model.model.layers[1].mlp.act_fn = Activation(ERRORS[autocast])
+    model.config.use_cache = False
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     audit = failing(partial(models.step, loss, torch.optim.SGD(model.parameters()), autocast), model)
     assert wrong(audit) == [("FusedSilu", "model.layers.1.mlp.act_fn", "backward")]
