@@ -15,7 +15,7 @@ from harness.model.dtypes import Array
 _LONG_OUTPUT, _MUCH = 1 << 19, 1 << 22
 # A cut in two is made only if each half has at most this share of the elements.
 _WORTH_CUTTING = 0.7
-# A call that holds the first of these has a corner, which holds about the second and gives the third at least.
+# From the first size on a call has a corner, of about the second size, with an output of at least the third.
 _HAS_CORNER, _CORNER, _LEAST_OUTPUT = 1 << 17, 1 << 15, 256
 _ELEMENTWISE = frozenset(
     "to_copy copy fill zero zeros_like ones_like full_like masked_fill lerp addcmul addcdiv".split()

@@ -294,3 +294,11 @@ def _(p: Array, g: Array, *, weight_decay: float, lr: Any, state_steps: Array, *
 def _(self: list[Array], found_inf: Array, inv_scale: Array) -> list[Array]:
     overflowed = not all(np.isfinite(each).all() for each in self)
     return [*(each * inv_scale.reshape(()) for each in self), np.maximum(found_inf, overflowed)]
+
+
+@formula("amp_update_scale")
+def _(self: Array, growth_tracker: Array, found_inf: Array, growth_interval: int, **factors: float) -> Any:
+    if found_inf.item():
+        return [self * factors["scale_backoff_factor"], 0 * growth_tracker]
+    streak, grown = (growth_tracker + 1) % growth_interval, self * factors["scale_growth_factor"]
+    return [np.where((streak.item() == 0) & (grown <= np.finfo(np.float32).max), grown, self), streak]

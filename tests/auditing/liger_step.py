@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from liger_kernel.ops import layer_norm, rms_norm
 from liger_kernel.ops.rope import LigerRopeFunction
+from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from liger_kernel.transformers import (
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
@@ -43,7 +44,7 @@ class Model(nn.Module):
         angles = torch.outer(torch.arange(4.0), torch.linspace(0.1, 1, 4)).repeat(1, 1, 2)
         heads = (each(x).view(1, 4, 2, 8).transpose(1, 2) for each in (self.gate, self.up))
         turned = LigerRopeFunction.apply(*heads, angles.cos(), angles.sin())
-        x = torch.mul(*(each.transpose(1, 2).reshape(4, WIDTH) for each in turned))
+        x = LigerSiLUMulFunction.apply(*(each.transpose(1, 2).reshape(4, WIDTH) for each in turned))
         x = self.last_norm(x)
         return self.loss(self.head(x), tokens) + self.fused_loss(self.head.weight, x, tokens)
 

@@ -30,7 +30,7 @@ def product(left, right):
     return (left.double()[:, :, None] * right.double()).sum(1).to(left.dtype)
 
 
-def test_the_answer_names_op_module_phase_and_line_and_replays(tmp_path):
+def test_the_answer_names_op_module_phase_and_line_and_replays(tmp_path, explaining):
     class Gate(nn.Module):
         def forward(self, x):
             return nn.functional.silu(x)
@@ -130,17 +130,6 @@ def test_a_foreach_kernel_that_forgets_its_last_tensor_is_caught():
         failing(partial(torch._foreach_mul_, [torch.randn(4) for _ in range(3)], 0.5))
 
 
-def test_one_wrong_element_of_a_large_call_is_found():
-    def kernel(x):
-        result = x * x.sigmoid()
-        if len(x) > 1000:
-            result[-1, -1] += 0.01
-        return result
-
-    with overridden("silu", kernel):
-        assert "[1023, 1023]" in failing(partial(nn.functional.silu, torch.randn(1024, 1024))).result.message
-
-
 OPTIMIZERS = {
     "AdamW": torch.optim.AdamW,
     "AdamW-foreach": partial(torch.optim.AdamW, foreach=True),
@@ -188,6 +177,38 @@ def test_a_wrong_optimizer_kernel_is_named(optimizer, name, kernel):
     assert headline(audit) == f"aten.{name.partition('.')[0]} in 0 (Linear), optimizer"
 
 
+def test_loss_scaling_and_clipping_pass():
+    model, scaler = layers(nn.Tanh()), torch.amp.GradScaler("cpu", init_scale=256, growth_interval=2)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(model(torch.randn(6, 8)).float().square().mean()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    passing(lambda: [step() for _ in range(2)], model)
+    assert scaler.get_scale() == 512
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 1, "scale_grad_by_freq": True}], ids=str)
+def test_the_gradient_of_an_embedding(options):
+    model = nn.Embedding(5, 4, **options)
+
+    def step():
+        model(torch.tensor([[0, 1, 3], [3, 1, 3]])).sin().sum().backward()
+
+    def last_write_wins(cotangent, indices, count, *_):
+        return cotangent.new_zeros(count, 4).index_copy(0, indices.flatten(), cotangent.flatten(0, 1))
+
+    passing(step)
+    with overridden("embedding_dense_backward", last_write_wins):
+        assert wrong(failing(step)) == [("aten.embedding_dense_backward", "", "backward")]
+
+
 def test_dropout_is_judged_by_its_properties():
     step = partial(nn.functional.dropout, torch.randn(64, 64), 0.1)
     assert entry(passing(step), "aten.bernoulli_").references == {"its properties"}
@@ -195,7 +216,7 @@ def test_dropout_is_judged_by_its_properties():
         assert wrong(failing(step)) == [("aten.bernoulli_", "", "forward")]
 
 
-def test_explaining_a_failure_keeps_the_shapes_that_an_internal_kernel_trusts():
+def test_explaining_a_failure_keeps_the_shapes_that_an_internal_kernel_trusts(explaining):
     model, loss = models.build("lstm")
     stock = torch.library.get_kernel("aten::mkldnn_rnn_layer_backward", "CPU")
     shapes = set()

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import harness
 from tests.auditing.planting import (
@@ -79,6 +80,20 @@ def test_a_backward_that_is_slightly_off_in_one_layer_is_named_and_replays(refer
     with pytest.raises(harness.VerificationError, match="gradient to x"):
         harness.replay(audit.result.saved, FusedSilu.apply, reference=reference)
     assert harness.replay(audit.result.saved, plain_silu, reference=reference).status == "passed"
+
+
+@pytest.mark.parametrize("error", [0, 0.1])
+def test_autocast_does_not_blunt_finite_differences(error):
+    model = layers(Activation(error))
+    with torch.autocast("cpu", torch.bfloat16):
+        (failing if error else passing)(partial(train, model), model)
+
+
+@pytest.mark.parametrize("error", [0, 0.001])
+def test_a_backward_on_recomputed_tensors_is_judged(error):
+    thrifty = function(torch.sin, lambda g, x: g * x.cos_() * (1 + error))
+    region = partial(checkpoint, lambda x: thrifty.apply(2 * x).exp(), use_reentrant=False)
+    (failing if error else passing)(partial(through, region))
 
 
 def test_an_alias_of_apply_is_seen():
