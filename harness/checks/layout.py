@@ -50,7 +50,7 @@ def recheck(task: Task, sample: Sample) -> Outcome:
 
 def _policy(layout: str, of_inputs: bool) -> Policy:
     """Autograd hands a backward cotangents in all of these layouts, so it may refuse none."""
-    return Policy(extreme=layout == "stride-0", backward_may_refuse=of_inputs)
+    return Policy(extreme=layout == "stride-0", backward_may_refuse=of_inputs, may_be_unimplemented=of_inputs)
 
 
 def _tensors(sample: Sample) -> list[Array | None]:

@@ -109,9 +109,11 @@ def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
 def _is_empty(comparison: Comparison) -> bool:
     call = comparison.call
     inputs = [array for at, array in enumerate(call.arrays) if at not in call.pinned]
-    return any(
-        arrays and not any(each.size for each in arrays) for arrays in (inputs, comparison.seen.outputs)
-    )
+    outputs = comparison.seen.outputs
+    if any(arrays and not any(each.size for each in arrays) for arrays in (inputs, outputs)):
+        return True
+    # A sum over an empty batch is 0, and a mean NaN, whatever the kernel would have done with a row.
+    return not all(each.size for each in inputs) and not any((abs(each * 1.0) > 0).any() for each in outputs)
 
 
 def concluded(result: Result) -> Result:

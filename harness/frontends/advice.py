@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness.frontends.effects import label, listed
+from harness.frontends.effects import effects_of, label, listed
+from harness.frontends.functions import positions_by_path
 from harness.frontends.sides import SAY_FORWARD_ONLY
 from harness.frontends.submodules import culprit
 from harness.frontends.survey import Survey
@@ -23,6 +24,12 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
             name = "the output" if count == 1 else f"output {position}"
             yield f"{name} is {label(updated[position], call)}, after the call"
     if not (outputs or finding.sample.variant):
+        positions = positions_by_path(call)
+        written = [each for each in effects_of(task.fn, call).written if positions[each] not in call.mutates]
+        if written:
+            names = listed([label(each, call) for each in written])
+            yield f"the function writes into {names}. If that is intended, name it in `mutates`"
+            return
         if is_forward_only(plan):
             yield FORWARD_ONLY
             return

@@ -16,7 +16,7 @@ from harness.frontends.holdings import Held, Holdings
 from harness.frontends.randomness import random_state_kept
 from harness.frontends.recipes import Subclassed, Wrapped, recipe_for
 from harness.frontends.signatures import positional_names, shared_defaults
-from harness.frontends.using import used
+from harness.frontends.using import reads_grads, used
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, round_to, widen
@@ -76,7 +76,8 @@ def _copy_in_place(tensor: torch.Tensor) -> Array:
 class _Gatherer:
     """Takes the tensors out of arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_grads: bool) -> None:
+        self._with_grads = with_grads
         self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
         # Those whose values and sizes are bound up with more than can be seen from outside.
@@ -94,7 +95,7 @@ class _Gatherer:
     def _take(self, leaf: Any, path: str) -> Any:
         # One tensor passed twice stays one tensor.
         if id(leaf) not in self._taken:
-            if recipe := recipe_for(leaf, path):
+            if recipe := recipe_for(leaf, path, self._with_grads):
                 made: Any = self._packed(recipe, path)
             elif isinstance(leaf, torch.Tensor):
                 made = Slot(len(self.tensors))
@@ -109,7 +110,7 @@ class _Gatherer:
         parts: list[Slot] = []
 
         def hole(leaf: Any, at: str) -> Any:
-            if recipe := recipe_for(leaf, at):
+            if recipe := recipe_for(leaf, at, self._with_grads):
                 return objects.copied(recipe, hole, at)
             if not isinstance(leaf, torch.Tensor):
                 return leaf
@@ -143,7 +144,8 @@ def _is_record(value: Any) -> bool:
 def gather(
     fn: Any, inputs: Sequence[Any], kwargs: Mapping[str, Any], mutates: Sequence[int | str], reference: Any
 ) -> Example:
-    found, labels = _Gatherer(), positional_names(len(inputs), fn, reference)
+    found = _Gatherer(reads_grads(fn, inputs, kwargs))
+    labels = positional_names(len(inputs), fn, reference)
     args = tuple(found.template(value, label) for value, label in zip(inputs, labels))
     keywords = {key: found.template(value, key) for key, value in kwargs.items()}
     tensors, count = found.tensors, len(found.tensors)

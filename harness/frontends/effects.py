@@ -13,6 +13,7 @@ from harness.frontends.references import unshared
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
+from harness.model.errors import UsageError
 from harness.model.tree import Packed, is_packed, map_leaves, slots_in
 
 
@@ -73,7 +74,13 @@ def with_effects(
     else:
         written_too = [path for path in declared if path in (*other.written, *other.rebound)]
         # Against a reference that writes nothing, a function that returns nothing answers in its arguments.
-        written = written_too if written_too or mine.returns else declared
+        only_updates = other.written and not other.returns
+        written = written_too if written_too or mine.returns or only_updates else declared
+        # So does one that returns fewer results than the reference, by just as many as it updates.
+        if not written and other.returns and len(other.shapes) == len(mine.shapes) + len(declared):
+            written = declared
+        if written and not (written_too or other.returns):
+            raise UsageError("the reference returns no tensor, and changes no argument that `mutates` names")
     # A buffer or a cache is there to be written to. Anything else needs `mutates`, or the reference's word.
     stateful = state | set(call.pinned if alone else slots_in(packed))
 

@@ -18,7 +18,7 @@ from harness.frontends.compiling import eagerly
 from harness.frontends.holdings import Held, Holdings, lend
 from harness.frontends.matching import by_name_or_order
 from harness.frontends.randomness import Seeds
-from harness.frontends.recipes import public_attributes, unwrapped
+from harness.frontends.recipes import Subclassed, public_attributes, unwrapped
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.layouts import copy_with_layout
@@ -94,7 +94,10 @@ class Adapted:
             return leaf
         if self.plain and not vars(leaf):
             leaf = unwrapped(leaf)[0]
-        return leaf.detach() if self.detached else leaf
+        if not self.detached:
+            return leaf
+        attributes = public_attributes(leaf) if type(leaf) is torch.Tensor else {}
+        return Subclassed(torch.Tensor, leaf.detach(), attributes).made() if attributes else leaf.detach()
 
     def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         outputs = self.returned(args, kwargs)

@@ -30,6 +30,8 @@ class Subclassed(Recipe):
     def made(self) -> torch.Tensor:
         tensor = self.data.as_subclass(self.kind)
         vars(tensor).update(self.attributes)
+        if "grad" in self.attributes:
+            tensor.grad = self.attributes["grad"]
         return tensor
 
 
@@ -81,15 +83,24 @@ def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: each for name, each in vars(tensor).items() if not name.startswith("_")}
 
 
-def recipe_for(value: Any, path: str) -> Recipe | None:
+def has_grad(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
+    """`with_grad` is for a function that reads `.grad`, as an optimizer does."""
     if isinstance(value, torch.Generator):
         return Seeded(str(value.device), value.get_state().numpy().tobytes())
     kind = type(value)
     if not isinstance(value, torch.Tensor):
         return None
     if kind in (torch.Tensor, torch.nn.Parameter):
-        public, data = public_attributes(value), value.detach().requires_grad_(value.requires_grad)
-        return Subclassed(torch.Tensor, data, public) if public else None
+        public = public_attributes(value)
+        if with_grad and has_grad(value):
+            return Subclassed(torch.Tensor, value.detach(), public | {"grad": value.grad})
+        if not public:
+            return None
+        return Subclassed(torch.Tensor, value.detach().requires_grad_(value.requires_grad), public)
     if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
         raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
     if hasattr(kind, "__tensor_flatten__"):

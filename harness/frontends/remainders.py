@@ -8,7 +8,7 @@ from harness import engine
 from harness.frontends.effects import listed
 from harness.frontends.functions import Adapted, own_tensors
 from harness.frontends.randomness import Seeds
-from harness.frontends.survey import values_of
+from harness.frontends.survey import Survey, share_apart, values_of
 from harness.frontends.tasks import Plan, plan_for
 from harness.judge import distributions
 from harness.model.dtypes import Array, dtype_of
@@ -20,6 +20,23 @@ _OTHER_DRAWS = "the reference draws other random numbers than the function"
 _REMEDY = "Draw them in the same way, or pass the mask or the noise in as an input"
 # Both sides run in the example's dtypes, so their means may differ by this share, or by this many roundoffs.
 _LEAST_SHARE, _ROUNDOFFS = 0.02, 16
+
+
+def uses_draws_otherwise(plan: Plan, result: Result) -> bool:
+    """Whether an output that failed is as far from the reference's as that is from its own on another seed.
+
+    One side may keep an element if `u > p`, and the other if `u < 1 - p`.
+    """
+    task, output = plan.task, result.checks.get("output")
+    if not (task.fn.seeds and plan.reference and output and output.finding and output.finding.mismatches):
+        return False
+    seeds = Seeds(task.settings.seed + 1, task.call.device, task.fn.seeds.generators)
+    with engine.session(task.backend, task.call.device):
+        ours, theirs, other = (
+            Survey(fn, task.call, watched=False).values
+            for fn in (task.fn, plan.reference, plan.reference.but(seeds=seeds))
+        )
+    return 0 < share_apart(theirs, other) <= 2 * share_apart(theirs, ours)
 
 
 def in_distribution(plan: Plan, result: Result) -> Result:

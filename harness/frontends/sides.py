@@ -20,7 +20,7 @@ from harness.model.op import Op
 from harness.model.tree import slots_in
 from harness.oracles.draws import Replay, Tapes
 
-SAY_FORWARD_ONLY = 'If it is meant to have no backward, say so with skip=["gradient"]'
+SAY_FORWARD_ONLY = 'If that is intended, say so with skip=["gradient"]'
 
 
 class Random(Exception):
@@ -129,12 +129,16 @@ class Sides:
         unmeant = not (wanted and returned) or (wrt_is_default and (agreed or updates or quantised))
         if unmeant and (self.ours.lacks_backward or (wanted and self.ours.refuses_backward)):
             self._differentiate([])
-        elif wanted and wrt_is_default and not self.ours.fn.loans and self.ours.overwrites_its_graph:
+        elif wanted and wrt_is_default and not self.ours.fn.loans and self._updates_without_a_backward():
             self.warnings.append(
-                "the function updates tensors in place so that autograd cannot differentiate it, and no "
-                f"input requires grad, so only the outputs were checked. {SAY_FORWARD_ONLY}"
+                "the function works in place and has no backward, and no input requires grad, "
+                f"so only the outputs were checked. {SAY_FORWARD_ONLY}"
             )
             self._differentiate([])
+
+    def _updates_without_a_backward(self) -> bool:
+        declared = set(self.call.mutates) - set(self.call.pinned)
+        return self.ours.overwrites_its_graph or (bool(declared) and self.ours.lacks_backward)
 
     def name_outputs_without_a_reference_gradient(self) -> None:
         ours, theirs = self.ours.tracked, self.theirs.tracked if self.theirs else []
@@ -145,8 +149,11 @@ class Sides:
                 "so no gradient through that was compared"
             )
 
-    def replay_random_numbers(self, seed: int) -> None:
-        """A function that draws random numbers against a reference that draws none is simply wrong."""
+    def replay_random_numbers(self, seed: int, apart: bool) -> None:
+        """A function that draws random numbers against a reference that draws none is simply wrong.
+
+        `apart` sets the reference aside even if the two draw alike.
+        """
         if self.op or not (self.theirs or self.ours).draws:
             return
         call, functions = self.call, [each.fn.fn for each in (self.ours, self.theirs) if each]
@@ -163,7 +170,7 @@ class Sides:
         with suppress(Exception):
             self.ours.outputs = UsersFunction().apply(self.ours.fn, call, own_tensors(call))
         compiled_alike = share_apart(uncompiled, self.ours.values) <= OTHER_DRAWS
-        if self.theirs and not (compiled_alike and self._draw_alike(seeds)):
+        if self.theirs and (apart or not (compiled_alike and self._draw_alike(seeds))):
             self.drawing_otherwise = self.theirs.fn
             self.theirs, self.tapes = None, Tapes(eager, None, call)
 

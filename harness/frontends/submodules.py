@@ -16,6 +16,9 @@ from harness.frontends.holdings import Holdings
 from harness.frontends.running import UsersFunction
 from harness.frontends.survey import Survey
 from harness.frontends.tasks import Plan, task_for
+from harness.inputs.fairness import natively
+from harness.judge.observing import Observation, draw_cotangents
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Finding
 from harness.model.settings import Settings
@@ -34,12 +37,9 @@ def culprit(plan: Plan, finding: Finding) -> str | None:
     search = _Search(
         names, theirs, replace(task.settings, checks=checks, named=True), task.deadline, "output" not in kinds
     )
-    found, fn = None, task.fn
-    while inner := search.failing_child(fn, call):
-        found, (_, fn, call, _) = inner, inner
-    if found is None:
+    if (found := search.innermost(task.fn, call, ("",))) is None:
         return None
-    name, _, _, headline = found
+    name, headline = found
     return f"the error first appears in {name} ({name_of(names[name])}): on its own, {headline}"
 
 
@@ -59,28 +59,43 @@ class _Search:
         backward: bool,
     ) -> None:
         self._ours, self._theirs, self._settings, self._backward = ours, theirs, settings, backward
-        self._deadline = min(deadline, time.monotonic() + _MOST_SECONDS)
-        self._entered = {""}
+        # Processor time, so that the answer does not depend on how busy the machine is.
+        self._deadline, self._enough = deadline, time.thread_time() + _MOST_SECONDS
 
-    def failing_child(self, fn: Adapted, call: Call) -> tuple[str, Adapted, Call, str] | None:
-        calls = list(self._calls_of_children(fn, call))
+    def innermost(self, fn: Adapted, call: Call, outer: tuple[str, ...]) -> tuple[str, str] | None:
+        """Its name, and what is wrong. Children go before their parent, as a check that fails is slow."""
+        calls = list(self._calls_of_children(fn, call, outer))
         for name, inner in reversed(calls) if self._backward else calls:
-            if time.monotonic() > self._deadline:
-                break
             # A namesake of another kind of module may well take other arguments. Then there is no reference.
             for reference in dict.fromkeys([self._theirs.get(name), None]):
+                if time.monotonic() > self._deadline or time.thread_time() > self._enough:
+                    return None
                 with suppress(Exception):
                     with engine.session(UsersFunction(), inner.device):
                         task = task_for(self._ours[name], inner, reference, self._settings)
+                        if self._repeats_its_reference(task):
+                            break
+                    if found := self.innermost(task.fn, task.call, (*outer, name)):
+                        return found
                     finding = engine.run(task).finding
                     if finding and finding.mismatches:
-                        self._entered.add(name)
-                        return name, task.fn, task.call, finding.headline
+                        return name, finding.headline
                     if finding is None:
                         break
         return None
 
-    def _calls_of_children(self, fn: Adapted, call: Call) -> Iterator[tuple[str, Call]]:
+    def _repeats_its_reference(self, task: Task) -> bool:
+        seen = Observation(task, task.call)
+        if self._backward and seen.error is None:
+            seen.pull(
+                draw_cotangents(seen.outputs, Survey(task.fn, task.call, watched=False).tracked, 0, True)
+            )
+        native = natively(task, task.call, seen.cotangents)
+        return native is not None and seen.repeats(native)
+
+    def _calls_of_children(
+        self, fn: Adapted, call: Call, outer: tuple[str, ...]
+    ) -> Iterator[tuple[str, Call]]:
         """The first call of each submodule that is not called from inside another one."""
         calls: dict[str, Call] = {}
         running: list[str] = []
@@ -96,7 +111,7 @@ class _Search:
 
         with ExitStack() as hooks, engine.session(UsersFunction(), call.device):
             for name, module in self._ours.items():
-                if name not in self._entered and not isinstance(module, torch.jit.ScriptModule):
+                if name not in outer and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(
                         module.register_forward_pre_hook(
                             partial(before, name), prepend=True, with_kwargs=True

@@ -69,8 +69,15 @@ def task_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_def
     return plan_for(fn, call, reference, settings, wrt_is_default).task
 
 
-def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_default: bool = False) -> Plan:
-    """To be called inside a session."""
+def plan_for(
+    fn: Any,
+    call: Call,
+    reference: Any,
+    settings: Settings,
+    wrt_is_default: bool = False,
+    draws_apart: bool = False,
+) -> Plan:
+    """To be called inside a session. `draws_apart` sets a random reference aside."""
     wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
     # A function is no evidence for itself, unless the caller asks for just such a comparison.
     itself = _is_same(fn, reference) and not settings.named
@@ -91,7 +98,7 @@ def plan_for(fn: Any, call: Call, reference: Any, settings: Settings, wrt_is_def
     sides.allow_for_no_backward(wants_gradients, wrt_is_default)
     if wants_gradients:
         sides.name_outputs_without_a_reference_gradient()
-    sides.replay_random_numbers(settings.seed)
+    sides.replay_random_numbers(settings.seed, draws_apart)
     oracle, call = _oracle(sides, wants_gradients), sides.call
     shared = shared_kernels(sides.ours, sides.theirs)
     checks = settings.checks

@@ -23,7 +23,7 @@ from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
 from harness.frontends.merging import accounted_for, merged
 from harness.frontends.randomness import random_state_kept
-from harness.frontends.remainders import in_distribution, with_unmatched_parameters
+from harness.frontends.remainders import in_distribution, uses_draws_otherwise, with_unmatched_parameters
 from harness.frontends.request import Request
 from harness.frontends.sharing import doubts
 from harness.frontends.tasks import Plan, Random, UsersFunction, plan_for, task_for
@@ -109,32 +109,41 @@ def _cast(call: Call, wanted: torch.dtype | str) -> Call:
 
 def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) -> Result:
     settings, assume = request.settings, assumption(request.assume, call)
-    try:
+
+    def attempt(draws_apart: bool) -> tuple[Plan, Result]:
         with engine.session(UsersFunction(), call.device):
-            asked = request.fn, call, request.reference, settings, wrt_is_default
+            asked = request.fn, call, request.reference, settings, wrt_is_default, draws_apart
             plan = watched(UsersFunction(), Sample("output", call), plan_for, *asked)
+        plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
+        result = engine.run(plan.task)
+        result.notes += plan.notes
+        result.warnings += plan.warnings
+        if result.status != "failed" and plan.drawing_otherwise:
+            result = in_distribution(plan, result)
+        return plan, result
+
+    try:
+        plan, result = attempt(draws_apart=False)
+        if uses_draws_otherwise(plan, result) and (second := attempt(draws_apart=True))[1].status == "passed":
+            plan, result = second
     except DeviceLost as lost:
         return fatal.of_lost_device(lost, settings, request.error_dir)
     except Random as which:
         return _of_random(call, settings, str(which))
-    task = replace(plan.task, assume=assume, deadline=deadline)
-    plan, result = replace(plan, task=task), engine.run(task)
-    result.notes += plan.notes
-    result.warnings += plan.warnings
-    if result.status != "failed" and plan.drawing_otherwise:
-        result = in_distribution(plan, result)
     if result.status != "failed" and plan.unmatched:
         plan, result = with_unmatched_parameters(plan, result)
     if result.status != "failed":
-        return _qualified(plan, result, settings, wrt_is_default)
+        # A parameter that an optimizer updates requires grad, but not of the step.
+        marked = not (wrt_is_default or set(call.wrt) <= set(plan.task.call.mutates))
+        return _qualified(plan, result, settings, marked)
     if result.finding:
-        with engine.session(task.backend, call.device):
+        with engine.session(plan.task.backend, call.device):
             result.message = "\n  ".join([result.message, *advice(plan, result.finding)])
         explain(plan.task, result, request.error_dir)
     return result
 
 
-def _qualified(plan: Plan, result: Result, asked: Settings, wrt_is_default: bool) -> Result:
+def _qualified(plan: Plan, result: Result, asked: Settings, gradients_marked: bool) -> Result:
     """A result that did not fail, with all that it leaves unproven."""
     has_reference = bool(plan.reference or plan.drawing_otherwise or plan.task.oracle.independent)
     if result.status != "passed":
@@ -144,7 +153,7 @@ def _qualified(plan: Plan, result: Result, asked: Settings, wrt_is_default: bool
     result.warnings += doubts(plan.shared, plan.task, result)
     if has_reference and "output" in result.checks and not plan.task.oracle.independent:
         result.checks["output"].message = ""
-    return accounted_for(result, asked, has_reference, not wrt_is_default)
+    return accounted_for(result, asked, has_reference, gradients_marked)
 
 
 def _of_random(call: Call, settings: Settings, which: str) -> Result:

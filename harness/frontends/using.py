@@ -1,6 +1,6 @@
 """Which of the tensors that a function can reach it really uses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from harness.frontends import tracing
 from harness.frontends.caches import Caches
 from harness.frontends.compiling import eagerly
-from harness.frontends.holdings import Held, lend
+from harness.frontends.holdings import Held, Holdings, lend
+from harness.frontends.randomness import random_state_kept
+from harness.frontends.recipes import has_grad
 from harness.model import objects
 
 # Beyond this many elements, as of a whole model behind a closure, the parameters are not copied.
@@ -29,6 +31,33 @@ def used(fn: Any, held: Sequence[Held], run: Callable[[], Any]) -> tuple[list[He
         trace.operands.update(map(id, tracing.leaves(objects.leaves(result, torch.Tensor).values())))
         finished = True
     return [each for each, twin in loans if id(twin) in trace.operands], finished
+
+
+def reads_grads(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it computes with its inputs' `.grad`. Mostly that is left over from an earlier backward."""
+    if not any(map(has_grad, objects.leaves((tuple(args), kwargs), torch.Tensor).values())):
+        return False
+    twins: dict[int, torch.Tensor] = {}
+    grads: list[Any] = []
+
+    def twin(leaf: Any, _: str) -> Any:
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in twins:
+            twins[id(leaf)] = leaf.detach().clone()
+            if has_grad(leaf):
+                twins[id(leaf)].grad = leaf.grad.clone()
+                grads.append(twins[id(leaf)].grad)
+        return twins.get(id(leaf), leaf)
+
+    args, kwargs = objects.copied((tuple(args), dict(kwargs)), twin)
+    trace = tracing.Trace()
+
+    def run() -> None:
+        with trace:
+            fn(*args, **kwargs)
+
+    with random_state_kept(sorted({str(each.device) for each in twins.values()})):
+        used(fn, Holdings(fn).tensors, run)
+    return any(id(each) in trace.operands for each in grads)
 
 
 def _twin(tensor: torch.Tensor, copy: bool) -> torch.Tensor:

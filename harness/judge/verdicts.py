@@ -58,7 +58,7 @@ def raised(backend: Backend, sample: Sample, error: Exception, stage: str) -> Ou
         return failure(sample, headline, lines=lines)
     policy = sample.policy
     may_refuse = policy.forward_may_refuse if stage == "forward" else policy.backward_may_refuse
-    if (sample.variant and may_refuse) or backend.is_unsupported(error):
+    if (sample.variant and may_refuse) or (policy.may_be_unimplemented and backend.is_unsupported(error)):
         return Outcome("unsupported", one_line(error))
     return failure(sample, f"the {stage} raised {one_line(error)}")
 

@@ -24,6 +24,8 @@ class Policy:
     # Whether the kernel may decline it by raising in the forward, and in the backward.
     forward_may_refuse: bool = True
     backward_may_refuse: bool = True
+    # Where it may not, "not implemented" still counts as a refusal, unless this is unset.
+    may_be_unimplemented: bool = True
 
 
 @dataclass(frozen=True, eq=False)

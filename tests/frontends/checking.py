@@ -6,7 +6,7 @@ from tests.zoo.entries import custom
 
 doubled_gradient = custom(torch.clone, lambda g, x: 2 * g)
 # The example alone, for tests of what is compared rather than of where.
-NO_VARIANTS = ["layout", "values", "shapes", "state", "forward-mode"]
+NO_VARIANTS = ["layout", "values", "shapes", "state", "modes", "forward-mode"]
 
 
 def passes(fn, *inputs, skip=NO_VARIANTS, **options):

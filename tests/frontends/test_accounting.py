@@ -7,6 +7,7 @@ import torch
 
 from harness import UsageError, VerificationError, check
 from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
+from tests.zoo.entries import custom
 
 
 def no_halves(x):
@@ -120,6 +121,66 @@ def test_an_optimizer_step_is_judged_by_its_updates(x, step, reference):
 def test_what_both_sides_overwrite_needs_no_declaration(x):
     passes(step_with(0.9), x, x.cos(), x.sin(), reference=step_with(0.9))
     fails("output 0 is p, after the call", step_with(0.99), x, x.cos(), x.sin(), reference=step_with(0.9))
+
+
+def test_a_step_on_a_parameter_gets_no_warning(x):
+    passes(step_with(0.9), torch.nn.Parameter(x), x.cos(), x.sin(), reference=momentum, mutates=["p", "m"])
+
+
+def test_a_step_that_reads_the_gradients_from_its_parameters(x):
+    def descend(rate):
+        return lambda parameters: [each.data.sub_(each.grad, alpha=rate) for each in parameters] and None
+
+    def clip(limit):
+        return lambda parameters: torch.nn.utils.clip_grad_value_(parameters, limit, foreach=False)
+
+    parameters = [torch.nn.Parameter(x.clone()), torch.nn.Parameter(x[0].clone())]
+    sum(each.sin().sum() for each in parameters).backward()
+    for step, words in ((descend, r"is parameters\[0\], after"), (clip, r"parameters\[0\]\.grad, after")):
+        passes(step(0.1), parameters, reference=step(0.1))
+        fails(words, step(0.11), parameters, reference=step(0.1))
+    assert parameters[0].equal(x) and parameters[0].grad.equal(x.cos())
+    fails("gradient to input 0 is wrong", doubled_gradient, parameters[0], reference=torch.clone)
+
+
+def test_a_function_that_returns_one_result_and_writes_another(x):
+    def normalize(factor):
+        return torch.no_grad()(lambda g: (norm := g.norm(), g.mul_(factor / norm))[0])
+
+    options = {"reference": lambda g: (g.norm(), g / g.norm()), "mutates": ["g"]}
+    warns("only the outputs were checked", normalize(1), x, **options)
+    fails("output 1 is g, after the call", normalize(1.01), x, **options)
+
+
+def test_an_undeclared_write_is_told_how_to_declare_it(x):
+    fails("writes into x. .* `mutates`", lambda x: x.relu_(), x, reference=torch.relu)
+    with pytest.raises(UsageError, match="the reference returns no tensor"):
+        check(step_with(0.9), x, x.cos(), x.sin(), reference=lambda p, g, m: None, mutates=["p"])
+
+
+def test_a_loss_over_an_empty_batch_proves_nothing(x):
+    wrong, right = (lambda x, w: 2 * (x @ w).sum()), (lambda x, w: (x @ w).sum())
+    assert warns("no elements", wrong, x[:0], x.T, reference=right).status == "inconclusive"
+    passes(lambda past, x: torch.cat([past, x]), x[:0], x, reference=lambda past, x: x)
+
+
+@pytest.mark.parametrize("error", [AssertionError, NotImplementedError])
+def test_a_backward_may_refuse_a_strided_input_but_no_cotangent(x, error):
+    def dense(tensor):
+        if not tensor.is_contiguous():
+            raise error
+        return tensor
+
+    options = {"reference": torch.sin, "checks": ["gradient", "layout"]}
+    fails(
+        "backward raised .* the cotangent",
+        custom(torch.sin, lambda g, x: dense(g) * x.cos()),
+        x,
+        skip=[],
+        **options,
+    )
+    result = passes(custom(torch.sin, lambda g, x: g * dense(x).cos()), x, skip=[], **options)
+    assert result.checks["layout"].refused
 
 
 def test_an_update_that_rebinds_an_entry_of_a_dict(x):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from tests.extras import require
 from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
+from tests.judge.kernels import with_backward_times
 
 
 class Scale(nn.Module):
@@ -63,6 +64,12 @@ def test_a_reference_may_close_over_the_same_parameters(x):
     weights = sound.gain.detach().clone()
     passes(lambda x: sound(x), x, reference=lambda x: x * weights)
     passes(sound.forward, x, reference=lambda x, gain: x * gain)
+
+
+def test_a_check_inside_inference_mode(x):
+    with torch.inference_mode():
+        passes(Scale(), x.clone())
+        fails("gain is wrong", Scale(doubled_gradient), x.clone())
 
 
 def test_a_module_passed_as_an_argument(x):
@@ -180,10 +187,10 @@ def test_a_module_that_counts_its_calls_starts_each_from_the_same_count(x):
     fails("gain is wrong", WarmsUp(doubled_gradient), x, reference=WarmsUp())
 
 
-def tiny_llama():
+def tiny_llama(layers=2):
     transformers = require("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, initializer_range=0.2, **sizes)
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=layers, initializer_range=0.2, **sizes)
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(config).eval(), torch.randint(32, (2, 5))
 
@@ -199,3 +206,24 @@ def test_a_llama_with_its_cache():
     act = model.model.layers[1].mlp.act_fn
     act.forward = lambda x: functional.silu(doubled_gradient(x))
     fails(r"first appears in model\.layers\.1\.mlp\.act_fn", model, tokens, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alone", [False, True], ids=["reference", "alone"])
+def test_a_deep_llama_with_one_backward_one_percent_off(alone):
+    model, tokens = tiny_llama(layers=4)
+    options = {"reference": None if alone else copy.deepcopy(model), "checks": ["gradient"]}
+    passes(model, tokens, **options)
+    model.model.layers[2].mlp.act_fn.forward = with_backward_times(1.01, functional.silu)
+    fails(r"first appears in model\.layers\.2\.mlp\.act_fn", model, tokens, **options)
+
+
+@pytest.mark.parametrize(
+    "kink", [lambda y: y.clamp(-0.5, 0.5), functional.hardswish], ids=["clamp", "hardswish"]
+)
+def test_rounding_may_carry_a_bfloat16_convolution_across_a_kink(kink):
+    torch.manual_seed(0)
+    convolution, x = nn.Conv2d(3, 16, 3).bfloat16(), torch.randn(3, 3, 20, 20).bfloat16()
+    reference, wrong = (lambda x: kink(convolution(x))), with_backward_times(1.2, kink)
+    assert passes(lambda x: kink(convolution(x)), x, reference=reference).allowances
+    fails("the gradient to x is wrong", lambda x: wrong(convolution(x)), x, reference=reference)

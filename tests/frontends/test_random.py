@@ -78,6 +78,11 @@ def test_a_reference_that_draws_other_numbers_is_compared_in_distribution(x):
     warns("only the outputs' mean and spread over 256 seeds", SOUND["stock"], x, reference=plain)
 
 
+def test_the_same_numbers_may_be_used_in_another_way(x):
+    warns("mean and spread", lambda x: x * (torch.rand_like(x) > 0.3) / 0.7, x, reference=plain)
+    fails("the output is wrong", lambda x: x * (torch.rand_like(x) > 0.7) / 0.7, x, reference=plain)
+
+
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
