@@ -38,6 +38,12 @@ def test_the_first_example_passes(page):
     assert names["result"].status == "passed"
 
 
+@pytest.mark.slow
+def test_every_example_of_check_passes_without_a_warning(recwarn):
+    exec("\n".join(blocks(DOCS / "check.md")), {})
+    assert not [each.message for each in recwarn if each.filename == "<string>"]
+
+
 def test_the_example_of_cases_is_collected_and_passes(project):
     project.write("test_cube.py", blocks(DOCS / "cases.md")[0])
     code, text = project.pytest("test_cube.py")
