@@ -31,6 +31,9 @@ from harness.oracles.torch_modes import is_inexact
 STATE = "__module_state__"
 _IN_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 
+# As the caller would write it: `.weight`, or a tensor's `.grad`.
+_ATTRIBUTE = re.compile(r"\.(?:_modules|_parameters|_buffers|attributes)\['(\w+)'\]")
+
 
 @dataclass(frozen=True)
 class Example:
@@ -115,7 +118,7 @@ class _Gatherer:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             own = isinstance(value, Subclassed | Wrapped) and not parts
-            parts.append(self._take(leaf, path if own else _IN_A_MODULE.sub(r".\1", at)))
+            parts.append(self._take(leaf, path if own else _ATTRIBUTE.sub(r".\1", at)))
             if _IN_A_MODULE.search(at):
                 self.state.add(parts[-1].index)
             return objects.Hole(len(parts) - 1)
