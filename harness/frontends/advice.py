@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.frontends import tracing
 from harness.frontends.effects import effects_of, label, listed
 from harness.frontends.functions import positions_by_path
 from harness.frontends.sides import SAY_FORWARD_ONLY
@@ -34,6 +35,7 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
             yield FORWARD_ONLY
             return
         yield from _outputs_without_a_backward(plan)
+        yield from _inputs_without_a_reference_gradient(plan, finding)
     if isinstance(task.oracle, DifferencedOracle) and not outputs:
         yield "the reference gives no gradient: the finite differences are those of the reference"
     if plan.shared.replaced:
@@ -59,3 +61,16 @@ def _outputs_without_a_backward(plan: Plan) -> Iterator[str]:
         )
         if left := [f"output {at}" for at, pair in enumerate(zip(ours, theirs)) if pair == (False, True)]:
             yield f"{listed(left)} has no backward. If it is meant to have none, detach it in the reference"
+
+
+def _inputs_without_a_reference_gradient(plan: Plan, finding: Finding) -> Iterator[str]:
+    if plan.reference is None or plan.reference.detached:
+        return
+    survey = Survey(plan.reference, plan.task.call, watched=False)
+    reached = set(map(id, tracing.leaves(survey.outputs)))
+    wrong = [each.position for each in finding.mismatches if each.kind == "gradient"]
+    if reached and (left := [survey.call.names[at] for at in wrong if id(survey.tensors[at]) not in reached]):
+        yield (
+            f"the reference gives no gradient to {listed(left)}. If that is only because it uses NumPy "
+            "or the like, put all of it under no_grad: its finite differences are then taken"
+        )

@@ -14,7 +14,7 @@ from harness.backends.torch_arrays import dtype_name, snapshot
 from harness.frontends import memory
 from harness.frontends.holdings import Held, Holdings
 from harness.frontends.randomness import random_state_kept
-from harness.frontends.recipes import Subclassed, Wrapped, recipe_for
+from harness.frontends.recipes import Subclassed, Wrapped, passes_gradient, recipe_for
 from harness.frontends.signatures import positional_names, shared_defaults
 from harness.frontends.using import reads_grads, used
 from harness.model import objects
@@ -30,7 +30,6 @@ from harness.oracles.torch_modes import is_inexact
 # The keyword under which a Call holds a module's parameters and buffers.
 STATE = "__module_state__"
 _IN_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
-
 # As the caller would write it: `.weight`, or a tensor's `.grad`.
 _ATTRIBUTE = re.compile(r"\.(?:_modules|_parameters|_buffers|attributes)\['(\w+)'\]")
 
@@ -48,6 +47,8 @@ class Example:
     wrt: tuple[int, ...]
     # Whether `wrt` is every floating input, because the caller marked none.
     wrt_is_default: bool
+    # The names of those that require grad, and whose class lets none be taken.
+    opaque: Sequence[str] = ()
 
     def call(self, op: str) -> Call:
         arrays = list(map(_copy_in_place if stays_on_device(self.tensors) else snapshot, self.tensors))
@@ -89,6 +90,7 @@ class _Gatherer:
         self.state: set[int] = set()
         # Those that are attributes of another tensor. They are state too, and there to be written to.
         self.attached: set[int] = set()
+        self.opaque: list[str] = []
         # By id: the object, which keeps that id its own, and what stands for it.
         self._taken: dict[int, tuple[Any, Any]] = {}
 
@@ -100,6 +102,8 @@ class _Gatherer:
         if id(leaf) not in self._taken:
             if recipe := recipe_for(leaf, path, self._with_grads):
                 made: Any = self._packed(recipe, path)
+                if isinstance(recipe, Wrapped) and leaf.requires_grad and not passes_gradient(leaf):
+                    self.opaque.append(path)
             elif isinstance(leaf, torch.Tensor):
                 made = Slot(len(self.tensors))
                 self.tensors.append(leaf)
@@ -178,6 +182,7 @@ def gather(
         tuple(sorted(written)),
         tuple(sorted(wrt)),
         not marked,
+        found.opaque,
     )
 
 

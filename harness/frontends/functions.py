@@ -193,5 +193,5 @@ def name_of(fn: Any) -> str:
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         return owner.__name__
     if isinstance(owner, torch.nn.Module):
-        return f"{type(owner).__name__}.{fn.__name__}"
+        return type(owner).__name__ + ("" if fn == owner.__call__ else f".{fn.__name__}")
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")

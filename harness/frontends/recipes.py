@@ -46,6 +46,10 @@ class Wrapped(Recipe):
     form: tuple[tuple[int, ...], tuple[int, ...]] | None
 
     def made(self) -> torch.Tensor:
+        if _is_jagged(self.kind):
+            # Unlike `__tensor_unflatten__`, this passes a gradient on to the values.
+            parts = [self.inner.get(name) for name in ("_values", "_offsets", "_lengths")]
+            return torch.nested.nested_tensor_from_jagged(*parts, jagged_dim=self.context["ragged_idx"])  # type: ignore[arg-type]
         if self.form is not None:
             return self.kind.__tensor_unflatten__(self.inner, self.context, *self.form)  # type: ignore[no-any-return]
         [(name, tensor)] = self.inner.items()
@@ -67,6 +71,10 @@ class _Rewrapping(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
+def _is_jagged(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nested")
+
+
 def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
     """A wrapper's tensors, the rest of its state, and whether it is just one tensor in a wrapping."""
     names, context = tensor.__tensor_flatten__()
@@ -81,6 +89,12 @@ def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
 def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """Such as a weight's `main_grad`. Libraries mark tensors for their own ends with private names."""
     return {name: each for name, each in vars(tensor).items() if not name.startswith("_")}
+
+
+def passes_gradient(tensor: torch.Tensor) -> bool:
+    """Whether a gradient to it reaches the tensors that it is taken apart into."""
+    is_wrapper = hasattr(tensor, "__tensor_flatten__")
+    return not is_wrapper or _is_jagged(type(tensor)) or _inner(tensor)[2]
 
 
 def has_grad(tensor: torch.Tensor) -> bool:
@@ -105,8 +119,13 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
         raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
     if hasattr(kind, "__tensor_flatten__"):
         inner, context, single = _inner(value)
+        if _is_jagged(kind):
+            # The others only cache the longest and the shortest length, in their shapes.
+            inner = {name: each for name, each in inner.items() if "seqlen" not in name}
+        marked = value.requires_grad and passes_gradient(value)
         inner = {
-            name: each.detach().requires_grad_(single and value.requires_grad) for name, each in inner.items()
+            name: each.detach().requires_grad_(marked and (single or name == "_values"))
+            for name, each in inner.items()
         }
         return Wrapped(kind, inner, context, None if single else (tuple(value.shape), value.stride()))
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -125,6 +144,8 @@ def unwrapped(tensor: Any) -> list[torch.Tensor]:
         return [tensor]
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor.as_subclass(torch.Tensor)]
+    if _is_jagged(type(tensor)):
+        return [each for each in (tensor.values(), tensor.offsets(), tensor.lengths()) if each is not None]
     inner, _, single = _inner(tensor)
     if not single:
         return [plain for each in inner.values() for plain in unwrapped(each)]

@@ -18,6 +18,7 @@ from harness.frontends import fatal, memory
 from harness.frontends.advice import FORWARD_ONLY, advice, is_forward_only
 from harness.frontends.arguments import gather, in_dtype, working_dtype
 from harness.frontends.assuming import assumption
+from harness.frontends.effects import listed
 from harness.frontends.functions import name_of
 from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
@@ -67,7 +68,13 @@ def _check(request: Request) -> Result:
             results.append(_judge(request, call, example.wrt_is_default, deadline))
             if results[-1].status == "failed":
                 break
-    return merged(results)
+    result = merged(results)
+    if example.opaque and "gradient" in request.settings.checks:
+        result.warnings.append(
+            f"no gradient to {listed(list(example.opaque))} was compared, as its class holds several "
+            "tensors: pass those, and wrap them inside the function"
+        )
+    return result
 
 
 def _replay(path: PathLike, fn: Any, reference: Any) -> Result:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
 import harness
@@ -139,6 +140,32 @@ def test_a_tensor_subclass_reaches_the_function(x, wrap):
         "the output is wrong", lambda x: torch.sin(x), wrap(x), reference=lambda x: (x - torch.pi / 2).cos()
     )
     fails("the gradient to x is wrong", lambda x: doubled_gradient(x).tanh(), wrap(x), reference=torch.tanh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("marked", [False, True])
+def test_a_jagged_nested_tensor_takes_a_gradient(x, marked):
+    rows = torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged, requires_grad=marked)
+    options = {"reference": lambda rows: rows.values().sin()}
+    assert passes(lambda rows: rows.sin().values(), rows, **options).checks["gradient"].status == "passed"
+    fails(
+        "the gradient to rows is wrong", lambda rows: doubled_gradient(rows.values()).sin(), rows, **options
+    )
+    fails(
+        "the gradient to rows is wrong",
+        lambda rows: rows * 2 - rows.detach(),
+        rows,
+        reference=lambda rows: rows * 1,
+    )
+    passes(lambda rows: rows.sin(), rows, reference=torch.sin, skip=[])
+
+
+def test_a_wrapper_of_several_tensors_that_requires_grad_is_named(x):
+    def first(pair, x):
+        return pair.a * x
+
+    pair = TwoTensor(x.sin(), x.cos(), requires_grad=True)
+    warns("no gradient to pair was compared", lambda pair, x: x * pair.a, pair, x, reference=first)
 
 
 def test_a_failure_with_objects_is_saved_and_replayed(x, tmp_path):

@@ -25,6 +25,14 @@ def test_a_reference_without_a_gradient_is_differenced(x, name, dtype):
     fails("the output is wrong", lambda x: x.cos(), x, reference=reference)
 
 
+def test_a_reference_that_is_partly_numpy_is_told_what_to_do(x):
+    def reference(x, w):
+        return GRAPHLESS["detached"](x) * w
+
+    fails("no gradient to x. .* under no_grad", lambda x, w: x.sin() * w, x, x[0], reference=reference)
+    passes(lambda x, w: x.sin() * w, x, x[0], reference=torch.no_grad()(reference))
+
+
 def test_a_differenced_reference_serves_the_variants_too(x):
     def reference(x, w):
         return torch.from_numpy(np.maximum(x.numpy() + w.numpy(), 0).sum(-1))
