@@ -98,9 +98,10 @@ def test_a_catalogue_op_as_the_reference(x, reference):
         check(lambda x, dim: doubled_gradient(x).softmax(dim), x, **options)
 
 
+@pytest.mark.slow
 def test_one_wrong_element_in_a_million_is_located_without_a_reference():
     with pytest.raises(VerificationError, match=r"\[654, 321\]"):
-        ENTRIES["one_element_in_a_million"].check(alone=True)
+        ENTRIES["one_element_in_a_million"].check(alone=True, budget=0)
 
 
 def test_dtypes_repeat_the_example(x):
