@@ -21,8 +21,8 @@ from harness.model.layouts import is_plain, storage_of
 Tensors = list[Any]
 
 _NO_KERNEL = re.compile(
-    r"not (yet )?(implemented|supported)|NYI|unsupported (d|data )?type|Arrays must have type"
-    r"|only (supported|implemented|defined|supports)|does not (currently )?support"
+    r"not (yet )?(implemented|supported)|NYI|unsupported (d|data )?type|must (have type|promote to)"
+    r"|only (supported|implemented|supports)|does not (currently |yet )?support|types are supported"
     r"|Can only handle|Cannot calculate VJP",
     re.IGNORECASE,
 )
@@ -80,7 +80,8 @@ class MlxBackend(Backend):
             return [None if each is None else next(remaining) for each in cotangents]
 
         def gradients(*point: Any) -> Tensors:
-            return function.pull(list(point[:count]), spread(point[count:]))
+            # A new array for each: of an array that is returned twice, mx.vjp drops one cotangent.
+            return [each * 1 for each in function.pull(list(point[:count]), spread(point[count:]))]
 
         second = mx.vjp(gradients, [*function.wanted, *given], _to_device(tangents))[1]
         return _to_host(second[:count]), _to_host(spread(second[count:]))

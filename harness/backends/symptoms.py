@@ -58,7 +58,7 @@ def _tensor(mismatch: Mismatch, sample: Sample) -> str:
 
 def _sizes(mismatch: Mismatch) -> Iterator[tuple[str, float]]:
     wrong = np.ravel(mismatch.wrong)
-    actual, expected = (np.ravel(each) * 1.0 for each in (mismatch.actual, mismatch.expected))
+    actual, expected = (np.ravel(each) + 0.0 for each in (mismatch.actual, mismatch.expected))
     finite = np.isfinite(actual)
     masks = {
         "nan": np.isnan(actual),

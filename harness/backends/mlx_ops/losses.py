@@ -52,7 +52,15 @@ def cross_entropy(
     options: dict[str, Any] = {"label_smoothing": label_smoothing}
     if soft:
         _require_same_shape(x, target)
-        return _reduced(losses.cross_entropy(x, target, axis=min(1, x.ndim - 1), **options), reduction)
+        axis = min(1, x.ndim - 1)
+        # MLX takes each row of the target to sum to 1. PyTorch's op has a term for what it does not.
+        wide = mx.result_type(x, mx.float32)
+        excess = (1 - label_smoothing) * (target.astype(wide).sum(axis) - 1)
+        shifted = x.astype(wide) - mx.stop_gradient(x.max(axis, keepdims=True))
+        each = losses.cross_entropy(shifted, target, axis=axis, **options) + excess * mx.logsumexp(
+            shifted, axis
+        )
+        return _reduced(each, reduction).astype(x.dtype)
     return _class_loss(
         lambda *pair: losses.cross_entropy(*pair, **options), x, target, weight, ignore_index, reduction
     )
