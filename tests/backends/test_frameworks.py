@@ -1,4 +1,4 @@
-"""JAX and both Paddle graphs really run, on every family that they bind."""
+"""JAX, MLX and both Paddle graphs really run, on every family that they bind."""
 
 import functools
 
@@ -10,7 +10,7 @@ from tests.backends.running import case_sets, families, is_known, is_known_to_cr
 from tests.catalogue.inventory import valid_cases
 from tests.extras import require
 
-MODULES = {"jax": "jax", "paddle": "paddle", "paddle-static": "paddle"}
+MODULES = {"jax": "jax", "mlx": "mlx", "paddle": "paddle", "paddle-static": "paddle"}
 every_backend = pytest.mark.parametrize("name", MODULES)
 both_graphs = pytest.mark.parametrize("name", ["paddle", "paddle-static"])
 
@@ -40,7 +40,9 @@ def test_an_op_of_every_family_passes_or_is_known(name):
             result = verdict(backend(name), op, case, dtype, LEVELS["quick"])
             assert result.status != "failed" or is_known(backend(name), result), result.message
             statuses.setdefault(family, set()).add(result.status)
-    assert sum("passed" in each for each in statuses.values()) >= 0.9 * len(statuses) > 25
+    # MLX has no backward for its linear algebra.
+    share = 0.8 if name == "mlx" else 0.9
+    assert sum("passed" in each for each in statuses.values()) >= share * len(statuses) > 25
 
 
 @both_graphs

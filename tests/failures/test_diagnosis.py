@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 import harness
+from harness.failures.reruns import Reruns
 from tests.failures.hints import diagnosed
 from tests.zoo import FAULTY
 
@@ -42,3 +44,21 @@ def test_a_wrong_tail_reads_as_a_partial_block():
 @pytest.mark.parametrize("entry", FAULTY, ids=repr)
 def test_no_hint_is_wrong(entry):
     assert not {cause: text for cause, text in diagnosed(entry).items() if cause not in entry.causes}
+
+
+def test_the_equal_axes_of_a_filter_are_not_grown_to_a_block_each(monkeypatch):
+    grown = []
+    resized = Reruns.resized
+
+    def watched(self, call, group, size):
+        grown.append(size ** len(group.axes))
+        return resized(self, call, group, size) if grown[-1] < 1e6 else []
+
+    monkeypatch.setattr(Reruns, "resized", watched)
+    with pytest.raises(harness.VerificationError):
+        harness.check(
+            lambda w: w.transpose(0, 1) + w.transpose(1, 2) + w.transpose(2, 3) + (7 * w).sin() / 100,
+            torch.randn(3, 3, 3, 3),
+            reference=lambda w: w.transpose(0, 1) + w.transpose(1, 2) + w.transpose(2, 3),
+        )
+    assert max(grown, default=0) < 1e6
