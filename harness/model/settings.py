@@ -27,6 +27,8 @@ LEVELS = {
 }
 QUICK_CASES_PER_OP = 3
 THOROUGH_SEEDS = 3
+# The other checks derive their own inputs, or ask what no seed changes, so the first seed does for them.
+CHECKS_OF_EVERY_SEED = ("output", "gradient", "gradcheck", "forward-mode", "second-order")
 
 # The unit roundoff of each precision that a kernel may declare. TF32 may truncate, so it has a whole step.
 PRECISIONS = {

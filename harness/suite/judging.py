@@ -10,7 +10,7 @@ from harness.backends import known_issues
 from harness.backends.loading import implementation
 from harness.backends.symptoms import failed_checks, symptoms_of
 from harness.model.result import Result
-from harness.model.settings import THOROUGH_SEEDS
+from harness.model.settings import CHECKS_OF_EVERY_SEED, THOROUGH_SEEDS
 from harness.reference import catalogue_ops
 from harness.suite.entries import Entry
 from harness.suite.hidden_failures import hidden_failures
@@ -27,7 +27,8 @@ class SelfJudging(ABC):
 def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:
     settings = entry.target.settings
     if extra_seed:
-        settings = replace(settings, seed=settings.seed + extra_seed)
+        checks = settings.checks if settings.named else CHECKS_OF_EVERY_SEED
+        settings = replace(settings, seed=settings.seed + extra_seed, checks=checks)
     task = engine.case_task(
         entry.case_set, entry.case, entry.dtype, entry.target.backend, entry.device, settings
     )
