@@ -2,6 +2,7 @@ from harness import Case, Invalid, normal, positive
 from harness.model.dtypes import COMPLEX, FLOATS
 from harness.reference import contractions as ops
 
+from ._aligned import fast
 from ._catalogue import cases
 
 # Whether summing an axis that only one operand has widens int32 is left to the implementation.
@@ -26,6 +27,8 @@ einsum_cases = cases(
     axis_of_one_operand=Case("ij,k->ik", normal(3, 4), normal(2)).only(*NOT_INT32),
     zero_dim_operand=Case(",ij->ji", normal(), normal(2, 3)),
     empty_inner=Case("ij,jk->ik", normal(3, 0), normal(0, 2)),
+    head_64=fast("bqhd,bkhd->bhqk", normal(1, 16, 2, 64), normal(1, 32, 2, 64)),
+    head_128=fast("bhqk,bkhd->bqhd", normal(1, 2, 16, 16), normal(1, 16, 2, 128)),
     sizes_differ=Invalid("ij,jk->ik", normal(3, 4), normal(5, 2)),
     too_few_operands=Invalid("ij,jk->ik", normal(3, 4)),
     unknown_output_letter=Invalid("ij->ik", normal(3, 4)),
@@ -42,6 +45,8 @@ tensordot_cases = cases(
     every_axis=Case(normal(3, 4), normal(4, 3), dims=([0, 1], [1, 0])),
     long_inner=Case(positive(2, 2053), positive(2053), dims=1).only(*FLOATS),
     empty_inner=Case(normal(3, 0), normal(0, 2), dims=1),
+    aligned=fast(normal(32, 64), normal(64, 32), dims=1),
+    model_like=fast(normal(16, 2, 64), normal(2, 64, 32)),
     sizes_differ=Invalid(normal(3, 4), normal(5, 2), dims=1),
     too_many_axes=Invalid(normal(3, 3), normal(3, 3), dims=3),
     lists_of_two_lengths=Invalid(normal(3, 3), normal(3, 3), dims=([0, 1], [0])),

@@ -4,6 +4,7 @@ from harness import Case, Invalid, normal, tied, values
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.distances import cosine_similarity, normalize, pairwise_distance
 
+from ._aligned import fast
 from ._catalogue import cases
 from ._rows import late_peak, scaled_rows, zero_row
 
@@ -24,6 +25,8 @@ normalize_cases = cases(
     ties_and_zeros=Case(values([[2, -2, 0, 1], [0, 0, -1, 0]]), p=1.0),
     empty_batch=Case(normal(0, 4)),
     axis_out_of_range=Invalid(normal(4)),
+    aligned=fast(normal(16, 128)),
+    head_64=fast(normal(2, 8, 2, 64), dim=-1),
 )
 
 cosine_similarity_cases = cases(

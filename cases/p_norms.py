@@ -4,6 +4,7 @@ from harness import Case, Invalid, nonzero, normal, positive, values, with_value
 from harness.model.dtypes import COMPLEX, FLOATS, WIDE_FLOATS
 from harness.reference import p_norms as ops
 
+from ._aligned import fast
 from ._catalogue import cases
 from ._matrices import conditioned
 from ._reducing import along_several_axes
@@ -40,6 +41,7 @@ vector_norm_cases = cases(
     tiny=Case(nonzero(3, 5).map(lambda x: x * 1e-4), dim=1),
     **along_several_axes(nonzero),
     empty_axis=Case(normal(3, 0), dim=1),
+    aligned=fast(normal(16, 128), dim=-1),
     largest_of_nothing=Invalid(normal(3, 0), ord=np.inf, dim=1),
 )
 

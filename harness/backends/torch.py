@@ -20,6 +20,7 @@ from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import one_line
+from harness.model.layouts import ALIGNMENT, copy_with_layout
 
 _NOT_IMPLEMENTED = re.compile(
     r"not implemented|not yet implemented|unsupported (d|scalar ?)?type|low precision dtypes not supported"
@@ -63,7 +64,7 @@ class TorchBackend(Backend):
         return Run([read(output) for output in outputs], pullback, read_back, devices)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
-        tensors = [to_tensor(array, call.device_of(at)) for at, array in enumerate(call.arrays)]
+        tensors = [_aligned(array, call.device_of(at)) for at, array in enumerate(call.arrays)]
         for index in call.wrt:
             tensors[index].requires_grad_()
         return tensors
@@ -202,7 +203,15 @@ def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _beside(array: Array, value: Any) -> torch.Tensor:
     """`array`, on the device of `value`."""
-    return to_tensor(array, str(value.device) if torch.is_tensor(value) else "cpu")
+    return _aligned(array, str(value.device) if torch.is_tensor(value) else "cpu")
+
+
+def _aligned(array: Array, device: str) -> torch.Tensor:
+    """The array as a tensor whose storage starts where one of torch's own might."""
+    tensor = to_tensor(array, device)
+    if tensor.is_cpu and tensor.untyped_storage().data_ptr() % ALIGNMENT:
+        return to_tensor(copy_with_layout(array))
+    return tensor
 
 
 def _arrays(tensors: Sequence[Any], read: Callable[[Any], Array] = to_array) -> list[Array | None]:

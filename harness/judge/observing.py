@@ -10,7 +10,7 @@ from harness.judge.noise import pattern_like
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, as_array, dtype_of, round_to
-from harness.model.layouts import copy_with_layout
+from harness.model.layouts import aligned_copy, copy_with_layout
 
 
 class Observation:
@@ -24,7 +24,7 @@ class Observation:
         self.gradients: list[Array | None] | None = None
         self.error: Exception | None = None
         self.run: Run | None = None
-        copy = copy_with_layout if task.backend.strides else np.ndarray.copy
+        copy = copy_with_layout if task.backend.strides else aligned_copy
         self._copy = copy
         self._inputs = [copy(array) for array in call.arrays]
         self._given: Arrays = ()

@@ -8,6 +8,8 @@ from harness.model.dtypes import Array, dtype_of
 
 LAYOUTS = ("dense", "transposed", "stepped", "offset", "stride-0", "channels-last")
 _OFFSET = 3
+# In bytes. Frameworks allocate so, NumPy does not, and a kernel's vector loads may rely on it.
+ALIGNMENT = 64
 
 
 def view_into(storage: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
@@ -32,11 +34,22 @@ def is_plain(array: Array) -> bool:
     return array.flags.c_contiguous and (not isinstance(base, np.ndarray) or base.nbytes == array.nbytes)
 
 
+def aligned_copy(array: Array) -> Array:
+    """A dense copy that starts at a multiple of ALIGNMENT."""
+    if type(array) is not np.ndarray or not array.size:
+        return array.copy()
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    copy = np.frombuffer(memory.data, array.dtype, array.size, start).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def copy_with_layout(array: Array) -> Array:
     if is_plain(array):
-        return array.copy()
+        return aligned_copy(array)
     storage, strides, offset = storage_of(array)
-    return view_into(storage.copy(), array.shape, strides, offset)
+    return view_into(aligned_copy(storage), array.shape, strides, offset)
 
 
 def relayout(array: Array, layout: str) -> Array | None:

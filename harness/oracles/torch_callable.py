@@ -17,6 +17,7 @@ from harness.backends.torch_asserts import asserts_forestalled
 from harness.backends.torch_devices import OnHost, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
+from harness.model.layouts import aligned_copy
 from harness.oracles.dtype_constants import DtypeConstants
 from harness.oracles.protocol import Evaluation, Oracle, Rounder
 from harness.oracles.torch_modes import Widening
@@ -50,7 +51,7 @@ class TorchOracle(Oracle):
         on_host = reference_device(call.device) != call.device
         call = replace(call, device="cpu") if on_host else call
         # Copies, since the function may write into its arguments.
-        tensors = self._backend.tensors(call.with_arrays([array.copy() for array in arrays]))
+        tensors = self._backend.tensors(call.with_arrays(list(map(aligned_copy, arrays))))
         read = reader_for(arrays)
         widening = Widening() if self.widens is not False else None
         constants = self.constants.replaying() if self.constants.asked else nullcontext()

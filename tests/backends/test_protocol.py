@@ -7,6 +7,7 @@ import pytest
 
 from harness import Backend, Run, UsageError
 from harness.backends.self_check import self_check
+from harness.backends.torch import TorchBackend
 from tests.backends.running import statuses, verdict
 
 
@@ -178,3 +179,17 @@ def test_a_broken_set_up_stops_the_run_before_any_kernel_is_blamed(project):
     assert code not in (0, 1)
     assert "fails its self-check" in text
     assert not (project.folder / "reports" / "failures").exists()
+
+
+def test_a_kernel_may_rely_on_the_alignment_of_torchs_own_storage():
+    addresses = []
+
+    def exp(x):
+        addresses.append(x.untyped_storage().data_ptr())
+        return x.exp()
+
+    class Loading(TorchBackend):
+        ops = {"exp": exp}
+
+    assert verdict(Loading(), "exp", "partial_block", "float64").status == "passed"
+    assert len(addresses) > 10 and not any(each % 64 for each in addresses)

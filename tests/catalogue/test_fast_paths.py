@@ -7,11 +7,12 @@ from harness.model.ragged import Ragged
 from tests.catalogue.faults import status
 from tests.catalogue.inventory import CASES, evaluate, valid_cases, wide_call
 
-TILED = """add_rms_norm addmm baddbmm batch_norm bilinear bmm causal_conv1d cross_entropy dot geglu
+TILED = """add_rms_norm addmm baddbmm batch_norm bilinear bmm causal_conv1d cross_entropy dot einsum geglu
 group_norm grouped_mm instance_norm kron layer_norm linear linear_cross_entropy local_response_norm
-log_softmax matmul mm nll_loss outer rms_norm selective_scan softmax softmin swiglu""".split()
-WITH_HEADS = """paged_attention rotary_embedding scaled_dot_product_attention sliding_window_attention
-softcap_attention varlen_attention""".split()
+log_softmax matmul mm nll_loss normalize outer rms_norm selective_scan softmax softmin swiglu
+tensordot vector_norm""".split()
+WITH_HEADS = """gated_delta_rule gated_linear_attention paged_attention rotary_embedding
+scaled_dot_product_attention sliding_window_attention softcap_attention varlen_attention""".split()
 
 
 def _too_large(op, call):
