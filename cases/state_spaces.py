@@ -83,8 +83,8 @@ def linear_attention_cases(op, gates):
         across_chunks=Case(*tensors(1, LONG, 1, 4, rate=0.02), output_final_state=True).only(
             *WIDE_AND_BFLOAT16
         ),
-        head_64=fast(*tensors(1, 16, 1, 64, rate=0.2)).only(*WIDE_AND_BFLOAT16),
-        head_128=fast(*tensors(1, 4, 1, 128, rate=0.2)).only(*WIDE_AND_BFLOAT16),
+        head_64=fast(*tensors(1, 16, 1, 64, rate=0.2)),
+        head_128=fast(*tensors(1, 4, 1, 128, rate=0.2)),
         # The reciprocal of this decay, which a chunked kernel may form, overflows float32.
         state_reset=Case(*tensors(1, 5, 2, 3, log_decays=reset)),
         one_step=Case(*tensors(2, 1, 2, 3), initial_state=normal(2, 2, 3, 3)),

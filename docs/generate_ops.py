@@ -23,8 +23,8 @@ An op has PyTorch's name and arguments wherever PyTorch has it. Your kernel gets
 position and the others by keyword; an argument that a case does not set is not passed.
 
 As the `reference` of `harness.check`, an op also takes PyTorch's own spelling, such as `input` for `x`, or
-`scaled_dot_product_attention(q, k, v, None, 0.0, True)`. A parameter that the op lacks, as it does `dropout_p`, is
-taken only at the value at which it has no effect; any other is a `UsageError`.
+`scaled_dot_product_attention(q, k, v, None, 0.0, True)`. A parameter that the op lacks, as it does
+`dropout_p`, is taken only at the value at which it has no effect; any other is a `UsageError`.
 
 Under dtypes, `floats` is float64, float32, float16 and bfloat16, `complex` is complex128 and complex64, and
 `integers` is int64 and int32. The count of cases includes invalid input that a backend must refuse.
