@@ -60,6 +60,7 @@ PATHS = {
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
     "get_code_state": "torch._dynamo.pgo:get_code_state",
+    "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
     "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
     "DynamoUserError": "torch._dynamo.exc:UserError",
 }

@@ -62,7 +62,11 @@ class CompiledTorch(TorchBackend):
         # With a graph break, part of the op would run eagerly and pass in the compiler's name.
         compiled = torch.compile(_call, backend=_inductor, fullgraph=True, dynamic=False)
         before = _inductor.calls
-        outputs = compiled(fn, *call.bind(tensors))
+        try:
+            outputs = compiled(fn, *call.bind(tensors))
+        except torch_private.BackendCompilerFailed as error:
+            # Its first line names only the compiler.
+            raise error.inner_exception from None
         if _inductor.calls == before:
             raise NotImplementedError(
                 "no compiled graph ran: the op does nothing here, or Dynamo is disabled"

@@ -44,3 +44,9 @@ def test_a_disabled_compiler_passes_nothing():
         result = verdict(load_backend("torch-compile"), "exp", checks=QUICK)
     assert result.status == "unsupported"
     assert "no compiled graph ran" in result.message
+
+
+def test_a_failure_of_the_compiler_is_reported_by_its_cause():
+    result = verdict(load_backend("torch-compile"), "fused_sgd", checks=QUICK)
+    assert result.status == "unsupported"
+    assert "aten::_fused_sgd_" in result.message
