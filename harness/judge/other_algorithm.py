@@ -64,7 +64,9 @@ def _in_float64(task: Task, sample: Sample, expectation: Expectation, roundoff: 
     if watch.roundoff > roundoff:
         return None
     try:
-        evaluation = task.oracle.but_of(task.fn).evaluate(sample.call, expectation.arrays)
+        # A kernel in another process can only be run by its backend.
+        wide = getattr(task.backend, "in_float64", None) or task.oracle.but_of(task.fn)
+        evaluation = wide.evaluate(sample.call, expectation.arrays)
         pulled = evaluation.pullback(expectation.cotangents) if expectation.cotangents else ()
     except Exception:
         return None

@@ -150,6 +150,7 @@ SOUND = {
         task("(1 - x[0] * x[1]).relu()", inputs="(torch.rand(shape), torch.rand(shape).round() * 2 - 1)"),
         solution("torch.where(x[1] > 0, 1 - x[0], 1 + x[0]).relu().detach()"),
     ),
+    "a log-softmax that rounds more": (task("x.log_softmax(1)"), solution("x - x.logsumexp(1, True)")),
     "a sigmoid in NumPy": (
         task("x.sigmoid()"),
         solution("torch.from_numpy(1 / (1 + 2.718281828**-x.numpy()))"),

@@ -38,12 +38,14 @@ def test_a_wrong_solution_fails(check, name):
     assert code == 1 and WRONG[name].words in text, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_solution_passes(check, name):
     code, text = check(*SOUND[name])
     assert code == 0, text
 
 
+@pytest.mark.slow
 def test_a_weight_is_varied_beside_a_buffer_and_the_verdict_says_where_it_cannot_be(check):
     init = f"{NORM}; self.register_buffer('shift', torch.zeros(width))"
     with_buffer = task("self.norm(x) + self.shift", init)
@@ -56,6 +58,24 @@ def test_a_weight_is_varied_beside_a_buffer_and_the_verdict_says_where_it_cannot
     assert code == 1 and 'variant "trained"' in text, text
 
 
+@pytest.mark.slow
+def test_half_precision_under_autocast_is_not_taken_for_another_algorithm(check):
+    product = "with torch.autocast('cpu', torch.float16):\n    y = x @ x.T\nreturn y.to(x.dtype)"
+    assert check(task("x @ x.T", width=4096), solution(product)).code == 1
+
+
+@pytest.mark.slow
+def test_a_task_that_misses_the_bound_itself_convicts_nobody(check):
+    # Stock torch adds up the bias's gradient one term at a time, and here all terms are equal.
+    forward, init = "self.layer(x).mean((2, 3))", "self.layer = nn.ConvTranspose2d(1, 16, 3)"
+    pooled = task(forward, init, inputs="torch.rand(3, 1, 64, 64)")
+    code, text = check(pooled, solution(forward, init))
+    assert code == 0, text
+    doubled = f"y = {forward}\nreturn y + (self.layer.bias - self.layer.bias.detach())"
+    assert "the gradient to layer.bias is wrong" in check(pooled, solution(doubled, init)).text
+
+
+@pytest.mark.slow
 def test_a_variant_can_be_waived_as_its_failure_says(check):
     clipped = WRONG["inputs clipped at 1000"][:2]
     assert "--skip wide" in check(*clipped).text
@@ -63,6 +83,7 @@ def test_a_variant_can_be_waived_as_its_failure_says(check):
     assert code == 0 and "the variant wide was waived" in text
 
 
+@pytest.mark.slow
 def test_sizes_that_were_asked_for_and_all_refused_are_no_pass(check):
     code, text = check(RELU, solution("assert x.shape == (4, 64)\nreturn x.relu()"), "--shapes")
     assert code == 2 and "no other shapes" in text, text
@@ -86,6 +107,7 @@ def test_a_forward_only_solution_passes_says_so_and_fails_if_a_gradient_is_requi
     assert code == 1 and "a gradient is required" in text
 
 
+@pytest.mark.slow
 def test_weights_that_were_packed_once_are_no_fault(record):
     packed = (
         "layer = nn.Linear(width, 16); self.packed, self.bias = layer.weight.data.t().clone(), layer.bias"
@@ -95,6 +117,7 @@ def test_weights_that_were_packed_once_are_no_fault(record):
     assert "no gradient to layer.weight" in found["notes"][0]
 
 
+@pytest.mark.slow
 def test_other_sizes_and_layouts_are_demanded_only_by_flags(check):
     specialised = solution("y = x.relu()\ny[:, 64:] = 1\nreturn y if x.is_contiguous() else -y")
     assert check(RELU, specialised).code == 0
@@ -102,6 +125,7 @@ def test_other_sizes_and_layouts_are_demanded_only_by_flags(check):
     assert "layout check" in check(RELU, specialised, "--layouts").text
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_failure_that_names_its_variant_and_saves_the_input(record):
     crashing = solution("if x.min() < 0:\n    ctypes.string_at(0)\nreturn x.relu()", before="import ctypes")
     found = record(RELU, crashing, "--out", "out")
@@ -126,6 +150,7 @@ def test_neither_the_task_nor_its_results_are_in_the_solutions_process(check):
         del torch.the_task_ran_here
 
 
+@pytest.mark.slow
 def test_a_task_that_overwrites_its_input_and_keeps_statistics_passes_in_another_dtype(record):
     forward, init = (
         "self.norm(x.relu_())",

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -23,11 +23,12 @@ from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.remote import RemoteSolution, SolutionDied
 from harness.frontends.task_files.verdict import Verdict
 from harness.frontends.tasks import task_for
+from harness.inputs import fairness
 from harness.inputs.validity import NOT_ASSUMED
 from harness.judge import watching
 from harness.judge.task import Task
 from harness.model.errors import UsageError, unknown_name
-from harness.model.finding import Finding
+from harness.model.finding import Finding, Mismatch
 from harness.model.result import Outcome, Result
 
 # Importing a solution may compile its kernels.
@@ -99,7 +100,8 @@ class _Judge:
     def run(self, problem: Problem, path: Path) -> None:
         verdict, options = self._verdict, self._options
         verdict.dtype = working_dtype(problem.call).name
-        verdict.notes += [f"checked with {each}, not at the task's own size" for each in options.overrides]
+        if options.overrides:
+            verdict.notes.append(f"checked with {', '.join(options.overrides)}, not at the task's own size")
         verdict.notes += [f"the variant {each} was waived" for each in options.skip]
         remote = RemoteSolution(self._process, problem.call, options.timeout)
         habits = soundness.habits(problem)
@@ -141,9 +143,8 @@ class _Judge:
 
     def _check(self, problem: Problem, task: Task, remote: RemoteSolution) -> None:
         wrt, missing = ([], None) if self._options.forward_only else self._gradients(task, remote)
-        task = replace(task, call=task.call.with_wrt(wrt), settings=self._options.settings(bool(wrt)))
         remote.trained = wrt
-        result = engine.run(task)
+        task, result = self._run(task, wrt)
         if result.status != "failed":
             _add_values(result, values.check(problem, task, remote))
         asked = {"layout": self._options.layouts, "shapes": self._options.shapes}
@@ -174,6 +175,20 @@ class _Judge:
                 headline, *rest = result.message.splitlines()
                 result.message = "\n".join([headline, _HIDDEN_FROM_AUTOGRAD, *rest])
             self._conclude(result)
+
+    def _run(self, task: Task, wrt: Sequence[int]) -> tuple[Task, Result]:
+        """Nobody can ask a solution to be more accurate than the model that it replaces."""
+        task = replace(task, call=task.call.with_wrt(wrt), settings=self._options.settings(bool(wrt)))
+        result = engine.run(task)
+        why = f"is outside the bound, but so is that of the task's own Model in {task.dtype}"
+        if excused := _excused(result.checks.get("output"), task):
+            message = f"{excused[0].subject} {why}; try smaller sizes, or --slack"
+            result.checks = {"output": Outcome("inconclusive", message)}
+        elif excused := _excused(result.checks.get("gradient"), task):
+            self._verdict.gradient = "partial"
+            self._verdict.notes += [f"{each.subject} {why}, so it was left out" for each in excused]
+            return self._run(task, sorted(set(wrt) - {each.position for each in excused}))
+        return task, engine.concluded(result)
 
     def _gradients(self, task: Task, remote: RemoteSolution) -> tuple[list[int], str | None]:
         """The positions whose gradients can be compared, and what is missing."""
@@ -228,6 +243,14 @@ class _Judge:
             return
         record = fatal.record_of(Finding(death.sample, watching.CRASHED), "", task.settings)
         self._conclude(fatal.failed(record, death.sample.check, "\n  ".join(lines), self._options.error_dir))
+
+
+def _excused(outcome: Outcome | None, task: Task) -> Sequence[Mismatch]:
+    """Its wrong tensors, if the task's own model gets all of them about as wrong in the same dtype."""
+    finding = outcome.finding if outcome else None
+    if finding and finding.mismatches and not fairness.beyond_the_reference(task, finding):
+        return finding.mismatches
+    return ()
 
 
 def _as_flags(waiver: re.Match[str]) -> str:

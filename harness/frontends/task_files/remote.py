@@ -3,7 +3,7 @@
 import itertools
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -16,10 +16,11 @@ from harness.frontends.task_files import solution
 from harness.frontends.task_files.solution import Raised
 from harness.judge import watching
 from harness.model.call import Call
-from harness.model.dtypes import DTYPES
+from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import Fault
 from harness.model.finding import Sample
 from harness.model.layouts import is_plain
+from harness.oracles.protocol import Evaluation, Oracle, Rounder
 
 
 class SolutionDied(BaseException):
@@ -95,6 +96,10 @@ class RemoteSolution(Backend):
         weakref.finalize(pullback, self._released.append, number)
         return Run(answer[0], pullback, lambda: self.ask("read_back", call, number, call.pinned), answer[1])
 
+    @property
+    def in_float64(self) -> Oracle:
+        return _InFloat64(self)
+
     def _as_built(self, call: Call, at: int) -> bool:
         ours, theirs = call.arrays[at], self._example.arrays[at]
         return ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
@@ -130,6 +135,22 @@ class RemoteSolution(Backend):
             yield
         finally:
             self._poisoned = False
+
+
+class _InFloat64(Oracle):
+    """The solution itself, which tells another algorithm's rounding from a wrong formula."""
+
+    def __init__(self, remote: RemoteSolution) -> None:
+        self._remote = remote
+
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+        def run(cotangents: Arrays | None) -> Any:
+            answer = self._remote.ask("in_float64", call, self._remote.as_sent(call), cotangents)
+            if isinstance(answer, Raised):
+                raise Declined(answer.error)
+            return answer
+
+        return Evaluation(run(None), run)
 
 
 def _form(call: Call) -> Any:

@@ -1,5 +1,6 @@
 """The solution's process. It is given inputs, and never the task's code or its results."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,9 +19,10 @@ from harness.engine.isolation import Child
 from harness.frontends.task_files import loading
 from harness.frontends.task_files.options import Options
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Fault
 from harness.model.tree import flatten_outputs
+from harness.oracles.torch_modes import Watch
 
 
 class Raised(NamedTuple):
@@ -143,6 +145,21 @@ class Solution(TorchBackend):
         inputs, outputs, cotangents = read_back()
         own = [None if at in pinned else each for at, each in enumerate(inputs)]
         return _arrays(own), _arrays(outputs), _arrays(cotangents)
+
+    def in_float64(self, call: Call, cotangents: Arrays | None) -> list[Array]:
+        """The outputs of a float64 copy of the model or, with `cotangents`, its gradients."""
+        with Watch() as watch:
+            reached(self, self._run_model, call)
+        if watch.roundoff > max(dtype_of(each).roundoff for each in call.arrays if each.size):
+            raise TypeError("it computes in a narrower dtype than its inputs have")
+        model, parameters = copy.deepcopy((self.model, self._parameters))
+        wide = Solution(model.double(), self.path, self.device)
+        wide._parameters = parameters
+        arrays = [widen(each) if dtype_of(each).inexact else each for each in call.arrays]
+        run = wide.forward(wide._run_model, call.with_arrays(arrays))
+        assert run.pullback is not None
+        found = run.outputs if cotangents is None else run.pullback(cotangents)
+        return [widen(to_array(each)) for each in found]
 
     def ops_used(self, call: Call) -> set[str]:
         tensors = self.tensors(call)
