@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from harness.checks import shapes
-from harness.inputs import arguments, doubts, fairness, halves, indexing, rescaling, variants
+from harness.inputs import arguments, doubts, fairness, halves, indexing, masked_rows, rescaling, variants
 from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import largest_tensor
 from harness.inputs.indexing import Made
@@ -54,6 +54,8 @@ _DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
     "arguments": doubts.unheeded_argument,
     "repeated-indices": doubts.overwritten_repeats,
 }
+# What these variants demand even where the bound would let anything through.
+_BEYOND_THE_BOUND = {"halves": halves.rounds_another_way, "masks": masked_rows.loses_a_total}
 Change = Callable[[Array], Array]
 
 
@@ -77,8 +79,8 @@ def recheck(task: Task, sample: Sample) -> Outcome:
         and (why := _DOUBTS[sample.variant](task, outcome.finding))
     ):
         return variants.noted(outcome, why)
-    if sample.variant == "halves" and outcome.status == "passed":
-        return halves.rounds_another_way(task, sample) or outcome
+    if sample.variant in _BEYOND_THE_BOUND and outcome.status == "passed":
+        return _BEYOND_THE_BOUND[sample.variant](task, sample) or outcome
     return outcome
 
 

@@ -10,6 +10,7 @@ from harness.inputs.arguments import plain_arguments, with_arguments
 from harness.inputs.contract import Contract, contract_of
 from harness.inputs.fairness import alike
 from harness.inputs.integers import Consecutive, Distinct, Partition, Permutation
+from harness.inputs.matrices import Diagonal
 from harness.inputs.resizing import AXIS_ARGUMENTS, partition_in
 from harness.inputs.traits import InEveryRow, Levels, Sorted, has, is_constant
 from harness.inputs.validity import outputs_on
@@ -20,6 +21,8 @@ from harness.model.dtypes import Array, dtype_of, widen
 # A call, and how it differs from the example.
 Made = tuple[Call | None, str]
 USUAL_IGNORED_LABEL = -100
+# An additive mask hides an element with this value or a lower one.
+MASKING = -1e4
 _MOST_INPUTS = 4
 
 
@@ -212,7 +215,7 @@ def mask_levels(contract: Contract, call: Call, at: int) -> list[float]:
     if at in (*call.pinned, *call.wrt) or array.size < 2 or dtype_of(array).complex:
         return []
     values = widen(array)
-    if dtype_of(array).inexact and values.min() <= -1e4:
+    if dtype_of(array).inexact and values.min() <= MASKING:
         return [float(values.min())]
     if is_constant(values):
         return [1 - float(values.flat[0])] * bool(values.flat[0] == 1 or array.dtype.kind == "b")
@@ -233,7 +236,9 @@ def masks(task: Task, call: Call, at: int, only_runs: bool = False) -> Iterator[
         )
         for words, where in [run, *[("a whole row", np.s_[-1])] * (not only_runs)]:
             yield (
-                contract.without(at, InEveryRow).edited(call, [at], partial(_in_rows, where, level)),
+                contract.without(at, InEveryRow, Diagonal).edited(
+                    call, [at], partial(_in_rows, where, level)
+                ),
                 f"{words} of {name} set to {shown}",
             )
 

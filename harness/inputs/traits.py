@@ -239,7 +239,7 @@ def _log_orders(row: Array) -> float:
 
 def _columns(x: Array) -> Iterator[Trait]:
     width = x.shape[-1]
-    if not 1 < width <= _FEW_COLUMNS or x.size < 3 * width:
+    if not 1 < width <= _FEW_COLUMNS or x.size < 3 * width or np.unique(x.flat[:256]).size <= 2:
         return
     rows = x.reshape(-1, width)
     fixed = [(column, float(rows[0, column])) for column in range(width) if is_constant(rows[:, column])]

@@ -262,3 +262,9 @@ sound(
     lambda: trained((2, 8, 6, 6), (8, 5, 3, 3)),
     checks=["output", "gradient", "values"],
 )
+sound(
+    "additive_mask",
+    lambda q, k, v, mask: (wide(q) @ wide(k).mT + mask).log_softmax(-1).exp().to(v.dtype) @ v,
+    lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v,
+    lambda: [*trained(*[(2, 6, 8)] * 3), -1e9 * (torch.rand(6, 6) < 0.3).fill_diagonal_(False)],
+)

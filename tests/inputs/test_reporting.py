@@ -177,3 +177,16 @@ def test_rounding_may_cross_any_of_many_kinks(kink, factor):
         assert "near-kink" in check(kernel, *inputs, **options).checks["gradient"].allowances
     else:
         assert "the gradient to x is wrong" in failure(check, kernel, *inputs, **options).message
+
+
+@pytest.mark.parametrize("factor", [1, 1.002])
+def test_equal_terms_may_be_added_one_at_a_time(factor):
+    def kernel(x):
+        return torch.from_numpy(x.detach().numpy().cumsum(-1)[..., -1].copy()) * factor
+
+    rows = torch.linspace(1, 2, 16)[:, None].repeat(1, 12_288)
+    options = {"reference": lambda x: x.sum(-1), "checks": ["output"], "budget": 0}
+    if factor == 1:
+        assert "long-sum" in check(kernel, rows, **options).checks["output"].allowances
+    else:
+        assert "the output is wrong" in failure(check, kernel, rows, **options).message
