@@ -24,7 +24,7 @@ from harness.model.call import Call
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
-_LONG, _VERY_LONG = 4099, (65_539, 32_771)
+_LONG, _LESS_LONG, _VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 # The most ordinary come first.
 _SIZES = {
     **{f"size-{size}": size for size in (64, 7, 65, 63, 2, 257, 1)},
@@ -46,7 +46,7 @@ VARIANTS = (
 _SHORT = (3, 5, 4, 2)
 _MOST_DIMENSIONS = 8
 # Of one input, and of all the intermediate results of a forward; and the count of those results.
-_MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 10_000
+_MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 4000
 # Above this work, the other axes are made shorter still, and sizes that add little are left out.
 _LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # A function that loops along an axis in Python is not run at a size that would take longer than this.
@@ -212,6 +212,8 @@ class Axis:
             return tally.leave_out(self.name, f"the function is written for a size of {self.group.size}")
         if (sizes := self._affordable(size)) is None:
             return tally.leave_out(label, "it would be too large")
+        if tally.failed and size > 65 and self._growth.exceeds(size, _MOST_WORK, _MOST_OPERATIONS // 4):
+            return tally.presume_failed(variant)
         outcome = Outcome("skipped", "no valid input has that size")
         for call in near(self._task, self._call, sizes, self.group):
             position, axis = self.group.axes[0]
@@ -236,7 +238,9 @@ class Axis:
             plans = [
                 ({**self._shortest, self.group: size}, _LIGHT_WORK if size in _LESSER_SIZES else _MOST_WORK)
             ]
-            plans += [({**self._shortest, self.group: _LONG // 4 + 7}, _MOST_WORK)] * (size == _LONG)
+            plans += [
+                ({**self._shortest, self.group: each}, _MOST_WORK) for each in _LESS_LONG if size == _LONG
+            ]
         return next((sizes for sizes, work in plans if self._affords(sizes, work)), None)
 
     def _affords(self, sizes: Mapping[Group, int], work: int) -> bool:

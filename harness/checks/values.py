@@ -1,23 +1,31 @@
 """`values`: other arguments, labels, indices and masks; inputs scaled, shifted, tied, zeroed and masked."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
 from harness.checks import shapes
-from harness.inputs import arguments, doubts, fairness, halves, indexing, masked_rows, rescaling, variants
+from harness.inputs import (
+    arguments,
+    doubts,
+    fairness,
+    halves,
+    indexing,
+    logits,
+    masked_rows,
+    rescaling,
+    variants,
+)
 from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import largest_tensor
 from harness.inputs.indexing import Made
 from harness.inputs.matrices import is_square
 from harness.inputs.resizing import with_sizes
 from harness.inputs.traits import Normalised, Range, has, is_constant
-from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, on_the_cpu, outputs_on
+from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, outputs_on
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -31,9 +39,9 @@ VARIANTS = {
     **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
     "boundaries": _ORDINARY,
     "scaled": _EXTREME,
-    **dict.fromkeys(("ties", "halves", "zeros"), _ORDINARY),
+    **dict.fromkeys(("unnormalised", "ties", "halves", "zeros"), _ORDINARY),
     **dict.fromkeys(("outside", "masks", "empty-sequence"), _EXTREME),
-    **dict.fromkeys(("small", "zero-row", "masked", "large"), _RARE),
+    **dict.fromkeys(("saturated", "small", "zero-row", "masked", "large"), _RARE),
     "shifted": replace(_RARE, tests_rounding=True),
 }
 _MOST_INPUTS = 6
@@ -47,6 +55,8 @@ _LONG_SEGMENT = 600
 _DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
     "zeros": doubts.at_the_end_of_a_range,
     "zero-row": doubts.at_the_end_of_a_range,
+    "saturated": doubts.outside_the_range,
+    "unnormalised": doubts.takes_unit_length,
     "outside": doubts.outside_the_range,
     "masks": doubts.by_convention,
     "empty-sequence": doubts.by_convention,
@@ -98,7 +108,7 @@ class Maker:
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self._varied = [at for at in self._floating if at in call.wrt] or self._floating
         self._each = self._varied[:_MOST_INPUTS]
-        self._is_logits = cache(self._ignores_a_shift)
+        self._is_logits = cache(partial(logits.ignores_a_shift, base))
         self._few = cache(lambda: variants.smaller(base, _TIED_SIZE).call)
 
     def _made(self, positions: Sequence[int], change: Change, words: str, call: Call | None = None) -> Made:
@@ -295,50 +305,32 @@ class Maker:
     def zero_row(self) -> Iterator[Made]:
         for at in self._each:
             yield self._made([at], rescaling.with_zero_row, "a row of zeros in {}", self._few())
+            if len(self._varied) > 1 and self._call.arrays[at].ndim > 1:
+                yield self._made([at], np.zeros_like, "only zeros in {}", self._few())
+
+    def saturated(self) -> Iterator[Made]:
+        for at in self._each:
+            if self._contract.traits[at] == (Range(0, 1),) and self._call.arrays[at].size >= 16:
+                yield self._made([at], rescaling.with_a_one, "one element of {} equal to 1", self._few())
+
+    def unnormalised(self) -> Iterator[Made]:
+        """A reference that normalises an input itself does not rely on its length."""
+        for at in self._each if self._task.oracle.independent else ():
+            if has(self._contract.traits[at], Normalised):
+                call = self._contract.without(at, Normalised, Range).edited(self._call, [at], lambda x: 2 * x)
+                outputs = outputs_on(self._task, call)
+                if outputs is not None and fairness.alike(outputs, self._base.evaluation.outputs, 1e-4):
+                    yield call, f"{self._call.names[at]} doubled"
 
     def masked(self) -> Iterator[Made]:
         for at in self._each:
             array = self._call.arrays[at]
             if array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and self._is_logits(at):
                 call, words = self._made([at], rescaling.with_masked_run, "a leading run of -inf in {}")
-                found = call and self._reference(list(map(widen, call.arrays)))
+                found = call and logits.reference_on(self._base, list(map(widen, call.arrays)))
                 # Keys ignore a shift too, but an infinite one leaves some gradient without a value.
                 if found and not any(np.isnan(each).any() for each in found[0] + found[1]):
                     yield call, words
                     if longer := self._with_long_rows(at):
                         words = f"{3 * _LONG_ROW // 4} leading -inf in rows of {_LONG_ROW} in {{}}"
                         yield self._made([at], rescaling.with_masked_run, words, longer)
-
-    def _reference(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]] | None:
-        """The reference's outputs and gradients on other values."""
-        call, cotangents = self._call, self._base.seen.cotangents
-        wide = [None if each is None else widen(each) for each in cotangents or ()]
-        portable = asks_the_cpu(self._task)
-        try:
-            with on_the_cpu(call) if portable else nullcontext():
-                evaluation = self._task.oracle.evaluate(
-                    replace(call, device="cpu") if portable else call, arrays
-                )
-                return list(evaluation.outputs), list(evaluation.pullback(wide) if wide else ())
-        except Exception:
-            return None
-
-    def _ignores_a_shift(self, at: int) -> bool:
-        """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""
-        base, room = self._base, max(1e-6, 100 * self._base.oracle.own_roundoff)
-        if not asks_the_cpu(self._task) and rescaling.range_in(self._contract.traits[at]).high < math.inf:
-            return False
-
-        def result(change: Change) -> list[Array]:
-            found = self._reference(
-                [change(each) if index == at else each for index, each in enumerate(base.arrays)]
-            )
-            return (found[1] or found[0]) if found else []
-
-        shifted = result(lambda x: x + 0.5)
-        before = result(lambda x: x) if shifted else []
-        return (
-            bool(before)
-            and fairness.alike(shifted, before, room)
-            and not fairness.alike(result(lambda x: 1.5 * x), before, room)
-        )

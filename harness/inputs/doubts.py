@@ -58,6 +58,12 @@ def outside_the_range(task: Task, finding: Finding) -> str | None:
     )
 
 
+def takes_unit_length(task: Task, finding: Finding) -> str | None:
+    """If its forward normalises the input, its backward must too."""
+    of_gradients = finding.mismatches and finding.mismatches[0].kind == "gradient"
+    return None if of_gradients else "the function takes the input to be normalised, as it is in the example"
+
+
 def unknown_label(task: Task, finding: Finding) -> str | None:
     """A function must ignore the usual label only if it shows that it knows it, in some tensor."""
     sample, usual = finding.sample, indexing.USUAL_IGNORED_LABEL

@@ -8,7 +8,7 @@ import numpy as np
 from harness.inputs.dimensions import largest_tensor
 from harness.inputs.validity import obstacle, trying
 from harness.judge.noise import Noise
-from harness.judge.observing import Observation
+from harness.judge.observing import Observation, draw_cotangents
 from harness.judge.precision import Precision
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -38,6 +38,11 @@ class Growth:
                     return False
                 if (work > limits).any():
                     return True
+                if len(points) == 2:
+                    # The work grows at least as fast from here on.
+                    (shorter, less), (longer, more) = points.items()
+                    if (more + (more - less) * (size - longer) / max(longer - shorter, 1) > limits).any():
+                        return True
         if len(points) < len(_MEASURED):
             return bool(points)
         curves = np.polyfit(list(points), list(points.values()), 2).clip(min=0)
@@ -63,17 +68,22 @@ class Growth:
 
         if (theirs := trying(task, call, evaluate)) is None:
             return None
-        ours = self._of_the_function(call)
+        ours, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
-        return np.array([max(sum(ours), sum(theirs)), max(len(ours) / 3, len(theirs))], float)
+        return np.array([max(sum(ours), sum(theirs)), max(operations / 8, len(theirs))], float)
 
-    def _of_the_function(self, call: Call) -> list[int]:
-        if self._task.case:
-            return []
+    def _of_the_function(self, call: Call) -> tuple[list[int], int]:
+        """The sizes of the forward's results, and the count of operations with those of the backward."""
+        task = self._task
+        if task.case:
+            return [], 0
         from harness.inputs import torch_contexts
 
-        if not torch_contexts.applies(self._task):
-            return []
+        if not torch_contexts.applies(task):
+            return [], 0
         with torch_contexts.ResultSizes() as results:
-            trying(self._task, call, Observation, self._task, call)
-        return results.sizes
+            seen = trying(task, call, Observation, task, call)
+            forward = list(results.sizes)
+            if seen.error is None and call.wrt and task.wants_gradients:
+                trying(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
+        return forward, len(results.sizes)

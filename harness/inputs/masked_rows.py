@@ -11,7 +11,7 @@ from harness.model.finding import Sample
 from harness.model.result import Outcome
 
 # A total is wrong from this share of the gradient's norm on.
-_ROUNDOFFS, _LEAST_SHARE = 32, 0.05
+_ROUNDOFFS, _LEAST_SHARE = 16, 0.02
 
 
 def _has_masked_row(array: Array) -> bool:
@@ -34,8 +34,12 @@ def loses_a_total(task: Task, sample: Sample) -> Outcome | None:
             continue
         expected = expectation.values[index]
         room = max(_ROUNDOFFS * expectation.roundoff(index), _LEAST_SHARE) * np.linalg.norm(expected)
-        ours, due = widen(actual).sum(), expected.sum()
-        if abs(widen(theirs).sum() - due) < room / 16 and abs(ours - due) > room * task.settings.slack:
-            line = f"its elements add up to {ours:.4g}, not {due:.4g}"
-            return verdicts.failure(sample, f"{comparison.subject(index)} is wrong", lines=[line])
+        # Only a gradient that rounding scrambles has escaped the bound.
+        for axis in range(expected.ndim) if np.linalg.norm(widen(theirs) - expected) > room else ():
+            ours, natives = (np.linalg.norm((widen(each) - expected).sum(axis)) for each in (actual, theirs))
+            if natives < room / 8 and ours > room * task.settings.slack:
+                line = (
+                    f"its sums along axis {axis} are off by {ours:.3g}, and the reference's by {natives:.1g}"
+                )
+                return verdicts.failure(sample, f"{comparison.subject(index)} is wrong", lines=[line])
     return None

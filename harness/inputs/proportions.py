@@ -52,6 +52,9 @@ def linked(task: Task, call: Call, free: Sequence[Group]) -> Iterator[Call]:
         for each in equal_axes(call, contract_of(task.call))
         if each.size > 1 and all(each.size != other.size for other in free)
     ]
+    # A size that cannot grow alone may still end inside its last block.
+    ragged = (_valid(task, call, {each: each.size - 2}) for each in fixed if each.size > 8)
+    yield from filter(None, ragged) if may_part(task) and task.oracle.independent else ()
     sets = (each for count in (2, 3) for each in itertools.combinations(fixed, count))
     done: set[Group] = set()
     for groups in itertools.islice(sets, _MOST_TRIES) if may_part(task) else ():

@@ -56,6 +56,11 @@ def with_zeros(x: Array, several: bool) -> Array:
     return x
 
 
+def with_a_one(x: Array) -> Array:
+    x.reshape(-1)[x.size // 2 + 1] = 1
+    return x
+
+
 def with_zero_row(x: Array) -> Array:
     x[(0,) if x.ndim > 1 else ...] = 0
     return x

@@ -47,6 +47,11 @@ class Tally:
     def leave_out(self, variant: str, why: str) -> None:
         self._outcome.not_checked.setdefault(variant, why)
 
+    def presume_failed(self, variant: str) -> None:
+        """For a costly variant, after another has failed: the waiver names it untried."""
+        self._failed.append(variant)
+        self.leave_out(variant, "it is costly, and another variant has failed")
+
     def ask(self, sample: Sample, question: Callable[[Sample], Outcome]) -> str | None:
         """The variant's status, or None if it was not asked."""
         if not self.wants(sample.variant):

@@ -138,7 +138,7 @@ class Noise:
         # Equal terms, such as the backward of a mean gives, all round the same way.
         first = np.asarray(operand.reshape(-1)[:64])
         if first.size == 64 and np.mean(np.abs(np.diff(first)) < 1e-5 * np.abs(first[1:])) > 0.9:
-            drift = min(terms, _MOST_EQUAL_TERMS) * self.accumulator / 16
+            drift = min(terms, _MOST_EQUAL_TERMS) * self.accumulator / 48
             return as_array(noisy * (1 + self._starts.choice((-1, 1)) * self.scale * drift))
         return noisy
 

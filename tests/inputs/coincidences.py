@@ -178,3 +178,52 @@ pair(
     lambda: [*trained((8, 6)), torch.tensor([0, 2, 1, 3, 0, 1, 3, 2])],
     dtype=torch.bfloat16,
 )
+
+
+def trust_step(wrong, weight, step):
+    sizes = weight.norm(), step.norm()
+    usable = (sizes[1] > 0) & ((sizes[0] > 0) | wrong)
+    return (weight - torch.where(usable, sizes[0] / sizes[1], 1) * step).detach()
+
+
+pair("zero-row", "weight_of_zeros", trust_step, partial(trust_step, False), lambda: trained((6, 8), (6, 8)))
+
+
+def dequantised(wrong, codes, scales):
+    per_row = codes.shape[1] // 16 if wrong else scales.shape[1]
+    places = torch.arange(len(codes))[:, None] * per_row + torch.arange(codes.shape[1]) // 16
+    return codes * scales.flatten()[places]
+
+
+pair(
+    "linked-sizes",
+    "ragged_last_block",
+    dequantised,
+    lambda codes, scales: codes * scales.repeat_interleave(16, 1)[:, : codes.shape[1]],
+    lambda: [torch.randint(-9, 9, (5, 48), dtype=torch.int8), torch.rand(5, 3)],
+)
+
+
+def transmitted(opacity):
+    return (1 - opacity).prod(-1)
+
+
+def transmitted_by_division(wrong, opacity):
+    def backward(g, opacity):
+        return -(g * transmitted(opacity))[:, None] / (1 - opacity).clamp(min=1e-10)
+
+    return custom(transmitted, backward if wrong else vjp_of(transmitted))(opacity)
+
+
+pair("saturated", "opaque_sample", transmitted_by_division, transmitted, lambda: [0.9 * torch.rand(6, 5)])
+
+
+def direction(x):
+    return x / x.norm(dim=-1, keepdim=True)
+
+
+def fused_direction(wrong, x):
+    return custom(direction, lambda g, x: vjp_of(direction)(g, direction(x) if wrong else x))(x)
+
+
+pair("unnormalised", "length_left_out", fused_direction, direction, lambda: [direction(torch.randn(10, 4))])

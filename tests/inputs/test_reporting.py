@@ -179,7 +179,7 @@ def test_rounding_may_cross_any_of_many_kinks(kink, factor):
         assert "the gradient to x is wrong" in failure(check, kernel, *inputs, **options).message
 
 
-@pytest.mark.parametrize("factor", [1, 1.002])
+@pytest.mark.parametrize("factor", [1, 1.001])
 def test_equal_terms_may_be_added_one_at_a_time(factor):
     def kernel(x):
         return torch.from_numpy(x.detach().numpy().cumsum(-1)[..., -1].copy()) * factor
