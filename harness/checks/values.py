@@ -306,7 +306,8 @@ class Maker:
         for at in self._each:
             yield self._made([at], rescaling.with_zero_row, "a row of zeros in {}", self._few())
             if len(self._varied) > 1 and self._call.arrays[at].ndim > 1:
-                yield self._made([at], np.zeros_like, "only zeros in {}", self._few())
+                # As a fresh weight or state is. Any norm of it has a kink, so no gradient is asked for.
+                yield self._made([at], np.zeros_like, "only zeros in {}", self._few().with_wrt(()))
 
     def saturated(self) -> Iterator[Made]:
         for at in self._each:
