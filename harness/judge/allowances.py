@@ -51,6 +51,7 @@ SLACK = Allowance("slack", "the user says that the kernel is approximate")
 # Rounding errors beyond one for each intermediate result.
 NARROW_REFERENCE = Allowance("narrow-reference", "the kernel may round where the reference itself does")
 LONG_SUM = Allowance("long-sum", "a sum may be taken in any order", 0.2)
+EQUAL_TERMS = Allowance("equal-terms", "each addition of the same term rounds the same way", 2.0**-6)
 LOGSUMEXP = Allowance("logsumexp", "a softmax may be rebuilt from a saved logsumexp")
 FACTORIZATION = Allowance("factorization", "a factorization's error is relative to the whole matrix")
 FUSED_NORM = Allowance("fused-norm", "a fused norm may scale the input and its mean apart, and then subtract")

@@ -10,10 +10,11 @@ from harness import torch_private
 from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
 from harness.judge import allowances
+from harness.judge.equal_terms import drift_of_equal_terms
 from harness.judge.native_dtypes import Keys, Native, is_cast, memory_of
 from harness.judge.precision import error_of
 from harness.judge.rounding_rules import rule_of, terms_of
-from harness.model.dtypes import Array
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 from harness.oracles.torch_modes import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
 from harness.torch_private import Mode
 
@@ -123,6 +124,9 @@ class Rounding(Mode):
         if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
             output, size = cancelling
             output.copy_(self._blurred(output, size * noise.accumulator))
+        drift = drift_of_equal_terms(name, args, outputs[-1], min(roundoff, FLOAT32_ROUNDOFF))
+        if drift is not None and noise.grants(allowances.EQUAL_TERMS):
+            outputs[-1].copy_(self._blurred(outputs[-1], in_place(drift)))
         if (
             name in _NORMS
             and len(outputs) == 3

@@ -87,6 +87,15 @@ def one_term_at_a_time(wrong):
     return judged(kernel, randn(16, 1 << 17).abs(), reference=lambda x: x.sum(-1), checks=["output"])
 
 
+@needs("equal-terms")
+def the_same_term_again_and_again(wrong):
+    def kernel(x):
+        terms = x.detach().numpy().repeat(1 << 14, -1)
+        return torch.from_numpy(terms.cumsum(-1)[..., -1].copy()) * (1 + wrong * 1e-2)
+
+    return judged(kernel, randn(16, 1), reference=lambda x: x.expand(-1, 1 << 14).sum(-1), checks=["output"])
+
+
 @needs("logsumexp")
 def softmax_from_logsumexp(wrong):
     def kernel(x):

@@ -1,0 +1,41 @@
+"""Sums with long runs of equal terms, as in the gradient of a bias before a mean.
+
+Within a run each addition rounds the same way, so the error grows as the length, not as its root.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from harness.judge import allowances
+
+# The `long-sum` allowance covers shorter runs.
+_LONG_RUN = 64
+# Imitated rounding errors are far smaller than this, and have made equal terms differ.
+_SAME = 2.0**-26
+
+
+def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: float) -> torch.Tensor | None:
+    """The absolute error that such runs may leave in each element of an op's last result."""
+    axes = _summed_axes(name, args)
+    if not axes or not args[0].is_floating_point() or args[0].numel() < _LONG_RUN * result.numel():
+        return None
+    first = args[0][tuple(slice(None) if axis in axes else 0 for axis in range(args[0].ndim))].reshape(-1)
+    repeats = int(((first[1:] - first[:-1]).abs() < _SAME * first[1:].abs()).sum())
+    count = int(first.count_nonzero())
+    if count < _LONG_RUN * (count - repeats) or not count:
+        return None
+    steps = count / math.sqrt(count - repeats)
+    typical = float(args[0].abs().nan_to_num(0, 0, 0).mean()) / (first.numel() if name == "mean" else 1)
+    partial_sums = result.abs().nan_to_num(0, 0, 0) + steps * typical
+    return min(steps * roundoff, allowances.EQUAL_TERMS.size) * partial_sums
+
+
+def _summed_axes(name: str, args: Any) -> set[int]:
+    if name == "convolution_backward" and args[-1][2]:
+        return set(range(args[0].ndim)) - {1}
+    if name in ("sum", "mean") and args[0].ndim and args[0].layout == torch.strided:
+        named = args[1] if len(args) > 1 and args[1] else range(args[0].ndim)
+        return {axis % args[0].ndim for axis in named}
+    return set()
