@@ -189,13 +189,10 @@ class Axis:
     @cached_property
     def _is_halved(self) -> bool:
         """Whether the reference cuts the axis in two, as a rotary embedding does: then it is even."""
-        task, call = self._task, self._at(2 * _PRIME)
-        if (
-            task.case
-            or self.group.size % 2
-            or not _is_last(self._call, self.group)
-            or not is_valid(task, call)
-        ):
+        task = self._task
+        if task.case or self.group.size % 2 or not _is_last(self._call, self.group):
+            return False
+        if not is_valid(task, call := self._at(2 * _PRIME)):
             return False
         from harness.inputs.torch_contexts import Slices
 

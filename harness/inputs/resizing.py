@@ -1,5 +1,6 @@
 """The same call at other sizes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from harness.model.dtypes import Array
 from harness.model.tree import map_leaves
 
 AXIS_ARGUMENTS = frozenset(["dim", "dims", "dim0", "dim1", "dim2", "axis", "axes"])
+# A group may hold many axes of one tensor, which then grows as a high power of their size.
+_MOST_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,14 @@ def names_size(call: Call, size: int) -> bool:
 
 
 def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None = None) -> Call | None:
-    """None if the contract cannot be kept, or an index would be left with nothing to point at."""
+    """None if a tensor would grow huge, the contract cannot be kept, or an index would point at nothing."""
     contract = contract or contract_of(call)
     shapes = [list(array.shape) for array in call.arrays]
     for group, size in sizes.items():
         for position, axis in group.axes:
             shapes[position][axis] = size
+    if any(math.prod(shape) > max(_MOST_ELEMENTS, 4 * old.size) for shape, old in zip(shapes, call.arrays)):
+        return None
     renamed = {group.size: size for group, size in sizes.items() if group.in_arguments}
     arrays, traits = list(call.arrays), list(contract.traits)
     for at, (before, shape) in enumerate(zip(call.arrays, map(tuple, shapes))):
