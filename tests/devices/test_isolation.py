@@ -15,6 +15,7 @@ import torch
 import harness
 from harness.failures import store
 from tests.suite.project import wait_for
+from tests.test_docs import DOCS, blocks
 
 
 def segfault_unless(condition):
@@ -151,3 +152,7 @@ def test_a_gpu_fault_counts_even_if_the_inputs_are_on_the_cpu():
         return x.tanh()
 
     assert "the device was left unusable" in failure_of(kernel, isolate=False).message
+
+
+def test_the_example_in_the_docs_runs():
+    exec(blocks(DOCS / "devices.md")[0], {"__name__": "__main__"})
