@@ -21,6 +21,7 @@ from harness.auditing.verdicts import not_judged
 from harness.model.call import Call
 from harness.model.errors import one_line
 from harness.model.tree import map_leaves
+from harness.torch_private import version_of
 
 NO_REFERENCE = "it has no reference; `references` can give one"
 
@@ -203,7 +204,7 @@ def _first_unreadable(value: Any) -> str | None:
 
 
 def _version(value: Any) -> int | None:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+    return version_of(value) if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 
 def _autocast(device: torch.device) -> torch.dtype | None:

@@ -11,6 +11,7 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of
 from harness.model.layouts import view_into
 from harness.oracles.torch_modes import ALLOCATING, Mode, op_name
+from harness.torch_private import schema_of
 
 # Elements in a guard: more than a block, so that an overrun stays in our memory.
 LENGTH = 4096
@@ -34,7 +35,9 @@ class Guards(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        blank = op_name(func) in ALLOCATING and not func._schema.is_mutable and type(result) is torch.Tensor
+        blank = (
+            op_name(func) in ALLOCATING and not schema_of(func).is_mutable and type(result) is torch.Tensor
+        )
         if not (blank and result.is_floating_point() and result.numel() and result.is_contiguous()):
             return result
         if result.is_meta or len(self._watched) > 256:

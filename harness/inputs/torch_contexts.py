@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend, differentiate
@@ -15,6 +14,7 @@ from harness.backends.torch_arrays import to_tensor
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.oracles.torch_modes import Mode, op_name, tensors_in
+from harness.torch_private import schema_of, tree_leaves, tree_map_only
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], list[Any]]
@@ -159,7 +159,7 @@ class StockBackwardInFloat32(Mode):
         kwargs, name = kwargs or {}, op_name(func)
         dtypes = [each.dtype for each in tree_leaves(args) if torch.is_tensor(each)]
         stock = getattr(func, "namespace", "") == "aten" and name.endswith("_backward")
-        if not (stock and dtypes and dtypes[0] in _HALVES) or func._schema.is_mutable or "softmax" in name:
+        if not (stock and dtypes and dtypes[0] in _HALVES) or schema_of(func).is_mutable or "softmax" in name:
             return func(*args, **kwargs)
         self.kernels.add(name)
         result = func(

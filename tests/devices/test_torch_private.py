@@ -1,5 +1,9 @@
 """When a release of torch moves a private API, the id of the failing test says which."""
 
+import ast
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -33,3 +37,35 @@ def test_a_missing_api_is_named(monkeypatch):
     monkeypatch.setitem(torch_private.PATHS, "gone", "torch._C:_gone")
     with pytest.raises(ImportError, match=r"lacks torch\._C:_gone"):
         _ = torch_private.gone
+
+
+def private_uses(source):
+    """Names under `torch` that begin with one underscore, and the private attributes of ops and tensors."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{each.name}" for each in node.names]
+        elif isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.Attribute):
+            names.append(ast.unparse(node))
+    return [
+        name for name in names if re.match(r"torch(\.\w+)*\._[^_]|(?!self\.).*\._(schema|version)$", name)
+    ]
+
+
+def test_no_other_module_uses_a_private_api():
+    assert private_uses(
+        "from torch.utils._pytree import tree_map\nop._schema, torch._C, torch.__version__"
+    ) == [
+        "torch.utils._pytree.tree_map",
+        "op._schema",
+        "torch._C",
+    ]
+    own = Path(torch_private.__file__)
+    # The ops of the backend `torch` are what is tested, and some have only a private name.
+    files = [each for each in own.parent.rglob("*.py") if each != own and "torch_ops" not in each.parts]
+    suspects = [
+        file for file in files if re.search(r"torch[\w.]*\._|import _|\._(schema|version)", file.read_text())
+    ]
+    assert not [(file.name, use) for file in suspects for use in private_uses(file.read_text())]
