@@ -31,7 +31,9 @@ def test_links_lead_somewhere(page):
         ]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", DOCS / "check.md", DOCS / "audit.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", DOCS / "check.md", DOCS / "audit.md"], ids=lambda page: page.name
+)
 def test_the_first_example_passes(page):
     names = {}
     exec(blocks(page)[0], names)

@@ -9,9 +9,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 import triton
 import triton.language as tl
-from liger_kernel.ops import layer_norm, rms_norm
+from liger_kernel.ops import layer_norm, rms_norm, swiglu
 from liger_kernel.ops.rope import LigerRopeFunction
-from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from liger_kernel.transformers import (
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
@@ -23,6 +22,16 @@ from torch import nn
 WIDTH, CLASSES = 16, 11
 # The interpreter has no libdevice.
 rms_norm.rsqrt = layer_norm.rsqrt = lambda x: tl.rsqrt(x)
+
+
+class Scalar(float):
+    """The interpreter leaves a float argument as it is, and SwiGLU's kernels cast theirs."""
+
+    def to(self, _):
+        return float(self)
+
+
+swiglu.float = Scalar
 
 
 @triton.jit
@@ -44,7 +53,7 @@ class Model(nn.Module):
         angles = torch.outer(torch.arange(4.0), torch.linspace(0.1, 1, 4)).repeat(1, 1, 2)
         heads = (each(x).view(1, 4, 2, 8).transpose(1, 2) for each in (self.gate, self.up))
         turned = LigerRopeFunction.apply(*heads, angles.cos(), angles.sin())
-        x = LigerSiLUMulFunction.apply(*(each.transpose(1, 2).reshape(4, WIDTH) for each in turned))
+        x = swiglu.LigerSiLUMulFunction.apply(*(each.transpose(1, 2).reshape(4, WIDTH) for each in turned))
         x = self.last_norm(x)
         return self.loss(self.head(x), tokens) + self.fused_loss(self.head.weight, x, tokens)
 
