@@ -114,7 +114,7 @@ class Recorder(torch_private.TorchDispatchMode):
         if not isinstance(func, torch_private.OpOverload):
             self._unseen(func.name(), "it is a higher-order op")
             return run()
-        if any(each is not torch.Tensor for each in types):
+        if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
         if self._watching and torch_private.current_graph_task_id() < 0:

@@ -215,6 +215,9 @@ class _InTorch:
     def __init__(self, form: Form, kernel: Callable[..., Any]) -> None:
         self._schema, self._positions, self._kernel = form.schema, form.positions, kernel
         self._dtypes = [getattr(torch, each.name) for each in form.dtypes]
+        # Of mixed inputs, a decomposition gives the wider dtype where a kernel may keep the narrower.
+        inputs = {dtype_of(each) for each in form.call.arrays if dtype_of(each).inexact}
+        self._mixed = len(inputs) > 1 and form.dtypes[0] in inputs
         self._suspects_all = clean_process.has_overrides()
         self.used_itself = False
 
@@ -229,7 +232,8 @@ class _InTorch:
             results = self._schema.run(self._kernel, *args, **kwargs)
         first, *others = (results[at] for at in self._positions)
         # Devices differ in the dtype of the statistics that they save for the backward.
-        return [first, *(each.to(dtype) for each, dtype in zip(others, self._dtypes[1:]))]
+        others = [each.to(dtype) for each, dtype in zip(others, self._dtypes[1:])]
+        return [first.to(self._dtypes[0]) if self._mixed else first, *others]
 
     def oracle(self, call: Call) -> Oracle:
         return reference_oracle(Survey(Adapted(self, call), call))

@@ -8,7 +8,7 @@ from harness.frontends.running import UsersFunction
 from harness.frontends.survey import Survey, share_apart
 from harness.judge.differences import visible_roundoff
 from harness.model.call import Call
-from harness.model.dtypes import DTYPES, Array, dtype_of, widen
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.oracles.draws import ReplayingOracle, Tapes
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
@@ -75,11 +75,22 @@ def stand_in(survey: Survey, tapes: Tapes | None = None) -> Oracle:
 
 
 def _inner_roundoff(oracle: Oracle, call: Call, arrays: list[Array]) -> float:
-    """It takes float64, but if it hands back values that fit float32, it computes in that."""
+    """It takes float64, but computes in less if its values fit that, or it ignores an input's last bits."""
     # Exact sums of half-precision values fit float32 too, so the inputs get bits that do not.
     filled = [np.asarray(each * (1 - 1e-11)) if each.dtype.kind in "fc" else each for each in arrays]
     try:
         outputs = oracle.evaluate(call, filled).outputs
     except Exception:
-        outputs = oracle.evaluate(call, arrays).outputs
-    return visible_roundoff([each for each in outputs if each.dtype.kind in "fc"])
+        outputs, filled = oracle.evaluate(call, arrays).outputs, arrays
+
+    def moved(position: int, step: float) -> int:
+        nudged = [np.asarray(each * (1 - step)) if at == position else each for at, each in enumerate(filled)]
+        try:
+            pairs = zip(outputs, oracle.evaluate(call, nudged).outputs)
+            return sum(int(np.count_nonzero(np.abs(old * 1.0 - new) > 0)) for old, new in pairs)
+        except Exception:
+            return 0
+
+    visible = visible_roundoff([each for each in outputs if each.dtype.kind in "fc"])
+    ignores_bits = (10 * moved(at, 1e-11) < moved(at, 1e-6) for at in call.wrt)
+    return visible or FLOAT32_ROUNDOFF * any(ignores_bits)

@@ -100,7 +100,9 @@ class Comparison:
         if seen.error is None:
             seen.pull(cotangents)
         sample = replace(self.sample, cotangents=cotangents)
-        return Comparison(self.task, sample, seen) if self.oracle.follows else self._of(sample, seen)
+        # A function that stands in for its reference may have overwritten what it saved for its backward.
+        afresh = self.oracle.follows or not self.oracle.independent
+        return Comparison(self.task, sample, seen) if afresh else self._of(sample, seen)
 
     def judging(self, sample: Sample, seen: Observation) -> "Comparison":
         """Another observation of the same values, which can reuse this comparison's expectation."""

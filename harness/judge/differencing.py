@@ -16,6 +16,7 @@ from harness.judge.noise import Noise
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
+from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
 
 # Errors of many outputs are summed under a cotangent of random signs, so they add in squares.
@@ -75,7 +76,7 @@ class Differencer:
     def __init__(self, comparison: Comparison, subject: Oracle) -> None:
         self.comparison, self.subject = comparison, subject
         settings = comparison.task.settings
-        if comparison.task.autocast and not subject.own_roundoff:
+        if comparison.task.autocast and not isinstance(subject, ImplementationOracle):
             settings = replace(settings, precision=None)
         self._settings = settings
         own = subject is comparison.oracle

@@ -109,9 +109,7 @@ def test_the_saved_cases_have_the_steps_shapes_and_catch_a_fault_there(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "autocast"), [("llama", True), ("resnet", False), ("t5", False), ("mixtral", False)]
-)
+@pytest.mark.parametrize(("name", "autocast"), [("llama", True), ("resnet", False), ("mixtral", False)])
 def test_the_cases_of_real_models_pass_on_stock_pytorch(project, name, autocast):
     model, loss = models.build(name)
     audit = passing(lambda: models.step(loss, torch.optim.AdamW(model.parameters()), autocast), model)

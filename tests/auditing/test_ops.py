@@ -177,6 +177,12 @@ def test_a_wrong_optimizer_kernel_is_named(optimizer, name, kernel):
     assert headline(audit) == f"aten.{name.partition('.')[0]} in 0 (Linear), optimizer"
 
 
+def test_a_norm_whose_parameters_are_wider_than_its_input_passes():
+    model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.GroupNorm(2, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        passing(lambda: model(torch.randn(2, 2, 9)).sin().sum().backward(), model)
+
+
 def test_loss_scaling_and_clipping_pass():
     model, scaler = layers(nn.Tanh()), torch.amp.GradScaler("cpu", init_scale=256, growth_interval=2)
     optimizer = torch.optim.SGD(model.parameters())
@@ -216,6 +222,7 @@ def test_dropout_is_judged_by_its_properties():
         assert wrong(failing(step)) == [("aten.bernoulli_", "", "forward")]
 
 
+@pytest.mark.slow
 def test_explaining_a_failure_keeps_the_shapes_that_an_internal_kernel_trusts(explaining):
     model, loss = models.build("lstm")
     stock = torch.library.get_kernel("aten::mkldnn_rnn_layer_backward", "CPU")

@@ -5,6 +5,7 @@ import random
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -94,6 +95,28 @@ def test_a_backward_on_recomputed_tensors_is_judged(error):
     thrifty = function(torch.sin, lambda g, x: g * x.cos_() * (1 + error))
     region = partial(checkpoint, lambda x: thrifty.apply(2 * x).exp(), use_reentrant=False)
     (failing if error else passing)(partial(through, region))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_raw_kernel_that_narrows_one_input_and_reuses_the_memory_of_both(dtype, error):
+    class Gated(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.arrays = a, b = a.detach().numpy(), b.detach().numpy()
+            result = torch.empty_like(torch.from_numpy(b))
+            result.numpy()[...] = np.tanh(a.astype("f")) * b
+            return result
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            (a, b), g = ctx.arrays, cotangent.numpy()
+            y, off = np.tanh(a.astype("f")), error * (0.001 if dtype == torch.float32 else 0.02)
+            a[...], b[...] = (1 - y * y) * g * b * (1 + off), g * y
+            return torch.from_numpy(a), torch.from_numpy(b)
+
+    step = partial(through, lambda x: Gated.apply(x.sin().to(dtype), x.cos().to(dtype)), shape=(16, 16))
+    (failing if error else passing)(step)
 
 
 def test_an_alias_of_apply_is_seen():
@@ -259,3 +282,9 @@ def test_a_compiled_region_stays_compiled_and_is_listed_as_not_judged(backend):
     audited = []
     warned(lambda: audited.append(through(compiled)), r"torch.compile\(.*not judged")
     assert torch.equal(through(compiled), *audited)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_with_parameters_runs():
+    model = torch.compile(layers(nn.Tanh()), backend="aot_eager")
+    warned(lambda: model(torch.randn(4, 8)).sum().backward(), r"torch.compile\(.*not judged", model)
