@@ -69,11 +69,15 @@ class Distinct(Trait):
         return bool(np.diff(np.sort(x, None if self.overall else -1)).all())
 
     def restore(self, x: Array) -> Array:
-        rows = x.reshape(1 if self.overall else -1, x.size if self.overall else x.shape[-1]).copy()
-        for row in rows if rows.shape[1] <= self.limit else ():
+        rows = x.reshape(1 if self.overall else -1, x.size if self.overall else x.shape[-1])
+        if rows.shape[1] > self.limit:
+            return x
+        # A long tensor is made of copies of a few rows.
+        rows, places = np.unique(rows, axis=0, return_inverse=True) if len(rows) > 1 else (rows.copy(), [0])
+        for row in rows:
             repeated = np.setdiff1d(np.arange(row.size), np.unique(row, return_index=True)[1])
             row[repeated] = np.setdiff1d(np.arange(min(self.limit, 2 * row.size)), row)[: repeated.size]
-        return rows.reshape(x.shape)
+        return rows[places].reshape(x.shape)
 
 
 @dataclass(frozen=True)
