@@ -5,6 +5,7 @@ Each takes the schema's arguments by name, and gives what the op returns and the
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -169,6 +170,39 @@ def _(**arguments: Any) -> Any:
     assert op.vjp_rule is not None
     cotangent = arguments.get("grad_out", arguments.get("grad_out_"))
     return op.vjp_rule(cotangent, op.forward(**kwargs), **kwargs)
+
+
+def _vjp(name: str, cotangent: Array, *inputs: Array, **options: Any) -> Any:
+    rule = bindings.catalogue_ops()[name].vjp_rule
+    assert rule is not None
+    return rule(cotangent, None, *inputs, **options)
+
+
+def _interpolate_backward(
+    mode: str, antialias: bool, grad_output: Array, input_size: list[int], align_corners: bool, **rest: Any
+) -> Any:
+    """The catalogue knows that a kernel rounds its coordinates, which no float64 kernel would show."""
+    x, size = np.zeros_like(grad_output, shape=input_size), rest.pop("output_size")
+    factors = list(rest.values()) if all(rest.values()) and x.shape != grad_output.shape else None
+    options = {"size": None if factors else size, "scale_factor": factors, "recompute_scale_factor": None}
+    return _vjp(
+        "interpolate", grad_output, x, mode=mode, align_corners=align_corners, antialias=antialias, **options
+    )
+
+
+for _name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d", "bilinear2d_aa", "bicubic2d_aa"):
+    formula(f"upsample_{_name}_backward")(
+        partial(_interpolate_backward, _name.removesuffix("_aa")[:-2], _name.endswith("_aa"))
+    )
+
+
+@formula("grid_sampler_2d_backward grid_sampler_3d_backward")
+def _(grad_output: Array, input: Array, grid: Array, align_corners: bool, **rest: Any) -> Any:
+    mode = ("bilinear", "nearest", "bicubic")[rest["interpolation_mode"]]
+    padding = ("zeros", "border", "reflection")[rest["padding_mode"]]
+    return _vjp(
+        "grid_sample", grad_output, input, grid, mode=mode, padding_mode=padding, align_corners=align_corners
+    )
 
 
 @formula("native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm")

@@ -125,7 +125,9 @@ class ObservedOp:
         )
         elsewhere = tuple((at, str(each)) for at, each in enumerate(devices) if each != device)
         precision = (
-            allowed_precision(self._schema, given, device) if outputs[0].dtype == torch.float32 else None
+            allowed_precision(self._schema, given, device)
+            if any(each.dtype == torch.float32 for each in outputs)
+            else None
         )
         return OpCall(self._schema, block, positions, Rerun(str(device), elsewhere), precision)
 

@@ -180,11 +180,15 @@ def explained(verdict: Verdict, heading: str, lines: Sequence[str], error_dir: P
 
 
 def allowed_precision(schema: Schema, given: Given, device: torch.device) -> str | None:
-    """What an op with float32 results may compute in. For a product, the user's own flags say."""
+    """What an op with some float32 result may compute in. For a product, the user's own flags say."""
     base = schema.base
     if "rnn" in base and "input" in given and given["input"].element_size() == 2:
         # Its state goes from step to step in the input's dtype, whatever that of its gradients.
         return dtype_name(given["input"].dtype)
+    cotangent = given.get("grad_out", given.get("grad_output"))
+    if isinstance(cotangent, torch.Tensor) and cotangent.element_size() == 2:
+        # As in `check`, a gradient is no finer than the cotangent that it comes from.
+        return dtype_name(cotangent.dtype)
     kind = "conv" if "convolution" in base else "rnn" if "rnn" in base else "matmul"
     if kind == "matmul" and not base.endswith(("mm", "mv")) and "scaled_dot_product" not in base:
         return None

@@ -178,9 +178,36 @@ def test_a_wrong_optimizer_kernel_is_named(optimizer, name, kernel):
 
 
 def test_a_norm_whose_parameters_are_wider_than_its_input_passes():
-    model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.GroupNorm(2, 4))
+    model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.GroupNorm(2, 4), nn.LayerNorm(9))
     with torch.autocast("cpu", torch.bfloat16):
         passing(lambda: model(torch.randn(2, 2, 9)).sin().sum().backward(), model)
+
+
+@pytest.mark.parametrize(
+    "resample",
+    [
+        partial(nn.functional.interpolate, scale_factor=1.7, mode="bilinear"),
+        partial(nn.functional.interpolate, size=(5, 171), mode="bicubic", align_corners=True),
+        partial(nn.functional.interpolate, size=(3, 41), mode="bicubic", antialias=True),
+        lambda x: nn.functional.interpolate(x[0], size=333, mode="linear"),
+        lambda x: nn.functional.grid_sample(x, x.view(1, 3, 97, 2).tanh(), align_corners=False),
+    ],
+    ids=["bilinear", "bicubic", "antialias", "linear", "grid"],
+)
+def test_a_kernel_may_round_the_coordinates_that_it_reads_at(resample):
+    torch.manual_seed(0)
+    passing(lambda: resample(torch.randn(1, 2, 3, 97, requires_grad=True)).sin().sum().backward())
+
+
+def test_a_wrong_gradient_of_an_interpolation_is_caught():
+    def kernel(cotangent, _, size, *rest):
+        weights = nn.functional.interpolate(torch.eye(size[-1])[None], cotangent.shape[-1], mode="linear")
+        return 1.001 * cotangent @ weights[0].T
+
+    x = torch.randn(1, 2, 97, requires_grad=True)
+    with overridden("upsample_linear1d_backward", kernel):
+        audit = failing(lambda: nn.functional.interpolate(x, 333, mode="linear").sin().sum().backward())
+    assert wrong(audit) == [("aten.upsample_linear1d_backward", "", "backward")]
 
 
 def test_loss_scaling_and_clipping_pass():
