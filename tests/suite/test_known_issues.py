@@ -43,7 +43,7 @@ def test_format_2_is_still_read():
     assert (on_hardware.hardware, on_hardware.pins[0].variant) == (("avx512_bf16", "*H100*"), "channels-last")
 
 
-@pytest.mark.parametrize(("features", "count"), [("avx2 avx512f", 0), ("avx2 avx512_bf16 amx_tile", 1)])
+@pytest.mark.parametrize(("features", "count"), [("avx2 fma", 0), ("avx2 avx512bw avx512_bf16", 1)])
 def test_an_entry_holds_only_on_the_hardware_that_it_names(features, count, tmp_path, monkeypatch):
     (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: {features}\n")
     monkeypatch.setattr(hardware, "CPU_INFO", tmp_path / "cpuinfo")
