@@ -55,6 +55,7 @@ _LONG_SEGMENT = 600
 _DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
     "zeros": doubts.at_the_end_of_a_range,
     "zero-row": doubts.at_the_end_of_a_range,
+    "masked": doubts.infinite_anyway,
     "saturated": doubts.outside_the_range,
     "unnormalised": doubts.takes_unit_length,
     "outside": doubts.outside_the_range,

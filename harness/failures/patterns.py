@@ -29,7 +29,7 @@ class Clue:
 def value_pattern(mismatch: Mismatch) -> Clue | None:
     """The simple map from the expected values to the actual ones, if there is one."""
     defined = np.isfinite(mismatch.expected)
-    if not np.isfinite(mismatch.actual[defined]).all():
+    if not (defined.any() and np.isfinite(mismatch.actual[defined]).all()):
         return None
     if not mismatch.actual[defined].any():
         # A tensor that is zero in all but one place proves little: that place may be all that is wrong.

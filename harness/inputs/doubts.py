@@ -6,7 +6,8 @@ from harness.inputs import arguments, fairness, indexing, rescaling
 from harness.inputs.contract import contract_of
 from harness.inputs.traits import Normalised, has
 from harness.inputs.validity import outputs_on
-from harness.inputs.variants import observe
+from harness.inputs.variants import judge, observe
+from harness.judge.comparison import Comparison
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.dtypes import dtype_of, widen
@@ -56,6 +57,16 @@ def outside_the_range(task: Task, finding: Finding) -> str | None:
     return (
         "the function has no value outside the example's range" if fairness.gave_no_value(finding) else None
     )
+
+
+def infinite_anyway(task: Task, finding: Finding) -> str | None:
+    """Masking a label's own logit makes the loss infinite. The gradients still show how -inf is handled."""
+    no_answer = fairness.gave_no_value(finding) and not any(
+        np.isfinite(each.expected[each.wrong]).any() for each in finding.mismatches
+    )
+    if no_answer and judge(Comparison(task, finding.sample), outputs=False).status == "passed":
+        return "the reference is infinite there"
+    return None
 
 
 def takes_unit_length(task: Task, finding: Finding) -> str | None:

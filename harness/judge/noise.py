@@ -21,8 +21,6 @@ from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array, roun
 _PERIOD = 65537
 _POOL = np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD), 2)
 _POOL.flags.writeable = False
-# A longer sum of equal terms must be taken in blocks.
-_MOST_EQUAL_TERMS = 1 << 14
 _FLOAT16 = DTYPES["float16"]
 _NARROW = {DTYPES[name].roundoff: DTYPES[name] for name in ("bfloat16", "float16", "float32")}
 
@@ -134,13 +132,7 @@ class Noise:
 
     def summand(self, operand: Array, terms: float) -> Array:
         """The operand of a long sum, with the errors of the partial sums laid on its elements."""
-        noisy = self.relative(operand, self.summing(terms))
-        # Equal terms, such as the backward of a mean gives, all round the same way.
-        first = np.asarray(operand.reshape(-1)[:64])
-        if first.size == 64 and np.mean(np.abs(np.diff(first)) < 1e-5 * np.abs(first[1:])) > 0.9:
-            drift = min(terms, _MOST_EQUAL_TERMS) * self.accumulator / 48
-            return as_array(noisy * (1 + self._starts.choice((-1, 1)) * self.scale * drift))
-        return noisy
+        return self.relative(operand, self.summing(terms))
 
     def as_a_whole(self, array: Array) -> Array:
         """As a factorization rounds: each non-zero element is off by a share of a row's or column's norm."""

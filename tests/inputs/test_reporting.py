@@ -79,6 +79,7 @@ def shrunk(folder, fn, inputs):
     return [torch.from_numpy(each.copy()) for each in arrays]
 
 
+@pytest.mark.slow
 def test_shrunk_offsets_still_divide_the_rows(x, tmp_path):
     q, _, _, offsets = shrunk(tmp_path, sound.attention_by_sequence, sound.packed())
     assert len(offsets) > 1 and (offsets[0], offsets[-1]) == (0, len(q)) and (offsets.diff() > 0).all()
@@ -89,6 +90,7 @@ def test_shrunk_quaternions_keep_their_length(x, tmp_path):
     torch.testing.assert_close(q.norm(dim=-1), torch.ones(q.shape[:-1]))
 
 
+@pytest.mark.slow
 def test_a_shrunk_covariance_is_still_one(x, tmp_path):
     covariance, _ = shrunk(tmp_path, sound.likelihood, [sound.definite(6), torch.randn(9, 6)])
     assert torch.equal(covariance, covariance.mT) and (torch.linalg.eigvalsh(covariance) > 0).all()
@@ -177,16 +179,3 @@ def test_rounding_may_cross_any_of_many_kinks(kink, factor):
         assert "near-kink" in check(kernel, *inputs, **options).checks["gradient"].allowances
     else:
         assert "the gradient to x is wrong" in failure(check, kernel, *inputs, **options).message
-
-
-@pytest.mark.parametrize("factor", [1, 1.001])
-def test_equal_terms_may_be_added_one_at_a_time(factor):
-    def kernel(x):
-        return torch.from_numpy(x.detach().numpy().cumsum(-1)[..., -1].copy()) * factor
-
-    rows = torch.linspace(1, 2, 16)[:, None].repeat(1, 12_288)
-    options = {"reference": lambda x: x.sum(-1), "checks": ["output"], "budget": 0}
-    if factor == 1:
-        assert "long-sum" in check(kernel, rows, **options).checks["output"].allowances
-    else:
-        assert "the output is wrong" in failure(check, kernel, rows, **options).message
