@@ -6,10 +6,12 @@ It must not be taken for the kernel's own, and the global state that it catches 
 import contextlib
 import signal
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,7 +28,7 @@ _SIGNALS = [
 
 
 class _Interrupted(BaseException):
-    """Passes every `except Exception` on its way out."""
+    """Passes every `except Exception` on its way out. Its arguments are the frames that were running."""
 
 
 def undisturbed(work: Callable[[], Value]) -> Value:
@@ -56,19 +58,21 @@ def _handle(handler: Any, raised: list[BaseException], number: int, frame: Any) 
         handler(number, frame)
     except BaseException as error:
         raised.append(error)
-        raise _Interrupted from error
+        # A traceback leaves out a frame that was just returning.
+        stack = (each for each, _ in traceback.walk_stack(frame))
+        inside = takewhile(lambda each: each.f_code is not undisturbed.__code__, stack)
+        raise _Interrupted(*inside) from error
 
 
 def _close_contexts(error: BaseException | None) -> None:
     """A context that was being entered or left would otherwise end whenever it is collected."""
     while error is not None:
-        step = error.__traceback__
-        while step is not None:
-            if step.tb_frame.f_code.co_filename == contextlib.__file__:
-                for each in list(step.tb_frame.f_locals.values()):
+        frames = [each for each, _ in traceback.walk_tb(error.__traceback__)]
+        for frame in (*error.args, *frames) if isinstance(error, _Interrupted) else frames:
+            if frame.f_code.co_filename == contextlib.__file__:
+                for each in list(frame.f_locals.values()):
                     with contextlib.suppress(Exception):
                         (each if isinstance(each, ExitStack) else each.gen).close()
-            step = step.tb_next
         error = error.__context__ if error.__context__ is not error.__cause__ else None
 
 

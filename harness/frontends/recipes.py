@@ -48,8 +48,10 @@ class Wrapped(Recipe):
     def made(self) -> torch.Tensor:
         if _is_jagged(self.kind):
             # Unlike `__tensor_unflatten__`, this passes a gradient on to the values.
-            parts = [self.inner.get(name) for name in ("_values", "_offsets", "_lengths")]
-            return torch.nested.nested_tensor_from_jagged(*parts, jagged_dim=self.context["ragged_idx"])  # type: ignore[arg-type]
+            offsets, lengths = self.inner["_offsets"], self.inner.get("_lengths")
+            return torch.nested.nested_tensor_from_jagged(
+                self.inner["_values"], offsets, lengths, self.context["ragged_idx"]
+            )
         if self.form is not None:
             return self.kind.__tensor_unflatten__(self.inner, self.context, *self.form)  # type: ignore[no-any-return]
         [(name, tensor)] = self.inner.items()
@@ -115,7 +117,7 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
         if not public:
             return None
         return Subclassed(torch.Tensor, value.detach().requires_grad_(value.requires_grad), public)
-    if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(value):
         raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
     if hasattr(kind, "__tensor_flatten__"):
         inner, context, single = _inner(value)

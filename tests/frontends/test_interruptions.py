@@ -1,7 +1,9 @@
 """A check that a signal handler interrupts."""
 
+import gc
 import signal
 import sys
+from types import GeneratorType
 
 import pytest
 import torch
@@ -31,6 +33,11 @@ def global_state():
     )
 
 
+def open_contexts():
+    young = (each for age in (0, 1) for each in gc.get_objects(age) if type(each) is GeneratorType)
+    return {each.gi_code for each in young if each.gi_suspended and each.__name__ == "session"}
+
+
 def test_the_handlers_exception_is_not_taken_for_the_kernels(x, handler):
     def fn(x):
         if not x.is_contiguous():
@@ -42,6 +49,7 @@ def test_the_handlers_exception_is_not_taken_for_the_kernels(x, handler):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_no_state_outlives_an_interruption_as_any_context_is_entered_or_left(x, handler):
     module = torch.nn.Linear(8, 2)
     before, weight, left = global_state(), module.weight, [0]
@@ -53,6 +61,7 @@ def test_no_state_outlives_an_interruption_as_any_context_is_entered_or_left(x, 
             if left[0] == 0:
                 signal.raise_signal(signal.SIGUSR1)
 
+    already_open = open_contexts()
     for count in range(1, 400, 2):
         left[0] = count
         sys.setprofile(interrupt)
@@ -60,6 +69,7 @@ def test_no_state_outlives_an_interruption_as_any_context_is_entered_or_left(x, 
             passes(module, x)
         except TimeoutError:
             assert global_state() == before and module.weight is weight, count
+            assert not open_contexts() - already_open, count
         else:
             assert left[0] > 0
         finally:
