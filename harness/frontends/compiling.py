@@ -16,20 +16,27 @@ _LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
 _entered: list[None] = []
 
 
-def _is_loaded() -> bool:
+def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
 def eagerly() -> AbstractContextManager[Any]:
     """For a reference, whose ops must be seen one by one."""
-    return torch.compiler.set_stance("force_eager") if _is_loaded() else nullcontext()  # type: ignore[return-value]
+    return torch.compiler.set_stance("force_eager") if is_loaded() else nullcontext()  # type: ignore[return-value]
+
+
+def would_give_up() -> bool:
+    """A function that is once called under a dispatch mode or under vmap may never be compiled again."""
+    return is_loaded() and bool(
+        torch_private.dispatch_stack_length() or torch_private.functorch_transforms_active()
+    )
 
 
 @contextmanager
 def always_compiling() -> Iterator[None]:
     """Compiled code runs on every variant, and afterwards the variants count against no limit."""
     with ExitStack() as stack:
-        if _is_loaded() and not _entered:
+        if is_loaded() and not _entered:
             stack.callback(_entered.clear)
             _entered.append(None)
             stack.enter_context(torch_private.dynamo_config.patch(_LIMITS))

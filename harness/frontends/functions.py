@@ -11,10 +11,9 @@ import torch
 
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_tensor
-from harness.frontends import reentrant, tracing
+from harness.frontends import compiling, reentrant, tracing
 from harness.frontends.arguments import STATE
 from harness.frontends.caches import Caches, Changes, redo
-from harness.frontends.compiling import eagerly
 from harness.frontends.holdings import Held, Holdings, lend
 from harness.frontends.matching import by_name_or_order
 from harness.frontends.randomness import Seeds
@@ -130,7 +129,7 @@ class Adapted:
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
                 if watching and getattr(state[name], "shape", None) != before.shape:
                     watch.forgets = True
-        if loans or undone or self.seeds or self.eager:
+        if loans or undone or self.seeds or compiling.is_loaded():
             for output in tracing.tracked(outputs):
                 if output.grad_fn is not None:
                     output.grad_fn.register_prehook(partial(self._before_backward, loans, undone))
@@ -143,8 +142,8 @@ class Adapted:
 
     def _enter(self, stack: ExitStack, loans: list[tuple[Held, torch.Tensor]], backward: bool) -> None:
         lend(stack, loans)
-        if self.eager:
-            stack.enter_context(eagerly())
+        if self.eager or compiling.would_give_up():
+            stack.enter_context(compiling.eagerly())
         if self.seeds:
             self.seeds.reset(backward)
 

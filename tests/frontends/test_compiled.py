@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.frontends.checking import fails, passes
+from tests.zoo.entries import custom
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,21 @@ def test_compiled_code_runs_on_every_variant_and_is_left_compiling(x):
     runs.clear()
     fn(x), fn(torch.ones(3, 3))
     assert runs == [x.shape, (3, 3)]
+
+
+def test_a_compiled_backward_runs_compiled_on_every_variant_too(x):
+    cosine = torch.compile(lambda x: x.cos(), backend=compiler([], wrong_above=300), dynamic=False)
+    fn = custom(torch.sin, lambda g, x: g * cosine(x.detach()))
+    fails("gradient to .* is wrong", fn, x, reference=torch.sin, skip=["values", "layout"])
+
+
+def test_a_function_that_passed_every_variant_is_left_compiling(x):
+    runs = []
+    fn = torch.compile(lambda x: x.tanh(), backend=compiler(runs), dynamic=False)
+    passes(fn, x, reference=torch.tanh, skip=[])
+    assert (3, 4099) in runs
+    fn(torch.ones(3, 11))
+    assert runs[-1] == (3, 11)
 
 
 def test_without_a_reference_compiled_code_is_held_to_the_uncompiled(x):
