@@ -168,5 +168,6 @@ class RealRounding(Noise):
         if dtype is None or result.dtype.kind != "f":
             return result
         rounded = result if in_place else result.copy()
-        rounded[...] = widen(round_to(result, dtype))
+        # To overflow on the way is a kernel's fault, and no kink.
+        rounded[...] = np.where(np.abs(result) > dtype.largest, result, widen(round_to(result, dtype)))
         return rounded

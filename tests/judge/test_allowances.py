@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import harness
 from harness.judge.allowances import ALLOWANCES, withheld
 from tests.judge.kernels import judged, randn
 from tests.zoo.entries import custom
@@ -233,3 +234,14 @@ def test_the_sound_kernel_needs_it(name):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_just_beyond_it_fails(name):
     assert KERNELS[name](True).status == "failed"
+
+
+def test_squares_that_overflow_float16_are_no_near_kink():
+    def norm(x):
+        return x / x.square().sum(-1, keepdim=True).sqrt()
+
+    x = (400 * torch.linspace(0.7, 1.3, 32)).reshape(4, 8).half()
+    options = {"reference": norm, "checks": ["output"]}
+    assert harness.check(lambda x: norm(x.float()).half(), x, **options).status == "passed"
+    with pytest.raises(harness.VerificationError):
+        harness.check(lambda x: norm(x), x, **options)
