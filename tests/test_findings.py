@@ -116,7 +116,9 @@ def test_a_finding_shows_its_value_without_the_harness(finding):
 @pytest.mark.parametrize("backend", KNOWN)
 def test_each_known_issue_is_pinned_names_its_cases_and_is_a_finding(backend):
     for issue in known_issues.read(KNOWN[backend]):
-        assert (issue.pins or issue.crashes) and "*" not in issue.case, issue.label
+        # A variant may reach a fault from any case.
+        by_variant = issue.pins and all(pin.variant for pin in issue.pins)
+        assert (issue.pins or issue.crashes) and (by_variant or "*" not in issue.case), issue.label
         ops = {op: each for op, each in CASES.items() if known_issues._matches(op, issue.op)}
         assert any(
             issue.names(op, case, dtype, "cpu")

@@ -28,7 +28,9 @@ class _Lattice:
         if min(self.frames.min(), self.labels.min()) < 0 or self.frames.max() > time:
             raise ValueError(f"a length is negative, or an input length is above {time}")
         self.states = np.full((batch, 2 * self.labels.max() + 1), blank)
-        self.states[:, 1::2][np.arange(self.labels.max()) < self.labels[:, None]] = self._joined(targets)
+        if blank in (joined := self._joined(targets)):
+            raise ValueError(f"a target holds the blank, {blank}")
+        self.states[:, 1::2][np.arange(self.labels.max()) < self.labels[:, None]] = joined
         if self.states.min() < 0 or self.states.max() >= classes:
             raise IndexError(f"a target is outside the {classes} classes")
         position, last = np.arange(self.states.shape[1]), 2 * self.labels[:, None]

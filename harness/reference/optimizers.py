@@ -32,6 +32,9 @@ def _descent(grad: Array, maximize: bool, grad_scale: Array | None) -> Array:
 def _by_list(
     before: Sequence[Tensors], groups: Sequence[Tensors], found_inf: Array | None
 ) -> tuple[Array, ...]:
+    # Kernels test the flag in different ways, which agree only on 0 and 1.
+    if found_inf is not None and not -0.25 < found_inf < 1.25:
+        raise ValueError(f"found_inf must be 0 or 1, not {found_inf}")
     skipped = found_inf is not None and found_inf > 0.5
     return tuple(each for tensors in (before if skipped else zip(*groups)) for each in tensors)
 

@@ -1,9 +1,11 @@
 """ctc_loss has PyTorch's gradient, which is right once it has passed back through a log_softmax."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
+from harness import reference
 from harness.backends.loading import load_backend
 from harness.backends.torch import TorchBackend
 from tests.backends.running import case_sets, verdict
@@ -40,3 +42,8 @@ def test_through_a_log_softmax_it_is_the_derivative():
     assert torch.autograd.gradcheck(
         lambda x: Reference.apply(x.log_softmax(-1)), logits.requires_grad_(), check_undefined_grad=False
     )
+
+
+def test_a_blank_among_the_targets_is_refused():
+    with pytest.raises(ValueError, match="holds the blank"):
+        reference.ctc_loss(np.zeros((3, 1, 2)), np.array([[1, 0]]), np.array([3]), np.array([2]))
