@@ -31,12 +31,21 @@ def test_links_lead_somewhere(page):
         ]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", DOCS / "check.md", DOCS / "audit.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [DOCS / "check.md", DOCS / "audit.md"], ids=lambda page: page.name)
 def test_the_first_example_passes(page):
     names = {}
     exec(blocks(page)[0], names)
+    assert names["result"].status == "passed"
+
+
+def test_the_readme_finds_its_bug_and_passes_a_sound_kernel():
+    bug, kernel, *_ = blocks(ROOT / "README.md")
+    names = {"my_softmax": lambda x, dim: x.softmax(dim)}
+    with pytest.raises(harness.VerificationError) as raised:
+        exec(bug, names)
+    headline, _, _, *causes, _ = blocks(ROOT / "README.md", "text")[0].splitlines()
+    assert all(line in f"VerificationError: {raised.value}" for line in (headline, *causes))
+    exec(kernel, names)
     assert names["result"].status == "passed"
 
 
