@@ -48,7 +48,7 @@ class Sides:
             ours = ours.but(forgets=True)
         ours, theirs, call = with_effects(ours, theirs, call, reference is None, self.warnings)
         self.ours = Survey(ours, call, watched=reference is None).with_gradients_returned()
-        self.theirs = theirs and Survey(theirs, call).with_gradients_returned()
+        self.theirs = Survey(theirs, call).with_gradients_returned() if theirs else None
         self.tapes: Tapes | None = None
         # The reference, if it draws other random numbers than the function and so had to be set aside.
         self.drawing_otherwise: Adapted | None = None

@@ -26,7 +26,8 @@ def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
 
 
 def nodes(outputs: Iterable[Any] | None) -> list[Any]:
-    pending, seen = [each.grad_fn for each in tracked(outputs)], {}
+    pending = [each.grad_fn for each in tracked(outputs)]
+    seen: dict[Any, None] = {}
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

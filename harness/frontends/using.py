@@ -43,7 +43,7 @@ def reads_grads(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool
     def twin(leaf: Any, _: str) -> Any:
         if isinstance(leaf, torch.Tensor) and id(leaf) not in twins:
             twins[id(leaf)] = leaf.detach().clone()
-            if has_grad(leaf):
+            if leaf.is_leaf and leaf.grad is not None:
                 twins[id(leaf)].grad = leaf.grad.clone()
                 grads.append(twins[id(leaf)].grad)
         return twins.get(id(leaf), leaf)
