@@ -74,10 +74,10 @@ def test_a_mistyped_name_is_an_error_that_names_it(project, file, text, complain
 
 
 def test_a_name_like_no_other_is_noted_since_its_cases_may_be_elsewhere(project):
-    project.write("mine.py", BACKEND % "'neg': torch.neg, 'add_rms_norm': None")
+    project.write("mine.py", BACKEND % "'neg': torch.neg, 'quux_kernel': None")
     project.write("known.toml", KNOWN.format("my_fused_op", "*"))
     code, text = project.run(*MINE, "--level", "quick", "--known", "known.toml")
-    assert (code, "op add_rms_norm: not run" in text, "'my_fused_op'" in text) == (0, True, True), text
+    assert (code, "op quux_kernel: not run" in text, "'my_fused_op'" in text) == (0, True, True), text
 
 
 def test_the_package_beside_a_backend_is_tested_and_not_an_installed_copy(project):
