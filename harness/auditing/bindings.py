@@ -52,17 +52,17 @@ _FALSE_FRIENDS = frozenset({"repeat_interleave", "unfold", "unfold_copy", "embed
 
 def arguments_of(schema: Schema, given: Given) -> Given:
     """The arguments that decide the result, with their defaults. A listwise call has lists of one."""
-    arguments = {
+    arguments: Given = {
         name: value
         for name, value in (schema.defaults | given).items()
         if name not in _STORAGE and name not in schema.outs
     }
     if not schema.listwise:
         return arguments
-    return {
-        name: next(iter(value), None) if isinstance(value, list | tuple) or name == "scalars" else value
-        for name, value in arguments.items()
-    }
+    lists = [
+        name for name, value in arguments.items() if isinstance(value, list | tuple) or name == "scalars"
+    ]
+    return arguments | {name: next(iter(arguments[name]), None) for name in lists}
 
 
 def bound(schema: Schema, arguments: Given) -> Binding | None:

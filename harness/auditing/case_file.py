@@ -72,7 +72,7 @@ def _binding(schema: Schema, arguments: Given) -> bindings.Binding | None:
         schema.base == "bernoulli" and isinstance(arguments.get("p"), float)
     ):
         p = arguments["p"] if schema.base == "native_dropout" else 1 - arguments["p"]
-        shaped = arguments.get("input", arguments.get("self"))
+        shaped = arguments["input" if "input" in arguments else "self"]
         return bindings.catalogue_ops()["dropout"], {
             "x": np.ones(shaped.shape, shaped.dtype),
             "p": round(p, 12),
@@ -118,8 +118,7 @@ def _recipe(array: Array) -> str:
     if not dtype.inexact:
         if 0 < array.size <= _KEPT_INDICES:
             return f'values({array.tolist()}, "{dtype.name}")'
-        high = int(array.max(initial=0)) + 1
-        return f'indices({shape}high={high}, dtype="{dtype.name}")'
+        return f'indices({shape}high={int(array.max(initial=0)) + 1}, dtype="{dtype.name}")'
     sample = widen(array.flat[:: array.size // _SAMPLE | 1]).real
     # Masks do not count.
     sample = sample[np.abs(sample) < min(1e9, dtype.largest / 2)]

@@ -48,7 +48,7 @@ def tensors_at(keys: Sequence[int | str], args: Any, kwargs: dict[str, Any]) -> 
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, args, kwargs, written, default_dtype = Unpickler(sys.stdin.buffer).load()
         torch.set_default_dtype(default_dtype)
         try:

@@ -39,7 +39,7 @@ def _require(holds: Any, what: str) -> None:
 
 
 def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
-    drawn, chance = actual[0], arguments.get("p", arguments["self"])
+    drawn, chance = actual[0], arguments["p" if "p" in arguments else "self"]
     _require((drawn == 0) | (drawn == 1), "neither 0 nor 1")
     if np.ndim(chance) == 0 or np.ptp(chance) == 0:
         _require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
@@ -91,7 +91,7 @@ def _exponential(actual: list[Array], arguments: Given, dtype: DType) -> list[Ar
 
 
 def _integers(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-    drawn, low = actual[0], arguments.get("low", arguments.get("from", 0))
+    drawn, low = actual[0], arguments.get("low") or arguments.get("from") or 0
     high = arguments.get("high", arguments.get("to"))
     _require((drawn >= low) & (drawn == np.floor(drawn)), f"not whole numbers from {low} on")
     if high is not None and not dtype.half:

@@ -207,7 +207,7 @@ def _(grad_output: Array, input: Array, grid: Array, align_corners: bool, **rest
 
 @formula("native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm")
 def _(input: Array, weight: Any, bias: Any, training: bool, **rest: Any) -> list[Any]:
-    momentum = rest.get("momentum", rest.get("exponential_average_factor"))
+    momentum = rest["momentum" if "momentum" in rest else "exponential_average_factor"]
     running = [rest[name] for name in ("running_mean", "running_var") if name in rest]
     axes, count = (0, *range(2, input.ndim)), input.size // input.shape[1]
 

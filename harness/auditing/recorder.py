@@ -179,7 +179,8 @@ class Recorder(torch_private.TorchDispatchMode):
             self._unseen(function.__name__, "it runs under a torch.func transform")
             return run()
         if function.__name__.startswith(_FOR_CUSTOM_OP):
-            self._awaited = awaited = []
+            awaited: list[ObservedUnit] = []
+            self._awaited = awaited
             try:
                 returned = run()
             finally:

@@ -115,7 +115,8 @@ class ObservedUnit:
         if self._problem:
             return None
         try:
-            call = call_of(self._label, *map_leaves(private, (list(args), kwargs)), names)
+            args, kwargs = map_leaves(private, (list(args), kwargs))
+            call = call_of(self._label, args, kwargs, names)
         except Exception as error:
             self._problem = f"an argument cannot be copied ({one_line(error)})"
             return None
@@ -142,7 +143,7 @@ class ObservedUnit:
     def await_backward(self, returned: Any) -> None:
         """To be called once autograd has given the outputs their node."""
         outputs = list(tensors_in(returned))
-        nodes = [each.grad_fn for each in outputs if hasattr(each.grad_fn, "_forward_cls")]
+        nodes: list[Any] = [each.grad_fn for each in outputs if hasattr(each.grad_fn, "_forward_cls")]
         if not nodes:
             if any(each.requires_grad for each in outputs) and any(self._wanted):
                 self.lose_backward("it overwrites a view, so autograd hides its backward")
@@ -161,7 +162,7 @@ class ObservedUnit:
         with unobserved():
             # The backward may overwrite them.
             self._held = worst(list(cotangents))
-            self._problem = self._problem or (self._unit and _first_unreadable(cotangents))
+            self._problem = self._problem or (_first_unreadable(cotangents) if self._unit else None)
             if self._unit and not self._problem:
                 self._cotangents = [
                     None
