@@ -84,7 +84,9 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
     for group, size in sizes.items():
         for position, axis in group.axes:
             shapes[position][axis] = size
-    if any(math.prod(shape) > max(_MOST_ELEMENTS, 4 * old.size) for shape, old in zip(shapes, call.arrays)):
+    if any(
+        _extent(new) > max(_MOST_ELEMENTS, 4 * _extent(old.shape)) for new, old in zip(shapes, call.arrays)
+    ):
         return None
     renamed = {group.size: size for group, size in sizes.items() if group.in_arguments}
     arrays, traits = list(call.arrays), list(contract.traits)
@@ -116,6 +118,11 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
     call = replace(call, arrays=arrays, args=args, kwargs=call.kwargs | kwargs)
     with np.errstate(all="ignore"):
         return replace(contract, traits=tuple(traits)).restored(call, changed)
+
+
+def _extent(shape: Sequence[int]) -> int:
+    """An empty batch saves nothing where a mask is made for the other axes."""
+    return math.prod(max(size, 1) for size in shape)
 
 
 def partition_in(traits: Sequence[Trait]) -> Partition | None:
