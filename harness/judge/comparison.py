@@ -296,7 +296,8 @@ class Comparison:
 
     def _is_gross(self, index: int, actual: Array, wrong: Array) -> bool:
         errors = np.abs(widen(actual) * 1.0 - self.expectation.values[index])
-        return np.count_nonzero(wrong & ~(errors <= _GROSS * self.expectation.bound(index))) >= _MANY_WRONG
+        gross = wrong & ~(errors <= _GROSS * self.expectation.bound(index))
+        return int(np.count_nonzero(gross)) >= _MANY_WRONG
 
     def _sample_counts(self) -> tuple[int, ...]:
         return _AS_NEEDED if self.sample.variant or _is_large(self.expectation) else _FROM_TWO

@@ -257,7 +257,7 @@ class Expectation:
             return self._undefined_outputs[index]
         # At made-up values, a slope may overflow just before a cotangent below 1 would have brought it back.
         beyond = _beyond(self.values[index], dtype.largest / 4 if self.policy.extreme else _WIDEST)
-        poisoned = self._poisoned and remaining(np.isnan(self._poisoned[index]))
+        poisoned = remaining(np.isnan(self._poisoned[index])) if self._poisoned else None
         return poisoned if beyond is None else beyond if poisoned is None else beyond | poisoned
 
     @cached_property

@@ -168,11 +168,11 @@ class _Neighbourhood:
     def crossing(self, pair: int, push: Array, jumps: Sequence[Array | float]) -> tuple[Array, Array]:
         """What real rounding errors change beyond the linear and the ties, and where they give NaN."""
         size = 1.0 + pair % 2
-        changes = [self._change(pair, sign * size, push) for sign in (1, -1)]
+        ahead, behind = (self._change(pair, sign * size, push) for sign in (1, -1))
         lost = np.zeros_like(self.centre, bool)
-        if changes[0] is None or changes[1] is None:
+        if ahead is None or behind is None:
             return np.zeros_like(self.centre), lost
-        ahead, behind = (change - jump for change, jump in zip(changes, jumps))
+        ahead, behind = ahead - jumps[0], behind - jumps[1]
         crossed = np.abs(ahead + behind)
         # On a staircase, opposite jumps cancel.
         for change in map(np.abs, (ahead, behind)):

@@ -1,6 +1,7 @@
 """Running the implementation on private copies, and keeping what it gave."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from harness.judge.elements import identical, same_bits
 from harness.judge.noise import pattern_like
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, as_array, dtype_of, round_to
+from harness.model.dtypes import Array, DType, as_array, dtype_of, round_to
 from harness.model.layouts import aligned_copy, copy_with_layout
 
 
@@ -120,12 +121,12 @@ def draw_cotangents(
             )
             drawn.append(round_to(real + 1j * imaginary, dtype))
         else:
-            drawn.append(
-                pattern_like(
-                    output, start, lambda unit, dtype=dtype: round_to(_away_from_zero(unit, signed), dtype)
-                )
-            )  # type: ignore[misc]
+            drawn.append(pattern_like(output, start, partial(_cotangent, signed=signed, dtype=dtype)))  # type: ignore[misc]
     return drawn
+
+
+def _cotangent(unit: Array, signed: bool, dtype: DType) -> Array:
+    return round_to(_away_from_zero(unit, signed), dtype)
 
 
 def _away_from_zero(unit: Array, signed: bool) -> Array:
