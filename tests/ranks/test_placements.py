@@ -163,7 +163,7 @@ def test_a_random_function_is_checked_against_its_own_differences():
         check_rows(lambda x: paired(x, dropout, dropout), randn(8, 9), skip=["shapes", "values"])
     with pytest.warns(UserWarning, match="other random numbers"):
         result = check_rows(lambda x: dropout(x), randn(8, 9), reference=dropout, skip=["shapes", "values"])
-    assert result.status == "inconclusive"
+    assert result.status == "passed"
 
 
 @dataclass

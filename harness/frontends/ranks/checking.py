@@ -1,5 +1,6 @@
 """`check` and `replay` of a sharded function: those of a torch function, for each world size and replica."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -74,8 +75,12 @@ def _check(request: Request) -> Result:
     settings = replace(request.settings, isolate=False, skip=request.settings.skip | _OUT_OF_REACH)
 
     def judge(session: Session, fn: Any, reference: Any) -> Result:
+        questions = itertools.count()
+
         def assume(*args: Any, **kwargs: Any) -> Any:
-            if session.stuck or not _is_even(session, example, place(declaration, args, kwargs, module)[1]):
+            # The first is about the example, on which a probe may have hung already.
+            too_late = next(questions) and session.stuck
+            if too_late or not _is_even(session, example, place(declaration, args, kwargs, module)[1]):
                 return False
             return request.assume is None or request.assume(*args, **kwargs)
 
