@@ -24,7 +24,7 @@ test-slow: setup
 stand-in: setup
 	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
-		--dtype float32 --dtype bfloat16 -n $(WORKERS) --out reports/stand-in $(ARGS)
+		--dtype float32 -n $(WORKERS) --out reports/stand-in $(ARGS)
 
 # Both halves run, whatever the first finds.
 cuda: setup

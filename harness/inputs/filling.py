@@ -15,7 +15,9 @@ def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: 
     dtype = dtype_of(array)
     if has(traits, Sorted) and array.size and array.shape[-1] != shape[-1]:
         array = _stretched(widen(array), shape[-1], traits)
-    kept = widen(np.asarray(array[tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))]))
+    corner = array[tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))]
+    # Made dense first, or all the memory that it spans would leave its device.
+    kept = widen(np.asarray(corner.copy(order="C")))
     if kept.shape == tuple(shape) or not kept.size:
         return round_to(kept if kept.shape == tuple(shape) else np.zeros(shape), dtype)
     smooth = dtype.inexact and not has(traits, Levels) and bool(np.isfinite(kept).all())

@@ -1,0 +1,72 @@
+"""A passing check moves no more bytes to the host for a larger example."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import harness
+
+slow = pytest.mark.slow
+
+
+def rms_norm(x, weight):
+    return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def plain_rms_norm(x, weight):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def plain_attention(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def swish(x):
+    return x * x.sigmoid()
+
+
+# The function, its reference, and the inputs at a number of rows.
+EXAMPLES = {
+    "a norm in bfloat16": (
+        rms_norm,
+        plain_rms_norm,
+        lambda rows: [torch.randn(rows, 64).bfloat16(), torch.randn(64).bfloat16()],
+    ),
+    "a kink": (lambda x: x.clamp(min=0), F.relu, lambda rows: [torch.randn(rows, 64)]),
+    "a transposed input": (swish, F.silu, lambda rows: [torch.randn(64, rows).t()]),
+    "no reference": (swish, None, lambda rows: [torch.randn(rows, 64)]),
+    "attention": (
+        F.scaled_dot_product_attention,
+        plain_attention,
+        lambda rows: [torch.randn(rows // 16, 2, 32, 16) for _ in range(3)],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name != "a transposed input")) for name in EXAMPLES]
+)
+def test_the_example_stays_on_its_device(toy, device, name):
+    fn, reference, make = EXAMPLES[name]
+    moved, sizes = [], []
+    for rows in (2048, 8192):
+        torch.manual_seed(0)
+        inputs = [each.to(device) for each in make(rows)]
+        toy.reset()
+        assert harness.check(fn, *inputs, reference=reference).status == "passed"
+        moved.append(toy.state.to_host)
+        sizes.append(inputs[0].nbytes)
+    # The variants have sizes of their own. One copy of one input would be ten times this.
+    assert moved[1] - moved[0] < (sizes[1] - sizes[0]) / 10
+
+
+def test_a_fault_in_one_element_of_a_large_example_is_found_there(device):
+    x = torch.randn(1024, 64, device=device)
+
+    def spoiled(x):
+        y = swish(x)
+        y[-1, -1] += 1e-3
+        return y
+
+    with pytest.raises(harness.VerificationError, match=r"(?s)the output is wrong.*1023, 63"):
+        harness.check(spoiled, x, reference=F.silu, checks=["output"])
