@@ -58,7 +58,7 @@ def other_numbers(call: Call) -> Iterator[dict[str, float]]:
                 yield {path: -2 if value == -1 else value + 1}
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in each.shape for each in call.arrays)):
-                yield from ({path: value + 1}, {path: 2 * value})
+                yield from ({path: each} for each in (value + 1, 2 * value))
         elif abs(value) <= 1e6:
             other = _other_float(value)
             # A lower and an upper limit stay in their order.

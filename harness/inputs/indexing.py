@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -243,6 +244,6 @@ def masks(task: Task, call: Call, at: int, only_runs: bool = False) -> Iterator[
             )
 
 
-def _in_rows(where: object, value: float, x: Array) -> Array:
-    x.reshape(-1, x.shape[-1])[where] = value  # type: ignore[index]
+def _in_rows(where: Any, value: float, x: Array) -> Array:
+    x.reshape(-1, x.shape[-1])[where] = value
     return x
