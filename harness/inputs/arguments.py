@@ -48,7 +48,7 @@ def turned_flags(call: Call) -> Iterator[dict[str, Any]]:
     yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
 
 
-def other_numbers(call: Call) -> Iterator[dict[str, float]]:
+def other_numbers(call: Call) -> Iterator[dict[str, Any]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
     numbers = {path: value for path, value in plain_arguments(call).items() if type(value) in (int, float)}
     floats = [value for value in numbers.values() if type(value) is float]
