@@ -105,9 +105,9 @@ class Process:
                 raise self._death(code)
         sys.stderr.write((self._folder / LOG_NAME).read_text(errors="replace"))
         self._log.truncate(0)
-        value, error = pickling.read(self._folder / "answer")
-        if error is not None:
-            raise error
+        value, raised = pickling.read(self._folder / "answer")
+        if raised is not None:
+            raise raised
         return value  # type: ignore[no-any-return]
 
     def _has_answered(self) -> bool:

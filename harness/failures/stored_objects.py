@@ -30,7 +30,8 @@ def table_of(value: Any, encode: Coder) -> Table:
             return "value", encode(value)
         if id(value) not in rows:
             rows[id(value)] = len(table)
-            table.append(row := {"class": _name(type(value))})
+            row: dict[str, Any] = {"class": _name(type(value))}
+            table.append(row)
             row["items"] = [(encode(key), entry(item)) for key, item in objects.items(value)]
             row["attributes"] = {name: entry(item) for name, item in objects.attributes(value).items()}
         return "row", rows[id(value)]

@@ -88,7 +88,9 @@ def pins(symptoms: Iterable[Symptom], headroom: float = HEADROOM) -> list[dict[s
     """The fewest pins that cover `symptoms`."""
     found: dict[tuple[Any, ...], dict[str, Any]] = {}
     for symptom in symptoms:
-        pin = {key: symptom[key] for key in ("tensor", "kind", "message", "variant") if key in symptom}
+        pin: dict[str, Any] = {
+            key: symptom[key] for key in ("tensor", "kind", "message", "variant") if key in symptom
+        }
         if "message" in pin:
             pin["message"] = _pattern(pin["message"])
         pin = found.setdefault(tuple(pin.items()), pin)
