@@ -137,9 +137,8 @@ def varlen_attention(
 
     Rows are [heads, width]. Keys and values may have fewer heads, each shared by a group of query heads.
     """
-    dense = [_heads_first(each) for each in (query, key, value)]
-    visible = _visible(query, key, value, is_causal)
-    attended = attend(*dense, visible, scale=scale)
+    q, k, v = (_heads_first(each) for each in (query, key, value))
+    attended = attend(q, k, v, _visible(query, key, value, is_causal), scale=scale)
     return query.with_data(attended.swapaxes(0, 1))
 
 

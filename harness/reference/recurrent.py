@@ -143,7 +143,8 @@ def _stacked(
         x = np.concatenate([run[0] for run in runs[first:]], -1)
 
     def pullback(to_x: Array, *to_final: Array) -> tuple[Array, list[Array], list[Array]]:
-        to_x, found = by_time(to_x), []
+        to_x = by_time(to_x)
+        found: list[Any] = []
         for first in reversed(range(0, count, len(ways))):
             halves = enumerate(np.split(to_x, len(ways), -1), first)
             layer = [runs[at][2](half, [each[at] for each in to_final]) for at, half in halves]

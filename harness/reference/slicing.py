@@ -58,7 +58,7 @@ def _(
 
 
 def _diagonal(x: Array, offset: int, dim1: int, dim2: int) -> tuple[Array, ...]:
-    return tuple(axis.diagonal(offset, dim1, dim2) for axis in np.indices(x.shape))
+    return tuple(np.diagonal(axis, offset, dim1, dim2) for axis in np.indices(x.shape))
 
 
 @movement

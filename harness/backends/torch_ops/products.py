@@ -15,7 +15,8 @@ def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None) -> T
 
 def scaled_mm(x: Tensor, mat2: Tensor, *scales_and_bias: Tensor, out_dtype: str) -> Tensor:
     # cuBLAS takes the second operand only column by column.
-    return torch._scaled_mm(x, mat2.T.contiguous().T, *scales_and_bias, out_dtype=getattr(torch, out_dtype))
+    operands = x, mat2.T.contiguous().T, *scales_and_bias
+    return torch._scaled_mm(*operands, out_dtype=getattr(torch, out_dtype))  # type: ignore[misc, arg-type]
 
 
 def scaled_int_mm(

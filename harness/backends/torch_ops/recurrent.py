@@ -6,11 +6,11 @@ import torch
 
 
 def lstm(*tensors: Any, **layers: Any) -> tuple[torch.Tensor, ...]:
-    return torch.lstm(*tensors, dropout=0.0, train=True, **layers)
+    return torch.lstm(*tensors, dropout=0.0, train=True, **layers)  # type: ignore[call-overload]
 
 
 def gru(*tensors: Any, **layers: Any) -> tuple[torch.Tensor, ...]:
-    return torch.gru(*tensors, dropout=0.0, train=True, **layers)
+    return torch.gru(*tensors, dropout=0.0, train=True, **layers)  # type: ignore[call-overload]
 
 
 OPS = {"lstm": lstm, "gru": gru}
