@@ -55,15 +55,13 @@ class Fingerprint:
         for name, module in list(sys.modules.items()):
             # Not getattr, which makes a lazy module load itself.
             file = object.__getattribute__(module, "__dict__").get("__file__") if _has_dict(module) else None
-            if isinstance(file, str) and (
-                name.partition(".")[0] in packages or not file.startswith(_INSTALLED)
-            ):
+            if isinstance(file, str) and (name.partition(".")[0] in packages or not _is_installed(file)):
                 files.add(file)
                 if file.endswith(".py") and name.partition(".")[0] != "harness":
                     files.update(self._native_sources(Path(file).parent))
         if libraries and hasattr(psutil.Process, "memory_maps"):
             mapped = (each.path for each in psutil.Process().memory_maps())
-            files |= {path for path in mapped if ".so" in path and not path.startswith(_INSTALLED)}
+            files |= {path for path in mapped if ".so" in path and not _is_installed(path)}
         files -= self._seen
         self._seen |= files
         digests = {self._name(file): _digest(Path(file)) for file in files}
@@ -93,6 +91,11 @@ def portable(digests: Mapping[str, str]) -> dict[str, str]:
     named = {name.rpartition(f"site-packages{os.sep}")[2]: digest for name, digest in digests.items()}
     # What is built outside the project is built by each host, and builds differ from one time to the next.
     return {name: digest for name, digest in named.items() if not (os.path.isabs(name) and ".so" in name)}
+
+
+def _is_installed(file: str) -> bool:
+    # Another environment's packages may be on the path too, and torch's libraries take seconds to digest.
+    return file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file
 
 
 def _files_in(folder: Path) -> Iterator[str]:
