@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from tests.test_docs import DOCS, blocks
 
 PAGE = DOCS / "tutorial.md"
@@ -15,6 +17,7 @@ def without_numbers(text):
     return re.sub(r"worst at .*|T_\w+\.pt", "", text)
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     def run(command):
         arguments = [sys.executable, "-m", *shlex.split(command)]

@@ -5,6 +5,7 @@ import numpy as np
 from harness.model.case import Case, CaseSet, cases
 from harness.model.dtypes import Array
 from harness.model.inputs import (
+    WORKING_DTYPE,
     Input,
     booleans,
     constant,
@@ -58,6 +59,26 @@ matrices = normal(16, 64, 64, std=0.03).map(lambda noise: noise + np.eye(64))
 right_sides = normal(16, 64, 64)
 # Eigenvectors have a useful gradient only while their eigenvalues are apart.
 spread_spectra = normal(16, 64, 64, std=0.05).map(lambda noise: _symmetric(noise) + np.diag(np.arange(1, 65)))
+bits = indices(TOKENS, WIDTH, high=2**30, dtype="int32")
+bytes_in, byte_weights = (indices(rows, WIDTH, low=-128, high=128, dtype="int8") for rows in (TOKENS, WIDTH))
+fp8_in, fp8_weights = (Input(normal(rows, WIDTH).draw, "float8_e4m3fn") for rows in (TOKENS, WIDTH))
+scale = values(0.1, "float32")
+by_token = normal(1, CONTEXT, 4, HEAD_WIDTH, std=HEAD_WIDTH**-0.5)
+cache = normal(256, 16, HEADS, HEAD_WIDTH)
+parameters = [projection, features]
+
+ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8, "amsgrad": False}
+SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "dampening": 0.0, "nesterov": False}
+ONE_LAYER = {"has_biases": True, "num_layers": 1, "bidirectional": False, "batch_first": False}
+
+
+def _recurrent_weights(gates: int) -> list[Input]:
+    return [normal(gates * 256, 256, std=1 / 16)] * 2 + [normal(gates * 256)] * 2
+
+
+def _log_decays(*shape: int) -> Input:
+    return uniform(*shape, low=-0.5, high=-0.01)
+
 
 # For the ops of a family that CASES does not name.
 FAMILY_CASES = {
@@ -69,6 +90,7 @@ FAMILY_CASES = {
     **dict.fromkeys(("factorizations", "linear_systems", "matrix_functions"), Case(matrices)),
     "diagonals": Case(hidden),
     "likelihood_losses": Case(hidden, soft_labels),
+    "predicates": Case(hidden, hidden),
     "sequences": Case(sequences),
     "spectra": Case(spread_spectra),
 }
@@ -88,9 +110,13 @@ _CASES_BY_NAMES = {
     "normalize vector_norm": Case(hidden, dim=-1),
     "matrix_norm trace": Case(hidden),
     "kthvalue topk": Case(hidden, k=8),
+    "pdist": Case(normal(256, 64)),
     "cdist": Case(normal(256, 64), normal(256, 64)),
     # Products and matrices
-    "matmul": Case(hidden, projection),
+    "matmul mm": Case(hidden, projection),
+    "grouped_mm": Case(
+        hidden, normal(4, WIDTH, WIDTH, std=WIDTH**-0.5), offs=values([192, 512, 640, TOKENS], "int32")
+    ),
     "linear": Case(hidden, projection, features),
     "addmm": Case(features, hidden, projection),
     "tensordot": Case(hidden, projection, dims=1),
@@ -191,6 +217,68 @@ _CASES_BY_NAMES = {
     "tile": Case(hidden, dims=(2, 1)),
     "unfold_copy": Case(audio, dimension=2, size=128, step=64),
     "diag_embed": Case(normal(192, 64)),
+    "select": Case(hidden, dim=1, index=5),
+    "select_scatter": Case(hidden, features, dim=0, index=5),
+    "slice_scatter": Case(hidden, normal(TOKENS, 256), dim=1, start=256, end=512),
+    "diagonal_scatter": Case(hidden, features),
+    # Predicates and new tensors
+    "all any isinf isnan logical_not nonzero": Case(hidden),
+    "bitwise_and bitwise_or bitwise_xor": Case(bits, bits).only("int32"),
+    "bitwise_not": Case(bits).only("int32"),
+    "arange": Case(end=50_000, dtype=WORKING_DTYPE).only("float32", "int64"),
+    "full": Case(size=(TOKENS, WIDTH), fill_value=1, dtype=WORKING_DTYPE),
+    "full_like": Case(hidden, fill_value=1),
+    "fill": Case(hidden, value=1),
+    "copy": Case(hidden, hidden),
+    "rand randn": Case(size=(TOKENS, WIDTH), dtype=WORKING_DTYPE),
+    "native_dropout": Case(hidden, p=0.1, train=True),
+    # Fused layers and steps
+    "add_rms_norm": Case(hidden, hidden, features),
+    "batch_norm_update": Case(images, *running, channels, channels, training=True),
+    "sliding_window_attention": Case(heads, heads, heads, window_size=(128, 0)),
+    "softcap_attention": Case(heads, heads, heads, softcap=50.0, is_causal=True),
+    "paged_attention": Case(
+        normal(8, HEADS, HEAD_WIDTH),
+        cache,
+        cache,
+        values(np.arange(256).reshape(32, 8).T, "int32"),
+        values([CONTEXT] * 8, "int32"),
+    ),
+    "causal_conv1d": Case(audio, normal(64, 4), channels, activation="silu"),
+    "selective_scan": Case(
+        normal(1, 256, CONTEXT),
+        uniform(1, 256, CONTEXT, low=0.01, high=0.5),
+        _log_decays(256, 16),
+        *[normal(1, 16, CONTEXT)] * 2,
+    ),
+    "gated_linear_attention": Case(*[by_token] * 3, _log_decays(1, CONTEXT, 4, HEAD_WIDTH)),
+    "gated_delta_rule": Case(
+        *[by_token] * 3, _log_decays(1, CONTEXT, 4), uniform(1, CONTEXT, 4, low=0.1, high=0.9)
+    ),
+    "lstm_cell": Case(normal(64, 256), [normal(64, 256)] * 2, *_recurrent_weights(4)),
+    "gru_cell": Case(normal(64, 256), normal(64, 256), *_recurrent_weights(3)),
+    "lstm": Case(normal(64, 16, 256), [normal(1, 16, 256)] * 2, _recurrent_weights(4), **ONE_LAYER),
+    "gru": Case(normal(64, 16, 256), normal(1, 16, 256), _recurrent_weights(3), **ONE_LAYER),
+    "foreach_sgd fused_sgd": Case(*[parameters] * 3, **SGD, maximize=False, is_first_step=False),
+    "foreach_adam foreach_adamw fused_adam fused_adamw": Case(
+        *[parameters] * 3,
+        [positive(WIDTH, WIDTH), positive(WIDTH)],
+        [],
+        [values(3, "int64")] * 2,
+        **ADAM,
+        maximize=False,
+    ),
+    # Low precision
+    "_int_mm": Case(bytes_in, byte_weights),
+    "_weight_int8pack_mm": Case(hidden, byte_weights, positive(WIDTH)),
+    "_scaled_mm": Case(fp8_in, fp8_weights, scale, scale, out_dtype=WORKING_DTYPE),
+    "scaled_int_mm": Case(bytes_in, byte_weights, scale, scale, out_dtype=WORKING_DTYPE),
+    "block_scaled_mm": Case(
+        fp8_in,
+        fp8_weights,
+        *(Input(positive(rows, WIDTH // 128).draw, "float32") for rows in (TOKENS, WIDTH // 128)),
+        out_dtype=WORKING_DTYPE,
+    ),
     # Sequences
     "pad_sequences": Case([normal(length, WIDTH) for length in LENGTHS]),
     "sequence_pool": Case(sequences, pool_type="mean"),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from harness import engine
+from harness.backends.liveness import why_dead
 from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
@@ -144,8 +145,9 @@ def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) 
         marked = not (wrt_is_default or set(call.wrt) <= set(plan.task.call.mutates))
         return _qualified(plan, result, settings, marked)
     if result.finding:
-        with engine.session(plan.task.backend, call.device):
-            result.message = "\n  ".join([result.message, *advice(plan, result.finding)])
+        if not why_dead(plan.task.backend, call.device):
+            with engine.session(plan.task.backend, call.device):
+                result.message = "\n  ".join([result.message, *advice(plan, result.finding)])
         explain(plan.task, result, request.error_dir)
     return result
 

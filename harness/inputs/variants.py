@@ -83,7 +83,12 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
 def _stock_kernels_to_blame(comparison: Comparison) -> str | None:
     """That is a fault, but not the user's: it fails only if their own example shows it."""
     task, sample = comparison.task, comparison.sample
-    if task.case or not sample.policy.resized or not any(dtype_of(each).half for each in sample.call.arrays):
+    grown = any(ours.size > theirs.size for ours, theirs in zip(sample.call.arrays, task.call.arrays))
+    if (
+        task.case
+        or not (grown or sample.policy.resized)
+        or not any(dtype_of(each).half for each in sample.call.arrays)
+    ):
         return None
     from harness.inputs import torch_contexts
 

@@ -95,6 +95,7 @@ def _cases_pass(project, audit):
     return project.record()["results"]
 
 
+@pytest.mark.slow
 def test_the_saved_cases_have_the_steps_shapes_and_catch_a_fault_there(project):
     model = layers(nn.Tanh(), width=13)
     audit = passing(lambda: train(model), model)

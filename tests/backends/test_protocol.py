@@ -116,7 +116,8 @@ def test_an_output_on_another_device_fails():
     def forward(self, fn, call):
         return Run(*Minimal.forward(self, fn, call), devices=["cpu"])
 
-    assert "is on cpu, not npu:1" in verdict(variant(forward=forward), "exp", device="npu:1").message
+    backend = variant(forward=forward, devices=("npu:1",))
+    assert "is on cpu, not npu:1" in verdict(backend, "exp", device="npu:1").message
 
 
 def test_a_write_into_the_backends_own_copy_is_seen_through_read_back():

@@ -45,6 +45,7 @@ def test_a_fault_at_multiples_of_16_is_caught(name, dtype):
     assert _caught(name, dtype, aligned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", *HALVES])
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("name", WITH_HEADS)

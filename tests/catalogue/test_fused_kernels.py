@@ -70,12 +70,14 @@ def not_passed(name, dtype, kernel):
     return [f"{each.id}: {each.message}" for each in results(name, dtype, kernel) if each.status != "passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", FAULTS)
 def test_sound_kernel_passes(name, dtype):
     assert not not_passed(name, dtype, getattr(fused_kernels, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault", "dtype"),
     [(name, fault, dtype) for name in FAULTS for fault, dtypes in FAULTS[name].items() for dtype in dtypes],

@@ -76,6 +76,7 @@ def not_zeroed(x, value, **where):
     return stock(x.detach(), value, **where) + (x - x.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [not_reversed, not_summed, not_zeroed])
 def test_planted_faults_of_set_value_fail_in_the_gradient_alone(kernel):
     results = [

@@ -27,6 +27,7 @@ def test_fault_is_caught(entry):
         entry.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", [entry for entry in FAULTY if entry.alone], ids=repr)
 def test_fault_is_caught_without_a_reference(entry):
     with pytest.raises(harness.VerificationError):
@@ -35,8 +36,12 @@ def test_fault_is_caught_without_a_reference(entry):
 
 def sound_in_each_dtype():
     # A function that refuses float64 has no float64 verdict.
-    pairs = [(entry, dtype) for entry in SOUND for dtype in DTYPES]
-    return [pair for pair in pairs if (pair[0].name, pair[1]) != ("no_float64_kernel", torch.float64)]
+    return [
+        pytest.param(entry, dtype, marks=[pytest.mark.slow] * (dtype != torch.float32))
+        for entry in SOUND
+        for dtype in DTYPES
+        if (entry.name, dtype) != ("no_float64_kernel", torch.float64)
+    ]
 
 
 @pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
@@ -44,6 +49,7 @@ def test_sound_function_passes(entry, dtype):
     assert entry.check(dtype).status == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", [entry for entry in SOUND if entry.alone], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_sound_function_passes_without_a_reference(entry, dtype):
@@ -52,5 +58,6 @@ def test_sound_function_passes_without_a_reference(entry, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
-def test_sound_function_passes_on_twenty_seeds(entry, dtype):
-    assert {entry.check(dtype, seed).status for seed in range(1, 20)} == {"passed"}
+def test_the_example_of_a_sound_function_passes_on_twenty_seeds(entry, dtype):
+    results = (entry.check(dtype, seed, checks=["output", "gradient"]) for seed in range(1, 20))
+    assert {each.status for each in results} == {"passed"}

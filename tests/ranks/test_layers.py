@@ -45,6 +45,7 @@ def test_a_sound_layer_passes_every_variant_at_every_world_size(name):
     assert not result.checks["shapes"].refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(("name", "fault", "wrong", "cause"), FAULTS)
 def test_a_fault_fails_with_its_ranks_and_only_its_own_cause(name, fault, wrong, cause, size):
