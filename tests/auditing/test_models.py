@@ -37,7 +37,11 @@ def stepping(model, loss, autocast=False):
 @pytest.mark.parametrize(
     "name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "lstm")) for each in models.NAMES]
 )
-def test_a_sound_step_passes_and_is_undisturbed(name, autocast):
+def test_a_sound_step_passes_and_is_undisturbed(name, autocast, monkeypatch):
+    if name == "lstm" and autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # Under autocast, torch hands a bfloat16 LSTM to oneDNN even on a CPU that oneDNN then refuses.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def after(auditing):
         model, loss = models.build(name)
         random.seed(0), np.random.seed(0)
