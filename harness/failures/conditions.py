@@ -171,7 +171,7 @@ def block_clue(reruns: Reruns, finding: Finding) -> Clue | None:
             position, axis = min(group.axes)
             where = f"axis {axis} of {call.names[position]}"
             return Clue(
-                "tail", f"only with a partial block in {where}: size {whole} passes, and {whole + 3} fails"
+                "block", f"only with a partial block in {where}: size {whole} passes, and {whole + 3} fails"
             )
     return None
 
