@@ -7,6 +7,8 @@ import multiprocessing
 import signal
 import sys
 
+PATIENCE = 120
+
 
 def show(snippet, names, connection):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -23,7 +25,7 @@ def shown_by(snippet, names):
     process.start()
     sender.close()
     try:
-        return receiver.recv()
+        return receiver.recv() if receiver.poll(PATIENCE) else "the process hangs"
     except EOFError:
         process.join()
         return f"the process dies of {signal.Signals(-process.exitcode).name}"

@@ -29,7 +29,10 @@ class Finding(NamedTuple):
 
     def is_reason_of(self, issue):
         # A reason may begin with its finding's title.
-        return issue.reason.split(": ", 1)[-1][-40:] in self.text
+        title, _, rest = issue.reason.partition(": ")
+        if title in {each.title for each in findings(self.backend)}:
+            return title == self.title and rest[-40:] in self.text
+        return (rest or title)[-40:] in self.text
 
 
 def page_of(backend):
