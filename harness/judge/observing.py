@@ -10,8 +10,10 @@ from harness.judge.elements import identical, same_bits
 from harness.judge.noise import pattern_like
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, DType, as_array, dtype_of, round_to
+from harness.model.dtypes import DTYPES, Array, DType, as_array, dtype_of, round_to, widen
 from harness.model.layouts import aligned_copy, copy_with_layout
+
+_FLOAT16 = DTYPES["float16"]
 
 
 class Observation:
@@ -119,10 +121,18 @@ def draw_cotangents(
             real, imaginary = (
                 _away_from_zero(pattern_like(output, start + each), signed) for each in (0, 30011)
             )
+            if _may_be_complex32(output):
+                real, imaginary = (widen(round_to(each, _FLOAT16)) for each in (real, imaginary))
             drawn.append(round_to(real + 1j * imaginary, dtype))
         else:
             drawn.append(pattern_like(output, start, partial(_cotangent, signed=signed, dtype=dtype)))  # type: ignore[misc]
     return drawn
+
+
+def _may_be_complex32(output: Array) -> bool:
+    """NumPy has no such dtype, so it arrives as complex64. Autograd would round a finer cotangent."""
+    parts = output.real, output.imag
+    return output.dtype == np.complex64 and all((round_to(each, _FLOAT16) == each).all() for each in parts)
 
 
 def _cotangent(unit: Array, signed: bool, dtype: DType) -> Array:

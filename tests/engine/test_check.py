@@ -81,6 +81,14 @@ def test_nested_inputs_and_outputs(x):
         check(nested(doubled_gradient), [x, x + 1], **arguments)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_complex32_output(x):
+    options = {"reference": lambda x: x.chalf(), "checks": ["output", "gradient"]}
+    assert check(torch.Tensor.chalf, x, **options).status == "passed"
+    with pytest.raises(harness.VerificationError, match="the gradient"):
+        check(lambda x: (1.01 * x - 0.01 * x.detach()).chalf(), x, **options)
+
+
 def test_complex_and_integer_tensors(x):
     assert check(torch.fft.fft, torch.complex(x, x.flip(0))).status == "passed"
     whole = (x * 10).long()
