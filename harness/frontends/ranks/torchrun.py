@@ -1,5 +1,6 @@
 """The ranks of a process group that is already there. Rank 0 hands out the jobs."""
 
+import atexit
 import os
 import pickle
 import sys
@@ -20,6 +21,7 @@ from harness.frontends.ranks.worker import Job, Program, Reply, Worker
 
 # The other ranks wait here for as long as rank 0 judges.
 _PATIENCE = timedelta(days=1)
+_SECONDS_AT_EXIT = 10
 
 
 def current_group() -> "Group | None":
@@ -90,6 +92,9 @@ class Group:
         thread = threading.Thread(target=work, daemon=True)
         thread.start()
         thread.join(timeout)
+        if thread.is_alive():
+            # It wakes when another rank exits, and aborts this process if Python is shutting down by then.
+            atexit.register(thread.join, _SECONDS_AT_EXIT)
         frame = sys._current_frames().get(thread.ident or 0)
         own = answers[0] if answers else Waiting.at(traceback.extract_stack(frame) if frame else [])
         replies: list[Any] = [None] * self.size
