@@ -35,11 +35,12 @@ def differentiable_ops():
     ]
 
 
-def alarm(info):
-    """The first failure or refusal among the op's float32 samples, or None."""
+def alarm(info, most=None):
+    """The first failure or refusal among the op's float32 samples, or `most` evenly spaced ones."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        for sample in info.sample_inputs("cpu", torch.float32, requires_grad=True):
+        samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=True))
+        for sample in samples[:: 1 + len(samples) // (most + 1) if most else 1]:
             fn = _as_sampled(info, sample)
             try:
                 harness.check(
