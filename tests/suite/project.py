@@ -33,6 +33,8 @@ class Project:
 
     def __enter__(self):
         self._path = list(sys.path)
+        # transformers imports a package of this name, which would be found before the folder's file.
+        self._hidden = {name: sys.modules.pop(name) for name in {KERNELS.stem} & set(sys.modules)}
         return self
 
     def __exit__(self, *exception):
@@ -44,6 +46,7 @@ class Project:
         for name, module in list(sys.modules.items()):
             if str(vars(module).get("__file__")).startswith(str(self.folder)):
                 del sys.modules[name]
+        sys.modules.update(self._hidden)
 
     def write(self, name, text):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
