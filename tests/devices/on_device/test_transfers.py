@@ -49,9 +49,13 @@ EXAMPLES = {
 def test_the_example_stays_on_its_device(toy, device, name):
     fn, reference, make = EXAMPLES[name]
     moved, sizes = [], []
-    for rows in (2048, 8192):
-        torch.manual_seed(0)
-        inputs = [each.to(device) for each in make(rows)]
+    torch.manual_seed(0)
+    smaller, larger = make(2048), make(8192)
+    # Variants are cut from the first rows, and how often they run depends on their values.
+    for start, whole in zip(smaller, larger):
+        whole[: len(start)] = start
+    for example in (smaller, larger):
+        inputs = [each.to(device) for each in example]
         toy.reset()
         assert harness.check(fn, *inputs, reference=reference).status == "passed"
         moved.append(toy.state.to_host)
