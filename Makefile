@@ -22,7 +22,7 @@ test-slow: setup
 
 # The catalogue and the zoo on a device: a stand-in that needs no GPU, or a real one. See docs/devices.md.
 stand-in: setup
-	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal tests/devices/on_device
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
 		--dtype float32 -n $(WORKERS) --out reports/stand-in $(ARGS)
 

@@ -1,2 +1,2 @@
-# A device can only be registered early in a process, so test_stand_in.py runs these in another.
+# A device can only be registered early in a process, so `make stand-in` runs these in one of their own.
 collect_ignore = ["on_device"]

@@ -121,6 +121,7 @@ def assert_shows(path, printed):
 
 
 @pytest.mark.parametrize("framework", SOURCES)
+@pytest.mark.slow
 def test_each_kind_of_failure_is_shown_without_the_harness(project, framework):
     require(framework)
     project.write("mine.py", SOURCES[framework])

@@ -65,6 +65,7 @@ def test_one_bug_is_one_group_and_is_searched_once(monkeypatch):
     assert (groups, len(searches)) == ({"softmax: the gradient to x"}, 1)
 
 
+@pytest.mark.slow
 def test_the_summary_has_one_entry_for_each_bug(project):
     code, text = project.run("--backend", FAULTY, "--op", "softmax", "--op", "tanh", "--dtype", "float32")
     failed = [each for each in project.record()["results"] if each["status"] == "failed"]

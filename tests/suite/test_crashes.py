@@ -7,6 +7,7 @@ import torch
 from tests.suite.project import CUBES
 
 
+@pytest.mark.slow
 def test_a_segfault_costs_one_case_which_is_saved_and_not_retried(project):
     project.fate("fine", "segfault", "fine2")
     code, text = project.spawn("run", *CUBES)

@@ -51,6 +51,7 @@ def drafted(project, state, *options):
     return run
 
 
+@pytest.mark.slow
 def test_one_entry_pins_the_tensor_the_kind_and_the_size(project):
     run = drafted(project, "1.01, 0, []", "--op", "exp")
     [entry] = tomllib.loads(Path("known.toml").read_text())["issue"]

@@ -54,6 +54,7 @@ def test_a_project_without_cases_loads_no_framework_and_keeps_its_options(projec
     assert not Path("reports").exists()
 
 
+@pytest.mark.slow
 def test_pytest_cases_runs_the_catalogue_in_a_checkout(project):
     options = ["--harness-op=relu", "--harness-dtype=float32", "--harness-level=quick"]
     code, text = project.spawn(ROOT / "cases", "-pno:cacheprovider", *options, module="pytest")

@@ -164,6 +164,7 @@ BAD_INPUT = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_line_and_leaves_earlier_results_alone(project):
     project.fate("fine", "wrong")
     project.write("raises.py", "1 / 0")
@@ -189,6 +190,7 @@ def test_a_bad_table_of_defaults_is_named(project, table, complaint):
     assert (code, complaint in text, "pyproject.toml" in text) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_workers_refuse_with_one_line_too(project):
     assert project.spawn("run", "--backend", "troch", "-n", "2").text.startswith("Error: unknown backend")
     assert not Path("reports").exists()

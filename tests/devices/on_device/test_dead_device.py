@@ -54,7 +54,6 @@ def test_so_may_a_backward_or_a_forward_mode(toy, device):
     assert failure_of(kernel, device).checks["forward-mode"].status == "failed"
 
 
-@pytest.mark.slow
 def test_isolated_it_leaves_the_callers_device_alive(toy, device):
     assert "layout" in failure_of(wild_unless(torch.Tensor.is_contiguous), device, isolate=True).message
     assert torch.ones(1, device=device).item() == 1

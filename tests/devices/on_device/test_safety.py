@@ -35,7 +35,7 @@ ASSERTING = {
 }
 
 
-@pytest.mark.parametrize("has_reference", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_reference", [True, False])
 @pytest.mark.parametrize("name", ASSERTING)
 def test_no_variant_trips_an_assert(device, name, has_reference):
     fn, make = ASSERTING[name]
@@ -62,7 +62,7 @@ def test_an_argument_on_the_cpu_stays_there(device):
 
 
 @pytest.mark.parametrize("reference", [F.silu, "silu", None])
-@pytest.mark.parametrize("rows", [4, pytest.param(1 << 14, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [4, 1 << 14])
 def test_a_device_without_float64_is_checked_all_the_same(toy, device, reference, rows):
     toy.state.float64 = False
     x = torch.randn(rows, 6).to(device)

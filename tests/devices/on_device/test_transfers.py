@@ -6,8 +6,6 @@ import torch.nn.functional as F
 
 import harness
 
-slow = pytest.mark.slow
-
 
 def rms_norm(x, weight):
     return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
@@ -43,9 +41,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name != "a transposed input")) for name in EXAMPLES]
-)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_stays_on_its_device(toy, device, name):
     fn, reference, make = EXAMPLES[name]
     moved, sizes = [], []

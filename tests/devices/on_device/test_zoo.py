@@ -6,8 +6,6 @@ import torch
 import harness
 from tests.zoo import FAULTY, SOUND
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def _verdicts_only(monkeypatch):
