@@ -59,7 +59,10 @@ def div(x: Array, other: Any, *, rounding_mode: str | None = None) -> Array:
         raise ValueError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
     if rounding_mode is None:
         return x / other
-    return np.floor_divide(x, other) if rounding_mode == "floor" else _truncated_quotient(x, other)
+    if rounding_mode == "floor":
+        return np.floor_divide(x, other)
+    # As in C, a floating quotient is rounded before it is truncated.
+    return np.trunc(x / other) if np.result_type(x, other).kind == "f" else _truncated_quotient(x, other)
 
 
 @div.vjp
