@@ -6,6 +6,7 @@ Within a run each addition rounds the same way, so the error grows as the length
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.judge import allowances
@@ -21,7 +22,7 @@ def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: f
     axes = _summed_axes(name, args)
     if not axes or not args[0].is_floating_point() or args[0].numel() < _LONG_RUN * result.numel():
         return None
-    first = args[0][tuple(slice(None) if axis in axes else 0 for axis in range(args[0].ndim))].reshape(-1)
+    first = _terms_of_one_sum(args[0], axes)
     repeats = int(((first[1:] - first[:-1]).abs() < _SAME * first[1:].abs()).sum())
     count = int(first.count_nonzero())
     if count < _LONG_RUN * (count - repeats) or not count:
@@ -30,6 +31,17 @@ def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: f
     typical = float(args[0].abs().nan_to_num(0, 0, 0).mean()) / (first.numel() if name == "mean" else 1)
     partial_sums = result.abs().nan_to_num(0, 0, 0) + steps * typical
     return min(steps * roundoff, allowances.EQUAL_TERMS.size) * partial_sums
+
+
+def _terms_of_one_sum(terms: torch.Tensor, axes: set[int]) -> torch.Tensor:
+    """The first sum stands for all, unless it is masked, as that of an ignored label is."""
+    sums = terms.movedim(sorted(axes), list(range(-len(axes), 0)))
+    kept = sums.shape[: -len(axes)]
+    first = sums[(0,) * len(kept)]
+    if kept and not first.any():
+        heaviest = int(sums.abs().sum(list(range(-len(axes), 0))).argmax())
+        first = sums[tuple(map(int, np.unravel_index(heaviest, kept)))]
+    return first.reshape(-1)
 
 
 def _summed_axes(name: str, args: Any) -> set[int]:

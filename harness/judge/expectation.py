@@ -256,7 +256,8 @@ class Expectation:
         if index < self.output_count:
             return self._undefined_outputs[index]
         # At made-up values, a slope may overflow just before a cotangent below 1 would have brought it back.
-        beyond = _beyond(self.values[index], dtype.largest / 4 if self.policy.extreme else _WIDEST)
+        made_up = self.policy.extreme or self.policy.resized
+        beyond = _beyond(self.values[index], dtype.largest / 4 if made_up else _WIDEST)
         poisoned = remaining(np.isnan(self._poisoned[index])) if self._poisoned else None
         return poisoned if beyond is None else beyond if poisoned is None else beyond | poisoned
 

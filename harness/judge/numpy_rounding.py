@@ -6,10 +6,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from harness.judge import allowances
+from harness.judge.equal_terms import drift_of_equal_terms
 from harness.judge.rounding_rules import rule_of, terms_of
-from harness.model.dtypes import Array
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 
 if TYPE_CHECKING:
     from harness.judge.noise import Noise
@@ -129,4 +131,16 @@ def _computed(
     if summed is not None and _is_floating(operands[summed]) and noise.is_long(terms):
         summand = noise.summand(np.asarray(operands[summed]), terms)
         result = np.asarray(function(*operands[:summed], summand, *operands[summed + 1 :], **options))
+    if name in ("sum", "mean") and noise.is_long(terms, FLOAT32_ROUNDOFF):
+        result = _drifted(noise, name, operands, options, result)
     return noise.stored(result, terms)
+
+
+def _drifted(noise: "Noise", name: str, operands: Any, options: Any, result: Array) -> Array:
+    axis = options.get("axis", operands[1] if len(operands) > 1 else None)
+    if type(operands[0]) is not np.ndarray or not isinstance(axis, int | tuple | None):
+        return result
+    args = torch.from_numpy(operands[0].copy()), (axis,) if isinstance(axis, int) else axis
+    drift = drift_of_equal_terms(name, args, torch.tensor(result), min(noise.roundoff, FLOAT32_ROUNDOFF))
+    granted = drift is not None and noise.grants(allowances.EQUAL_TERMS)
+    return noise.absolute(result, np.asarray(drift)) if granted else result
