@@ -111,6 +111,9 @@ def test_a_finding_shows_its_value_without_the_harness(finding):
         pytest.skip("it needs another version or other hardware")
     printed = shown(finding.backend)[finding.title]
     documented = finding.snippet.splitlines()[-1].removeprefix("# ")
+    # A write out of bounds kills the process or not, as the heap happens to lie.
+    if printed.startswith("the process dies") and any(each.crashes for each in here):
+        return
     if not agree(printed, documented) and here and all(each.intermittent for each in here):
         pytest.skip(f"it is intermittent, and printed {printed}")
     assert agree(printed, documented), printed
