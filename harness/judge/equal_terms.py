@@ -1,6 +1,6 @@
-"""Sums with long runs of equal terms, as in the gradient of a bias before a mean.
+"""Sums in which terms recur, as in the gradient of a bias before a mean.
 
-Within a run each addition rounds the same way, so the error grows as the length, not as its root.
+Each addition of one term rounds the same way, so the error grows as their number, not as its root.
 """
 
 import math
@@ -11,26 +11,34 @@ import torch
 
 from harness.judge import allowances
 
-# The `long-sum` allowance covers shorter runs.
-_LONG_RUN = 64
+# The `long-sum` allowance covers terms that recur less often.
+LEAST_REPEATS = 64
+_MOST_SORTED = 1 << 17
 # Imitated rounding errors are far smaller than this, and have made equal terms differ.
 _SAME = 2.0**-26
 
 
 def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: float) -> torch.Tensor | None:
-    """The absolute error that such runs may leave in each element of an op's last result."""
+    """The absolute error that such terms may leave in each element of an op's last result."""
     axes = _summed_axes(name, args)
-    if not axes or not args[0].is_floating_point() or args[0].numel() < _LONG_RUN * result.numel():
+    if not axes or not args[0].is_floating_point() or args[0].numel() < LEAST_REPEATS * result.numel():
         return None
     first = _terms_of_one_sum(args[0], axes)
-    repeats = int(((first[1:] - first[:-1]).abs() < _SAME * first[1:].abs()).sum())
-    count = int(first.count_nonzero())
-    if count < _LONG_RUN * (count - repeats) or not count:
+    if not (steps := roundings_of_equal_terms(first)):
         return None
-    steps = count / math.sqrt(count - repeats)
     typical = float(args[0].abs().nan_to_num(0, 0, 0).mean()) / (first.numel() if name == "mean" else 1)
     partial_sums = result.abs().nan_to_num(0, 0, 0) + steps * typical
     return min(steps * roundoff, allowances.EQUAL_TERMS.size) * partial_sums
+
+
+def roundings_of_equal_terms(terms: torch.Tensor) -> float:
+    """How many roundings the errors of one sum add up to, or 0 if its terms seldom recur."""
+    some = terms[:_MOST_SORTED].sort().values
+    count = int(some.count_nonzero())
+    distinct = count - int(((some[1:] - some[:-1]).abs() < _SAME * some[1:].abs()).sum())
+    if not count or count < LEAST_REPEATS * distinct:
+        return 0.0
+    return math.sqrt(int(terms.count_nonzero()) * count / distinct)
 
 
 def _terms_of_one_sum(terms: torch.Tensor, axes: set[int]) -> torch.Tensor:

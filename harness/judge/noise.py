@@ -142,7 +142,11 @@ class Noise:
         size = np.nan_to_num(np.abs(array), posinf=0)
         if array.ndim > 1 and array.size:
             size = np.sqrt((size**2).mean((-2, -1), keepdims=True) * max(array.shape[-2:])) * (size > 0)
-        return self.absolute(array, size * self.accumulator)
+            # Rows as long as the pattern's period would otherwise err alike, and cancel.
+            size = size * np.sign(self.draw(size[..., :1]))
+        terms = max(array.shape[-2:], default=1)
+        long = self.is_long(terms, min(self.roundoff, FLOAT32_ROUNDOFF))
+        return self.absolute(array, size * (self.summing(terms) if long else self.accumulator))
 
     def rebuilt_softmax(self, peak: Array) -> Any:
         """The further relative error of exp(x - logsumexp), which grows with the row's peak."""

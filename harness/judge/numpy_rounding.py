@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from harness.judge import allowances
-from harness.judge.equal_terms import drift_of_equal_terms
+from harness.judge.equal_terms import LEAST_REPEATS, drift_of_equal_terms, roundings_of_equal_terms
 from harness.judge.rounding_rules import rule_of, terms_of
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 
@@ -47,7 +47,7 @@ class NoisyArray(np.ndarray):
         name, noise = ufunc.__name__, _NOISE.get()
         function = getattr(ufunc, method)
         if (name, method) == ("add", "at") and _is_floating(operands[2]):
-            operands[2] = _scattered_terms(noise, *operands)
+            return _add_at(noise, *operands)
         result = function(*operands, **options)
         if not _is_floating(result):
             return noisy(result)
@@ -76,7 +76,8 @@ class NoisyArray(np.ndarray):
             noise.peak, noise.exponentiated = np.asarray(result), False
         elif rule == "factorization" and _is_floating(operands[0]):
             result = function(noise.as_a_whole(operands[0]), *operands[1:], **options)
-            result = _each(lambda part: noise.as_a_whole(np.asarray(part)), result)
+            rounded = noise.stored if name.endswith("det") else noise.as_a_whole
+            result = _each(lambda part: rounded(np.asarray(part)), result)
         elif rule not in ("exact", "once") and _is_floating(result):
             result = _computed(noise, name, function, operands, options, np.asarray(result))
         elif name in _ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
@@ -105,12 +106,22 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
 
 
-def _scattered_terms(noise: "Noise", total: Array, index: Any, values: Array) -> Array:
+def _add_at(noise: "Noise", total: Array, index: Any, values: Array) -> None:
     """Values that a repeated index sends to one place are a sum like any other."""
     counts = np.zeros(total.shape, np.intp)
     np.add.at(counts, index, 1)
     terms = int(counts.max(initial=0))
-    return noise.summand(np.asarray(values), terms) if noise.is_long(terms) else values
+    if not noise.is_long(terms):
+        return np.add.at(total, index, values)
+    np.add.at(total, index, noise.summand(np.asarray(values), terms))
+    error = noise.summing(terms)
+    if terms >= LEAST_REPEATS and total.dtype.kind == "f":
+        places = np.arange(total.size).reshape(total.shape)[index]
+        longest = np.broadcast_to(values, places.shape)[places == counts.argmax()]
+        steps = roundings_of_equal_terms(torch.from_numpy(longest))
+        if steps and noise.grants(allowances.EQUAL_TERMS):
+            error += min(steps * min(noise.roundoff, FLOAT32_ROUNDOFF), allowances.EQUAL_TERMS.size)
+    total[...] = noise.relative(total, error * np.sqrt(counts / terms))
 
 
 def _softmax_error(noise: "Noise", quotient: Array) -> Any:

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from harness.oracles.torch_modes import ALLOCATING, MOVING
 
-Rule = Literal["exact", "sum", "scan", "product", "contraction", "scatter", "factorization", "once"]
+Rule = Literal[
+    "exact", "sum", "scan", "product", "contraction", "scatter", "factorization", "transform", "once"
+]
 
 _NAMES: dict[Rule, str] = {
     "exact": """neg negative positive conjugate _conj_physical conj_physical abs absolute fabs sign copysign
@@ -23,7 +25,9 @@ _NAMES: dict[Rule, str] = {
     "product": "matmul vecdot mm bmm mv addmm baddbmm addmv addbmm",
     "contraction": "einsum tensordot dot vdot inner convolve correlate",
     "scatter": "index_add scatter_add index_put _index_put_impl",
-    "factorization": "svd eigh eigvalsh qr solve inv pinv lu_solve triangular_solve geqrf ormqr",
+    "factorization": """svd svdvals eigh eigvalsh qr solve inv pinv det slogdet lu_solve triangular_solve
+        geqrf ormqr""",
+    "transform": "fftn ifftn rfftn irfftn _fft_c2c _fft_r2c _fft_c2r",
 }
 _RULES: dict[str, Rule] = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 _FACTORIZING = re.compile(r"_?linalg_(?!vector_norm|cross|check)|cholesky")
@@ -60,8 +64,10 @@ def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | 
     if rule == "scatter":
         source = 2 if "put" in name else 3
         return _count(args[source]) / count, source
-    if name.startswith("_fft_"):
-        return math.prod(max(args[0].shape[axis], result.shape[axis]) for axis in args[1]), 0
+    if rule == "transform":
+        axes = args[1] if name.startswith("_") else args[2] if len(args) > 2 else None
+        axes = range(result.ndim) if axes is None else axes
+        return math.prod(max(args[0].shape[axis], result.shape[axis]) for axis in axes), 0
     if name == "convolution":
         weight, transposed, groups = args[1].shape, args[6], args[8]
         return math.prod(weight[2:]) * (weight[0] // groups if transposed else weight[1]), 0

@@ -67,7 +67,7 @@ def _power_and_change(a: Array, change: Array, n: int) -> Pair:
 @in_pytorch("input:A, n")
 @op(dtypes=FULL_PRECISION)
 def matrix_power(A: Array, *, n: int) -> Array:
-    return np.linalg.matrix_power(A, n)
+    return np.linalg.matrix_power(_base(A, n), abs(n))
 
 
 @matrix_power.vjp
