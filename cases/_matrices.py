@@ -130,3 +130,10 @@ def hermitian_matrices(draw: Callable[..., Input], **from_upper: Any) -> dict[st
         "not_square": Invalid(normal(3, 4)),
         "vector": Invalid(normal(4)),
     }
+
+
+def of_plain_rank(A: np.ndarray, **_: object) -> bool:
+    """Whether each matrix is far from singular, or has a line of zeros. Else rounding decides its signs."""
+    lines = (A == 0).all(-1).any(-1) | (A == 0).all(-2).any(-1)
+    square = A[..., : A.shape[-2]]
+    return not A.size or bool((lines | (np.linalg.cond(square) < 1e6)).all())

@@ -4,7 +4,14 @@ from harness import Case, Invalid, constant, values, with_value
 from harness.reference import factorizations as ops
 
 from ._catalogue import cases
-from ._matrices import any_matrices, conditioned, hermitian, hermitian_matrices, positive_definite
+from ._matrices import (
+    any_matrices,
+    conditioned,
+    hermitian,
+    hermitian_matrices,
+    of_plain_rank,
+    positive_definite,
+)
 
 cholesky_cases = cases(
     ops.cholesky,
@@ -22,6 +29,6 @@ qr_cases = cases(
     only_r=Case(constant(conditioned(2, 4, 3)), mode="r"),
     # Gram-Schmidt loses the orthogonality of Q here.
     ill_conditioned=Case(constant(conditioned(5, 3, singular_values=[10, 1, 0.05]))),
-    zero_column=Case(constant(with_value(conditioned(2, 4, 3), 0, np.s_[0, :, 1]))),
+    zero_column=Case(constant(with_value(conditioned(2, 4, 3), 0, np.s_[0, :, 1]))).assuming(of_plain_rank),
     unknown_mode=Invalid(conditioned(3, 3), mode="economic"),
 )

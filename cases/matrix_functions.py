@@ -4,7 +4,7 @@ from harness import Case, Invalid, normal, values, with_value
 from harness.reference import matrix_functions as ops
 
 from ._catalogue import cases
-from ._matrices import conditioned, scaled, square_matrices
+from ._matrices import conditioned, of_plain_rank, scaled, square_matrices
 
 det_cases = cases(
     ops.det,
@@ -20,12 +20,12 @@ det_cases = cases(
 
 slogdet_cases = cases(
     ops.slogdet,
-    **square_matrices(),
+    **{name: case.assuming(of_plain_rank) for name, case in square_matrices().items()},
     both_signs=Case(values([[[2, 1], [1, 3]], [[1, 3], [2, 1]], [[-2, 1], [1, 3]]])),
     # The determinant itself is out of the range of float32.
     large=Case(scaled(conditioned(5, 5), 1e9)),
     tiny=Case(scaled(conditioned(6, 6), 1e-9)),
-    zero_row_in_a_batch=Case(with_value(conditioned(2, 3, 3), 0, np.s_[1, 0])),
+    zero_row_in_a_batch=Case(with_value(conditioned(2, 3, 3), 0, np.s_[1, 0])).assuming(of_plain_rank),
 )
 
 matrix_power_cases = cases(

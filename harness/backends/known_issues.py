@@ -16,7 +16,7 @@ from harness.backends.symptoms import Pin, Symptom, failed_checks, in_words, sym
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Outcome, Result
-from harness.model.settings import CHECKS
+from harness.model.settings import CHECKS, LEVELS
 from harness.model.toml_files import read_toml
 
 FORMAT = 2
@@ -51,6 +51,11 @@ class Issue:
 
     def covers(self, symptom: Symptom) -> bool:
         return not self.pins or any(pin.covers(symptom) for pin in self.pins)
+
+    def crashes_in(self, checks: Sequence[str]) -> bool:
+        """A crash that only the thorough level meets leaves the item to run at the others."""
+        wanted = {*checks, *LEVELS["standard"]}
+        return self.crashes and any(_matches(check, self.check) for check in wanted)
 
     def fits_hardware(self, device: str) -> bool:
         wanted = [pattern.lower() for pattern in self.hardware]

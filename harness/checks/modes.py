@@ -160,10 +160,14 @@ def _vmap(base: Comparison, sample: Sample) -> Outcome:
     )
     # A batching rule must heed which inputs have the batch, and where.
     for positions, last in [(every, False), (every[:1], True), *[(every[-1:], False)] * (len(every) > 1)]:
-        task = torch_contexts.calling(base.task, torch_contexts.mapped(other, positions, last))
         names = ", ".join(sample.call.names[at] for at in positions[:3])
         named = replace(sample, detail=f"under vmap over the {'last' if last else 'first'} axis of {names}")
-        answer = variants.ask_again(base, named, variants.observe(task, named))
+        # An entry whose slope is infinite puts NaN into a shared input's gradient, even with no cotangent.
+        for beside in (other, sample.call):
+            task = torch_contexts.calling(base.task, torch_contexts.mapped(beside, positions, last))
+            answer = variants.ask_again(base, named, variants.observe(task, named))
+            if not fairness.gave_no_value(answer.finding, "gradient"):
+                break
         if answer.status == "failed" or (answer.status != "passed" and outcome.status != "passed"):
             return answer
         outcome = answer if answer.status == "passed" else outcome

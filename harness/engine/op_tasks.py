@@ -1,6 +1,9 @@
 """The Task for an op of the catalogue on a backend, under what that backend declares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from harness.inputs.variants import observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
-from harness.model.dtypes import dtype_named
+from harness.model.dtypes import dtype_named, widen
 from harness.model.errors import one_line
 from harness.model.op import Op
 from harness.model.result import Outcome, Result
@@ -47,9 +50,15 @@ def case_task(
     settings, case = settings or Settings(), case_set.cases[name]
     call = case_set.build(name, dtype, settings.seed, device)
     invalid, derivative = isinstance(case, Invalid), case.not_derivative_reason is None
-    return op_task(
+    task = op_task(
         case_set.op, call, backend, settings, case=name, dtype=dtype, invalid=invalid, derivative=derivative
     )
+    return replace(task, assume=partial(_satisfies, case.assumption)) if case.assumption else task
+
+
+def _satisfies(predicate: Callable[..., Any], call: Call) -> bool:
+    args, kwargs = call.bind([widen(array) for array in call.arrays])
+    return bool(predicate(*args, **kwargs))
 
 
 def op_task(

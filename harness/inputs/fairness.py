@@ -34,11 +34,11 @@ def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
     return any_nan(outputs) and not any_nan(arrays)
 
 
-def gave_no_value(finding: Finding | None) -> bool:
-    """Whether the only thing wrong is outputs that are NaN or infinite, which nobody takes for an answer."""
+def gave_no_value(finding: Finding | None, kind: str = "output") -> bool:
+    """Whether the only thing wrong is NaN or infinity, which nobody takes for an answer, in such tensors."""
     mismatches = finding.mismatches if finding else ()
     return bool(mismatches) and all(
-        each.kind == "output" and not np.isfinite(each.actual[each.wrong]).any() for each in mismatches
+        each.kind == kind and not np.isfinite(each.actual[each.wrong]).any() for each in mismatches
     )
 
 

@@ -13,7 +13,7 @@ from harness.judge.confirmation import confirm
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.dtypes import dtype_of
-from harness.model.finding import Sample
+from harness.model.finding import Finding, Sample
 from harness.model.result import Outcome
 
 __all__ = ["Tally", "ask", "ask_again", "is_sound", "judge", "noted", "observe", "reduced", "smaller"]
@@ -68,6 +68,8 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
         return Outcome("skipped", why)
     if finding is None or not finding.mismatches:
         return outcome
+    if _spread_from_an_overflow(comparison, finding):
+        return noted(outcome, "an output is beyond its dtype's range, and other results may depend on it")
     wrong = fairness.beyond_the_reference(task, finding)
     if not wrong and finding.mismatches[0].kind == "output":
         finding = judge(comparison, outputs=False).finding
@@ -78,6 +80,17 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
         return Outcome("skipped", f"PyTorch's own {kernels} sums in half precision, and is inaccurate on it")
     same = finding is outcome.finding and len(wrong) == len(finding.mismatches)
     return outcome if same else verdicts.wrong_values(finding.sample, wrong)
+
+
+def _spread_from_an_overflow(comparison: Comparison, finding: Finding) -> bool:
+    """As in a running product. A reference that can run in the working dtypes shows that by itself."""
+    expectation = comparison.expectation
+    return (
+        comparison.task.oracle.independent
+        and not hasattr(comparison.task.oracle, "fn")
+        and fairness.gave_no_value(finding, finding.mismatches[0].kind)
+        and any(expectation.undefined(at) is not None for at in range(expectation.output_count))
+    )
 
 
 def _stock_kernels_to_blame(comparison: Comparison) -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ class Case:
         self.kwargs = kwargs
         self.dtypes: tuple[str, ...] | None = None
         self.not_derivative_reason: str | None = None
+        self.assumption: Callable[..., Any] | None = None
 
     def only(self, *dtypes: str) -> Self:
         """This case, in just those of the op's dtypes."""
@@ -35,6 +37,12 @@ class Case:
         marked = copy.copy(self)
         marked.not_derivative_reason = reason
         return marked
+
+    def assuming(self, predicate: Callable[..., Any]) -> Self:
+        """This case, with only the variants that satisfy `predicate`, which takes the op's arguments."""
+        limited = copy.copy(self)
+        limited.assumption = predicate
+        return limited
 
 
 class Invalid(Case):

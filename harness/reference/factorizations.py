@@ -63,7 +63,9 @@ def _(actual: Pair, A: Array, *, mode: str) -> None:
     q, r = actual
     assert_near(triangle(r, upper=True), r, "R is not upper triangular")
     if mode == "r":
-        assert_near(adjoint(r) @ r, adjoint(A) @ A, "R^H R is not A^H A")
+        # The whole product of a wide matrix would not fit in memory.
+        some = slice(max(A.shape[-2], 256))
+        assert_near(adjoint(r) @ r[..., some], adjoint(A) @ A[..., some], "R^H R is not A^H A")
     else:
         assert_orthonormal(q, "the columns of Q")
         assert_near(q @ r, A, "QR is not A")

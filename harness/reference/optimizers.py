@@ -103,6 +103,8 @@ def _adam(name: str, decoupled: bool) -> Op:
         found_inf: Array | None = None,
     ) -> tuple[Array, ...]:
         """Without `amsgrad`, `max_exp_avg_sqs` is empty."""
+        if max_exp_avg_sqs and not amsgrad:
+            raise ValueError("max_exp_avg_sqs must be empty without amsgrad")
         state, stepped = [exp_avgs, exp_avg_sqs] + [max_exp_avg_sqs] * amsgrad, []
         groups = _by_parameter(params, grads, *state)
         for (param, grad, mean, square, *peak), step in zip(groups, state_steps, strict=True):

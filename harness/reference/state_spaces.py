@@ -115,7 +115,8 @@ def _(
     to_logs, to_terms, _ = _recurrence_gradients(_by_time(g) * _by_channel(C, u), to_last, decays, states)
     to_product = _total(to_terms * _by_channel(B, u))
     to_steps = _total(to_logs * A) + to_product * u
-    to_delta = to_steps * expit(biased) if delta_softplus else to_steps
+    # Above its threshold, softplus is the identity.
+    to_delta = to_steps * np.where(biased > 20, 1.0, expit(biased)) if delta_softplus else to_steps
     return {
         "u": to_product * steps if D is None else to_product * steps + g * D[:, None],
         "delta": to_delta,

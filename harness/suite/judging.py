@@ -52,7 +52,7 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
     if isinstance(fn, SelfJudging):
         return fn.judge(bare_result(entry, "skipped", "")), None
     issues = target.known.naming(op, entry.case, entry.dtype, entry.device)
-    if fatal := next((issue for issue in issues if issue.crashes), None):
+    if fatal := next((issue for issue in issues if issue.crashes_in(target.settings.checks)), None):
         return bare_result(entry, "known", f"{fatal.label}\n  not run, because it crashes"), None
     task = task_for(entry)
     target.backend.seed(task.settings.seed, entry.device)

@@ -31,3 +31,34 @@ def test_a_slope_may_overflow_only_near_the_end_of_the_range(early, status):
 
     x = randn(8, dtype=torch.float16) / 64
     assert judged(custom(scaled, backward), x, reference=scaled, checks=["shapes"]).status == status
+
+
+@pytest.mark.parametrize("factor, status", [(1, "passed"), (1.01, "failed")])
+def test_a_scattered_sum_rounds_as_a_long_one(factor, status):
+    def kernel(x, **options):
+        return torch.scatter_add(x, **options) * factor
+
+    src = 3 + randn(1 << 17) / 8
+    options = {"dim": 0, "index": torch.zeros(len(src), dtype=torch.long), "src": src}
+    reference = harness.reference.scatter_add
+    assert judged(kernel, randn(2), reference=reference, kwargs=options, checks=["output"]).status == status
+
+
+@pytest.mark.parametrize("nan_at, status", [(None, "passed"), (1, "failed")])
+def test_an_overflow_may_spread_along_a_running_product(nan_at, status):
+    def kernel(x, dim):
+        y = x.cumprod(dim)
+        return y if nan_at is None else y.where(torch.tensor(len(x) != 7), torch.nan)
+
+    x, reference = randn(3, 5).abs().bfloat16() + 0.4, harness.reference.cumprod
+    assert judged(kernel, x, reference=reference, kwargs={"dim": 1}, checks=["shapes"]).status == status
+
+
+@pytest.mark.parametrize("leak, status", [(0, "passed"), (2e-6, "failed")])
+def test_a_fourier_transform_rounds_as_a_long_sum(leak, status):
+    def kernel(x):
+        spectrum = torch.fft.fft(x)
+        return spectrum + leak * spectrum[0]
+
+    x = 10 + randn(2 * 65_539)
+    assert judged(kernel, x, reference=harness.reference.fft, checks=["output"]).status == status

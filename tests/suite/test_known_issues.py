@@ -6,6 +6,7 @@ from harness import Backend, Outcome, Result, UsageError
 from harness.backends import hardware, known_issues
 from harness.backends.known_issues import KnownIssues
 from harness.backends.loading import load_backend
+from harness.model.settings import LEVELS
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "known_issues_format_1.toml"
 ENTRY = '[[issue]]\nop = "prod"\ncase = "*"\ndtype = "*"\ncheck = "*"\nreason = "nan for 6"\n'
@@ -92,3 +93,10 @@ def test_a_malformed_file_is_refused_with_the_place(tmp_path, text, complaint):
     (tmp_path / "known.toml").write_text(text)
     with pytest.raises(UsageError, match=f"known.toml.*{complaint}"):
         known_issues.read(tmp_path / "known.toml")
+
+
+@pytest.mark.parametrize(("check", "levels"), [("layout", [*LEVELS]), ("shapes", ["thorough"])])
+def test_a_crash_of_the_thorough_level_leaves_the_item_to_run_at_the_others(tmp_path, check, levels):
+    (tmp_path / "known.toml").write_text(ENTRY.replace('check = "*"', f'check = "{check}"\ncrashes = true'))
+    (issue,) = known_issues.read(tmp_path / "known.toml")
+    assert [level for level, checks in LEVELS.items() if issue.crashes_in(checks)] == levels
