@@ -137,3 +137,8 @@ def of_plain_rank(A: np.ndarray, **_: object) -> bool:
     lines = (A == 0).all(-1).any(-1) | (A == 0).all(-2).any(-1)
     square = A[..., : A.shape[-2]]
     return not A.size or bool((lines | (np.linalg.cond(square) < 1e6)).all())
+
+
+def solvable(A: np.ndarray, *_: object, upper: bool = False, **__: object) -> bool:
+    """Whether a solution keeps some digits. A large triangle of random numbers often leaves it none."""
+    return not A.size or bool((np.linalg.cond(np.triu(A) if upper else A) < 1e6).all())

@@ -62,13 +62,19 @@ def convolution_cases(rank: int) -> dict[str, Case]:
 def transposed_cases(rank: int) -> dict[str, Case]:
     axes = Axes(rank)
     x, weight, bias = axes.tensor(2, 2, 2, 3, 4), axes.tensor(2, 3, 2, 2, 3), normal(3)
-    return shared_cases(rank, transposed=True) | {
+    found = shared_cases(rank, transposed=True) | {
         "output_padding": Case(x, weight, bias, stride=axes(1, 2, 3), output_padding=axes(0, 1, 2)),
         "output_padding_undoes_padding": Case(x, weight, bias, stride=2, padding=1, output_padding=1),
         "output_padding_under_dilation": Case(x, weight, bias, dilation=2, output_padding=1),
         "single_pixel": Case(axes.tensor(2, 2, 1, 1, 1), weight, bias),
         "output_padding_too_large": Invalid(x, weight, stride=2, output_padding=2),
     }
+    # PyTorch stalls on longer filters: see docs/findings.md.
+    return {name: case.assuming(has_a_short_filter) for name, case in found.items()}
+
+
+def has_a_short_filter(x, weight, *_, **__) -> bool:
+    return max(weight.shape[2:]) <= 258
 
 
 conv1d_cases = cases(convolutions.conv1d, **convolution_cases(1))

@@ -11,6 +11,7 @@ from ._matrices import (
     dominant_diagonal,
     nan_outside,
     scaled,
+    solvable,
     square_matrices,
 )
 
@@ -32,7 +33,7 @@ solve_cases = cases(
     partial_block=Case(conditioned(35, 35), normal(35, 2)),
     many_columns=Case(conditioned(2, 2), normal(2, 259)),
     frozen_matrix=Case(constant(conditioned(3, 3)), normal(3, 2)),
-    one_unknown=Case(conditioned(2, 1, 1), normal(2, 1, 3)),
+    one_unknown=Case(conditioned(2, 1, 1), normal(2, 1, 3)).assuming(solvable),
     no_unknowns=Case(normal(0, 0), normal(0, 2)),
     empty_batch=Case(normal(0, 3, 3), normal(0, 3, 2)),
     singular=Invalid(with_value(normal(3, 3), 0, 1), normal(3, 2)),
@@ -46,10 +47,14 @@ solve_triangular_cases = cases(
     upper_unit_from_the_right=Case(
         dominant_diagonal(3, 3), normal(3, 3), upper=True, left=False, unitriangular=True
     ),
-    both_batches_broadcast=Case(dominant_diagonal(2, 1, 3, 3), normal(3, 3, 2), upper=True),
+    both_batches_broadcast=Case(dominant_diagonal(2, 1, 3, 3), normal(3, 3, 2), upper=True).assuming(
+        solvable
+    ),
     upper=Case(dominant_diagonal(3, 3), normal(3, 3), upper=True),
     lower_from_the_right=Case(dominant_diagonal(2, 4, 4), normal(3, 4), upper=False, left=False),
-    upper_from_the_right=Case(dominant_diagonal(3, 3), normal(2, 3, 3), upper=True, left=False),
+    upper_from_the_right=Case(dominant_diagonal(3, 3), normal(2, 3, 3), upper=True, left=False).assuming(
+        solvable
+    ),
     lower_unit=Case(dominant_diagonal(2, 3, 3), normal(2, 3, 1), upper=False, unitriangular=True),
     upper_unit=Case(dominant_diagonal(3, 3), normal(3, 2), upper=True, unitriangular=True),
     unit_over_zeros=Case(
@@ -77,9 +82,16 @@ inv_cases = cases(
     singular_in_a_batch=Invalid(with_value(conditioned(3, 2, 2), 0, 2)),
 )
 
+
+def is_short(A: np.ndarray, **_: object) -> bool:
+    """PyTorch's backward of pinv holds a square of the longer side: see docs/findings.md."""
+    return max(A.shape[-2:]) <= 8200
+
+
 pinv_cases = cases(
     ops.pinv,
-    **any_matrices(),
-    low_rank=Case(conditioned(4, 3, singular_values=[3, 1, 0]), rtol=1e-3),
+    **{name: case.assuming(is_short) for name, case in any_matrices().items()}
+    | {"tiny": any_matrices()["tiny"].assuming(lambda A: is_short(A) and solvable(A))},
+    low_rank=Case(conditioned(4, 3, singular_values=[3, 1, 0]), rtol=1e-3).assuming(is_short),
     cut_off=Case(constant(conditioned(3, 4, singular_values=[30, 10, 1])), rtol=0.1),
 )

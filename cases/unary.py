@@ -101,6 +101,9 @@ acosh_cases = unary_cases(
 )
 atanh_cases = unary_cases(unary.atanh, inside_one, near_the_edges=NEAR_THE_EDGES, tiny=TINY)
 sinc_cases = unary_cases(unary.sinc, zeros=ZEROS, several_lobes=floats(sweep(-6, 6)))
+# At any other integer the value is a rounding error, which is small only beside the 1 at zero.
+for _name in ("ordinary", "partial_block"):
+    sinc_cases.cases[_name] = sinc_cases.cases[_name].assuming(lambda x: x.dtype.kind != "i" or not x.all())
 
 abs_cases = unary_cases(
     unary.abs_,
@@ -123,7 +126,10 @@ round_cases = unary_cases(
     halves=HALVES_AND_WHOLES,
     huge=BEYOND_INTEGERS,
     tens=floats([-127.0, -14.0, -3.0, 6.5, 48.0, 92.0], decimals=-1),
-    tenths=floats([-2.53, -0.47, 0.02, 0.98, 1.47, 3.52], decimals=1),
+    # Ten times 0.05 is a half or not, as it happens to round.
+    tenths=floats([-2.53, -0.47, 0.02, 0.98, 1.47, 3.52], decimals=1).assuming(
+        lambda x, **_: (abs(10 * x % 1 - 0.5) > 1e-4).all()
+    ),
 )
 
 AXES = Case(values([2, -2, 3j, -3j, -1 + 1e-3j, -1 - 1e-3j])).only(*COMPLEX)

@@ -4,7 +4,7 @@ Each is looked up on first use, as some take seconds to import.
 """
 
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ PATHS = {
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "DisableTorchDispatch": "torch._C:_DisableTorchDispatch",
     "DisableTorchFunction": "torch._C:DisableTorchFunction",
+    "exclude_dispatch_key": "torch._C:_SetExcludeDispatchKeyGuard",
     # Ops, and the kernels that are registered for them.
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -67,10 +68,28 @@ PATHS = {
 }
 
 
+def _heeding_conjugates(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a mode, torch ignores the lazy conjugates that a kernel makes, as that of pinv does."""
+
+    def heeding(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (args and type(args[0]) is torch.Tensor and args[0].dtype.is_complex):
+            return dispatch(mode, func, types, args, kwargs)
+        keys, exclude = __getattr__("DispatchKey"), __getattr__("exclude_dispatch_key")
+        with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+            return dispatch(mode, func, types, args, kwargs)
+
+    return heeding
+
+
 class Mode(TorchDispatchMode):
     """The base of every dispatch mode."""
 
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__torch_dispatch__" in vars(cls):
+            cls.__torch_dispatch__ = _heeding_conjugates(cls.__torch_dispatch__)  # type: ignore[method-assign]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -126,7 +126,7 @@ def boundaries(task: Task, call: Call) -> Iterator[Made]:
     for at in indices_in(contract, call):
         array, name = call.arrays[at], call.names[at]
         highest, lengths = int(array.max()), array.ndim == 1 and array.min() > 0
-        limit = next((each for each in sizes if each > highest), highest + 1)
+        limit = next((each for each in sizes if each > highest), min(highest + 1, np.iinfo(array.dtype).max))
         ends = [each for each in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if each <= highest][:6]
         inside = [*ends, *(each + step for each in ends[:2] for step in (1, -1) if each < highest)]
         groups = [inside[start : start + array.size] for start in range(0, len(inside), array.size)][:3]

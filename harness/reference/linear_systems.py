@@ -87,6 +87,11 @@ def pinv(A: Array, *, rtol: float | None = None) -> Array:
 
 @pinv.vjp
 def _(g: Array, y: Array, A: Array, *, rtol: float | None) -> Array:
+    # The products below are square in the number of columns, so a wide matrix is turned over.
+    return _pinv_vjp(g, y, A) if A.shape[-2] >= A.shape[-1] else adjoint(_pinv_vjp(*map(adjoint, (g, y, A))))
+
+
+def _pinv_vjp(g: Array, y: Array, A: Array) -> Array:
     off_columns = adjoint(g) - A @ (y @ adjoint(g))
-    off_rows = adjoint(g) - (adjoint(g) @ y) @ A
+    off_rows = adjoint(g) - adjoint(g) @ (y @ A)
     return -(adjoint(y) @ (g @ adjoint(y))) + off_columns @ (y @ adjoint(y)) + adjoint(y) @ (y @ off_rows)
