@@ -82,6 +82,9 @@ def _(g: Array, y: Array, A: Array) -> Array:
 @op(dtypes=FULL_PRECISION)
 def pinv(A: Array, *, rtol: float | None = None) -> Array:
     """Singular values below `rtol` times the largest count as zero. The gradient holds the rank fixed."""
+    # LAPACK may never return from the SVD of such a matrix.
+    if np.isinf(A).any():
+        raise ValueError("A must hold no infinity")
     return np.linalg.pinv(A, rtol)
 
 
