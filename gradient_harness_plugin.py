@@ -40,9 +40,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.harness_strict:
+    # Before pytest 9, a plugin that is loaded late leaves its options without values.
+    if config.getoption("harness_strict", None):
         _be_strict_everywhere(config)
-    if config.option.harness_command:
+    if config.getoption("harness_command", None):
         from harness.suite import standalone
 
         standalone.configure(config)
