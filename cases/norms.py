@@ -79,8 +79,7 @@ layer_norm_cases = cases(
 rms_norm_cases = cases(
     rms_norm,
     **row_norm_cases(lambda *shape: {"weight": normal(*shape)}, eps=1e-5),
-    # So large that no dtype's machine epsilon matters.
-    # Beside a small row, it matters whose machine epsilon is the default.
+    # So large that no dtype's machine epsilon matters, in the variants too.
     default_eps=Case(normal(4, 8, std=30), normalized_shape=(8,)).assuming(
         lambda x, **_: ((x * x).mean(-1) > 1).all()
     ),

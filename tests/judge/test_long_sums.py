@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import harness.reference
+from harness import engine
+from harness.backends.loading import load_backend
+from harness.model.settings import Settings
+from tests.catalogue.inventory import CASES
 from tests.judge.kernels import judged, randn
 from tests.zoo.entries import custom
 
@@ -52,6 +56,14 @@ def test_an_overflow_may_spread_along_a_running_product(nan_at, status):
 
     x, reference = randn(3, 5).abs().bfloat16() + 0.4, harness.reference.cumprod
     assert judged(kernel, x, reference=reference, kwargs={"dim": 1}, checks=["shapes"]).status == status
+
+
+def test_a_variant_on_which_an_overflow_spreads_is_listed_as_not_checked():
+    case_set, settings = CASES["cumprod"], Settings(("shapes",))
+    task = engine.case_task(case_set, "size_one_axis", "bfloat16", load_backend("torch"), "cpu", settings)
+    outcome = engine.run(task).checks["shapes"]
+    assert outcome.status == "passed"
+    assert any("beyond its dtype's range" in why for why in outcome.not_checked.values())
 
 
 @pytest.mark.parametrize("leak, status", [(0, "passed"), (2e-6, "failed")])
