@@ -221,6 +221,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "vdot": lambda home, *pair: torch.vdot(*(each.reshape(-1) for each in home._alike(*pair))).item(),
     "nan_to_num": lambda _, array, **options: torch.nan_to_num(array.tensor, **options),
     "broadcast_to": lambda _, array, shape: array.tensor.broadcast_to(shape),
+    "sort": lambda _, array, axis=-1: (
+        (array.ravel() if axis is None else array).tensor.sort(axis or 0).values
+    ),
     "flip": lambda _, array, axis=None: array.tensor.flip([*range(array.ndim)] if axis is None else [axis]),
     "take": lambda home, array, at, axis: home.beside(array).index_select(axis, home.beside(at, torch.int64)),
     "concatenate": lambda home, parts, dtype: torch.cat(

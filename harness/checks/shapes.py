@@ -267,7 +267,8 @@ class Axis:
     @cached_property
     def _seconds_when_long(self) -> float:
         """Of a second run, which compiles nothing."""
-        call, seconds = self._at(_LONG + 1), math.inf
+        sizes, seconds = {**self._shortest, self.group: _LONG + 1}, math.inf
+        call = with_sizes(self._call, sizes, contract_of(self._task.call))
         for _ in range(2 if call is not None and is_valid(self._task, call) else 0):
             started = time.thread_time()
             trying(self._task, call, Observation, self._task, call)  # type: ignore[arg-type]

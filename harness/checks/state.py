@@ -4,13 +4,16 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+
+import numpy as np
 
 from harness.inputs import variants
 from harness.inputs.contract import contract_of
 from harness.inputs.edits import other_values
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.heap import release_free_memory
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -26,19 +29,28 @@ _POLICIES = {"repeat": _NO_REFUSAL, "frozen": _NO_REFUSAL, "aliased": Policy(ext
 
 def run(example: Comparison) -> Outcome:
     tally = variants.Tally(example.task)
-    # A race shows at full size, where there are threads to race.
-    for variant, detail in (
-        ("mutation", ""),
-        ("second-backward", "in a second backward"),
-        ("repeat", "when run again"),
-    ):
-        if variant != "second-backward" or example.seen.gradients is not None:
-            tally.ask(_sample(example, variant, detail), partial(_QUESTIONS[variant], example))
+    tally.ask(_sample(example, "mutation", ""), partial(_mutation, example))
+    _run_again(example, tally)
+    release_free_memory(example.arrays)
     if list(filter(tally.wants, ("poisoned-memory", "interleaved", "frozen", "aliased"))):
         base = example.once(variants.reduced)
         for sample in _samples(base):
             tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
     return tally.outcome()
+
+
+def _run_again(example: Comparison, tally: variants.Tally) -> None:
+    """At full size, where there are threads to race."""
+    second = _sample(example, "second-backward", "in a second backward")
+    repeat, live = _sample(example, "repeat", "when run again"), example.seen.is_live
+    again = cache(lambda: variants.observe(example.task, repeat))
+    if live and second.cotangents:
+        tally.ask(second, partial(_second_backward, example))
+    status = tally.ask(repeat, lambda sample: variants.ask_again(example, sample, again()))
+    # A large example has let go of its graph, so the repeated run lends its own.
+    if not live and second.cotangents and status != "failed":
+        release_free_memory(example.arrays)
+        tally.ask(second, lambda sample: _second_backward(example, sample, again()))
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
@@ -106,17 +118,17 @@ def _mutation(base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed")
 
 
-def _second_backward(base: Comparison, sample: Sample) -> Outcome:
+def _second_backward(base: Comparison, sample: Sample, first: Observation | None = None) -> Outcome:
     """For the opposite cotangent, so that handing back the first answer does not do."""
     assert sample.cotangents is not None
-    again = copy.copy(base.seen).pull(
-        [None if each is None else as_array(-each) for each in sample.cotangents]
-    )
+    if (first := first or base.seen).error is not None:
+        return Outcome("skipped", "the first backward could not be run again")
+    again = copy.copy(first).pull([None if each is None else as_array(-each) for each in sample.cotangents])
     if again.gradients is not None:
-        if victim := base.seen.overwritten_gradient():
+        if victim := first.overwritten_gradient():
             return verdicts.failure(sample, f"{victim} was overwritten")
         again.cotangents = sample.cotangents
-        again.gradients = [None if each is None else as_array(-each) for each in again.gradients]
+        again.gradients = [None if each is None else np.negative(each, out=each) for each in again.gradients]
     return variants.ask_again(base, sample, again)
 
 

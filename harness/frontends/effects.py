@@ -30,8 +30,8 @@ class Effects:
 
 
 def effects_of(fn: Adapted, call: Call) -> Effects:
-    wide = call.with_arrays([widen(array) for array in call.arrays])
-    for attempt in (call, wide):
+    for wide in (False, True):
+        attempt = call.with_arrays([widen(array) for array in call.arrays]) if wide else call
         args, kwargs = call.bind(own_tensors(attempt.with_wrt(())))
         given = tensors_by_path(args, kwargs)
         before = {path: in_place(unwrapped(each)[0]).copy() for path, each in given.items()}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness import torch_private
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch_arrays import to_array
 from harness.frontends import memory, reentrant, tracing
@@ -88,6 +89,8 @@ class Survey:
     @property
     def overwrites_its_graph(self) -> bool:
         """Whether it is plain torch code that updates in place what autograd has saved for a backward."""
+        if self.watched and not any(map(_may_write, self.trace.ops)):
+            return False
         written = any(map(tracing.is_custom, tracing.nodes(self.outputs)))
         return not written and "modified by an inplace operation" in str(self.backward_error)
 
@@ -115,6 +118,10 @@ class Survey:
                 if first and share_apart(first, self.again().values) > 0.01:
                     return True
         return False
+
+
+def _may_write(op: Any) -> bool:
+    return not isinstance(op, torch_private.OpOverload) or torch_private.schema_of(op).is_mutable
 
 
 def values_of(outputs: Sequence[Any]) -> list[Array]:

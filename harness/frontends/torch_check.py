@@ -64,7 +64,7 @@ def _check(request: Request) -> Result:
         raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
     results, budget = [], request.settings.budget
     deadline = math.inf if budget is None else time.monotonic() + budget
-    with random_state_kept(places):
+    with random_state_kept(places), memory.reserved_for(example.tensors):
         for call in (replace(each, device=place) for place in places for each in calls):
             results.append(_judge(request, call, example.wrt_is_default, deadline))
             if results[-1].status == "failed":

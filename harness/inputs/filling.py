@@ -1,6 +1,6 @@
 """One tensor at another shape. What fits is kept, and new values are like the old."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,19 +32,24 @@ def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: 
     return round_to(grown, dtype)
 
 
-def _uniform(shape: Sequence[int], salt: int) -> Array:
-    return (pattern(tuple(shape), 7919 * salt + 13) + 1) / 2
+def _uniform(shape: Sequence[int], salt: int, change: Callable[[Array], Array] = np.asarray) -> Array:
+    return pattern(tuple(shape), 7919 * salt + 13, lambda unit: change((unit + 1) / 2))
 
 
 def _drawn(values: Array, shape: Sequence[int], salt: int) -> Array:
     """From the distribution of `values`, so that they stay in the op's domain."""
-    pool, ranks = np.sort(values, None), _uniform(shape, salt + values.size)
-    # Values in between make no ties that the example did not have.
-    if pool.dtype.kind in "fc" and np.isfinite(pool).all() and np.unique(pool).size > max(2, pool.size // 4):
-        ranks = ranks * (pool.size - 1)
-        below = ranks.astype(np.intp)
-        return np.asarray(pool[below] + (ranks - below) * np.diff(pool)[below])
-    return np.asarray(pool[(ranks * pool.size).astype(np.intp)])
+    pool = np.sort(values, None)
+    steps = pool[1:] - pool[:-1] if pool.dtype.kind in "fc" and np.isfinite(pool).all() else None
+
+    def drawn(ranks: Array) -> Array:
+        # Values in between make no ties that the example did not have.
+        if steps is not None and np.count_nonzero(steps) >= max(2, pool.size // 4):
+            ranks = ranks * (pool.size - 1)
+            below = ranks.astype(np.intp)
+            return pool[below] + (ranks - below) * steps[below]  # type: ignore[no-any-return]
+        return pool[(ranks * pool.size).astype(np.intp)]
+
+    return _uniform(shape, salt + values.size, drawn)
 
 
 def _more_rows(x: Array, axis: int, size: int, smooth: bool) -> Array:

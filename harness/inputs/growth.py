@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from harness.inputs.dimensions import largest_tensor
 from harness.inputs.validity import obstacle, trying
+from harness.judge.allowances import Allowance
 from harness.judge.noise import Noise
 from harness.judge.observing import Observation, draw_cotangents
 from harness.judge.precision import Precision
@@ -16,6 +18,24 @@ from harness.model.dtypes import Array, widen
 
 # Whole blocks, at which the work of a blocked kernel is a polynomial too.
 _MEASURED = (64, 128, 256)
+
+
+class _Counting(Noise):
+    """Adds no error, and notes the element count of each intermediate result."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__(0, 0.0, precision)
+        self.sizes: list[int] = []
+
+    def stored(self, result: Array, *_: Any, **__: Any) -> Array:
+        self.sizes.append(result.size)
+        return result
+
+    def as_a_whole(self, array: Array) -> Array:
+        return self.stored(array)
+
+    def grants(self, allowance: Allowance) -> bool:
+        return False
 
 
 class Growth:
@@ -56,7 +76,7 @@ class Growth:
         return self._measured[target]
 
     def _work(self, call: Call) -> Array | None:
-        task, noise = self._task, Noise(0, 0.0, self._precision)
+        task, noise = self._task, _Counting(self._precision)
         if obstacle(task, call):
             return None
 

@@ -12,6 +12,7 @@ from harness.backends.protocol import Arrays
 from harness.judge import allowances, verdicts
 from harness.judge.elements import Excuses, Proof, exactly, remaining, within
 from harness.judge.expectation import Expectation
+from harness.judge.heap import is_large, release_free_memory
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, output_name
 from harness.judge.other_algorithm import room_for_rounding
@@ -73,6 +74,13 @@ class Comparison:
             self.seen.pull(
                 sample.cotangents or draw_cotangents(self.seen.outputs, tracked, task.settings.seed, signed)
             )
+        if (
+            seen is None
+            and not (self.broken or sample.variant)
+            and is_large([*self.arrays, *self.seen.outputs])
+        ):
+            self.seen.let_go()
+            release_free_memory(self.arrays)
         if self.seen.cotangents is not sample.cotangents:
             self.sample = replace(sample, cotangents=self.seen.cotangents)
 
@@ -201,6 +209,7 @@ class Comparison:
         if _is_large(expectation) and not any(dtype.half for dtype in expectation.dtypes):
             again = partial(_pullback, self.oracle, self.call, self.arrays)
             self.evaluation = self.evaluation._replace(pullback=again)
+        release_free_memory(expectation.values)
         return expectation
 
     def compare_outputs(self) -> Agreement:

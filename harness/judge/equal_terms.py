@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.backends.device_array import in_place
 from harness.judge import allowances
+from harness.model.dtypes import Array
 
 # The `long-sum` allowance covers terms that recur less often.
 LEAST_REPEATS = 64
@@ -24,21 +26,29 @@ def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: f
     if not axes or not args[0].is_floating_point() or args[0].numel() < LEAST_REPEATS * result.numel():
         return None
     first = _terms_of_one_sum(args[0], axes)
-    if not (steps := roundings_of_equal_terms(first)):
+    if not (steps := roundings_of_equal_terms(in_place(first))):
         return None
     typical = float(args[0].abs().nan_to_num(0, 0, 0).mean()) / (first.numel() if name == "mean" else 1)
     partial_sums = result.abs().nan_to_num(0, 0, 0) + steps * typical
     return min(steps * roundoff, allowances.EQUAL_TERMS.size) * partial_sums
 
 
-def roundings_of_equal_terms(terms: torch.Tensor) -> float:
+def roundings_of_equal_terms(terms: Array) -> float:
     """How many roundings the errors of one sum add up to, or 0 if its terms seldom recur."""
-    some = terms[:_MOST_SORTED].sort().values
-    count = int(some.count_nonzero())
-    distinct = count - int(((some[1:] - some[:-1]).abs() < _SAME * some[1:].abs()).sum())
+    some = terms[:_MOST_SORTED]
+    # The first few mostly show that too many differ.
+    if LEAST_REPEATS * _counts(some[: 2 * some.size // LEAST_REPEATS])[1] > some.size:
+        return 0.0
+    count, distinct = _counts(some)
     if not count or count < LEAST_REPEATS * distinct:
         return 0.0
-    return math.sqrt(int(terms.count_nonzero()) * count / distinct)
+    return math.sqrt(int(np.count_nonzero(terms)) * count / distinct)
+
+
+def _counts(terms: Array) -> tuple[int, int]:
+    """Of the terms that are not zero, and of the distinct values among those."""
+    ordered, count = np.sort(terms), int(np.count_nonzero(terms))
+    return count, count - int(np.count_nonzero(ordered[1:] - ordered[:-1] < _SAME * np.abs(ordered[1:])))
 
 
 def _terms_of_one_sum(terms: torch.Tensor, axes: set[int]) -> torch.Tensor:

@@ -14,7 +14,7 @@ from harness.judge.heap import release_free_memory
 from harness.judge.native_dtypes import NativeDtypes, native_dtypes
 from harness.judge.noise import Noise
 from harness.judge.precision import Precision, coarsest, error_of
-from harness.judge.spread import Spread
+from harness.judge.spread import NoisyRun, Spread
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_of, round_to, widen
 from harness.model.finding import Policy
@@ -222,8 +222,7 @@ class Expectation:
                 arrays[at] = noise.relative(arrays[at], error_of(roundoff))
         return arrays
 
-    def _rounded_run(self, roundoff: float, backward: bool, seed: int, scale: float) -> list[Array] | None:
-        release_free_memory(self.values)
+    def _rounded_run(self, roundoff: float, backward: bool, seed: int, scale: float) -> NoisyRun:
         noises = [self.noise(roundoff, seed, scale) for _ in range(2)]
         cotangents = None
         if backward:
@@ -233,20 +232,22 @@ class Expectation:
                 else noises[0].relative(each, error_of(noises[0].precision.of(dtype.roundoff)))
                 for each, dtype in zip(self.cotangents or (), self.dtypes)
             ]
+        found = self.run(self.rounded_inputs(noises[0]), cotangents, noises[0])
+        smooth = bool(found) and noises[0].smooth and self.oracle.independent
         # Noise can carry an input or an intermediate result out of the domain, as in a probability above 1.
         found = (
-            self.run(self.rounded_inputs(noises[0]), cotangents, noises[0])
+            found
             or self.run(self.arrays, cotangents, noises[1])
             or self.run(self.rounded_inputs(noises[1]), cotangents)
         )
         self._used.setdefault(roundoff, set()).update(*(each.used for each in noises))
-        return found
+        release_free_memory(self.values)
+        return NoisyRun(found, smooth)
 
-    def _input_run(self, error: float, seed: int, scale: float) -> list[Array] | None:
+    def _input_run(self, error: float, seed: int, scale: float) -> NoisyRun:
         noise = Noise(seed, scale, self.precision)
-        return self.run(
-            [noise.relative(each, error) if each.dtype.kind in "fc" else each for each in self.arrays], None
-        )
+        arrays = [noise.relative(each, error) if each.dtype.kind in "fc" else each for each in self.arrays]
+        return NoisyRun(self.run(arrays, None))
 
     def undefined(self, index: int) -> Array | None:
         """Where the mathematics has no value in the tensor's dtype, or None if it has one everywhere."""

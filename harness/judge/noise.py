@@ -21,28 +21,46 @@ from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array, roun
 _PERIOD = 65537
 _POOL = np.tile(np.random.default_rng(0).uniform(-1, 1, _PERIOD), 2)
 _POOL.flags.writeable = False
+Change = Callable[[Array], Array]
 _FLOAT16 = DTYPES["float16"]
 _NARROW = {DTYPES[name].roundoff: DTYPES[name] for name in ("bfloat16", "float16", "float32")}
 
 
-def pattern(shape: tuple[int, ...], start: int) -> Array:
-    """Fixed pseudo-random values in (-1, 1)."""
+def pattern(shape: tuple[int, ...], start: int, change: Change | None = None, pool: Array = _POOL) -> Array:
+    """Fixed pseudo-random values in (-1, 1), or what `change` makes of them, element by element."""
     size, start = math.prod(shape), start % _PERIOD
-    period = _POOL[start : start + min(size, _PERIOD)]
+    period = pool[start : start + min(size, _PERIOD)]
+    period = period if change is None else change(period)
     return period.reshape(shape) if size <= _PERIOD else np.resize(period, shape)
 
 
-def pattern_like(like: Array, start: int, change: Callable[[Array], Array] | None = None) -> Array:
-    """`change(pattern)` in the shape of `like`, and on its device. `change` works element by element."""
+def pattern_like(like: Array, start: int, change: Change | None = None) -> Array:
+    """In the shape of `like`, and on its device."""
     pool = _pool_on(like.tensor.device) if isinstance(like, DeviceArray) else _POOL
-    period = pool[start % _PERIOD :][: min(like.size, _PERIOD)]
-    period = period if change is None else change(period)
-    return period.reshape(like.shape) if like.size <= _PERIOD else np.resize(period, like.shape)
+    return pattern(like.shape, start, change, pool)
 
 
 @cache
 def _pool_on(device: torch.device) -> Any:
     return DeviceArray(torch.from_numpy(_POOL.copy()).to(device))
+
+
+def _multiply_in_blocks(array: Array, start: int, error: Any, product: Array) -> None:
+    """By 1 + pattern * error, with one error or one a row. Whole temporaries would not fit the cache."""
+    if not np.ndim(error):
+        flat, target = array.reshape(-1), product.reshape(-1)
+        factors = 1 + pattern((_PERIOD,), start) * error
+        for at in range(0, flat.size, _PERIOD):
+            part = flat[at : at + _PERIOD]
+            np.multiply(part, factors[: part.size], out=target[at : at + _PERIOD])
+        return
+    width = array.shape[-1]
+    rows, results, error = array.reshape(-1, width), product.reshape(-1, width), error.reshape(-1, 1)
+    for at in range(0, len(rows), step := max(_PERIOD // width, 1)):
+        block = slice(at, at + step)
+        factors = pattern(rows[block].shape, start + at * width) * error[block]
+        factors += 1
+        np.multiply(rows[block], factors, out=results[block])
 
 
 class Noise:
@@ -58,8 +76,8 @@ class Noise:
         self.roundoff = precision.of(precision.roundoff)
         # Half-precision kernels must accumulate in float32.
         self.accumulator = error_of(min(self.roundoff, FLOAT32_ROUNDOFF))
-        # The element count of each intermediate result.
-        self.sizes: list[int] = []
+        # Whether the run was seen to take only steps that have no kink.
+        self.smooth = False
         # The allowances that added to these errors.
         self.used: set[str] = set()
         # For NumPy: the maximum that a softmax has subtracted, and whether it has taken exponentials since.
@@ -69,7 +87,8 @@ class Noise:
         self._mode: Rounding | None = None
 
     def in_torch(self, given: Sequence[Any]) -> AbstractContextManager[Any]:
-        self._mode = self._mode or Rounding(self)
+        if self._mode is None:
+            self._mode, self.smooth = Rounding(self), True
         return self._mode.starting_from(given)
 
     def in_numpy(self) -> AbstractContextManager[Any]:
@@ -90,15 +109,14 @@ class Noise:
     def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
         """`array` with a random relative error of up to `error`."""
         large = type(array) is np.ndarray and array.size > _PERIOD and array.flags.c_contiguous
-        if large and array.dtype.kind == "f" and np.ndim(error) == 0:
-            # At large sizes, fresh memory costs more than the arithmetic.
-            factors = 1 + self.draw(_POOL[:_PERIOD]) * (self.scale * error)
-            flat = array.reshape(-1)
-            product = flat if in_place else np.empty_like(flat)
-            for start in range(0, flat.size, _PERIOD):
-                part = flat[start : start + _PERIOD]
-                np.multiply(part, factors[: part.size], out=product[start : start + _PERIOD])
-            return product.reshape(array.shape)
+        if (
+            large
+            and array.dtype.kind == "f"
+            and (not np.ndim(error) or error.shape == (*array.shape[:-1], 1))
+        ):
+            product = array if in_place else np.empty_like(array)
+            _multiply_in_blocks(array, self._starts.getrandbits(30), self.scale * error, product)
+            return product
         factor = self.draw(array) * (self.scale * error)
         factor += 1
         return as_array(np.multiply(array, factor, out=array if in_place else None))
@@ -116,7 +134,6 @@ class Noise:
     ) -> Array:
         """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
         roundoff = roundoff or self.roundoff
-        self.sizes.append(result.size)
         error = self.summing(terms) if self.is_long(terms, roundoff) else error_of(roundoff)
         noisy = self.relative(result, error + extra, in_place)
         if roundoff == _FLOAT16.roundoff:
@@ -138,7 +155,6 @@ class Noise:
         """As a factorization rounds: each non-zero element is off by a share of a row's or column's norm."""
         if not self.grants(allowances.FACTORIZATION):
             return self.stored(array)
-        self.sizes.append(array.size)
         size = np.nan_to_num(np.abs(array), posinf=0)
         if array.ndim > 1 and array.size:
             size = np.sqrt((size**2).mean((-2, -1), keepdims=True) * max(array.shape[-2:])) * (size > 0)

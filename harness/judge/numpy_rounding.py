@@ -118,7 +118,7 @@ def _add_at(noise: "Noise", total: Array, index: Any, values: Array) -> None:
     if terms >= LEAST_REPEATS and total.dtype.kind == "f":
         places = np.arange(total.size).reshape(total.shape)[index]
         longest = np.broadcast_to(values, places.shape)[places == counts.argmax()]
-        steps = roundings_of_equal_terms(torch.from_numpy(longest))
+        steps = roundings_of_equal_terms(longest)
         if steps and noise.grants(allowances.EQUAL_TERMS):
             error += min(steps * min(noise.roundoff, FLOAT32_ROUNDOFF), allowances.EQUAL_TERMS.size)
     total[...] = noise.relative(total, error * np.sqrt(counts / terms))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -32,6 +33,8 @@ class Observation:
         self._inputs = [copy(array) for array in call.arrays]
         self._given: Arrays = ()
         self._returned: Arrays = ()
+        # Whether it still has the graph and the implementation's own tensors; if not, what they last showed.
+        self.is_live, self._overwritten = True, cast(str | None, None)
         try:
             run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
             self.outputs = [as_array(output).copy(order="C") for output in run.outputs]
@@ -54,6 +57,17 @@ class Observation:
             self.error = error
         return self
 
+    def let_go(self) -> None:
+        """Free all but the copies of the results. No further backward can follow."""
+        assert self.run is not None
+        self.is_live, self._overwritten = False, self.overwritten()
+        self.run, self._inputs, self._given, self._returned = (
+            Run((), None, None, self.run.devices),
+            [],
+            (),
+            (),
+        )
+
     def repeats(self, other: "Observation") -> bool:
         """Whether this gave the very bits of `other`, for those gradients that both have."""
         if self.error or other.error or not identical(self.outputs, other.outputs):
@@ -65,6 +79,8 @@ class Observation:
     def overwritten(self) -> str | None:
         """The first tensor whose bytes have changed. Version counters would miss a raw kernel."""
         assert self.run is not None
+        if not self.is_live:
+            return self._overwritten
         call, run = self.call, self.run
         inputs, outputs, cotangents = (
             run.read_back() if run.read_back else (self._inputs, run.outputs, self._given)

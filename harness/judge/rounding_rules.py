@@ -33,6 +33,16 @@ _RULES: dict[str, Rule] = {name: rule for rule, names in _NAMES.items() for name
 _FACTORIZING = re.compile(r"_?linalg_(?!vector_norm|cross|check)|cholesky")
 # Their terms are not summed as they stand, so errors laid on them would mean something else.
 _NOT_LINEAR = frozenset("prod cumprod logcumsumexp _softmax _log_softmax _safe_softmax".split())
+# These have no kink, and move no number out of torch's sight. An op that is left out only costs time.
+SMOOTH = frozenset(
+    """add sub rsub mul div neg reciprocal pow sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid silu
+    gelu tanh_backward sigmoid_backward sum mean var var_mean cumsum logsumexp _softmax _log_softmax
+    _safe_softmax mm bmm mv dot addmm baddbmm addcmul convolution convolution_backward native_layer_norm
+    native_group_norm nll_loss_forward nll_loss_backward clone copy _to_copy _unsafe_view cat stack
+    index index_select gather embedding embedding_dense_backward index_add index_put scatter_add flip
+    roll repeat where masked_fill tril triu constant_pad_nd slice_backward select_backward fill zero
+    zeros_like new_zeros ones_like""".split()
+)
 
 
 @cache

@@ -1,6 +1,7 @@
 """How much each element of a result moves when everything is rounded."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,21 @@ LINEAR_STEP = 2.0**-36
 # The ratio of a normal distribution's deviation to its mean absolute value.
 _DEVIATION = 1.25
 
-# From a seed and the scale of the noise to every tensor, or to None if that run cannot be had.
-Sampler = Callable[[int, float], Sequence[Array] | None]
+# Changes beyond this many steps may be jumps: of the tensor's mean size, and of the element's own.
+_SUSPECT = 2.0**8, 2.0**12
+# Without a kink, only a saturating function can jump, as a softmax of -1e30 does. That is a gross change.
+_GROSS = 2.0**26, 2.0**26
+
+
+class NoisyRun(NamedTuple):
+    # Every tensor, or None if the run cannot be had.
+    values: Sequence[Array] | None
+    # Whether it took no step that has a kink.
+    smooth: bool = False
+
+
+# From a seed and the scale of the noise.
+Sampler = Callable[[int, float], NoisyRun]
 
 
 class Spread:
@@ -39,17 +53,21 @@ class Spread:
                 self.means[index] = change
 
     def _changes(self, seed: int) -> dict[int, Array]:
-        near = self._sampler(seed, self._scale)
+        near, smooth = self._sampler(seed, self._scale)
         if near is None:
             return {}
         changes = {index: _distance(near[index], value) for index, value in self._values.items()}
-        jumped = [index for index, change in changes.items() if _may_have_jumped(change, self._values[index])]
-        if jumped and self._linear:
+        if not self._linear or (smooth and not self._beyond(changes, *_GROSS)):
+            return changes
+        if jumped := self._beyond(changes, *_SUSPECT):
             # A second step in the same direction starts beyond the kink, and shows the slope alone.
-            far = self._sampler(seed, 2 * self._scale) or near
+            far = self._sampler(seed, 2 * self._scale).values or near
             for index in jumped:
                 changes[index] = np.minimum(changes[index], _distance(far[index], near[index]))
         return changes
+
+    def _beyond(self, changes: Mapping[int, Array], of_mean: float, of_own: float) -> list[int]:
+        return [at for at, change in changes.items() if _exceeds(change, self._values[at], of_mean, of_own)]
 
 
 def _distance(first: Array, second: Array) -> Array:
@@ -58,8 +76,8 @@ def _distance(first: Array, second: Array) -> Array:
     return change if np.isfinite(change.sum()) else magnitudes(change)
 
 
-def _may_have_jumped(change: Array, value: Array) -> bool:
-    least = 2**8 * LINEAR_STEP * mean_size(value)
+def _exceeds(change: Array, value: Array, of_mean: float, of_own: float) -> bool:
+    least = of_mean * LINEAR_STEP * mean_size(value)
     if not (change.size and change.max() > least):
         return False
-    return bool(((change > least) & (change > 2**12 * LINEAR_STEP * np.abs(value.reshape(-1)))).any())
+    return bool(((change > least) & (change > of_own * LINEAR_STEP * np.abs(value.reshape(-1)))).any())

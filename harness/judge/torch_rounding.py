@@ -11,9 +11,10 @@ from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
 from harness.judge import allowances
 from harness.judge.equal_terms import drift_of_equal_terms
+from harness.judge.heap import release_free_memory
 from harness.judge.native_dtypes import Keys, Native, is_cast, memory_of
 from harness.judge.precision import error_of
-from harness.judge.rounding_rules import rule_of, terms_of
+from harness.judge.rounding_rules import SMOOTH, rule_of, terms_of
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 from harness.oracles.torch_modes import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
 from harness.torch_private import Mode
@@ -61,11 +62,13 @@ class Rounding(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, noise = kwargs or {}, op_name(func), self._noise
         if getattr(func, "is_view", True):
+            noise.smooth &= hasattr(func, "is_view") and func is not torch.ops.aten.view.dtype
             return func(*args, **kwargs)
         if name in _TAKEN_APART and func in torch_private.decomposition_table:
             with self:
                 return torch_private.decomposition_table[func](*args, **kwargs)
         rule, pure, given = rule_of(name), not torch_private.schema_of(func).is_mutable, args
+        noise.smooth = noise.smooth and _is_smooth(name, args, kwargs)
         if rule == "factorization" and pure:
             result = func(self._as_a_whole(args[0]), *args[1:], **kwargs)
             result = torch_private.tree_map_only(torch.Tensor, self._as_a_whole, result)
@@ -75,6 +78,12 @@ class Rounding(Mode):
             # A coordinate is rounded once it is counted from the edge, not from the centre.
             at = 2 if name.endswith("backward") else 1
             args = (*args[:at], self._blurred(args[at], noise.accumulator), *args[at + 1 :])
+        # With one dtype throughout, a product's errors are known beforehand, and it need not be run twice.
+        ahead = (
+            rule == "product" and pure and noise.native is None and all(map(torch.numel, tensors_in(args)))
+        )
+        if ahead:
+            args = self._with_summand(args, *terms_of(name, args, None), noise.roundoff) or args
         result = func(*args, **kwargs)
         outputs = list(filter(is_inexact, tensors_in(result)))
         origin, native = self._trace(name, given, outputs)
@@ -91,9 +100,8 @@ class Rounding(Mode):
         if roundoff > max(own, noise.roundoff):
             noise.grants(allowances.NARROW_REFERENCE)
         terms, summed = terms_of(name, args, outputs[0])
-        if summed is not None and pure and is_inexact(args[summed]) and noise.is_long(terms, roundoff):
-            operand = _changed(args[summed], lambda array: noise.summand(array, terms))
-            result = func(*args[:summed], operand, *args[summed + 1 :], **kwargs)
+        if pure and not ahead and (changed := self._with_summand(args, terms, summed, roundoff)):
+            result = func(*changed, **kwargs)
             outputs = list(filter(is_inexact, tensors_in(result)))
             self._origins.update((memory_of(each), origin) for each in outputs)
         extra = self._inside_fused_kernel(name, args, outputs, roundoff)
@@ -101,6 +109,13 @@ class Rounding(Mode):
             if output.layout == torch.strided and output.dtype in WIDER.values() and 0 not in output.stride():
                 _change(output, lambda array: noise.stored(array, terms, extra, roundoff, in_place=True))
         return result
+
+    def _with_summand(self, args: Any, terms: float, summed: int | None, roundoff: float) -> Any:
+        """The arguments of a long sum, with the errors of its partial sums. None if it is no such sum."""
+        if summed is None or not is_inexact(args[summed]) or not self._noise.is_long(terms, roundoff):
+            return None
+        operand = _changed(args[summed], lambda array: self._noise.summand(array, terms))
+        return (*args[:summed], operand, *args[summed + 1 :])
 
     def _trace(self, name: str, args: Any, outputs: Sequence[torch.Tensor]) -> tuple[_Origin, Native | None]:
         """What the outputs depend on. In a backward, they are as narrow as their narrowest operand."""
@@ -145,6 +160,17 @@ class Rounding(Mode):
         return _changed(tensor, self._noise.as_a_whole) if is_inexact(tensor) and tensor.numel() else tensor
 
 
+def _is_smooth(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a small change of the floating operands can only change the result a little."""
+    # A blank tensor may be for a kernel that torch does not see.
+    if "empty" in name:
+        return False
+    if not any(map(is_inexact, tensors_in(args))):
+        return True
+    target = args[0].dtype if name == "copy" else kwargs.get("dtype")
+    return name in SMOOTH and target in (None, *WIDER.values()) and not kwargs.get("rounding_mode")
+
+
 def _changed(tensor: torch.Tensor, change: Callable[[Array], Array]) -> torch.Tensor:
     """A new tensor, with the old one's order of strides, on which LAPACK's callers rely."""
     array = change(in_place(tensor))
@@ -157,6 +183,7 @@ def _change(tensor: torch.Tensor, overwrite: Callable[[Array], Array]) -> None:
     if not tensor.data_ptr():
         return
     array = overwrite(in_place(tensor))
+    release_free_memory([array])
     if tensor.is_conj() or tensor.is_neg():
         tensor.copy_(to_tensor(array, str(tensor.device)))
 

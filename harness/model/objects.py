@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from types import MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 Visit = Callable[[Any, str], Any]
 # The classes of the standard library that only hold data. Its others, such as loggers and locks, are shared.
@@ -118,7 +118,11 @@ def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> A
             copies[id(value)] = new.made()
         return copies[id(value)]
 
-    return copy(value, path)
+    try:
+        return copy(value, path)
+    finally:
+        # It refers to itself, and would keep the tensors that it has seen until the next garbage collection.
+        copy = cast(Any, None)
 
 
 def leaves(value: Any, kind: Any, path: str = "") -> dict[str, Any]:
