@@ -1,8 +1,9 @@
 """A torch tensor behind NumPy's interface, so that the judge's code runs where the data is.
 
-What is listed here runs on the tensor's device. Anything else still works, on a copy on the host.
+What device_functions.py lists runs on the tensor's device. Anything else still works, on a copy on the host.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
@@ -11,27 +12,15 @@ import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from harness.backends.device_functions import FUNCTIONS, REDUCTIONS, TORCH_DTYPES, UFUNCS
 from harness.backends.torch_arrays import snapshot, to_array, to_tensor, window_of
 from harness.backends.torch_devices import reference_device
-from harness.model.dtypes import DTYPES, Array
+from harness.model.dtypes import Array
 
-_TORCH_DTYPES = {each.numpy: getattr(torch, name) for name, each in DTYPES.items() if hasattr(torch, name)}
-_NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 # Up to this size, a copy on the host costs less than the launches would.
 _FEW_ELEMENTS = 4096
-_SAME_NAME = """add subtract multiply negative absolute sign sqrt square minimum maximum fmin fmax copysign
-    less less_equal greater greater_equal not_equal isfinite isnan isinf logical_and logical_or logical_not
-    bitwise_and bitwise_or"""
-_UFUNCS: dict[str, Callable[..., torch.Tensor]] = {
-    name: getattr(torch, name) for name in _SAME_NAME.split()
-} | {
-    "divide": torch.true_divide,
-    "equal": torch.eq,
-    "invert": torch.bitwise_not,
-    "power": torch.pow,
-    "rint": torch.round,
-    "conjugate": torch.conj_physical,
-}
+_SIGNATURES = {name: inspect.signature(each) for name, each in FUNCTIONS.items()}
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -53,14 +42,14 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "tensor" or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        return getattr(self.__array__(), name)
+        return getattr(_on_host(self), name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (target,) = options.pop("out", (None,))
-        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
+        if method != "__call__" or options or ufunc.__name__ not in UFUNCS:
             result = getattr(ufunc, method)(*_on_host(inputs), **options)
         else:
-            function, operands = _UFUNCS[ufunc.__name__], self._alike(*inputs)
+            function, operands = UFUNCS[ufunc.__name__], self.alike(*inputs)
             if isinstance(target, DeviceArray) and not ufunc.__name__.startswith("is"):
                 function(*operands, out=target.tensor)
                 return target
@@ -71,22 +60,24 @@ class DeviceArray(NDArrayOperatorsMixin):
         return target
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        ours = _FUNCTIONS.get(function.__name__)
-        result = NotImplemented if ours is None else ours(self, *args, **kwargs)
-        if result is NotImplemented:
+        try:
+            _SIGNATURES[function.__name__].bind(self, *args, **kwargs)
+        except (KeyError, TypeError):
             return function(*_on_host(args), **{key: _on_host(value) for key, value in kwargs.items()})
+        result = FUNCTIONS[function.__name__](self, *args, **kwargs)
         return DeviceArray(result) if isinstance(result, torch.Tensor) else result
 
-    def _alike(self, *values: Any) -> list[torch.Tensor]:
+    def alike(self, *values: Any) -> list[torch.Tensor]:
         """As tensors on this device, in the dtype that NumPy would promote them to."""
-        dtype = _TORCH_DTYPES[np.result_type(*(getattr(each, "dtype", each) for each in values))]
+        values = tuple(np.asarray(each) if isinstance(each, list | tuple) else each for each in values)
+        dtype = TORCH_DTYPES[np.result_type(*(getattr(each, "dtype", each) for each in values))]
         return [self.beside(each, dtype) for each in values]
 
     def beside(self, value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         if isinstance(value, DeviceArray):
             return value.tensor.to(self.tensor.device, dtype)
         if not np.ndim(value):
-            dtype = dtype or _TORCH_DTYPES[np.asarray(value).dtype]
+            dtype = dtype or TORCH_DTYPES[np.asarray(value).dtype]
             return self.tensor.new_full((), np.asarray(value).item(), dtype=dtype)
         return to_tensor(np.array(value, order="C")).to(self.tensor.device, dtype)
 
@@ -123,16 +114,19 @@ class DeviceArray(NDArrayOperatorsMixin):
         return DeviceArray(storage.clone().as_strided(tensor.shape, tensor.stride(), offset))
 
     def astype(self, dtype: Any, order: str = "C", copy: bool = True) -> "DeviceArray":
-        wanted = _TORCH_DTYPES[np.dtype(dtype)]
+        wanted = TORCH_DTYPES[np.dtype(dtype)]
         return DeviceArray(
             self.tensor.to(wanted, copy=copy, memory_format=torch.contiguous_format).contiguous()
         )
 
     def view(self, dtype: Any) -> "DeviceArray":
-        return DeviceArray(self.tensor.view(_TORCH_DTYPES[np.dtype(dtype)]))
+        return DeviceArray(self.tensor.view(TORCH_DTYPES[np.dtype(dtype)]))
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         return DeviceArray(self.tensor.reshape(*shape))
+
+    def swapaxes(self, first: int, second: int) -> "DeviceArray":
+        return DeviceArray(self.tensor.swapaxes(first, second))
 
     def ravel(self) -> "DeviceArray":
         return self.reshape(-1)
@@ -148,8 +142,10 @@ class DeviceArray(NDArrayOperatorsMixin):
         return DeviceArray(self.tensor.imag)
 
     def _reduced(self, name: str, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+        if self.size and axis is None and name == "max" and options.keys() == {"initial"}:
+            return np.maximum(self._reduced(name), options["initial"])
         if options or not self.size:
-            return getattr(np, name)(self.__array__(), axis=axis, keepdims=keepdims, **options)
+            return getattr(np, name)(_on_host(self), axis=axis, keepdims=keepdims, **options)
         reduce = getattr(torch, f"a{name}" if name in ("max", "min") else name)
         if axis is not None:
             return DeviceArray(reduce(self.tensor, axis, keepdims))
@@ -178,58 +174,13 @@ def reader_for(arrays: Sequence[Any]) -> Callable[[Any], Array]:
 def _on_host(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_on_host, value))
-    return value.__array__() if isinstance(value, DeviceArray) else value
+    # Made dense first, or all the memory that a slice spans would move.
+    return to_array(value.tensor.contiguous()).copy() if isinstance(value, DeviceArray) else value
 
 
 def _reduction(name: str) -> Callable[..., Any]:
     return lambda array, *args, **options: array._reduced(name, *args, **options)
 
 
-def _filled(value: Any) -> Callable[..., torch.Tensor]:
-    def like(_: Any, array: DeviceArray, dtype: Any = None, shape: Any = None) -> torch.Tensor:
-        wanted = _TORCH_DTYPES[np.dtype(array.dtype if dtype is None else dtype)]
-        return array.tensor.new_full(array.shape if shape is None else shape, value, dtype=wanted)
-
-    return like
-
-
-def _where(home: DeviceArray, condition: Any, *choices: Any) -> Any:
-    return (
-        torch.where(home.beside(condition, torch.bool), *home._alike(*choices)) if choices else NotImplemented
-    )
-
-
-def _resized(_: Any, array: DeviceArray, shape: tuple[int, ...]) -> torch.Tensor:
-    size = int(np.prod(shape))
-    return array.tensor.reshape(-1).repeat(-(-size // array.size))[:size].reshape(shape)
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "ndim": lambda _, array: array.ndim,
-    "shape": lambda _, array: array.shape,
-    "ravel": lambda _, array: array.ravel(),
-    "real": lambda _, array: array.real,
-    "where": _where,
-    "resize": _resized,
-    "zeros_like": _filled(0),
-    "empty_like": _filled(0),
-    "ones_like": _filled(1),
-    "count_nonzero": lambda _, array: int(array.tensor.count_nonzero()),
-    "flatnonzero": lambda _, array: array.tensor.reshape(-1).nonzero().reshape(-1).cpu().numpy(),
-    "clip": lambda home, *values: torch.clamp(*home._alike(*values)),
-    "array_equal": lambda home, *pair: torch.equal(*home._alike(*pair)),
-    "vdot": lambda home, *pair: torch.vdot(*(each.reshape(-1) for each in home._alike(*pair))).item(),
-    "nan_to_num": lambda _, array, **options: torch.nan_to_num(array.tensor, **options),
-    "broadcast_to": lambda _, array, shape: array.tensor.broadcast_to(shape),
-    "sort": lambda _, array, axis=-1: (
-        (array.ravel() if axis is None else array).tensor.sort(axis or 0).values
-    ),
-    "flip": lambda _, array, axis=None: array.tensor.flip([*range(array.ndim)] if axis is None else [axis]),
-    "take": lambda home, array, at, axis: home.beside(array).index_select(axis, home.beside(at, torch.int64)),
-    "concatenate": lambda home, parts, dtype: torch.cat(
-        [home.beside(each, _TORCH_DTYPES[np.dtype(dtype)]) for each in parts]
-    ),
-}
-for _name in ("sum", "max", "min", "any", "all", "mean"):
+for _name in REDUCTIONS:
     setattr(DeviceArray, _name, _reduction(_name))
-    _FUNCTIONS[_name] = lambda _, array, *args, name=_name, **options: array._reduced(name, *args, **options)

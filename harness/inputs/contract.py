@@ -125,8 +125,8 @@ def _traits(call: Call, at: int) -> list[Trait]:
     # In 8 bits, rounding alone makes a tensor look like anything.
     if at in call.pinned or not array.size or _tolerance(array) > 0.1:
         return []
-    # Of a large floating tensor on a device, only a few rows come to the host, unless they show a trait.
-    x = widen(array if dtype_of(array).inexact else np.asarray(array))
+    # Torch has next to no kernels for the wider unsigned integers.
+    x = widen(np.asarray(array) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     of_matrices = list(matrix_traits(x, _tolerance(array)))
     if dtype_of(array).inexact:
         others = value_traits(x, _tolerance(array), at in call.wrt)

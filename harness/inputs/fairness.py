@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.backends.protocol import Arrays
 from harness.inputs.contract import contract_of
+from harness.inputs.dimensions import cut_down
 from harness.inputs.resizing import partition_in
 from harness.inputs.validity import outputs_on
 from harness.judge.observing import Observation
@@ -22,7 +23,7 @@ from harness.oracles.protocol import Oracle
 
 # The reference fails from this share of the bound on, and excuses errors up to this many times its own.
 _NEARLY_FAILS, _AS_BAD = 0.5, 8.0
-_MOST_INPUTS = 10
+_MOST_INPUTS, _SMALL = 10, 4096
 
 
 def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
@@ -127,15 +128,30 @@ def _hint(task: Task) -> str | None:
     """An input that only the function reads, such as a schedule or a statistic made from the others."""
     call = task.call.with_wrt(())
     free = [at for at in range(len(call.arrays)) if at not in (*call.pinned, *task.call.wrt)]
-    expected = outputs_on(task, call) if free and task.oracle.independent else None
-    for at in free[:_MOST_INPUTS] if expected is not None else ():
-        blank = call.with_array(at, np.zeros(call.arrays[at].shape, call.arrays[at].dtype))
-        found = outputs_on(replace(task, assume=None), blank) if call.arrays[at].any() else None
-        if found is not None and expected is not None and alike(found, expected, 1e-12):
-            ours, blanked = Observation(task, call), Observation(task, blank)
-            if blanked.error or not alike(blanked.outputs, ours.outputs, 0.01):
-                return call.names[at]
+    if not (free and task.oracle.independent):
+        return None
+    # A small copy mostly shows that the reference reads an input.
+    small, free = cut_down(task, call, _SMALL), [at for at in free[:_MOST_INPUTS] if call.arrays[at].any()]
+    if small is not call:
+        free = [at for at, read in _reads(task, small, free).items() if not read]
+    for at in (at for at, read in _reads(task, call, free).items() if read is False):
+        ours, blanked = Observation(task, call), Observation(task, _blank(call, at))
+        if blanked.error or not alike(blanked.outputs, ours.outputs, 0.01):
+            return call.names[at]
     return None
+
+
+def _reads(task: Task, call: Call, positions: Sequence[int]) -> dict[int, bool | None]:
+    """Whether zeros in each of these inputs change the reference's outputs. None if it refuses them."""
+    expected = outputs_on(task, call) if positions else None
+    if expected is None:
+        return dict.fromkeys(positions)
+    found = {at: outputs_on(replace(task, assume=None), _blank(call, at)) for at in positions}
+    return {at: None if each is None else not alike(each, expected, 1e-12) for at, each in found.items()}
+
+
+def _blank(call: Call, at: int) -> Call:
+    return call.with_array(at, np.zeros(call.arrays[at].shape, call.arrays[at].dtype))
 
 
 def alike(first: Sequence[Array], second: Sequence[Array], share: float) -> bool:

@@ -13,11 +13,13 @@ from harness.model.dtypes import Array, dtype_of, round_to, widen
 def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: int, by_rows: bool) -> Array:
     """`salt` sets this tensor's new values apart from another's. `by_rows` keeps it in step with another."""
     dtype = dtype_of(array)
-    if has(traits, Sorted) and array.size and array.shape[-1] != shape[-1]:
-        array = _stretched(widen(array), shape[-1], traits)
-    corner = array[tuple(slice(min(old, new)) for old, new in zip(array.shape, shape))]
-    # Made dense first, or all the memory that it spans would leave its device.
-    kept = widen(np.asarray(corner.copy(order="C")))
+    corner = tuple(map(slice, shape))
+    # The rows of a causal mask are sorted too, but stretching them would move its diagonal.
+    if has(traits, Sorted) and not has(traits, OfSquares) and array.size and array.shape[-1] != shape[-1]:
+        kept = _stretched(widen(array[corner[:-1]]), shape[-1], traits)
+    else:
+        kept = array[corner]
+    kept = _on_host(kept)
     if kept.shape == tuple(shape) or not kept.size:
         return round_to(kept if kept.shape == tuple(shape) else np.zeros(shape), dtype)
     smooth = dtype.inexact and not has(traits, Levels) and bool(np.isfinite(kept).all())
@@ -27,9 +29,14 @@ def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: 
         for axis, size in enumerate(shape):
             kept = _more_rows(kept, axis, size, smooth)
         return round_to(kept, dtype)
-    grown = _drawn(widen(array.ravel()[:: array.size // 1024 + 1]), shape, salt)
+    grown = _drawn(_on_host(array.ravel()[:: array.size // 1024 + 1]), shape, salt)
     grown[tuple(map(slice, kept.shape))] = kept
     return round_to(grown, dtype)
+
+
+def _on_host(part: Array) -> Array:
+    """Made dense first, or all the memory that it spans would leave its device."""
+    return widen(np.asarray(part.copy(order="C")))
 
 
 def _uniform(shape: Sequence[int], salt: int, change: Callable[[Array], Array] = np.asarray) -> Array:

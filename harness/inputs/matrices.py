@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.inputs.traits import Trait, is_constant
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, as_array
 
 
 class OfSquares(Trait):
@@ -18,7 +18,7 @@ def is_square(x: Array) -> bool:
 
 
 def _adjoint(x: Array) -> Array:
-    return np.asarray(np.conj(x.swapaxes(-1, -2)) if x.dtype.kind == "c" else x.swapaxes(-1, -2))
+    return as_array(np.conj(x.swapaxes(-1, -2)) if x.dtype.kind == "c" else x.swapaxes(-1, -2))
 
 
 def _diagonal(x: Array) -> Array:
@@ -136,7 +136,7 @@ def matrix_traits(x: Array, tolerance: float) -> Iterator[Trait]:
     # A few equal integers or booleans are chance.
     if not is_square(x) or (not tolerance and x.size < 16):
         return
-    corner = np.asarray(x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2])
+    corner = np.asarray(x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2].copy(order="C"))
     for skew in (False, True) if tolerance else (False,):
         if (symmetric := Symmetric(skew, tolerance)).holds(corner) and symmetric.holds(x):
             yield symmetric

@@ -114,7 +114,7 @@ class EvenlySpaced(Trait):
         return bool((np.abs(x - self.restore(x)) <= self.tolerance * np.abs(x).max()).all())
 
     def restore(self, x: Array) -> Array:
-        return np.asarray(np.linspace(x[..., 0], x[..., -1], x.shape[-1], axis=-1))
+        return as_array(np.linspace(x[..., 0], x[..., -1], x.shape[-1], axis=-1))
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,9 @@ class Doubled(Trait):
         return rows.shape[-1] > 1 and np.array_equal(rows[:, 0], rows[:, twin])
 
     def holds(self, x: Array) -> bool:
-        return np.array_equal(x, self.restore(x)) and x.shape[-1] % 2 == 0
+        half = x.shape[-1] // 2
+        twins = (x[..., ::2], x[..., 1::2]) if self.side_by_side else (x[..., :half], x[..., half:])
+        return x.shape[-1] % 2 == 0 and np.array_equal(*twins)
 
     def restore(self, x: Array) -> Array:
         if x.shape[-1] % 2:
@@ -197,8 +199,8 @@ def _few_rows(x: Array, axis: int | None) -> Array:
 
 def _range(x: Array) -> Iterator[Trait]:
     low, high = float(x.min()), float(x.max())
-    if math.isnan(low):
-        low, high = float(np.fmin.reduce(x, None)), float(np.fmax.reduce(x, None))
+    if math.isnan(low) and (numbers := x[~np.isnan(x)]).size:
+        low, high = float(numbers.min()), float(numbers.max())
     if low >= 0:
         yield Range(0, 1 if low < high <= 1 or 0 < high < 1 else math.inf)
     elif high <= 0:
@@ -211,9 +213,9 @@ def _range(x: Array) -> Iterator[Trait]:
 def _levels(x: Array, continuous: bool) -> Iterator[Trait]:
     if x.size < (16 if continuous else 4) or is_constant(x):
         return
-    if np.unique(x.flat[:64]).size <= 2 and (values := np.unique(x)).size == 2:
-        yield Levels(tuple(values.tolist()))
-        yield from mask_traits(x, values.tolist())
+    if np.unique(x.flat[:64]).size <= 2 and (two := Levels((float(x.min()), float(x.max())))).holds(x):
+        yield two
+        yield from mask_traits(x, two.values)
     elif Levels().holds(x.flat[:64]) and Levels().holds(x) and np.abs(x).min() < 100:
         yield Levels()
 
@@ -233,6 +235,9 @@ def order_traits(x: Array, tolerance: float) -> Iterator[Trait]:
 
 
 def _log_orders(row: Array) -> float:
+    """Of the count of orders that a sorted row's values have. For a long row, a lower bound that suffices."""
+    if math.log(row.size) > UNLIKELY:
+        return math.log(row.size) * bool(row[0] != row[-1])
     counts = np.unique(row, return_counts=True)[1]
     return math.lgamma(row.size + 1) - sum(math.lgamma(count + 1) for count in counts[counts > 1])
 

@@ -16,7 +16,7 @@ _DEVIATION = 1.25
 
 # Changes beyond this many steps may be jumps: of the tensor's mean size, and of the element's own.
 _SUSPECT = 2.0**8, 2.0**12
-# Without a kink, only a saturating function can jump, as a softmax of -1e30 does. That is a gross change.
+# Without a kink, only a saturating function can jump, as tanh(1e30 * x) does. That is a gross change.
 _GROSS = 2.0**26, 2.0**26
 
 

@@ -29,6 +29,8 @@ _TAKEN_APART = frozenset(
     _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
     glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
 )
+# A float's bits, and numbers from outside torch.
+_OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
 
 
 class _Origin(NamedTuple):
@@ -62,7 +64,7 @@ class Rounding(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, noise = kwargs or {}, op_name(func), self._noise
         if getattr(func, "is_view", True):
-            noise.smooth &= hasattr(func, "is_view") and func is not torch.ops.aten.view.dtype
+            noise.smooth &= hasattr(func, "is_view") and func not in _OPAQUE_VIEWS
             return func(*args, **kwargs)
         if name in _TAKEN_APART and func in torch_private.decomposition_table:
             with self:

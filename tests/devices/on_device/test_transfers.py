@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import harness
+from tests.devices.on_device.structured import STRUCTURED
 
 
 def rms_norm(x, weight):
@@ -32,6 +33,11 @@ EXAMPLES = {
     ),
     "a kink": (lambda x: x.clamp(min=0), F.relu, lambda rows: [torch.randn(rows, 64)]),
     "a transposed input": (swish, F.silu, lambda rows: [torch.randn(64, rows).t()]),
+    "labels": (
+        lambda x, y: F.cross_entropy(x, y, reduction="none"),
+        lambda x, y: -x.log_softmax(-1).gather(1, y[:, None])[:, 0],
+        lambda rows: [torch.randn(rows, 16), torch.randint(16, (rows,))],
+    ),
     "no reference": (swish, None, lambda rows: [torch.randn(rows, 64)]),
     "attention": (
         F.scaled_dot_product_attention,
@@ -55,8 +61,30 @@ def test_the_example_stays_on_its_device(toy, device, name):
         toy.reset()
         assert harness.check(fn, *inputs, reference=reference).status == "passed"
         moved.append(toy.state.to_host)
-        sizes.append(inputs[0].nbytes)
-    # The variants have sizes of their own. One copy of one input would be ten times this.
+        sizes.append(min(each.nbytes for each in inputs if len(each) > 64))
+    # The variants have sizes of their own. One copy of any large input would be ten times this.
+    assert moved[1] - moved[0] < (sizes[1] - sizes[0]) / 10
+
+
+def scaled_by(x, y):
+    return x.sin() * (y != 0).sum()
+
+
+def plain_scaled_by(x, y):
+    return y.count_nonzero() * x.sin()
+
+
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_so_does_an_input_with_a_structure(toy, device, name):
+    moved, sizes = [], []
+    for rows in (4096, 16384):
+        torch.manual_seed(0)
+        x, y = (each.to(device) for each in (torch.randn(8).requires_grad_(), STRUCTURED[name](rows)))
+        toy.reset()
+        result = harness.check(scaled_by, x, y, reference=plain_scaled_by, checks=["output", "layout"])
+        assert result.checks["layout"].status == "passed"
+        moved.append(toy.state.to_host)
+        sizes.append(y.nbytes)
     assert moved[1] - moved[0] < (sizes[1] - sizes[0]) / 10
 
 
