@@ -126,9 +126,25 @@ def _trained(sample: Sample) -> list[int]:
 
 
 def _updated(base: Comparison, sample: Sample) -> Outcome:
-    positions = _trained(sample)
-    way = torch_contexts.after_update(other_values(base.task, sample.call, positions), positions)
-    return variants.ask_again(base, sample, variants.observe(torch_contexts.calling(base.task, way), sample))
+    task, positions = base.task, _trained(sample)
+    other = other_values(task, sample.call, positions)
+    there, back = (
+        torch_contexts.calling(task, torch_contexts.after_update(each, positions))
+        for each in (other, sample.call)
+    )
+    outcome = variants.ask_again(base, sample, variants.observe(there, sample))
+    if outcome.status != "passed" or other is sample.call:
+        return outcome
+    # A cache that goes by address may hold the example's values from an earlier tensor, and be right by luck.
+    reverse = replace(sample, call=other)
+    seen = variants.observe(back, reverse)
+    if seen.error or seen.repeats(variants.observe(task, reverse)):
+        return outcome
+    try:
+        plain = Comparison(task, reverse)
+        return variants.ask_again(plain, reverse, seen) if plain.once(variants.is_sound) else outcome
+    except ReferenceRefuses:
+        return outcome
 
 
 def _autocast(base: Comparison, sample: Sample) -> Outcome:

@@ -21,6 +21,7 @@ from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.judge.watching import watched
 from harness.model.call import Call
+from harness.model.dtypes import dtype_of
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
@@ -105,11 +106,11 @@ def _is_whole(base: Comparison, example: Comparison) -> bool:
     return all(ours.shape == theirs.shape for ours, theirs in zip(base.call.arrays, example.call.arrays))
 
 
-def recheck(task: Task, sample: Sample) -> Outcome:
+def recheck(task: Task, sample: Sample, signed: bool = True) -> Outcome:
     sample = replace(sample, policy=Policy(resized=True, rare=sample.variant in _RARE))
     if sample.variant == "guarded":
         return _guarded(task, sample)
-    outcome = variants.ask(task, sample, signed=sample.variant != "long")
+    outcome = variants.ask(task, sample, signed=signed and sample.variant != "long")
     # The faults of this size are gross.
     if sample.variant == "very-long" and fairness.is_within(outcome.finding, bounds=4):
         return variants.noted(outcome, "among so many short rows, some are ill-conditioned")
@@ -223,7 +224,14 @@ class Axis:
                 )
             if outcome.status != "skipped":
                 break
-        return tally.add(label, outcome)
+        tally.add(label, outcome)
+        if variant == "very-long" and outcome.status == "passed" and _may_stall(self._task, sample.call):
+            sample = replace(sample, call=_of_one_sign(self._task, sample.call))
+            tally.ask(
+                replace(sample, detail=f"{sample.detail}, of one sign"),
+                partial(recheck, self._task, signed=False),
+            )
+        return None
 
     def _affordable(self, size: int) -> dict[Group, int] | None:
         """The sizes of every axis."""
@@ -336,6 +344,11 @@ def _sample(call: Call, variant: str, positions: Sequence[int]) -> Sample:
     shown = [at for at in dict.fromkeys(positions) if at not in call.pinned][:3]
     detail = "with " + ", ".join(f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
     return Sample("shapes", call, None, variant, detail)
+
+
+def _may_stall(task: Task, call: Call) -> bool:
+    """A user's kernel that adds up whole tiles in half precision stalls only after hundreds of them."""
+    return not task.case and any(dtype_of(each).half for each in call.arrays)
 
 
 def _of_one_sign(task: Task, call: Call) -> Call:

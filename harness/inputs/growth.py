@@ -18,6 +18,8 @@ from harness.model.dtypes import Array, widen
 
 # Whole blocks, at which the work of a blocked kernel is a polynomial too.
 _MEASURED = (64, 128, 256)
+# A loop over larger blocks than 64 looks quadratic at those sizes, and linear at these.
+_FURTHER = (512, 1024)
 
 
 class _Counting(Noise):
@@ -38,6 +40,12 @@ class _Counting(Noise):
         return False
 
 
+def _extrapolated(points: dict[int, Array], size: int) -> Array:
+    """Along the parabola through the last three."""
+    curves = np.polyfit(list(points)[-3:], list(points.values())[-3:], 2).clip(min=0)
+    return np.asarray(np.array([size**2, size, 1]) @ curves)
+
+
 class Growth:
     """Of both sides: a scan may be linear in the reference, and quadratic in the function."""
 
@@ -50,7 +58,7 @@ class Growth:
 
     def exceeds(self, size: int, elements: int, operations: int) -> bool:
         """Whether a forward at `size` would make more elements than this, or take more operations."""
-        limits, points = np.array([elements, operations]), {}
+        limits, points = np.array([elements, elements, operations, operations]), {}
         for target in _MEASURED:
             if point := self._at(target):
                 points[point[0]] = work = point[1]
@@ -65,8 +73,17 @@ class Growth:
                         return True
         if len(points) < len(_MEASURED):
             return bool(points)
-        curves = np.polyfit(list(points), list(points.values()), 2).clip(min=0)
-        return bool((np.array([size**2, size, 1]) @ curves > limits).any())
+        beyond = _extrapolated(points, size) > limits
+        for target in _FURTHER:
+            if (
+                beyond[2:].any()
+                and not beyond[:2].any()
+                and 4 * target < size
+                and (point := self._at(target))
+            ):
+                points[point[0]] = point[1]
+                beyond = _extrapolated(points, size) > limits
+        return bool(beyond.any())
 
     def _at(self, target: int) -> tuple[int, Array] | None:
         if target not in self._measured:
@@ -76,6 +93,7 @@ class Growth:
         return self._measured[target]
 
     def _work(self, call: Call) -> Array | None:
+        """Each side's elements, then each side's operations. The larger of two lines would look curved."""
         task, noise = self._task, _Counting(self._precision)
         if obstacle(task, call):
             return None
@@ -90,7 +108,7 @@ class Growth:
             return None
         ours, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
-        return np.array([max(sum(ours), sum(theirs)), max(operations / 8, len(theirs))], float)
+        return np.array([sum(ours), sum(theirs), operations / 8, len(theirs)], float)
 
     def _of_the_function(self, call: Call) -> tuple[list[int], int]:
         """The sizes of the forward's results, and the count of operations with those of the backward."""

@@ -1,7 +1,9 @@
 """Making a variant must not itself crash, or make a sound function wrong."""
 
+import pytest
 import torch
 
+import harness
 from harness.inputs.guards import Guards
 from tests.judge.kernels import judged
 
@@ -21,3 +23,21 @@ def test_a_dispatch_mode_of_ours_keeps_the_conjugates_inside_a_kernel():
 def test_the_largest_integer_has_no_boundary_beyond_it():
     x = torch.tensor([3, 2**31 - 1, 7, 5], dtype=torch.int32)
     assert judged(lambda x: x > 4, x, reference=lambda x: x.gt(4), checks=["values"]).status == "passed"
+
+
+def test_a_stale_cache_is_found_even_if_it_happens_to_hold_the_examples_values(monkeypatch):
+    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+    kept = []
+
+    def with_a_cached_weight(x, weight):
+        kept.extend([] if kept else [weight.detach().clone()])
+        return x * (weight + (kept[0] - weight).detach())
+
+    def fresh(x, weight):
+        # As with a cache by address, where every new tensor lands on the old one's.
+        return with_a_cached_weight(x, weight) if weight._version else x * weight
+
+    x, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True)
+    with_a_cached_weight(x, weight)
+    with pytest.raises(harness.VerificationError, match="updated in place"):
+        harness.check(fresh, x, weight, reference=torch.mul, checks=["output", "gradient", "modes"])
