@@ -16,7 +16,7 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
 from harness.model.dtypes import dtype_named, widen
-from harness.model.errors import one_line
+from harness.model.errors import UsageError, one_line
 from harness.model.op import Op
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
@@ -53,7 +53,15 @@ def case_task(
     task = op_task(
         case_set.op, call, backend, settings, case=name, dtype=dtype, invalid=invalid, derivative=derivative
     )
-    return replace(task, assume=partial(_satisfies, case.assumption)) if case.assumption else task
+    if invalid or not case.assumption:
+        return task
+    try:
+        satisfied = _satisfies(case.assumption, call)
+    except Exception as error:
+        raise UsageError(f"{task.id}: its assumption fails on the case: {one_line(error)}") from error
+    if not satisfied:
+        raise UsageError(f"{task.id}: the case itself does not satisfy its assumption")
+    return replace(task, assume=partial(_satisfies, case.assumption))
 
 
 def _satisfies(predicate: Callable[..., Any], call: Call) -> bool:

@@ -7,7 +7,7 @@ from harness.inputs import fairness
 from harness.inputs.dimensions import cut_down
 from harness.inputs.tally import Tally
 from harness.inputs.validity import obstacle, trying
-from harness.judge import verdicts
+from harness.judge import allowances, verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.confirmation import confirm
 from harness.judge.observing import Observation
@@ -68,8 +68,9 @@ def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
         return Outcome("skipped", why)
     if finding is None or not finding.mismatches:
         return outcome
-    if _spread_from_an_overflow(comparison, finding):
-        return noted(outcome, "an output is beyond its dtype's range, and other results may depend on it")
+    if allowances.OVERFLOW and _spread_from_an_overflow(comparison, finding):
+        why = "an output is beyond its dtype's range, and other results may depend on it"
+        return replace(noted(outcome, why), allowances=[allowances.OVERFLOW.name])
     wrong = fairness.beyond_the_reference(task, finding)
     if not wrong and finding.mismatches[0].kind == "output":
         finding = judge(comparison, outputs=False).finding

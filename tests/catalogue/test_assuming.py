@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Case, cases, engine, normal, reference
+from harness import Case, UsageError, cases, engine, normal, reference
 from harness.backends.loading import load_backend
 from harness.model.settings import Settings
 
@@ -18,3 +18,13 @@ def test_only_the_variants_that_satisfy_it_are_judged(case, status):
     result = engine.run(engine.case_task(case_set, "mine", "float32", load_backend("torch"), "cpu", settings))
     assert result.status == status
     assert status == "failed" or "assume" in str(result)
+
+
+@pytest.mark.parametrize(
+    "predicate, message",
+    [(lambda x, **_: x.ndim == 3, "does not satisfy"), (lambda y: True, "fails on the case: TypeError")],
+)
+def test_one_that_would_leave_out_every_variant_is_an_error(predicate, message):
+    case_set = cases(reference.rms_norm, mine=DEFAULT_EPS.assuming(predicate))
+    with pytest.raises(UsageError, match=message):
+        engine.case_task(case_set, "mine", "float32", load_backend("torch"), "cpu")

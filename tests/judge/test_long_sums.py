@@ -6,6 +6,7 @@ import torch
 import harness.reference
 from harness import engine
 from harness.backends.loading import load_backend
+from harness.judge.allowances import withheld
 from harness.model.settings import Settings
 from tests.catalogue.inventory import CASES
 from tests.judge.kernels import judged, randn
@@ -64,6 +65,9 @@ def test_a_variant_on_which_an_overflow_spreads_is_listed_as_not_checked():
     outcome = engine.run(task).checks["shapes"]
     assert outcome.status == "passed"
     assert any("beyond its dtype's range" in why for why in outcome.not_checked.values())
+    assert "overflow" in outcome.allowances
+    with withheld("overflow"):
+        assert engine.run(task).status == "failed"
 
 
 @pytest.mark.parametrize("leak, status", [(0, "passed"), (2e-6, "failed")])
