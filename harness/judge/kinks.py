@@ -11,6 +11,7 @@ from harness.judge import allowances
 from harness.model.dtypes import Array
 
 _LARGEST_JOINT_SET = 4096
+_CROWD = 16
 
 
 class Hull:
@@ -57,11 +58,16 @@ class Hull:
         varied = width > bound
         if point is None or not (allowances.WIDE_TIE and varied.any() and wrong.any()):
             return False
-        # A reference that splits the gradient evenly moves every tied element, by its small share.
-        shared = 16 * width[wrong].max() < width.max() and any(self._sums_kept(varied, bound))
-        if (wrong & varied).any() and not shared:
-            return False
         tied, counts = np.unique(np.abs(point[varied]), return_counts=True)
+        # A reference that splits the gradient evenly moves every tied element, by its small share.
+        shared = 16 * width[wrong].max() < width.max()
+        # Among so many, the samples give an element one rank of a top k, and not each.
+        ranked = (
+            np.isin(np.abs(point[wrong]), tied[counts >= _CROWD]).all()
+            and (np.abs(error[wrong]) <= width.max() + bound[wrong]).all()
+        )
+        if (wrong & varied).any() and not ((shared or ranked) and any(self._sums_kept(varied, bound))):
+            return False
         return bool(
             np.isin(np.abs(point[wrong]), tied[counts >= allowances.WIDE_TIE.size]).all()
             and np.abs(error[wrong]).max() <= 2 * width.max()

@@ -195,7 +195,7 @@ class _Neighbourhood:
                 unit = (
                     np.linspace(0.5, 1, array.size)[:: 1 - 2 * pair].reshape(array.shape)
                     if is_ramp
-                    else noise.draw(array)
+                    else noise.draw_without_period(array)
                 )
                 if at in pushes and not is_ramp:
                     unit = np.where(pushes[at] != 0, (2 * pushes[at] + unit) / 3, unit)

@@ -106,6 +106,12 @@ class Noise:
         real = pattern_like(like, self._starts.getrandbits(30))
         return real + 1j * self.draw(real) if like.dtype.kind == "c" else real
 
+    def draw_without_period(self, like: Array) -> Array:
+        """A long variant's values recur with the pattern, and ties that move alike seem linked."""
+        flat = like.reshape(-1)
+        parts = [self.draw(flat[at : at + _PERIOD]) for at in range(0, max(flat.size, 1), _PERIOD)]
+        return np.concatenate(parts, dtype=parts[0].dtype).reshape(like.shape)
+
     def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
         """`array` with a random relative error of up to `error`."""
         large = type(array) is np.ndarray and array.size > _PERIOD and array.flags.c_contiguous

@@ -1,0 +1,32 @@
+"""Ties among more elements than sampling can go through."""
+
+import numpy as np
+import pytest
+import torch
+
+from harness.judge.noise import Noise
+from harness.judge.precision import Precision
+from tests.judge.kernels import judged
+from tests.zoo.entries import custom, vjp_of
+
+
+def top_two(x):
+    return x.topk(2).values
+
+
+def last_two(x):
+    return top_two(x.flip(-1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.5, "failed"), (-1.0, "failed")])
+def test_any_of_a_crowd_may_take_any_rank(seed, factor, status):
+    x = torch.randn(2, 600, generator=torch.Generator().manual_seed(seed)).clamp(max=0.5)
+    kernel = custom(last_two, lambda g, x: factor * vjp_of(last_two)(g, x)[0])
+    assert judged(kernel, x, reference=top_two, checks=["gradient"], seed=seed).status == status
+
+
+def test_ties_that_recur_with_the_noise_are_not_nudged_alike():
+    rows, noise = np.zeros((2, 65_537)), Noise(0, 1.0, Precision(2.0**-24))
+    assert np.array_equal(*noise.draw(rows))
+    assert abs(np.corrcoef(noise.draw_without_period(rows))[0, 1]) < 0.05
