@@ -1,18 +1,17 @@
 """How far a sound kernel may be from the reference. docs/bound.md gives the reasoning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from harness.judge.allowances import FLOOR, Allowance
+from harness.model.blocks import map_blocks
 from harness.model.dtypes import Array, dtype_of
 
 _FLOOR_CAP = 4.0
 _SAMPLE = 2048
-# Temporaries of this many elements stay in the cache.
-_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,6 @@ class Bound:
             limit += self.spread[block] if self.factor == 1 else self.factor * self.spread[block]
         limit += self.factor * self.floor + self.underflow
         return limit
-
-
-def blocks(array: Array) -> Iterator[slice]:
-    step = getattr(array, "block", _BLOCK)
-    return (slice(start, start + step) for start in range(0, array.size, step))
 
 
 def floor_of(value: Array, relative: float, spread: Any, natural_error: float | None) -> float:
@@ -66,7 +60,7 @@ def mean(sizes: Array) -> float:
 
 def mean_size(array: Array) -> float:
     flat = array.reshape(-1)
-    return sum(float(magnitudes(flat[block]).sum()) for block in blocks(flat)) / max(flat.size, 1)
+    return sum(map_blocks(lambda block: float(magnitudes(flat[block]).sum()), flat)) / max(flat.size, 1)
 
 
 def typical_size(arrays: Sequence[Array | None]) -> float:

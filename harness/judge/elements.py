@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.judge import allowances
-from harness.judge.bounds import Bound, blocks, magnitudes
+from harness.judge.bounds import Bound, magnitudes
+from harness.model.blocks import map_blocks
 from harness.model.dtypes import Array, DType, as_array, round_to, widen
 
 # Below this count, elements may all be near zero by chance.
@@ -83,36 +84,53 @@ def within(
 
     A reference value counts as zero up to the first of `zero` times its bound, and the second at most.
     """
-    proof, shape = Proof(actual.size), actual.shape
-    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    shape, actual, expected = actual.shape, actual.reshape(-1), expected.reshape(-1)
     undefined, accepted = (None if mask is None else mask.reshape(-1) for mask in excuses)
-    for block in blocks(expected):
-        got, wanted = widen(actual[block]), expected[block]
+
+    def compare(block: slice) -> Proof:
+        got, wanted, proof = widen(actual[block]), expected[block], Proof()
         sizes, errors = np.abs(wanted), np.abs(got - wanted)
         limit, free = bound.at(sizes, block), False if undefined is None else undefined[block]
-        margin = float((errors / limit).max())
-        if not margin <= 1 or undefined is not None:
+        proof.size, proof.margin = wanted.size, float((errors / limit).max())
+        if not proof.margin <= 1 or undefined is not None:
             sizes = magnitudes(wanted)
             limit = bound.at(sizes, block)
             wrong = ~_is_right(got, wanted, limit, dtype, proof.allowances)
             if undefined is not None:
-                proof.excused += int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
+                proof.excused = int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
                 proof.allowances |= {allowances.UNDEFINED.name} if (wrong & free).any() else set()
                 wrong &= ~free
-            if (wrong if accepted is None else np.logical_and(wrong, ~accepted[block], out=wrong)).any():
-                proof.wrong = np.zeros_like(expected, bool) if proof.wrong is None else proof.wrong
-                proof.wrong[block] = wrong
+            proof.wrong = remaining(wrong if accepted is None else wrong & ~accepted[block])
             errors = np.where((errors <= limit) & np.logical_not(free), errors, 0.0)
-            margin = float(np.where(errors > 0, errors / limit, 0.0).max())
-        proof.margin = max(proof.margin, margin)
+            proof.margin = float(np.where(errors > 0, errors / limit, 0.0).max())
         if proof.wrong is None:
             spare = float((limit - errors).min())
             terms = (bound.floor_by, bound.factor * bound.floor), (allowances.UNDERFLOW, bound.underflow)
             proof.allowances.update(allowance.name for allowance, term in terms if spare < term)
             if zero:
                 _count(proof, errors, sizes, limit, free, dtype, zero)
+        return proof
+
+    proof = _joined(map_blocks(compare, expected), expected)
     proof.wrong = None if proof.wrong is None else proof.wrong.reshape(shape)
     return proof
+
+
+def _joined(parts: Sequence[Proof], flat: Array) -> Proof:
+    """From the proofs of a flat tensor's blocks."""
+    whole = Proof()
+    for part in parts:
+        if part.wrong is not None:
+            whole.wrong = np.zeros_like(flat, bool) if whole.wrong is None else whole.wrong
+            whole.wrong[whole.size : whole.size + part.size] = part.wrong
+        whole.size += part.size
+        whole.nonzero += part.nonzero
+        whole.blind += part.blind
+        whole.excused += part.excused
+        whole.margin, whole.strength = max(whole.margin, part.margin), max(whole.strength, part.strength)
+        whole.near &= part.near
+        whole.allowances |= part.allowances
+    return whole
 
 
 def _count(
@@ -131,11 +149,10 @@ def _count(
     nonzero = int(np.count_nonzero(counted))
     if nonzero < sizes.size:
         strength = np.where(counted, strength, 0.0)
-    proof.nonzero += nonzero
-    proof.blind += nonzero - int(np.count_nonzero(strength > 1))
-    proof.strength = max(proof.strength, float(strength.max()))
+    proof.nonzero, proof.blind = nonzero, nonzero - int(np.count_nonzero(strength > 1))
+    proof.strength = float(strength.max())
     if 0 < nonzero < _FEW:
-        proof.near &= bool(((errors <= sizes / 4) | ~counted).all())
+        proof.near = bool(((errors <= sizes / 4) | ~counted).all())
 
 
 def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: set[str]) -> Array:
@@ -176,6 +193,6 @@ def same_bits(first: Array | None, second: Array | None) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.itemsize <= 8 and (first.size > 4096 or hasattr(first, "tensor")):
-        bits = f"i{first.itemsize}"
-        return bool(np.array_equal(first.view(bits), second.view(bits)))
+        a, b = (each.view(f"i{first.itemsize}").reshape(-1) for each in (first, second))
+        return all(map_blocks(lambda block: bool(np.array_equal(a[block], b[block])), a))
     return first.tobytes() == second.tobytes()

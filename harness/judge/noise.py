@@ -15,6 +15,7 @@ from harness.judge import allowances, numpy_rounding
 from harness.judge.native_dtypes import NativeDtypes
 from harness.judge.precision import Precision, error_of
 from harness.judge.torch_rounding import Rounding
+from harness.model.blocks import map_blocks
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array, round_to, widen
 
 # Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
@@ -50,17 +51,17 @@ def _multiply_in_blocks(array: Array, start: int, error: Any, product: Array) ->
     if not np.ndim(error):
         flat, target = array.reshape(-1), product.reshape(-1)
         factors = 1 + pattern((_PERIOD,), start) * error
-        for at in range(0, flat.size, _PERIOD):
-            part = flat[at : at + _PERIOD]
-            np.multiply(part, factors[: part.size], out=target[at : at + _PERIOD])
+        map_blocks(lambda at: np.multiply(flat[at], factors[: flat[at].size], out=target[at]), flat, _PERIOD)
         return
     width = array.shape[-1]
     rows, results, error = array.reshape(-1, width), product.reshape(-1, width), error.reshape(-1, 1)
-    for at in range(0, len(rows), step := max(_PERIOD // width, 1)):
-        block = slice(at, at + step)
-        factors = pattern(rows[block].shape, start + at * width) * error[block]
+
+    def multiply(block: slice) -> None:
+        factors = pattern(rows[block].shape, start + block.start * width) * error[block]
         factors += 1
         np.multiply(rows[block], factors, out=results[block])
+
+    map_blocks(multiply, rows, max(_PERIOD // width, 1))
 
 
 class Noise:

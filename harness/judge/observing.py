@@ -10,6 +10,7 @@ from harness.backends.protocol import Arrays, Run
 from harness.judge.elements import identical, same_bits
 from harness.judge.noise import pattern_like
 from harness.judge.task import Task
+from harness.model.blocks import dense_copy
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, as_array, dtype_of, round_to, widen
 from harness.model.layouts import aligned_copy, copy_with_layout
@@ -37,7 +38,7 @@ class Observation:
         self.is_live, self._overwritten = True, cast(str | None, None)
         try:
             run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
-            self.outputs = [as_array(output).copy(order="C") for output in run.outputs]
+            self.outputs = [dense_copy(as_array(output)) for output in run.outputs]
             self.run = run
         except Exception as error:
             self.error = error
@@ -50,9 +51,7 @@ class Observation:
             if self.run.pullback is None:
                 raise NotImplementedError("the backend has no backward for this op")
             self._returned = self.run.pullback(self._given)
-            self.gradients = [
-                None if each is None else as_array(each).copy(order="C") for each in self._returned
-            ]
+            self.gradients = [None if each is None else dense_copy(as_array(each)) for each in self._returned]
         except Exception as error:
             self.error = error
         return self

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.model.blocks import dense_copy
 from harness.model.errors import unknown_name
 
 Array = NDArray[Any]
@@ -86,7 +87,9 @@ def widen(array: Array, *, copy: bool = False) -> Array:
     """The same values, dense, in float64 or complex128. Integers and booleans keep their dtype."""
     dtype = _BY_NUMPY[array.dtype]
     wide = np.complex128 if dtype.complex else np.float64 if dtype.inexact else array.dtype
-    return array.astype(wide, order="C", copy=copy)
+    if copy or wide != array.dtype:
+        return dense_copy(array, wide)
+    return array.astype(wide, order="C", copy=False)
 
 
 def as_array(value: Any) -> Array:

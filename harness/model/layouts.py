@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.model.blocks import copy_into
 from harness.model.dtypes import Array, dtype_of
 
 LAYOUTS = ("dense", "transposed", "stepped", "offset", "stride-0", "channels-last")
@@ -40,9 +41,7 @@ def aligned_copy(array: Array) -> Array:
         return array.copy()
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    copy = np.frombuffer(memory.data, array.dtype, array.size, start).reshape(array.shape)
-    copy[...] = array
-    return copy
+    return copy_into(np.frombuffer(memory.data, array.dtype, array.size, start).reshape(array.shape), array)
 
 
 def copy_with_layout(array: Array) -> Array:
