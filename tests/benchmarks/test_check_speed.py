@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import harness
+from tests.benchmarks.peers import fastest, floor_of
 
 PEAK = """
 import pathlib, psutil
@@ -40,24 +40,15 @@ def example(rows, columns):
     return tuple(torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
 
 
-def checking(inputs):
+def checking(inputs, **options):
     def run():
-        assert harness.check(layer_norm, *inputs, reference=plain_layer_norm).status == "passed"
+        assert harness.check(layer_norm, *inputs, reference=plain_layer_norm, **options).status == "passed"
 
     return run
 
 
 def plain_step(inputs):
     torch.autograd.grad(plain_layer_norm(*inputs), inputs, inputs[0].detach())
-
-
-def fastest(run, rounds):
-    times = []
-    for _ in range(rounds):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return min(times)
 
 
 @pytest.fixture
@@ -77,6 +68,9 @@ def test_beside_gradcheck(timed, note):
     ours = timed(checking(inputs), 30)
     peer = fastest(partial(torch.autograd.gradcheck, layer_norm, inputs), 3)
     note(harness_s=ours, gradcheck_s=peer, times_faster=peer / ours)
+    plain = fastest(checking(inputs, checks=["output", "gradient"]), 30)
+    floor = fastest(floor_of(layer_norm, plain_layer_norm, inputs), 10)
+    note(without_variants=peer / plain, floor=peer / floor)
 
 
 def test_beside_fast_gradcheck(timed, note):

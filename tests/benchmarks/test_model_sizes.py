@@ -1,12 +1,13 @@
 """`harness.check` at the sizes that models use, beside the test that one would write by hand."""
 
-import time
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
 import harness
+from tests.benchmarks.peers import by_hand, fastest, floor_of
 
 
 def rms_norm(x, weight):
@@ -38,29 +39,16 @@ def example(name):
     return fn, reference, [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
 
 
-def by_hand(fn, reference, inputs):
-    """Both forwards and backwards, with the reference in float64."""
-    wide = [each.detach().double().requires_grad_() for each in inputs]
-    output, expected = fn(*inputs), reference(*wide)
-    cotangent = torch.randn_like(output)
-    ours = output, *torch.autograd.grad(output, inputs, cotangent)
-    theirs = expected, *torch.autograd.grad(expected, wide, cotangent.double())
-    for got, wanted in zip(ours, theirs):
-        torch.testing.assert_close(got.double(), wanted, rtol=0.05, atol=1.0)
-
-
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_beside_a_test_by_hand(name, benchmark, note):
     fn, reference, inputs = example(name)
 
-    def check():
-        assert harness.check(fn, *inputs, reference=reference).status == "passed"
+    def check(**options):
+        assert harness.check(fn, *inputs, reference=reference, **options).status == "passed"
 
-    peer = []
-    for _ in range(4):
-        started = time.perf_counter()
-        by_hand(fn, reference, inputs)
-        peer.append(time.perf_counter() - started)
-    benchmark.pedantic(check, rounds=3, warmup_rounds=1)
+    peer = fastest(partial(by_hand, fn, reference, inputs), 6)
+    benchmark.pedantic(check, rounds=5, warmup_rounds=1)
     ours = benchmark.stats.stats.min
-    note(harness_s=ours, by_hand_s=min(peer), times_as_long=ours / min(peer))
+    note(harness_s=ours, by_hand_s=peer, times_as_long=ours / peer)
+    plain = fastest(partial(check, checks=["output", "gradient"]), 3)
+    note(without_variants=plain / peer, floor=fastest(floor_of(fn, reference, inputs), 3) / peer)
