@@ -52,6 +52,14 @@ class Hull:
         tail = np.where(self._inner_hits >= 4, (self.high - self.low) / 2, 0.0)
         return error - np.clip(error, self.low - tail, self.high + tail)
 
+    def may_reach(self, wrong: Array) -> bool:
+        """Whether a wrong element has jumped, or is tied with one that has and may yet get its turn."""
+        if (wrong & self.moved).any():
+            return True
+        if self._point is None or not self.moved.any():
+            return False
+        return bool(np.isin(np.abs(self._point[wrong]), np.unique(np.abs(self._point[self.moved]))).any())
+
     def is_wide_tie(self, wrong: Array, error: Array, bound: Array) -> bool:
         """Whether the wrong elements are in a wide tie, such as a median's, that no sample gave to them."""
         point, width = self._point, self.high - self.low

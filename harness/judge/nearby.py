@@ -97,9 +97,7 @@ def judge_nearby(
         else:
             wide = hull.is_wide_tie(wrong, error, bound + near)
             stuck = counts[-1] > 0.9 * counts[-2] and len(counts) > (1 if counts[-1] >= _MANY else 3)
-            if stuck and (
-                wide or not (wrong & hull.moved).any() or (counts[-1] >= _MANY and len(counts) > 3)
-            ):
+            if stuck and (wide or not hull.may_reach(wrong) or (counts[-1] >= _MANY and len(counts) > 3)):
                 break
     wide = wide and bool(counts[-1])
     beyond = ~(np.abs(np.where(free, 0, measured - centre)) <= bound)

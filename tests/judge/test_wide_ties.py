@@ -26,6 +26,22 @@ def test_any_of_a_crowd_may_take_any_rank(seed, factor, status):
     assert judged(kernel, x, reference=top_two, checks=["gradient"], seed=seed).status == status
 
 
+def median(x):
+    return x.sort(dim=-1, stable=True).values[..., (x.shape[-1] - 1) // 2]
+
+
+@pytest.mark.parametrize(("shape", "seed"), [((7, 4), 16), ((7, 4), 69), ((3, 5), 55), ((3, 5), 69)])
+@pytest.mark.parametrize(("shared", "status"), [(True, "passed"), (False, "failed")])
+def test_sampling_goes_on_until_each_of_a_small_tie_has_been_the_median(shape, seed, shared, status):
+    def backward(g, x):
+        tied = x == median(x)[:, None]
+        return g[:, None] * tied / (tied.sum(-1, keepdim=True) if shared else 1)
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    x = (x * (1 + seed % 2)).round() + 0.25 * (seed % 3)
+    assert judged(custom(median, backward), x, reference=median, checks=["gradient"]).status == status
+
+
 def test_ties_that_recur_with_the_noise_are_not_nudged_alike():
     rows, noise = np.zeros((2, 65_537)), Noise(0, 1.0, Precision(2.0**-24))
     assert np.array_equal(*noise.draw(rows))
