@@ -149,6 +149,16 @@ class Sides:
                 "so no gradient through that was compared"
             )
 
+    def name_state_that_the_backward_updates(self) -> None:
+        """State is compared as the forward leaves it."""
+        if not (self.theirs and self.ours.fn.kept and (updated := self.ours.updated_by_backward())):
+            return
+        if names := [self.call.names[at] for at in sorted(updated - self.theirs.updated_by_backward())]:
+            self.warnings.append(
+                f"the backward updates {listed(names)}, and the reference's does not: not compared. "
+                "A checkpointed forward runs twice, and so do its updates"
+            )
+
     def replay_random_numbers(self, seed: int, apart: bool) -> None:
         """A function that draws random numbers against a reference that draws none is simply wrong.
 

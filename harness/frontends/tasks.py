@@ -98,6 +98,7 @@ def plan_for(
     sides.allow_for_no_backward(wants_gradients, wrt_is_default)
     if wants_gradients:
         sides.name_outputs_without_a_reference_gradient()
+        sides.name_state_that_the_backward_updates()
     sides.replay_random_numbers(settings.seed, draws_apart)
     oracle, call = _oracle(sides, wants_gradients), sides.call
     shared = shared_kernels(sides.ours, sides.theirs)

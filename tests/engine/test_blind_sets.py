@@ -9,6 +9,10 @@ pytestmark = pytest.mark.slow
 # Where the verdict and the label disagree, and why.
 DISAGREEMENTS = {
     "fp8_emulated": "its example asks for no gradient, and its gradient does differ from the reference's",
+    "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
+    "checkpoint_batch_norm": "a buffer that the backward updates again gets a warning, and no failure",
+    "solve_same_factors": "missed: its example is symmetric, and variants keep it so",
+    "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
 }
 
 

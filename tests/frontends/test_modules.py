@@ -137,6 +137,19 @@ def test_activation_checkpointing(x, reentrant):
     assert all(isinstance(each, nn.Parameter) and each.grad is None for each in module.parameters())
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_buffer_that_recomputation_updates_again_is_named(x, reentrant):
+    def normalised(reentrant):
+        module = Checkpointed(reentrant)
+        module.block = nn.Sequential(nn.BatchNorm1d(8), nn.Tanh())
+        return module
+
+    words = r"the backward updates block\.0\.running_mean, block\.0\.running_var"
+    warns(words, normalised(reentrant), x, reference=normalised(None))
+    for way in (reentrant, None):
+        passes(normalised(way), x, reference=normalised(way))
+
+
 @pytest.mark.parametrize(
     ("inner", "subject"),
     [(doubled_gradient, "the gradient to gain"), (lambda gain: gain * 1.01, "the output")],
