@@ -60,26 +60,36 @@ class Hull:
             return False
         return bool(np.isin(np.abs(self._point[wrong]), np.unique(np.abs(self._point[self.moved]))).any())
 
-    def is_wide_tie(self, wrong: Array, error: Array, bound: Array) -> bool:
-        """Whether the wrong elements are in a wide tie, such as a median's, that no sample gave to them."""
-        point, width = self._point, self.high - self.low
-        varied = width > bound
+    def is_wide_tie(self, wrong: Array, error: Array, bound: Array, near: Array) -> bool:
+        """Whether the wrong elements are in a wide tie, such as a median's, that no sample gave to them.
+
+        `near` is what near kinks add to the bound.
+        """
+        point, width, room = self._point, self.high - self.low, bound + near
+        varied = width > room
         if point is None or not (allowances.WIDE_TIE and varied.any() and wrong.any()):
             return False
         tied, counts = np.unique(np.abs(point[varied]), return_counts=True)
         # A reference that splits the gradient evenly moves every tied element, by its small share.
-        shared = 16 * width[wrong].max() < width.max()
+        shared = 16 * width[wrong].max() < width.max() and any(self._sums_kept(varied, room))
         # Among so many, the samples give an element one rank of a top k, and not each.
-        ranked = (
-            np.isin(np.abs(point[wrong]), tied[counts >= _CROWD]).all()
-            and (np.abs(error[wrong]) <= width.max() + bound[wrong]).all()
+        ranked = np.isin(np.abs(point[wrong]), tied[counts >= _CROWD]).all() and self._trades_ranks(
+            wrong, self.moved | wrong | (near > 0), error, bound
         )
-        if (wrong & varied).any() and not ((shared or ranked) and any(self._sums_kept(varied, bound))):
+        if (wrong & varied).any() and not (shared or ranked):
             return False
         return bool(
             np.isin(np.abs(point[wrong]), tied[counts >= allowances.WIDE_TIE.size]).all()
             and np.abs(error[wrong]).max() <= 2 * width.max()
-            and not self._breaks_a_sum(self.moved | wrong, error, bound)
+            and not self._breaks_a_sum(self.moved | wrong, error, room)
+        )
+
+    def _trades_ranks(self, wrong: Array, members: Array, error: Array, bound: Array) -> bool:
+        """Trading keeps a total that counts each wrong element. Kinks at zero keep none: each moves alone."""
+        return bool(
+            (np.abs(error[wrong]) <= (self.high - self.low).max() + bound[wrong]).all()
+            and any((direction[wrong] != 0).all() for direction, _, _ in self._sums_kept(members, bound))
+            and not self._breaks_a_sum(members, error, bound)
         )
 
     def disagreeing(self, error: Array, bound: Array) -> tuple[Array, bool]:
@@ -91,7 +101,7 @@ class Hull:
         if residual is not None:
             wrong[members] = residual
         elif self._breaks_a_sum(members, error, bound):
-            wrong[members] = np.abs(error[members] - self.low[members]) > bound[members]
+            wrong = members & (np.maximum(np.abs(error), np.abs(error - self.low)) > bound)
         return wrong, not wrong.any() and (residual is not None or self._jumps is None)
 
     def _residual(self, members: Array, error: Array, bound: Array) -> Array | None:

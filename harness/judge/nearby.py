@@ -95,7 +95,7 @@ def judge_nearby(
             if is_settled:
                 break
         else:
-            wide = hull.is_wide_tie(wrong, error, bound + near)
+            wide = hull.is_wide_tie(wrong, error, bound, near)
             stuck = counts[-1] > 0.9 * counts[-2] and len(counts) > (1 if counts[-1] >= _MANY else 3)
             if stuck and (wide or not hull.may_reach(wrong) or (counts[-1] >= _MANY and len(counts) > 3)):
                 break

@@ -34,7 +34,9 @@ def room_for_rounding(
     for index, mask in wrong.items():
         value, bound = expectation.values[index], expectation.bound(index)
         room = _slight(sample, roundoff, magnitudes(value), bound)
-        if (mask & ~(np.abs(widen(actual[index]) - value) <= room)).any():
+        errors = np.abs(widen(actual[index]) - value)
+        # What is wrong though within its bound is so with the rest of its tie, and not by rounding.
+        if (mask & ~((bound < errors) & (errors <= room))).any():
             return None
         rooms[index] = (room - bound).reshape(-1)
     values = _in_float64(task, sample, expectation, roundoff)

@@ -26,6 +26,23 @@ def test_any_of_a_crowd_may_take_any_rank(seed, factor, status):
     assert judged(kernel, x, reference=top_two, checks=["gradient"], seed=seed).status == status
 
 
+@pytest.mark.parametrize(("shape", "seed"), [((4, 600), 0), ((64, 64), 3), ((2, 64), 5), ((4, 600), 6)])
+def test_a_rank_may_not_go_to_two_of_a_crowd(shape, seed):
+    def backward(g, x):
+        (gradient,) = vjp_of(top_two)(g, x)
+        return gradient + gradient.roll(1, 1) * (x == 0.5)
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).clamp(max=0.5)
+    assert judged(custom(top_two, backward), x, reference=top_two, checks=["gradient"]).status == "failed"
+
+
+@pytest.mark.parametrize(("slope", "status"), [(0.5, "passed"), (-0.25, "failed"), (1.25, "failed")])
+def test_a_crowd_of_kinks_is_no_tie(slope, status):
+    x = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)).relu()
+    kernel = custom(torch.relu, lambda g, x: g * ((x > 0) + slope * (x == 0)))
+    assert judged(kernel, x, reference=torch.relu, checks=["gradient"]).status == status
+
+
 def median(x):
     return x.sort(dim=-1, stable=True).values[..., (x.shape[-1] - 1) // 2]
 
