@@ -18,17 +18,18 @@ def fastest(run, rounds):
     return min(times)
 
 
-def both_sides(fn, reference, inputs):
-    """Both forwards and backwards, with the reference in float64."""
-    wide = [each.detach().double().requires_grad_() for each in inputs]
-    output, expected = fn(*inputs), reference(*wide)
-    cotangent = torch.randn_like(output)
-    ours = output, *torch.autograd.grad(output, inputs, cotangent)
-    return ours, (expected, *torch.autograd.grad(expected, wide, cotangent.double()))
+def widened(inputs):
+    return [each.detach().double().requires_grad_() for each in inputs]
 
 
 def by_hand(fn, reference, inputs):
-    for got, wanted in zip(*both_sides(fn, reference, inputs)):
+    """Both forwards and backwards, with the reference in float64."""
+    wide = widened(inputs)
+    output, expected = fn(*inputs), reference(*wide)
+    cotangent = torch.randn_like(output)
+    ours = output, *torch.autograd.grad(output, inputs, cotangent)
+    theirs = expected, *torch.autograd.grad(expected, wide, cotangent.double())
+    for got, wanted in zip(ours, theirs):
         torch.testing.assert_close(got.double(), wanted, rtol=0.05, atol=1.0)
 
 
@@ -50,8 +51,11 @@ def floor_of(fn, reference, inputs):
         harness.check(fn, *inputs, reference=reference)
     assert len(examples) > 1
 
+    sides = [side for each in examples for side in ((fn, each), (reference, widened(each)))]
+    cotangents = [torch.randn_like(function(*given)) for function, given in sides]
+
     def run():
-        for each in examples:
-            both_sides(fn, reference, each)
+        for (function, given), cotangent in zip(sides, cotangents):
+            torch.autograd.grad(function(*given), given, cotangent)
 
     return run
