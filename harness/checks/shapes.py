@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.inputs import doubts, fairness, proportions, variants
 from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import cut_down, dimensions, input_elements, near
+from harness.inputs.dimensions import REDUCED_SIZE, cut_down, dimensions, input_elements, near
 from harness.inputs.edits import with_tensors
 from harness.inputs.growth import Growth
 from harness.inputs.resizing import Group, equal_axes, with_sizes
@@ -62,7 +62,7 @@ def run(example: Comparison) -> Outcome:
             tally.wants(variant)
         return tally.outcome()
     base = example.once(variants.reduced)
-    call = cut_down(task, base.call, variants.REDUCED_SIZE) if _is_whole(base, example) else base.call
+    call = cut_down(task, base.call, REDUCED_SIZE) if _is_whole(base, example) else base.call
     if call is not base.call:
         tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task, call)

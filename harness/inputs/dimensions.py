@@ -15,6 +15,8 @@ from harness.oracles.protocol import Oracle
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
 _LARGE = 1 << 16
+# Most variants run on a copy whose tensors have at most this many elements.
+REDUCED_SIZE = 4096
 _ROUND_SIZES = (1024, 64, 32, 16, 8, 4, 2)
 _MULTIPLES = (*range(1, 17), 32, 64, 128)
 

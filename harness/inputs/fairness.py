@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.backends.protocol import Arrays
 from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import cut_down
+from harness.inputs.dimensions import REDUCED_SIZE, cut_down
 from harness.inputs.resizing import partition_in
 from harness.inputs.validity import outputs_on
 from harness.judge.observing import Observation
@@ -23,7 +23,7 @@ from harness.oracles.protocol import Oracle
 
 # The reference fails from this share of the bound on, and excuses errors up to this many times its own.
 _NEARLY_FAILS, _AS_BAD = 0.5, 8.0
-_MOST_INPUTS, _SMALL = 10, 4096
+_MOST_INPUTS = 10
 
 
 def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
@@ -131,7 +131,8 @@ def _hint(task: Task) -> str | None:
     if not (free and task.oracle.independent):
         return None
     # A small copy mostly shows that the reference reads an input.
-    small, free = cut_down(task, call, _SMALL), [at for at in free[:_MOST_INPUTS] if call.arrays[at].any()]
+    small = cut_down(task, call, REDUCED_SIZE)
+    free = [at for at in free[:_MOST_INPUTS] if call.arrays[at].any()]
     if small is not call:
         free = [at for at, read in _reads(task, small, free).items() if not read]
     for at in (at for at, read in _reads(task, call, free).items() if read is False):

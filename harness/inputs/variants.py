@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from harness.inputs import fairness
-from harness.inputs.dimensions import cut_down
+from harness.inputs.dimensions import REDUCED_SIZE, cut_down
 from harness.inputs.tally import Tally
 from harness.inputs.validity import obstacle, trying
 from harness.judge import allowances, verdicts
@@ -17,9 +17,6 @@ from harness.model.finding import Finding, Sample
 from harness.model.result import Outcome
 
 __all__ = ["Tally", "ask", "ask_again", "is_sound", "judge", "noted", "observe", "reduced", "smaller"]
-
-# Most variants run on a copy whose tensors have at most this many elements.
-REDUCED_SIZE = 4096
 
 
 def judge(comparison: Comparison, differences: bool = True, outputs: bool = True) -> Outcome:

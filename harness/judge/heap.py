@@ -28,7 +28,8 @@ if _glibc:
 def reserved(size: int) -> Iterator[None]:
     """A free stretch of the heap, in huge pages, that serves tensors of any size until it is used up.
 
-    It is only address space until then. No setting of the allocator changes, as none could be put back.
+    It is only address space until then. What is allocated inside it and lives on keeps a part of it.
+    `mallopt` is not used, as its settings could not be put back.
     """
     if not (_glibc and size) or psutil.Process().rlimit(psutil.RLIMIT_AS)[0] != psutil.RLIM_INFINITY:
         yield

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -35,7 +34,8 @@ class Observation:
         self._given: Arrays = ()
         self._returned: Arrays = ()
         # Whether it still has the graph and the implementation's own tensors; if not, what they last showed.
-        self.is_live, self._overwritten = True, cast(str | None, None)
+        self.is_live = True
+        self._overwritten: str | None = None
         try:
             run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
             self.outputs = [dense_copy(as_array(output)) for output in run.outputs]
@@ -60,12 +60,8 @@ class Observation:
         """Free all but the copies of the results. No further backward can follow."""
         assert self.run is not None
         self.is_live, self._overwritten = False, self.overwritten()
-        self.run, self._inputs, self._given, self._returned = (
-            Run((), None, None, self.run.devices),
-            [],
-            (),
-            (),
-        )
+        self.run = Run((), None, None, self.run.devices)
+        self._inputs, self._given, self._returned = [], (), ()
 
     def repeats(self, other: "Observation") -> bool:
         """Whether this gave the very bits of `other`, for those gradients that both have."""

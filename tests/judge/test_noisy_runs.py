@@ -61,7 +61,7 @@ def test_so_does_a_smooth_function_that_saturates(monkeypatch, shifted):
     def reference(x):
         return (1e30 * (2 * x - (x + x))).tanh() + centred(x)
 
-    assert len(scales_of_runs(monkeypatch, lambda x: reference(x), reference, shifted)) > 1
+    assert len(scales_of_runs(monkeypatch, lambda x: reference(x), reference, shifted)) == 4
 
 
 def test_one_run_still_finds_a_fault_there(shifted):
