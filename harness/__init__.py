@@ -25,7 +25,7 @@ _NAMES_BY_MODULE = {
     "helpers.slices": "set_value",
     "model.call": "Call",
     "model.case": "Case Invalid cases",
-    "model.errors": "UsageError VerificationError",
+    "model.errors": "Unproved UsageError VerificationError",
     "model.inputs": "Input booleans constant indices masked nonzero normal permutations positive ragged real "
     "tied uniform values with_value",
     "model.op": "op",

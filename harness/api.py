@@ -1,6 +1,5 @@
 """`harness.check` and `harness.replay`: the engine for one function and one example."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,9 +10,9 @@ from harness.frontends import isolated, jax_check, torch_check
 from harness.frontends.request import Request
 from harness.frontends.tasks import settings_for
 from harness.helpers.saving import PathLike
-from harness.model import strictness
-from harness.model.errors import UsageError, VerificationError, unknown_name
+from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Result
+from harness.model.strictness import delivered
 
 
 def check(
@@ -51,7 +50,7 @@ def check(
         seed=seed,
         precision=precision,
         slack=slack,
-        strict=strict or strictness.everywhere,
+        strict=strict,
         budget=budget,
     )
     request = Request(
@@ -67,7 +66,7 @@ def check(
         assume,
     )
     door = _frontend(fn, jax_check.applies(request)).check
-    return _delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
+    return delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
 
 
 def replay(
@@ -80,7 +79,7 @@ def replay(
     if backend == "audit":
         from harness.auditing.replaying import replay as door
     result = isolated.replay(*arguments, door) if isolated.is_fatal(path) else door(*arguments)
-    return _delivered(result, strictness.everywhere)
+    return delivered(result, False)
 
 
 def _frontend(fn: Any, is_jax: bool) -> Any:
@@ -108,16 +107,3 @@ def _resolved(fn: Any, reference: Any) -> Any:
 
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def _delivered(result: Result, strict: bool) -> Result:
-    __tracebackhide__ = True
-    if result.status == "failed":
-        raise VerificationError(result.message, result)
-    doubts = [f"{result.id} is inconclusive: {result.message}"] * (result.status == "inconclusive")
-    doubts += [f"{result.id}: {each}" for each in result.warnings]
-    if strict and doubts:
-        raise VerificationError("\n".join([*doubts, "strict mode makes this an error"]), result)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
-    return result

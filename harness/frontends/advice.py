@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from harness.frontends import tracing
-from harness.frontends.effects import effects_of, label, listed
+from harness.frontends.effects import effects_of, label
 from harness.frontends.functions import positions_by_path
 from harness.frontends.sides import SAY_FORWARD_ONLY
 from harness.frontends.submodules import culprit
 from harness.frontends.survey import Survey
 from harness.frontends.tasks import Plan
+from harness.model.errors import listed
 from harness.model.finding import Finding
 from harness.oracles.differenced import DifferencedOracle
 

@@ -13,7 +13,7 @@ from harness.frontends.references import unshared
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
-from harness.model.errors import UsageError
+from harness.model.errors import UsageError, listed
 from harness.model.tree import Packed, is_packed, map_leaves, slots_in
 
 
@@ -121,7 +121,3 @@ def label(path: str, call: Call) -> str:
         return call.names[position]
     path = re.sub(r"^\[1\]\['(\w+)'\]", r"\1", path)
     return re.sub(r"^\[0\]\[(\d+)\]", r"argument \1", path)
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

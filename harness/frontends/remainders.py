@@ -5,14 +5,13 @@ from dataclasses import replace
 from itertools import count
 
 from harness import engine
-from harness.frontends.effects import listed
 from harness.frontends.functions import Adapted, own_tensors
 from harness.frontends.randomness import Seeds
 from harness.frontends.survey import Survey, share_apart, values_of
 from harness.frontends.tasks import Plan, plan_for
 from harness.judge import distributions
 from harness.model.dtypes import Array, dtype_of
-from harness.model.errors import one_line
+from harness.model.errors import listed, one_line
 from harness.model.result import Outcome, Result
 from harness.model.settings import PRECISIONS
 

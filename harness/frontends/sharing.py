@@ -11,9 +11,9 @@ import torch
 
 from harness import engine, torch_private
 from harness.frontends import tracing
-from harness.frontends.effects import listed
 from harness.frontends.survey import Survey
 from harness.judge.task import Task
+from harness.model.errors import listed
 from harness.model.result import Result
 
 _REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+", re.MULTILINE)

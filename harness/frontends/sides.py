@@ -7,7 +7,7 @@ import torch
 
 from harness.frontends.arguments import STATE
 from harness.frontends.choosing import OTHER_DRAWS
-from harness.frontends.effects import listed, with_effects
+from harness.frontends.effects import with_effects
 from harness.frontends.functions import Adapted, own_tensors
 from harness.frontends.holdings import Holdings
 from harness.frontends.randomness import Seeds, generator_states
@@ -15,7 +15,7 @@ from harness.frontends.references import adapt_reference, carries_state, unshare
 from harness.frontends.running import UsersFunction
 from harness.frontends.survey import Survey, share_apart, values_of
 from harness.model.call import Call
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import UsageError, listed, one_line
 from harness.model.op import Op
 from harness.model.tree import slots_in
 from harness.oracles.draws import Replay, Tapes

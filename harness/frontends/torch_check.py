@@ -19,7 +19,6 @@ from harness.frontends import fatal, memory
 from harness.frontends.advice import FORWARD_ONLY, advice, is_forward_only
 from harness.frontends.arguments import gather, in_dtype, working_dtype
 from harness.frontends.assuming import assumption
-from harness.frontends.effects import listed
 from harness.frontends.functions import name_of
 from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
@@ -33,7 +32,7 @@ from harness.helpers.saving import PathLike
 from harness.judge.watching import DeviceLost, watched
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
-from harness.model.errors import UsageError
+from harness.model.errors import UsageError, listed
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings

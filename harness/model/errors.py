@@ -1,7 +1,7 @@
 """The ways in which the harness says no."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,6 +20,10 @@ class VerificationError(AssertionError):
         self.result = result
 
 
+class Unproved(VerificationError):
+    """Nothing was wrong, but something was not compared."""
+
+
 class Fault(RuntimeError):
     """What an implementation did is wrong on any input, such as killing its process: never a refusal."""
 
@@ -32,6 +36,10 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     if len(names) <= 16:
         advice += f" (choose from {', '.join(names)})"
     return UsageError(f"unknown {kind} {name!r}{advice}")
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
 def one_line(error: BaseException) -> str:

@@ -1,3 +1,26 @@
-"""Whether a whole run is strict, as under `pytest --harness-strict`."""
+"""Handing a Result to the caller: returned if it is a pass, and raised if it is anything less."""
 
+import warnings
+from dataclasses import replace
+
+from harness.model.errors import Unproved, VerificationError
+from harness.model.result import Result
+
+# Set by `pytest --harness-strict`, which overrules `strict=False`.
 everywhere = False
+
+
+def delivered(result: Result, strict: bool) -> Result:
+    """Raises VerificationError for a failure. What was not compared raises Unproved, or only warns."""
+    __tracebackhide__ = True
+    if result.status == "failed":
+        raise VerificationError(result.message, result)
+    doubts = [f"{result.id}: {warning}" for warning in result.warnings]
+    if result.status != "passed":
+        doubts.insert(0, f"{result.id} is inconclusive: {result.message}")
+    if doubts and (strict or everywhere):
+        message = "\n".join(doubts)
+        raise Unproved(message, replace(result, status="inconclusive", message=message))
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)
+    return result
