@@ -30,14 +30,14 @@ def check(
     slack: float = 1.0,
     seed: int = 0,
     error_dir: PathLike | None = None,
-    strict: bool = False,
+    strict: bool = True,
     assume: Callable[..., Any] | None = None,
     isolate: bool | float = False,
     budget: float | None = None,
 ) -> Result:
     """Check the outputs and gradients of `fn(*inputs, **kwargs)`, and of variants of that example.
 
-    Raises VerificationError if something is wrong, and warns if nothing could be proven.
+    Raises VerificationError if something is wrong, and Unproved if something was not compared.
     docs/check.md describes each argument.
     """
     __tracebackhide__ = True
@@ -70,7 +70,11 @@ def check(
 
 
 def replay(
-    path: PathLike, fn: Callable[..., Any], *, reference: Callable[..., Any] | str | None = None
+    path: PathLike,
+    fn: Callable[..., Any],
+    *,
+    reference: Callable[..., Any] | str | None = None,
+    strict: bool = True,
 ) -> Result:
     """Rerun the failed check on the saved inputs. Raises VerificationError while it still fails."""
     __tracebackhide__ = True
@@ -79,7 +83,7 @@ def replay(
     if backend == "audit":
         from harness.auditing.replaying import replay as door
     result = isolated.replay(*arguments, door) if isolated.is_fatal(path) else door(*arguments)
-    return delivered(result, False)
+    return delivered(result, strict)
 
 
 def _frontend(fn: Any, is_jax: bool) -> Any:

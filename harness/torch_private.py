@@ -112,6 +112,20 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """Those of `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)  # type: ignore[attr-defined]
+
+
+def forward_class(node: Any) -> type:
+    """The autograd.Function that a custom node is the backward of."""
+    return node._forward_cls  # type: ignore[no-any-return]
+
+
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 

@@ -77,7 +77,7 @@ class TorchBackend(Backend):
                 return call.apply(fn, tensors)
         if call.mutates:
             # Autograd refuses a write into a leaf.
-            tensors = [each.clone() if at in call.mutates else each for at, each in enumerate(tensors)]
+            tensors = [writable_copy(each) if at in call.mutates else each for at, each in enumerate(tensors)]
         return call.apply(fn, tensors)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
@@ -187,6 +187,16 @@ def differentiate(
         return [None] * len(inputs)
     tracked, weights = zip(*pairs)
     return torch.autograd.grad(tracked, inputs, weights, repeatable, create_graph, allow_unused=True)
+
+
+def writable_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is no leaf. `clone` would close its gaps, and the kernel would never see them."""
+    overlaps = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
+    if torch_private.functorch_is_active() or overlaps or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor.clone()
+    storage = tensor.untyped_storage().clone()
+    twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return twin.copy_(tensor)
 
 
 def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:

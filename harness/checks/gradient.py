@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from harness.judge import verdicts
+from harness.judge import accounting, verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.confirmation import confirm
 from harness.judge.observing import draw_cotangents
 from harness.model.dtypes import dtype_of
+from harness.model.errors import listed
 from harness.model.result import Outcome
 
 _REDRAWS = 3
@@ -37,8 +38,28 @@ def run(comparison: Comparison) -> Outcome:
         if objection := other.objection(agreement, "gradient"):
             return objection
         proofs |= {name: each for name, each in other.proofs(agreement).items() if proofs[name].doubt}
+    accounting.tick_off_example(comparison.task, proofs)
     outcome = verdicts.proven(proofs)
-    return outcome if comparison.oracle.independent else _confirmed(comparison, outcome)
+    if not comparison.oracle.independent:
+        outcome = _confirmed(comparison, outcome)
+    return outcome if outcome.status == "failed" else _state_after_backward(comparison) or outcome
+
+
+def _state_after_backward(comparison: Comparison) -> Outcome | None:
+    if (task := comparison.task.whole_step) is None:
+        return None
+    step = Comparison(task, replace(comparison.asked_as("gradient"), cotangents=None))
+    if step.broken:
+        return step.broken
+    if not (objection := step.objection(step.compare_outputs(), "gradient")):
+        return None
+    assert objection.finding is not None
+    wrong = [
+        replace(each, subject=task.fn.state_names[each.position]) for each in objection.finding.mismatches
+    ]
+    lines = ["a checkpointed forward runs again during the backward, and so do its updates"]
+    headline = f"after the backward, {listed([each.subject for each in wrong])} is wrong"
+    return verdicts.failure(step.sample, headline, lines=[verdicts.worst_element(wrong[0]), *lines])
 
 
 def obstacle_to_gradients(comparison: Comparison) -> Outcome | None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from harness.inputs import variants
 from harness.inputs.contract import contract_of
+from harness.inputs.grouping import groups_of, names_of
 from harness.inputs.validity import assumed, obstacle
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
@@ -15,8 +16,6 @@ from harness.model.layouts import LAYOUTS, expanded, is_plain, relayout
 from harness.model.result import Outcome
 
 VARIANTS = LAYOUTS
-# Of a long list of inputs, the first few stand for the rest.
-_MOST_TENSORS = 8
 _IN_WORDS = {
     "stepped": "with gaps between its elements",
     "offset": "at a storage offset",
@@ -72,21 +71,18 @@ def _samples(base: Comparison, layout: str) -> Iterator[Sample]:
     tensors = {
         at: each for at, each in enumerate(_tensors(sample)) if each is not None and at not in call.pinned
     }
-    names = dict(enumerate(call.names))
-    inputs = [at for at in tensors if at in names][:_MOST_TENSORS]
-    varied = inputs + [at for at in tensors if at not in names][:_MOST_TENSORS]
-    words = _IN_WORDS.get(layout, layout)
-    changed = {}
-    for at in varied:
+    count, words, changed = len(call.arrays), _IN_WORDS.get(layout, layout), {}
+    for at, tensor in tensors.items():
         # An argument that is written to cannot share memory between its elements.
-        pointless = (
-            is_plain(tensors[at]) if layout == "dense" else layout == "stride-0" and at in call.mutates
-        )
-        if not pointless and (laid_out := relayout(tensors[at], layout)) is not None:
+        pointless = is_plain(tensor) if layout == "dense" else layout == "stride-0" and at in call.mutates
+        if not pointless and (laid_out := relayout(tensor, layout)) is not None:
             changed[at] = laid_out
-            yield _with(sample, {at: laid_out}, layout, f"with {names.get(at, 'the cotangent')} {words}")
+    for of_inputs in (True, False):
+        for group in groups_of([at for at in changed if (at < count) == of_inputs]):
+            name = names_of(call, group) if of_inputs else "the cotangent"
+            yield _with(sample, {at: changed[at] for at in group}, layout, f"with {name} {words}")
     if layout == "stride-0":
-        summed = {at: expanded(each) for at, each in tensors.items() if at not in names and each.size > 1}
+        summed = {at: expanded(each) for at, each in tensors.items() if at >= count and each.size > 1}
         if summed:
             yield _with(sample, summed, layout, "with the fully expanded cotangent of y.sum().backward()")
     # Kernels have fast paths for tensors that all share a layout.
@@ -106,14 +102,12 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
         sample,
         {at: each.copy() for at, each in enumerate(_tensors(sample)) if each is not None},
         sample.variant,
-        sample.detail,
+        f"{sample.detail}, and with a dense copy of that",
     )
     seen, seen_dense = (variants.observe(task, each) for each in (sample, dense))
     if seen.repeats(seen_dense):
         return Outcome("passed")
     outcome = variants.ask(task, sample, controlled=False)
-    if outcome.status == "failed" and variants.ask(task, dense).status != "passed":
-        return Outcome(
-            "skipped", "its repeated values fail in a dense tensor too, which is for the values check"
-        )
+    if outcome.status == "failed" and (of_values := variants.ask(task, dense)).status != "passed":
+        return of_values
     return outcome

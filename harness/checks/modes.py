@@ -13,17 +13,17 @@ import torch
 from harness.inputs import fairness, torch_contexts, variants
 from harness.inputs.contract import contract_of
 from harness.inputs.edits import free_positions, other_values
+from harness.inputs.grouping import groups_of, names_of
 from harness.inputs.traits import Range
-from harness.judge import verdicts
+from harness.judge import allowances, verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
-from harness.judge.observing import Observation
+from harness.judge.observing import Observation, gradient_name
 from harness.judge.task import Task
 from harness.model.dtypes import dtype_of, widen
-from harness.model.errors import one_line
+from harness.model.errors import listed, one_line
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 
-_MOST_TENSORS = 4
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.
 _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
 _POLICIES = {
@@ -61,12 +61,12 @@ def _samples(base: Comparison, variant: str) -> Iterator[Sample]:
     used = [at for at, each in enumerate(cotangents or ()) if each is not None]
     if variant == "unfrozen" and cotangents:
         for thawed in _frozen(base):
-            detail = f"once {call.names[thawed[0]]} takes a gradient"
+            detail = f"once {names_of(call, thawed)} takes a gradient"
             yield replace(sample, call=call.with_wrt(sorted([*call.wrt, *thawed])), detail=detail)
     elif variant == "unused-output" and cotangents:
-        for kept in used[:_MOST_TENSORS] if len(used) > 1 else ():
-            alone = [each if at == kept else None for at, each in enumerate(cotangents)]
-            yield replace(sample, cotangents=alone, detail=f"when only output {kept} is used")
+        for kept in groups_of(used) if len(used) > 1 else ():
+            alone = [each if at in kept else None for at, each in enumerate(cotangents)]
+            yield replace(sample, cotangents=alone, detail=f"when only output {listed(kept)} is used")
     elif {
         "no-grad": True,
         "eval": any(each.training for each in modules),
@@ -95,13 +95,14 @@ def _eval(base: Comparison, sample: Sample) -> Outcome:
     ours, theirs = map(torch_contexts.modules_of, (task.fn, getattr(task.oracle, "fn", None)))
     if not theirs and (set(call.pinned) & set(call.mutates) or task.oracle.follows):
         return Outcome("skipped", "the module has state or is random, and the reference has no eval mode")
-    with torch_contexts.in_eval_mode(*ours, *theirs):
+    with torch_contexts.in_mode(False, *ours, *theirs):
         if variants.observe(task, sample).repeats(base.seen) and _same_reference(base):
             return _no_grad(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
         sample = replace(sample, cotangents=None)
         if (outcome := variants.ask(task, sample)).status != "passed":
             other_form = not theirs and outcome.finding and not outcome.finding.mismatches
-            return variants.noted(outcome, "the reference has no eval mode") if other_form else outcome
+            why = "the reference has no eval mode"
+            return variants.excused(outcome, allowances.MODE_UNKNOWN, why) if other_form else outcome
         try:
             return _no_grad(
                 Comparison(task, sample), replace(sample, detail=f"{sample.detail}, under no_grad")
@@ -160,7 +161,7 @@ def _autocast(base: Comparison, sample: Sample) -> Outcome:
     settings = replace(task.settings, precision="bfloat16", slack=task.settings.slack * _AUTOCAST_SLACK)
     outcome = variants.ask(replace(task, settings=settings), sample)
     if outcome.finding and all(np.mean(each.wrong) < 0.5 for each in outcome.finding.mismatches):
-        return variants.noted(outcome, "rounding to bfloat16 may have changed a choice")
+        return variants.excused(outcome, allowances.AUTOCAST_CHOICE, "only a minority of elements differ")
     return Outcome("passed") if outcome.status == "passed" else outcome
 
 
@@ -176,7 +177,7 @@ def _vmap(base: Comparison, sample: Sample) -> Outcome:
     )
     # A batching rule must heed which inputs have the batch, and where.
     for positions, last in [(every, False), (every[:1], True), *[(every[-1:], False)] * (len(every) > 1)]:
-        names = ", ".join(sample.call.names[at] for at in positions[:3])
+        names = names_of(sample.call, positions)
         named = replace(sample, detail=f"under vmap over the {'last' if last else 'first'} axis of {names}")
         # An entry whose slope is infinite puts NaN into a shared input's gradient, even with no cotangent.
         for beside in (other, sample.call):
@@ -200,6 +201,7 @@ def _frozen(base: Comparison) -> list[list[int]]:
         at
         for at, each in enumerate(call.arrays)
         if at not in (*call.wrt, *call.mutates)
+        and not base.task.settings.waives(gradient_name(call, at))
         and 0 < dtype_of(each).roundoff < 0.01
         and each.size
         and all(isinstance(trait, Range) for trait in contract.traits[at])
@@ -207,7 +209,7 @@ def _frozen(base: Comparison) -> list[list[int]]:
         and np.isfinite(widen(each)).all()
     ]
     parameters = [at for at in frozen if at in call.pinned]
-    inputs = [] if base.task.case else [[at] for at in frozen if at not in call.pinned][:_MOST_TENSORS]
+    inputs = [] if base.task.case else groups_of([at for at in frozen if at not in call.pinned])
     return inputs + [parameters] * bool(parameters)
 
 
@@ -224,7 +226,7 @@ def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
         return Outcome("unsupported", one_line(seen.error) if seen.error else "it gives no gradient for that")
     outcome = variants.ask(base.task, sample)
     if outcome.finding and not any(each.expected.any() for each in outcome.finding.mismatches):
-        return variants.noted(outcome, "the reference gives no gradient for that")
+        return variants.excused(outcome, allowances.MODE_UNKNOWN, "the reference gives no gradient for that")
     return outcome
 
 

@@ -1,19 +1,35 @@
 """`output`: values, shape, dtype and device."""
 
-from harness.judge import verdicts
+import numpy as np
+
+from harness.judge import accounting, verdicts
 from harness.judge.comparison import Comparison
+from harness.model.dtypes import widen
+from harness.model.errors import listed
 from harness.model.result import Outcome
 
 
 def run(comparison: Comparison) -> Outcome:
     if comparison.broken:
         return comparison.broken
-    agreement = comparison.once(Comparison.compare_outputs)
-    if objection := comparison.objection(agreement, "output"):
+    agreement, oracle = comparison.once(Comparison.compare_outputs), comparison.oracle
+    if objection := comparison.objection(agreement, "output") or _spoilt_state(comparison):
         return objection
-    if not comparison.oracle.independent and comparison.oracle.repeats(comparison.call):
+    if not oracle.knows_outputs and oracle.repeats(comparison.call):
         return Outcome("skipped", "there is no reference, and no wider dtype to compare with")
-    outcome = verdicts.proven(comparison.proofs(agreement))
-    if not comparison.oracle.independent and outcome.status == "passed":
+    proofs = comparison.proofs(agreement)
+    accounting.tick_off_example(comparison.task, proofs)
+    outcome = verdicts.proven(proofs)
+    if not oracle.knows_outputs and outcome.status == "passed":
         outcome.message = "against the function itself in a wider dtype"
     return outcome
+
+
+def _spoilt_state(comparison: Comparison) -> Outcome | None:
+    """All that can be asked of a buffer with no reference."""
+    if comparison.oracle.knows_outputs:
+        return None
+    state, outputs = comparison.task.finite_state, enumerate(comparison.seen.outputs)
+    names = [state[at] for at, each in outputs if at in state and not np.isfinite(widen(each)).all()]
+    headline = f"the call leaves NaN or infinity in {listed(names)}"
+    return verdicts.failure(comparison.asked_as("output"), headline) if names else None

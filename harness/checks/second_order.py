@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from harness.backends.protocol import NoGraph
+from harness.inputs.grouping import groups_of, names_of
 from harness.inputs.variants import reduced
 from harness.judge.comparison import Comparison
 from harness.judge.directional import Claim, Directional, run_in_float64_too
@@ -11,7 +12,6 @@ from harness.model.errors import one_line
 from harness.model.result import Outcome
 
 _KIND = "second derivative"
-_MOST_INPUTS = 8
 
 
 def run(example: Comparison) -> Outcome:
@@ -21,10 +21,10 @@ def run(example: Comparison) -> Outcome:
 def _failure_of_one_input(comparison: Comparison) -> Outcome | None:
     """A double backward that raises for all the inputs together may be silently wrong for one of them."""
     call = comparison.call
-    for position in call.wrt[:_MOST_INPUTS] if len(call.wrt) > 1 else ():
-        detail = f"with all but {call.names[position]} frozen"
+    for group in groups_of(call.wrt) if len(call.wrt) > 1 else ():
+        detail = f"with all but {names_of(call, group)} frozen"
         alone = Comparison(
-            comparison.task, replace(comparison.sample, call=call.with_wrt([position]), detail=detail)
+            comparison.task, replace(comparison.sample, call=call.with_wrt(group), detail=detail)
         )
         if not (alone.broken or alone.backward_problem()) and (outcome := _judge(alone)).status == "failed":
             return outcome

@@ -15,7 +15,7 @@ from harness.inputs.edits import with_tensors
 from harness.inputs.growth import Growth
 from harness.inputs.resizing import Group, equal_axes, with_sizes
 from harness.inputs.validity import is_valid, trying
-from harness.judge import verdicts
+from harness.judge import allowances, verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.observing import Observation
 from harness.judge.task import Task
@@ -45,7 +45,7 @@ VARIANTS = (
 )
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
-_MOST_DIMENSIONS = 8
+_FULLY_VARIED = 8
 # Of one input, and of all the intermediate results of a forward; and the count of those results.
 _MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 4000
 # Above this work, the other axes are made shorter still, and sizes that add little are left out.
@@ -53,6 +53,7 @@ _LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # A function that loops along an axis in Python is not run at a size that would take longer than this.
 _MOST_SECONDS = 2.0
 _PRIME = 61
+_GUARDS = ", and NaN after each tensor"
 
 
 def run(example: Comparison) -> Outcome:
@@ -67,12 +68,16 @@ def run(example: Comparison) -> Outcome:
         tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
     wholes, parts = base.once(free_sizes) if call is base.call else dimensions(task, call)
     finest = [each for each in wholes if not any(part.size == each.size for part in parts)] + parts
-    axes = [Axis(base, call, group, wholes) for group in [*wholes, *parts][:_MOST_DIMENSIONS]]
+    axes = [Axis(base, call, group, wholes) for group in [*wholes, *parts]]
 
     def each_axis(variant: str, size: int) -> None:
-        for axis in axes:
-            if (axis.group in finest or size in _SIZES_TOGETHER) and tally.wants(variant):
+        for at, axis in enumerate(axes):
+            if not ((axis.group in finest or size in _SIZES_TOGETHER) and tally.wants(variant)):
+                continue
+            if at < _FULLY_VARIED or size in _SIZES_TOGETHER:
                 axis.ask(tally, variant, size)
+            else:
+                tally.leave_out(f"other sizes ({axis.name})", f"only {_FULLY_VARIED} axes get every size")
 
     for variant, size in _SIZES.items():
         each_axis(variant, size)
@@ -94,9 +99,7 @@ def run(example: Comparison) -> Outcome:
         )
         for each in filter(None, (base.call, odd)):
             sample = _sample(each, "guarded", range(len(call.arrays)))
-            tally.ask(
-                replace(sample, detail=f"{sample.detail}, and NaN after each tensor"), partial(recheck, task)
-            )
+            tally.ask(replace(sample, detail=sample.detail + _GUARDS), partial(recheck, task))
     for variant, size in _RARE.items():
         each_axis(variant, size)
     return tally.outcome()
@@ -112,16 +115,18 @@ def recheck(task: Task, sample: Sample, signed: bool = True) -> Outcome:
         return _guarded(task, sample)
     outcome = variants.ask(task, sample, signed=signed and sample.variant != "long")
     # The faults of this size are gross.
-    if sample.variant == "very-long" and fairness.is_within(outcome.finding, bounds=4):
-        return variants.noted(outcome, "among so many short rows, some are ill-conditioned")
+    if sample.variant == "very-long" and fairness.is_within(outcome.finding, allowances.SHORT_ROWS.size):
+        return variants.excused(outcome, allowances.SHORT_ROWS, "it misses its bound only narrowly")
     if (
         sample.variant == "unequal-sizes"
         and outcome.finding
         and (why := doubts.equal_sizes(task, outcome.finding))
     ):
-        return variants.noted(outcome, why)
+        return variants.excused(outcome, allowances.FIXED_SIZE, why)
     if sample.variant == "size-0" and fairness.gave_no_value(outcome.finding):
-        return variants.noted(outcome, "a reduction over nothing gives NaN or an infinity")
+        return variants.excused(
+            outcome, allowances.NO_ANSWER, "a reduction over nothing gives NaN or an infinity"
+        )
     return outcome
 
 
@@ -177,15 +182,23 @@ class Axis:
         return shorter if rest and self._usable(shorter) else sizes
 
     @cached_property
-    def is_generic(self) -> bool:
-        """False for an axis such as x, y and z, which the function spells out and the reference does not."""
+    def _spelt_out(self) -> Outcome | None:
+        """The excused failure of an axis such as x, y, z, which only the function spells out."""
         if self._task.case or not _may_be_components(self._call, self.group):
-            return True
+            return None
         doubled = with_sizes(self._call, {self.group: 2 * self.group.size}, contract_of(self._task.call))
-        sample = doubled and _sample(doubled, "size-7", [position for position, _ in self.group.axes])
-        return (
-            not sample or watched(self._task.backend, sample, recheck, self._task, sample).status != "failed"
-        )
+        if doubled is None:
+            return None
+        sample = _sample(doubled, "size-7", [position for position, _ in self.group.axes])
+        outcome = watched(self._task.backend, sample, recheck, self._task, sample)
+        why = f"the function is written for a size of {self.group.size}"
+        if outcome.finding and allowances.FIXED_SIZE:
+            return variants.excused(outcome, allowances.FIXED_SIZE, why)
+        return None
+
+    @property
+    def is_generic(self) -> bool:
+        return self._spelt_out is None
 
     @cached_property
     def _is_halved(self) -> bool:
@@ -206,8 +219,8 @@ class Axis:
 
     def ask(self, tally: variants.Tally, variant: str, size: int) -> None:
         label = f"{variant} ({self.name})"
-        if not self.is_generic:
-            return tally.leave_out(self.name, f"the function is written for a size of {self.group.size}")
+        if self._spelt_out:
+            return tally.add(self.name, self._spelt_out)
         if (sizes := self._affordable(size)) is None:
             return tally.leave_out(label, "it would be too large")
         if tally.failed and size > 65 and self._growth.exceeds(size, _MOST_WORK, _MOST_OPERATIONS // 4):
@@ -219,12 +232,17 @@ class Axis:
             sample = _sample(call, variant, [position for position, _ in self.group.axes])
             outcome = tally.asking(sample, partial(recheck, self._task))
             if outcome.status == "failed" and call.arrays[position].shape[axis] % 2 and self._is_halved:
-                outcome = variants.noted(
-                    outcome, "the reference cuts this axis in halves, so it must be even"
+                outcome = variants.excused(
+                    outcome,
+                    allowances.FIXED_SIZE,
+                    "the reference cuts this axis in halves, so it must be even",
                 )
             if outcome.status != "skipped":
                 break
-        tally.add(label, outcome)
+            if outcome.excused:
+                tally.add(f"{variant} ({sample.detail})", outcome)
+        if not outcome.excused:
+            tally.add(label, outcome)
         if variant == "very-long" and outcome.status == "passed" and _may_stall(self._task, sample.call):
             sample = replace(sample, call=_of_one_sign(self._task, sample.call))
             tally.ask(
@@ -314,21 +332,22 @@ def _past_a_block(task: Task, call: Call, axes: Sequence[Axis], wholes: Sequence
 
 
 def _guarded(task: Task, sample: Sample) -> Outcome:
-    """Only what the guards change is blamed on them."""
     from harness.inputs import guards, torch_contexts
 
     if not torch_contexts.applies(task):
         return Outcome("skipped", "only a torch function can be given guards")
     watch = guards.Guards()
     watched = torch_contexts.inside(torch_contexts.calling(task, watch.watching_inputs), watch, forward=True)
-    dense = with_tensors(sample, lambda _, each: each.copy())
+    # Only what the guards change is blamed on them.
+    dense = with_tensors(replace(sample, detail=sample.detail.removesuffix(_GUARDS)), lambda _, x: x.copy())
     if not is_valid(task, dense.call):
         return Outcome("skipped", "the reference refuses it")
     plain = Comparison(task, dense)
     if plain.broken or plain.seen.error:
-        return variants.noted(variants.judge(plain), "it does not run without guards either")
+        return variants.ask(task, dense)
     sample = with_tensors(
-        plain.sample, lambda at, each: None if at in sample.call.pinned else guards.guarded(each)
+        replace(plain.sample, detail=sample.detail),
+        lambda at, each: None if at in sample.call.pinned else guards.guarded(each),
     )
     seen = variants.observe(watched, sample)
     if victim := watch.overrun():
@@ -336,7 +355,7 @@ def _guarded(task: Task, sample: Sample) -> Outcome:
     if seen.repeats(plain.seen):
         return Outcome("passed")
     if not plain.once(variants.is_sound):
-        return Outcome("skipped", "it fails without guards too")
+        return variants.ask(task, dense)
     return variants.ask_again(plain, sample, seen)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from harness.inputs import variants
 from harness.inputs.contract import contract_of
 from harness.inputs.edits import other_values
+from harness.inputs.grouping import groups_of, names_of
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.heap import release_free_memory
@@ -22,7 +23,7 @@ from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
 
-_MOST_FROZEN, _MOST_PAIRS = 8, 3
+_MOST_PAIRS = 8
 _NO_REFUSAL = Policy(forward_may_refuse=False, backward_may_refuse=False)
 _POLICIES = {"repeat": _NO_REFUSAL, "frozen": _NO_REFUSAL, "aliased": Policy(extreme=True)}
 
@@ -34,7 +35,7 @@ def run(example: Comparison) -> Outcome:
     release_free_memory(example.arrays)
     if list(filter(tally.wants, ("poisoned-memory", "interleaved", "frozen", "aliased"))):
         base = example.once(variants.reduced)
-        for sample in _samples(base):
+        for sample in _samples(base, tally):
             tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
     return tally.outcome()
 
@@ -71,23 +72,27 @@ def _sample(base: Comparison, variant: str, detail: str, call: Call | None = Non
     return Sample("state", call or base.call, cotangents, variant, detail, _POLICIES.get(variant, Policy()))
 
 
-def _samples(base: Comparison) -> Iterator[Sample]:
+def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
     call = base.call
     yield _sample(base, "poisoned-memory", "when fresh memory holds NaN")
     yield _sample(base, "interleaved", "after another forward")
     if base.seen.gradients is None:
         return
     yield replace(_sample(base, "frozen", "when no gradient is wanted", call.with_wrt(())), cotangents=None)
-    for index in call.wrt[:_MOST_FROZEN] if len(call.wrt) > 1 else ():
-        others = [each for each in call.wrt if each != index]
-        yield _sample(base, "frozen", f"with {call.names[index]} frozen", call.with_wrt(others))
+    for group in groups_of(call.wrt) if len(call.wrt) > 1 else ():
+        others, names = [at for at in call.wrt if at not in group], names_of(call, group)
+        yield _sample(base, "frozen", f"with {names} frozen", call.with_wrt(others))
         if len(others) > 1:
-            yield _sample(base, "frozen", f"with all but {call.names[index]} frozen", call.with_wrt([index]))
+            yield _sample(base, "frozen", f"with all but {names} frozen", call.with_wrt(group))
     free = [index for index in call.wrt if index not in call.pinned and index not in call.mutates]
-    pairs = (pair for pair in itertools.combinations(free, 2) if _alike(base.task, call, *pair))
+    # Neighbours come first, so that every input is in some pair before any is in many.
+    candidates = (pair for gap in range(1, len(free)) for pair in zip(free, free[gap:]))
+    pairs = (pair for pair in candidates if _alike(base.task, call, *pair))
     for kept, dropped in itertools.islice(pairs, _MOST_PAIRS):
         detail = f"with {call.names[kept]} passed as {call.names[dropped]} too"
         yield replace(_sample(base, "aliased", detail, _aliased(call, kept, dropped)), cotangents=None)
+    if next(pairs, None):
+        tally.leave_out("aliased (further pairs)", f"only {_MOST_PAIRS} pairs are tried")
 
 
 def _alike(task: Task, call: Call, kept: int, dropped: int) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from harness.checks import shapes
 from harness.inputs import (
     arguments,
+    cotangents,
     doubts,
     fairness,
     halves,
@@ -21,11 +22,14 @@ from harness.inputs import (
 )
 from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import largest_tensor
+from harness.inputs.grouping import groups_of, names_of
 from harness.inputs.indexing import Made
 from harness.inputs.matrices import is_square
 from harness.inputs.resizing import with_sizes
 from harness.inputs.traits import Normalised, Range, has, is_constant
 from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, outputs_on
+from harness.judge import allowances
+from harness.judge.allowances import Allowance
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -39,12 +43,12 @@ VARIANTS = {
     **dict.fromkeys(("flags", "arguments", "constants", "ignored-labels", "repeated-indices"), _ORDINARY),
     "boundaries": _ORDINARY,
     "scaled": _EXTREME,
+    "cotangents": Policy(extreme=True, backward_may_refuse=False),
     **dict.fromkeys(("unnormalised", "ties", "halves", "zeros"), _ORDINARY),
     **dict.fromkeys(("outside", "masks", "empty-sequence"), _EXTREME),
-    **dict.fromkeys(("saturated", "small", "zero-row", "masked", "large"), _RARE),
+    **dict.fromkeys(("saturated", "small", "zero-row", "masked", "large", "range"), _RARE),
     "shifted": replace(_RARE, tests_rounding=True),
 }
-_MOST_INPUTS = 6
 # Sampling the subgradients of many ties is slow, and may not decide.
 _TIED_SIZE = 512
 # A blocked kernel meets a block that is all masked only in a row as long as this.
@@ -52,18 +56,18 @@ _LONG_ROW = 192
 # A sum in bfloat16 stops growing before it has this many terms.
 _LONG_SEGMENT = 600
 # Why a failure of these variants may be no fault.
-_DOUBTS: dict[str, Callable[[Task, Finding], str | None]] = {
-    "zeros": doubts.at_the_end_of_a_range,
-    "zero-row": doubts.at_the_end_of_a_range,
-    "masked": doubts.infinite_anyway,
-    "saturated": doubts.outside_the_range,
-    "unnormalised": doubts.takes_unit_length,
-    "outside": doubts.outside_the_range,
-    "masks": doubts.by_convention,
-    "empty-sequence": doubts.by_convention,
-    "ignored-labels": doubts.unknown_label,
-    "arguments": doubts.unheeded_argument,
-    "repeated-indices": doubts.overwritten_repeats,
+_DOUBTS: dict[str, tuple[Allowance, Callable[[Task, Finding], str | None]]] = {
+    "zeros": (allowances.NO_ANSWER, doubts.at_the_end_of_a_range),
+    "zero-row": (allowances.NO_ANSWER, doubts.at_the_end_of_a_range),
+    "masked": (allowances.NO_ANSWER, doubts.infinite_anyway),
+    "saturated": (allowances.NO_ANSWER, doubts.outside_the_range),
+    "outside": (allowances.NO_ANSWER, doubts.outside_the_range),
+    "unnormalised": (allowances.UNIT_LENGTH, doubts.takes_unit_length),
+    "masks": (allowances.EMPTY_ROW, doubts.by_convention),
+    "empty-sequence": (allowances.EMPTY_ROW, doubts.by_convention),
+    "ignored-labels": (allowances.UNKNOWN_LABEL, doubts.unknown_label),
+    "arguments": (allowances.UNREAD_INPUT, doubts.unheeded_argument),
+    "repeated-indices": (allowances.REPEATS, doubts.overwritten_repeats),
 }
 # What these variants demand even where the bound would let anything through.
 _BEYOND_THE_BOUND = {"halves": halves.rounds_another_way, "masks": masked_rows.loses_a_total}
@@ -74,6 +78,9 @@ def run(example: Comparison) -> Outcome:
     task, tally = example.task, variants.Tally(example.task)
     maker = cache(lambda: Maker(example.once(variants.reduced), tally))
     for variant in filter(tally.wants, VARIANTS):
+        if variant == "cotangents":
+            cotangents.ask(example.once(variants.reduced), tally, VARIANTS[variant])
+            continue
         for call, words in getattr(maker(), variant.replace("-", "_"))():
             if call is not None:
                 tally.ask(Sample("values", call, None, variant, f"with {words}"), partial(recheck, task))
@@ -84,12 +91,10 @@ def run(example: Comparison) -> Outcome:
 
 def recheck(task: Task, sample: Sample) -> Outcome:
     outcome = variants.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
-    if (
-        outcome.finding
-        and sample.variant in _DOUBTS
-        and (why := _DOUBTS[sample.variant](task, outcome.finding))
-    ):
-        return variants.noted(outcome, why)
+    if outcome.finding and sample.variant in _DOUBTS:
+        allowance, doubt = _DOUBTS[sample.variant]
+        if why := doubt(task, outcome.finding):
+            return variants.excused(outcome, allowance, why)
     if sample.variant in _BEYOND_THE_BOUND and outcome.status == "passed":
         return _BEYOND_THE_BOUND[sample.variant](task, sample) or outcome
     return outcome
@@ -108,20 +113,20 @@ class Maker:
         ]
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self._varied = [at for at in self._floating if at in call.wrt] or self._floating
-        self._each = self._varied[:_MOST_INPUTS]
         self._is_logits = cache(partial(logits.ignores_a_shift, base))
         self._few = cache(lambda: variants.smaller(base, _TIED_SIZE).call)
 
     def _made(self, positions: Sequence[int], change: Change, words: str, call: Call | None = None) -> Made:
-        contract, name = (
-            self._contract,
-            self._call.names[positions[0]] if len(positions) == 1 else "the inputs",
-        )
+        everything = len(positions) > 1 and positions is self._varied
+        contract, name = self._contract, "the inputs" if everything else names_of(self._call, positions)
         for at in positions:
             # Logits that happen to be drawn from a range are not bound to it.
             if has(contract.traits[at], Range) and len(contract.traits[at]) == 1 and self._is_logits(at):
                 contract = contract.without(at, Range)
         return contract.edited(call or self._call, positions, change), words.format(name)
+
+    def _each(self, suits: Callable[[int], object] = lambda _: True) -> list[list[int]]:
+        return groups_of(list(filter(suits, self._varied)))
 
     def flags(self) -> Iterator[Made]:
         return self._with_arguments("flags", arguments.turned_flags(self._call))
@@ -170,6 +175,7 @@ class Maker:
             at
             for at, each in enumerate(call.arrays)
             if dtype_of(each).inexact and is_constant(each) and np.isfinite(each.flat[0])
+            if at not in self._task.unshared
         ]
         tensors = [
             at
@@ -251,21 +257,29 @@ class Maker:
             yield self._made(self._varied[:1], partial(rescaling.enlarged, factor=30), "{} scaled by 30")
 
     def large(self) -> Iterator[Made]:
-        for at in self._each:
+        for group in self._each():
             yield self._made(
-                [at], partial(rescaling.enlarged, factor=rescaling.LARGE), "{} scaled to a few hundred"
+                group, partial(rescaling.enlarged, factor=rescaling.LARGE), "{} scaled to a few hundred"
             )
         if len(self._varied) > 1 and self._call.arrays[self._varied[0]].dtype == np.float16:
             yield self._made(
                 self._varied[:2], partial(rescaling.enlarged, factor=100), "two inputs scaled by 100"
             )
 
+    def range(self) -> Iterator[Made]:
+        """bfloat16 is chosen for its range, which a kernel loses if it passes through float16."""
+        for group in self._each(lambda at: dtype_of(self._call.arrays[at]).name == "bfloat16"):
+            for size in rescaling.BEYOND_FLOAT16:
+                yield self._made(group, partial(rescaling.of_size, size), f"{{}} scaled to about {size:.0e}")
+
     def shifted(self) -> Iterator[Made]:
-        for at, shift in itertools.product(self._each, (rescaling.SHIFT, -rescaling.SHIFT)):
-            traits = self._contract.traits[at]
+        def suits(at: int) -> bool:
             # A shift would make a log-decay a plain zero, and a structured tensor nearly singular.
-            if all(isinstance(each, Range) for each in traits) and rescaling.range_in(traits).high > 0:
-                yield self._made([at], partial(np.add, shift), f"{{}} shifted by {shift:g}")
+            traits = self._contract.traits[at]
+            return all(isinstance(each, Range) for each in traits) and rescaling.range_in(traits).high > 0
+
+        for group, shift in itertools.product(self._each(suits), (rescaling.SHIFT, -rescaling.SHIFT)):
+            yield self._made(group, partial(np.add, shift), f"{{}} shifted by {shift:g}")
 
     def ties(self) -> Iterator[Made]:
         if self._varied:
@@ -288,15 +302,23 @@ class Maker:
                 self._task.call.arrays[first]
             ):
                 yield self._made([first], rescaling.with_equal_rows, "two equal rows in {}", call)
+            if self._selects_from(first) and (longer := self._with_long_rows(first, _LONG_SEGMENT)):
+                words = f"only two values in rows of {_LONG_SEGMENT} in {{}}"
+                yield self._made([first], rescaling.of_two_values, words, longer)
+
+    def _selects_from(self, at: int) -> bool:
+        """Whether most of the input gets no gradient, as with a maximum or a median."""
+        gradient = dict(zip(self._call.wrt, self._base.seen.gradients or ())).get(at)
+        return gradient is not None and 3 * np.count_nonzero(gradient) <= gradient.size
 
     def halves(self) -> Iterator[Made]:
         return halves.on_half_steps(self._task, self._call, self._floating)
 
     def zeros(self) -> Iterator[Made]:
         one, several = (partial(rescaling.with_zeros, several=each) for each in (False, True))
-        for at in self._each:
-            yield self._made([at], one, "one zero in {}", self._few())
-            yield self._made([at], several, "several zeros in {}", self._few())
+        for group in self._each():
+            yield self._made(group, one, "one zero in {}", self._few())
+            yield self._made(group, several, "several zeros in {}", self._few())
         if len(self._varied) > 1:
             yield self._made(self._varied, several, "zeros in the same places of {}", self._few())
         for at in self._floating:
@@ -304,20 +326,20 @@ class Maker:
                 yield self._made([at], several, "several zeros in {}", self._few())
 
     def zero_row(self) -> Iterator[Made]:
-        for at in self._each:
-            yield self._made([at], rescaling.with_zero_row, "a row of zeros in {}", self._few())
-            if len(self._varied) > 1 and self._call.arrays[at].ndim > 1:
+        for group in self._each():
+            yield self._made(group, rescaling.with_zero_row, "a row of zeros in {}", self._few())
+            if len(self._varied) > 1 and all(self._call.arrays[at].ndim > 1 for at in group):
                 # As a fresh weight or state is. Any norm of it has a kink, so no gradient is asked for.
-                yield self._made([at], np.zeros_like, "only zeros in {}", self._few().with_wrt(()))
+                yield self._made(group, np.zeros_like, "only zeros in {}", self._few().with_wrt(()))
 
     def saturated(self) -> Iterator[Made]:
-        for at in self._each:
-            if self._contract.traits[at] == (Range(0, 1),) and self._call.arrays[at].size >= 16:
-                yield self._made([at], rescaling.with_a_one, "one element of {} equal to 1", self._few())
+        traits, arrays = self._contract.traits, self._call.arrays
+        for group in self._each(lambda at: traits[at] == (Range(0, 1),) and arrays[at].size >= 16):
+            yield self._made(group, rescaling.with_a_one, "one element of {} equal to 1", self._few())
 
     def unnormalised(self) -> Iterator[Made]:
         """A reference that normalises an input itself does not rely on its length."""
-        for at in self._each if self._task.oracle.independent else ():
+        for at in self._varied if self._task.oracle.independent else ():
             if has(self._contract.traits[at], Normalised):
                 call = self._contract.without(at, Normalised, Range).edited(self._call, [at], lambda x: 2 * x)
                 outputs = outputs_on(self._task, call)
@@ -325,7 +347,7 @@ class Maker:
                     yield call, f"{self._call.names[at]} doubled"
 
     def masked(self) -> Iterator[Made]:
-        for at in self._each:
+        for at in self._varied:
             array = self._call.arrays[at]
             if array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and self._is_logits(at):
                 call, words = self._made([at], rescaling.with_masked_run, "a leading run of -inf in {}")

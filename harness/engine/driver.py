@@ -12,6 +12,8 @@ import numpy as np
 
 from harness.backends.liveness import why_dead
 from harness.backends.protocol import Backend
+from harness.inputs import zeros
+from harness.judge import accounting
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.task import Task
 from harness.judge.watching import DeviceLost, watched
@@ -88,6 +90,7 @@ def session(backend: Backend, device: str) -> Iterator[None]:
 def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
     example = Sample("output", task.call)
     comparison = watched(task.backend, example, Comparison, task, example)
+    accounting.owe_tensors(comparison)
     for name in CHECKS:
         if name == "errors" or name not in task.settings.checks:
             continue
@@ -104,6 +107,8 @@ def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
     if not task.case and _is_empty(comparison):
         for name in {*_OF_THE_EXAMPLE} & {name for name, each in outcomes.items() if each.status == "passed"}:
             outcomes[name] = Outcome("inconclusive", "the example has no elements to compare")
+    elif not comparison.broken and all(each.status != "failed" for each in outcomes.values()):
+        zeros.settle(comparison)
 
 
 def _is_empty(comparison: Comparison) -> bool:

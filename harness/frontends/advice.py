@@ -1,9 +1,10 @@
 """What only this frontend knows about a failure, as further lines of its message."""
 
+import json
 from collections.abc import Iterator
 
 from harness.frontends import tracing
-from harness.frontends.effects import effects_of, label
+from harness.frontends.effects import effects_of, label, value_name
 from harness.frontends.functions import positions_by_path
 from harness.frontends.sides import SAY_FORWARD_ONLY
 from harness.frontends.submodules import culprit
@@ -25,6 +26,9 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         for position in (each for each in outputs[:3] if each in updated):
             name = "the output" if count == 1 else f"output {position}"
             yield f"{name} is {label(updated[position], call)}, after the call"
+        written = effects_of(task.fn, call).written
+        if left := [path for at, path in updated.items() if at in outputs and path not in written]:
+            yield from _left_unwritten([label(path, call) for path in left if path in task.fn.written])
     if not (outputs or finding.sample.variant):
         positions = positions_by_path(call)
         written = [each for each in effects_of(task.fn, call).written if positions[each] not in call.mutates]
@@ -39,12 +43,20 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         yield from _inputs_without_a_reference_gradient(plan, finding)
     if isinstance(task.oracle, DifferencedOracle) and not outputs:
         yield "the reference gives no gradient: the finite differences are those of the reference"
+    if plan.reference and plan.reference.unlent:
+        yield f"the reference has other values than the function in {listed(plan.reference.unlent)}"
     if plan.shared.replaced:
         yield f"the reference runs the same replaced kernel for {', '.join(plan.shared.replaced)}"
     if task.fn.seeds and not outputs:
         yield "the function is random: does its backward use the numbers that its forward drew?"
     if line := culprit(plan, finding):
         yield line
+
+
+def _left_unwritten(names: list[str]) -> Iterator[str]:
+    if names:
+        waiver = json.dumps([value_name(name).removeprefix("the ") for name in names])
+        yield f"the function leaves {listed(names)} as it was. If only the reference needs it: skip={waiver}"
 
 
 def is_forward_only(plan: Plan) -> bool:

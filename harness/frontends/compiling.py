@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from harness import torch_private
+from harness.frontends.holdings import Holdings
 
 # Past its limit of recompilations, which is 8, a function silently runs uncompiled.
 _LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
@@ -18,6 +19,17 @@ _entered: list[None] = []
 
 def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def is_compiled(fn: Any) -> bool:
+    """Whether it is, or holds, the result of `torch.compile`."""
+    if not is_loaded():
+        return False
+    holdings = Holdings(fn)
+    wrapped = (*holdings.functions, *(each.forward for each in holdings.modules))
+    return any(hasattr(each, "_torchdynamo_orig_callable") for each in wrapped) or any(
+        each._compiled_call_impl for each in holdings.modules
+    )
 
 
 def eagerly() -> AbstractContextManager[Any]:

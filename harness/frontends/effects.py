@@ -1,20 +1,30 @@
 """What a function does to its arguments, buffers and caches, and which of that is compared as output."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from harness.backends.device_array import in_place
+from harness.backends.torch_arrays import snapshot
 from harness.frontends.arguments import STATE
-from harness.frontends.functions import Adapted, own_tensors, positions_by_path, tensors_by_path
+from harness.frontends.functions import Adapted, own_tensors, positions_by_path, state_path, tensors_by_path
+from harness.frontends.holdings import Held
 from harness.frontends.recipes import unwrapped
 from harness.frontends.references import unshared
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.errors import UsageError, listed
-from harness.model.tree import Packed, is_packed, map_leaves, slots_in
+from harness.model.settings import Settings
+from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
+from harness.torch_private import version_of
+
+# Owes a subject, given how to supply it and why it is not compared.
+Owe = Callable[[str, str, str], None]
+# It only counts calls, and few fused norms keep it.
+_COUNTER = "num_batches_tracked"
 
 
 @dataclass
@@ -35,13 +45,20 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
         args, kwargs = call.bind(own_tensors(attempt.with_wrt(())))
         given = tensors_by_path(args, kwargs)
         before = {path: in_place(unwrapped(each)[0]).copy() for path, each in given.items()}
+        versions = {path: version_of(each) for path, each in given.items()}
         try:
             outputs = fn.but(eager=True).returned(args, kwargs)
         except Exception:
             continue
         after = tensors_by_path(args, kwargs)
-        rebound = [path for path, each in after.items() if given.get(path) is not each]
-        written = [path for path, each in given.items() if not _holds(each, before[path])]
+        unlent = set(map(state_path, fn.unlent))
+        rebound = [path for path, each in after.items() if given.get(path) is not each and path not in unlent]
+        # A write may leave the example's values as they were, as a running maximum's often does.
+        written = [
+            path
+            for path, each in given.items()
+            if version_of(each) != versions[path] or not _holds(each, before[path])
+        ]
         returned = [path for path in (*written, *rebound) if any(after.get(path) is each for each in outputs)]
         shapes = [tuple(getattr(each, "shape", ())) for each in outputs]
         return Effects(written, rebound, returned, bool(outputs), shapes)
@@ -53,20 +70,34 @@ def _holds(tensor: torch.Tensor, values: Array) -> bool:
 
 
 def with_effects(
-    ours: Adapted, theirs: Adapted | None, call: Call, alone: bool, warnings: list[str]
+    ours: Adapted, theirs: Adapted | None, call: Call, alone: bool, settings: Settings, owe: Owe
 ) -> tuple[Adapted, Adapted | None, Call]:
     """Both sides, with what they change as further outputs. `theirs` is None too for a catalogue op."""
     packed = _packed_in(call)
+    for name in _own_updates(theirs, call) if theirs else ():
+        owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
     other = effects_of(theirs, call) if theirs else Effects()
     if not (call.mutates or packed or other.written):
         return ours, theirs, call
     positions, state = positions_by_path(call), set(slots_in(call.kwargs.get(STATE, {})))
     mine = effects_of(ours, call)
-    # What both sides overwrite is meant to be overwritten.
-    agreed = {positions[path] for path in other.written if path in mine.written} - set(slots_in(packed))
+    stateful = state | set(call.pinned if alone else slots_in(packed))
+    waived = {path for path, at in positions.items() if settings.waives(value_name(call.names[at]))}
+    meant = [path for path in other.written if path not in waived]
+    if not mine.written:
+        # It may be the same function, written out of place.
+        for path in (each for each in meant if each in other.returned):
+            meant = [each for each in meant if each != path]
+            if positions[path] not in (*call.mutates, *stateful):
+                reason = "the reference returns its result there, and the function leaves it as it was"
+                owe(value_name(label(path, call)), "name it in `mutates` if it is meant to change", reason)
+    # What the reference overwrites is meant to be overwritten.
+    meant += [path for path in other.written if path in mine.written]
+    agreed = {positions[path] for path in meant if positions[path] not in state or path in mine.written}
+    agreed -= set(slots_in(packed))
     shown = {positions[path] for path in other.written if path in mine.returned and path in other.returned}
     compared = {*call.mutates, *(agreed - shown)} - state
-    declared = [path for path, at in positions.items() if at in compared]
+    declared = [path for path, at in positions.items() if at in compared and path not in waived]
     call = replace(call, mutates=tuple(sorted({*call.mutates, *agreed})))
     other = mine if alone else other
     if alone:
@@ -81,19 +112,25 @@ def with_effects(
             written = declared
         if written and not (written_too or other.returns):
             raise UsageError("the reference returns no tensor, and changes no argument that `mutates` names")
-    # A buffer or a cache is there to be written to. Anything else needs `mutates`, or the reference's word.
-    stateful = state | set(call.pinned if alone else slots_in(packed))
 
     def changes(effects: Effects) -> list[str]:
+        # A buffer or a cache is there to be written to. All else needs `mutates`, or the reference's word.
         updated = [path for path in effects.written if positions[path] in stateful]
-        return [path for path in (*updated, *effects.rebound) if path not in (*declared, *effects.returned)]
+        return [
+            path
+            for path in (*updated, *effects.rebound)
+            if path not in (*declared, *waived, *effects.returned)
+        ]
 
-    lacking = {_state_path(name) for name in unshared(theirs, call)} if theirs else set()
-    lent = {_state_path(name) for name in theirs.loans} if theirs else set()
+    lacking = {state_path(name) for name in unshared(theirs, call)} if theirs else set()
+    lent = {state_path(name) for name in theirs.loans} if theirs else set()
     kept = [path for path in changes(other) if path not in lacking]
     kept = list(dict.fromkeys([*kept, *(path for path in changes(mine) if path in lent)]))
-    if left := [label(path, call) for path in changes(mine) if path not in (*kept, *other.returned)]:
-        warnings.append(f"the function updates {listed(left)}, and the reference does not: not compared")
+    scratch = {state_path(name) for name, each in ours.loans.items() if not _is_state(each[0])}
+    left = [label(path, call) for path in changes(mine) if path not in (*kept, *other.returned, *scratch)]
+    for name in left if not alone else ():
+        reason = f"the function updates {listed(left)}, and the reference does not"
+        owe(value_name(name), "give a reference that does", reason)
     overwritten = {positions[path] for path in other.written if positions[path] in stateful - state}
     filled = not written_too and other.shapes == [call.arrays[positions[path]].shape for path in written]
     return (
@@ -103,16 +140,39 @@ def with_effects(
     )
 
 
+def value_name(name: str) -> str:
+    return f"the value of {name}"
+
+
+def _is_state(held: Held) -> bool:
+    return held.persistent and not held.name.endswith(_COUNTER)
+
+
+def _own_updates(theirs: Adapted, call: Call) -> list[str]:
+    """The reference's buffers that it updates, and that the function has nothing for."""
+    own = {f"{each.name}'": each for each in theirs.private if _is_state(each)}
+    if not own:
+        return []
+    slots = {name: Slot(at) for at, name in enumerate(own, len(call.arrays))}
+    extended = replace(
+        call,
+        kwargs=call.kwargs | {STATE: call.kwargs.get(STATE, {}) | slots},
+        arrays=[*call.arrays, *(snapshot(each.tensor) for each in own.values())],
+    )
+    private = [each for each in theirs.private if each not in own.values()]
+    loans = {**theirs.loans, **{name: [each] for name, each in own.items()}}
+    effects = effects_of(theirs.but(loans=loans, private=private), extended)
+    return [
+        each.name for name, each in own.items() if state_path(name) in (*effects.written, *effects.rebound)
+    ]
+
+
 def _packed_in(call: Call) -> list[Packed]:
     found: list[Packed] = []
     map_leaves(
         lambda leaf, _: found.extend([leaf] * is_packed(leaf)), (call.args, call.kwargs), "", is_packed
     )
     return found
-
-
-def _state_path(name: str) -> str:
-    return f"[1][{STATE!r}][{name!r}]"
 
 
 def label(path: str, call: Call) -> str:

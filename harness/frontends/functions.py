@@ -16,10 +16,12 @@ from harness.frontends.arguments import STATE
 from harness.frontends.caches import Caches, Changes, redo
 from harness.frontends.holdings import Held, Holdings, lend
 from harness.frontends.matching import by_name_or_order
+from harness.frontends.naming import Form, form_of, in_order_of
 from harness.frontends.randomness import Seeds
 from harness.frontends.recipes import Subclassed, public_attributes, unwrapped
 from harness.model import objects
 from harness.model.call import Call
+from harness.model.errors import Fault
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import flatten_outputs
 
@@ -27,6 +29,11 @@ _NUMBERS = np.ndarray | np.number | int | float | complex
 # A backward may run the forward again, so it gets the forward's loans. Nothing says when a backward is over:
 # they last until the next call, or until `end_loans`.
 _during_backward = ExitStack()
+
+
+def state_path(name: str) -> str:
+    """Of a parameter or a buffer, as `tensors_by_path` has it."""
+    return f"[1][{STATE!r}][{name!r}]"
 
 
 def end_loans() -> None:
@@ -44,6 +51,12 @@ class Adapted:
     trailing = 0
     # Buffers of its own, of which it gets copies.
     private: Sequence[Held] = ()
+    # The call's buffers for which it keeps values of its own.
+    unlent: Sequence[str] = ()
+    # The other side's results, in whose order it gives its own.
+    form: Form | None = None
+    # Why its results cannot be paired with the reference's.
+    misnamed: str | None = None
     # Paths of the arguments whose gradients arrive in `.grad`.
     accumulated: Sequence[str] = ()
     # Paths of the arguments that the function under test fills with what this one returns.
@@ -63,6 +76,8 @@ class Adapted:
             loans = by_name_or_order(Holdings(fn).tensors, call) if STATE in call.kwargs else {}
         self.loans = loans
         self.caches = Caches(fn)
+        # The form of its first result, which every copy of it shares.
+        self.forms: list[Form | None] = []
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -100,6 +115,8 @@ class Adapted:
 
     def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         outputs = self.returned(args, kwargs)
+        if self.misnamed:
+            raise Fault(self.misnamed)
         if self.fills:
             given = tensors_by_path(args, kwargs)
             if [given[path].shape for path in self.fills] != [each.shape for each in outputs]:
@@ -115,6 +132,8 @@ class Adapted:
         """What the function itself returns. A buffer that it rebinds is rebound in `kwargs` too."""
         state = kwargs.get(STATE, {})
         keywords = {key: value for key, value in kwargs.items() if key != STATE}
+        for name in self.unlent:
+            state[name] = self.loans[name][0].tensor.to(state[name], copy=True)
         loans = [(held, state[name]) for name, each in self.loans.items() for held in each]
         loans += [(held, held.tensor.clone()) for held in self.private]
         undone: Changes = []
@@ -123,12 +142,17 @@ class Adapted:
                 watch = stack.enter_context(self.caches.watched())
                 watch.forgets, undone = self.forgets, watch.undone
             self._enter(stack, loans, backward=False)
-            outputs = numbers_in(self.fn(*args, *list(state.values())[: self.trailing], **keywords))
+            result = self.fn(*args, *list(state.values())[: self.trailing], **keywords)
+            if not self.forms:
+                self.forms.append(form_of(result))
+            outputs = numbers_in(in_order_of(self.form, result))
             for name, (first, *_) in self.loans.items():
                 before, state[name] = state[name], first.homes[0].get()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
                 if watching and getattr(state[name], "shape", None) != before.shape:
                     watch.forgets = True
+            # The backward finds each buffer as the forward left it.
+            loans = [(held, held.homes[0].get() if held.role == "buffer" else x) for held, x in loans]
         if loans or undone or self.seeds or compiling.is_loaded():
             for output in tracing.tracked(outputs):
                 if output.grad_fn is not None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.model import objects
-from harness.torch_private import mark_as_parameter
+from harness.torch_private import gradient_hooks, mark_as_parameter
 
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
 _MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
@@ -44,6 +44,8 @@ class Held:
     role: str
     # Tied weights have several.
     homes: list[Home] = field(default_factory=list)
+    # False for a buffer that no checkpoint keeps: a cache or a workspace.
+    persistent: bool = True
 
 
 class Holdings:
@@ -63,6 +65,16 @@ class Holdings:
             self._visit(*self._pending.popleft())
         self.tensors = list(self._held.values())
 
+    @property
+    def functions(self) -> list[FunctionType]:
+        return [each for each in self._seen.values() if type(each) is FunctionType]
+
+    def reaches(self, fn: Any) -> bool:
+        """Each look at a method, such as `Op.apply`, makes a new object."""
+        return id(fn) in self._seen or (
+            type(fn) is MethodType and any(type(x) is MethodType and x == fn for x in self._seen.values())
+        )
+
     def _visit(self, value: Any, name: str, home: Home | None, steps: int) -> None:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
@@ -72,6 +84,8 @@ class Holdings:
             self._seen[id(value)] = value
             if issubclass(kind, torch.Generator):
                 self.generators.append(value)
+            if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+                self.generators += _generators_of(value)
             is_module = issubclass(kind, torch.nn.Module)
             parts = list(self._module(value, name) if is_module else _parts(value, name, home))
             if kind is _MEMO:
@@ -109,10 +123,18 @@ class Holdings:
                     if tensor is not None:
                         local = _joined(prefix, key)
                         self._add(tensor, _joined(name, local), local, role, _item(table, key))
+                        self._held[id(tensor)].persistent &= key not in module._non_persistent_buffers_set
         for prefix, module in named:
             for key, value in vars(module).items():
                 if key not in _MODULE_INTERNALS:
                     yield value, _joined(name, prefix, key), _item(vars(module), key)
+
+
+def _generators_of(kind: type) -> list[torch.Generator]:
+    """Those that an autograd.Function keeps on its class, or that its forward names."""
+    forward = getattr(kind, "forward", None)
+    named = [value for value, _, _ in _variables(forward, "")] if type(forward) is FunctionType else []
+    return [each for each in (*vars(kind).values(), *named) if type(each) is torch.Generator]
 
 
 def _joined(*names: str) -> str:
@@ -206,8 +228,13 @@ def _names(code: CodeType) -> Iterator[str]:
 def lend(stack: ExitStack, loans: Iterable[tuple[Held, torch.Tensor]]) -> None:
     """Put other tensors in the place of held ones, until `stack` is closed."""
     for held, tensor in loans:
+        hooked = gradient_hooks(tensor)
         if isinstance(held.tensor, torch.nn.Parameter):
             mark_as_parameter(tensor)
+        # A hook on a parameter is part of its gradient.
+        for hook in gradient_hooks(held.tensor) if tensor.requires_grad else ():
+            if hook not in hooked:
+                tensor.register_hook(hook)
         for home in held.homes:
             stack.callback(home.set, held.tensor)
             home.set(tensor)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness.frontends.naming import Form, form_of, in_order_of
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, dtype_of
-from harness.model.errors import UsageError
+from harness.model.errors import Fault, UsageError
 from harness.model.ragged import Ragged
 from harness.model.tree import Packed, Slot, flatten_outputs, map_leaves
 
@@ -84,9 +85,17 @@ class Adapted:
 
     def __init__(self, fn: Any) -> None:
         self.fn = fn
+        # The form of its first result, and that of the other side's, in whose order it gives its own.
+        self.form: Form | None = None
+        self.order: Form | None = None
+        # Why its results cannot be paired with the reference's.
+        self.misnamed: str | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         result = self.fn(*with_keys(args), **with_keys(kwargs))
+        if self.misnamed:
+            raise Fault(self.misnamed)
+        self.form, result = self.form or form_of(result), in_order_of(self.order, result)
         leaves = [leaf for each in flatten_outputs(result) for leaf in jax.tree.leaves(each)]
         numbers = (
             each for each in leaves if hasattr(each, "dtype") or isinstance(each, int | float | complex)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,17 @@ from harness.backends.jax import JaxBackend, device_named
 from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
+from harness.frontends.accounting import accounted_for, owe_forward, replayed
 from harness.frontends.arguments import in_dtype, working_dtype
 from harness.frontends.functions import name_of
 from harness.frontends.jax_arguments import Adapted, device_name, gather, with_keys
 from harness.frontends.jax_oracles import oracle_for
-from harness.frontends.merging import accounted_for, merged
+from harness.frontends.merging import merged
+from harness.frontends.naming import disagreement
 from harness.frontends.request import Request
 from harness.frontends.signatures import positional_names
 from harness.helpers.saving import PathLike
+from harness.judge.observing import gradient_name
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError, one_line
@@ -71,7 +74,11 @@ class UsersFunction(JaxBackend):
                 jax.eval_shape(there_and_back, list(call.arrays))
         except Exception as error:
             # Any other exception is for the checks to judge.
-            self.eager += [fn] * isinstance(error, _NEEDS_VALUES)
+            if isinstance(error, _NEEDS_VALUES):
+                self.eager.append(fn)
+                # It has yet to show the form of its result.
+                with suppress(Exception), jax.enable_x64(self.needs_x64(call)):
+                    call.apply(fn, [jnp.array(each) for each in call.arrays])
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
@@ -100,17 +107,18 @@ def check(request: Request) -> Result:
 def replay(path: PathLike, fn: Any, reference: Any) -> Result:
     saved = store.load(path)
     device = "cpu" if UsersFunction().device_problem(saved.device) else saved.device
-    result = replay_task(_task(fn, reference, replace(saved.call, device=device), saved.settings), saved)
+    task = _task(fn, reference, replace(saved.call, device=device), saved.settings)
+    result = replay_task(task, saved)
     if device != saved.device:
         result.notes.append(f"it failed on {saved.device}, which this machine does not have")
-    return merged([accounted_for(result, replace(saved.settings, checks=()), reference is not None, False)])
+    return merged([replayed(result, task, reference is not None)])
 
 
 def _judge(request: Request, call: Call, deadline: float) -> Result:
     fn, settings = request.fn, request.settings
-    # A function is no evidence for itself, unless the caller asks for just such a comparison.
-    itself = request.reference is fn and not settings.named
-    reference = None if itself else request.reference
+    # A function is no evidence for itself, so finite differences judge its gradient.
+    itself = request.reference is fn
+    reference = None if itself and not settings.named else request.reference
     task = _task(fn, reference, call, settings)
     task = replace(task, assume=_assumption(request.assume, task), deadline=deadline)
     result = engine.run(task)
@@ -121,20 +129,19 @@ def _judge(request: Request, call: Call, deadline: float) -> Result:
             result.checks["output"] = outcome
             engine.concluded(result)
     if itself:
-        result.warnings.append("the reference is the function itself, so it was checked as if it had none")
+        owe_forward(task.ledger)
     if any(
         isinstance(each, jax.Array) and jnp.issubdtype(each.dtype, jnp.inexact)
         for each in jax.tree.leaves(fn)
     ):
-        result.warnings.append(
-            "the function is a pytree with arrays, whose gradients were not checked: pass it in"
-        )
+        reason = "the function is a pytree with arrays"
+        task.ledger.owe("the gradient to held tensors", "pass it in as an argument", reason, settings)
     if result.status == "failed":
         explain(task, result, request.error_dir)
         return result
     if reference is not None and not task.oracle.independent:
         result.notes.append("the reference gives no gradient, so finite differences of it were taken")
-    return accounted_for(result, settings, reference is not None, False)
+    return accounted_for(result, task, settings, reference is not None, False)
 
 
 def _task(fn: Any, reference: Any, call: Call, settings: Settings) -> engine.Task:
@@ -143,11 +150,15 @@ def _task(fn: Any, reference: Any, call: Call, settings: Settings) -> engine.Tas
     if isinstance(reference, Op) and not reference.differentiable:
         call = call.with_wrt(())
     wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
-    call = call if wants_gradients else call.with_wrt(())
+    call = call.with_wrt(
+        [at for at in call.wrt if wants_gradients and not settings.waives(gradient_name(call, at))]
+    )
     with engine.session(backend, call.device):
-        for each in (ours, theirs):
-            if isinstance(each, Adapted):
-                backend.survey(each, call)
+        backend.survey(ours, call)
+        if isinstance(theirs, Adapted):
+            theirs.order = ours.form
+            backend.survey(theirs, call)
+            ours.misnamed = disagreement(ours.form, theirs.form)
         oracle = oracle_for(ours, theirs, call, backend)
     checks = settings.checks
     if not settings.named:

@@ -80,3 +80,35 @@ def _is_equal(a: Held, b: Held) -> bool:
     # Tensors of all ones or all zeros are equal by chance.
     telling = a.role == b.role or (mine.numel() > 1 and bool((mine != mine.flatten()[0]).any()))
     return telling and torch.equal(mine, other)
+
+
+def differing(ours: Mapping[str, Held], loans: Mapping[str, Sequence[Held]]) -> list[str]:
+    """The tensors whose values the reference would lose by taking the function's."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return [
+        name
+        for name, (theirs, *_) in loans.items()
+        if theirs.tensor is not ours[name].tensor
+        and type(theirs.tensor) in plain
+        and type(ours[name].tensor) in plain
+        and not theirs.tensor.is_meta
+        and not torch.equal(ours[name].tensor.detach(), theirs.tensor.detach().to(ours[name].tensor))
+    ]
+
+
+def is_weight(ours: Held, theirs: Held) -> bool:
+    """Whether training gives it its values, and not the code. A frozen parameter may be a mask or a table."""
+    if ours.tensor.requires_grad or theirs.tensor.requires_grad:
+        return True
+    return theirs.role == "parameter" and _is_freshly_initialised(theirs.tensor.detach())
+
+
+def _is_freshly_initialised(tensor: torch.Tensor) -> bool:
+    """With zeros, with ones or with noise."""
+    values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
+    distinct = values.flatten()[:4096].unique()
+    if len(distinct) == 1:
+        return float(distinct) in (0, 1)
+    # Neighbours in a table are alike, and in noise they are not.
+    steps = (values.diff(dim=axis).square().mean() for axis, size in enumerate(values.shape) if size > 4)
+    return len(distinct) > min(values.numel() / 2, 32) and all(step > values.var() / 2 for step in steps)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from harness import torch_private
+from harness.backends.torch import writable_copy
 from harness.frontends import tracing
 
 
@@ -31,7 +32,9 @@ class _Accumulating(torch.autograd.Function):
         # Even a frozen one: a checkpoint whose inputs need no gradient gives none to its parameters either.
         ctx.leaves = [each.detach().requires_grad_() for each in tensors]
         with torch.enable_grad():
-            ctx.outputs = run([new if old.is_leaf else new.clone() for new, old in zip(ctx.leaves, tensors)])
+            ctx.outputs = run(
+                [new if old.is_leaf else writable_copy(new) for new, old in zip(ctx.leaves, tensors)]
+            )
         ctx.set_materialize_grads(False)
         outputs = [each.detach() if torch.is_tensor(each) else each for each in ctx.outputs]
         ctx.mark_non_differentiable(

@@ -5,16 +5,19 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
 from harness import engine, torch_private
-from harness.frontends import tracing
+from harness.frontends import compiling, tracing
+from harness.frontends.holdings import Holdings
 from harness.frontends.survey import Survey
 from harness.judge.task import Task
 from harness.model.errors import listed
 from harness.model.result import Result
+from harness.oracles.torch_modes import is_stock, op_name
 
 _REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+", re.MULTILINE)
 _KEYS = re.compile(r"(Autograd)?(CPU|CUDA|XPU|MPS)?|Composite\w+")
@@ -28,13 +31,47 @@ class SharedKernels:
     custom: list[str] = field(default_factory=list)
 
 
+def is_same(fn: Any, reference: Any) -> bool:
+    # Each look at a method, such as `Op.apply`, makes a new object.
+    return fn is reference or (hasattr(fn, "__self__") and fn == reference)
+
+
+def is_itself(ours: Survey, theirs: Survey | None) -> bool:
+    """Whether the reference runs the same ops as the function, by way of it or of its custom kernels."""
+    if theirs is None:
+        return False
+    fn, reference = ours.fn.fn, theirs.fn.fn
+    calls_it = not isinstance(fn, BuiltinFunctionType) and Holdings(reference).reaches(fn)
+    # What a compiler makes of a function is other code.
+    if theirs.outputs is None or not (calls_it or _custom(theirs)) or compiling.is_compiled(fn):
+        return False
+    ours = Survey(ours.fn, ours.call)
+    return _custom(ours) == _custom(theirs) and _arithmetic(ours) == _arithmetic(theirs)
+
+
+def _custom(survey: Survey) -> set[Any]:
+    nodes = (node for node in tracing.nodes(survey.outputs) if tracing.is_custom(node))
+    registered = (op for op in survey.trace.ops if not is_stock(op))
+    return {*registered, *(type(node) for node in nodes if not tracing.is_plumbing(node))}
+
+
+def _arithmetic(survey: Survey) -> dict[Any, int]:
+    ops = survey.trace.ops.items()
+    copies = ("_to_copy", "clone")
+    return {op: count for op, count in ops if not getattr(op, "is_view", False) and op_name(op) not in copies}
+
+
 def shared_kernels(ours: Survey, theirs: Survey | None) -> SharedKernels:
     if theirs is None:
         return SharedKernels()
     kinds = {type(node) for node in tracing.nodes(ours.outputs)}
     common = [node for node in tracing.nodes(theirs.outputs) if type(node) in kinds and node.next_functions]
-    custom = {type(node).__name__.removesuffix("Backward") for node in common if tracing.is_custom(node)}
-    ops = _ops(theirs) if common else theirs.trace.ops
+    custom = {
+        type(node).__name__.removesuffix("Backward")
+        for node in common
+        if tracing.is_custom(node) and not tracing.is_plumbing(node)
+    }
+    ops = _ops(theirs) if common else set(theirs.trace.ops)
     if replaced := set(filter(_is_replaced, ops)):
         replaced &= _ops(Survey(ours.fn, ours.call))
     return SharedKernels(sorted(op.name() for op in replaced), sorted(custom))
@@ -43,7 +80,7 @@ def shared_kernels(ours: Survey, theirs: Survey | None) -> SharedKernels:
 def _ops(survey: Survey) -> set[Any]:
     with suppress(Exception), tracing.Trace() as trace:
         tracing.backward(survey.outputs, survey.tensors)
-    return survey.trace.ops | trace.ops
+    return {*survey.trace.ops, *trace.ops}
 
 
 def _is_replaced(op: Any) -> bool:
@@ -60,23 +97,23 @@ def _torch_sources() -> tuple[str, ...]:
     return os.path.dirname(torch.__file__), os.path.commonpath([paths["debug"], paths["Tracer"]])
 
 
-def doubts(shared: SharedKernels, task: Task, result: Result) -> list[str]:
-    """Warnings for a result that passed."""
-    found = []
-    if shared.replaced:
-        found.append(
-            f"the function and the reference both run a replaced kernel for {listed(shared.replaced)}, "
-            "so their agreement says nothing about it"
-        )
+def owe_shared(shared: SharedKernels, task: Task, result: Result) -> None:
+    """For a result that passed."""
+    for name in shared.replaced:
+        reason = f"the function and the reference both run a replaced kernel for {name}"
+        task.ledger.owe(f"the kernel {name}", "write the reference without it", reason, task.settings)
+    if shared.custom:
+        result.notes.append(f"both sides run {listed(shared.custom)}, so that forward had no reference")
     gradient = result.checks.get("gradient")
     if shared.custom and gradient and gradient.status == "passed" and "gradcheck" not in task.settings.skip:
         # It may be a straight-through estimator, so this is no failure.
         settings = replace(task.settings, checks=("gradcheck",), named=True)
         outcome = engine.run(replace(task, settings=settings)).checks["gradcheck"]
         if outcome.status != "passed":
-            found.append(
-                f"the function and the reference share the backward of {listed(shared.custom)}, and finite "
-                f"differences do not confirm it ({outcome.message.splitlines()[0]}). If it is on purpose "
-                'not the derivative, say so with skip=["gradcheck"]'
+            why = outcome.message.splitlines()[0]
+            task.ledger.require(
+                "shared backward",
+                f"the backward of {listed(shared.custom)}",
+                'if it is on purpose not the derivative, say so with skip=["gradcheck"]',
+                f"both sides share the backward, and finite differences do not confirm it ({why})",
             )
-    return found

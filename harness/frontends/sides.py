@@ -1,37 +1,56 @@
 """A function and its reference, each as it must be called for the two to be compared."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from harness.frontends.accounting import WAIVE_GRADIENTS
 from harness.frontends.arguments import STATE
 from harness.frontends.choosing import OTHER_DRAWS
-from harness.frontends.effects import with_effects
-from harness.frontends.functions import Adapted, own_tensors
+from harness.frontends.effects import effects_of, value_name, with_effects
+from harness.frontends.functions import Adapted, own_tensors, positions_by_path, state_path
 from harness.frontends.holdings import Holdings
+from harness.frontends.matching import differing, is_weight
+from harness.frontends.naming import disagreement
 from harness.frontends.randomness import Seeds, generator_states
 from harness.frontends.references import adapt_reference, carries_state, unshared
 from harness.frontends.running import UsersFunction
+from harness.frontends.stepping import changed_by_backward
 from harness.frontends.survey import Survey, share_apart, values_of
+from harness.inputs.grouping import names_of
+from harness.inputs.torch_contexts import in_mode
+from harness.judge.observing import gradient_name
 from harness.model.call import Call
 from harness.model.errors import UsageError, listed, one_line
+from harness.model.obligations import Ledger
 from harness.model.op import Op
+from harness.model.settings import Settings
 from harness.model.tree import slots_in
 from harness.oracles.draws import Replay, Tapes
+from harness.torch_private import has_accumulation_hooks
 
 SAY_FORWARD_ONLY = 'If that is intended, say so with skip=["gradient"]'
 
 
 class Random(Exception):
-    """The function gives other outputs on each call whatever the seed, and nothing says which are right."""
+    """The function gives other outputs on each call whatever the seed, so no two runs can be compared."""
+
+    def __init__(self, sides: "Sides") -> None:
+        super().__init__("the function")
+        self.sides = sides
 
 
 class Sides:
     """`theirs` is None without a reference, and for a catalogue op."""
 
-    def __init__(self, fn: Any, call: Call, reference: Any) -> None:
-        self.warnings: list[str] = []
+    # Why the function's results cannot be paired with the reference's.
+    misnamed: str | None = None
+
+    def __init__(self, fn: Any, call: Call, reference: Any, settings: Settings, lend_all: bool) -> None:
+        """With `lend_all`, the reference gives up even its constants for the function's."""
+        self.settings, self.ledger = settings, Ledger()
         self.notes: list[str] = []
         self.op = reference if isinstance(reference, Op) else None
         if self.op and STATE in call.kwargs:
@@ -46,14 +65,40 @@ class Sides:
                 "the modules keep state in plain attributes, so each call started from the same"
             )
             ours = ours.but(forgets=True)
-        ours, theirs, call = with_effects(ours, theirs, call, reference is None, self.warnings)
+        theirs = theirs and self._keeping_its_constants(ours, theirs, call, lend_all)
+        ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe)
         self.ours = Survey(ours, call, watched=reference is None).with_gradients_returned()
+        if theirs and ours.forms:
+            theirs = theirs.but(form=ours.forms[0])
         self.theirs = Survey(theirs, call).with_gradients_returned() if theirs else None
+        if theirs and ours.forms and theirs.forms:
+            self.misnamed = disagreement(ours.forms[0], theirs.forms[0])
         self.tapes: Tapes | None = None
         # The reference, if it draws other random numbers than the function and so had to be set aside.
         self.drawing_otherwise: Adapted | None = None
         # Positions of the parameters that the reference has nothing for.
         self.unmatched: tuple[int, ...] = ()
+
+    def owe(self, subject: str, remedy: str, reason: str, key: Hashable = None) -> None:
+        self.ledger.owe(subject, remedy, reason, self.settings, key)
+
+    def _keeping_its_constants(self, ours: Adapted, theirs: Adapted, call: Call, lend_all: bool) -> Adapted:
+        """Weights and statistics are the function's on both sides. A mask or a table is part of the code."""
+        own = {name: each[0] for name, each in ours.loans.items()}
+        taken = differing(own, theirs.loans)
+        constants = [name for name in taken if not is_weight(own[name], theirs.loans[name][0])]
+        if constants:
+            with in_mode(True, *theirs.modules):
+                effects = effects_of(theirs, call)
+            updated = {*effects.written, *effects.rebound}
+            constants = [name for name in constants if state_path(name) not in updated]
+        constants = [name for name in constants if not self.settings.waives(value_name(name))]
+        for name in constants if lend_all else ():
+            reason = "the reference has other values there, and the two agree only once it is given these"
+            self.owe(value_name(name), "if either will do, load one state_dict into both", reason)
+        if taken := [name for name in taken if lend_all or name not in constants]:
+            self.notes.append(f"the reference's weights were taken from the function: {listed(taken)}")
+        return theirs if lend_all else theirs.but(unlent=constants)
 
     @property
     def call(self) -> Call:
@@ -66,11 +111,18 @@ class Sides:
     def leave_out_unreachable_parameters(self) -> None:
         call = self.call
         if strays := self.ours.strays():
-            shapes = listed([str(tuple(each.shape)) for each in strays])
-            self.warnings.append(
-                f"the function holds tensors that take a gradient, of shape {shapes}, and those gradients "
-                "were not compared: pass the tensors as inputs, or check the module itself"
+            shapes = listed([tuple(each.shape) for each in strays])
+            reason = f"the function holds tensors that take a gradient, of shape {shapes}, out of reach"
+            self.owe(
+                "the gradient to held tensors", "pass them as inputs, or check the module itself", reason
             )
+        for name, (held, *_) in self.ours.fn.loans.items():
+            if has_accumulation_hooks(held.tensor):
+                subject, reason = (
+                    f"the hook on {name}",
+                    "it runs on the accumulated `.grad`, which a check leaves alone",
+                )
+                self.owe(subject, "use `register_hook` for what changes the gradient", reason)
         if not (self.theirs and (lacking := unshared(self.theirs.fn, call))):
             return
         positions = [at for at in slots_in([call.kwargs[STATE][name] for name in lacking]) if at in call.wrt]
@@ -85,6 +137,32 @@ class Sides:
             )
         self.unmatched = tuple(positions)
         self._differentiate([at for at in call.wrt if at not in positions])
+
+    def leave_out_waived_gradients(self) -> None:
+        call = self.call
+        self._differentiate([at for at in call.wrt if not self.settings.waives(gradient_name(call, at))])
+
+    def owe_the_references_parameters(self) -> None:
+        """Those that train in the reference, and are frozen or missing in the function."""
+        if self.theirs is None or self.theirs.fn.detached:
+            return
+        call, theirs = self.call, self.theirs
+        for name, (held, *_) in theirs.fn.loans.items():
+            for at in slots_in(call.kwargs[STATE][name]) if held.tensor.requires_grad else ():
+                if (
+                    at not in (*call.wrt, *self.unmatched)
+                    and not self.ours.fn.loans[name][0].tensor.requires_grad
+                ):
+                    reason = "it takes a gradient in the reference, and gets none in the function"
+                    self.owe(gradient_name(call, at), "freeze it in the reference too", reason)
+        spare = theirs.strays()
+        # Parameters that were packed into others are checked through those.
+        if sum(each.numel() for each in spare) > sum(call.arrays[at].size for at in self.unmatched):
+            names = {id(each.tensor): each.name for each in Holdings(theirs.fn.fn).tensors}
+            for each in spare:
+                reason = "it is a parameter of the reference alone"
+                name = names.get(id(each), "held tensors")
+                self.owe(f"the gradient to {name}", "give the function that parameter, or freeze it", reason)
 
     def choose_gradients(self) -> None:
         """Of all floating inputs, those that may have a gradient. A loss's class weights may not."""
@@ -104,9 +182,15 @@ class Sides:
         singly = {at: Survey(survey.fn, call.with_wrt([at]), watched=False) for at in call.wrt}
         wrt = [at for at, each in singly.items() if not refusal(each)]
         if any(any(singly[at].tracked) for at in wrt) and len(wrt) < len(call.wrt):
-            names = listed([call.names[at] for at in call.wrt if at not in wrt])
-            who, said = ("reference", self.notes) if self.theirs else ("function", self.warnings)
-            said.append(f"the {who} refuses a gradient to {names}, so none was compared: {one_line(error)}")
+            refused = [at for at in call.wrt if at not in wrt]
+            if self.theirs:
+                self.notes.append(
+                    f"the reference refuses a gradient to {names_of(call, refused)}, "
+                    f"so none was compared: {one_line(error)}"
+                )
+            for at in refused if not self.theirs else ():
+                reason = f"the function refuses a gradient to {names_of(call, refused)} ({one_line(error)})"
+                self.owe(gradient_name(call, at), "set requires_grad on the inputs that take one", reason)
             self._differentiate(wrt)
         return None
 
@@ -130,34 +214,45 @@ class Sides:
         if unmeant and (self.ours.lacks_backward or (wanted and self.ours.refuses_backward)):
             self._differentiate([])
         elif wanted and wrt_is_default and not self.ours.fn.loans and self._updates_without_a_backward():
-            self.warnings.append(
-                "the function works in place and has no backward, and no input requires grad, "
-                f"so only the outputs were checked. {SAY_FORWARD_ONLY}"
-            )
+            reason = "the function works in place and has no backward, so only the outputs were checked"
+            self.ledger.require("gradient", "any gradient", WAIVE_GRADIENTS, reason)
             self._differentiate([])
 
     def _updates_without_a_backward(self) -> bool:
         declared = set(self.call.mutates) - set(self.call.pinned)
         return self.ours.overwrites_its_graph or (bool(declared) and self.ours.lacks_backward)
 
-    def name_outputs_without_a_reference_gradient(self) -> None:
+    def owe_outputs_without_a_reference_gradient(self) -> None:
         ours, theirs = self.ours.tracked, self.theirs.tracked if self.theirs else []
-        left = [f"output {at}" for at, pair in enumerate(zip(ours, theirs)) if pair == (True, False)]
-        if left and any(theirs):
-            self.warnings.append(
-                f"{listed(left)} has a backward in the function and none in the reference, "
-                "so no gradient through that was compared"
-            )
+        for at, pair in enumerate(zip(ours, theirs)):
+            if pair == (True, False) and any(theirs):
+                reason = f"output {at} has a backward in the function and none in the reference"
+                self.owe(f"the gradient through output {at}", "detach it on both sides or on neither", reason)
 
-    def name_state_that_the_backward_updates(self) -> None:
-        """State is compared as the forward leaves it."""
-        if not (self.theirs and self.ours.fn.kept and (updated := self.ours.updated_by_backward())):
-            return
-        if names := [self.call.names[at] for at in sorted(updated - self.theirs.updated_by_backward())]:
-            self.warnings.append(
-                f"the backward updates {listed(names)}, and the reference's does not: not compared. "
-                "A checkpointed forward runs twice, and so do its updates"
-            )
+    def state_that_a_backward_changes(self) -> list[str]:
+        """Paths of what must be compared after a whole step. What cannot be is owed."""
+        call, ours, theirs = self.call, self.ours, self.theirs
+        if not (set(call.mutates) - set(call.wrt) and any(ours.tracked)):
+            return []
+        positions = positions_by_path(call)
+        paths = [
+            path
+            for path, at in positions.items()
+            if at in call.mutates
+            and at not in call.wrt
+            and not self.settings.waives(value_name(call.names[at]))
+        ]
+        changed = changed_by_backward(ours.fn, call, paths)
+        compared = {*ours.fn.kept, *(theirs or ours).fn.written}
+        if theirs and not theirs.fn.detached:
+            lacking = set(map(state_path, (*unshared(theirs.fn, call), *theirs.fn.unlent)))
+            other = [path for path in changed_by_backward(theirs.fn, call, paths) if path not in lacking]
+            changed = list(dict.fromkeys([*changed, *other]))
+            compared |= {*other, *map(state_path, theirs.fn.loans)}
+        for path in (each for each in changed if each not in compared and (theirs or self.op)):
+            reason = "the function's backward updates it, and the reference's does not"
+            self.owe(value_name(call.names[positions[path]]), "give a reference that updates it too", reason)
+        return [path for path in changed if path in compared and not self.op]
 
     def replay_random_numbers(self, seed: int, apart: bool) -> None:
         """A function that draws random numbers against a reference that draws none is simply wrong.
@@ -170,9 +265,9 @@ class Sides:
         seeds = Seeds(seed, call.device, Holdings(functions).generators)
         self.ours = Survey(self.ours.fn.but(seeds=seeds), call)
         self.theirs = self.theirs and self.theirs.again(seeds=seeds)
-        for name, each in (("the function", self.ours), ("the reference", self.theirs)):
-            if each and each.varies():
-                raise Random(name)
+        if self.ours.varies():
+            raise Random(self)
+        apart = apart or bool(self.theirs and self.theirs.varies())
         eager = self.ours.fn.but(eager=True)
         self.tapes = Tapes(eager, self.theirs and self.theirs.fn, call)
         # Compiled code has a way of its own to draw.

@@ -11,11 +11,11 @@ import torch
 
 from harness import torch_private
 from harness.backends.device_array import in_place, stays_on_device
+from harness.backends.torch import writable_copy
 from harness.backends.torch_arrays import to_array
 from harness.frontends import memory, reentrant, tracing
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path
 from harness.frontends.randomness import generator_states
-from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.oracles.draws import draw_name
@@ -31,9 +31,8 @@ class Survey:
         self.watch, self.trace, self.constants = Watch(), tracing.Trace(), DtypeConstants()
         self.tensors = own_tensors(call)
         # Autograd refuses a write into a leaf.
-        given = [each.clone() if at in call.mutates else each for at, each in enumerate(self.tensors)]
+        given = [writable_copy(each) if at in call.mutates else each for at, each in enumerate(self.tensors)]
         self._copies = [each.grad_fn for each in given if each.grad_fn is not None]
-        self._mutable = {at: given[at] for at in call.mutates if at not in call.wrt}
         self.outputs: list[Any] | None = None
         self.error: Exception | None = None
         before, meter = generator_states(call.device), memory.Meter(call.device)
@@ -95,16 +94,6 @@ class Survey:
             return False
         written = any(map(tracing.is_custom, tracing.nodes(self.outputs)))
         return not written and "modified by an inplace operation" in str(self.backward_error)
-
-    def updated_by_backward(self) -> set[int]:
-        """Positions of the state that its backward changes, as a recomputed forward does."""
-        if not (self._mutable and any(self.tracked)):
-            return set()
-        fresh = Survey(self.fn, self.call, watched=False)
-        before = {at: in_place(each).copy() for at, each in fresh._mutable.items()}
-        if fresh.backward_error:
-            return set()
-        return {at for at, each in fresh._mutable.items() if not same_bits(in_place(each), before[at])}
 
     def with_gradients_returned(self) -> "Survey":
         """This one or, if its backward leaves the gradients in `.grad`, one that collects them from there."""

@@ -3,21 +3,29 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness import engine
 from harness.frontends import memory
-from harness.frontends.arguments import working_dtype
+from harness.frontends.accounting import owe_forward
+from harness.frontends.arguments import STATE, working_dtype
 from harness.frontends.choosing import reference_oracle, stand_in
+from harness.frontends.effects import label
+from harness.frontends.functions import positions_by_path
+from harness.frontends.references import unshared
 from harness.frontends.running import UsersFunction
-from harness.frontends.sharing import SharedKernels, shared_kernels
+from harness.frontends.sharing import SharedKernels, is_itself, is_same, shared_kernels
 from harness.frontends.sides import Random, Sides
+from harness.frontends.stepping import Step
 from harness.frontends.survey import Survey
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of
+from harness.model.dtypes import dtype_of, widen
 from harness.model.errors import UsageError, unknown_name
+from harness.model.obligations import Ledger
 from harness.model.settings import CHECKS, Settings
+from harness.model.tree import slots_in
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.differenced import DifferencedOracle
 from harness.oracles.implementation import ImplementationOracle
@@ -31,7 +39,6 @@ class Plan:
     """A task, and what its result will have to say besides the verdict."""
 
     task: Task
-    warnings: list[str]
     notes: list[str]
     # The reference, if it was set aside for drawing other random numbers.
     drawing_otherwise: Any
@@ -53,7 +60,8 @@ def settings_for(checks: list[str] | None, skip: list[str], order: int, **option
         else []
     )
     for name in skip:
-        if name not in CHECKS and name not in variants:
+        # The names of tensors are known only once both sides have run.
+        if name not in CHECKS and name not in variants and " " not in str(name):
             raise UsageError(f"skip: {unknown_name('check or variant', name, [*CHECKS, *variants])}")
     left_out = ("torch-gradcheck", "errors", "forms", "second-order")
     wanted = [
@@ -76,14 +84,19 @@ def plan_for(
     settings: Settings,
     wrt_is_default: bool = False,
     draws_apart: bool = False,
+    lend_all: bool = False,
 ) -> Plan:
-    """To be called inside a session. `draws_apart` sets a random reference aside."""
+    """To be called inside a session.
+
+    `draws_apart` sets a random reference aside. `lend_all` gives the reference even the function's constants.
+    """
     wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
-    # A function is no evidence for itself, unless the caller asks for just such a comparison.
-    itself = _is_same(fn, reference) and not settings.named
-    sides = Sides(fn, call, None if itself else reference)
-    if itself:
-        sides.warnings.append("the reference is the function itself, so it was checked as if it had none")
+    # A function is no evidence for itself, so finite differences judge its gradient.
+    same = is_same(fn, reference)
+    sides = Sides(fn, call, None if same and not settings.named else reference, settings, lend_all)
+    # Waiving gradcheck is how a caller accepts the kernels that both sides share.
+    if same or ("gradcheck" not in settings.skip and is_itself(sides.ours, sides.theirs)):
+        owe_forward(sides.ledger)
     outputs = [each for each in sides.ours.outputs or () if torch.is_tensor(each)]
     size = sum(8 * array.size for array in call.arrays) + memory.wide_bytes(outputs)
     memory.require_room(size, call.device)
@@ -91,14 +104,15 @@ def plan_for(
         raise UsageError(
             "the function returns no tensor; if it writes its result into an argument, name that in `mutates`"
         )
+    sides.leave_out_waived_gradients()
     if wants_gradients:
         sides.leave_out_unreachable_parameters()
     if wrt_is_default:
         sides.choose_gradients()
     sides.allow_for_no_backward(wants_gradients, wrt_is_default)
     if wants_gradients:
-        sides.name_outputs_without_a_reference_gradient()
-        sides.name_state_that_the_backward_updates()
+        sides.owe_the_references_parameters()
+        sides.owe_outputs_without_a_reference_gradient()
     sides.replay_random_numbers(settings.seed, draws_apart)
     oracle, call = _oracle(sides, wants_gradients), sides.call
     shared = shared_kernels(sides.ours, sides.theirs)
@@ -114,14 +128,34 @@ def plan_for(
         call = call.with_arrays([array.copy() for array in call.arrays])
     dtype = working_dtype(call).name
     name, backend = f"{call.op}-{dtype}-{call.device}", UsersFunction(sides.tapes)
-    task = Task(name, "", dtype, call, backend, sides.ours.fn, oracle, replace(settings, checks=checks))
-    theirs = sides.theirs and sides.theirs.fn
-    return Plan(task, sides.warnings, sides.notes, sides.drawing_otherwise, sides.unmatched, theirs, shared)
+    settings, ours = replace(settings, checks=checks), sides.ours.fn.but(misnamed=sides.misnamed)
+    theirs = sides.theirs.fn if sides.theirs else None
+    own = [call.kwargs[STATE][name] for name in (*unshared(theirs, call), *theirs.unlent)] if theirs else []
+    task = Task(name, "", dtype, call, backend, ours, oracle, settings, ledger=sides.ledger)
+    task = replace(task, unshared=tuple(slots_in(own)), finite_state=_finite_state(sides))
+    if wants_gradients and (paths := sides.state_that_a_backward_changes()):
+        task = replace(task, whole_step=_whole_step(task, sides, paths))
+    return Plan(task, sides.notes, sides.drawing_otherwise, sides.unmatched, theirs, shared)
 
 
-def _is_same(fn: Any, reference: Any) -> bool:
-    # Each look at a method, such as `Op.apply`, makes a new object.
-    return fn is reference or (hasattr(fn, "__self__") and fn == reference)
+def _finite_state(sides: Sides) -> dict[int, str]:
+    call, kept, count = sides.call, sides.ours.fn.kept, len(sides.ours.outputs or ())
+    positions = positions_by_path(call) if kept else {}
+    return {
+        index: call.names[positions[path]]
+        for index, path in enumerate(kept, count - len(kept))
+        if path in positions and np.isfinite(widen(call.arrays[positions[path]])).all()
+    }
+
+
+def _whole_step(task: Task, sides: Sides, paths: list[str]) -> Task:
+    """With no reference, what the forward has updated must stay as it left it."""
+    ours = Step(task.fn, paths, [label(path, task.call) for path in paths])
+    theirs = Step(sides.theirs.fn, paths) if sides.theirs else ours.but(backward=False)
+    oracle = reference_oracle(Survey(theirs, task.call), sides.tapes)
+    oracle.exact = False
+    settings = replace(task.settings, checks=("output",), skip=frozenset())
+    return replace(task, fn=ours, oracle=oracle, settings=settings, ledger=Ledger())
 
 
 def _oracle(sides: Sides, wants_gradients: bool) -> Oracle:

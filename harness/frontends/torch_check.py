@@ -15,26 +15,28 @@ from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
-from harness.frontends import fatal, memory
+from harness.frontends import fatal, memory, sampling
+from harness.frontends.accounting import accounted_for, replayed
 from harness.frontends.advice import FORWARD_ONLY, advice, is_forward_only
-from harness.frontends.arguments import gather, in_dtype, working_dtype
+from harness.frontends.arguments import Example, gather, in_dtype, working_dtype
 from harness.frontends.assuming import assumption
 from harness.frontends.functions import name_of
 from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
-from harness.frontends.merging import accounted_for, merged
+from harness.frontends.merging import merged
 from harness.frontends.randomness import random_state_kept
-from harness.frontends.remainders import in_distribution, uses_draws_otherwise, with_unmatched_parameters
+from harness.frontends.remainders import uses_draws_otherwise, with_unmatched_parameters
 from harness.frontends.request import Request
-from harness.frontends.sharing import doubts
+from harness.frontends.sharing import owe_shared
 from harness.frontends.tasks import Plan, Random, UsersFunction, plan_for, task_for
 from harness.helpers.saving import PathLike
+from harness.judge.observing import gradient_name
 from harness.judge.watching import DeviceLost, watched
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
-from harness.model.errors import UsageError, listed
+from harness.model.errors import UsageError
 from harness.model.finding import Sample
-from harness.model.result import Outcome, Result
+from harness.model.result import Result
 from harness.model.settings import Settings
 
 
@@ -65,16 +67,10 @@ def _check(request: Request) -> Result:
     deadline = math.inf if budget is None else time.monotonic() + budget
     with random_state_kept(places), memory.reserved_for(example.tensors):
         for call in (replace(each, device=place) for place in places for each in calls):
-            results.append(_judge(request, call, example.wrt_is_default, deadline))
+            results.append(_judge(request, call, example, deadline))
             if results[-1].status == "failed":
                 break
-    result = merged(results)
-    if example.opaque and "gradient" in request.settings.checks:
-        result.warnings.append(
-            f"no gradient to {listed(list(example.opaque))} was compared, as its class holds several "
-            "tensors: pass those, and wrap them inside the function"
-        )
-    return result
+    return merged(results)
 
 
 def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
@@ -89,13 +85,13 @@ def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
                 task = watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
         except DeviceLost as lost:
             return fatal.of_lost_device(lost, saved.settings, None)
-        except Random as which:
-            return _of_random(call, saved.settings, str(which))
+        except Random as unseeded:
+            return sampling.of_unseeded(unseeded.sides)
         result = replay_task(task, saved)
     if device != saved.device:
         result.notes.append(f"it failed on {saved.device}, which this machine does not have")
     has_reference = reference is not None
-    return merged([accounted_for(result, replace(saved.settings, checks=()), has_reference, False)])
+    return merged([replayed(result, task, has_reference)])
 
 
 def _usable(devices: Sequence[str]) -> Sequence[str]:
@@ -114,35 +110,45 @@ def _cast(call: Call, wanted: torch.dtype | str) -> Call:
     return in_dtype(call, dtype)
 
 
-def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) -> Result:
+def _judge(request: Request, call: Call, example: Example, deadline: float) -> Result:
     settings, assume = request.settings, assumption(request.assume, call)
 
-    def attempt(draws_apart: bool) -> tuple[Plan, Result]:
+    def attempt(draws_apart: bool = False, lend_all: bool = False) -> tuple[Plan, Result]:
         with engine.session(UsersFunction(), call.device):
-            asked = request.fn, call, request.reference, settings, wrt_is_default, draws_apart
+            asked = (
+                request.fn,
+                call,
+                request.reference,
+                settings,
+                example.wrt_is_default,
+                draws_apart,
+                lend_all,
+            )
             plan = watched(UsersFunction(), Sample("output", call), plan_for, *asked)
         plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
         result = engine.run(plan.task)
         result.notes += plan.notes
-        result.warnings += plan.warnings
         if result.status != "failed" and plan.drawing_otherwise:
-            result = in_distribution(plan, result)
+            result = sampling.in_distribution(plan, result)
         return plan, result
 
     try:
-        plan, result = attempt(draws_apart=False)
+        plan, result = attempt()
+        if result.status == "failed" and plan.reference and plan.reference.unlent:
+            # The constants may be all that differs. If not, the failure that is left says more.
+            second = attempt(lend_all=True)
+            if "output" not in second[1].failed_checks or "output" in result.failed_checks:
+                plan, result = second
         if uses_draws_otherwise(plan, result) and (second := attempt(draws_apart=True))[1].status == "passed":
             plan, result = second
     except DeviceLost as lost:
         return fatal.of_lost_device(lost, settings, request.error_dir)
-    except Random as which:
-        return _of_random(call, settings, str(which))
+    except Random as unseeded:
+        return sampling.of_unseeded(unseeded.sides)
     if result.status != "failed" and plan.unmatched:
         plan, result = with_unmatched_parameters(plan, result)
     if result.status != "failed":
-        # A parameter that an optimizer updates requires grad, but not of the step.
-        marked = not (wrt_is_default or set(call.wrt) <= set(plan.task.call.mutates))
-        return _qualified(plan, result, settings, marked)
+        return _qualified(plan, result, settings, example)
     if result.finding:
         if not why_dead(plan.task.backend, call.device):
             with engine.session(plan.task.backend, call.device):
@@ -151,34 +157,21 @@ def _judge(request: Request, call: Call, wrt_is_default: bool, deadline: float) 
     return result
 
 
-def _qualified(plan: Plan, result: Result, asked: Settings, gradients_marked: bool) -> Result:
+def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) -> Result:
     """A result that did not fail, with all that it leaves unproven."""
-    has_reference = bool(plan.reference or plan.drawing_otherwise or plan.task.oracle.independent)
-    if result.status != "passed":
-        with engine.session(plan.task.backend, result.device):
-            advised = has_reference and is_forward_only(plan)
-        return replace(result, message=f"{result.message}; {FORWARD_ONLY}") if advised else result
-    result.warnings += doubts(plan.shared, plan.task, result)
-    if has_reference and "output" in result.checks and not plan.task.oracle.independent:
-        result.checks["output"].message = ""
-    return accounted_for(result, asked, has_reference, gradients_marked)
-
-
-def _of_random(call: Call, settings: Settings, which: str) -> Result:
-    why = (
-        f"{which} is random whatever the seed, so two runs cannot be compared. Draw from torch's generator, "
-        "or pass the seed, the mask or the noise in as an input"
-    )
-    dtype = working_dtype(call).name
-    checks = {name: Outcome("skipped", f"{which} is random") for name in settings.checks}
-    return Result(
-        f"{call.op}-{dtype}-{call.device}",
-        call.op,
-        "",
-        dtype,
-        "torch",
-        call.device,
-        "inconclusive",
-        checks,
-        why,
-    )
+    task = plan.task
+    has_reference = bool(plan.reference or plan.drawing_otherwise or task.oracle.independent)
+    if result.status == "passed":
+        owe_shared(plan.shared, task, result)
+    elif has_reference:
+        with engine.session(task.backend, result.device):
+            result.message += f"; {FORWARD_ONLY}" * is_forward_only(plan)
+    for name in example.opaque if "gradient" in asked.checks else ():
+        remedy = "pass those, and wrap them inside the function"
+        task.ledger.owe(
+            f"the gradient to {name}", remedy, "its class holds several tensors", asked, ("opaque", name)
+        )
+    # A parameter that an optimizer updates requires grad, but not of the step.
+    wanted = [at for at in example.wrt if not asked.waives(gradient_name(task.call, at))]
+    marked = not (example.wrt_is_default or set(wanted) <= set(task.call.mutates))
+    return accounted_for(result, task, asked, has_reference, marked)

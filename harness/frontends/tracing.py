@@ -1,22 +1,25 @@
 """What a run of a torch function went through: its ops, and the nodes of its graph."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from harness.oracles.torch_modes import Mode, tensors_in
+from harness.torch_private import forward_class
 
 
 class Trace(Mode):
     def __init__(self) -> None:
         super().__init__()
-        self.ops: set[Any] = set()
+        # How often each was run.
+        self.ops: Counter[Any] = Counter()
         # The ids of the tensors that any op was given.
         self.operands: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops.add(func)
+        self.ops[func] += 1
         self.operands.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
         return func(*args, **(kwargs or {}))
 
@@ -39,6 +42,11 @@ def nodes(outputs: Iterable[Any] | None) -> list[Any]:
 def is_custom(node: Any) -> bool:
     """Whether it is the backward of an `autograd.Function` or of a registered op."""
     return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def is_plumbing(node: Any) -> bool:
+    """Whether a custom node is torch's or our own, as that of a checkpoint is, and so no user's kernel."""
+    return forward_class(node).__module__.partition(".")[0] in ("torch", "harness")
 
 
 def leaves(outputs: Iterable[Any] | None) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from harness.model.tree import map_leaves
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
 _CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
-_MOST_NUMBERS, _MOST_PAIRS = 8, 6
+_MOST_PAIRS = 6
 
 
 def _by_name(call: Call) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def other_numbers(call: Call) -> Iterator[dict[str, Any]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
     numbers = {path: value for path, value in plain_arguments(call).items() if type(value) in (int, float)}
     floats = [value for value in numbers.values() if type(value) is float]
-    for path, value in itertools.islice(numbers.items(), _MOST_NUMBERS):
+    for path, value in numbers.items():
         if type(value) is int:
             if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}

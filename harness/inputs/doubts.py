@@ -4,6 +4,7 @@ import numpy as np
 
 from harness.inputs import arguments, fairness, indexing, rescaling
 from harness.inputs.contract import contract_of
+from harness.inputs.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.inputs.traits import Normalised, has
 from harness.inputs.validity import outputs_on
 from harness.inputs.variants import judge, observe
@@ -76,10 +77,11 @@ def takes_unit_length(task: Task, finding: Finding) -> str | None:
 
 
 def unknown_label(task: Task, finding: Finding) -> str | None:
-    """A function must ignore the usual label only if it shows that it knows it, in some tensor."""
-    sample, usual = finding.sample, indexing.USUAL_IGNORED_LABEL
+    """If no op of the reference names the usual label, the function must show that it knows it."""
+    sample, usual = finding.sample, USUAL_IGNORED_LABEL
     labelled = any(each.dtype.kind == "i" and (each == usual).any() for each in sample.call.arrays)
-    if task.case or not labelled or usual in indexing.declared_labels(task.call):
+    named = any(usual in role.labels for role in roles_of(task).values())
+    if named or not labelled or usual in indexing.declared_labels(task.call):
         return None
     if finding.mismatches and finding.mismatches[0].kind == "gradient":
         return None

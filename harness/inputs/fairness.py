@@ -14,6 +14,7 @@ from harness.inputs.contract import contract_of
 from harness.inputs.dimensions import REDUCED_SIZE, cut_down
 from harness.inputs.resizing import partition_in
 from harness.inputs.validity import outputs_on
+from harness.judge import allowances
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -21,9 +22,8 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding, Mismatch
 from harness.oracles.protocol import Oracle
 
-# The reference fails from this share of the bound on, and excuses errors up to this many times its own.
-_NEARLY_FAILS, _AS_BAD = 0.5, 8.0
-_MOST_INPUTS = 10
+# The reference fails from this share of the bound on.
+_NEARLY_FAILS = 0.5
 
 
 def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
@@ -100,17 +100,23 @@ def _as_wrong(native: Array | None, mismatch: Mismatch) -> bool:
         return float(np.max(np.where(np.isnan(shares), np.inf, shares), where=where, initial=0))
 
     theirs = worst(widen(native), np.abs(mismatch.expected) <= dtype_of(native).largest / 4)
-    return theirs > _NEARLY_FAILS and worst(mismatch.actual, mismatch.wrong) <= _AS_BAD * theirs
+    return (
+        theirs > _NEARLY_FAILS and worst(mismatch.actual, mismatch.wrong) <= allowances.CONTROL.size * theirs
+    )
 
 
-def broke_a_link(task: Task, call: Call) -> str | None:
-    """For ties between inputs, which the traits of each cannot show."""
+def unread_input(task: Task, call: Call) -> str | None:
     if task.case or len(call.arrays) != len(task.call.arrays):
         return None
     if task not in _hints:
         _hints[task] = _hint(task)
-    if hint := _hints[task]:
-        return f"the reference ignores {hint}, so it could not be kept in step with the other inputs"
+    hint = _hints[task]
+    return hint and f"the reference ignores {hint}, so it could not be kept in step with the other inputs"
+
+
+def repeated_edges(task: Task, call: Call) -> str | None:
+    if task.case or len(call.arrays) != len(task.call.arrays):
+        return None
     for before, after in zip(_pairs(task.call, task.call), _pairs(task.call, call)):
         if before is None or after is None or before.shape[1] < 4:
             continue
@@ -132,7 +138,7 @@ def _hint(task: Task) -> str | None:
         return None
     # A small copy mostly shows that the reference reads an input.
     small = cut_down(task, call, REDUCED_SIZE)
-    free = [at for at in free[:_MOST_INPUTS] if call.arrays[at].any()]
+    free = [at for at in free if call.arrays[at].any()]
     if small is not call:
         free = [at for at, read in _reads(task, small, free).items() if not read]
     for at in (at for at, read in _reads(task, call, free).items() if read is False):

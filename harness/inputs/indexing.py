@@ -13,6 +13,7 @@ from harness.inputs.fairness import alike
 from harness.inputs.integers import Consecutive, Distinct, Partition, Permutation
 from harness.inputs.matrices import Diagonal
 from harness.inputs.resizing import AXIS_ARGUMENTS, partition_in
+from harness.inputs.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.inputs.traits import InEveryRow, Levels, Sorted, has, is_constant
 from harness.inputs.validity import outputs_on
 from harness.judge.task import Task
@@ -21,10 +22,8 @@ from harness.model.dtypes import Array, dtype_of, widen
 
 # A call, and how it differs from the example.
 Made = tuple[Call | None, str]
-USUAL_IGNORED_LABEL = -100
 # An additive mask hides an element with this value or a lower one.
 MASKING = -1e4
-_MOST_INPUTS = 4
 
 
 def indices_in(contract: Contract, call: Call) -> list[int]:
@@ -34,9 +33,7 @@ def indices_in(contract: Contract, call: Call) -> list[int]:
         for at, array in enumerate(call.arrays)
         if array.dtype.kind == "i" and array.itemsize >= 4 and array.size > 1 and at not in call.pinned
     ]
-    return [at for at in found if not has(contract.traits[at], Partition, Consecutive, Permutation)][
-        :_MOST_INPUTS
-    ]
+    return [at for at in found if not has(contract.traits[at], Partition, Consecutive, Permutation)]
 
 
 def declared_labels(call: Call) -> list[int]:
@@ -50,12 +47,16 @@ def declared_labels(call: Call) -> list[int]:
 
 def ignored_labels(task: Task, call: Call) -> Iterator[Made]:
     contract, declared = contract_of(task.call), declared_labels(task.call)
-    # On a device, a kernel that does not know the usual one would trip an assert.
-    usual = [USUAL_IGNORED_LABEL] * (USUAL_IGNORED_LABEL not in declared and call.device == "cpu")
     for at in indices_in(contract, call):
-        loose, name = contract.without(at, Distinct), call.names[at]
-        for label in [*declared[:3], *usual]:
-            if _is_special(task, call, at, label, label in declared):
+        loose, name, role = contract.without(at, Distinct), call.names[at], roles_of(task)[at]
+        # Where the ops show nothing, the reference is asked about the usual label.
+        guessed = [USUAL_IGNORED_LABEL] * (role.opaque and not task.case)
+        named = [label for label in sorted(role.labels) if label < 0 or label in declared]
+        for label in dict.fromkeys([*declared[:3], *named[:3], *guessed]):
+            # On a device, a kernel that does not know a label would trip an assert.
+            if label not in declared and call.device != "cpu":
+                continue
+            if (label in named and label < 0) or _is_special(task, call, at, label, label in declared):
                 for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
                     yield (
                         loose.edited(call, [at], partial(_put, where, label)),
@@ -123,10 +124,12 @@ def boundaries(task: Task, call: Call) -> Iterator[Made]:
     """Lengths and indices at the ends of blocks and of their range, and positions that start later."""
     contract = contract_of(task.call)
     sizes = sorted({size for each in call.arrays for size in each.shape if size > 1})
+    counts = [value for value in plain_arguments(call).values() if type(value) is int]
     for at in indices_in(contract, call):
         array, name = call.arrays[at], call.names[at]
         highest, lengths = int(array.max()), array.ndim == 1 and array.min() > 0
         limit = next((each for each in sizes if each > highest), min(highest + 1, np.iinfo(array.dtype).max))
+        limit = min([limit, *(count for count in counts if count > highest)])
         ends = [each for each in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if each <= highest][:6]
         inside = [*ends, *(each + step for each in ends[:2] for step in (1, -1) if each < highest)]
         groups = [inside[start : start + array.size] for start in range(0, len(inside), array.size)][:3]

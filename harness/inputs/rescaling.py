@@ -10,6 +10,8 @@ from harness.judge.noise import pattern
 from harness.model.dtypes import Array
 
 SMALL, LARGE, SHIFT = 1e-3, 300.0, 200.0
+# Above its largest number, and below its smallest.
+BEYOND_FLOAT16 = (2.0**17, 2.0**-27)
 
 
 def size_of(x: Array) -> float:
@@ -25,6 +27,10 @@ def range_in(traits: Sequence[Trait]) -> Range:
 
 def made_small(x: Array) -> Array:
     return x * min(1.0, SMALL / size_of(x))
+
+
+def of_size(size: float, x: Array) -> Array:
+    return x * 2.0 ** round(math.log2(size / size_of(x)))
 
 
 def enlarged(x: Array, factor: float) -> Array:
@@ -46,6 +52,10 @@ def tied(x: Array) -> Array:
         if x.min() > 0 or x.max() < 0 or np.abs(x).max() < 1:
             rounded = np.clip(rounded, x.min(), x.max())
     return rounded
+
+
+def of_two_values(x: Array) -> Array:
+    return np.where(x.real > np.median(x.real), x.real.max(), x.real.min()).astype(x.dtype)
 
 
 def with_zeros(x: Array, several: bool) -> Array:

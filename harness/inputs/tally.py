@@ -77,6 +77,8 @@ class Tally:
             self._failed.append(outcome.finding.sample.variant if outcome.finding else label)
         elif outcome.status == "passed":
             self._passed += 1
+        elif outcome.excused:
+            total.excused[label] = outcome.message
         else:
             (total.refused if outcome.status == "unsupported" else total.not_checked)[label] = outcome.message
 

@@ -13,7 +13,7 @@ from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_tensor
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.oracles.torch_modes import Mode, op_name, tensors_in
+from harness.oracles.torch_modes import Mode, is_stock, op_name, tensors_in
 from harness.torch_private import schema_of, tree_leaves, tree_map_only
 
 Tensors = Sequence[torch.Tensor]
@@ -136,16 +136,16 @@ def modules_of(fn: Any) -> list[torch.nn.Module]:
 
 
 @contextmanager
-def in_eval_mode(*modules: torch.nn.Module) -> Iterator[None]:
+def in_mode(training: bool, *modules: torch.nn.Module) -> Iterator[None]:
     """By the flags alone: an overridden `train` may change the caller's weights."""
     before = {each: each.training for each in modules}
     try:
         for each in before:
-            each.training = False
+            each.training = training
         yield
     finally:
-        for each, training in before.items():
-            each.training = training
+        for each, was_training in before.items():
+            each.training = was_training
 
 
 class StockBackwardInFloat32(Mode):
@@ -176,8 +176,7 @@ class RegisteredOps(Mode):
         self.calls: dict[Any, tuple[Any, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stock = getattr(func, "namespace", "aten") in ("aten", "prim", "prims", "profiler", "higher_order")
-        if not stock and func not in self.calls:
+        if not is_stock(func) and func not in self.calls:
             self.calls[func] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 

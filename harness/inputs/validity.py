@@ -1,11 +1,12 @@
 """Whether an input of the harness's making is one that the function should take."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from harness.inputs.roles import may_crash
 from harness.judge.task import Task
 from harness.judge.watching import watched
 from harness.model.call import Call
@@ -23,11 +24,18 @@ def _on_host(call: Call) -> Call:
     return call if call.device == "cpu" else replace(Sample("shapes", call).on_host().call, device="cpu")
 
 
+def ruled_out(task: Task, call: Call) -> str | None:
+    """Why neither side may be given the call."""
+    if may_crash(task, call):
+        return "an index might be out of range, and nothing would refuse it"
+    with suppress(Exception):
+        if task.assume is None or task.assume(_on_host(call)):
+            return None
+    return NOT_ASSUMED
+
+
 def assumed(task: Task, call: Call) -> bool:
-    try:
-        return task.assume is None or task.assume(_on_host(call))
-    except Exception:
-        return False
+    return ruled_out(task, call) is None
 
 
 def answer(oracle: Oracle, call: Call) -> Sequence[Array] | None:
@@ -94,8 +102,8 @@ def is_valid_on_the_cpu(task: Task, call: Call) -> bool:
 
 def obstacle(task: Task, call: Call) -> str | None:
     """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
-    if not assumed(task, call):
-        return NOT_ASSUMED
+    if why := ruled_out(task, call):
+        return why
     if call.device != "cpu" and _portable.get(task.oracle, True):
         refused = _answer_on_the_cpu(task, call) is None
         if refused and asks_the_cpu(task):

@@ -1,22 +1,22 @@
 """Judging variants of the example. They are our idea, so each must be valid, and fair to the function."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from harness.inputs import fairness
 from harness.inputs.dimensions import REDUCED_SIZE, cut_down
 from harness.inputs.tally import Tally
 from harness.inputs.validity import obstacle, trying
-from harness.judge import allowances, verdicts
+from harness.judge import accounting, allowances, verdicts
+from harness.judge.allowances import Allowance
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.confirmation import confirm
-from harness.judge.observing import Observation
+from harness.judge.observing import Observation, gradient_name, output_name
 from harness.judge.task import Task
-from harness.model.dtypes import dtype_of
-from harness.model.finding import Finding, Sample
+from harness.model.dtypes import dtype_of, widen
+from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.result import Outcome
 
-__all__ = ["Tally", "ask", "ask_again", "is_sound", "judge", "noted", "observe", "reduced", "smaller"]
+__all__ = ["Tally", "ask", "ask_again", "excused", "is_sound", "judge", "observe", "reduced", "smaller"]
 
 
 def judge(comparison: Comparison, differences: bool = True, outputs: bool = True) -> Outcome:
@@ -36,6 +36,9 @@ def judge(comparison: Comparison, differences: bool = True, outputs: bool = True
         if objection is None and differences and task.needs_differences:
             confirmation = comparison.once(confirm).outcome
             objection = confirmation if confirmation.status == "failed" else None
+    if objection is None and (differences or not task.needs_differences):
+        for agreement in comparison.agreements:
+            accounting.tick_off(task, comparison.proofs(agreement))
     return objection or Outcome("passed", allowances=comparison.allowances)
 
 
@@ -47,7 +50,9 @@ def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True
         comparison = Comparison(task, sample, signed=signed)
         if controlled and fairness.has_no_value(comparison.arrays, comparison.evaluation.outputs):
             return Outcome("skipped", "the reference has no value on it")
-        same = controlled and not comparison.broken and fairness.repeats_the_reference(task, comparison.seen)
+        # The reference's very bits cannot fail, but only a bound shows whether they prove anything.
+        quick = controlled and not (comparison.broken or _may_tick_off(comparison))
+        same = quick and fairness.repeats_the_reference(task, comparison.seen)
         outcome = Outcome("passed") if same else judge(comparison)
         if controlled and outcome.status == "failed":
             return _controlled(comparison, outcome)
@@ -59,25 +64,45 @@ def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True
     return outcome
 
 
+def _may_tick_off(comparison: Comparison) -> bool:
+    seen = comparison.seen
+    names = [output_name(at, len(seen.outputs)) for at in range(len(seen.outputs))]
+    names += [gradient_name(seen.call, at) for at in seen.call.wrt]
+    return any(
+        comparison.task.ledger.is_open(name) and tensor is not None and widen(tensor).any()
+        for name, tensor in zip(names, (*seen.outputs, *(seen.gradients or ())))
+    )
+
+
 def _controlled(comparison: Comparison, outcome: Outcome) -> Outcome:
     task, finding = comparison.task, outcome.finding
-    if why := fairness.broke_a_link(task, comparison.call):
-        return Outcome("skipped", why)
+    if why := fairness.unread_input(task, comparison.call):
+        return excused(outcome, allowances.UNREAD_INPUT, why)
+    if why := fairness.repeated_edges(task, comparison.call):
+        return excused(outcome, allowances.REPEATS, why)
     if finding is None or not finding.mismatches:
         return outcome
-    if allowances.OVERFLOW and _spread_from_an_overflow(comparison, finding):
-        why = "an output is beyond its dtype's range, and other results may depend on it"
-        return replace(noted(outcome, why), allowances=[allowances.OVERFLOW.name])
-    wrong = fairness.beyond_the_reference(task, finding)
+    reason = allowances.CONTROL, f"the reference itself is as wrong on it in {task.dtype}"
+
+    def unexplained(finding: Finding | None) -> list[Mismatch]:
+        nonlocal reason
+        if not (finding and finding.mismatches):
+            return []
+        if allowances.OVERFLOW and _spread_from_an_overflow(comparison, finding):
+            reason = allowances.OVERFLOW, "an output is beyond its dtype's range, and others may depend on it"
+            return []
+        return fairness.beyond_the_reference(task, finding)
+
+    wrong = unexplained(finding)
     if not wrong and finding.mismatches[0].kind == "output":
-        finding = judge(comparison, outputs=False).finding
-        wrong = fairness.beyond_the_reference(task, finding) if finding and finding.mismatches else []
+        wrong = unexplained(finding := judge(comparison, outputs=False).finding)
     if finding is None or not wrong:
-        return Outcome("skipped", f"the reference itself is as wrong on it in {task.dtype}")
+        return excused(outcome, *reason)
+    if finding is not outcome.finding or len(wrong) < len(finding.mismatches):
+        outcome = verdicts.wrong_values(finding.sample, wrong)
     if wrong[0].kind == "gradient" and (kernels := _stock_kernels_to_blame(comparison)):
-        return Outcome("skipped", f"PyTorch's own {kernels} sums in half precision, and is inaccurate on it")
-    same = finding is outcome.finding and len(wrong) == len(finding.mismatches)
-    return outcome if same else verdicts.wrong_values(finding.sample, wrong)
+        return excused(outcome, allowances.STOCK_HALF_SUM, f"PyTorch's own {kernels} sums in half precision")
+    return outcome
 
 
 def _spread_from_an_overflow(comparison: Comparison, finding: Finding) -> bool:
@@ -151,8 +176,10 @@ def smaller(example: Comparison, limit: int) -> Comparison:
     return example if whole is example.sample else Comparison(task, whole)
 
 
-def noted(outcome: Outcome, why: str) -> Outcome:
-    """A failure that the variant is no fair test of, as a note."""
-    return replace(
-        outcome, status="skipped", message=f"{why}: {outcome.message.splitlines()[0]}", finding=None
-    )
+def excused(outcome: Outcome, allowance: Allowance, why: str) -> Outcome:
+    """A failure that the variant is no fair test of. It stands if the allowance is withheld."""
+    if not (allowance and outcome.finding):
+        return outcome
+    message = f"{allowance.name}: {why}: {outcome.message.splitlines()[0]}"
+    variant = outcome.finding.sample.variant
+    return Outcome("skipped", message, excused={variant: message}, allowances=[allowance.name])

@@ -72,3 +72,17 @@ OTHER_ALGORITHM = Allowance(
 # Finite differences.
 DERIVATIVE = Allowance("derivative-formula", "no reference shows how a JVP or second derivative rounds", 4.0)
 APPROXIMATION = Allowance("approximation", "an iterative kernel is not smooth to the last bit", 1e-8)
+
+# Variants that failed, and are no fair test. A result lists each as excused.
+CONTROL = Allowance("control", "the reference is about as wrong when it runs in the same dtypes", 8.0)
+STOCK_HALF_SUM = Allowance("stock-half-sum", "PyTorch's own backward kernel sums in half precision")
+NO_ANSWER = Allowance("no-answer", "outside what the example shows, NaN or infinity is a refusal")
+EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
+FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")
+SHORT_ROWS = Allowance("short-rows", "among very many short rows, some are ill-conditioned", 4.0)
+UNIT_LENGTH = Allowance("unit-length", "a forward may take a row to be normalised, as it is in the example")
+UNKNOWN_LABEL = Allowance("unknown-label", "a label that nobody names need not be ignored")
+UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be kept in step with the rest")
+REPEATS = Allowance("repeats", "repeated indices may have no single answer, or be ruled out by the example")
+AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")
+MODE_UNKNOWN = Allowance("mode-unknown", "the reference has no answer for that way of calling it")

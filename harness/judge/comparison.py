@@ -14,7 +14,7 @@ from harness.judge.elements import Excuses, Proof, exactly, remaining, within
 from harness.judge.expectation import Expectation
 from harness.judge.heap import is_large, release_free_memory
 from harness.judge.nearby import judge_nearby
-from harness.judge.observing import Observation, draw_cotangents, output_name
+from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.other_algorithm import room_for_rounding
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -91,12 +91,14 @@ class Comparison:
         return self._memo[compute]  # type: ignore[no-any-return]
 
     @property
+    def agreements(self) -> list[Agreement]:
+        """The comparisons made so far."""
+        return [each for each in self._memo.values() if isinstance(each, Agreement)]
+
+    @property
     def allowances(self) -> list[str]:
-        """Those that the comparisons made so far have used."""
-        agreements = (each for each in self._memo.values() if isinstance(each, Agreement))
-        return sorted(
-            {name for each in agreements for proof in each.proofs.values() for name in proof.allowances}
-        )
+        proofs = (proof for each in self.agreements for proof in each.proofs.values())
+        return sorted({name for proof in proofs for name in proof.allowances})
 
     def asked_as(self, check: str) -> Sample:
         """The sample for a finding: the example's belongs to whichever check is asking."""
@@ -213,7 +215,8 @@ class Comparison:
         return expectation
 
     def compare_outputs(self) -> Agreement:
-        return self._compare(dict(enumerate(self.seen.outputs)), gradients=False)
+        waives, outputs = self.task.settings.waives, enumerate(self.seen.outputs)
+        return self._compare({at: each for at, each in outputs if not waives(self.subject(at))}, False)
 
     def compare_gradients(self) -> Agreement:
         values, first = self.expectation.values, self.expectation.output_count
@@ -272,7 +275,7 @@ class Comparison:
     ) -> Proof:
         expectation = self.expectation
         value, dtype = expectation.values[index], expectation.dtypes[index]
-        excuses = Excuses(self._undefined(index), accepted)
+        excuses = Excuses(self._undefined(index, actual), accepted)
         if expectation.is_exact(index):
             return exactly(actual, value, dtype, excuses)
         bound = expectation.terms(index)
@@ -280,7 +283,8 @@ class Comparison:
             bound = replace(bound, spread=bound.spread + room / bound.factor)
         # A value below the reference's own rounding is zero, unless that rounding is itself large.
         share = FLOAT64_ROUNDOFF / (expectation.roundoff(index) * expectation.slack)
-        zero = None if self.sample.variant else (share, 1e-9 * expectation.natural_size(index))
+        counted = not self.sample.variant or self.task.ledger.is_open(self.subject(index))
+        zero = (share, 1e-9 * expectation.natural_size(index)) if counted else None
         proof = within(actual, value, bound, dtype, excuses, zero)
         proof.allowances |= expectation.widened_by(index)
         if proof.margin * expectation.headroom > 1:
@@ -291,14 +295,18 @@ class Comparison:
             proof.allowances.update(allowance.name for allowance, given in headroom if given)
         return proof
 
-    def _undefined(self, index: int) -> Array | None:
+    def _undefined(self, index: int, actual: Array) -> Array | None:
         """In the outputs for the user's own inputs, even NaN must be in the right places."""
         lenient = index >= self.expectation.output_count or self.sample.variant
-        return self.expectation.undefined(index) if lenient else None
+        undefined = self.expectation.undefined(index) if lenient else None
+        if undefined is None or (behind := self.expectation.behind_overflow(index)) is None:
+            return undefined
+        # An infinite result makes a gradient infinite, NaN or zero. Any other value must be the right one.
+        return remaining(undefined & ~(behind & np.isfinite(widen(actual)) & (widen(actual) != 0)))
 
     def _settled(self, index: int, actual: Array, wrong: Array | None) -> Array:
         """The elements that another rule than the bound has let through."""
-        expectation, undefined = self.expectation, self._undefined(index)
+        expectation, undefined = self.expectation, self._undefined(index, actual)
         settled = ~(np.abs(actual * 1.0 - expectation.values[index]) <= expectation.bound(index))
         settled = settled if wrong is None else settled & ~wrong
         return as_array(settled if undefined is None else settled | undefined)
@@ -315,7 +323,7 @@ class Comparison:
         count = self.expectation.output_count
         if index < count:
             return output_name(index, count)
-        return f"the gradient to {self.call.names[self.call.wrt[index - count]]}"
+        return gradient_name(self.call, self.call.wrt[index - count])
 
     def objection(self, agreement: Agreement, check: str) -> Outcome | None:
         """The outcome if something is outside its bound."""

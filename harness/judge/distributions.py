@@ -3,69 +3,173 @@
 Each run is reduced to a few sums. Runs are independent, however the elements of one depend on each other.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from harness.judge.observing import output_name
 from harness.model.dtypes import Array
 
 Runs = Iterator[Sequence[Array]]
 # By chance, a difference of this many standard errors turns up about once in a billion tests.
 _STANDARD_ERRORS = 7
-# Each with the factor by which it magnifies a relative error.
-_MOMENTS: dict[str, tuple[Callable[[Array], Array], int]] = {
-    "mean": (lambda y: y, 1),
-    "mean square": (lambda y: y * y, 2),
-    "share of zeros": (lambda y: (y == 0) * 1.0, 1),
+# Each with the least share by which it must differ. A fused kernel may draw its mask from 8 bits.
+_MOMENTS: dict[str, tuple[Callable[[Array], Array], float]] = {
+    "mean": (lambda y: y, 0.01),
+    "mean square": (lambda y: y * y, 0.02),
+    "share of zeros": (lambda y: (y == 0) * 1.0, 1 / 256),
 }
+# Both sides run in the example's dtypes, so their values may differ by this many roundoffs, or this share.
+_ROUNDOFFS, _LEAST_SHARE = 16, 1e-3
+# Of each tensor, so many leading elements are kept from every run.
+_KEPT = 1 << 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    difference: str | None = None
+    of_a_gradient: bool = False
+    # Roughly the smallest relative error of a whole tensor that would have shown.
+    sensitivity: float = math.inf
 
 
 def runs_for(size: int) -> int:
     """Many elements make up for few runs."""
-    return int(np.clip((1 << 22) // max(size, 1), 48, 256))
+    return int(np.clip((1 << 21) // max(size, 1), 128, 512))
 
 
-def difference(ours: Runs, theirs: Runs, count: int, tolerance: float) -> tuple[str | None, bool]:
-    """A difference of more than `tolerance` that chance does not explain, and whether both sides vary.
+def compare(
+    sides: Sequence[Runs], count: int, names: Sequence[str], outputs: int, roundoff: float, slack: float
+) -> Verdict:
+    """The function's runs and, if there is one, the reference's. Each has the outputs, then any gradients.
 
     The first runs choose in which direction each element is expected to differ, and the others test that.
     """
-    pilots = [_mean(islice(side, count // 4)) for side in (ours, theirs)]
-    if [each.shape for each in pilots[0]] != [each.shape for each in pilots[1]]:
-        return "the outputs have other shapes than the reference's", True
-    weights = [(np.sign(a - b), np.sign(b)) for a, b in zip(*pilots)]
-    sums = [
-        np.array([_sums(run, weights) for run in islice(side, count * 3 // 4)]) for side in (ours, theirs)
-    ]
+    pilots = [_mean(islice(side, count // 4)) for side in sides]
+    if [each.shape for each in pilots[0]] != [each.shape for each in pilots[-1]]:
+        return Verdict("the outputs have other shapes than the reference's")
+    weights = [(np.sign(a - b), np.sign(b)) for a, b in zip(pilots[0], pilots[-1])]
+    sums, kept = zip(*(_gathered(islice(side, count * 3 // 4), weights) for side in sides))
+    rounding = max(_ROUNDOFFS * roundoff, _LEAST_SHARE * slack)
+    sensitivities = []
+    for at, name in enumerate(names) if len(sides) > 1 else ():
+        moments = slice(at * len(_MOMENTS), (at + 1) * len(_MOMENTS))
+        own = [each[:, moments] for each in sums]
+        found, sensitivity = _of_moments(name, own, pilots[1][moments], _ROUNDOFFS * roundoff, slack)
+        if found := found or _of_levels(name, kept[0][at], kept[1][at], rounding):
+            return Verdict(found, at >= outputs)
+        sensitivities.append(sensitivity)
+    for at in range(outputs, len(names)):
+        follows = _follows([(np.hstack(each[:outputs]), each[at]) for each in kept])
+        if follows is False:
+            return Verdict(f"{names[at]} does not go with the numbers that its forward drew", True)
+        sensitivities += [math.inf] * (follows is None)
+    return Verdict(sensitivity=max(sensitivities, default=math.inf) if len(sides) > 1 else math.inf)
+
+
+def _gathered(runs: Runs, weights: Sequence[tuple[Array, Array]]) -> tuple[Array, list[Array]]:
+    """Each run's sums, and each tensor's leading elements with a row for each run."""
+    sums, kept = [], []
+    for run in runs:
+        sums.append(_sums(run, weights))
+        kept.append([np.asarray(_finite(each.reshape(-1)[:_KEPT])) for each in run])
+    return np.array(sums), list(map(np.stack, zip(*kept)))
+
+
+def _of_moments(
+    subject: str, sums: Sequence[Array], pilots: Sequence[Array], rounding: float, slack: float
+) -> tuple[str | None, float]:
+    """A difference that chance does not explain, and the least that would have shown."""
     varies = [bool(np.ptp(each, axis=0).any()) for each in sums]
-    for at, pilot in enumerate(pilots[1]):
-        name, (_, factor) = list(_MOMENTS.items())[at % len(_MOMENTS)]
-        subject = output_name(at // len(_MOMENTS), len(weights) // len(_MOMENTS))
+    sensitivity = math.inf
+    for at, ((name, (_, share)), pilot) in enumerate(zip(_MOMENTS.items(), pilots)):
         scale = pilot.size if name == "share of zeros" else float(np.abs(pilot).sum())
         (aimed, plain), (their_aimed, their_plain) = (each[:, at].T for each in sums)
-        least = factor * tolerance * scale
-        if all(varies):
+        power = 1 + (name == "mean square")
+        least = max(slack * share, power * rounding * (name != "share of zeros")) * scale
+        if varies[0] == varies[1]:
             apart = _apart(plain, their_plain, least) or _apart(aimed, their_aimed, least)
         else:
-            apart = any(varies) and _outside(
-                *((their_plain, plain) if varies[0] else (plain, their_plain)), least
-            )
+            apart = _outside(*((their_plain, plain) if varies[0] else (plain, their_plain)), least)
         if apart:
             ratio = f": {plain.mean() / their_plain.mean():.3g} times it in all" if their_plain.mean() else ""
-            return f"the {name} of {subject} is not the reference's{ratio}", True
+            return f"the {name} of {subject} is not the reference's{ratio}", sensitivity
+        if name != "share of zeros" and varies[0] == varies[1]:
+            reach = max(_STANDARD_ERRORS * _error(plain, their_plain), least)
+            sensitivity = min(sensitivity, reach / (power * scale) if scale else 0.0)
         spreads = [np.abs(each - each.mean()) for each in (plain, their_plain)]
-        least = max(min(each.mean() for each in spreads) / 2, least / max(pilot.size, 1) ** 0.5)
+        least = max(min(each.mean() for each in spreads) / 2, 2 * least / max(pilot.size, 1) ** 0.5)
         if all(varies) and name == "mean" and _apart(spreads[0], spreads[1], least):
             how = "more" if spreads[0].mean() > spreads[1].mean() else "less"
-            return f"the elements of {subject} vary {how} in step than the reference's", True
-    return None, all(varies)
+            return f"the elements of {subject} vary {how} in step than the reference's", sensitivity
+    return None, sensitivity
+
+
+def _is_high(samples: Array) -> Array | None:
+    """Which of its two values each element took, if it has just two, as dropout's have."""
+    high, low = samples == samples.max(0), samples == samples.min(0)
+    return high if (high | low).all() and not high.all() else None
+
+
+def _of_levels(subject: str, ours: Array, theirs: Array, rounding: float) -> str | None:
+    """Where the reference takes one of two values, the scale needs no statistics."""
+    if _is_high(theirs) is None:
+        return None
+    low, high = theirs.min(0), theirs.max(0)
+    room = rounding * (np.abs(high) + np.abs(low) + np.abs(theirs).mean())
+    neither = (np.abs(ours - low) > room) & (np.abs(ours - high) > room)
+    wrong = np.mean(neither[:, low < high]) > 0.25
+    return f"{subject} takes other values than the reference's ever does" if wrong else None
+
+
+def _follows(sides: Sequence[tuple[Array, Array]]) -> bool | None:
+    """Whether a gradient goes with its run's outputs as the reference's does. None if that cannot be told."""
+    strays = [_share_out_of_step(*pair) for pair in sides]
+    if strays[0] is not None and (len(sides) == 1 or strays[1] == 0):
+        return strays[0] < 1e-3
+    if len(sides) == 1:
+        return None
+    if not np.ptp(sides[1][1], axis=0).any():
+        return True
+    ours, theirs = sides
+    if _covary_otherwise(ours, theirs):
+        return False
+    # The test counts only if it would have noticed another run's gradient in every other run.
+    mixed = ours[1].copy()
+    mixed[::2] = np.roll(mixed[::2], 1, 0)
+    return _covary_otherwise((ours[0], mixed), theirs) or None
+
+
+def _share_out_of_step(outputs: Array, gradient: Array) -> float | None:
+    """For an elementwise mask: how often an element is kept in the one and dropped in the other."""
+    first, second = _is_high(outputs), _is_high(gradient)
+    if first is None or second is None or first.shape != second.shape:
+        return None
+    alike = (first == second)[:, ~first.all(0) & ~second.all(0)].mean(0)
+    return float(np.minimum(alike, 1 - alike).mean()) if alike.size else None
+
+
+def _covary_otherwise(ours: tuple[Array, Array], theirs: tuple[Array, Array]) -> bool:
+    """Whether outputs and gradient have another covariance, in the direction that the first runs suggest."""
+    pilot = np.arange(len(ours[0])) < len(ours[0]) // 2
+    first, signs = np.concatenate([pilot, pilot]), np.repeat([1, -1], pilot.sum())
+    likeness = np.ones(1)
+    for pair in zip(ours, theirs):
+        rows = np.vstack([each - each.mean(0) for each in pair])
+        rows /= np.maximum(rows.std(0), 1e-300)
+        likeness = likeness * (rows[~first] @ rows[first].T)
+    own, other = np.split(likeness @ signs, 2)
+    return _apart(own, other, 0.0)
+
+
+def _finite(tensor: Array) -> Array:
+    return np.nan_to_num(np.real(tensor) * 1.0, nan=0.0, posinf=0.0, neginf=0.0)
 
 
 def _moments(run: Sequence[Array]) -> list[Array]:
-    finite = (np.nan_to_num(np.real(each) * 1.0, nan=0.0, posinf=0.0, neginf=0.0) for each in run)
-    return [moment(each) for each in finite for moment, _ in _MOMENTS.values()]
+    return [moment(each) for each in map(_finite, run) for moment, _ in _MOMENTS.values()]
 
 
 def _mean(runs: Runs) -> list[Array]:
@@ -79,9 +183,13 @@ def _sums(run: Sequence[Array], weights: Sequence[tuple[Array, Array]]) -> list[
     return [[float((values * each).sum()) for each in pair] for values, pair in zip(_moments(run), weights)]
 
 
+def _error(first: Array, second: Array) -> float:
+    """The standard error of the difference of their means."""
+    return math.sqrt(first.var(ddof=1) / len(first) + second.var(ddof=1) / len(second))
+
+
 def _apart(first: Array, second: Array, least: float) -> bool:
-    error = np.sqrt(first.var(ddof=1) / len(first) + second.var(ddof=1) / len(second))
-    return bool(abs(first.mean() - second.mean()) > max(_STANDARD_ERRORS * error, least))
+    return bool(abs(first.mean() - second.mean()) > max(_STANDARD_ERRORS * _error(first, second), least))
 
 
 def _outside(fixed: Array, others: Array, least: float) -> bool:

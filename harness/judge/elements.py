@@ -38,6 +38,8 @@ class Proof:
     nonzero: int = 0
     blind: int = 0
     excused: int = 0
+    # Elements whose expected value is beyond the dtype's range.
+    overflowing: int = 0
     # Whether the kernel got the leading digit of every element.
     near: bool = True
     allowances: set[str] = field(default_factory=set)
@@ -46,6 +48,11 @@ class Proof:
     def sensitivity(self) -> float | None:
         """None if the tensor is rightly zero or empty."""
         return 1 / max(self.strength, 1e-30) if self.nonzero else None
+
+    @property
+    def could_have_failed(self) -> bool:
+        """Whether a wrong factor would have shown. Zero agrees with every multiple of itself."""
+        return bool(self.nonzero) and not self.doubt
 
     @property
     def doubt(self) -> str | None:
@@ -127,6 +134,7 @@ def _joined(parts: Sequence[Proof], flat: Array) -> Proof:
         whole.nonzero += part.nonzero
         whole.blind += part.blind
         whole.excused += part.excused
+        whole.overflowing += part.overflowing
         whole.margin, whole.strength = max(whole.margin, part.margin), max(whole.strength, part.strength)
         whole.near &= part.near
         whole.allowances |= part.allowances
@@ -144,6 +152,7 @@ def _count(
 ) -> None:
     counted = sizes > np.minimum(limit * zero[0], zero[1]) + dtype.underflow
     if free is not False or float(sizes.max()) > dtype.largest:
+        proof.overflowing = int(np.count_nonzero(sizes > dtype.largest)) * (not dtype.quantised)
         counted &= (sizes <= dtype.largest) & np.logical_not(free)
     strength = sizes / (limit + dtype.roundoff * sizes if dtype.quantised else limit)
     nonzero = int(np.count_nonzero(counted))

@@ -262,6 +262,13 @@ class Expectation:
         poisoned = remaining(np.isnan(self._poisoned[index])) if self._poisoned else None
         return poisoned if beyond is None else beyond if poisoned is None else beyond | poisoned
 
+    def behind_overflow(self, index: int) -> Array | None:
+        """Where a gradient has a value in its dtype, and is undefined only because an output is too large."""
+        if index < self.output_count or self._poisoned is None:
+            return None
+        representable = np.abs(self.values[index]) <= self.dtypes[index].largest / 4
+        return representable & ~np.isnan(self._behind_poles[index]) if self._behind_poles else representable
+
     @cached_property
     def _undefined_outputs(self) -> list[Array | None]:
         """NaN, a pole or an overflow. A masked -inf has a value, and so has what saturates."""
@@ -278,9 +285,17 @@ class Expectation:
     @cached_property
     def _poisoned(self) -> list[Array] | None:
         """The tensors with NaN in each gradient that depends on an undefined output."""
-        if all(mask is None for mask in self._undefined_outputs):
+        return self._depending_on(self._undefined_outputs)
+
+    @cached_property
+    def _behind_poles(self) -> list[Array] | None:
+        pairs = zip(self._undefined_outputs, self.values)
+        return self._depending_on([at if at is None else remaining(at & ~np.isfinite(y)) for at, y in pairs])
+
+    def _depending_on(self, masks: Sequence[Array | None]) -> list[Array] | None:
+        if all(mask is None for mask in masks):
             return None
-        pairs = zip(self.cotangents or (), self._undefined_outputs)
+        pairs = zip(self.cotangents or (), masks)
         return self.run(
             self.arrays, [g if g is None or at is None else np.where(at, np.nan, g) for g, at in pairs]
         )

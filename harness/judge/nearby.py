@@ -17,6 +17,7 @@ from harness.judge.kinks import Hull
 from harness.judge.noise import RealRounding
 from harness.judge.precision import error_of
 from harness.judge.spread import LINEAR_STEP
+from harness.judge.totals import totals_of
 from harness.model.dtypes import Array, as_array, dtype_of
 
 # Samples come in opposite pairs, so that one of each pair crosses a kink.
@@ -56,12 +57,13 @@ def judge_nearby(
 
     `holds_reference` is False if the reference's own value is in doubt.
     """
-    points = _Neighbourhood(expectation, list(actual), move_inputs)
+    points = _Neighbourhood(expectation, list(actual), move_inputs, holds_reference)
     bound, centre = points.bound, points.centre
     measured = points.flat([actual[index] for index in actual])
     free = points.flat([np.broadcast_to(settled.get(at, False), actual[at].shape) for at in actual]) != 0
     free |= ~np.isfinite(centre) & ((measured == centre) | np.isnan(measured) & np.isnan(centre))
     error, live = np.where(free, 0, measured - centre), ~free & np.isfinite(centre)
+    points.live = live
     hull, near = Hull(error, holds_reference, points.inputs), np.zeros_like(error)
     wrong = ~(np.abs(error) <= bound)
     counts, wide = [np.count_nonzero(wrong)], False
@@ -100,6 +102,8 @@ def judge_nearby(
             if stuck and (wide or not hull.may_reach(wrong) or (counts[-1] >= _MANY and len(counts) > 3)):
                 break
     wide = wide and bool(counts[-1])
+    if (wide or not wrong.any()) and (broken := points.broken_totals(error)).any():
+        wrong, wide = broken, False
     beyond = ~(np.abs(np.where(free, 0, measured - centre)) <= bound)
     needed = (
         (allowances.TIE, (beyond & hull.moved).any()),
@@ -117,7 +121,10 @@ def judge_nearby(
 class _Neighbourhood:
     """Some of an expectation's tensors, as one flat vector, at points near the example."""
 
-    def __init__(self, expectation: Expectation, indices: Sequence[int], move_inputs: bool) -> None:
+    def __init__(
+        self, expectation: Expectation, indices: Sequence[int], move_inputs: bool, holds_reference: bool
+    ) -> None:
+        self._holds_reference = holds_reference
         self._expectation, self._indices, self._move_inputs = expectation, indices, move_inputs
         self._values = [expectation.values[index] for index in indices]
         self._backward = indices[0] >= expectation.output_count
@@ -136,6 +143,23 @@ class _Neighbourhood:
         self.smooth = self.flat([self._rounding(index) for index in indices]) + 6 * self._scale * self._spread
         inputs = [np.real(expectation.arrays[index]) for index in expectation.call.wrt]
         self.inputs = self.flat(inputs) if self._backward else None
+        own = [inputs[index - expectation.output_count] for index in indices] if self._backward else []
+        self._totals = totals_of(own, self.split(self.bound), holds_reference)
+        # The elements that are being judged.
+        self.live = np.isfinite(self.centre)
+
+    def _record(self, change: Array, bounds: float) -> None:
+        parts = self.split(np.where(self.live, change, 0.0)) if self._totals else []
+        for at, totals in self._totals.items():
+            totals.add(parts[at], bounds)
+
+    def broken_totals(self, error: Array) -> Array:
+        parts = self.split(np.where(self.live, error, 0.0))
+        masks = [
+            self._totals[at].broken(part) if at in self._totals else np.zeros_like(part, bool)
+            for at, part in enumerate(parts)
+        ]
+        return self.flat(masks) != 0
 
     def _rounding(self, index: int) -> Array:
         sizes = magnitudes(self._expectation.values[index] * 1.0)
@@ -147,6 +171,7 @@ class _Neighbourhood:
         change = self._change(pair, sign * self._scale, push)
         if change is None:
             return None
+        self._record(change, 0.25 if self.rounds else 1.0)
         return np.where(
             np.isfinite(change) & (np.abs(change) > np.maximum(self.smooth, self.bound / 8)), change, 0.0
         )
@@ -161,7 +186,11 @@ class _Neighbourhood:
         found = expectation.run(
             expectation.arrays, cotangents, RealRounding(0, 1.0, noise.precision, noise.native)
         )
-        return None if found is None else self.flat([found[index] for index in self._indices]) - self.centre
+        if found is None:
+            return None
+        change = self.flat([found[index] for index in self._indices]) - self.centre
+        self._record(change, 2.0)
+        return change
 
     def crossing(self, pair: int, push: Array, jumps: Sequence[Array | float]) -> tuple[Array, Array]:
         """What real rounding errors change beyond the linear and the ties, and where they give NaN."""
@@ -170,6 +199,8 @@ class _Neighbourhood:
         lost = np.zeros_like(self.centre, bool)
         if ahead is None or behind is None:
             return np.zeros_like(self.centre), lost
+        for change in (ahead, behind):
+            self._record(change, 2 * size)
         ahead, behind = ahead - jumps[0], behind - jumps[1]
         crossed = np.abs(ahead + behind)
         # On a staircase, opposite jumps cancel.
@@ -207,7 +238,8 @@ class _Neighbourhood:
                     array + unit * np.where(sizes > 0, sizes * (scale * error), np.sign(scale) * zero)
                 )
         cotangents = expectation.cotangents if self._backward else None
-        found = None if is_ramp else expectation.run(arrays, cotangents, noise)
+        # A function's own backward may look for its output among its inputs, which noise would part.
+        found = None if is_ramp or not self._holds_reference else expectation.run(arrays, cotangents, noise)
         found = found or expectation.run(arrays, cotangents)
         return None if found is None else self.flat([found[index] for index in self._indices]) - self.centre
 

@@ -93,7 +93,7 @@ class Observation:
     def overwritten_gradient(self) -> str | None:
         for index, now, before in zip(self.call.wrt, self._returned, self.gradients or ()):
             if _changed(now, before):
-                return f"the gradient to {self.call.names[index]}"
+                return gradient_name(self.call, index)
         return None
 
 
@@ -115,6 +115,10 @@ def _changed(now: Array | None, before: Array | None) -> bool:
 
 def output_name(index: int, count: int) -> str:
     return "the output" if count == 1 else f"output {index}"
+
+
+def gradient_name(call: Call, position: int) -> str:
+    return f"the gradient to {call.names[position]}"
 
 
 def draw_cotangents(

@@ -1,12 +1,13 @@
 """One call of one implementation, with all that is needed to judge it."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.backends.protocol import Backend
 from harness.model.call import Call
+from harness.model.obligations import Ledger
 from harness.model.settings import Settings
 from harness.oracles.protocol import Oracle
 
@@ -32,6 +33,14 @@ class Task:
     deadline: float = math.inf
     # Whether `settings.precision` is that of autocast, which leaves float64 alone.
     autocast: bool = False
+    # What must be compared. Each comparison ticks off what it could have failed on.
+    ledger: Ledger = field(default_factory=Ledger)
+    # Positions of the tensors that the reference is not given, and which variants therefore leave alone.
+    unshared: tuple[int, ...] = ()
+    # By position among the outputs: the state that the call updates, and that was finite before it.
+    finite_state: Mapping[int, str] = field(default_factory=dict)
+    # If a backward changes state: the same call as a whole step, with that state for its outputs.
+    whole_step: "Task | None" = None
 
     @property
     def wants_gradients(self) -> bool:

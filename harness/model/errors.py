@@ -38,8 +38,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {kind} {name!r}{advice}")
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
+def listed(names: Sequence[object]) -> str:
+    return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
 def one_line(error: BaseException) -> str:

@@ -1,20 +1,24 @@
 """What a verdict must have compared, listed before anything is, and ticked off as comparisons meet it."""
 
+import json
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from harness.model.errors import listed
+from harness.model.settings import Settings
 
 
 @dataclass
 class Obligation:
     # As a message names it: "the gradient to x".
     subject: str
-    # The one argument that supplies or waives it, as a clause: 'waive it with skip=["gradient to x"]'.
+    # How to supply it, as a clause: "pass the tensor as an input".
     remedy: str
     # Why it is still open.
     reason: str
     met: bool = False
+    # What `skip` takes to waive it. If None, `remedy` names the argument that does.
+    waiver: str | None = None
 
 
 class Ledger:
@@ -25,6 +29,13 @@ class Ledger:
 
     def require(self, key: Hashable, subject: str, remedy: str, reason: str = "nothing reached it") -> None:
         self._obligations.setdefault(key, Obligation(subject, remedy, reason))
+
+    def owe(self, subject: str, remedy: str, reason: str, settings: Settings, key: Hashable = None) -> None:
+        """Require what `skip` can waive by name, such as "gradient to x". By default it is its own key."""
+        obligation = Obligation(
+            subject, remedy, reason, settings.waives(subject), subject.removeprefix("the ")
+        )
+        self._obligations.setdefault(key or subject, obligation)
 
     def meet(self, key: Hashable) -> None:
         """Only for a comparison that could have failed, or for the user's own waiver."""
@@ -43,12 +54,18 @@ class Ledger:
     def open(self) -> dict[Hashable, Obligation]:
         return {key: obligation for key, obligation in self._obligations.items() if not obligation.met}
 
+    @property
+    def subjects(self) -> list[str]:
+        return [obligation.subject for obligation in self._obligations.values()]
+
     def shortfalls(self) -> list[str]:
         """A sentence for each reason and remedy, as `Result.warnings` holds them."""
-        subjects: dict[tuple[str, str], list[str]] = {}
-        for obligation in self.open.values():
-            subjects.setdefault((obligation.reason, obligation.remedy), []).append(obligation.subject)
-        return [
-            f"not compared: {listed(names)}, as {reason}; {remedy}"
-            for (reason, remedy), names in subjects.items()
-        ]
+        groups: dict[tuple[str, str], dict[str, str | None]] = {}
+        for each in self.open.values():
+            groups.setdefault((each.reason, each.remedy), {})[each.subject] = each.waiver
+        sentences = []
+        for (reason, remedy), subjects in groups.items():
+            if waivers := list(filter(None, subjects.values())):
+                remedy += f", or waive it with skip={json.dumps(waivers, ensure_ascii=False)}"
+            sentences.append(f"not compared: {listed(list(subjects))}, as {reason}; {remedy}")
+        return sentences

@@ -24,6 +24,7 @@ class Outcome:
     # Variants that the implementation declined, and those left out or undecided, each with the reason.
     refused: dict[str, str] = field(default_factory=dict)
     not_checked: dict[str, str] = field(default_factory=dict)
+    excused: dict[str, str] = field(default_factory=dict)
     # The allowances that the verdict rests on, by their names in docs/bound.md.
     allowances: list[str] = field(default_factory=list)
     # Held in memory only; a saved failure is its stored form.
@@ -105,12 +106,14 @@ class Result:
         return cls(**given)
 
     def __str__(self) -> str:
-        lines = [f"{self.id}: {self.status}", *(f"  {note}" for note in self.notes)]
+        said = [self.message] if self.message and self.status == "passed" else []
+        lines = [f"{self.id}: {self.status}", *(f"  {note}" for note in (*said, *self.notes))]
         lines += [f"  warning: {warning}" for warning in self.warnings]
         for name, outcome in self.checks.items():
             lines.append(f"  {name}: {outcome.status}{_proof(outcome)}")
             lines += [f"    refused {variant}: {why}" for variant, why in outcome.refused.items()]
             lines += [f"    not checked {variant}: {why}" for variant, why in outcome.not_checked.items()]
+            lines += [f"    excused {variant}: {why}" for variant, why in outcome.excused.items()]
         return "\n".join(lines)
 
 

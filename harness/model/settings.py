@@ -45,7 +45,7 @@ class Settings:
     checks: tuple[str, ...] = LEVELS["standard"]
     # Whether the user named the checks. If not, one that adds nothing in this dtype is skipped.
     named: bool = False
-    # Variants to leave out, by name.
+    # Variants and tensors to leave out, by name.
     skip: frozenset[str] = frozenset()
     seed: int = 0
     precision: str | None = None
@@ -69,3 +69,8 @@ class Settings:
             raise UsageError(f"budget must be a number of seconds, 0 or more, not {self.budget!r}")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise UsageError(f"seed must be a whole number, 0 or more, not {self.seed!r}")
+
+    def waives(self, subject: str) -> bool:
+        """Whether `skip` names this tensor, such as "the gradient to x", or something that holds it."""
+        name = subject.removeprefix("the ")
+        return any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in self.skip)

@@ -24,6 +24,8 @@ class OpOracle(Oracle):
         self.random = op.random
         self.follows = bool(op.follow_rule or op.properties_rule)
         self._actual = actual
+        default = getattr(op.signature.parameters.get("ignore_index"), "default", None)
+        self.ignored_labels = [default] if type(default) is int else []
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         op, given, call = self.op, _guarded(arrays, noise), self.op.arranged(call)

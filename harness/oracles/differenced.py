@@ -17,7 +17,7 @@ class DifferencedOracle(Oracle):
     """
 
     independent = False
-    checks_shapes = True
+    checks_shapes = knows_outputs = True
 
     def __init__(self, reference: Oracle, own: Oracle, tracked: Sequence[bool]) -> None:
         self.reference, self._own, self._tracked = reference, own, tracked

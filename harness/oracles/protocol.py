@@ -46,6 +46,13 @@ class Oracle:
     own_roundoff = 0.0
     # The roundoff of a narrow dtype that the reference asks for by name.
     allowed_roundoff = 0.0
+    # The labels that it is declared to ignore by default.
+    ignored_labels: Sequence[int] = ()
+
+    @property
+    def knows_outputs(self) -> bool:
+        """Whether its outputs are evidence, and not just the implementation's own."""
+        return self.independent
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
         """The call on 64-bit `arrays`, which it leaves unchanged.

@@ -34,6 +34,11 @@ def op_name(func: Any) -> str:
     return str(func.__name__).partition(".")[0].removesuffix("_")
 
 
+def is_stock(func: Any) -> bool:
+    """Whether the op is PyTorch's own, and not one that a library has registered."""
+    return getattr(func, "namespace", "aten") in ("aten", "prim", "prims", "profiler", "higher_order")
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value

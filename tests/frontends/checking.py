@@ -10,15 +10,17 @@ NO_VARIANTS = ["layout", "values", "shapes", "state", "modes", "forward-mode"]
 
 
 def passes(fn, *inputs, skip=NO_VARIANTS, **options):
-    return harness.check(fn, *inputs, skip=skip, strict=True, **options)
+    return harness.check(fn, *inputs, skip=skip, **options)
 
 
 def fails(words, fn, *inputs, skip=NO_VARIANTS, **options):
     with pytest.raises(harness.VerificationError, match=words) as raised:
         harness.check(fn, *inputs, skip=skip, **options)
+    assert not isinstance(raised.value, harness.Unproved)
     return raised.value.result
 
 
-def warns(words, fn, *inputs, skip=NO_VARIANTS, **options):
-    with pytest.warns(UserWarning, match=words):
-        return harness.check(fn, *inputs, skip=skip, **options)
+def unproved(words, fn, *inputs, skip=NO_VARIANTS, **options):
+    with pytest.raises(harness.Unproved, match=words) as raised:
+        harness.check(fn, *inputs, skip=skip, **options)
+    return raised.value.result

@@ -1,12 +1,12 @@
-"""What was asked for and not compared gets a warning, and fails in strict mode."""
+"""What was asked for and not compared is unproved."""
 
 import itertools
 
 import pytest
 import torch
 
-from harness import UsageError, VerificationError, check
-from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
+from harness import UsageError, check
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, unproved
 from tests.zoo.entries import custom
 
 
@@ -37,14 +37,16 @@ class Once(torch.autograd.Function):
     ],
 )
 def test_a_refusal_of_what_was_asked_for(x, fn, options, words):
-    assert warns(words, fn, x, reference=torch.sin, **options).status == "passed"
-    with pytest.raises(VerificationError, match=words):
-        passes(fn, x, reference=torch.sin, **options)
+    assert unproved(words, fn, x, reference=torch.sin, **options).status == "inconclusive"
+    with pytest.warns(UserWarning, match=words):
+        assert passes(fn, x, reference=torch.sin, strict=False, **options).status == "passed"
 
 
 def test_a_marked_input_that_nothing_depends_on_smoothly(x):
     passes(lambda x: x.argmax(), x, reference=torch.argmax)
-    warns("only the outputs were checked", lambda x: x.argmax(), x.requires_grad_(), reference=torch.argmax)
+    unproved(
+        "only the outputs were checked", lambda x: x.argmax(), x.requires_grad_(), reference=torch.argmax
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def scan(x):
 
 
 def test_plain_code_whose_updates_break_autograd_is_forward_only(x):
-    warns("only the outputs were checked", scan_in_place, x, reference=scan, skip=["shapes"])
+    unproved("only the outputs were checked", scan_in_place, x, reference=scan, skip=["shapes"])
     fails("the output is wrong", lambda x: scan_in_place(x, 0.51), x, reference=scan)
     assert "finite differences" in passes(scan, x, reference=scan_in_place).notes[0]
     fails("gradient to x is wrong", lambda x: scan(doubled_gradient(x)), x, reference=scan_in_place)
@@ -87,7 +89,7 @@ def test_an_update_that_breaks_a_backward_of_the_functions_own_is_a_fault(x):
 
 def test_an_output_with_a_backward_on_one_side_alone_is_named(x):
     both, first = (lambda x: (x.sin(), x.cos())), (lambda x: (x.sin(), x.cos().detach()))
-    warns("output 1 has a backward in the function and none in the reference", both, x, reference=first)
+    unproved("output 1 has a backward in the function and none in the reference", both, x, reference=first)
     fails("output 1 has no backward", first, x, reference=both)
 
 
@@ -148,7 +150,7 @@ def test_a_function_that_returns_one_result_and_writes_another(x):
         return torch.no_grad()(lambda g: (norm := g.norm(), g.mul_(factor / norm))[0])
 
     options = {"reference": lambda g: (g.norm(), g / g.norm()), "mutates": ["g"]}
-    warns("only the outputs were checked", normalize(1), x, **options)
+    unproved("only the outputs were checked", normalize(1), x, **options)
     fails("output 1 is g, after the call", normalize(1.01), x, **options)
 
 
@@ -160,7 +162,7 @@ def test_an_undeclared_write_is_told_how_to_declare_it(x):
 
 def test_a_loss_over_an_empty_batch_proves_nothing(x):
     wrong, right = (lambda x, w: 2 * (x @ w).sum()), (lambda x, w: (x @ w).sum())
-    assert warns("no elements", wrong, x[:0], x.T, reference=right).status == "inconclusive"
+    assert unproved("no elements", wrong, x[:0], x.T, reference=right).status == "inconclusive"
     passes(lambda past, x: torch.cat([past, x]), x[:0], x, reference=lambda past, x: x)
 
 

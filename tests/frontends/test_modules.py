@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 from tests.extras import require
-from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, unproved
 from tests.judge.kernels import with_backward_times
 
 
@@ -81,9 +81,9 @@ def test_parameters_that_cannot_be_compared_are_named(x):
     class Hidden:
         module = Scale()
 
-    warns(r"holds tensors that take a gradient, of shape \(8,\)", lambda x: Hidden.module(x), x)
+    unproved(r"holds tensors that take a gradient, of shape \(8,\)", lambda x: Hidden.module(x), x)
     options = {"reference": lambda x: x * torch.linspace(1, 2, 8), "skip": [*NO_VARIANTS, "gradcheck"]}
-    warns("the reference has no tensor for gain", Scale(), x, **options)
+    unproved("the reference has no tensor for gain", Scale(), x, **options)
     with pytest.raises(harness.UsageError, match="must have the module's parameters"):
         harness.check(nn.Linear(8, 3), x, reference=nn.Linear(8, 4))
 
@@ -106,7 +106,7 @@ def test_the_buffers_that_a_module_updates_are_compared(x):
     passes(lambda x: module(x), x, reference=nn.BatchNorm1d(8), dtypes=["float32", "bfloat16"])
     assert not module.running_mean.any()
     fails(r"output \d is running_var, after the call", BiasedVariance(8), x, reference=module)
-    warns(
+    unproved(
         "updates running_mean, running_var",
         module,
         x,
@@ -138,14 +138,14 @@ def test_activation_checkpointing(x, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_buffer_that_recomputation_updates_again_is_named(x, reentrant):
+def test_a_buffer_that_recomputation_updates_again_fails(x, reentrant):
     def normalised(reentrant):
         module = Checkpointed(reentrant)
         module.block = nn.Sequential(nn.BatchNorm1d(8), nn.Tanh())
         return module
 
-    words = r"the backward updates block\.0\.running_mean, block\.0\.running_var"
-    warns(words, normalised(reentrant), x, reference=normalised(None))
+    words = r"after the backward, block\.0\.running_mean, block\.0\.running_var"
+    fails(words, normalised(reentrant), x, reference=normalised(None))
     for way in (reentrant, None):
         passes(normalised(way), x, reference=normalised(way))
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import harness
 from harness.failures import store
-from tests.frontends.checking import doubled_gradient, fails, passes, warns
+from tests.frontends.checking import doubled_gradient, fails, passes, unproved
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "failure_format_2.pt"
 
@@ -87,7 +87,7 @@ def test_a_cache_that_is_written_in_place(x):
 
 
 def test_an_update_that_the_reference_does_not_make_is_named(x):
-    warns("not compared", attending(torch.clone), x, Cache(), reference=lambda x, cache: x.sum(0))
+    unproved("not compared", attending(torch.clone), x, Cache(), reference=lambda x, cache: x.sum(0))
 
 
 def test_a_tensor_that_is_an_attribute_of_another_is_state(x):
@@ -165,7 +165,7 @@ def test_a_wrapper_of_several_tensors_that_requires_grad_is_named(x):
         return pair.a * x
 
     pair = TwoTensor(x.sin(), x.cos(), requires_grad=True)
-    warns("no gradient to pair was compared", lambda pair, x: x * pair.a, pair, x, reference=first)
+    unproved("not compared: the gradient to pair", lambda pair, x: x * pair.a, pair, x, reference=first)
 
 
 def test_a_failure_with_objects_is_saved_and_replayed(x, tmp_path):

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.frontends.checking import fails, passes, warns
+from tests.frontends.checking import fails, passes, unproved
+from tests.zoo.entries import custom
 
 
 def plain(x, keep=0.7):
@@ -75,11 +76,11 @@ def test_a_reference_that_draws_the_same_numbers_judges_the_output(x):
 
 
 def test_a_reference_that_draws_other_numbers_is_compared_in_distribution(x):
-    warns("only the outputs' mean and spread over 256 seeds", SOUND["stock"], x, reference=plain)
+    assert "compared in distribution" in passes(SOUND["stock"], x, reference=plain).notes[0]
 
 
 def test_the_same_numbers_may_be_used_in_another_way(x):
-    warns("mean and spread", lambda x: x * (torch.rand_like(x) > 0.3) / 0.7, x, reference=plain)
+    passes(lambda x: x * (torch.rand_like(x) > 0.3) / 0.7, x, reference=plain)
     fails("the output is wrong", lambda x: x * (torch.rand_like(x) > 0.7) / 0.7, x, reference=plain)
 
 
@@ -89,12 +90,52 @@ def test_the_same_numbers_may_be_used_in_another_way(x):
         (lambda x: functional.dropout(x, 0.3) * 0.7, "the mean of the output"),
         (lambda x: functional.dropout(x, 0.4), "the mean square of the output"),
         (lambda x: x * functional.dropout(torch.ones(()), 0.3), "vary more in step"),
+        (lambda x: functional.dropout(x, 0.3) * 1.005, "takes other values"),
     ],
-    ids=["unscaled", "another rate", "one draw for all"],
+    ids=["unscaled", "another rate", "one draw for all", "slightly mis-scaled"],
 )
 def test_another_distribution_fails(x, fn, words):
     fails(words, fn, x, reference=plain)
 
 
-def test_randomness_that_no_seed_controls_is_inconclusive(x):
-    warns("random whatever the seed", lambda x: plain(x) * np.random.default_rng().normal(), x)
+def test_randomness_that_no_seed_controls_is_unproved_without_a_reference(x):
+    unproved("random whatever the seed", lambda x: plain(x) * np.random.default_rng().normal(), x)
+
+
+def unseeded(in_backward, keep=0.7, inner=torch.clone, late=False):
+    def mask(like):
+        return torch.from_numpy(np.random.default_rng().random(like.shape) < keep) / keep
+
+    class Dropout(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mask, ctx.another = mask(x), mask(x)
+            return x * ctx.mask
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * in_backward(ctx.mask, mask(g) if late else ctx.another)
+
+    return lambda x: inner(Dropout.apply(x))
+
+
+@pytest.mark.parametrize("inner", [torch.clone, lambda y: y.cumsum(-1).tanh()], ids=["elementwise", "mixed"])
+def test_a_mask_that_no_seed_controls_is_still_followed_into_the_backward(x, inner):
+    options = {"reference": lambda x: inner(plain(x))}
+    assert "whatever the seed" in passes(unseeded(lambda own, new: own, inner=inner), x, **options).notes[0]
+    fails("gradient to x", unseeded(lambda own, new: new, inner=inner), x, **options)
+    fails("in a second backward", unseeded(lambda own, new: new, inner=inner, late=True), x, **options)
+    fails("gradient to x", unseeded(lambda own, new: own * 0.7, inner=inner), x, **options)
+    fails("of the output", unseeded(lambda own, new: own, 0.5, inner), x, **options)
+
+
+@pytest.mark.parametrize("reference", [None, plain])
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_generator_of_its_own_must_give_the_backward_the_same_mask(x, reference, fresh):
+    def mask(like):
+        generator = torch.Generator() if fresh else GENERATOR
+        if fresh:
+            generator.seed()
+        return (torch.rand(like.shape, generator=generator) < 0.7) / 0.7
+
+    fails("gradient to", custom(lambda x: x * mask(x), lambda g, x: g * mask(x)), x, reference=reference)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, warns
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, unproved
 from tests.zoo.entries import custom
 
 GRAPHLESS = {
@@ -50,7 +50,7 @@ def test_a_replaced_kernel_that_both_sides_run(x, factor):
     library = torch.library.Library("aten", "IMPL")
     library.impl("silu_backward", lambda g, x: factor * g * x.sigmoid() * (1 + x * (-x).sigmoid()), "CPU")
     try:
-        verdict = warns if factor == 1 else fails
+        verdict = unproved if factor == 1 else fails
         verdict(
             "replaced kernel for aten::silu_backward",
             lambda x: functional.silu(x),
@@ -68,12 +68,12 @@ def test_a_custom_backward_that_both_sides_run_must_be_confirmed(x):
     sine = custom(torch.sin, lambda g, x: g * x.cos())
     passes(lambda x: 2 * sine(x), x, reference=lambda x: sine(x) + sine(x))
     both = (lambda x: 2 * doubled_gradient(x), x)
-    warns("share the backward", *both, reference=lambda x: doubled_gradient(x) * 2)
+    unproved("share the backward", *both, reference=lambda x: doubled_gradient(x) * 2)
     passes(*both, reference=lambda x: doubled_gradient(x) * 2, skip=[*NO_VARIANTS, "gradcheck"])
 
 
 def test_the_function_as_its_own_reference_is_no_reference(x):
-    warns("the reference is the function itself", torch.sin, x, reference=torch.sin)
+    unproved("the reference is the function itself", torch.sin, x, reference=torch.sin)
     fails("gradient to input 0 is wrong", doubled_gradient, x, reference=doubled_gradient)
 
 
@@ -83,4 +83,4 @@ def test_an_input_that_the_reference_refuses_a_gradient_to_is_named(x):
 
     result = passes(lambda x, weight: loss(x, weight), x, x[0].abs(), reference=loss)
     assert "refuses a gradient to weight" in result.notes[0]
-    warns("refuses a gradient to weight", loss, x, x[0].abs())
+    unproved("refuses a gradient to weight", loss, x, x[0].abs())

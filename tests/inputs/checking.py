@@ -9,6 +9,7 @@ import harness
 def failure(check, *inputs, **options):
     with pytest.raises(harness.VerificationError) as caught:
         check(*inputs, **options)
+    assert not isinstance(caught.value, harness.Unproved)
     return caught.value.result
 
 

@@ -63,3 +63,30 @@ def test_ties_that_recur_with_the_noise_are_not_nudged_alike():
     rows, noise = np.zeros((2, 65_537)), Noise(0, 1.0, Precision(2.0**-24))
     assert np.array_equal(*noise.draw(rows))
     assert abs(np.corrcoef(noise.draw_without_period(rows))[0, 1]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype"),
+    [
+        (lambda x: x.amax(-1), (4, 40), torch.bfloat16),
+        (lambda x: x.max(-1).values, (2, 3000), torch.bfloat16),
+        (lambda x: x.sort().values, (8, 600), torch.float32),
+    ],
+    ids=["amax", "max", "sort"],
+)
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.8, "failed")])
+def test_the_total_of_each_row_is_kept_however_many_tie(op, shape, dtype, factor, status):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).round().clamp(-1, 1).to(dtype)
+    other_choice = vjp_of(lambda x: op(x.flip(-1)))
+    kernel = custom(op, lambda g, x: factor * other_choice(g, x)[0])
+    assert judged(kernel, x, reference=op, checks=["gradient"]).status == status
+
+
+@pytest.mark.parametrize(("most", "status"), [(10_000, "passed"), (255, "failed")])
+def test_a_variant_ties_more_elements_than_a_narrow_count_holds(most, status):
+    def backward(g, x):
+        tied = x == x.amax(-1, keepdim=True)
+        return g[:, None] * tied / tied.sum(-1, keepdim=True).clamp(max=most)
+
+    x, kernel = torch.arange(32.0).cos().view(2, 16), custom(lambda x: x.amax(-1), backward)
+    assert judged(kernel, x, reference=lambda x: x.max(-1).values, checks=["values"]).status == status

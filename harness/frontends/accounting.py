@@ -1,0 +1,70 @@
+"""A result that did not fail, with all that its task still owes."""
+
+from dataclasses import replace
+
+from harness.judge.observing import gradient_name
+from harness.judge.task import Task
+from harness.model.errors import UsageError, listed, unknown_name
+from harness.model.obligations import Ledger
+from harness.model.result import Outcome, Result
+from harness.model.settings import Settings
+
+WAIVE_GRADIENTS = 'if that is intended, say so with skip=["gradient"]'
+_ONLY_THE_DERIVATIVE = "with no reference, this shows only that the backward is the derivative of the forward"
+
+
+def owe_forward(ledger: Ledger) -> None:
+    remedy = "give an independent one, or reference=None to check the backward alone"
+    ledger.require("forward", "the forward", remedy, "the reference is the function itself")
+
+
+def waived_tensors(task: Task, result: Result) -> list[str]:
+    """The tensors in `skip`. Raises UsageError for one that the call does not have."""
+    names = sorted(name for name in task.settings.skip if " " in name)
+    call = task.call
+    subjects = [*task.ledger.subjects, *(gradient_name(call, at) for at in range(len(call.arrays)))]
+    subjects += [f"the value of {name}" for name in call.names]
+    for name in names if result.status == "passed" else ():
+        if not any(map(Settings(skip=frozenset([name])).waives, subjects)):
+            known = [subject.removeprefix("the ") for subject in subjects]
+            raise UsageError(f"skip: {unknown_name('check, variant or tensor', name, known)}")
+    return names
+
+
+def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bool, marked: bool) -> Result:
+    """`marked` says whether the caller asked for gradients by `requires_grad`."""
+    ledger, notes = task.ledger, list(result.notes)
+    if waived := waived_tensors(task, result):
+        notes.append(f"waived with skip: {', '.join(waived)}")
+    gradient = result.checks.get("gradient")
+    # Of a function that ran, the gradient check is skipped only if nothing is differentiable.
+    if result.status == "passed" and gradient and gradient.status == "skipped":
+        if not has_reference:
+            # Outputs that merely agree with the function itself are no verdict.
+            result = replace(result, status="inconclusive", message=gradient.message)
+        elif marked and not asked.named:
+            reason = f"only the outputs were checked: {gradient.message}"
+            ledger.require("gradient", "any gradient", WAIVE_GRADIENTS, reason)
+        elif not asked.named:
+            notes.append(f"only the outputs were checked, as {gradient.message}")
+    if result.status != "passed":
+        advice = "" if has_reference else "; give a reference with reference="
+        return replace(result, message=result.message + advice, notes=notes, warnings=ledger.shortfalls())
+    for name in asked.checks:
+        outcome = result.checks.get(name, Outcome("skipped", "it does not apply"))
+        if outcome.status != "passed" and (asked.named or name == "second-order"):
+            reason = f"{name} was asked for, and is {outcome.status}: {outcome.message}"
+            ledger.require(name, f"the {name} check", f'waive it with skip=["{name}"]', reason)
+    if not has_reference:
+        unjudged = [task.call.names[at] for at in task.call.mutates if at in task.call.pinned]
+        buffers = f"; buffers were not judged, beyond being finite: {listed(unjudged)}" * bool(unjudged)
+        result = replace(result, message=_ONLY_THE_DERIVATIVE + buffers)
+    return replace(result, notes=notes, warnings=[*result.warnings, *ledger.shortfalls()])
+
+
+def replayed(result: Result, task: Task, has_reference: bool) -> Result:
+    """A replay asks one saved question again, and owes nothing else."""
+    if result.status == "failed":
+        return result
+    task = replace(task, ledger=Ledger(), settings=replace(task.settings, checks=(), skip=frozenset()))
+    return accounted_for(result, task, task.settings, has_reference, False)

@@ -1,0 +1,111 @@
+"""Random functions that do not draw the reference's numbers, judged over many runs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+from harness import engine
+from harness.frontends.arguments import working_dtype
+from harness.frontends.functions import Adapted
+from harness.frontends.randomness import Seeds
+from harness.frontends.running import UsersFunction
+from harness.frontends.sides import Sides
+from harness.frontends.survey import share_apart
+from harness.frontends.tasks import Plan
+from harness.judge import distributions
+from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
+from harness.judge.task import Task
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.errors import one_line
+from harness.model.result import Outcome, Result
+from harness.model.settings import PRECISIONS
+from harness.oracles.protocol import Oracle
+
+_OTHER_DRAWS = "the reference draws other random numbers than the function"
+_UNSEEDED = "the function is random whatever the seed"
+_REMEDY = "draw from torch's generator as the reference does, or pass the mask or the noise in as an input"
+# A comparison that would miss an error of this share proves too little.
+_LEAST_POWER = 0.25
+
+
+def in_distribution(plan: Plan, result: Result) -> Result:
+    """`result`, whose gradient had no reference, once the outputs of many seeds are compared with one."""
+    task = plan.task
+    outcomes = _sampled(replace(task, call=task.call.with_wrt(())), plan.drawing_otherwise, _OTHER_DRAWS)
+    result.notes += [outcomes["output"].message] * (outcomes["output"].status == "passed")
+    return engine.concluded(replace(result, checks=result.checks | outcomes))
+
+
+def of_unseeded(sides: Sides) -> Result:
+    """No call can be repeated, so each output is taken together with the gradients of its own run."""
+    call, settings = sides.call, sides.settings
+    dtype = working_dtype(call).name
+    name, fn = f"{call.op}-{dtype}-{call.device}", sides.ours.fn.but(misnamed=sides.misnamed)
+    task = Task(name, "", dtype, call, UsersFunction(), fn, Oracle(), settings)
+    outcomes = _sampled(task, sides.theirs.fn if sides.theirs else None, _UNSEEDED)
+    checks = {name: outcomes.get(name, Outcome("skipped", _UNSEEDED)) for name in settings.checks}
+    result = engine.concluded(
+        Result(task.id, call.op, "", dtype, "torch", call.device, "inconclusive", checks)
+    )
+    if result.status == "passed":
+        result.notes += [*sides.notes, f"{outcomes['output'].message}; no variant was tried"]
+        result.warnings += sides.ledger.shortfalls()
+    return result
+
+
+def _sampled(task: Task, reference: Adapted | None, why: str) -> dict[str, Outcome]:
+    call, settings = task.call, task.settings
+    roundoffs = [dtype_of(each).roundoff for each in call.arrays if each.itemsize > 1]
+    roundoff = settings.slack * max([PRECISIONS.get(settings.precision or "", 0.0), *roundoffs])
+    with engine.session(task.backend, call.device):
+        try:
+            outputs = Observation(task, call).outputs
+            names = [output_name(at, len(outputs)) for at in range(len(outputs))]
+            names += [gradient_name(call, at) for at in call.wrt if task.wants_gradients]
+            runs = distributions.runs_for(sum(each.size for each in (*call.arrays, *outputs)))
+            if redrawn := _redrawn_in_backward(task):
+                return {"gradient": Outcome("failed", f"{redrawn}\n  {why}")}
+            sides = [_runs(task, fn) for fn in (task.fn, reference) if fn]
+            found = distributions.compare(sides, runs, names, len(outputs), roundoff, settings.slack)
+        except Exception as error:
+            return {"output": Outcome("inconclusive", f"{why}, and sampling failed: {one_line(error)}")}
+    checks = ("output", "gradient")[: 1 + (len(names) > len(outputs))]
+    if found.difference:
+        outcome = Outcome("failed", f"over {runs} runs, {found.difference}\n  {why}")
+        return {checks[found.of_a_gradient]: outcome}
+    if found.sensitivity > _LEAST_POWER:
+        lacks = (
+            "there is no reference"
+            if reference is None
+            else "its runs vary too much or too little to compare"
+        )
+        return dict.fromkeys(checks, Outcome("inconclusive", f"{why}, and {lacks}; {_REMEDY}"))
+    message = f"{why}, so the two were compared in distribution, over {runs} runs"
+    return {name: Outcome("passed", message, sensitivity=found.sensitivity) for name in checks}
+
+
+def _redrawn_in_backward(task: Task) -> str | None:
+    """A backward that uses its forward's mask gives the same gradients twice."""
+    call, seen = task.call, Observation(task, task.call)
+    if seen.error or not (call.wrt and task.wants_gradients):
+        return None
+    cotangents = draw_cotangents(seen.outputs, None, task.settings.seed)
+    first, second = (seen.pull(cotangents).gradients or () for _ in range(2))
+    for at, a, b in zip(call.wrt, first, second):
+        if a is not None and b is not None and share_apart([widen(a)], [widen(b)]) > 0:
+            return f"{gradient_name(call, at)} changes in a second backward, which must draw another mask"
+    return None
+
+
+def _runs(task: Task, fn: Adapted) -> Iterator[list[Array]]:
+    call = task.call
+    for seed in count(task.settings.seed):
+        seeded = fn.but(seeds=Seeds(seed, call.device, task.fn.seeds.generators))
+        seen = Observation(replace(task, fn=seeded, backend=UsersFunction()), call)
+        if seen.error is None and call.wrt and task.wants_gradients:
+            seen.pull(draw_cotangents(seen.outputs, None, task.settings.seed))
+        if seen.error is not None:
+            raise seen.error
+        pairs = zip(call.wrt, seen.gradients or ())
+        gradients = [0 * call.arrays[at] if each is None else each for at, each in pairs]
+        yield [widen(each) for each in (*seen.outputs, *gradients)]

@@ -1,0 +1,42 @@
+"""The tensors of one call as obligations: listed from the example, and met by any comparison."""
+
+from collections.abc import Mapping
+
+from harness.judge.comparison import Comparison
+from harness.judge.elements import Proof
+from harness.judge.task import Task
+
+_REMEDY = "give an example on which it has ordinary values"
+
+
+def owe_tensors(example: Comparison) -> None:
+    """Every output and gradient that the checks are about. A case may be trivial on purpose."""
+    task, outputs = example.task, len(example.seen.outputs)
+    if task.case or example.broken:
+        return
+    indices = list(range(outputs)) if "output" in task.settings.checks and task.oracle.knows_outputs else []
+    if "gradient" in task.settings.checks and example.seen.gradients is not None:
+        indices += range(outputs, outputs + len(example.call.wrt))
+    reason = "it is empty or zero on the example and on every variant, where any multiple of it would pass"
+    for index in indices:
+        task.ledger.owe(example.subject(index), _REMEDY, reason, task.settings)
+
+
+def tick_off(task: Task, proofs: Mapping[str, Proof]) -> None:
+    """For tensors, by name, that are within their bounds."""
+    for subject, proof in proofs.items():
+        if proof.could_have_failed:
+            task.ledger.meet(subject)
+
+
+def tick_off_example(task: Task, proofs: Mapping[str, Proof]) -> None:
+    """What the example itself leaves in doubt stays owed, whatever a variant shows."""
+    tick_off(task, proofs)
+    for subject, proof in proofs.items() if not task.case else ():
+        overflows = 2 * proof.overflowing > proof.size
+        if (proof.doubt or overflows) and subject in task.ledger.subjects:
+            reason = (
+                "it overflows its dtype" if overflows else "a wrong one might have passed on this example"
+            )
+            task.ledger.meet(subject)
+            task.ledger.owe(subject, _REMEDY, reason, task.settings, key=(subject, "on the example"))

@@ -1,0 +1,259 @@
+"""Everything that either side has is compared, or the check is unproved and says how to go on."""
+
+import copy
+import json
+import re
+from collections import namedtuple
+from dataclasses import make_dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import harness
+from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, unproved
+from tests.zoo.entries import custom
+
+
+def waiver(result):
+    return [*NO_VARIANTS, *json.loads(re.search(r"skip=(\[.*\])", result.message)[1])]
+
+
+def test_unproved_is_an_error_by_default_and_a_warning_on_request(x):
+    result = unproved("no elements", torch.sin, x[:0], reference=lambda x: x.cos())
+    assert result.status == "inconclusive" and issubclass(harness.Unproved, harness.VerificationError)
+    with pytest.warns(UserWarning, match="the reference is the function itself"):
+        assert harness.check(torch.sin, x, reference=torch.sin, skip=NO_VARIANTS, strict=False).warnings
+
+
+def test_a_pass_without_a_reference_says_what_it_shows(x):
+    assert "only that the backward is the derivative" in str(passes(torch.sin, x))
+    assert not passes(torch.sin, x, reference="sin").message
+
+
+def amsgrad(stores):
+    @torch.no_grad()
+    def step(p, g, v, top):
+        v.mul_(0.9).addcmul_(g, g, value=0.1)
+        highest = torch.maximum(top, v, out=top if stores else None)
+        p.addcdiv_(g, highest.sqrt() + 1e-3, value=-0.1)
+
+    return step
+
+
+def test_what_only_the_reference_writes_is_compared(x):
+    inputs, options = (x, x.cos(), x.abs(), x.sin().abs()), {"reference": amsgrad(True)}
+    passes(amsgrad(True), *inputs, **options)
+    result = fails("is top, after the call", amsgrad(False), *inputs, **options)
+    assert "value of top" in str(passes(amsgrad(False), *inputs, **options, skip=waiver(result)))
+
+
+def test_a_write_that_changes_nothing_in_the_example_still_counts(x):
+    inputs = x, x.cos(), x.abs(), x.abs() + 2
+    fails("is top, after", amsgrad(False), *inputs, reference=amsgrad(True), skip=["shapes"])
+
+
+def test_a_function_that_is_not_in_place_where_its_reference_is(x):
+    options = {"reference": lambda x, y: x.add_(y)}
+    result = unproved("the value of x.*`mutates`", lambda x, y: x + y, x, x.cos(), **options)
+    passes(lambda x, y: x + y, x, x.cos(), **options, skip=waiver(result))
+    fails("is x, after the call", lambda x, y: x + y, x, x.cos(), **options, mutates=["x"])
+
+
+Pair, Swapped = namedtuple("Pair", "sin cos"), namedtuple("Swapped", "cos sin")
+
+
+@pytest.mark.parametrize("kind", [Swapped, make_dataclass("Swapped", ["cos", "sin"]), dict])
+def test_outputs_are_matched_by_name(x, kind):
+    options = {"reference": lambda x: [Pair(x.sin(), x.cos()), x * 2]}
+    passes(lambda x: [kind(cos=x.cos(), sin=x.sin()), x * 2], x, **options)
+    fails("output 0 is wrong", lambda x: [kind(cos=x.sin(), sin=x.cos()), x * 2], x, **options)
+
+
+def test_outputs_with_other_names(x):
+    words = "are 'a', 'c', and the reference's are 'a', 'b'"
+    fails(words, lambda x: {"a": x, "c": -x}, x, reference=lambda x: {"a": x, "b": -x})
+    fails("are at 1, and the reference's are at 0", lambda x: (None, -x), x, reference=lambda x: (-x, None))
+    passes(lambda x: (-x, None), x, reference=lambda x: -x)
+    passes(lambda x: Pair(*x.max(0)), x, reference=lambda x: x.max(0))
+    swapped = namedtuple("Max", "indices values")
+    fails("output 0", lambda x: swapped(*x.max(0)), x, reference=lambda x: x.max(0))
+
+
+class Masked(nn.Module):
+    def __init__(self, mask, holder="buffer", inner=torch.clone):
+        super().__init__()
+        self.mix, self.inner = nn.Linear(8, 8), inner
+        if holder == "buffer":
+            self.register_buffer("mask", mask)
+        else:
+            self.mask = nn.Parameter(mask, requires_grad=False)
+
+    def forward(self, x):
+        return self.inner(self.mix(x)) @ self.mask
+
+
+@pytest.mark.parametrize("holder", ["buffer", "frozen parameter"])
+def test_the_reference_keeps_its_own_constants(x, holder):
+    right, wrong = (torch.ones(8, 8).tril(diagonal) for diagonal in (0, 1))
+    options = {"reference": Masked(right, holder)}
+    result = passes(Masked(right.clone(), holder), x, **options)
+    assert "taken from the function: mix.weight" in result.notes[0]
+    result = unproved("the value of mask", Masked(wrong, holder), x, **options)
+    passes(Masked(wrong, holder), x, **options, skip=waiver(result))
+    fails("the gradient to x is wrong", Masked(wrong, holder, doubled_gradient), x, **options)
+
+
+def test_weights_statistics_and_rounding_may_differ_between_the_modules(x):
+    frozen = [Masked(torch.randn(8, 8), "frozen parameter") for _ in range(2)]
+    passes(frozen[0], x, reference=frozen[1])
+    trained = nn.BatchNorm1d(8)
+    trained(x + 1)
+    passes(trained.eval(), x, reference=nn.BatchNorm1d(8).eval())
+    table = torch.arange(64.0).view(8, 8).cos()
+    passes(Masked(table * (1 + 2e-7)), x, reference=Masked(table), skip=["shapes"])
+
+
+def test_a_hook_on_a_parameter_is_part_of_its_gradient(x):
+    hooked, plain = nn.Linear(8, 3), nn.Linear(8, 3)
+    hooked.weight.register_hook(lambda g: g * 2)
+    fails("the gradient to weight is wrong", hooked, x, reference=plain)
+    fails("the gradient to weight is wrong", hooked, x)
+    plain.weight.register_hook(lambda g: g + g)
+    passes(hooked, x, reference=plain, skip=["shapes", "values"])
+    hooked.bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", 2 * p.grad))
+    passes(hooked, x, reference=plain, skip=waiver(unproved("the hook on bias", hooked, x, reference=plain)))
+
+
+def test_a_parameter_or_a_buffer_of_the_reference_alone(x):
+    without, options = nn.LayerNorm(8, bias=False), {"reference": nn.LayerNorm(8)}
+    passes(without, x, **options, skip=waiver(unproved("the gradient to bias", without, x, **options)))
+    stateless, words = nn.BatchNorm1d(8, track_running_stats=False), "running_mean, the value of running_var,"
+    unproved(words, stateless, x, reference=nn.BatchNorm1d(8))
+
+
+def test_a_parameter_that_trains_only_in_the_reference(x):
+    class Detached(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, self.weight.detach(), self.bias)
+
+    frozen, detached = nn.Linear(8, 3), Detached(8, 3)
+    for each in (frozen, detached):
+        each.weight.requires_grad_(False)
+    options = {"reference": nn.Linear(8, 3), "skip": ["shapes", "values"]}
+    passes(frozen, x, **options)
+    unproved("the gradient to weight.*freeze it in the reference", detached, x, **options)
+
+
+class Counts(nn.Module):
+    def __init__(self, step=1.0, rebinds=False, recomputes=False):
+        super().__init__()
+        self.step, self.rebinds, self.recomputes = step, rebinds, recomputes
+        self.register_buffer("seen", torch.zeros(8))
+
+    def block(self, x):
+        if self.rebinds:
+            self.seen = self.seen + self.step
+        else:
+            self.seen += self.step
+        return x.sin().sin()
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False) if self.recomputes else self.block(x)
+
+
+@pytest.mark.parametrize("rebinds", [False, True])
+@pytest.mark.parametrize("reference", [None, Counts()], ids=["alone", "reference"])
+def test_a_buffer_that_the_backward_updates_again(x, rebinds, reference):
+    passes(Counts(1.0, rebinds), x, reference=reference)
+    fails("after the backward, seen is wrong", Counts(1.0, rebinds, recomputes=True), x, reference=reference)
+
+
+def test_a_buffer_that_only_the_backward_updates(x):
+    class Amax(Counts):
+        def forward(self, x):
+            def backward(g, x):
+                self.seen.copy_(self.step * g.abs().amax(0))
+                return g
+
+            return custom(torch.clone, backward)(x)
+
+    passes(Amax(), x, reference=Amax())
+    fails("after the backward, seen is wrong", Amax(1.1), x, reference=Amax())
+
+
+def test_a_buffer_with_no_reference_must_stay_finite(x):
+    assert "buffers were not judged, beyond being finite: seen" in passes(Counts(7.0), x).message
+    fails("leaves NaN or infinity in seen", Counts(float("nan")), x)
+
+
+def test_a_reference_that_is_the_function_in_disguise(x):
+    kernel = custom(lambda x: x.cos(), lambda g, x: -g * x.sin())
+
+    def plain(x):
+        return x.cos()
+
+    words = "the reference is the function itself.*reference=None"
+    unproved(words, kernel, x, reference=kernel, checks=["output"])
+    unproved(words, plain, x, reference=lambda x: plain(x.double()).to(x.dtype))
+    unproved(words, lambda x: kernel(x), x, reference=lambda x: kernel(x))
+    module = Masked(torch.eye(8), inner=kernel)
+    unproved(words, module, x, reference=copy.deepcopy(module))
+    passes(plain, x, reference=lambda x: plain(-x))
+    passes(lambda x: checkpoint(plain, x, use_reentrant=True), x, reference=plain)
+
+
+def behind_a_head(inner):
+    return lambda x, head: inner(x).sin() @ head
+
+
+def test_a_gradient_that_is_zero_only_on_the_example_hides_no_factor(x):
+    inputs, options = (x, torch.zeros(8, 3)), {"reference": behind_a_head(lambda x: x)}
+    passes(behind_a_head(torch.clone), *inputs, **options)
+    unproved("the gradient to x, as it is empty or zero", behind_a_head(doubled_gradient), *inputs, **options)
+    fails("constant head", behind_a_head(doubled_gradient), *inputs, **options, skip=["shapes"])
+    unproved("the gradient to x", behind_a_head(doubled_gradient), *inputs)
+
+
+def test_a_dead_example_hides_no_factor_from_a_default_check(x):
+    dead, options = -x.abs() - 1, {"reference": torch.relu, "skip": ["shapes"]}
+    passes(lambda x: x.clamp(min=0), dead, **options)
+    unproved("the output", lambda x: 2 * x.relu(), dead, **options | {"skip": ["shapes", "shifted"]})
+
+
+def test_a_gradient_that_is_always_zero_is_compared_as_such(x):
+    passes(lambda x, unused: x.floor(), x, x.cos(), reference=lambda x, unused: torch.floor(x))
+
+
+def test_an_empty_tensor_beside_others_is_given_elements(x):
+    options = {"reference": lambda past, x: torch.cat([past, x])}
+    passes(lambda past, x: torch.cat([past, x]), x[:0], x, **options)
+    unproved("the gradient to past", lambda past, x: x.clone(), x[:0], x, **options)
+
+
+def test_an_output_that_overflows(x):
+    large = (x.abs() + 70).half()
+    unproved("the output, as it overflows", lambda x: x * 1000, large, reference=lambda x: 1000 * x)
+
+
+def test_a_gradient_behind_an_overflow_is_still_judged(x):
+    def kernel(beyond):
+        return custom(lambda x: x * 1000, lambda g, x: g * torch.where(x > 66, beyond, 1000.0).to(g))
+
+    x[0, 0], options = 70, {"reference": lambda x: x * 1000}
+    for beyond in (1000.0, float("inf")):
+        passes(kernel(beyond), x.half(), **options)
+    fails("the gradient to x is wrong", kernel(2000.0), x.half(), **options)
+
+
+def test_one_gradient_or_output_can_be_waived_and_no_other(x):
+    def kernel(x, w):
+        return x * doubled_gradient(w), x.cos().detach()
+
+    options = {"reference": lambda x, w: (x * w, x.sin().detach())}
+    passes(kernel, x, x[0], **options, skip=["gradient to w", "output 1", "shapes"])
+    fails("gradient to w", kernel, x, x[0], **options, skip=["gradient to x", "output 1"])
+    with pytest.raises(harness.UsageError, match="did you mean 'gradient to x'"):
+        passes(torch.sin, x, reference=lambda x: x.sin(), skip=[*NO_VARIANTS, "gradients to x"])
