@@ -10,7 +10,6 @@ pytestmark = pytest.mark.slow
 DISAGREEMENTS = {
     "fp8_emulated": "its example asks for no gradient, and its gradient does differ from the reference's",
     "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
-    "checkpoint_batch_norm": "a buffer that the backward updates again gets a warning, and no failure",
     "solve_same_factors": "missed: its example is symmetric, and variants keep it so",
     "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
 }
@@ -30,7 +29,7 @@ def test_the_verdict_is_the_label(entry, monkeypatch):
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     fn, reference, args, kwargs = entry.build()
     try:
-        status = harness.check(fn, *args, kwargs=kwargs, reference=reference).status
-    except harness.VerificationError:
-        status = "failed"
-    assert status == ("failed" if entry.faulty else "passed")
+        result = harness.check(fn, *args, kwargs=kwargs, reference=reference)
+    except harness.VerificationError as error:
+        result = error.result
+    assert result.status == ("failed" if entry.faulty else "passed"), result.message

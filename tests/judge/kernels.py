@@ -1,6 +1,7 @@
 """Short ways to run one check, and kernels that several of these tests share."""
 
 import warnings
+from functools import partial
 
 import torch
 
@@ -8,6 +9,12 @@ import harness
 from tests.zoo.entries import custom, vjp_of
 
 EXAMPLE_ONLY = ("output", "gradient")
+# By allowance: what judges its sound kernel or, given `wrong`, the faulty one.
+KERNELS = {}
+
+
+def needs(allowance):
+    return partial(KERNELS.setdefault, allowance)
 
 
 def judged(fn, *inputs, checks=EXAMPLE_ONLY, **options):

@@ -9,15 +9,9 @@ from torch.nn import functional
 
 import harness
 from harness.judge.allowances import ALLOWANCES, withheld
-from tests.judge.kernels import judged, randn
+from tests.judge import unfair_variants  # noqa: F401  It adds to KERNELS.
+from tests.judge.kernels import KERNELS, judged, needs, randn
 from tests.zoo.entries import custom
-
-# By allowance: what judges its sound kernel or, given `wrong`, the faulty one.
-KERNELS = {}
-
-
-def needs(name):
-    return partial(KERNELS.setdefault, name)
 
 
 @needs("floor")
@@ -34,10 +28,13 @@ def flushing_exp(wrong):
 
 @needs("quantisation")
 def cast_to_8_bits(wrong):
-    def cast(x):
+    def kernel(x):
         return (x * (1 - wrong / 64)).to(torch.float8_e4m3fn)
 
-    return judged(cast, randn(256), reference=lambda x: x * 1.0 if x.dtype == torch.float64 else cast(x))
+    def reference(x):
+        return x * 1.0 if x.dtype == torch.float64 else x.to(torch.float8_e4m3fn)
+
+    return judged(kernel, randn(256), reference=reference)
 
 
 @needs("hard-values")
@@ -234,6 +231,12 @@ def test_the_sound_kernel_needs_it(name):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_just_beyond_it_fails(name):
     assert KERNELS[name](True).status == "failed"
+
+
+def test_a_nan_that_is_excused_is_listed_as_excused():
+    outcome = KERNELS["no-answer"](False).checks["values"]
+    assert [why.split(":")[0] for why in outcome.excused.values()] == ["no-answer"] * 2
+    assert not outcome.excused.keys() & outcome.not_checked.keys()
 
 
 def test_squares_that_overflow_float16_are_no_near_kink():
