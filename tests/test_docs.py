@@ -9,6 +9,7 @@ import harness
 from harness import engine
 from harness.backends import known_issues
 from harness.model.settings import CHECKS
+from tests.verdicts import raises_failure
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -41,7 +42,7 @@ def test_the_first_example_passes(page):
 def test_the_readme_finds_its_bug_and_passes_a_sound_kernel():
     bug, kernel, *_ = blocks(ROOT / "README.md")
     names = {"my_softmax": lambda x, dim: x.softmax(dim)}
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         exec(bug, names)
     headline, _, _, *causes, _ = blocks(ROOT / "README.md", "text")[0].splitlines()
     assert all(line in f"VerificationError: {raised.value}" for line in (headline, *causes))

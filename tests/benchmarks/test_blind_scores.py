@@ -73,21 +73,23 @@ TOOLS = {
 }
 
 
-def objection(tool, entry):
-    """The message with which the tool rejects the entry, if it does."""
+def rejects(tool, entry):
+    """An unproved check counts against the harness both ways: it catches no fault, and is a false alarm."""
     example = entry.build()
     try:
         with warnings.catch_warnings(action="ignore"):
             tool(*example)
-    except (AssertionError, RuntimeError, harness.UsageError) as error:
-        return f"{type(error).__name__}: {error}"
-    return None
+    except harness.Unproved:
+        return not entry.faulty
+    except (AssertionError, RuntimeError, harness.UsageError):
+        return True
+    return False
 
 
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize("name", SETS)
 def test_score(name, tool, benchmark, note, monkeypatch):
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
-    rejected = benchmark.pedantic(lambda: [each for each in SETS[name] if objection(TOOLS[tool], each)])
+    rejected = benchmark.pedantic(lambda: [each for each in SETS[name] if rejects(TOOLS[tool], each)])
     faulty, caught = (sum(each.faulty for each in entries) for entries in (SETS[name], rejected))
     note(caught=caught, of=faulty, flagged=len(rejected) - caught, of_sound=len(SETS[name]) - faulty)

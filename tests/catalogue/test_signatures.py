@@ -13,6 +13,7 @@ import harness
 from harness import Case, cases, normal, reference
 from harness.backends.torch_ops import native
 from tests.catalogue.inventory import CASES, OPS, differ, evaluate, outputs_of, wide_calls
+from tests.verdicts import raises_failure
 
 RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "catalogue-1.json").read_text())
 # Its parameters are just `*args`.
@@ -115,7 +116,7 @@ def test_a_kernel_that_ignores_a_positional_flag_fails():
     def never_causal(query, key, value, attn_mask, dropout_p, is_causal):
         return functional.scaled_dot_product_attention(query, key, value)
 
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         _check(never_causal, reference.scaled_dot_product_attention, *QKV, None, 0.0, True)
 
 

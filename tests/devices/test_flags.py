@@ -9,6 +9,7 @@ import harness
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_flags import full_precision, tf32_allowed
 from harness.torch_private import allow_flag_changes
+from tests.verdicts import raises_failure
 
 backends = torch.backends
 matmul, cudnn = backends.cuda.matmul, backends.cudnn
@@ -82,7 +83,7 @@ def test_a_flag_is_turned_even_if_the_reference_jitters():
 
     x, options = torch.randn(4, 6), {"reference": jittering(plain), "checks": ["values"]}
     assert harness.check(lambda x, negate: plain(x, negate), x, False, **options).status == "passed"
-    with pytest.raises(harness.VerificationError, match='variant "flags"'):
+    with raises_failure(match='variant "flags"'):
         harness.check(lambda x, negate: x.tanh(), x, False, **options)
 
 
@@ -94,7 +95,7 @@ def test_unwritten_memory_is_found_even_if_the_reference_jitters_and_filling_is_
         poisoned = torch.utils.deterministic.fill_uninitialized_memory and torch.empty(64).isnan().all()
         return x.tanh() + (torch.nan if poisoned else 0.0)
 
-    with pytest.raises(harness.VerificationError, match="poisoned-memory"):
+    with raises_failure(match="poisoned-memory"):
         harness.check(
             reads_fresh_memory, torch.randn(4, 6), reference=jittering(torch.tanh), checks=["state"]
         )

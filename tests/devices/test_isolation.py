@@ -16,6 +16,7 @@ import harness
 from harness.failures import store
 from tests.suite.project import wait_for
 from tests.test_docs import DOCS, blocks
+from tests.verdicts import raises_failure
 
 
 def segfault_unless(condition):
@@ -28,7 +29,7 @@ def segfault_unless(condition):
 
 
 def failure_of(fn, **options):
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         harness.check(fn, torch.randn(4, 6), **{"reference": torch.tanh, "isolate": True} | options)
     return caught.value.result
 
@@ -45,7 +46,7 @@ def test_a_segfault_names_its_variant_and_saves_its_input(tmp_path):
 def test_a_saved_crash_is_replayed_in_another_process(tmp_path):
     kernel = segfault_unless(lambda x: x.shape == (4, 6))
     saved = failure_of(kernel, error_dir=tmp_path).saved
-    with pytest.raises(harness.VerificationError, match="SIGSEGV"):
+    with raises_failure(match="SIGSEGV"):
         harness.replay(saved, kernel, reference=torch.tanh)
     assert harness.replay(saved, lambda x: x.tanh(), reference=torch.tanh).status == "passed"
 

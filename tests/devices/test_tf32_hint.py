@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import harness
+from tests.verdicts import raises_failure
 
 
 def as_tf32(x):
@@ -10,7 +11,7 @@ def as_tf32(x):
 
 def hint(fn, reference):
     torch.manual_seed(0)
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         harness.check(fn, torch.randn(16, 16), torch.randn(16, 16), reference=reference, checks=["output"])
     return caught.value.result.hint or ""
 

@@ -50,6 +50,7 @@ def alarm(info, most=None):
                     kwargs=sample.kwargs,
                     reference=fn,
                     checks=["output", "gradient"],
+                    strict=False,
                 )
             except harness.VerificationError as error:
                 return str(error)

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import harness
-from harness import UsageError, VerificationError, check
+from harness import UsageError, check
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY
 from tests.zoo.entries import custom, softmax
 
@@ -33,7 +34,7 @@ def test_a_pass_says_how_much_it_proves(x):
 def test_the_callers_tensors_and_random_state_are_left_alone(x):
     x.requires_grad_()
     before = x.detach().clone(), torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    with pytest.raises(VerificationError, match="overwrote"):
+    with raises_failure(match="overwrote"):
         check(ENTRIES["forward_overwrites_input"].fn, x, reference=torch.sin)
     check(lambda x: x * torch.rand_like(x) * np.random.rand() * random.random(), x, checks=["gradient"])
     assert torch.equal(x, before[0]) and x.grad is None
@@ -46,7 +47,7 @@ def test_only_the_inputs_that_require_grad_are_differentiated(x):
         return a * doubled_gradient(b)
 
     assert check(fn, x.clone().requires_grad_(), x + 1, reference=torch.mul).status == "passed"
-    with pytest.raises(VerificationError, match="the gradient to b is wrong"):
+    with raises_failure(match="the gradient to b is wrong"):
         check(fn, x, x + 1, reference=torch.mul)
 
 
@@ -59,10 +60,11 @@ def test_a_modules_parameters_are_checked_and_its_buffers_kept(x):
         def forward(self, x):
             return x * doubled_gradient(self.gain)
 
-    with pytest.raises(VerificationError, match="the gradient to gain is wrong"):
+    with raises_failure(match="the gradient to gain is wrong"):
         check(Scale(), x)
-    with pytest.raises(VerificationError, match="the gradient to gain is wrong"):
+    with raises_failure(match="the gradient to gain is wrong"):
         check(Scale(), x, reference=lambda x, gain: x * gain)
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 4), nn.GELU(), nn.BatchNorm1d(4))
     assert check(model, x, skip=["layout"]).status == "passed"
     assert not model[2].running_mean.any() and model[0].weight.grad is None
@@ -77,7 +79,7 @@ def test_nested_inputs_and_outputs(x):
 
     arguments = {"kwargs": {"extra": {"bias": x[0].clone()}}, "reference": nested(torch.clone)}
     assert check(nested(torch.clone), [x, x + 1], **arguments).status == "passed"
-    with pytest.raises(VerificationError, match=r"the gradient to extra\['bias'\] is wrong"):
+    with raises_failure(match=r"the gradient to extra\['bias'\] is wrong"):
         check(nested(doubled_gradient), [x, x + 1], **arguments)
 
 
@@ -85,7 +87,7 @@ def test_nested_inputs_and_outputs(x):
 def test_a_complex32_output(x):
     options = {"reference": lambda x: x.chalf(), "checks": ["output", "gradient"]}
     assert check(torch.Tensor.chalf, x, **options).status == "passed"
-    with pytest.raises(harness.VerificationError, match="the gradient"):
+    with raises_failure(match="the gradient"):
         check(lambda x: (1.01 * x - 0.01 * x.detach()).chalf(), x, **options)
 
 
@@ -94,7 +96,7 @@ def test_complex_and_integer_tensors(x):
     whole = (x * 10).long()
     result = check(lambda x: x + x, whole, reference=lambda x: 2 * x)
     assert result.status == "passed" and "nothing is differentiable" in result.notes[0]
-    with pytest.raises(VerificationError, match="the output is wrong"):
+    with raises_failure(match="the output is wrong"):
         check(lambda x: x // 2, whole, reference=lambda x: x.div(2, rounding_mode="trunc"))
 
 
@@ -102,13 +104,13 @@ def test_complex_and_integer_tensors(x):
 def test_a_catalogue_op_as_the_reference(x, reference):
     options = {"kwargs": {"dim": -1}, "reference": reference}
     assert check(torch.softmax, x, **options).status == "passed"
-    with pytest.raises(VerificationError, match="2 times what it should be"):
+    with raises_failure(match="2 times what it should be"):
         check(lambda x, dim: doubled_gradient(x).softmax(dim), x, **options)
 
 
 @pytest.mark.slow
 def test_one_wrong_element_in_a_million_is_located_without_a_reference():
-    with pytest.raises(VerificationError, match=r"\[654, 321\]"):
+    with raises_failure(match=r"\[654, 321\]"):
         ENTRIES["one_element_in_a_million"].check(alone=True, budget=0)
 
 
@@ -117,7 +119,7 @@ def test_dtypes_repeat_the_example(x):
         return (doubled_gradient(x) if x.dtype == torch.float16 else x).sin()
 
     assert check(wrong_in_half, x, dtypes=["float64", torch.bfloat16]).status == "passed"
-    with pytest.raises(VerificationError, match="float16"):
+    with raises_failure(match="float16"):
         check(wrong_in_half, x, dtypes=[torch.float32, torch.float16])
 
 
@@ -127,13 +129,13 @@ def test_mutates_allows_a_write_and_checks_what_was_written(x):
 
     x = x.requires_grad_() * 1
     assert check(relu_, x, reference=torch.relu, mutates=[0]).status == "passed"
-    with pytest.raises(VerificationError, match="is wrong"):
+    with raises_failure(match="is wrong"):
         check(lambda x: x.abs_(), x, reference=torch.relu, mutates=["x"])
 
 
 def test_skip_takes_the_name_that_a_failure_prints(x):
     fn = ENTRIES["offset_ignored"].fn
-    with pytest.raises(VerificationError, match='in its variant "offset"'):
+    with raises_failure(match='in its variant "offset"'):
         check(fn, x, reference=torch.sin)
     result = check(fn, x, reference=torch.sin, skip=["offset"])
     assert result.status == "passed" and "offset" in result.checks["layout"].not_checked
@@ -154,10 +156,10 @@ def test_a_declared_precision_or_slack_widens_the_bound_and_is_noted(x, declared
     def rough(x):
         return x.sin() * (1 + 2**-12)
 
-    with pytest.raises(VerificationError):
+    with raises_failure():
         check(rough, x, reference=torch.sin)
     assert "declared" in check(rough, x, reference=torch.sin, **declared).notes[0]
-    with pytest.raises(VerificationError):
+    with raises_failure():
         check(lambda x: x.sin() * 1.3, x, reference=torch.sin, **declared)
 
 
@@ -169,8 +171,9 @@ def test_a_declared_precision_or_slack_widens_the_bound_and_is_noted(x, declared
     ],
 )
 def test_what_cannot_be_judged_is_inconclusive_with_the_reason(x, fn, why):
-    with pytest.warns(UserWarning, match=why):
-        assert check(fn, x).status == "inconclusive"
+    with pytest.raises(harness.Unproved, match=why) as raised:
+        check(fn, x)
+    assert raised.value.result.status == "inconclusive"
 
 
 def test_a_reference_that_fails_is_not_blamed_on_the_function(x):
@@ -206,9 +209,9 @@ def test_a_bad_argument_is_named(x, options, message):
 )
 def test_a_saved_failure_replays_as_failing_until_it_is_fixed(name, tmp_path):
     entry = ENTRIES[name]
-    with pytest.raises(VerificationError, match=r"harness\.replay\(") as raised:
+    with raises_failure(match=r"harness\.replay\(") as raised:
         entry.check(error_dir=tmp_path)
     path = raised.value.result.saved
-    with pytest.raises(VerificationError):
+    with raises_failure():
         harness.replay(path, entry.fn, reference=entry.reference)
     assert harness.replay(path, entry.reference, reference=entry.reference).status == "passed"

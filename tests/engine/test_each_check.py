@@ -10,6 +10,7 @@ from harness.model.settings import CHECKS
 from tests.backends.running import verdict
 from tests.catalogue.inventory import CASES, valid_cases
 from tests.inputs.faulty import FAULTY as HIDDEN
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
 ENTRIES = {entry.name: entry for entry in FAULTY + SOUND + HIDDEN}
@@ -40,7 +41,7 @@ def test_no_check_is_left_out():
 @pytest.mark.parametrize("check", PAIRS)
 def test_a_check_alone(check):
     faulty, sound = (ENTRIES[name] for name in PAIRS[check])
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         faulty.check(torch.float64, checks=[check], order=1)
     assert raised.value.result.checks[check].status == "failed"
     assert sound.check(torch.float64, checks=[check]).checks[check].status == "passed"

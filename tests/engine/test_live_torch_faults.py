@@ -45,8 +45,8 @@ FAULTS = {
 def is_caught(fn, *inputs, **options):
     try:
         harness.check(fn, *inputs, **options)
-    except harness.VerificationError:
-        return True
+    except harness.VerificationError as error:
+        return not isinstance(error, harness.Unproved)
     return False
 
 

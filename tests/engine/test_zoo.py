@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import harness
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -23,14 +23,14 @@ def test_the_set_covers_every_kind():
 
 @pytest.mark.parametrize("entry", FAULTY, ids=repr)
 def test_fault_is_caught(entry):
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         entry.check()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", [entry for entry in FAULTY if entry.alone], ids=repr)
 def test_fault_is_caught_without_a_reference(entry):
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         entry.check(alone=True)
 
 

@@ -4,6 +4,7 @@ import torch
 import harness
 from harness.failures.reruns import Reruns
 from tests.failures.hints import diagnosed
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY
 
 ENTRIES = {entry.name: entry for entry in FAULTY}
@@ -29,14 +30,14 @@ ENTRIES = {entry.name: entry for entry in FAULTY}
     ],
 )
 def test_the_message_names_the_cause(name, words):
-    with pytest.raises(harness.VerificationError, match=words):
+    with raises_failure(match=words):
         ENTRIES[name].check()
 
 
 def test_a_wrong_tail_reads_as_a_partial_block():
     entry = ENTRIES["last_block_dropped"]
     x = entry.example()[0].repeat(1, 33)[:3, :1031].contiguous()
-    with pytest.raises(harness.VerificationError, match=r"21 of 3093 elements, all in the last 7 of axis 1"):
+    with raises_failure(match=r"21 of 3093 elements, all in the last 7 of axis 1"):
         harness.check(entry.fn, x, reference=entry.reference)
 
 
@@ -55,7 +56,7 @@ def test_the_equal_axes_of_a_filter_are_not_grown_to_a_block_each(monkeypatch):
         return resized(self, call, group, size) if grown[-1] < 1e6 else []
 
     monkeypatch.setattr(Reruns, "resized", watched)
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         harness.check(
             lambda w: w.transpose(0, 1) + w.transpose(1, 2) + w.transpose(2, 3) + (7 * w).sin() / 100,
             torch.randn(3, 3, 3, 3),

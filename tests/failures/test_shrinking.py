@@ -10,6 +10,7 @@ from harness.model.layouts import layout_of
 from tests.catalogue.inventory import CASES
 from tests.failures.conftest import FAULTY
 from tests.failures.kernels import long_rows
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY as ZOO
 
 
@@ -29,7 +30,7 @@ def test_check_shrinks_too_and_within_its_budget(tmp_path, monkeypatch):
     asked, recheck = [], engine.recheck
     monkeypatch.setattr(engine, "recheck", lambda task, probe: asked.append(1) or recheck(task, probe))
     monkeypatch.setattr("harness.failures.diagnose.diagnose", lambda *_: [])
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         harness.check(
             long_rows, torch.randn(40, 30, 50), kwargs={"dim": 1}, reference="softmax", error_dir=tmp_path
         )
@@ -46,7 +47,7 @@ def test_a_layout_that_is_the_cause_is_kept(fail):
 
 def test_the_shrunk_inputs_stay_in_the_references_domain(tmp_path):
     (entry,) = (each for each in ZOO if each.name == "repeated_index_overwrites")
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         entry.check(error_dir=tmp_path)
     x, index = shrunk_inputs(raised.value.result)
     assert index.max() < len(x) and len(set(index.tolist())) < index.size

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import harness
+from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
 doubled_gradient = custom(torch.clone, lambda g, x: 2 * g)
@@ -14,9 +15,8 @@ def passes(fn, *inputs, skip=NO_VARIANTS, **options):
 
 
 def fails(words, fn, *inputs, skip=NO_VARIANTS, **options):
-    with pytest.raises(harness.VerificationError, match=words) as raised:
+    with raises_failure(match=words) as raised:
         harness.check(fn, *inputs, skip=skip, **options)
-    assert not isinstance(raised.value, harness.Unproved)
     return raised.value.result
 
 

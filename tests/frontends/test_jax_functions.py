@@ -11,6 +11,7 @@ import torch
 import harness
 from tests.extras import require
 from tests.test_docs import DOCS, blocks
+from tests.verdicts import raises_failure
 
 jax = require("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -24,7 +25,7 @@ def normal(*shape, dtype="float32", seed=0):
 
 
 def failure(*args, **options):
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         harness.check(*args, **options)
     return raised.value.result
 
@@ -112,7 +113,7 @@ def test_pytrees_and_random_keys_are_arguments():
 
 def test_a_failure_is_saved_and_replayed(tmp_path):
     saved = failure(sine(2), normal(3), reference=jnp.sin, checks=EXAMPLE, error_dir=tmp_path).saved
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         harness.replay(saved, sine(2), reference=jnp.sin)
     assert harness.replay(saved, sine(), reference=jnp.sin).status == "passed"
 

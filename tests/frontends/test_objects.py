@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 import harness
 from harness.failures import store
 from tests.frontends.checking import doubled_gradient, fails, passes, unproved
+from tests.verdicts import raises_failure
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "failure_format_2.pt"
 
@@ -175,7 +176,7 @@ def test_a_failure_with_objects_is_saved_and_replayed(x, tmp_path):
     inputs = Batch(x), Cache(x.cos()), x[0].as_subclass(Rerouted)
     path = fails("is wrong", fn(doubled_gradient), *inputs, error_dir=tmp_path).saved
     for saved in (path, FIXTURE):
-        with pytest.raises(harness.VerificationError, match=r"batch\.x is wrong"):
+        with raises_failure(match=r"batch\.x is wrong"):
             harness.replay(saved, fn(doubled_gradient))
         assert harness.replay(saved, fn(torch.clone)).status == "passed"
 

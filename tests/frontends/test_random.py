@@ -1,5 +1,7 @@
 """Random functions are judged by replaying the generator."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -104,7 +106,10 @@ def test_randomness_that_no_seed_controls_is_unproved_without_a_reference(x):
 
 def unseeded(in_backward, keep=0.7, inner=torch.clone, late=False):
     def mask(like):
-        return torch.from_numpy(np.random.default_rng().random(like.shape) < keep) / keep
+        # A new seed for each call, which the harness cannot reset.
+        return torch.from_numpy(np.random.default_rng(next(seeds)).random(like.shape) < keep) / keep
+
+    seeds = itertools.count()
 
     class Dropout(torch.autograd.Function):
         @staticmethod
@@ -119,7 +124,7 @@ def unseeded(in_backward, keep=0.7, inner=torch.clone, late=False):
     return lambda x: inner(Dropout.apply(x))
 
 
-@pytest.mark.parametrize("inner", [torch.clone, lambda y: y.cumsum(-1).tanh()], ids=["elementwise", "mixed"])
+@pytest.mark.parametrize("inner", [torch.clone, lambda y: y + y.roll(1, -1)], ids=["elementwise", "mixed"])
 def test_a_mask_that_no_seed_controls_is_still_followed_into_the_backward(x, inner):
     options = {"reference": lambda x: inner(plain(x))}
     assert "whatever the seed" in passes(unseeded(lambda own, new: own, inner=inner), x, **options).notes[0]
@@ -127,6 +132,14 @@ def test_a_mask_that_no_seed_controls_is_still_followed_into_the_backward(x, inn
     fails("in a second backward", unseeded(lambda own, new: new, inner=inner, late=True), x, **options)
     fails("gradient to x", unseeded(lambda own, new: own * 0.7, inner=inner), x, **options)
     fails("of the output", unseeded(lambda own, new: own, 0.5, inner), x, **options)
+
+
+def test_an_unseeded_mask_that_cannot_be_followed_is_unproved(x):
+    def saturated(y):
+        return y.cumsum(-1).tanh()
+
+    fn = unseeded(lambda own, new: own, inner=saturated)
+    unproved("pass the mask or the noise in", fn, x, reference=lambda x: saturated(plain(x)))
 
 
 @pytest.mark.parametrize("reference", [None, plain])

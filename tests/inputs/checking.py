@@ -1,15 +1,12 @@
 import json
 import re
 
-import pytest
-
-import harness
+from tests.verdicts import raises_failure
 
 
 def failure(check, *inputs, **options):
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         check(*inputs, **options)
-    assert not isinstance(caught.value, harness.Unproved)
     return caught.value.result
 
 

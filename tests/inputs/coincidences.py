@@ -186,7 +186,9 @@ def trust_step(wrong, weight, step):
     return (weight - torch.where(usable, sizes[0] / sizes[1], 1) * step).detach()
 
 
-pair("zero-row", "weight_of_zeros", trust_step, partial(trust_step, False), lambda: trained((6, 8), (6, 8)))
+pair(
+    "zero-row", "weight_of_zeros", trust_step, partial(trust_step, False), lambda: list(torch.randn(2, 6, 8))
+)
 
 
 def dequantised(wrong, codes, scales):

@@ -225,7 +225,7 @@ sound(
 sound(
     "loss_without_ignored_labels",
     lambda x, labels: (x.logsumexp(-1) - (x * (torch.arange(x.shape[1]) == labels[:, None])).sum(-1)).mean(),
-    lambda x, labels: functional.cross_entropy(x, labels),
+    lambda x, labels: -x.log_softmax(-1).gather(1, labels[:, None]).mean(),
     lambda: [*trained((6, 32)), torch.randint(32, (6,))],
 )
 sound(

@@ -1,11 +1,11 @@
 """Making a variant must not itself crash, or make a sound function wrong."""
 
-import pytest
 import torch
 
 import harness
 from harness.inputs.guards import Guards
 from tests.judge.kernels import judged
+from tests.verdicts import raises_failure
 
 
 def test_an_infinite_slope_in_another_entry_is_no_fault():
@@ -39,5 +39,5 @@ def test_a_stale_cache_is_found_even_if_it_happens_to_hold_the_examples_values(m
 
     x, weight = torch.randn(4, 8), torch.randn(8, requires_grad=True)
     with_a_cached_weight(x, weight)
-    with pytest.raises(harness.VerificationError, match="updated in place"):
+    with raises_failure(match="updated in place"):
         harness.check(fresh, x, weight, reference=torch.mul, checks=["output", "gradient", "modes"])

@@ -10,6 +10,7 @@ import torch
 import harness
 from harness.judge import heap
 from harness.model import objects
+from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
 CHECKS = ["output", "gradient", "state"]
@@ -64,14 +65,14 @@ def check(fn, **options):
 )
 def test_a_fault_of_state_is_found(monkeypatch, fn, variant):
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         check(fn)
     assert caught.value.result.checks["state"].finding.waiver == (variant,)
 
 
 def test_a_second_backward_is_tried_though_the_repeat_is_waived(monkeypatch):
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
-    with pytest.raises(harness.VerificationError, match="second backward"):
+    with raises_failure(match="second backward"):
         check(SpoilsWhatItSaved.apply, skip=["repeat"])
 
 

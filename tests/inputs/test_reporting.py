@@ -46,7 +46,7 @@ def test_a_wrong_example_has_no_waiver(x):
     assert "skip=" not in failure(check, torch.cos, x, reference=torch.sin).message
 
 
-def test_attention_over_no_keys_is_a_note():
+def test_attention_over_no_keys_is_excused():
     torch.manual_seed(0)
     inputs = trained((5, 8), (9, 8), (9, 8))
 
@@ -56,7 +56,7 @@ def test_attention_over_no_keys_is_a_note():
 
     options = {"checks": [*EXAMPLE, "shapes"], "skip": ["long", "very-long"]}
     result = check(kernel, *inputs, reference=functional.scaled_dot_product_attention, **options)
-    assert any("reduction over nothing" in why for why in result.checks["shapes"].not_checked.values())
+    assert any("reduction over nothing" in why for why in result.checks["shapes"].excused.values())
 
 
 def in_blocks(x):

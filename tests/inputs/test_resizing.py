@@ -8,6 +8,7 @@ import torch
 import harness
 from harness import Case, cases, normal, reference
 from harness.inputs.resizing import equal_axes, with_sizes
+from tests.verdicts import raises_failure
 
 
 def test_axes_that_grow_together_do_not_exhaust_memory():
@@ -43,7 +44,7 @@ def test_a_causal_mask_is_resized_with_its_sequence(additive):
     sound = partial(torch.nn.functional.scaled_dot_product_attention, scale=1.0)
     options = {"reference": masked_attention, "checks": ["output", "gradient", "shapes"]}
     assert harness.check(sound, *inputs, **options).status == "passed"
-    with pytest.raises(harness.VerificationError, match="size-65"):
+    with raises_failure(match="size-65"):
         harness.check(without_a_tail, *inputs, **options)
 
 
@@ -56,7 +57,7 @@ def test_a_kernel_that_loops_over_tiles_is_run_at_a_very_long_size(monkeypatch, 
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     x, options = torch.randn(48), {"reference": torch.sin, "checks": ["output", "gradient", "shapes"]}
     assert harness.check(tiled, x, **options).checks["shapes"].not_checked == {}
-    with pytest.raises(harness.VerificationError, match="very-long"):
+    with raises_failure(match="very-long"):
         harness.check(partial(tiled, most_elements=32_768), x, **options)
 
 
@@ -71,5 +72,5 @@ def test_tiles_that_are_added_up_in_half_precision_fail(monkeypatch):
     x = torch.randn(16, generator=torch.Generator().manual_seed(0)).bfloat16()
     options = {"reference": torch.mean, "checks": ["output", "shapes"], "skip": ["size-0"]}
     assert harness.check(partial(mean_in_tiles, accumulator=torch.float32), x, **options).status == "passed"
-    with pytest.raises(harness.VerificationError, match="of one sign"):
+    with raises_failure(match="of one sign"):
         harness.check(partial(mean_in_tiles, accumulator=torch.bfloat16), x, **options)

@@ -11,6 +11,7 @@ import harness
 from harness.judge.allowances import ALLOWANCES, withheld
 from tests.judge import unfair_variants  # noqa: F401  It adds to KERNELS.
 from tests.judge.kernels import KERNELS, judged, needs, randn
+from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
 
@@ -246,5 +247,5 @@ def test_squares_that_overflow_float16_are_no_near_kink():
     x = (400 * torch.linspace(0.7, 1.3, 32)).reshape(4, 8).half()
     options = {"reference": norm, "checks": ["output"]}
     assert harness.check(lambda x: norm(x.float()).half(), x, **options).status == "passed"
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         harness.check(lambda x: norm(x), x, **options)

@@ -59,12 +59,12 @@ def test_an_overflow_may_spread_along_a_running_product(nan_at, status):
     assert judged(kernel, x, reference=reference, kwargs={"dim": 1}, checks=["shapes"]).status == status
 
 
-def test_a_variant_on_which_an_overflow_spreads_is_listed_as_not_checked():
+def test_a_variant_on_which_an_overflow_spreads_is_listed_as_excused():
     case_set, settings = CASES["cumprod"], Settings(("shapes",))
     task = engine.case_task(case_set, "size_one_axis", "bfloat16", load_backend("torch"), "cpu", settings)
     outcome = engine.run(task).checks["shapes"]
     assert outcome.status == "passed"
-    assert any("beyond its dtype's range" in why for why in outcome.not_checked.values())
+    assert any("beyond its dtype's range" in why for why in outcome.excused.values())
     assert "overflow" in outcome.allowances
     with withheld("overflow"):
         assert engine.run(task).status == "failed"

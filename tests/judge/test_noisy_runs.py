@@ -8,6 +8,7 @@ import harness
 from harness.judge.expectation import Expectation
 from harness.judge.noise import Noise
 from harness.judge.precision import Precision
+from tests.verdicts import raises_failure
 
 
 def scales_of_runs(monkeypatch, fn, reference, *inputs):
@@ -65,7 +66,7 @@ def test_so_does_a_smooth_function_that_saturates(monkeypatch, shifted):
 
 
 def test_one_run_still_finds_a_fault_there(shifted):
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         harness.check(lambda x: centred(x) * 1.01, shifted, reference=centred, checks=["output"])
 
 

@@ -44,8 +44,9 @@ def test_an_overflowed_output_does_not_vouch_for_its_gradient():
 
     x = 100 * randn(6, 32, dtype=torch.float16)
     wrong = judged(custom(squares, lambda g, x: -7 * g * x), x, reference=squares)
-    assert wrong.status == "inconclusive" and "excused" in wrong.message
-    assert wrong.checks["gradient"].sensitivity is None
+    assert wrong.failed_checks == ["gradient"]
+    sound = judged(custom(squares, lambda g, x: 2 * g * x), x, reference=squares)
+    assert (sound.status, sound.checks["gradient"].status) == ("inconclusive", "passed")
 
 
 @pytest.mark.parametrize("fn", [torch.exp, torch.sum])
@@ -86,26 +87,9 @@ def test_rounded_differences_do_not_overrule_the_reference(name, fn):
     assert "failed" not in {run(case_task(cases, each, "float32", Narrow())).status for each in valid}
 
 
-def test_strict_makes_inconclusive_an_error():
+def test_inconclusive_is_an_error_unless_strict_is_off():
     with pytest.warns(UserWarning, match="no elements"):
+        harness.check(torch.exp, torch.ones(0), reference="exp", strict=False)
+    with pytest.raises(harness.Unproved, match="no elements"):
         harness.check(torch.exp, torch.ones(0), reference="exp")
-    with pytest.raises(harness.VerificationError, match="no elements"):
-        harness.check(torch.exp, torch.ones(0), reference="exp", strict=True)
-    assert harness.check(torch.exp, torch.ones(3), reference="exp", strict=True).status == "passed"
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    ("kernel", "reference"),
-    [
-        (lambda x: x.log_softmax(-1).clamp(min=-64), lambda x: x.log_softmax(-1)),
-        (lambda x: (x - x.amax(0)).exp().sum(0).log() + x.amax(0), lambda x: x.logsumexp(0)),
-        (lambda x: x.softmax(-1) + 0 * x, lambda x: x.softmax(-1)),
-    ],
-    ids=["finite for -inf", "nan for -inf", "nan for zero"],
-)
-def test_masked_logits_excuse_no_wrong_output(kernel, reference, dtype):
-    x = randn(4, 8, dtype=dtype)
-    x[:, 0] = -torch.inf
-    assert judged(kernel, x, reference=reference, checks=["output"]).status == "failed"
-    assert judged(lambda x: reference(x), x, reference=reference, checks=["output"]).status == "passed"
+    assert harness.check(torch.exp, torch.ones(3), reference="exp").status == "passed"

@@ -10,6 +10,7 @@ import torch
 import harness
 from harness.model.blocks import BLOCK, dense_copy, map_blocks
 from harness.model.dtypes import DTYPES
+from tests.verdicts import raises_failure
 
 SIZE = 24 * BLOCK + 5
 EXAMPLE_ONLY = {"checks": ["output", "gradient"], "reference": torch.exp}
@@ -73,5 +74,5 @@ def test_one_wrong_element_is_found_whichever_thread_has_it(threads, at):
     threads(3)
     offsets = torch.zeros(SIZE)
     offsets[at] = 0.01
-    with pytest.raises(harness.VerificationError, match=rf"(?s)1 of {SIZE} elements.*\[{at}\]"):
+    with raises_failure(match=rf"(?s)1 of {SIZE} elements.*\[{at}\]"):
         harness.check(lambda x: x.exp() + offsets, example(), budget=0.001, **EXAMPLE_ONLY)

@@ -131,7 +131,7 @@ sound("stock_attention", functional.scaled_dot_product_attention, attention, QKV
 sound("fused_rms_norm", fused(rms_norm), rms_norm, XW)
 sound("fused_swiglu", fused(lambda a, b: functional.silu(a) * b), plain_swiglu, XY)
 sound("stock_layer_norm", lambda x, w, b: functional.layer_norm(x, x.shape[-1:], w, b), plain_layer_norm, XWB)
-sound("bare_layer_norm", bare_layer_norm, lambda x: bare_layer_norm(x))
+sound("bare_layer_norm", bare_layer_norm, lambda x: functional.layer_norm(x, x.shape[-1:]))
 sound("stock_gelu", functional.gelu, plain_gelu)
 sound("stock_log_softmax", lambda x: x.log_softmax(-1), lambda x: x - x.logsumexp(-1, keepdim=True))
 sound(
@@ -157,7 +157,7 @@ sound(
     lambda x: x + (x.round() - x).detach(),
     alone=False,
 )
-sound("overflows_and_underflows", torch.exp, torch.exp, lambda: [torch.randn(6, 32) * 8])
+sound("overflows_and_underflows", torch.exp, lambda x: x.exp(), lambda: [torch.randn(6, 32) * 8])
 sound(
     "log_near_zero",
     custom(torch.log, lambda g, x: g / x),

@@ -8,6 +8,7 @@ from harness import Invalid, cases, engine, normal, reference, values
 from harness.backends.torch import TorchBackend
 from harness.failures import store
 from harness.model.settings import Settings
+from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
 
@@ -23,7 +24,7 @@ def wild_unless(condition):
 
 
 def failure_of(fn, device, **options):
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         harness.check(fn, torch.randn(4, 6, device=device), **{"reference": torch.tanh} | options)
     assert "the device was left unusable" in caught.value.result.message
     assert "illegal memory access" in caught.value.result.message

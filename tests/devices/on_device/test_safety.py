@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import harness
 from harness.backends.torch_asserts import asserts_forestalled
+from tests.verdicts import raises_failure
 
 
 def labels(count, classes=5):
@@ -67,7 +68,7 @@ def test_a_device_without_float64_is_checked_all_the_same(toy, device, reference
     toy.state.float64 = False
     x = torch.randn(rows, 6).to(device)
     assert harness.check(lambda x: x * x.sigmoid(), x, reference=reference).status == "passed"
-    with pytest.raises(harness.VerificationError, match="gradient"):
+    with raises_failure(match="gradient"):
         harness.check(lambda x: x * x.sigmoid().detach(), x, reference=reference)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import harness
 from tests.devices.on_device.structured import STRUCTURED
+from tests.verdicts import raises_failure
 
 
 def rms_norm(x, weight):
@@ -96,5 +97,5 @@ def test_a_fault_in_one_element_of_a_large_example_is_found_there(device):
         y[-1, -1] += 1e-3
         return y
 
-    with pytest.raises(harness.VerificationError, match=r"(?s)the output is wrong.*1023, 63"):
+    with raises_failure(match=r"(?s)the output is wrong.*1023, 63"):
         harness.check(spoiled, x, reference=F.silu, checks=["output"])

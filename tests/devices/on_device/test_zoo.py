@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import harness
+from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
 
@@ -14,7 +14,7 @@ def _verdicts_only(monkeypatch):
 
 @pytest.mark.parametrize("entry", FAULTY, ids=repr)
 def test_fault_is_caught(entry, device):
-    with pytest.raises(harness.VerificationError) as caught:
+    with raises_failure() as caught:
         entry.check(devices=[device])
     assert "same device" not in str(caught.value)
     assert torch.ones(1, device=device).item() == 1
