@@ -129,7 +129,11 @@ class Maker:
         return groups_of(list(filter(suits, self._varied)))
 
     def flags(self) -> Iterator[Made]:
-        return self._with_arguments("flags", arguments.turned_flags(self._call))
+        call = self._call
+        yield from self._with_arguments("flags", arguments.turned_flags(call))
+        for at, array in enumerate(call.arrays):
+            if array.dtype.kind == "b" and array.ndim == 0 and at not in call.pinned:
+                yield call.with_array(at, np.array(not array)), f"{call.names[at]} set to {not array}"
 
     def arguments(self) -> Iterator[Made]:
         return self._with_arguments("arguments", arguments.other_numbers(self._call))
@@ -309,7 +313,7 @@ class Maker:
     def _selects_from(self, at: int) -> bool:
         """Whether most of the input gets no gradient, as with a maximum or a median."""
         gradient = dict(zip(self._call.wrt, self._base.seen.gradients or ())).get(at)
-        return gradient is not None and 3 * np.count_nonzero(gradient) <= gradient.size
+        return gradient is not None and 3 * int(np.count_nonzero(gradient)) <= gradient.size
 
     def halves(self) -> Iterator[Made]:
         return halves.on_half_steps(self._task, self._call, self._floating)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,8 @@ class Adapted:
     # through which no gradient is taken.
     written: Sequence[str] = ()
     kept: Sequence[str] = ()
+    # Plain attributes in which it leaves results. They follow those that it returns.
+    stored: Sequence[Held] = ()
     # Whether the call's parameters and buffers follow the inputs, and how many of them.
     trailing = 0
     # Buffers of its own, of which it gets copies.
@@ -142,10 +144,12 @@ class Adapted:
                 watch = stack.enter_context(self.caches.watched())
                 watch.forgets, undone = self.forgets, watch.undone
             self._enter(stack, loans, backward=False)
+            stale = self._stored()
             result = self.fn(*args, *list(state.values())[: self.trailing], **keywords)
             if not self.forms:
                 self.forms.append(form_of(result))
             outputs = numbers_in(in_order_of(self.form, result))
+            outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
             for name, (first, *_) in self.loans.items():
                 before, state[name] = state[name], first.homes[0].get()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
@@ -158,6 +162,13 @@ class Adapted:
                 if output.grad_fn is not None:
                     output.grad_fn.register_prehook(partial(self._before_backward, loans, undone))
         return outputs
+
+    def _stored(self) -> list[Any]:
+        found = [None] * len(self.stored)
+        for at, held in enumerate(self.stored):
+            with suppress(KeyError, AttributeError):
+                found[at] = held.homes[0].get()
+        return found
 
     def _before_backward(self, loans: list[tuple[Held, torch.Tensor]], undone: Changes, _: Any) -> None:
         end_loans()

@@ -8,6 +8,7 @@ import torch
 
 from harness.frontends.accounting import WAIVE_GRADIENTS
 from harness.frontends.arguments import STATE
+from harness.frontends.attributes import with_stored_results
 from harness.frontends.choosing import OTHER_DRAWS
 from harness.frontends.effects import effects_of, value_name, with_effects
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path, state_path
@@ -67,6 +68,10 @@ class Sides:
             ours = ours.but(forgets=True)
         theirs = theirs and self._keeping_its_constants(ours, theirs, call, lend_all)
         ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe)
+        if theirs:
+            ours, theirs, others = with_stored_results(ours, theirs, call)
+            if others:
+                self.notes.append(f"not compared, as only the reference stores it so: {listed(others)}")
         self.ours = Survey(ours, call, watched=reference is None).with_gradients_returned()
         if theirs and ours.forms:
             theirs = theirs.but(form=ours.forms[0])
@@ -211,7 +216,9 @@ class Sides:
         )
         agreed = bool(self.theirs and self.theirs.fn.detached)
         unmeant = not (wanted and returned) or (wrt_is_default and (agreed or updates or quantised))
-        if unmeant and (self.ours.lacks_backward or (wanted and self.ours.refuses_backward)):
+        # An optimizer step may be written without no_grad, if no input requires grad.
+        is_step = wrt_is_default and not returned and self.ours.overwrites_its_graph
+        if unmeant and (self.ours.lacks_backward or (wanted and (self.ours.refuses_backward or is_step))):
             self._differentiate([])
         elif wanted and wrt_is_default and not self.ours.fn.loans and self._updates_without_a_backward():
             reason = "the function works in place and has no backward, so only the outputs were checked"

@@ -128,9 +128,9 @@ def _judge(request: Request, call: Call, example: Example, deadline: float) -> R
         plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
         result = engine.run(plan.task)
         result.notes += plan.notes
-        if result.status != "failed" and plan.drawing_otherwise:
+        if plan.drawing_otherwise:
             result = sampling.in_distribution(plan, result)
-        return plan, result
+        return plan, sampling.on_the_next_call(plan, result)
 
     try:
         plan, result = attempt()

@@ -90,14 +90,17 @@ def _of_moments(
         power = 1 + (name == "mean square")
         least = max(slack * share, power * rounding * (name != "share of zeros")) * scale
         if varies[0] == varies[1]:
+            reach = max(_STANDARD_ERRORS * _error(plain, their_plain), least)
             apart = _apart(plain, their_plain, least) or _apart(aimed, their_aimed, least)
         else:
-            apart = _outside(*((their_plain, plain) if varies[0] else (plain, their_plain)), least)
+            # A side that takes its seed from elsewhere gives one sample, however often it runs.
+            fixed, others = (their_plain, plain) if varies[0] else (plain, their_plain)
+            reach = max(_STANDARD_ERRORS * others.std(ddof=1), float(np.ptp(others)), least)
+            apart = abs(fixed[0] - others.mean()) > reach
         if apart:
             ratio = f": {plain.mean() / their_plain.mean():.3g} times it in all" if their_plain.mean() else ""
             return f"the {name} of {subject} is not the reference's{ratio}", sensitivity
-        if name != "share of zeros" and varies[0] == varies[1]:
-            reach = max(_STANDARD_ERRORS * _error(plain, their_plain), least)
+        if name != "share of zeros":
             sensitivity = min(sensitivity, reach / (power * scale) if scale else 0.0)
         spreads = [np.abs(each - each.mean()) for each in (plain, their_plain)]
         least = max(min(each.mean() for each in spreads) / 2, 2 * least / max(pilot.size, 1) ** 0.5)
@@ -190,9 +193,3 @@ def _error(first: Array, second: Array) -> float:
 
 def _apart(first: Array, second: Array, least: float) -> bool:
     return bool(abs(first.mean() - second.mean()) > max(_STANDARD_ERRORS * _error(first, second), least))
-
-
-def _outside(fixed: Array, others: Array, least: float) -> bool:
-    """A side that takes its seed from elsewhere gives one sample, however often it runs."""
-    reach = max(_STANDARD_ERRORS * others.std(ddof=1), float(np.ptp(others)), least)
-    return bool(abs(fixed[0] - others.mean()) > reach)

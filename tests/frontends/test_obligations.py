@@ -257,3 +257,50 @@ def test_one_gradient_or_output_can_be_waived_and_no_other(x):
     fails("gradient to w", kernel, x, x[0], **options, skip=["gradient to x", "output 1"])
     with pytest.raises(harness.UsageError, match="did you mean 'gradient to x'"):
         passes(torch.sin, x, reference=lambda x: x.sin(), skip=[*NO_VARIANTS, "gradients to x"])
+
+
+class Router(nn.Linear):
+    def __init__(self, balance=torch.clone):
+        super().__init__(8, 3)
+        self.balance = balance
+
+    def forward(self, x):
+        gates = super().forward(x).softmax(-1)
+        self.aux_loss = self.balance(gates.mean(0).square().sum())
+        if not hasattr(self, "table"):
+            self.table = torch.tensor(float(id(self)))
+        return gates
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_result_that_is_left_in_an_attribute(x, used_before):
+    def made(*arguments):
+        module = Router(*arguments)
+        if used_before:
+            module(x)
+        return module
+
+    passes(made(), x, reference=made(), skip=["shapes"])
+    fails("(?s)output 1 is wrong.*stores in aux_loss", made(lambda loss: 3 * loss), x, reference=made())
+    fails("the gradient to x is wrong", made(doubled_gradient), x, reference=made())
+    fails("the gradient to x is wrong", made(torch.detach), x, reference=made())
+    assert "aux_loss" in str(passes(nn.Sequential(nn.Linear(8, 3), nn.Softmax(-1)), x, reference=made()))
+
+
+def test_an_optimizer_step_without_no_grad_owes_no_gradient(x):
+    def step(p, g, v, decay=0.9):
+        v.mul_(decay).addcmul_(g, g)
+        p.addcdiv_(g, v.sqrt().add_(1e-3))
+
+    def plain(p, g, v):
+        v.copy_(0.9 * v + g * g)
+        p += g / (v.sqrt() + 1e-3)
+
+    passes(step, x, x.cos(), x.abs(), reference=plain)
+    fails("is v, after the call", lambda p, g, v: step(p, g, v, 0.8), x, x.cos(), x.abs(), reference=plain)
+
+
+def test_a_flag_in_a_tensor_is_turned(x):
+    options = {"reference": lambda x, skips: x * 1.0 if skips else x.sin(), "skip": ["shapes"]}
+    passes(lambda x, skips: x.where(skips, x.sin()), x, torch.tensor(False), **options)
+    fails("skips set to True", lambda x, skips: x.sin(), x, torch.tensor(False), **options)

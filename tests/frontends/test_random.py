@@ -1,6 +1,7 @@
 """Random functions are judged by replaying the generator."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -152,3 +153,38 @@ def test_a_generator_of_its_own_must_give_the_backward_the_same_mask(x, referenc
         return (torch.rand(like.shape, generator=generator) < 0.7) / 0.7
 
     fails("gradient to", custom(lambda x: x * mask(x), lambda g, x: g * mask(x)), x, reference=reference)
+
+
+def with_a_seed(x, seed, keep=0.7, scale=1 / 0.7):
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)) < keep) * scale
+
+
+def test_a_seed_that_never_advances_fails(x):
+    passes(lambda x: with_a_seed(x, int(torch.randint(1 << 30, ()))), x, reference=plain)
+    fails("every call draws the same", lambda x: with_a_seed(x, torch.initial_seed()), x, reference=plain)
+
+
+def test_a_seed_argument_is_varied(x):
+    options = {"reference": lambda x, seed: plain(x)}
+    passes(with_a_seed, x, 7, **options, skip=[])
+    fails("the output", partial(with_a_seed, keep=0.65, scale=1 / 0.65), x, 7, **options)
+    fails("the output", partial(with_a_seed, keep=0.65), x, 7, **options)
+
+
+def test_a_fixed_seed_gives_one_sample_which_must_be_large(x):
+    large = x.repeat(16, 8)
+    unproved("the example is too small", partial(with_a_seed, seed=7), x, reference=plain)
+    passes(partial(with_a_seed, seed=7), large, reference=plain)
+    fails("the output", partial(with_a_seed, seed=7, keep=0.6), large, reference=plain)
+    fails("the output", partial(with_a_seed, seed=7, scale=1.4), large, reference=plain)
+
+
+def test_stochastic_rounding_with_other_draws_and_a_straight_through_gradient(x):
+    def rounded(factor):
+        return custom(lambda x: x.floor() + (torch.rand_like(x) < x - x.floor()), lambda g, x: factor * g)
+
+    def reference(x):
+        return x + ((x + torch.rand_like(x)).floor() - x).detach()
+
+    passes(rounded(1.0), x, reference=reference)
+    fails("is wrong|is not the reference's", rounded(1.1), x, reference=reference)
