@@ -1,7 +1,7 @@
 """What a function does to its arguments, buffers and caches, and which of that is compared as output."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -65,22 +65,39 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
     return Effects()
 
 
+def _effects_on_any(fn: Adapted, call: Call, others: Sequence[Call]) -> Effects:
+    total = effects_of(fn, call)
+    for effects in (effects_of(fn, other) for other in others):
+        total.written = list(dict.fromkeys([*total.written, *effects.written]))
+        total.rebound = list(dict.fromkeys([*total.rebound, *effects.rebound]))
+    return total
+
+
 def _holds(tensor: torch.Tensor, values: Array) -> bool:
     return same_bits(in_place(unwrapped(tensor)[0]), values)
 
 
 def with_effects(
-    ours: Adapted, theirs: Adapted | None, call: Call, alone: bool, settings: Settings, owe: Owe
+    ours: Adapted,
+    theirs: Adapted | None,
+    call: Call,
+    alone: bool,
+    settings: Settings,
+    owe: Owe,
+    writing: Sequence[Call],
 ) -> tuple[Adapted, Adapted | None, Call]:
-    """Both sides, with what they change as further outputs. `theirs` is None too for a catalogue op."""
+    """Both sides, with what they change as further outputs. `theirs` is None too for a catalogue op.
+
+    `writing` are variants on which they change more than on the example.
+    """
     packed = _packed_in(call)
     for name in _own_updates(theirs, call) if theirs else ():
         owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
-    other = effects_of(theirs, call) if theirs else Effects()
+    other = _effects_on_any(theirs, call, writing) if theirs else Effects()
     if not (call.mutates or packed or other.written):
         return ours, theirs, call
     positions, state = positions_by_path(call), set(slots_in(call.kwargs.get(STATE, {})))
-    mine = effects_of(ours, call)
+    mine = _effects_on_any(ours, call, writing)
     stateful = state | set(call.pinned if alone else slots_in(packed))
     waived = {path for path, at in positions.items() if settings.waives(value_name(call.names[at]))}
     meant = [path for path in other.written if path not in waived]

@@ -1,6 +1,6 @@
 """A function and its reference, each as it must be called for the two to be compared."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,7 +49,9 @@ class Sides:
     # Why the function's results cannot be paired with the reference's.
     misnamed: str | None = None
 
-    def __init__(self, fn: Any, call: Call, reference: Any, settings: Settings, lend_all: bool) -> None:
+    def __init__(
+        self, fn: Any, call: Call, reference: Any, settings: Settings, lend_all: bool, writing: Sequence[Call]
+    ) -> None:
         """With `lend_all`, the reference gives up even its constants for the function's."""
         self.settings, self.ledger = settings, Ledger()
         self.notes: list[str] = []
@@ -67,7 +69,7 @@ class Sides:
             )
             ours = ours.but(forgets=True)
         theirs = theirs and self._keeping_its_constants(ours, theirs, call, lend_all)
-        ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe)
+        ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe, writing)
         if theirs:
             ours, theirs, others = with_stored_results(ours, theirs, call)
             if others:

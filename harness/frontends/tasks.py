@@ -1,5 +1,6 @@
 """Choosing the oracle and the checks for a user's function."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.frontends.arguments import STATE, working_dtype
 from harness.frontends.choosing import reference_oracle, stand_in
 from harness.frontends.effects import label
 from harness.frontends.functions import positions_by_path
+from harness.frontends.late_writes import LateWrites
 from harness.frontends.references import unshared
 from harness.frontends.running import UsersFunction
 from harness.frontends.sharing import SharedKernels, is_itself, is_same, shared_kernels
@@ -47,6 +49,7 @@ class Plan:
     # The reference as it is called. None for a catalogue op too.
     reference: Any
     shared: SharedKernels
+    late_writes: LateWrites
 
 
 def settings_for(checks: list[str] | None, skip: list[str], order: int, **options: Any) -> Settings:
@@ -85,15 +88,17 @@ def plan_for(
     wrt_is_default: bool = False,
     draws_apart: bool = False,
     lend_all: bool = False,
+    writing: Sequence[Call] = (),
 ) -> Plan:
     """To be called inside a session.
 
     `draws_apart` sets a random reference aside. `lend_all` gives the reference even the function's constants.
+    `writing` are variants on which either side changes more than on the example.
     """
     wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
     # A function is no evidence for itself, so finite differences judge its gradient.
     same = is_same(fn, reference)
-    sides = Sides(fn, call, None if same and not settings.named else reference, settings, lend_all)
+    sides = Sides(fn, call, None if same and not settings.named else reference, settings, lend_all, writing)
     # Waiving gradcheck is how a caller accepts the kernels that both sides share.
     if same or ("gradcheck" not in settings.skip and is_itself(sides.ours, sides.theirs)):
         owe_forward(sides.ledger)
@@ -135,7 +140,9 @@ def plan_for(
     task = replace(task, unshared=tuple(slots_in(own)), finite_state=_finite_state(sides))
     if wants_gradients and (paths := sides.state_that_a_backward_changes()):
         task = replace(task, whole_step=_whole_step(task, sides, paths))
-    return Plan(task, sides.notes, sides.drawing_otherwise, sides.unmatched, theirs, shared)
+    return Plan(
+        task, sides.notes, sides.drawing_otherwise, sides.unmatched, theirs, shared, LateWrites(sides)
+    )
 
 
 def _finite_state(sides: Sides) -> dict[int, str]:

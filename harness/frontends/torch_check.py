@@ -113,20 +113,18 @@ def _cast(call: Call, wanted: torch.dtype | str) -> Call:
 def _judge(request: Request, call: Call, example: Example, deadline: float) -> Result:
     settings, assume = request.settings, assumption(request.assume, call)
 
-    def attempt(draws_apart: bool = False, lend_all: bool = False) -> tuple[Plan, Result]:
+    def attempt(
+        draws_apart: bool = False, lend_all: bool = False, writing: Sequence[Call] = ()
+    ) -> tuple[Plan, Result]:
+        asked = request.fn, call, request.reference, settings, example.wrt_is_default
         with engine.session(UsersFunction(), call.device):
-            asked = (
-                request.fn,
-                call,
-                request.reference,
-                settings,
-                example.wrt_is_default,
-                draws_apart,
-                lend_all,
+            plan = watched(
+                UsersFunction(), Sample("output", call), plan_for, *asked, draws_apart, lend_all, writing
             )
-            plan = watched(UsersFunction(), Sample("output", call), plan_for, *asked)
         plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
-        result = engine.run(plan.task)
+        result = engine.run(plan.task if writing else replace(plan.task, on_variant=plan.late_writes))
+        if plan.late_writes.calls:
+            return attempt(draws_apart, lend_all, plan.late_writes.calls)
         result.notes += plan.notes
         if plan.drawing_otherwise:
             result = sampling.in_distribution(plan, result)

@@ -1,6 +1,7 @@
 """Judging variants of the example. They are our idea, so each must be valid, and fair to the function."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from harness.inputs import fairness
 from harness.inputs.dimensions import REDUCED_SIZE, cut_down
@@ -44,7 +45,11 @@ def judge(comparison: Comparison, differences: bool = True, outputs: bool = True
 
 def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True) -> Outcome:
     """The verdict on a variant with values of its own. If `controlled`, it fails only if it is fair."""
-    if why := obstacle(task, sample.call):
+    why = obstacle(task, sample.call)
+    # Autograd refuses a write into an input that takes a gradient, and that is no fault of the variant's.
+    if task.on_variant and not (why and obstacle(task, sample.call.with_wrt(()))):
+        task.on_variant(sample.call)
+    if why:
         return Outcome("skipped", why)
     try:
         comparison = Comparison(task, sample, signed=signed)
@@ -57,6 +62,10 @@ def ask(task: Task, sample: Sample, signed: bool = True, controlled: bool = True
         if controlled and outcome.status == "failed":
             return _controlled(comparison, outcome)
     except ReferenceRefuses as refusal:
+        # It may be only the backward that refuses.
+        forward = replace(sample, call=sample.call.with_wrt(()), cotangents=None)
+        if sample.call.wrt and (outcome := ask(task, forward, signed, controlled)).status == "failed":
+            return outcome
         return Outcome("skipped", f"the reference refuses it: {refusal}")
     watched = "state" in task.settings.checks and "mutation" not in task.settings.skip
     if watched and outcome.status == "passed" and (victim := comparison.seen.overwritten()):

@@ -41,6 +41,8 @@ class Task:
     finite_state: Mapping[int, str] = field(default_factory=dict)
     # If a backward changes state: the same call as a whole step, with that state for its outputs.
     whole_step: "Task | None" = None
+    # Is shown each valid variant before it is compared.
+    on_variant: Callable[[Call], None] | None = None
 
     @property
     def wants_gradients(self) -> bool:

@@ -12,6 +12,11 @@ DISAGREEMENTS = {
     "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
     "solve_same_factors": "missed: its example is symmetric, and variants keep it so",
     "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
+    "key_queue_drops_wrapped_keys": "missed: the queue wraps only from the state of a later step",
+    "streaming_conv_short_chunk_forgets": "missed: it needs a short chunk and a later state at once",
+    "pruned_linear_dense_weight_grad": "missed: a boolean buffer keeps its values",
+    "weight_norm_stale_inference_cache": "missed: it needs eval mode, no_grad and an update at once",
+    "checkpoint_redraws_dropout": "missed: its example is in eval mode, and is not put in training mode",
 }
 
 

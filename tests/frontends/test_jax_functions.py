@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import namedtuple
 from functools import partial
 
 import numpy as np
@@ -253,3 +254,11 @@ def test_the_example_in_the_docs_passes():
     names = {}
     exec(blocks(DOCS / "jax.md")[0], names)
     assert names["result"].status == "passed"
+
+
+def test_outputs_are_matched_by_name():
+    pair, swapped = namedtuple("Pair", "sin cos"), namedtuple("Swapped", "cos sin")
+    x, options = normal(6, 8), {"reference": lambda x: pair(jnp.sin(x), jnp.cos(x)), "checks": EXAMPLE}
+    harness.check(lambda x: swapped(jnp.cos(x), jnp.sin(x)), x, **options)
+    failure(lambda x: swapped(jnp.sin(x), jnp.cos(x)), x, **options)
+    failure(lambda x: {"a": x, "c": -x}, x, reference=lambda x: {"a": x, "b": -x}, checks=EXAMPLE)

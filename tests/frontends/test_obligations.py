@@ -304,3 +304,39 @@ def test_a_flag_in_a_tensor_is_turned(x):
     options = {"reference": lambda x, skips: x * 1.0 if skips else x.sin(), "skip": ["shapes"]}
     passes(lambda x, skips: x.where(skips, x.sin()), x, torch.tensor(False), **options)
     fails("skips set to True", lambda x, skips: x.sin(), x, torch.tensor(False), **options)
+
+
+def clip(stores=True):
+    def fn(g):
+        if (norm := g.norm()) > 3:
+            clipped = g * (3 / norm)
+            if stores:
+                g.copy_(clipped)
+        return norm
+
+    return fn
+
+
+@pytest.mark.parametrize("wrap", [torch.no_grad(), lambda fn: fn], ids=["no_grad", "plain"])
+def test_an_argument_that_changes_only_on_a_variant(x, wrap):
+    options = {"reference": wrap(clip()), "skip": ["shapes"]}
+    passes(wrap(clip()), x / 4, **options)
+    fails("is g, after the call", wrap(clip(stores=False)), x / 4, **options)
+
+
+class Peak(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+        self.register_buffer("top", torch.tensor(9.0))
+
+    def forward(self, x):
+        if self.factor and x.abs().max() > self.top:
+            self.top.copy_(self.factor * x.detach().abs().max())
+        return x.sin()
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(0, 1), (2, 1), (1, 0)])
+def test_a_buffer_that_changes_only_on_a_variant(x, ours, theirs):
+    passes(Peak(theirs), x, reference=Peak(theirs), skip=["shapes"])
+    fails("is top, after the call", Peak(ours), x, reference=Peak(theirs), skip=["shapes"])
