@@ -29,8 +29,8 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         written = effects_of(task.fn, call).written
         if left := [path for at, path in updated.items() if at in outputs and path not in written]:
             yield from _left_unwritten([label(path, call) for path in left if path in task.fn.written])
-    if task.fn.stored:
-        yield f"the outputs include what it stores in {listed([held.name for held in task.fn.stored])}"
+    if stored := [*(held.name for held in task.fn.stored), *(label(path, call) for path in task.fn.counters)]:
+        yield f"the outputs include what it stores in {listed(stored)}"
     if not (outputs or finding.sample.variant):
         positions = positions_by_path(call)
         written = [each for each in effects_of(task.fn, call).written if positions[each] not in call.mutates]

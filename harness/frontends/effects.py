@@ -9,7 +9,14 @@ import torch
 from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import snapshot
 from harness.frontends.arguments import STATE
-from harness.frontends.functions import Adapted, own_tensors, positions_by_path, state_path, tensors_by_path
+from harness.frontends.functions import (
+    Adapted,
+    numbers_by_path,
+    own_tensors,
+    positions_by_path,
+    state_path,
+    tensors_by_path,
+)
 from harness.frontends.holdings import Held
 from harness.frontends.recipes import unwrapped
 from harness.frontends.references import unshared
@@ -34,6 +41,8 @@ class Effects:
     rebound: list[str] = field(default_factory=list)
     # Those of either kind that it also returns.
     returned: list[str] = field(default_factory=list)
+    # Paths of the plain numbers that it changes inside an argument.
+    counted: list[str] = field(default_factory=list)
     returns: bool = True
     # The shapes of what it returns.
     shapes: list[tuple[int, ...]] = field(default_factory=list)
@@ -46,6 +55,7 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
         given = tensors_by_path(args, kwargs)
         before = {path: in_place(unwrapped(each)[0]).copy() for path, each in given.items()}
         versions = {path: version_of(each) for path, each in given.items()}
+        numbers = numbers_by_path(args, kwargs)
         try:
             outputs = fn.but(eager=True).returned(args, kwargs)
         except Exception:
@@ -61,7 +71,10 @@ def effects_of(fn: Adapted, call: Call) -> Effects:
         ]
         returned = [path for path in (*written, *rebound) if any(after.get(path) is each for each in outputs)]
         shapes = [tuple(getattr(each, "shape", ())) for each in outputs]
-        return Effects(written, rebound, returned, bool(outputs), shapes)
+        counted = [
+            path for path, new in numbers_by_path(args, kwargs).items() if numbers.get(path, new) != new
+        ]
+        return Effects(written, rebound, returned, counted, bool(outputs), shapes)
     return Effects()
 
 
@@ -94,7 +107,8 @@ def with_effects(
     for name in _own_updates(theirs, call) if theirs else ():
         owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
     other = _effects_on_any(theirs, call, writing) if theirs else Effects()
-    if not (call.mutates or packed or other.written):
+    counters = [path for path in other.counted if not settings.waives(value_name(label(path, call)))]
+    if not (call.mutates or packed or other.written or other.rebound or counters):
         return ours, theirs, call
     positions, state = positions_by_path(call), set(slots_in(call.kwargs.get(STATE, {})))
     mine = _effects_on_any(ours, call, writing)
@@ -151,8 +165,9 @@ def with_effects(
     overwritten = {positions[path] for path in other.written if positions[path] in stateful - state}
     filled = not written_too and other.shapes == [call.arrays[positions[path]].shape for path in written]
     return (
-        ours.but(written=written, kept=kept),
-        theirs and theirs.but(written=written_too, kept=kept, fills=written if filled else ()),
+        ours.but(written=written, kept=kept, counters=counters),
+        theirs
+        and theirs.but(written=written_too, kept=kept, counters=counters, fills=written if filled else ()),
         replace(call, mutates=tuple(sorted({*call.mutates, *overwritten}))),
     )
 

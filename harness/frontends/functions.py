@@ -49,6 +49,8 @@ class Adapted:
     kept: Sequence[str] = ()
     # Plain attributes in which it leaves results. They follow those that it returns.
     stored: Sequence[Held] = ()
+    # Paths of plain numbers inside its arguments, such as a count of steps. They follow those.
+    counters: Sequence[str] = ()
     # Whether the call's parameters and buffers follow the inputs, and how many of them.
     trailing = 0
     # Buffers of its own, of which it gets copies.
@@ -150,6 +152,8 @@ class Adapted:
                 self.forms.append(form_of(result))
             outputs = numbers_in(in_order_of(self.form, result))
             outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
+            if self.counters:
+                outputs += numbers_in(list(map(numbers_by_path(args, kwargs).get, self.counters)))
             for name, (first, *_) in self.loans.items():
                 before, state[name] = state[name], first.homes[0].get()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
@@ -203,6 +207,10 @@ def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
         for name, each in public_attributes(tensor).items() if type(tensor) is torch.Tensor else ():
             found |= objects.leaves(each, torch.Tensor, f"{path}.{name}")
     return found
+
+
+def numbers_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, int | float]:
+    return objects.leaves((tuple(args), kwargs), int | float)
 
 
 def own_tensors(call: Call) -> list[torch.Tensor]:

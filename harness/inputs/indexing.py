@@ -51,12 +51,13 @@ def ignored_labels(task: Task, call: Call) -> Iterator[Made]:
         loose, name, role = contract.without(at, Distinct), call.names[at], roles_of(task)[at]
         # Where the ops show nothing, the reference is asked about the usual label.
         guessed = [USUAL_IGNORED_LABEL] * (role.opaque and not task.case)
-        named = [label for label in sorted(role.labels) if label < 0 or label in declared]
+        named = [label for label in sorted(role.labels) if label < 0 or label in (*declared, *role.ignored)]
         for label in dict.fromkeys([*declared[:3], *named[:3], *guessed]):
             # On a device, a kernel that does not know a label would trip an assert.
             if label not in declared and call.device != "cpu":
                 continue
-            if (label in named and label < 0) or _is_special(task, call, at, label, label in declared):
+            certain = label in role.ignored or (label in named and label < 0)
+            if certain or _is_special(task, call, at, label, label in declared):
                 for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
                     yield (
                         loose.edited(call, [at], partial(_put, where, label)),

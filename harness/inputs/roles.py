@@ -38,8 +38,10 @@ _TO_PYTHON = frozenset("tolist numpy __array__ item __int__ __index__".split())
 
 @dataclass
 class Role:
-    # The values that the reference singles out: an `ignore_index`, or a number that it compares with.
+    # The values that the reference singles out, also by comparing with them.
     labels: set[int] = field(default_factory=set)
+    # Those that an op is told to ignore, such as an `ignore_index` of 255.
+    ignored: set[int] = field(default_factory=set)
     # Whether it is seen to be used in a way that no value can crash; and also in some other way.
     harmless: bool = False
     unknown: bool = False
@@ -95,7 +97,8 @@ class _Following(Mode):
             # A cast or a view may still be on its way to a kernel that torch does not see.
             role.harmless |= name in _CHECKING or (known and not (carriers and _only_moves(func)))
             role.indexes |= name in _CHECKING or name in _COMPARING
-            role.labels |= _singled_out(name, args)
+            role.ignored |= _ignored(name, args)
+            role.labels |= role.ignored | _singled_out(name, args)
         return result
 
 
@@ -119,9 +122,13 @@ def _only_moves(func: Any) -> bool:
     return op_name(func) in MOVING or getattr(func, "is_view", False)
 
 
+def _ignored(name: str, args: Sequence[Any]) -> set[int]:
+    if name == "embedding":
+        return {padding for padding in args[2:3] if padding >= 0}
+    return {args[4]} if name.startswith("nll_loss") else set()
+
+
 def _singled_out(name: str, args: Sequence[Any]) -> set[int]:
-    if name.startswith("nll_loss"):
-        return {args[4]}
     if name not in _COMPARING or type(args[1]) is not int:
         return set()
     if name in ("eq", "ne"):

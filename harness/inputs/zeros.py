@@ -7,12 +7,14 @@ or of a layer before a head of zeros, hides any factor.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from harness.inputs import fairness, variants
 from harness.inputs.dimensions import may_part
 from harness.inputs.indexing import MASKING
+from harness.inputs.traits import is_constant
 from harness.inputs.validity import obstacle, outputs_on, trying
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.noise import pattern
@@ -55,13 +57,15 @@ def _other_points(task: Task, call: Call) -> Iterator[Call]:
     """With every empty axis filled, and without; with values of both signs, and between 0 and 1."""
     empty = not all(array.size for array in call.arrays) and may_part(task)
     changes: list[Callable[[Array], Array]] = [lambda unit: 2 * unit, lambda unit: 0.5 + 0.4 * unit]
-    for fill in (True, False)[not empty :]:
-        for change in changes:
-            arrays = [
-                array if at in task.unshared else _redrawn(array, at, fill, change)
-                for at, array in enumerate(call.arrays)
-            ]
-            yield replace(call, arrays=arrays)
+    for fill, change in product((True, False)[not empty :], changes):
+        arrays = [
+            array if at in task.unshared else _redrawn(array, at, fill, change)
+            for at, array in enumerate(call.arrays)
+        ]
+        mixed = [array if at in call.pinned else _mixed(array) for at, array in enumerate(arrays)]
+        if any(a is not b for a, b in zip(mixed, arrays)):
+            yield replace(call, arrays=mixed)
+        yield replace(call, arrays=arrays)
 
 
 def _redrawn(array: Array, seed: int, fill: bool, change: Callable[[Array], Array]) -> Array:
@@ -73,8 +77,15 @@ def _redrawn(array: Array, seed: int, fill: bool, change: Callable[[Array], Arra
     return round_to(np.asarray(change(pattern(shape, 7 + 1009 * seed))), dtype_of(array))
 
 
+def _mixed(array: Array) -> Array:
+    """Zeros and ones in place of a mask, labels or lengths that hide everything."""
+    if dtype_of(array).inexact or not is_constant(array):
+        return array
+    return (np.arange(1, array.size + 1) % 2).reshape(array.shape).astype(array.dtype)
+
+
 def _nonzero(task: Task, call: Call) -> set[str] | None:
-    """The reference's tensors that are not zero on this call. None if it has no value there."""
+    """The reference's tensors that are not zero on this call, or are empty. None if it has no value."""
     arrays = list(map(widen, call.arrays))
     if obstacle(task, call) or (outputs := outputs_on(task, call)) is None:
         return None
@@ -87,6 +98,5 @@ def _nonzero(task: Task, call: Call) -> set[str] | None:
         except Exception:
             return None
     least = max(_ZERO, 64 * task.oracle.own_roundoff)
-    return {
-        name for name, each in zip(_names(call, len(outputs)), tensors) if (np.abs(each * 1.0) > least).any()
-    }
+    named = zip(_names(call, len(outputs)), tensors)
+    return {name for name, each in named if not each.size or (np.abs(each * 1.0) > least).any()}

@@ -33,10 +33,12 @@ def tick_off_example(task: Task, proofs: Mapping[str, Proof]) -> None:
     """What the example itself leaves in doubt stays owed, whatever a variant shows."""
     tick_off(task, proofs)
     for subject, proof in proofs.items() if not task.case else ():
-        overflows = 2 * proof.overflowing > proof.size
-        if (proof.doubt or overflows) and subject in task.ledger.subjects:
-            reason = (
-                "it overflows its dtype" if overflows else "a wrong one might have passed on this example"
-            )
+        reasons = {
+            "it overflows its dtype": 2 * proof.overflowing > proof.size,
+            "it underflows its dtype": 2 * proof.underflowing > proof.size,
+            "a wrong one might have passed on this example": proof.doubt,
+        }
+        reason = next((words for words, holds in reasons.items() if holds), None)
+        if reason and subject in task.ledger.subjects:
             task.ledger.meet(subject)
             task.ledger.owe(subject, _REMEDY, reason, task.settings, key=(subject, "on the example"))

@@ -38,8 +38,9 @@ class Proof:
     nonzero: int = 0
     blind: int = 0
     excused: int = 0
-    # Elements whose expected value is beyond the dtype's range.
+    # Elements whose expected value is beyond the dtype's range, and below it.
     overflowing: int = 0
+    underflowing: int = 0
     # Whether the kernel got the leading digit of every element.
     near: bool = True
     allowances: set[str] = field(default_factory=set)
@@ -135,6 +136,7 @@ def _joined(parts: Sequence[Proof], flat: Array) -> Proof:
         whole.blind += part.blind
         whole.excused += part.excused
         whole.overflowing += part.overflowing
+        whole.underflowing += part.underflowing
         whole.margin, whole.strength = max(whole.margin, part.margin), max(whole.strength, part.strength)
         whole.near &= part.near
         whole.allowances |= part.allowances
@@ -156,6 +158,10 @@ def _count(
         counted &= (sizes <= dtype.largest) & np.logical_not(free)
     strength = sizes / (limit + dtype.roundoff * sizes if dtype.quantised else limit)
     nonzero = int(np.count_nonzero(counted))
+    if not nonzero:
+        # Far below float16's range lies the float64 rounding of values that are really zero.
+        lost = (sizes <= dtype.underflow) & (sizes > 1e-4 * dtype.underflow)
+        proof.underflowing = int(np.count_nonzero(lost))
     if nonzero < sizes.size:
         strength = np.where(counted, strength, 0.0)
     proof.nonzero, proof.blind = nonzero, nonzero - int(np.count_nonzero(strength > 1))

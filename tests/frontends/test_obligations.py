@@ -340,3 +340,50 @@ class Peak(nn.Module):
 def test_a_buffer_that_changes_only_on_a_variant(x, ours, theirs):
     passes(Peak(theirs), x, reference=Peak(theirs), skip=["shapes"])
     fails("is top, after the call", Peak(ours), x, reference=Peak(theirs), skip=["shapes"])
+
+
+@pytest.mark.parametrize("forgotten", ["mean", "step"])
+def test_what_the_reference_puts_into_a_dict(x, forgotten):
+    def step(p, state, forgets=None):
+        new = {"mean": 0.9 * state["mean"] + p.detach(), "step": state["step"] + 1}
+        state.update({key: value for key, value in new.items() if key != forgets})
+        return p * new["mean"] / new["step"]
+
+    inputs = x.clone().requires_grad_(), {"mean": x.cos(), "step": 3}
+    options = {"reference": lambda p, state: step(p * 1.0, state), "skip": ["shapes", "gradcheck"]}
+    passes(lambda p, state: step(p, state), *inputs, **options)
+    fails(forgotten, lambda p, state: step(p, state, forgotten), *inputs, **options)
+
+
+def test_an_output_that_underflows(x):
+    options = {"reference": lambda x: (x - 21).exp(), "skip": []}
+    unproved("the output.*as it underflows", lambda x: 2 * (x - 21).exp(), x.half(), **options)
+    passes(lambda x: (x.float() - 8).exp().to(x), x.half(), reference=lambda x: (x - 8).exp())
+
+
+def test_an_output_that_is_empty_on_every_variant(x):
+    options = {"reference": lambda x: (x.sin(), x[x > 1e6])}
+    unproved("output 1", lambda x: (x.sin(), 2 * x[x > 1e6]), x, **options)
+
+
+def test_an_example_whose_labels_are_all_ignored(x):
+    def loss(factor):
+        return lambda x, labels: factor * functional.cross_entropy(x, labels, reduction="sum")
+
+    labels = torch.full((len(x),), -100)
+    passes(loss(1.0), x, labels, reference=loss(1))
+    unproved("the output, the gradient to x", loss(2.0), x, labels, reference=loss(1))
+
+
+@pytest.mark.parametrize("label", [0, 255])
+def test_a_label_that_the_reference_is_told_to_ignore(x, label):
+    def kernel(x, labels, ignores=True):
+        return functional.cross_entropy(x, labels.where(labels != label, -100) if ignores else labels % 8)
+
+    labels = torch.tensor([4, 2, 7, 4])
+    options = {
+        "reference": lambda x, y: functional.cross_entropy(x, y, ignore_index=label),
+        "skip": ["shapes"],
+    }
+    passes(lambda x, labels: kernel(x, labels), x, labels, **options)
+    fails(f"labels set to {label}", lambda x, labels: kernel(x, labels, False), x, labels, **options)
