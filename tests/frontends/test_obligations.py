@@ -356,7 +356,7 @@ def test_what_the_reference_puts_into_a_dict(x, forgotten):
 
 
 def test_an_output_that_underflows(x):
-    options = {"reference": lambda x: (x - 21).exp(), "skip": []}
+    options = {"reference": lambda x: (x - 21).exp()}
     unproved("the output.*as it underflows", lambda x: 2 * (x - 21).exp(), x.half(), **options)
     passes(lambda x: (x.float() - 8).exp().to(x), x.half(), reference=lambda x: (x - 8).exp())
 
