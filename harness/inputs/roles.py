@@ -42,6 +42,8 @@ class Role:
     labels: set[int] = field(default_factory=set)
     # Those that an op is told to ignore, such as an `ignore_index` of 255.
     ignored: set[int] = field(default_factory=set)
+    # Those that an op forbids without checking: the blank of a CTC loss.
+    forbidden: set[int] = field(default_factory=set)
     # Whether it is seen to be used in a way that no value can crash; and also in some other way.
     harmless: bool = False
     unknown: bool = False
@@ -99,6 +101,8 @@ class _Following(Mode):
             role.indexes |= name in _CHECKING or name in _COMPARING
             role.ignored |= _ignored(name, args)
             role.labels |= role.ignored | _singled_out(name, args)
+        for at in self.sources(args[1]) if name == "_ctc_loss" else ():
+            self.roles[at].forbidden.add(args[4] if args[4:] else 0)
         return result
 
 
@@ -181,6 +185,10 @@ def may_crash(task: Task, call: Call) -> bool:
         # It may point into any axis that it fits, or count the elements of one that it equals.
         limits = [new - (old > highest) for old, new in sizes if old >= highest and (old > 1 or highest)]
         if reached > min(limits, default=highest) or int(after.min()) < min(int(before.min()), 0):
+            return True
+        if any(
+            (after == value).any() and not (before == value).any() for value in roles_of(task)[at].forbidden
+        ):
             return True
         if _are_offsets(before) and not _are_offsets(after):
             return True
