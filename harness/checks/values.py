@@ -195,7 +195,7 @@ class Maker:
                 f"other values for the constant {names}",
             )
         for at in scalars:
-            if at not in (*call.wrt, *call.pinned):
+            if at not in call.wrt:
                 yield self._made([at], lambda x: x + 1, "{} greater by 1")
 
     def _by_the_reference(self, variant: str, made: Iterable[Made]) -> Iterable[Made]:

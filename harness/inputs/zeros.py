@@ -14,6 +14,7 @@ import numpy as np
 from harness.inputs import fairness, variants
 from harness.inputs.dimensions import may_part
 from harness.inputs.indexing import MASKING
+from harness.inputs.roles import Role, roles_of
 from harness.inputs.traits import is_constant
 from harness.inputs.validity import obstacle, outputs_on, trying
 from harness.judge.comparison import Comparison, ReferenceRefuses
@@ -39,12 +40,12 @@ def settle(example: Comparison) -> None:
         return
     live: set[str] = set()
     for call in _other_points(task, example.once(variants.reduced).call):
-        if (found := trying(task, call, _nonzero, task, call)) is not None:
-            if live := owed & found:
-                sample = Sample("values", call, None, "zeros", "at other values", Policy(extreme=True))
-                with suppress(ReferenceRefuses):
-                    trying(task, call, lambda sample: variants.judge(Comparison(task, sample)), sample)
-            break
+        found = trying(task, call, _nonzero, task, call) & owed
+        live |= found
+        if any(map(task.ledger.is_open, found)):
+            sample = Sample("values", call, None, "zeros", "at other values", Policy(extreme=True))
+            with suppress(ReferenceRefuses):
+                trying(task, call, lambda sample: variants.judge(Comparison(task, sample)), sample)
     for subject in owed - live:
         task.ledger.meet(subject)
 
@@ -62,10 +63,10 @@ def _other_points(task: Task, call: Call) -> Iterator[Call]:
             array if at in task.unshared else _redrawn(array, at, fill, change)
             for at, array in enumerate(call.arrays)
         ]
-        mixed = [array if at in call.pinned else _mixed(array) for at, array in enumerate(arrays)]
-        if any(a is not b for a, b in zip(mixed, arrays)):
-            yield replace(call, arrays=mixed)
         yield replace(call, arrays=arrays)
+        for at, array in enumerate(arrays):
+            for other in _other_integers(task, at, array) if at not in call.pinned else ():
+                yield replace(call, arrays=arrays).with_array(at, other)
 
 
 def _redrawn(array: Array, seed: int, fill: bool, change: Callable[[Array], Array]) -> Array:
@@ -77,26 +78,33 @@ def _redrawn(array: Array, seed: int, fill: bool, change: Callable[[Array], Arra
     return round_to(np.asarray(change(pattern(shape, 7 + 1009 * seed))), dtype_of(array))
 
 
-def _mixed(array: Array) -> Array:
-    """Zeros and ones in place of a mask, labels or lengths that hide everything."""
-    if dtype_of(array).inexact or not is_constant(array):
-        return array
-    return (np.arange(1, array.size + 1) % 2).reshape(array.shape).astype(array.dtype)
+def _other_integers(task: Task, at: int, array: Array) -> Iterator[Array]:
+    """A constant mask or label may hide everything, and ids may leave an expert idle.
+
+    Only values that the reference names are tried, since a raw kernel may crash on others.
+    """
+    if dtype_of(array).inexact or not array.size:
+        return
+    named = roles_of(task).get(at, Role()).labels
+    values = [label for label in sorted(named) if label >= 0 and not (array == label).any()]
+    values += [1, 0] * is_constant(array)
+    for start in range(0, len(values), array.size):
+        yield np.resize(values[start : start + array.size], array.shape).astype(array.dtype)
 
 
-def _nonzero(task: Task, call: Call) -> set[str] | None:
-    """The reference's tensors that are not zero on this call, or are empty. None if it has no value."""
+def _nonzero(task: Task, call: Call) -> set[str]:
+    """The reference's tensors that are not zero on this call, or are empty."""
     arrays = list(map(widen, call.arrays))
     if obstacle(task, call) or (outputs := outputs_on(task, call)) is None:
-        return None
+        return set()
     if fairness.has_no_value(arrays, outputs):
-        return None
+        return set()
     tensors, evaluation = list(outputs), task.oracle.evaluate(call, arrays)
     if call.wrt and task.wants_gradients:
         try:
             tensors += evaluation.pullback(draw_cotangents(evaluation.outputs, evaluation.tracked, 0))
         except Exception:
-            return None
+            return set()
     least = max(_ZERO, 64 * task.oracle.own_roundoff)
     named = zip(_names(call, len(outputs)), tensors)
     return {name for name, each in named if not each.size or (np.abs(each * 1.0) > least).any()}

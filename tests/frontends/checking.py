@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 import torch
 
@@ -24,3 +27,7 @@ def unproved(words, fn, *inputs, skip=NO_VARIANTS, **options):
     with pytest.raises(harness.Unproved, match=words) as raised:
         harness.check(fn, *inputs, skip=skip, **options)
     return raised.value.result
+
+
+def waiver(result):
+    return [*NO_VARIANTS, *json.loads(re.search(r"skip=(\[.*\])", result.message)[1])]
