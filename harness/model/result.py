@@ -24,6 +24,7 @@ class Outcome:
     # Variants that the implementation declined, and those left out or undecided, each with the reason.
     refused: dict[str, str] = field(default_factory=dict)
     not_checked: dict[str, str] = field(default_factory=dict)
+    excused: dict[str, str] = field(default_factory=dict)
     # The allowances that the verdict rests on, by their names in docs/bound.md.
     allowances: list[str] = field(default_factory=list)
     # Held in memory only; a saved failure is its stored form.
