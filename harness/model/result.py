@@ -70,6 +70,10 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     # How it failed, in the terms that a known-issues entry pins. The suite fills it in.
     symptoms: list[dict[str, Any]] = field(default_factory=list)
+    # Known-issues entries that would make it known if they gave its symptoms: {"place", "entry", "symptoms"}.
+    vague_entries: list[dict[str, Any]] = field(default_factory=list)
+    # The checks that passed on empty tensors, and so compared no number. The suite fills it in.
+    shapes_only: list[str] = field(default_factory=list)
 
     @property
     def allowances(self) -> list[str]:
