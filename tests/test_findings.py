@@ -125,9 +125,10 @@ def test_each_known_issue_is_pinned_names_its_cases_and_is_a_finding(backend):
         # A variant may reach a fault from any case.
         by_variant = issue.pins and all(pin.variant for pin in issue.pins)
         assert (issue.pins or issue.crashes) and (by_variant or "*" not in issue.case), issue.label
+        assert all(not pin.is_vague and (pin.message or pin.kind) for pin in issue.pins), issue.label
         ops = {op: each for op, each in CASES.items() if known_issues._matches(op, issue.op)}
         assert any(
-            issue.names(op, case, dtype, "cpu")
+            issue.names(op, case, dtype) and issue.fits_device("cpu")
             for op, each in ops.items()
             for case in each.cases
             for dtype in each.dtypes(case)

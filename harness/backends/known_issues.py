@@ -20,11 +20,9 @@ from harness.model.settings import CHECKS, LEVELS
 from harness.model.toml_files import read_toml
 
 FORMAT = 2
-_SINCE_FORMAT_2 = ("symptoms", "hardware")
 _PATTERN_KEYS = ("op", "case", "dtype", "check", "device")
 _FLAG_KEYS = ("crashes", "intermittent")
 _NOTE = "known issue: "
-_UNPINNED = "its known-issues entry has no `symptoms`, so it excuses any failure of the checks that it names"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,35 +37,47 @@ class Issue:
     intermittent: bool
     # Empty for any machine.
     hardware: tuple[str, ...]
-    # Empty for any failure.
     pins: tuple[Pin, ...]
     reason: str
     # The file, and the entry's number in it.
     place: str
+    # The entry as it was read, less the symptoms that are too vague to excuse anything.
+    table: dict[str, Any]
 
     @property
     def label(self) -> str:
         return f"{self.reason} ({self.place})"
 
+    @property
+    def note(self) -> str:
+        """What a result that confirms it carries."""
+        return _NOTE + self.label
+
+    def names_check(self, check: str) -> bool:
+        return _matches(check, self.check)
+
     def covers(self, symptom: Symptom) -> bool:
+        """Whether it may mean `symptom`. Only an entry that describes it excuses it."""
         return not self.pins or any(pin.covers(symptom) for pin in self.pins)
+
+    def describes(self, symptom: Symptom) -> bool:
+        return any(pin.describes(symptom) for pin in self.pins)
 
     def crashes_in(self, checks: Sequence[str]) -> bool:
         """A crash that only the thorough level meets leaves the item to run at the others."""
         wanted = {*checks, *LEVELS["standard"]}
-        return self.crashes and any(_matches(check, self.check) for check in wanted)
+        return self.crashes and any(map(self.names_check, wanted))
 
     def fits_hardware(self, device: str) -> bool:
         wanted = [pattern.lower() for pattern in self.hardware]
         return not wanted or any(_matches(name.lower(), wanted) for name in hardware.names(device))
 
-    def names(self, op: str, case: str, dtype: str, device: str) -> bool:
-        return (
-            _matches(op, self.op)
-            and _matches(case, self.case)
-            and _matches(dtype, self.dtype)
-            and (_matches(device, self.device) or _matches(device.partition(":")[0], self.device))
-        )
+    def fits_device(self, device: str) -> bool:
+        wanted = [pattern.lower() for pattern in self.device]
+        return any(_matches(name.lower(), wanted) for name in (device, device.partition(":")[0]))
+
+    def names(self, op: str, case: str, dtype: str) -> bool:
+        return _matches(op, self.op) and _matches(case, self.case) and _matches(dtype, self.dtype)
 
     def holds_for(self, versions: Mapping[str, str]) -> bool:
         try:
@@ -84,21 +94,36 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class KnownIssues:
-    """The entries that hold for one backend at its installed versions."""
+    """The entries of one backend's files."""
 
     def __init__(self, backend: Backend, extra_files: Iterable[Path] = ()) -> None:
         files = [*_own_file(backend), *extra_files]
         self.files = list({file.resolve(): file for file in files}.values())
-        versions = backend.versions()
         self.entries = [issue for file in self.files for issue in read(file)]
-        self._issues = [issue for issue in self.entries if issue.holds_for(versions)]
+        self._versions = backend.versions()
         self._by_op: dict[str, list[Issue]] = {}
 
     def naming(self, op: str, case: str, dtype: str, device: str) -> list[Issue]:
+        return [issue for issue in self._named(op, case, dtype) if not self._obstacle(issue, device)]
+
+    def near_misses(self, op: str, case: str, dtype: str, device: str) -> list[str]:
+        """Why each entry that names the item for another device, hardware or version does not hold."""
+        obstacles = ((issue, self._obstacle(issue, device)) for issue in self._named(op, case, dtype))
+        return [f"the known issue at {issue.place} is only for {what}" for issue, what in obstacles if what]
+
+    def _named(self, op: str, case: str, dtype: str) -> list[Issue]:
         if op not in self._by_op:
-            self._by_op[op] = [issue for issue in self._issues if _matches(op, issue.op)]
-        named = (issue for issue in self._by_op[op] if issue.names(op, case, dtype, device))
-        return [issue for issue in named if issue.fits_hardware(device)]
+            self._by_op[op] = [issue for issue in self.entries if _matches(op, issue.op)]
+        return [issue for issue in self._by_op[op] if issue.names(op, case, dtype)]
+
+    def _obstacle(self, issue: Issue, device: str) -> str | None:
+        if not issue.fits_device(device):
+            return f"the device {' or '.join(map(repr, issue.device))}, not {device!r}"
+        if not issue.holds_for(self._versions):
+            return " and ".join(f"{package} {wanted}" for package, wanted in issue.versions.items())
+        if not issue.fits_hardware(device):
+            return f"the hardware {' or '.join(map(repr, issue.hardware))}"
+        return None
 
 
 def _own_file(backend: Backend) -> list[Path]:
@@ -110,40 +135,57 @@ def _own_file(backend: Backend) -> list[Path]:
 
 
 def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, Outcome]] = ()) -> None:
-    """Make `result` known if `issues` cover every symptom, and flag an entry that did not fail.
+    """Make `result` known if `issues` describe every symptom, and flag an entry that did not fail.
 
     `hidden` are the failures, each with its check, that show only once those in `result` are set aside.
     """
     failures = [*failed_checks(result), *hidden]
     confirmed, uncovered = [], []
+    undescribed: dict[Issue, list[Symptom]] = {}
     for check, outcome in failures:
-        naming = [issue for issue in issues if _matches(check, issue.check)]
-        seen = symptoms_of(check, outcome, result)
+        naming = [issue for issue in issues if issue.names_check(check)]
+        seen, new = symptoms_of(check, outcome, failures), []
         confirmed += [issue for issue in naming if not seen or any(map(issue.covers, seen))]
-        new = [each for each in seen if not any(issue.covers(each) for issue in naming)]
+        for symptom in seen:
+            covering = [issue for issue in naming if issue.covers(symptom)]
+            if not covering:
+                new.append(symptom)
+            elif not any(issue.describes(symptom) for issue in covering):
+                undescribed.setdefault(covering[0], []).append(symptom)
         if new or not naming:
             uncovered.append((check, outcome, new))
     for issue in issues:
-        statuses = {each.status for name, each in result.checks.items() if _matches(name, issue.check)}
-        if "passed" in statuses and "failed" not in statuses and not issue.intermittent:
+        if _no_longer_fails(issue, result):
             result.stale = issue.label
     confirmed = list(dict.fromkeys(confirmed))
-    result.notes += [_NOTE + issue.label for issue in confirmed]
+    result.notes += [issue.note for issue in confirmed]
     if result.status != "failed":
-        return
-    if not uncovered:
-        result.status = "known"
-        result.message = "\n  ".join([*(issue.label for issue in confirmed), result.message])
-        result.notes += [_UNPINNED] * any(not issue.pins for issue in confirmed)
         return
     for check, outcome, new in uncovered:
         if pinned := [
-            issue for issue in issues if issue.pins and (issue in confirmed or _matches(check, issue.check))
+            each for each in issues if each.pins and (each in confirmed or each.names_check(check))
         ]:
             what = "; ".join(map(in_words, new)) or f"{check} fails"
             result.message += f"\n  not the known issue at {pinned[0].place}: {what}"
         if outcome is not result.checks.get(check):
             result.message += f"\n  behind that, {outcome.message}"
+    if uncovered:
+        return
+    for issue, symptoms in undescribed.items():
+        result.vague_entries.append({"place": issue.place, "entry": issue.table, "symptoms": symptoms})
+        result.message += f"\n  the known issue at {issue.place} excuses this only once it has its `symptoms`"
+    if not undescribed:
+        result.status = "known"
+        result.message = "\n  ".join([*(issue.label for issue in confirmed), result.message])
+
+
+def _no_longer_fails(issue: Issue, result: Result) -> bool:
+    statuses = {each.status for name, each in result.checks.items() if issue.names_check(name)}
+    # A crash may lie in any check that its entry names, so a quick run cannot tell that it has gone.
+    unrun = set(filter(issue.names_check, LEVELS["standard"])) - {"forms", "errors", *result.checks}
+    if issue.intermittent or (issue.crashes and unrun and "errors" not in result.checks):
+        return False
+    return "passed" in statuses and "failed" not in statuses
 
 
 def settle_stale(results: Sequence[Result]) -> None:
@@ -168,8 +210,9 @@ def read(path: Path) -> list[Issue]:
     issues = []
     for number, entry in enumerate(entries, 1):
         try:
-            for key in entry.keys() & _SINCE_FORMAT_2 if version == 1 else ():
-                raise UsageError(f"`{key}` needs `format = 2` at the top of the file")
+            # `symptoms` are let in, so that a completed entry can be pasted where the old one was.
+            if version == 1 and "hardware" in entry:
+                raise UsageError("`hardware` needs `format = 2` at the top of the file")
             issues.append(_parse(entry, f"{path.name}, entry {number}"))
         except UsageError as error:
             raise UsageError(f"{where}, entry {number}: {error}") from None
@@ -177,7 +220,7 @@ def read(path: Path) -> list[Issue]:
 
 
 def _parse(entry: dict[str, Any], place: str) -> Issue:
-    keys = (*_PATTERN_KEYS, *_FLAG_KEYS, *_SINCE_FORMAT_2, "versions", "reason")
+    keys = (*_PATTERN_KEYS, *_FLAG_KEYS, "symptoms", "hardware", "versions", "reason")
     for key in entry:
         if key not in keys:
             raise unknown_name("key", key, keys)
@@ -187,6 +230,8 @@ def _parse(entry: dict[str, Any], place: str) -> Issue:
     for key in _FLAG_KEYS:
         if not isinstance(entry.get(key, False), bool):
             raise UsageError(f"`{key}` must be true or false")
+    pins = _pins(entry["symptoms"]) if "symptoms" in entry else ()
+    specific = [table for table, pin in zip(entry.get("symptoms", ()), pins) if not pin.is_vague]
     return Issue(
         op=_patterns("op", entry.get("op")),
         case=_patterns("case", entry.get("case")),
@@ -197,9 +242,10 @@ def _parse(entry: dict[str, Any], place: str) -> Issue:
         crashes=entry.get("crashes", False),
         intermittent=entry.get("intermittent", False),
         hardware=_patterns("hardware", entry["hardware"]) if "hardware" in entry else (),
-        pins=_pins(entry["symptoms"]) if "symptoms" in entry else (),
+        pins=pins,
         reason=reason.strip(),
         place=place,
+        table=entry | {"symptoms": specific},
     )
 
 

@@ -5,7 +5,7 @@ Sizes are measured against the expected values and not the bound, so they outlas
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,21 +20,23 @@ from harness.model.result import Outcome, Result
 Symptom = dict[str, Any]
 
 KINDS = ("value", "zero", "nan", "inf", "finite")
-_SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
+SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
+_BY_AUTHORITY = ("output", "gradient", *SECOND_OPINIONS)
+# What the messages of unrelated failures have in common.
+_COMMON_WORDS = "the forward backward raised error output gradient to of is has"
 
 
 def failed_checks(result: Result) -> list[tuple[str, Outcome]]:
     return [(name, outcome) for name, outcome in result.checks.items() if outcome.status == "failed"]
 
 
-def symptoms_of(check: str, outcome: Outcome, result: Result) -> list[Symptom]:
-    """Those of one failed check of `result`."""
+def symptoms_of(check: str, outcome: Outcome, failures: Sequence[tuple[str, Outcome]]) -> list[Symptom]:
+    """Those of one failed check among an item's `failures`. It has none only if it repeats another."""
     finding = outcome.finding
-    if check in _SECOND_OPINIONS:
-        # Finite differences only repeat, less exactly, what the reference has shown.
-        repeats = any(name in ("output", "gradient") for name, _ in failed_checks(result))
-        if repeats or not (finding and finding.mismatches):
-            return []
+    # Finite differences only repeat, less exactly, what a better check has shown.
+    better = _BY_AUTHORITY[: _BY_AUTHORITY.index(check)] if check in SECOND_OPINIONS else ()
+    if any(name in better for name, _ in failures):
+        return []
     if finding is None:
         return [{"check": check, "message": outcome.message.partition("\n")[0]}]
     where = {"check": check} | ({"variant": finding.sample.variant} if finding.sample.variant else {})
@@ -88,7 +90,7 @@ def in_words(symptom: Symptom) -> str:
 
 @dataclass(frozen=True)
 class Pin:
-    """One element of an entry's `symptoms`. What it leaves out may be anything."""
+    """One element of an entry's `symptoms`."""
 
     tensor: str | None = None
     kind: str | None = None
@@ -115,7 +117,21 @@ class Pin:
             raise unknown_name("kind of symptom", table["kind"], KINDS)
         return cls(**table)
 
+    @property
+    def is_vague(self) -> bool:
+        """Whether unrelated failures would match it too."""
+        if self.message is not None:
+            words = re.findall(r"\w+", self.message.lower())
+            return "*" in self.message and all(word in _COMMON_WORDS for word in words)
+        return self.size == math.inf or not re.search(r"\w", self.tensor or "")
+
+    def describes(self, symptom: Symptom) -> bool:
+        """With no `kind`, a size is that of finite errors, and says nothing of a NaN."""
+        kind_is_meant = self.kind is not None or symptom.get("kind", "value") in ("value", "zero")
+        return not self.is_vague and kind_is_meant and self.covers(symptom)
+
     def covers(self, symptom: Symptom) -> bool:
+        """Whether nothing in it contradicts `symptom`."""
         patterns = ((key, getattr(self, key)) for key in ("tensor", "kind", "message", "variant"))
         return symptom.get("size", 0) <= self.size and all(
             pattern is None or (key in symptom and _like(symptom[key], pattern)) for key, pattern in patterns
@@ -124,4 +140,5 @@ class Pin:
 
 def _like(text: str, pattern: str) -> bool:
     """Only `*` is special, since names and messages hold brackets."""
-    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL) is not None
+    expression = ".*".join(map(re.escape, pattern.split("*")))
+    return re.fullmatch(expression, text, re.DOTALL | re.IGNORECASE) is not None

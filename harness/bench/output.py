@@ -13,7 +13,8 @@ from harness.bench.jobs import PHASES, Job, Row
 from harness.bench.timing import Timing
 from harness.helpers.saving import write_atomically
 from harness.model.errors import UsageError
-from harness.report.overview import describe, reason, tally
+from harness.report.matrix import tally
+from harness.report.overview import describe, reason
 from harness.report.results_file import strict_json
 from harness.report.terminal import plain_console, show
 from harness.report.text import printable, single_line

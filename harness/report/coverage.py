@@ -1,4 +1,4 @@
-"""What a result did not compare, and what it allowed for."""
+"""What a result did not compare, and what it excused."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from harness.model.result import Result
 
+SHAPES_ONLY = "shapes checked, no number compared"
+REFUSAL_ONLY = "invalid input refused, no number compared"
+# What a report shows in place of `passed` for either of those.
+NO_NUMBERS = "no-numbers"
 # A check is skipped where it does not apply, so this kind does not make an item partly checked.
 LEAVES_WHOLE = "skipped check"
 # Gravest first.
@@ -14,6 +18,7 @@ KINDS = (
     "warning",
     "unsupported check",
     "inconclusive check",
+    "excused variant",
     "refused variant",
     "unchecked variant",
     LEAVES_WHOLE,
@@ -37,6 +42,7 @@ def omissions(result: Result) -> Iterator[Omission]:
         if (kind := f"{outcome.status} check") in KINDS:
             yield Omission(kind, name, outcome.message.partition("\n")[0])
         for kind, variants in (
+            ("excused variant", outcome.excused),
             ("refused variant", outcome.refused),
             ("unchecked variant", outcome.not_checked),
         ):
@@ -70,12 +76,42 @@ def item_count(found: list[Shared]) -> int:
     return len({id(result) for shared in found for result in shared.results})
 
 
+def checks_without_numbers(result: Result) -> list[str]:
+    """Those that passed on empty tensors."""
+    if result.shapes_only or result.status != "passed" or _has_margin(result):
+        return result.shapes_only
+    # A file without `shapes_only` tells of them by the lack of any margin.
+    passed = [name for name, outcome in result.checks.items() if outcome.status == "passed"]
+    return passed if "output" in passed or "gradient" in passed else []
+
+
+def _has_margin(result: Result) -> bool:
+    return any(each.margin is not None and each.status == "passed" for each in result.checks.values())
+
+
+def why_no_numbers(result: Result) -> str | None:
+    """For a pass that compared none."""
+    if result.status != "passed" or _has_margin(result):
+        return None
+    passed = {name for name, outcome in result.checks.items() if outcome.status == "passed"}
+    if passed == {"errors"}:
+        return REFUSAL_ONLY
+    return None if passed.difference(checks_without_numbers(result)) else SHAPES_ONLY
+
+
+def shown_status(result: Result) -> str:
+    return NO_NUMBERS if why_no_numbers(result) else result.status
+
+
 def compared_numbers(result: Result) -> bool:
     """Whether it passed by comparing numbers, and not by refusing invalid input or having no elements."""
-    if result.status != "passed":
-        return False
-    passed = {name: outcome for name, outcome in result.checks.items() if outcome.status == "passed"}
-    # Of the other checks, not all measure their margin.
-    if passed.keys().isdisjoint(("output", "gradient")):
-        return bool(passed.keys() - {"errors"})
-    return any(outcome.margin is not None for outcome in passed.values())
+    return shown_status(result) == "passed"
+
+
+def shortfall(result: Result) -> str | None:
+    """Why a test runner must not show this pass as one. An invalid case never asked for numbers."""
+    if why_no_numbers(result) == SHAPES_ONLY:
+        return SHAPES_ONLY
+    return (
+        f"not all compared: {result.warnings[0]}" if result.status == "passed" and result.warnings else None
+    )

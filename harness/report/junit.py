@@ -3,7 +3,14 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from harness.model.result import Result
-from harness.report.coverage import omissions
+from harness.report.coverage import (
+    REFUSAL_ONLY,
+    SHAPES_ONLY,
+    checks_without_numbers,
+    omissions,
+    shortfall,
+    why_no_numbers,
+)
 from harness.report.overview import Overview, describe, grouped, reason
 from harness.report.text import printable
 
@@ -18,16 +25,14 @@ def render(overview: Overview) -> str:
             _add_case(suite, result)
     # What is wrong with the run as a whole, which no item would show.
     if problems := [line[0].lower() + line[1:] for line in overview.problems]:
-        marker = Result(
-            "run-is-complete", "run", "", "", "harness", "", "crashed", message="\n".join(problems)
-        )
+        message = "\n\n".join(["\n".join(problems), *overview.completed_entries])
+        marker = Result("run-is-complete", "run", "", "", "harness", "", "crashed", message=message)
         _add_case(SubElement(root, "testsuite", name="harness"), marker)
     for suite in root:
         _add_totals(suite)
         suite.set("skipped", str(len(suite.findall("*/skipped"))))
-    if len(root) and overview.record.not_run:
-        lines = (f"{what}: not run: {why}" for what, why in overview.record.not_run.items())
-        SubElement(root[0], "system-out").text = printable("\n".join(lines))
+    if len(root) and overview.unverified:
+        SubElement(root[0], "system-out").text = printable("\n".join(overview.unverified))
     _add_totals(root)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
@@ -40,7 +45,13 @@ def _add_case(suite: Element, result: Result) -> None:
         headline = reason(result) if tag != "skipped" else f"{result.status}: {reason(result)}"
         verdict = SubElement(case, tag, type=result.status, message=printable(headline))
         verdict.text = printable(describe(result))
+    elif why := shortfall(result):
+        SubElement(case, "skipped", type="unverified", message=printable(why))
     remarks = [*result.notes, *dict.fromkeys(map(str, omissions(result)))]
+    if checks := checks_without_numbers(result):
+        remarks.append(f"{', '.join(checks)}: {SHAPES_ONLY}")
+    elif why_no_numbers(result) == REFUSAL_ONLY:
+        remarks.append(REFUSAL_ONLY)
     if result.allowances:
         remarks.append(f"allowing for {', '.join(result.allowances)}")
     if result.stale:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from harness.model.result import STATUSES
-from harness.report.coverage import item_count
-from harness.report.overview import Bug, Matrix, Overview, cell_parts, describe, legend, ops_of
+from harness.report.coverage import NO_NUMBERS, item_count
+from harness.report.matrix import Matrix, cell_parts, in_words, legend
+from harness.report.overview import Bug, Overview, describe, ops_of
 from harness.report.text import clipped, counted, printable, single_line
 
 # GitHub drops a job summary over 1 MiB, and refuses a comment over 65,536 characters.
@@ -13,20 +14,22 @@ MAX_BYTES = 60_000
 MAX_LISTED = 20
 # What the failures may take, so that the sections after them have room.
 MAX_BUG_BYTES = 30_000
+_UNVERIFIED = ("inconclusive", "known", "unsupported", NO_NUMBERS, "skipped")
 
 
 def render(overview: Overview) -> str:
     blocks = [
         f"## Gradient harness: {overview.verdict.lower()}",
-        f"**{overview.tally}.** Only passed items count as verified.",
+        f"**{overview.tally}.** Only items that passed by comparing numbers count as verified.",
         "\n".join(_bullets(overview.caveats)),
         _totals(overview),
         *_changes(overview),
+        *_completed_entries(overview),
         *_bugs(overview.bugs),
         " ".join(overview.advice),
         _stale(overview),
         *_omissions(overview),
-        *(_reasons(overview, status) for status in ("inconclusive", "known", "unsupported", "skipped")),
+        *(_reasons(overview, status) for status in _UNVERIFIED),
         *map(_matrix, overview.matrices),
         _folded(
             "Environment", _table(["", ""], [list(map(code, pair)) for pair in overview.environment.items()])
@@ -82,12 +85,13 @@ def _folded(title: str, body: str) -> str:
 
 
 def _totals(overview: Overview) -> str:
-    statuses = [status for status in STATUSES if overview.counts[status]]
+    statuses = [status for status in (*STATUSES, NO_NUMBERS) if overview.counts[status]]
     rows = [
         [code(matrix.title), str(len(matrix.rows)), *(f"{matrix.totals[status]:,}" for status in statuses)]
         for matrix in overview.matrices
     ]
-    return _table(["backend", "ops", *statuses], rows)
+    header = ["verified" if status == "passed" else in_words(status) for status in statuses]
+    return _table(["backend", "ops", *header], rows)
 
 
 def _changes(overview: Overview) -> Iterator[str]:
@@ -97,6 +101,13 @@ def _changes(overview: Overview) -> Iterator[str]:
         rows = [[code(change.id), code(change.before), change.after] for change in changes]
         yield f"### {kind.capitalize()}: {len(changes):,}"
         yield _short_table(["item", "baseline", "now"], rows)
+
+
+def _completed_entries(overview: Overview) -> Iterator[str]:
+    if overview.completed_entries:
+        yield "### Known issues with their symptoms filled in"
+    for text in overview.completed_entries:
+        yield f"{_fence(text, 3)}toml\n{text}\n{_fence(text, 3)}"
 
 
 def _bugs(bugs: list[Bug]) -> Iterator[str]:
@@ -141,7 +152,7 @@ def _omissions(overview: Overview) -> Iterator[str]:
 def _reasons(overview: Overview, status: str) -> str:
     reasons = overview.reasons(status).items()
     rows = [[code(ops_of(results)), f"{len(results):,}", code(why)] for why, results in reasons]
-    title = f"{status.capitalize()}: {counted(overview.counts[status], 'item')}"
+    title = f"{in_words(status).capitalize()}: {counted(overview.counts[status], 'item')}"
     return _folded(title, _short_table(["ops", "items", "reason"], rows))
 
 
@@ -149,11 +160,12 @@ def _matrix(matrix: Matrix) -> str:
     """Only the ops that did not pass throughout."""
     rows = []
     for op, row in matrix.rows.items():
-        if any(set(counts) != {"passed"} for counts in row.values()):
+        statuses = {status for counts in row.values() for status in counts}
+        if statuses - {NO_NUMBERS} != {"passed"}:
             cells = [cell_parts(row[dtype]) if dtype in row else [] for dtype in matrix.dtypes]
             rows.append([code(op), *("+".join(text for _, text in cell) for cell in cells)])
     if not rows or set(matrix.totals) == {"skipped"}:
         return ""
     table = _table(["op", *map(code, matrix.dtypes)], rows)
     body = f"On {code(matrix.title)}. {legend(matrix.totals)}\n\n{table}"
-    return _folded(f"By op and dtype: {counted(len(rows), 'op')} not passed throughout", body)
+    return _folded(f"By op and dtype: {counted(len(rows), 'op')} not verified throughout", body)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.model.result import Result
-from harness.report.overview import MARKS
+from harness.report.matrix import MARKS
 from harness.report.results_file import RunRecord
 from harness.report.text import counted, first_few
 
@@ -23,7 +23,7 @@ def merge(sources: Sources) -> RunRecord:
     results: dict[str, Result] = {}
     for record in records:
         for result in record.results:
-            if result.id not in results or _GRAVITY[result.status] < _GRAVITY[results[result.id].status]:
+            if result.id not in results or _mildness(result) < _mildness(results[result.id]):
                 results[result.id] = result
     gaps = [*_unfinished(sources), *_missing_or_repeated(sources)]
     ran_on = {result.device.partition(":")[0] for result in results.values() if result.status != "skipped"}
@@ -34,6 +34,10 @@ def merge(sources: Sources) -> RunRecord:
     shard, code = (records[0].shard, records[0].code) if len(records) == 1 else (None, {})
     finished = max(record.finished for record in records)
     return RunRecord(environment, list(results.values()), bool(gaps), shard, not_run, gaps, finished, code)
+
+
+def _mildness(result: Result) -> tuple[int, bool]:
+    return _GRAVITY[result.status], bool(result.vague_entries)
 
 
 def _unfinished(sources: Sources) -> Iterator[str]:

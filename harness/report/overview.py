@@ -8,25 +8,25 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from harness.backends.loading import BUILT_IN
-from harness.model.dtypes import ALL_DTYPES
-from harness.model.result import STATUSES, Result
+from harness.model.result import Result
 from harness.report.comparison import FAILING, Change, compare
-from harness.report.coverage import LEAVES_WHOLE, Shared, compared_numbers, item_count, shared_omissions
-from harness.report.results_file import RunRecord
+from harness.report.coverage import (
+    LEAVES_WHOLE,
+    NO_NUMBERS,
+    Shared,
+    compared_numbers,
+    item_count,
+    shared_omissions,
+    shown_status,
+    why_no_numbers,
+)
+from harness.report.entry_text import completed_entries
+from harness.report.matrix import Matrix, in_dtype_order, matrix_of, tally
+from harness.report.results_file import RunRecord, excused_unseen
 from harness.report.text import counted, first_few
 
 Key = TypeVar("Key")
 
-# Each status's letter in a table, gravest first.
-MARKS = {
-    "crashed": "C",
-    "failed": "F",
-    "inconclusive": "?",
-    "known": "K",
-    "passed": "",
-    "unsupported": "U",
-    "skipped": "S",
-}
 _NEW_FINDING = (
     "This is a new finding in stock {}: no known issue lists it for your version and hardware.",
     "To confirm it, add --script to its replay command, which prints a program that needs no harness.",
@@ -42,11 +42,6 @@ def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key
     return dict(groups)
 
 
-def in_dtype_order(names: Iterable[str]) -> list[str]:
-    present = set(names)
-    return [name for name in ALL_DTYPES if name in present] + sorted(present.difference(ALL_DTYPES))
-
-
 def describe(result: Result) -> str:
     """A result's whole message, from its id to its replay command."""
     text = result.message.strip() or result.status
@@ -57,7 +52,8 @@ def describe(result: Result) -> str:
 
 def reason(result: Result) -> str:
     """The first line of a result's message, without its id."""
-    return result.message.removeprefix(f"{result.id}:").strip().partition("\n")[0] or result.status
+    first_line = result.message.removeprefix(f"{result.id}:").strip().partition("\n")[0]
+    return why_no_numbers(result) or first_line or result.status
 
 
 def ops_of(results: list[Result], limit: int = 6) -> str:
@@ -96,29 +92,20 @@ class Bug:
         return ""
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """One backend on one device: how many items have each status, by op and dtype."""
-
-    title: str
-    dtypes: list[str]
-    rows: dict[str, dict[str, Counter[str]]]
-    totals: Counter[str]
-
-
 class Overview:
     def __init__(self, record: RunRecord, baseline: RunRecord | None = None) -> None:
         self.record = record
         self.results = sorted(record.results, key=lambda result: result.id)
-        self.counts = Counter(result.status for result in self.results)
+        self.counts = Counter(map(shown_status, self.results))
         # None without a baseline.
         self.changes: dict[str, list[Change]] | None = compare(record, baseline) if baseline else None
 
     @property
     def verdict(self) -> str:
-        if self.bugs or self.failures_under_strict:
+        failing = (result for bug in self.bugs for result in bug.results)
+        if not all(result.vague_entries for result in failing) or self.failures_under_strict:
             return "FAILED"
-        if self.record.partial:
+        if self.record.partial or self.completed_entries or self._excused_unseen:
             return "INCOMPLETE"
         if not self.verified:
             return "NOTHING VERIFIED"
@@ -131,6 +118,15 @@ class Overview:
     @cached_property
     def verified(self) -> bool:
         return any(map(compared_numbers, self.results))
+
+    @cached_property
+    def completed_entries(self) -> list[str]:
+        """As TOML, the known issues that lack the symptoms of the failures that they name."""
+        return completed_entries(self.results)
+
+    @cached_property
+    def _excused_unseen(self) -> list[Result]:
+        return list(filter(excused_unseen, self.results))
 
     @property
     def _strict(self) -> bool:
@@ -148,17 +144,21 @@ class Overview:
 
     @cached_property
     def uncompared_ops(self) -> list[str]:
-        """The ops of which no numbers were compared, on some backend and device. A shard cannot tell."""
+        """The ops of which no numbers were compared, on some backend and device."""
+        whole = not (self.record.shard or self.record.partial)
+        unrun = [what.removeprefix("op ") for what in self.record.not_run if whole and what.startswith("op ")]
+        return self._ops_without(_was_compared) + unrun
+
+    def _ops_without(self, wanted: Callable[[Result], bool]) -> list[str]:
+        """Those with no such item on some backend and device. A part of a run cannot tell."""
         if self.record.shard or self.record.partial:
             return []
         groups = grouped(self.results, lambda each: (each.op, each.backend, each.device))
-        several = len(self.matrices) > 1
-        names = [
-            f"{op} ({backend} on {device})" if several else op
+        return [
+            f"{op} ({backend} on {device})" if len(self.matrices) > 1 else op
             for (op, backend, device), results in groups.items()
-            if not any(map(_was_compared, results))
+            if not any(map(wanted, results))
         ]
-        return names + [what.removeprefix("op ") for what in self.record.not_run if what.startswith("op ")]
 
     @property
     def missing_under_strict(self) -> bool:
@@ -169,18 +169,25 @@ class Overview:
         """What keeps the run from passing, other than items that failed."""
         gaps = self.record.gaps or ["the run stopped before its end"]
         lines = [f"Partial results: {gap}" for gap in gaps] if self.record.partial else []
+        if self.completed_entries:
+            lines.append(
+                f"The symptoms of {counted(len(self.completed_entries), 'known issue')} are missing or "
+                "too vague: if these are the failures that were meant, use the completed entries"
+            )
+        if unseen := self._excused_unseen:
+            lines.append(
+                f"A known issue without symptoms excused {ops_of(unseen)} when these results were made: "
+                "run the suite again, which prints its symptoms"
+            )
         if self.failures_under_strict:
             lines.append(f"Under --strict, the run fails for {' and '.join(self.failures_under_strict)}")
         if self.verdict == "NOTHING VERIFIED":
             why = ": to refuse invalid input, or to pass with no elements, verifies nothing"
-            lines.append(f"No item passed by comparing numbers{why if self.counts['passed'] else ''}")
+            lines.append(f"No item passed by comparing numbers{why if self.counts[NO_NUMBERS] else ''}")
         elif self.missing_under_strict:
-            lines.append(f"Under --strict, every op needs compared numbers: {self._uncompared} had none")
+            ops = first_few(self.uncompared_ops, 8)
+            lines.append(f"Under --strict, every op needs compared numbers: {ops} had none")
         return lines
-
-    @property
-    def _uncompared(self) -> str:
-        return first_few(self.uncompared_ops, 8)
 
     @cached_property
     def omissions(self) -> dict[str, list[Shared]]:
@@ -209,14 +216,15 @@ class Overview:
         """The passes that rest on each allowance, commonest first."""
         using = defaultdict(list)
         for result in self.results:
-            for name in result.allowances if result.status == "passed" else ():
+            for name in result.allowances if compared_numbers(result) else ():
                 using[name].append(result)
         return dict(sorted(using.items(), key=lambda pair: -len(pair[1])))
 
     @property
     def advice(self) -> list[str]:
         """What to do when a framework as shipped fails, since the user has no kernel to blame."""
-        backends = sorted({bug.results[0].backend for bug in self.bugs}.intersection(BUILT_IN))
+        new = {result.backend for bug in self.bugs for result in bug.results if not result.vague_entries}
+        backends = sorted(new.intersection(BUILT_IN))
         return [line.format(" and ".join(backends)) for line in _NEW_FINDING] if backends else []
 
     @property
@@ -228,12 +236,21 @@ class Overview:
         return tally(self.counts) + (f" ({', '.join(scope)})" if scope else "")
 
     @cached_property
+    def unverified(self) -> list[str]:
+        """The ops and devices of which the run says nothing good, though none of their items failed."""
+        lines = []
+        if self.verified and self.uncompared_ops and not self._strict:
+            lines.append(f"No numbers were compared for {first_few(self.uncompared_ops, 8)}")
+        if ops := [op for op in self._ops_without(_passed_or_failed) if op not in self.uncompared_ops]:
+            lines.append(
+                f"No numbers were verified for {first_few(ops, 8)}: all that were compared are known issues"
+            )
+        return lines + [f"{what}: not run: {why}" for what, why in self.record.not_run.items()]
+
+    @cached_property
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the counts."""
-        lines = list(self.problems)
-        if self.verified and self.uncompared_ops and not self._strict:
-            lines.append(f"No numbers were compared for {self._uncompared}")
-        lines += [f"{what}: not run: {why}" for what, why in self.record.not_run.items()]
+        lines = [*self.problems, *self.unverified]
         noted = defaultdict(list)
         for result in self.results:
             for note in result.notes:
@@ -258,14 +275,15 @@ class Overview:
 
     def reasons(self, status: str) -> dict[str, list[Result]]:
         """The items of one status by their reason, commonest first."""
-        groups = grouped((result for result in self.results if result.status == status), reason)
+        groups = grouped((result for result in self.results if shown_status(result) == status), reason)
         return dict(sorted(groups.items(), key=lambda pair: -len(pair[1])))
 
     @cached_property
     def matrices(self) -> list[Matrix]:
         targets = grouped(self.results, lambda result: (result.backend, result.device))
         return [
-            _matrix(f"{backend} on {device}", targets[backend, device]) for backend, device in sorted(targets)
+            matrix_of(f"{backend} on {device}", targets[backend, device])
+            for backend, device in sorted(targets)
         ]
 
     @property
@@ -273,25 +291,15 @@ class Overview:
         return dict(_flattened(self.record.environment))
 
 
-def tally(counts: Counter[str]) -> str:
-    return ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if counts[status]) or "no items"
-
-
-def cell_parts(counts: Counter[str]) -> list[tuple[str, str]]:
-    """A table cell as (status, text) pairs, gravest first, such as "2F" and "10"."""
-    return [(status, f"{counts[status]}{mark}") for status, mark in MARKS.items() if counts[status]]
-
-
-def legend(counts: Counter[str]) -> str:
-    marks = [f"{mark} {status}" for status, mark in MARKS.items() if mark and counts[status]]
-    return "; ".join(["A bare number counts passes", *marks]) + "."
-
-
 def _was_compared(result: Result) -> bool:
     if result.status == "known":
-        # One that is not run has no checks, and one from an older file no symptoms.
+        # One that crashed has no checks, and one from an older file no symptoms.
         symptoms = result.symptoms
         return any("tensor" in symptom for symptom in symptoms) if symptoms else bool(result.checks)
+    return _passed_or_failed(result)
+
+
+def _passed_or_failed(result: Result) -> bool:
     # A failure needs no second mention.
     return result.status in FAILING or compared_numbers(result)
 
@@ -308,14 +316,6 @@ def _cause(result: Result) -> object:
 
 def _least_telling(result: Result) -> tuple[bool, bool, int]:
     return result.saved is None, result.hint is None, -result.message.count("\n")
-
-
-def _matrix(title: str, results: list[Result]) -> Matrix:
-    rows: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for result in results:
-        rows[result.op][result.dtype][result.status] += 1
-    dtypes = in_dtype_order(result.dtype for result in results)
-    return Matrix(title, dtypes, dict(sorted(rows.items())), Counter(result.status for result in results))
 
 
 def _flattened(mapping: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, str]]:

@@ -8,9 +8,16 @@ from typing import Any
 
 import jinja2
 
-from harness.model.result import Outcome, Result
-from harness.report.coverage import LEAVES_WHOLE
-from harness.report.overview import Overview, describe, in_dtype_order, reason
+from harness.model.result import Result
+from harness.report.coverage import (
+    LEAVES_WHOLE,
+    NO_NUMBERS,
+    SHAPES_ONLY,
+    checks_without_numbers,
+    shown_status,
+)
+from harness.report.matrix import in_dtype_order
+from harness.report.overview import Overview, describe, reason
 from harness.report.results_file import strict_json
 from harness.report.text import printable
 
@@ -55,10 +62,10 @@ def _payload(overview: Overview) -> dict[str, Any]:
         [
             *(
                 words[text]
-                for text in (each.op, each.case, each.dtype, each.backend, each.device, each.status)
+                for text in (each.op, each.case, each.dtype, each.backend, each.device, shown_status(each))
             ),
             _rounded(each.margin) if each.status == "passed" else None,
-            [_check(name, outcome, outcomes) for name, outcome in each.checks.items()],
+            [_check(each, name, outcomes) for name in each.checks],
             _particulars(each, words),
         ]
         for each in overview.results
@@ -75,6 +82,7 @@ def _payload(overview: Overview) -> dict[str, Any]:
         "bugs": [[position[id(result)] for result in bug.results] for bug in overview.bugs],
         "onsets": [bug.onset for bug in overview.bugs],
         "advice": overview.advice,
+        "entries": overview.completed_entries,
         "omissions": [
             [*shared.omission, kind == LEAVES_WHOLE, [position[id(result)] for result in shared.results]]
             for kind, found in overview.omissions.items()
@@ -85,16 +93,30 @@ def _payload(overview: Overview) -> dict[str, Any]:
     }
 
 
-def _check(name: str, outcome: Outcome, outcomes: _Table) -> list[Any]:
-    remarks = outcome.message.partition("\n")[0]
-    for verb, variants in (("refused", outcome.refused), ("not checked", outcome.not_checked)):
+def _check(result: Result, name: str, outcomes: _Table) -> list[Any]:
+    outcome = result.checks[name]
+    status, remarks = outcome.status, outcome.message.partition("\n")[0]
+    if name in checks_without_numbers(result):
+        status, remarks = NO_NUMBERS, SHAPES_ONLY
+    verbs = {"excused": outcome.excused, "refused": outcome.refused, "not checked": outcome.not_checked}
+    for verb, variants in verbs.items():
         for variant, why in variants.items():
             remarks += f"\n{verb} {variant}: {why}"
     if outcome.allowances:
         remarks += f"\nallowing for {', '.join(outcome.allowances)}"
-    entry: list[Any] = [outcomes[name, outcome.status, remarks]]
-    figures = (outcome.margin, outcome.sensitivity, outcome.blind_share)
-    return entry if figures == (None, None, None) else entry + list(map(_rounded, figures))
+    entry: list[Any] = [outcomes[name, status, remarks]]
+    figures: list[Any] = list(map(_rounded, (outcome.margin, outcome.sensitivity, outcome.blind_share)))
+    if status == "failed" and outcome.margin is None:
+        figures[0] = _unmeasured_error(result, name)
+    return entry if figures == [None, None, None] else entry + figures
+
+
+def _unmeasured_error(result: Result, check: str) -> str:
+    """What stands for the margin of a failed check that has no finite one."""
+    kinds = {each.get("kind") for each in result.symptoms if each.get("check") == check}
+    if kinds & {"nan", "inf", "finite"}:
+        return "infinite"
+    return "beyond the bound" if kinds - {None} else "not measured"
 
 
 def _particulars(result: Result, words: _Table) -> dict[str, Any]:
@@ -102,16 +124,18 @@ def _particulars(result: Result, words: _Table) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if result.id != f"{result.op}-{result.case}-{result.dtype}-{result.backend}-{result.device}":
         found["id"] = words[result.id]
-    if result.status != "passed":
+    if shown_status(result) != "passed":
         found["reason"] = words[reason(result)]
         details = describe(result).partition("\n")[2].split("\n")
         if kept := [line.removeprefix("  ") for line in details if line.strip() not in ("", result.replay)]:
             found["details"] = words["\n".join(kept)]
-    for key in ("replay", "hint", "stale"):
+    for key in ("replay", "saved", "hint", "stale"):
         if text := getattr(result, key):
             found[key] = words[text]
     if result.warnings:
         found["warnings"] = words["\n".join(f"Warning: {warning}" for warning in result.warnings)]
+    if result.allowances:
+        found["allowances"] = words[" ".join(result.allowances)]
     if result.notes:
         found["notes"] = words["\n".join(result.notes)]
     return {"heatmap": result.heatmap, **found} if result.heatmap else found

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.model.errors import UsageError, one_line
 from harness.model.result import STATUSES, Result
+from harness.report.entry_text import completed_entries
 
 FORMAT = 1
 NAME = "results.json"
@@ -16,14 +17,14 @@ _OPTIONAL_NUMBER = (int, float, type(None))
 _RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("id", "op", "case", "dtype", "backend", "device", "status", "message"), str),
     **dict.fromkeys(("saved", "replay", "hint", "group", "stale"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("notes", "warnings", "symptoms"), list),
+    **dict.fromkeys(("notes", "warnings", "symptoms", "vague_entries", "shapes_only"), list),
     "heatmap": (dict, type(None)),
     "seconds": (int, float),
 }
 _OUTCOME_TYPES: dict[str, Any] = {
     **dict.fromkeys(("status", "message"), str),
     **dict.fromkeys(("margin", "sensitivity", "blind_share"), _OPTIONAL_NUMBER),
-    **dict.fromkeys(("refused", "not_checked"), dict),
+    **dict.fromkeys(("refused", "not_checked", "excused"), dict),
     "allowances": list,
 }
 _RECORD_TYPES: dict[str, Any] = {
@@ -62,6 +63,11 @@ class RunRecord:
             **{key: value for key in ("finished", "code") if (value := getattr(self, key))},
             "results": [result.to_json() for result in self.results],
         }
+
+
+def excused_unseen(result: Result) -> bool:
+    """Whether an earlier release called it known by an entry that would have excused any failure."""
+    return any(note.startswith("its known-issues entry has no `symptoms`") for note in result.notes)
 
 
 def render(record: RunRecord) -> str:
@@ -156,12 +162,16 @@ def _result(entry: Any) -> Result:
         raise TypeError('"checks" is not an object')
     result = Result.from_json(entry)
     _require_types(result, _RESULT_TYPES)
-    _require_text([*result.notes, *result.warnings])
+    _require_text([*result.notes, *result.warnings, *result.shapes_only])
     for outcome in result.checks.values():
         _require_types(outcome, _OUTCOME_TYPES)
         _require_text(outcome.allowances)
     if not all(isinstance(each, dict) for each in result.symptoms):
         raise TypeError("a symptom is not an object")
+    try:
+        completed_entries([result])
+    except (LookupError, ArithmeticError):
+        raise TypeError('"vague_entries" lacks a key, or has a size that is no size') from None
     if result.status not in STATUSES:
         raise ValueError(f"its status {result.status!r} is not one of {', '.join(STATUSES)}")
     return result

@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.report.comparison import FAILING
-from harness.report.coverage import item_count
-from harness.report.overview import Matrix, Overview, cell_parts, describe, legend, ops_of, reason, tally
+from harness.report.coverage import NO_NUMBERS, item_count
+from harness.report.entry_text import in_ascii
+from harness.report.matrix import Matrix, cell_parts, legend, tally
+from harness.report.overview import Overview, describe, ops_of, reason
 from harness.report.results_file import RunRecord
 from harness.report.text import clipped, counted, first_few, printable, single_line
 
@@ -31,6 +33,7 @@ _STYLES = {
     "known": "cyan",
     "inconclusive": "yellow",
     "unsupported": "dim",
+    NO_NUMBERS: "dim",
     "skipped": "dim",
 }
 _VERDICT_STYLES = {"PASSED": "bold green", "FAILED": "bold red"}
@@ -48,13 +51,21 @@ def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO
         *_reasons(overview, "unsupported", "Unsupported", min(listed, 1)),
         *_reasons(overview, "known", "Known issues", min(listed, 2)),
         *_reasons(overview, "inconclusive", "Inconclusive", min(listed, 2)),
+        *_without_numbers(overview),
         *_omissions(overview),
         *_stale(overview),
     ]
+    unicode = console.encoding.startswith("utf")
     for line in unverified:
-        line.truncate(width, overflow="ellipsis" if console.encoding.startswith("utf") else "crop")
+        line.truncate(width, overflow="ellipsis" if unicode else "crop")
     tables = [line for matrix in overview.matrices for line in _table(matrix, width, len(overview.matrices))]
-    for lines in (tables, unverified, list(_bugs(overview)), [*_changes(overview), *_closing(overview)]):
+    entries = [[Text(text if unicode else in_ascii(text))] for text in overview.completed_entries]
+    if entries:
+        entries.insert(
+            0, [_heading("Known issues with their symptoms filled in, to replace those in the file")]
+        )
+    closing = [*_changes(overview), *_closing(overview)]
+    for lines in (tables, unverified, list(_bugs(overview)), *entries, closing):
         if lines:
             show(console, Text("\n").join([Text(), *lines]))
 
@@ -137,6 +148,11 @@ def _reasons(overview: Overview, status: str, title: str, limit: int) -> Iterato
     entries = [f"{ops_of(results, 3)} ({len(results)}): {why}" for why, results in reasons.items()]
     items = counted(overview.counts[status], "item")
     return _listing(f"{title}: {items} not verified, for {counted(len(entries), 'reason')}", entries, limit)
+
+
+def _without_numbers(overview: Overview) -> Iterator[Text]:
+    for why, results in overview.reasons(NO_NUMBERS).items():
+        yield Text(single_line(f"In {counted(len(results), 'item')}, {why}: {ops_of(results, 3)}"), "dim")
 
 
 def _omissions(overview: Overview) -> Iterator[Text]:

@@ -65,7 +65,7 @@ class Controller(Coordinator):
     def _exit_status(self, conclusion: "Conclusion") -> pytest.ExitCode:
         """For what no item's own report tells: resumed results, stale entries, nothing verified."""
         overview = conclusion.overview
-        if overview.verdict == "FAILED":
+        if overview.bugs or overview.verdict == "FAILED":
             return pytest.ExitCode.TESTS_FAILED
         # To pytest's users, a rerun of the last failures that passes is a success.
         gaps = [gap for gap in overview.record.gaps if self.recorder and gap != self.recorder.deselection]

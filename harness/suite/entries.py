@@ -18,5 +18,10 @@ class Entry(NamedTuple):
     label: str
 
     @property
+    def names(self) -> tuple[str, str, str, str]:
+        """What a known issue picks it by."""
+        return self.case_set.op.name, self.case, self.dtype, self.device
+
+    @property
     def id(self) -> str:
         return f"{self.case_set.op.name}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness import engine
 from harness.backends.protocol import Arrays, Backend, Run
-from harness.backends.symptoms import failed_checks
+from harness.backends.symptoms import SECOND_OPINIONS, failed_checks
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType, dtype_of, widen
 from harness.model.result import Outcome, Result
@@ -18,6 +18,19 @@ def hidden_failures(task: engine.Task, result: Result) -> Iterator[tuple[str, Ou
     if not task.invalid:
         yield from _behind_wrong_forms(task, result)
         yield from _behind_variants(task, result)
+        yield from _behind_second_opinions(task, result)
+
+
+def _behind_second_opinions(task: engine.Task, result: Result) -> Iterator[tuple[str, Outcome]]:
+    """One that was asked for alone may say that the gradient is wrong, and not how."""
+    findings = [outcome.finding for check, outcome in failed_checks(result) if check in SECOND_OPINIONS]
+    if (
+        findings
+        and "gradient" not in result.checks
+        and not any(each and each.mismatches for each in findings)
+    ):
+        settings = replace(task.settings, checks=("output", "gradient"))
+        yield from failed_checks(engine.run(replace(task, settings=settings)))
 
 
 def _behind_variants(task: engine.Task, result: Result) -> Iterator[tuple[str, Outcome]]:

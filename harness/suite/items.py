@@ -8,6 +8,7 @@ import pytest
 
 from harness.model.errors import VerificationError
 from harness.model.result import Result
+from harness.report.coverage import shortfall
 from harness.suite.entries import Entry
 
 
@@ -31,6 +32,8 @@ class CaseItem(pytest.Item):
             pytest.xfail(result.message.partition("\n")[0])
         if result.status != "passed":
             pytest.skip(f"{result.status}: {result.message.removeprefix(f'{result.id}: ')}")
+        if why := shortfall(result):
+            pytest.skip(why)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, VerificationError | pytest.xfail.Exception):

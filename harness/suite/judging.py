@@ -5,15 +5,21 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from harness import engine
 from harness.backends import known_issues
 from harness.backends.loading import implementation
 from harness.backends.symptoms import failed_checks, symptoms_of
+from harness.model.dtypes import widen
 from harness.model.result import Result
 from harness.model.settings import CHECKS_OF_EVERY_SEED, THOROUGH_SEEDS
 from harness.reference import catalogue_ops
+from harness.report.coverage import SHAPES_ONLY
 from harness.suite.entries import Entry
 from harness.suite.hidden_failures import hidden_failures
+
+_OF_DERIVATIVES = ("gradient", "gradcheck", "torch-gradcheck", "forward-mode", "second-order")
 
 
 class SelfJudging(ABC):
@@ -41,6 +47,10 @@ def bare_result(entry: Entry, status: str, message: str) -> Result:
     return Result(entry.id, *names, status, message=message)
 
 
+def issues_of(entry: Entry) -> list[known_issues.Issue]:
+    return entry.target.known.naming(*entry.names)
+
+
 def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | None]:
     """The verdict after known issues, and the task that gave it, if one ran."""
     op, target = entry.case_set.op.name, entry.target
@@ -51,36 +61,62 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
         return bare_result(entry, "unsupported", why), None
     if isinstance(fn, SelfJudging):
         return fn.judge(bare_result(entry, "skipped", "")), None
-    issues = target.known.naming(op, entry.case, entry.dtype, entry.device)
-    if fatal := next((issue for issue in issues if issue.crashes_in(target.settings.checks)), None):
-        return bare_result(entry, "known", f"{fatal.label}\n  not run, because it crashes"), None
     task = task_for(entry)
     target.backend.seed(task.settings.seed, entry.device)
     result = engine.run(task)
     if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
         result, task = _with_more_seeds(entry, result, task)
     _discount_empty(task, result)
-    hidden = []
+    _measure_failures(result)
+    issues, hidden = issues_of(entry), []
     if result.status == "failed":
-        if drafting or any(issue.pins for issue in issues):
-            hidden = list(hidden_failures(task, result))
+        hidden = list(hidden_failures(task, result)) if drafting or issues else []
         failures = [*failed_checks(result), *hidden]
-        result.symptoms = [
-            each for check, outcome in failures for each in symptoms_of(check, outcome, result)
-        ]
+        result.symptoms = [each for failure in failures for each in symptoms_of(*failure, failures)]
     if issues:
-        known_issues.apply(issues, result, hidden if any(issue.pins for issue in issues) else ())
+        known_issues.apply(issues, result, hidden)
+    if result.status == "failed":
+        result.message = "\n  ".join([result.message, *target.known.near_misses(*entry.names)])
     return result, task
 
 
+def _measure_failures(result: Result) -> None:
+    """Give each failed check its worst error as a multiple of its bound, where that is finite."""
+    for _, outcome in failed_checks(result):
+        if outcome.finding and outcome.finding.mismatches:
+            with np.errstate(all="ignore"):
+                worst = np.max(
+                    [
+                        (np.abs(each.actual * 1.0 - each.expected * 1.0) / each.bound).max(
+                            where=each.wrong, initial=0
+                        )
+                        for each in outcome.finding.mismatches
+                    ]
+                )
+            outcome.margin = float(worst) if np.isfinite(worst) else None
+
+
 def _discount_empty(task: engine.Task, result: Result) -> None:
-    """Where there were no elements to compare, no error was measured."""
-    outcomes = result.checks.values()
-    if any(0 in each.shape for each in task.call.arrays) and all(
-        each.sensitivity is None for each in outcomes
-    ):
-        for outcome in outcomes:
-            outcome.margin = None
+    """Mark the checks that passed with no elements to compare."""
+    call = task.call
+    passed = {name: outcome for name, outcome in result.checks.items() if outcome.status == "passed"}
+    if task.invalid or not passed:
+        return
+    if all(outcome.sensitivity is None for outcome in result.checks.values()) and _has_empty_tensors(task):
+        result.shapes_only = list(passed)
+    elif not any(call.arrays[index].size for index in call.wrt):
+        result.shapes_only = [name for name in passed if name in _OF_DERIVATIVES]
+    for name in result.shapes_only:
+        passed[name].margin, passed[name].message = None, SHAPES_ONLY
+
+
+def _has_empty_tensors(task: engine.Task) -> bool:
+    """Whether an input is empty, or every output, as of a slice of length 0."""
+    if not all(array.size for array in task.call.arrays):
+        return True
+    with np.errstate(all="ignore"):
+        outputs = task.oracle.evaluate(task.call, [widen(array) for array in task.call.arrays]).outputs
+    return not any(np.size(output) for output in outputs)
 
 
 def _with_more_seeds(entry: Entry, first: Result, first_task: engine.Task) -> tuple[Result, engine.Task]:

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,12 +101,12 @@ def _defaults(folder: Path) -> dict[str, Any]:
     file = next(filter(Path.is_file, (each / "pyproject.toml" for each in (folder, *folder.parents))), None)
     if file is None:
         return {}
-    tools = read_toml(file, str(file)).get("tool", {})
-    tools = tools if isinstance(tools, dict) else {}
-    for name in tools.keys() - {"harness"}:
-        if difflib.get_close_matches(name.lower(), ["harness", "gradient-harness"], cutoff=0.85):
-            raise UsageError(f"[tool.{name}] in {file} would be ignored: the table is called [tool.harness]")
-    table = tools.get("harness", {})
+    document = read_toml(file, str(file))
+    for path in _near_misses(document):
+        name = ".".join(key if "." not in key else f'"{key}"' for key in path)
+        raise UsageError(f"[{name}] in {file} would be ignored: the table is called [tool.harness]")
+    tools = document.get("tool")
+    table = tools.get("harness", {}) if isinstance(tools, dict) else {}
     try:
         if not isinstance(table, dict):
             raise UsageError("it must be a table")
@@ -124,6 +124,23 @@ def _defaults(folder: Path) -> dict[str, Any]:
     if "out" in values:
         values["out"] = rebased(values["out"])
     return values
+
+
+def _near_misses(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The tables that were meant for [tool.harness], by their name or by their name and keys."""
+    for key, value in table.items():
+        here = (*path, key)
+        for inner in value if isinstance(value, list) else [value]:
+            if here == ("tool", "harness") or not isinstance(inner, dict):
+                continue
+            words = re.findall("[a-z]+", re.sub(r"tools?|grad(ient)?s?", " ", key.lower()))
+            alike = [word for word in words if difflib.get_close_matches(word, ["harness"], cutoff=0.82)]
+            # Deeper down, or in a longer name, it may be a dependency, an environment or another tool.
+            by_name = len(here) <= 2 and len(words) == 1 and inner is value
+            ours = sum(name.lower() in (*_LISTS, *_SCALARS) for name in inner)
+            if alike and (by_name or ours > len(inner) / 2):
+                yield here
+            yield from _near_misses(inner, here)
 
 
 def _checked(key: str, value: Any) -> Any:

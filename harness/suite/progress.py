@@ -30,7 +30,7 @@ class Progress:
             self._started = now
             self._begin()
             return
-        from harness.report.overview import tally
+        from harness.report.matrix import tally
 
         counts = self._recorder.counts
         if self._bar:

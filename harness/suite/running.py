@@ -15,7 +15,7 @@ import pytest
 from harness.model.errors import UsageError, VerificationError, one_line
 from harness.model.result import Result
 from harness.report.results_file import strict_json
-from harness.suite import crashes, judging
+from harness.suite import crashes, judging, known_crashes
 from harness.suite.connection import Connection
 from harness.suite.items import CaseItem
 from harness.suite.options import Options
@@ -87,6 +87,8 @@ class Runner:
     def _judge(self, item: CaseItem) -> tuple[Result, "Task | None"]:
         entry = item.entry
         try:
+            if known_crashes.expected(entry):
+                return self._judge_apart(item), None
             return judging.judge(entry, self._drafting)
         except UsageError as error:
             message = str(error) if entry.id in str(error) else f"{entry.id}: {error}"
@@ -99,6 +101,16 @@ class Runner:
             result = judging.bare_result(entry, "crashed", f"{entry.id}: {one_line(error)}\n{frames}")
             self._save_inputs(item, result)
             return result, None
+
+    def _judge_apart(self, item: CaseItem) -> Result:
+        """A failure is saved as it is: to shrink it here might end this process."""
+        if self._watchdog:
+            # The other process has a clock of its own.
+            self._watchdog.__exit__()
+        result = known_crashes.judge_apart(item.entry, self._drafting, self._timeout or DEFAULT_TIMEOUT)
+        if result.status in ("failed", "crashed"):
+            self._save_inputs(item, result)
+        return result
 
     def _explain(self, item: CaseItem, task: "Task", result: Result) -> None:
         from harness.failures.explain import explain

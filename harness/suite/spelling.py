@@ -12,6 +12,8 @@ from harness.suite.targets import Target
 
 # A name this like another is a slip. One less alike may be an op whose case file was not given.
 _ALIKE = 0.8
+# An entry may be for a device that this host lacks.
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def unmatched(targets: Collection[Target], collected: Mapping[str, set[str]]) -> dict[str, str]:
@@ -33,6 +35,11 @@ def unmatched(targets: Collection[Target], collected: Mapping[str, set[str]]) ->
                 _refuse_slip(f"{where} needs a version of", package, versions)
             named = [op for op in collected if any(fnmatchcase(op, each) for each in issue.op)]
             missing = list(_matching_nothing(f"{where} names the op", issue.op, ops | listed))
+            devices = [each.lower() for each in (*_DEVICES, *backend.devices, *target.devices)]
+            kinds = [pattern.lower().partition(":")[0] for pattern in issue.device]
+            missing += _matching_nothing(
+                f"{where} names the device", kinds, {each.partition(":")[0] for each in devices}
+            )
             if named:
                 cases = {case for op in named for case in collected[op]}
                 if not all(_matches(pattern, cases) for pattern in issue.case):

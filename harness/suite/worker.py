@@ -19,7 +19,7 @@ from harness.backends.self_check import self_check
 from harness.model.case import CaseSet, Invalid
 from harness.model.errors import UsageError
 from harness.model.result import Result
-from harness.suite import resources, spelling
+from harness.suite import known_crashes, resources, spelling
 from harness.suite.connection import ChannelConnection, Connection, DirectConnection
 from harness.suite.controller import Controller
 from harness.suite.coordination import pytest_filters
@@ -76,7 +76,7 @@ class Worker:
 
     def items_for(self, collector: pytest.Collector, case_set: CaseSet) -> list[pytest.Item]:
         module = collector.getparent(pytest.Module)
-        items: list[pytest.Item] = []
+        items: list[CaseItem] = []
         self.runner.allow_loading()
         self._cases_by_op[case_set.op.name].update(case_set.cases)
         if module and not self.aborted:
@@ -93,8 +93,9 @@ class Worker:
             and self.config.pluginmanager.has_plugin("timeout")
         ):
             for item in items:
-                item.add_marker(pytest.mark.timeout(self.options.timeout))
-        return items
+                if not known_crashes.expected(item.entry):
+                    item.add_marker(pytest.mark.timeout(self.options.timeout))
+        return [*items]
 
     def _agree_on_devices(self, backend: str, problems: dict[str, str | None]) -> dict[str, str]:
         while (missing := self.controller.call("offer_devices", backend, problems)) is None:

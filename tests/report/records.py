@@ -39,7 +39,11 @@ def hostile_record():
         for index, status in enumerate(["passed", "failed", "failed", "known", "inconclusive", "unsupported"])
     ]
     for each in results:
-        each.checks[HOSTILE] = Outcome(HOSTILE, HOSTILE, refused={HOSTILE: HOSTILE})
+        each.checks[HOSTILE] = Outcome(
+            HOSTILE, HOSTILE, refused={HOSTILE: HOSTILE}, excused={HOSTILE: HOSTILE}
+        )
+    symptoms = [{"check": HOSTILE, "message": HOSTILE}]
+    results[1].vague_entries = [{"place": HOSTILE, "entry": {HOSTILE: HOSTILE}, "symptoms": symptoms}]
     results += [result("__proto__", "constructor", dtype="toString")]
     return record(
         *results, environment={HOSTILE: HOSTILE}, not_run={HOSTILE: HOSTILE}, partial=True, gaps=[HOSTILE]
@@ -76,5 +80,12 @@ def partly_checked(*args, **fields):
         "torch-gradcheck": Outcome("skipped", "it needs float64"),
         "layout": Outcome("passed", refused={"transposed (with x transposed)": "it needs contiguous input"}),
         "state": Outcome("passed", not_checked={"flags": "the reference is not repeatable"}),
+        "values": Outcome("passed", excused={"zeros": "singular-point: the function has no value at 0"}),
     }
+    return passed
+
+
+def on_empty_tensors(*args, **fields):
+    passed = result(*args, shapes_only=["output", "gradient"], **fields)
+    passed.checks = {"output": Outcome("passed"), "gradient": Outcome("passed")}
     return passed

@@ -6,7 +6,14 @@ from harness.report import page
 from harness.report.overview import Overview
 from tests.extras import require
 from tests.report.browser import chromium
-from tests.report.records import hostile_record, large_record, partly_checked, record, result
+from tests.report.records import (
+    hostile_record,
+    large_record,
+    on_empty_tensors,
+    partly_checked,
+    record,
+    result,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -153,13 +160,20 @@ def test_a_pass_that_left_something_out_is_counted_marked_and_found(opened, expe
         [
             "warning: the cache was not compared",
             "unsupported check: second-order",
+            "excused variant: values/zeros",
             "refused variant: layout/transposed",
             "unchecked variant: state/flags",
         ]
     )
     tab.select_option("#status", "refused variant")
     tab.locator(".op").click()
-    for text in ("partly checked", "needs contiguous input", "allowing for ties", "Warning: the cache"):
+    for text in (
+        "partly checked",
+        "needs contiguous input",
+        "allowing for ties",
+        "excused zeros",
+        "Warning: the cache",
+    ):
         expect(tab.locator(".item")).to_contain_text(text)
 
 
@@ -173,7 +187,7 @@ def test_the_header_and_a_card_explain_themselves(opened, expect):
     expect(tab.locator("time")).to_have_text("2027-01-05 09:15 UTC")
     expect(tab.locator(".onset")).to_have_text("2 of 2 items first go wrong at index 1,024 of the last axis")
     tab.get_by_text("Every check").click()
-    for text in ("to 2e+13", "Run it in the folder", "would catch: the smallest"):
+    for text in ("to 2e+13", "Run it in the folder where", "would catch: the smallest"):
         expect(tab.locator(".bug")).to_contain_text(text)
     tab.get_by_text("1 more item").click()
     tab.locator(".item > summary").click()
@@ -197,6 +211,45 @@ def test_search_takes_names_and_whole_words(opened, expect):
     tab.get_by_text("Clear filters").click()
     expect(tab.locator("#shown")).to_have_text("4 of 4 items")
     assert (tab.input_value("#text"), tab.input_value("#status")) == ("", "")
+
+
+def test_a_pass_on_empty_tensors_has_no_tick(opened, expect):
+    tab = opened(record(result("exp"), on_empty_tensors("neg")))
+    expect(tab.locator(".cell")).to_have_text(["✓1", "N1"])
+    expect(tab.locator(".tab")).to_have_text(["Passed 1", "No numbers 1"])
+    tab.get_by_title("neg", exact=True).click()
+    expect(tab.locator(".checks")).to_contain_text("shapes checked, no number compared")
+    assert "✓" not in tab.inner_text("#panel")
+
+
+def test_an_op_opens_a_saved_failure_and_an_unsaved_one_leads_to_it(opened, expect, tmp_path):
+    saved = {"saved": f"{tmp_path.name}/failures/softmax/T_1.pt", "replay": REPLAY}
+    nan = [{"check": "gradient", "tensor": "gradient of x", "kind": "nan", "size": 1}]
+    unsaved = result(case="a", status="failed", group="tail", margin=None, symptoms=nan)
+    tab = opened(record(unsaved, result(case="b", status="failed", group="tail", margin=61.5, **saved)))
+    tab.locator(".op").click()
+    for text in ("softmax-b-", "62\u00d7", f"Run it in {tmp_path.parent}"):
+        expect(tab.locator(".item[open]")).to_contain_text(text)
+    tab.locator(".item:not([open]) > summary").click()
+    expect(tab.locator(".checks").last).to_contain_text("infinite")
+    tab.locator(".fellow a").click()
+    expect(tab.locator("#panel .item .id")).to_have_text(["softmax-b-float32-Mine-cpu"])
+
+
+def test_filters_the_chosen_op_and_the_theme_are_kept(opened, expect):
+    tab = opened(record(*RUN.results, partly_checked("gelu")))
+    tab.get_by_title("softmax", exact=True).click()
+    tab.select_option("#dtype", "bfloat16")
+    expect(tab.locator("#panel .item .id")).to_have_text(["softmax-long-bfloat16-Mine-cpu"])
+    tab.get_by_text("Link", exact=True).click()
+    tab.get_by_text("Back to failures").click()
+    expect(tab.locator("#dtype")).to_have_value("bfloat16")
+    tab.get_by_text("Clear filters").click()
+    tab.fill("#text", "ties")
+    expect(tab.locator(".op")).to_have_text(["gelu"])
+    tab.click("#theme")
+    tab.reload()
+    assert tab.evaluate("document.documentElement.style.colorScheme") == "dark"
 
 
 def test_copied_resets(opened, expect):

@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,11 @@ from harness import Backend, Outcome, Result, UsageError
 from harness.backends import hardware, known_issues
 from harness.backends.known_issues import KnownIssues
 from harness.backends.loading import load_backend
+from harness.backends.symptoms import Pin, symptoms_of
 from harness.model.settings import LEVELS
+from harness.report.entry_text import entry_text, in_ascii, pins
+from harness.report.text import printable
+from tests.report.records import HOSTILE
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "known_issues_format_1.toml"
 ENTRY = '[[issue]]\nop = "prod"\ncase = "*"\ndtype = "*"\ncheck = "*"\nreason = "nan for 6"\n'
@@ -53,11 +58,52 @@ def test_an_entry_holds_only_on_the_hardware_that_it_names(features, count, tmp_
     assert len(known.naming("conv_transpose3d", "depthwise", "bfloat16", "cpu")) == count
 
 
-def test_an_entry_excuses_only_what_it_names():
-    assert judged(gradient="failed").status == "known"
-    assert judged(gradient="failed", output="failed").status == "failed"
+def test_an_entry_applies_only_to_what_it_names():
+    assert judged(gradient="failed").vague_entries
+    assert not judged(gradient="failed", output="failed").vague_entries
     for other in [{"case": "plain"}, {"dtype": "float32"}, {"device": "cpu"}, {"version": "2.15.0"}]:
-        assert judged(gradient="failed", **other).status == "failed"
+        assert not judged(gradient="failed", **other).vague_entries
+
+
+WRONG = {"tensor": "gradient of x", "kind": "value", "size": 0.01}
+RAISED = {"message": "the forward raised RuntimeError: no kernel for 3 axes"}
+
+
+@pytest.mark.parametrize(
+    ("pin", "symptom", "describes"),
+    [
+        (WRONG, WRONG, True),
+        (WRONG | {"tensor": "Gradient of *"}, WRONG, True),
+        ({"tensor": "gradient of x", "size": 0.5}, WRONG, True),
+        ({"tensor": "gradient of x", "size": 0.5}, WRONG | {"kind": "nan"}, False),
+        ({"tensor": "gradient of x", "kind": "value"}, WRONG, False),
+        (WRONG | {"size": float("inf")}, WRONG, False),
+        (WRONG | {"tensor": "*"}, WRONG, False),
+        (WRONG | {"tensor": "* *"}, WRONG, False),
+        (RAISED, RAISED, True),
+        ({"message": "*RuntimeError*"}, RAISED, True),
+        *(({"message": each}, RAISED, False) for each in ("*", "* *", "*e*", "the * raised *", "*Error: *")),
+    ],
+)
+def test_a_symptom_that_unrelated_failures_would_match_describes_none(pin, symptom, describes):
+    assert (Pin.parse(pin).covers(symptom), Pin.parse(pin).describes(symptom)) == (True, describes)
+
+
+@pytest.mark.parametrize(
+    "message", [HOSTILE, "the forward raised Error: 42", "x" * 300, "shape (2, 3): 0x1f"]
+)
+def test_a_drafted_message_describes_the_one_that_it_came_from(message):
+    text = entry_text({"symptoms": pins([{"message": message}]), "reason": HOSTILE[:-4]}, [HOSTILE])
+    for form in (text, in_ascii(text)):
+        [entry] = tomllib.loads(form)["issue"]
+        assert Pin.parse(entry["symptoms"][0]).describes({"message": message})
+        assert (entry["reason"], printable(form)) == (HOSTILE[:-4], form)
+
+
+def test_a_second_opinion_has_a_symptom_unless_it_repeats_a_better_check():
+    alone = ("torch-gradcheck", Outcome("failed", "torch.autograd.gradcheck fails"))
+    assert symptoms_of(*alone, [alone]) == [{"check": alone[0], "message": alone[1].message}]
+    assert symptoms_of(*alone, [("gradient", Outcome("failed")), alone]) == []
 
 
 def test_an_entry_is_stale_only_if_its_check_ran_and_none_of_its_items_fails():
@@ -96,7 +142,7 @@ def test_a_malformed_file_is_refused_with_the_place(tmp_path, text, complaint):
 
 
 @pytest.mark.parametrize(("check", "levels"), [("layout", [*LEVELS]), ("shapes", ["thorough"])])
-def test_a_crash_of_the_thorough_level_leaves_the_item_to_run_at_the_others(tmp_path, check, levels):
+def test_a_crash_of_the_thorough_level_is_expected_at_no_other(tmp_path, check, levels):
     (tmp_path / "known.toml").write_text(ENTRY.replace('check = "*"', f'check = "{check}"\ncrashes = true'))
     (issue,) = known_issues.read(tmp_path / "known.toml")
     assert [level for level, checks in LEVELS.items() if issue.crashes_in(checks)] == levels

@@ -58,12 +58,13 @@ KNOWN = '[[issue]]\nop = "{}"\ncase = "{}"\ndtype = "*"\ncheck = "*"\nreason = "
     [
         ("mine.py", BACKEND % "'neg': torch.neg, 'sofmax': torch.softmax", "'sofmax'.*'softmax'"),
         ("mine.py", BACKEND % "'neg': torch.neg" + "    slack = {'Neg': 2}", "`slack`.*'Neg'.*'neg'"),
-        ("pyproject.toml", "[tool.gradient-harness]\nstrict = true", r"\[tool.gradient-harness\]"),
+        ("pyproject.toml", "[Tool.harness]\nstrict = true", r"\[Tool.harness\]"),
+        ("known.toml", KNOWN.format("prod", "*") + "device = 'cdua'", "the device 'cdua'.*'cuda'"),
         ("known.toml", KNOWN.format("Prod", "*"), "entry 1 names the op 'Prod'.*'prod'"),
         ("known.toml", KNOWN.format("prod", "one_zeor"), "the case 'one_zeor'.*'one_zero'"),
         ("known.toml", KNOWN.format("prod", "*") + "versions = { Torch = '<3' }", "'Torch'.*'torch'"),
     ],
-    ids=["op", "slack", "table", "known-op", "known-case", "known-version"],
+    ids=["op", "slack", "table", "known-device", "known-op", "known-case", "known-version"],
 )
 def test_a_mistyped_name_is_an_error_that_names_it(project, file, text, complaint):
     project.write("mine.py", BACKEND % "'neg': torch.neg")
@@ -158,3 +159,20 @@ def test_reports_that_cannot_be_written_leave_no_earlier_pass_in_their_place(pro
     assert project.harness("report", "reports").code == 2
     Path("reports/junit.xml").rmdir()
     assert project.run(*CUBES).code == 1 and not list(Path("reports").glob(".previous*"))
+
+
+def test_checks_of_empty_tensors_are_marked_and_pytest_shows_no_pass(project):
+    cases = """
+from harness import Case, cases, normal, reference
+products = cases(reference.prod, whole=Case(normal(3)), of_nothing=Case(normal(0)))
+rows = cases(reference.prod, empty=Case(normal(0, 2), dim=1))
+slices = cases(reference.narrow, no_length=Case(normal(3), dim=0, start=1, length=0))
+"""
+    project.write("my_cases.py", cases)
+    checks = ("--harness-check=output", "--harness-check=gradient")
+    code, text = project.pytest("my_cases.py", "--harness-dtype=float32", *checks)
+    assert (code, "2 passed, 2 skipped" in text) == (0, True), text
+    marked = {case: each.get("shapes_only") for case, each in project.results().items()}
+    both = ["output", "gradient"]
+    assert marked == {"whole": None, "of_nothing": ["gradient"], "empty": both, "no_length": both}
+    assert project.run("my_cases.py", "--check", "layout", "--", "-k", "empty").code == 2

@@ -84,15 +84,6 @@ def test_a_known_variant_does_not_hide_the_next(project):
     assert (code, "in the variant offset" in text) == (1, True), text
 
 
-def test_an_entry_without_symptoms_excuses_any_failure_and_says_so(project):
-    run = drafted(project, "1.01, 0, []", "--op", "exp")
-    project.write(
-        "known.toml", 'format = 1\n[[issue]]\nop="exp"\ncase="*"\ndtype="*"\ncheck="*"\nreason="off"'
-    )
-    code, text = run("-100, 0, []")
-    assert (code, "excuses any failure" in text) == (0, True), text
-
-
 def test_a_draft_joins_a_file_of_format_1(project):
     old = '\ufeffformat = 1\r\n[[issue]]\r\nop="sin"\r\ncase="*"\r\ndtype="*"\r\ncheck="*"\r\nreason="off"'
     project.write("known.toml", old)

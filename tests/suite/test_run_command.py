@@ -119,12 +119,11 @@ def test_drafted_known_issues_are_refused_until_they_have_reasons(project):
     assert project.statuses() == {"fine": "passed", "wrong": "known"}
 
 
-def test_a_stale_entry_fails_only_a_strict_run_and_a_known_crash_is_not_run(project):
-    project.fate("fine", "abort")
-    entry = '[[issue]]\nop = "cube"\ndtype = "*"\ncheck = "*"\nreason = "16 for 8"\ncase = '
-    project.write("known.toml", f'{entry}"fine"\n{entry}"abort"\ncrashes = true')
+def test_a_stale_entry_fails_only_a_strict_run(project):
+    project.fate("fine")
+    project.write("known.toml", '[[issue]]\nop="cube"\ncase="fine"\ndtype="*"\ncheck="*"\nreason="16 for 8"')
     code, text = project.run(*CUBES, "--known", "known.toml")
-    assert (code, project.statuses()) == (0, {"fine": "passed", "abort": "known"})
+    assert (code, project.statuses()) == (0, {"fine": "passed"})
     assert "Stale known issues" in text
     assert project.run(*CUBES, "--known", "known.toml", "--strict").code == 1
 

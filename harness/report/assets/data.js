@@ -3,8 +3,10 @@
 
 // Each status has a sign as well as a colour. Gravest first.
 const SIGNS = {
-  crashed: "‼", failed: "✕", inconclusive: "?", known: "K", passed: "✓", unsupported: "U", skipped: "S",
+  crashed: "‼", failed: "✕", inconclusive: "?", known: "K", passed: "✓", unsupported: "U", "no-numbers": "N",
+  skipped: "S",
 };
+const inWords = (status) => (status === "no-numbers" ? "no number compared" : status);
 const STATUSES = Object.keys(SIGNS);
 
 const UNPRINTABLE = /[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]/gu;

@@ -14,7 +14,7 @@ const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "
 const percent = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`);
 const multiple = (ratio) => (ratio < 1000 ? `${+ratio.toPrecision(2)}×` : `${ratio.toExponential(0)}×`);
 const sign = (status) =>
-  element("span", { className: `sign ${status}`, title: status }, STATUSES.includes(status) ? SIGNS[status] : "");
+  element("span", { className: `sign ${status}`, title: inWords(status) }, STATUSES.includes(status) ? SIGNS[status] : "");
 
 function firstFew(names, limit) {
   const distinct = [...new Set(names)];
@@ -84,7 +84,26 @@ function heatmap({ subject, shape, cells, starts, worst: trueWorst }) {
 const lastAxis = (shape) => shape.at(-1) > 1 && element("div", { className: "axis" },
   span("", "0"), span("", `axis ${shape.length - 1}`), span("", number(shape.at(-1) - 1)));
 
-function replayCommand(command) {
+// The command's paths are relative to the folder where the harness was started.
+function whereToReplay(saved = "") {
+  const failures = saved.split(/[\\/]/).slice(0, -2).join("/");
+  const report = `/${failures.replace(/failures$/, "")}`;
+  const here = location.protocol === "file:" && location.pathname.replace(/[^/]*$/, "");
+  const folder = here && failures && decoded(here);
+  if (folder && folder.endsWith(report)) return `Run it in ${printable(folder.slice(0, -report.length) || "/")}`;
+  const holds = failures && !/^(\/|\.\.|\w:)/.test(failures) ? `, which must hold ${failures}/` : "";
+  return `Run it in the folder where the harness was started${holds}`;
+}
+
+function decoded(path) {
+  try {
+    return decodeURIComponent(path);
+  } catch {
+    return null;
+  }
+}
+
+function replayCommand({ replay: command, saved }) {
   const code = element("code", {}, command);
   let resetting;
   const copy = button("", async () => {
@@ -95,9 +114,15 @@ function replayCommand(command) {
     resetting = setTimeout(() => (copy.textContent = "Copy"), 1500);
   }, "Copy");
   copy.ariaLive = "polite";
-  const where = "Run it in the folder where this report was made: its paths are relative to that one. "
-    + "On another machine, put the report's failures folder at the same path.";
-  return element("div", {}, element("div", { className: "replay" }, code, copy), element("p", { className: "help" }, where));
+  return element("div", {},
+    element("div", { className: "replay" }, code, copy), element("p", { className: "help" }, whereToReplay(saved)));
+}
+
+// Only the first few failures of a likely cause are saved.
+function savedFellow(item) {
+  const fellow = data.bugs[item.bug]?.map((index) => items[index]).find((each) => each.replay);
+  return fellow && element("p", { className: "fellow" },
+    "Not saved. A saved failure with the same likely cause: ", linkTo(fellow, fellow.id));
 }
 
 function table(className, header, rows) {
@@ -119,7 +144,7 @@ function checksTable(item) {
   if (!checks.length) return null;
   const node = table("checks", ["check", ...Object.keys(COLUMNS)], checks.map((check) => [
     [sign(check.status), ` ${check.name}`],
-    check.margin > 1 ? multiple(check.margin) : marginGauge(check.margin),
+    typeof check.margin === "string" ? check.margin : check.margin > 1 ? multiple(check.margin) : marginGauge(check.margin),
     check.sensitivity?.toExponential(1),
     check.blindShare != null && percent(check.blindShare),
   ]));
@@ -139,12 +164,13 @@ function evidence(item) {
     item.notes && element("pre", {}, item.notes),
     item.stale && element("p", {}, `A known-issues entry still says: ${item.stale}`),
     item.heatmap && heatmap(item.heatmap),
-    item.replay && replayCommand(item.replay),
+    item.replay ? replayCommand(item) : savedFellow(item),
   ];
 }
 
-const linkTo = (item) =>
-  element("a", { className: "link", href: addressOf({ item: item.id }), ariaLabel: `Link to ${item.id}` }, "Link");
+const linkTo = (item, text = "Link") => element("a", {
+  className: "link", href: addressOf({ ...view, ...NO_SELECTION, tab: "", item: item.id }), ariaLabel: `Link to ${item.id}`,
+}, text);
 
 function itemRow(item, open = isOpen(item)) {
   const summary = [sign(item.status), span("id", item.id), item.stale && span("tag", "stale"),

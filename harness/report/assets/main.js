@@ -78,7 +78,7 @@ function drawPanel() {
 }
 
 function offer(id, values) {
-  for (const value of new Set(values)) byId(id).append(element("option", { value }, printable(value)));
+  for (const value of new Set(values)) byId(id).append(element("option", { value }, printable(id === "status" ? inWords(value) : value)));
 }
 
 const labelsPresent = new Set(items.flatMap(labelsOf));
@@ -90,7 +90,12 @@ offer("status", [...STATUSES, "stale", PARTLY_CHECKED, ...omissions.map(({ kind 
 let typing;
 function applyControls(replace) {
   clearTimeout(typing);
-  go({ ...NO_SELECTION, ...Object.fromEntries(FILTERS.map((key) => [key, byId(key).value])) }, replace);
+  const filters = Object.fromEntries(FILTERS.map((key) => [key, byId(key).value]));
+  // The op chosen in a matrix stays chosen while the filters let any of its items through.
+  const on = filters.target || view.on;
+  const left = items.filter((item) => item.op === view.op && item.target === on).filter(filterFor(filters));
+  const kept = left.length > 0 && { op: view.op, on, in: left.some((item) => item.dtype === view.in) ? view.in : "" };
+  go({ ...NO_SELECTION, ...kept, ...filters }, replace);
 }
 for (const key of FILTERS.slice(1)) byId(key).onchange = () => applyControls(false);
 byId("text").oninput = () => {
@@ -107,11 +112,22 @@ byId("panel").addEventListener("itemtoggle", ({ detail: { item, open } }) => {
   writeAddress({ item: open ? item.id : "", tab: view.op ? view.tab : drawn.tab.key }, true);
 });
 byId("skip").onclick = () => byId("panel").focus();
+
+const THEME = "gradient-harness-theme";
+function withStorage(use) {
+  try {
+    use(localStorage);
+  } catch {
+    // A sandbox has none, and the theme then lasts until the page is left.
+  }
+}
 byId("theme").onclick = () => {
   const { style } = document.documentElement;
   const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
+  withStorage((storage) => storage.setItem(THEME, style.colorScheme));
 };
+withStorage((storage) => (document.documentElement.style.colorScheme = storage.getItem(THEME) ?? ""));
 
 function followAddress() {
   clearTimeout(typing);

@@ -46,7 +46,7 @@ function matrixCell(members, onSelect) {
   const [{ op, target, dtype }] = members;
   const cell = selector(`cell ${worst}`, { op, on: target, in: dtype }, onSelect,
     count, total, partly > 0 && span("partly", "*"), margin >= 0 && bar(margin));
-  const tally = statuses.map((status) => `${byStatus.get(status).length} ${status}`).join(", ");
+  const tally = statuses.map((status) => `${byStatus.get(status).length} ${inWords(status)}`).join(", ");
   const closest = margin >= 0 ? `; the closest pass used ${percent(margin)} of its bound` : "";
   cell.title = cell.ariaLabel = `${op}, ${dtype}: ${tally}${partly ? `; ${partly} ${PARTLY_CHECKED}` : ""}${closest}`;
   return element("td", {}, cell);
@@ -75,7 +75,7 @@ function matrix(target, members, onSelect) {
 function matrices(shown, onSelect) {
   const present = new Set(shown.map((item) => item.status));
   const legend = element("p", { className: "legend" },
-    STATUSES.filter((status) => present.has(status)).map((status) => span("", sign(status), ` ${status}`)),
+    STATUSES.filter((status) => present.has(status)).map((status) => span("", sign(status), ` ${inWords(status)}`)),
     shown.some((item) => item.partly) && span("", span("partly", "*"), ` ${PARTLY_CHECKED}`),
     present.has("passed") && span("", bar(0.35), " closest pass to its bound"),
     shown.length > 0 && span("keys", "Arrow keys move, Enter opens"));

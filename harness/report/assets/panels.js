@@ -15,7 +15,10 @@ function bugCard(members) {
 function failuresPanel(list) {
   const bugs = [...groupBy(list, (item) => item.bug).values()];
   const advice = data.advice.length > 0 && element("p", { className: "advice" }, printable(data.advice.join(" ")));
-  return paged(element("div", {}, advice), bugs, bugCard, 15, { reach: bugs.findIndex((bug) => bug.some(isOpen)) });
+  const entries = data.entries.length > 0 && element("div", { className: "advice entries" },
+    "Known issues with their symptoms filled in, to replace those in the file:",
+    data.entries.map((text) => element("pre", {}, text)));
+  return paged(element("div", {}, advice, entries), bugs, bugCard, 15, { reach: bugs.findIndex((bug) => bug.some(isOpen)) });
 }
 
 function passesPanel(list) {
@@ -86,7 +89,7 @@ const TABS = [
   statusTab("passed", "Verified. By the worst error as a share of its bound, closest first.", passesPanel),
   {
     name: "Partly checked", draw: omissionsPanel, pick: (shown) => shown.filter((item) => item.partly),
-    about: "A check, or a variant of the inputs, gave no verdict on these. Each has the reason of its first item.",
+    about: "A check or a variant gave no verdict on these, or failed and was excused. Each has the reason of its first item.",
   },
   statusTab("known", "Wrong, and listed in a known-issues file. Not verified."),
   {
@@ -95,12 +98,16 @@ const TABS = [
   },
   statusTab("inconclusive", "Nothing failed, but a wrong answer might not have either. Not verified."),
   statusTab("unsupported", "The backend does not implement these. Not verified."),
+  {
+    ...statusTab("no-numbers", "They passed on empty tensors, or by refusing invalid input. No value is verified."),
+    name: "No numbers",
+  },
   statusTab("skipped", "Not run. Not verified."),
 ].filter((tab) => tab.always || tab.pick(items, BLANK).length > 0)
   .map((tab) => ({ ...tab, key: tab.name.toLowerCase().replace(" ", "-") }));
 
 function selectionPanel(members) {
-  const list = members.toSorted((a, b) => gravity(a) - gravity(b) || closestFirst(a, b));
+  const list = members.toSorted((a, b) => gravity(a) - gravity(b) || !a.replay - !b.replay || closestFirst(a, b));
   const open = list.find(isOpen) ?? list[0];
   return itemList(list, (item) => itemRow(item, item === open));
 }

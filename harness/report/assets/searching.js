@@ -13,7 +13,7 @@ function dtypeNamed(term) {
 
 function searchText(item) {
   item.search ??= [
-    item.id, item.reason, item.details, item.stale, item.notes, item.warnings,
+    item.id, item.reason, item.details, item.stale, item.notes, item.warnings, item.allowances,
     ...(item.omissions ?? []).map(({ title }) => title),
   ].join(" ").toLowerCase();
   return item.search;

@@ -1,0 +1,67 @@
+"""Counting items by status, and by op and dtype."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from harness.model.dtypes import ALL_DTYPES
+from harness.model.result import STATUSES, Result
+from harness.report.coverage import NO_NUMBERS, shown_status
+
+# Each status's letter in a table, gravest first.
+MARKS = {
+    "crashed": "C",
+    "failed": "F",
+    "inconclusive": "?",
+    "known": "K",
+    "passed": "",
+    "unsupported": "U",
+    NO_NUMBERS: "N",
+    "skipped": "S",
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One backend on one device: how many items have each status, by op and dtype."""
+
+    title: str
+    dtypes: list[str]
+    rows: dict[str, dict[str, Counter[str]]]
+    totals: Counter[str]
+
+
+def matrix_of(title: str, results: list[Result]) -> Matrix:
+    rows: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for result in results:
+        rows[result.op][result.dtype][shown_status(result)] += 1
+    dtypes = in_dtype_order(result.dtype for result in results)
+    return Matrix(title, dtypes, dict(sorted(rows.items())), Counter(map(shown_status, results)))
+
+
+def in_dtype_order(names: Iterable[str]) -> list[str]:
+    present = set(names)
+    return [name for name in ALL_DTYPES if name in present] + sorted(present.difference(ALL_DTYPES))
+
+
+def tally(counts: Counter[str]) -> str:
+    """Such as "90 passed (4 with no number compared), 3 failed"."""
+    parts = {status: f"{counts[status]:,} {status}" for status in STATUSES if counts[status]}
+    if empty := counts[NO_NUMBERS]:
+        parts.pop("passed", None)
+        parts = {"passed": f"{counts['passed'] + empty:,} passed ({empty:,} with no number compared)"} | parts
+    return ", ".join(parts.values()) or "no items"
+
+
+def cell_parts(counts: Counter[str]) -> list[tuple[str, str]]:
+    """A table cell as (status, text) pairs, gravest first, such as "2F" and "10"."""
+    return [(status, f"{counts[status]}{mark}") for status, mark in MARKS.items() if counts[status]]
+
+
+def in_words(status: str) -> str:
+    return "no number compared" if status == NO_NUMBERS else status
+
+
+def legend(counts: Counter[str]) -> str:
+    marks = [f"{mark} {in_words(status)}" for status, mark in MARKS.items() if mark and counts[status]]
+    return "; ".join(["A bare number counts verified items", *marks]) + "."
