@@ -31,8 +31,8 @@ class Finding(NamedTuple):
         # A reason may begin with its finding's title.
         title, _, rest = issue.reason.partition(": ")
         if title in {each.title for each in findings(self.backend)}:
-            return title == self.title and rest[-40:] in self.text
-        return (rest or title)[-40:] in self.text
+            return title == self.title and rest[-60:] in self.text
+        return (rest or title)[-60:] in self.text
 
 
 def page_of(backend):
