@@ -32,7 +32,11 @@ def run(
     seed: Annotated[int | None, _option("N", "The seed of the inputs.", "0")] = None,
     out: Annotated[str | None, _option("DIR", "For reports and saved failures.", "reports")] = None,
     strict: Annotated[
-        bool | None, typer.Option(help="Fail on anything inconclusive, warned of, stale or never compared.")
+        bool | None,
+        typer.Option(
+            help="Also fail on inconclusive items, stale known issues and stock ops that were never "
+            "compared. --no-strict lets even your own ops go uncompared."
+        ),
     ] = None,
     timeout: Annotated[float | None, _option("SECONDS", "The limit for one item; 0 is none.", "300")] = None,
     shard: Annotated[str | None, _option("I/N", "Run the I-th of N parts, from 1.")] = None,
