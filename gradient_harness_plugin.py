@@ -30,10 +30,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("timeout", "SECONDS", "end a worker that spends longer on one item")
     add("shard", "I/N", "run the I-th of N parts, from 1")
     add("cases", "PATH", "where the ops of saved failures are defined, if they are your own", "append")
-    group.addoption(
-        "--harness-strict", action="store_const", const=True, help="make cases and every harness.check strict"
-    )
-    group.addoption("--harness-resume", action="store_const", const=True, help="go on from the checkpoint")
+
+    def flag(name: str, dest: str, value: bool, help: str) -> None:
+        group.addoption(
+            f"--harness-{name}", dest=f"harness_{dest}", action="store_const", const=value, help=help
+        )
+
+    flag("strict", "strict", True, "overrule strict=False, and fail on inconclusive cases and stale entries")
+    flag("no-strict", "strict", False, "let cases pass although an op of yours had no number compared")
+    flag("resume", "resume", True, "go on from the checkpoint")
     # What a process of `harness run` must know before it can ask the controller, as JSON.
     group.addoption("--harness-command", help="==SUPPRESS==")
 

@@ -33,7 +33,14 @@ def merge(sources: Sources) -> RunRecord:
     environment = merged_settings([record.environment for record in records])
     shard, code = (records[0].shard, records[0].code) if len(records) == 1 else (None, {})
     finished = max(record.finished for record in records)
-    return RunRecord(environment, list(results.values()), bool(gaps), shard, not_run, gaps, finished, code)
+    required = {
+        backend: sorted({op for each in records for op in each.required.get(backend, ())})
+        for record in records
+        for backend in record.required
+    }
+    return RunRecord(
+        environment, list(results.values()), bool(gaps), shard, not_run, gaps, finished, code, required
+    )
 
 
 def _mildness(result: Result) -> tuple[int, bool]:

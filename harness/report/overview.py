@@ -27,6 +27,7 @@ from harness.report.text import counted, first_few
 
 Key = TypeVar("Key")
 
+_UNDECIDED = ("unsupported", "inconclusive")
 _NEW_FINDING = (
     "This is a new finding in stock {}: no known issue lists it for your version and hardware.",
     "To confirm it, add --script to its replay command, which prints a program that needs no harness.",
@@ -109,7 +110,7 @@ class Overview:
             return "INCOMPLETE"
         if not self.verified:
             return "NOTHING VERIFIED"
-        return "INCOMPLETE" if self.missing_under_strict else "PASSED"
+        return "INCOMPLETE" if self.unproved_ops else "PASSED"
 
     @property
     def exit_code(self) -> int:
@@ -128,10 +129,13 @@ class Overview:
     def _excused_unseen(self) -> list[Result]:
         return list(filter(excused_unseen, self.results))
 
+    def _was_given(self, option: str) -> bool:
+        options = self.record.environment.get("options")
+        return isinstance(options, dict) and bool(options.get(option))
+
     @property
     def _strict(self) -> bool:
-        options = self.record.environment.get("options")
-        return isinstance(options, dict) and bool(options.get("strict"))
+        return self._was_given("strict")
 
     @cached_property
     def failures_under_strict(self) -> list[str]:
@@ -145,24 +149,41 @@ class Overview:
     @cached_property
     def uncompared_ops(self) -> list[str]:
         """The ops of which no numbers were compared, on some backend and device."""
-        whole = not (self.record.shard or self.record.partial)
-        unrun = [what.removeprefix("op ") for what in self.record.not_run if whole and what.startswith("op ")]
-        return self._ops_without(_was_compared) + unrun
-
-    def _ops_without(self, wanted: Callable[[Result], bool]) -> list[str]:
-        """Those with no such item on some backend and device. A part of a run cannot tell."""
-        if self.record.shard or self.record.partial:
-            return []
-        groups = grouped(self.results, lambda each: (each.op, each.backend, each.device))
-        return [
-            f"{op} ({backend} on {device})" if len(self.matrices) > 1 else op
-            for (op, backend, device), results in groups.items()
-            if not any(map(wanted, results))
-        ]
+        return self._ops_without(_was_compared) + self._unrun_ops
 
     @property
-    def missing_under_strict(self) -> bool:
-        return self._strict and bool(self.uncompared_ops)
+    def _unrun_ops(self) -> list[str]:
+        whole = not (self.record.shard or self.record.partial)
+        return [what.removeprefix("op ") for what in self.record.not_run if whole and what.startswith("op ")]
+
+    @cached_property
+    def unproved_ops(self) -> list[str]:
+        """Those of them that keep the run from passing. A known issue is a waiver, and so is `--check`."""
+        if self._strict:
+            return self.uncompared_ops
+        required = self.record.required
+        groups = self._groups_without(lambda each: each.status == "known" or _passed_or_failed(each))
+        unproved = [
+            name
+            for name, results in groups.items()
+            if results[0].op in required.get(results[0].backend, ())
+            if not self._was_given("check") or any(each.status in _UNDECIDED for each in results)
+        ]
+        return unproved + [op for op in self._unrun_ops if any(op in ops for ops in required.values())]
+
+    def _ops_without(self, wanted: Callable[[Result], bool]) -> list[str]:
+        return list(self._groups_without(wanted))
+
+    def _groups_without(self, wanted: Callable[[Result], bool]) -> dict[str, list[Result]]:
+        """The items of each op that has no such item on some backend and device. A part cannot tell."""
+        if self.record.shard or self.record.partial:
+            return {}
+        groups = grouped(self.results, lambda each: (each.op, each.backend, each.device))
+        return {
+            f"{op} ({backend} on {device})" if len(self.matrices) > 1 else op: results
+            for (op, backend, device), results in groups.items()
+            if not any(map(wanted, results))
+        }
 
     @cached_property
     def problems(self) -> list[str]:
@@ -184,9 +205,14 @@ class Overview:
         if self.verdict == "NOTHING VERIFIED":
             why = ": to refuse invalid input, or to pass with no elements, verifies nothing"
             lines.append(f"No item passed by comparing numbers{why if self.counts[NO_NUMBERS] else ''}")
-        elif self.missing_under_strict:
-            ops = first_few(self.uncompared_ops, 8)
+        elif self.unproved_ops and self._strict:
+            ops = first_few(self.unproved_ops, 8)
             lines.append(f"Under --strict, every op needs compared numbers: {ops} had none")
+        elif self.unproved_ops:
+            lines.append(
+                f"No numbers were compared for {first_few(self.unproved_ops, 8)}: "
+                "supply what is missing, choose other ops with --op, or waive it with --no-strict"
+            )
         return lines
 
     @cached_property
@@ -239,8 +265,8 @@ class Overview:
     def unverified(self) -> list[str]:
         """The ops and devices of which the run says nothing good, though none of their items failed."""
         lines = []
-        if self.verified and self.uncompared_ops and not self._strict:
-            lines.append(f"No numbers were compared for {first_few(self.uncompared_ops, 8)}")
+        if self.verified and (ops := [op for op in self.uncompared_ops if op not in self.unproved_ops]):
+            lines.append(f"No numbers were compared for {first_few(ops, 8)}")
         if ops := [op for op in self._ops_without(_passed_or_failed) if op not in self.uncompared_ops]:
             lines.append(
                 f"No numbers were verified for {first_few(ops, 8)}: all that were compared are known issues"

@@ -28,7 +28,7 @@ _OUTCOME_TYPES: dict[str, Any] = {
     "allowances": list,
 }
 _RECORD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("environment", "not_run", "code"), dict),
+    **dict.fromkeys(("environment", "not_run", "code", "required"), dict),
     "partial": bool,
     "gaps": list,
     "finished": str,
@@ -51,6 +51,8 @@ class RunRecord:
     finished: str = ""
     # For a shard: the digest of each file of code, which its fellows must share.
     code: dict[str, str] = field(default_factory=dict)
+    # By backend: the ops that the user named or wrote, each of which needs compared numbers.
+    required: dict[str, list[str]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -60,7 +62,7 @@ class RunRecord:
             "shard": self.shard and list(self.shard),
             "not_run": self.not_run,
             "gaps": self.gaps,
-            **{key: value for key in ("finished", "code") if (value := getattr(self, key))},
+            **{key: value for key in ("finished", "code", "required") if (value := getattr(self, key))},
             "results": [result.to_json() for result in self.results],
         }
 
@@ -124,6 +126,10 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
         record = RunRecord(**_known_keys({"environment": {}} | document), results=[])
         _require_types(record, _RECORD_TYPES)
         _require_text([*record.gaps, *record.not_run.values(), *record.code.values()])
+        for ops in record.required.values():
+            if not isinstance(ops, list):
+                raise TypeError(f'"required" cannot hold {ops!r:.60}')
+            _require_text(ops)
         record.shard = _shard(document.get("shard"))
         if not isinstance(document["results"], list):
             raise TypeError('"results" is not a list')

@@ -1,6 +1,7 @@
 """The process that started the run: it hears from every worker, and writes the reports at the end."""
 
 import io
+import re
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -69,10 +70,11 @@ class Controller(Coordinator):
             return pytest.ExitCode.TESTS_FAILED
         # To pytest's users, a rerun of the last failures that passes is a success.
         gaps = [gap for gap in overview.record.gaps if self.recorder and gap != self.recorder.deselection]
-        if conclusion.errors or gaps or overview.missing_under_strict:
+        if conclusion.errors or gaps:
             return pytest.ExitCode.USAGE_ERROR
-        verified = overview.verified or self._other_tests_passed
-        return pytest.ExitCode.OK if verified else pytest.ExitCode.NO_TESTS_COLLECTED
+        if not (overview.verified or self._other_tests_passed):
+            return pytest.ExitCode.NO_TESTS_COLLECTED
+        return pytest.ExitCode.USAGE_ERROR if overview.unproved_ops else pytest.ExitCode.OK
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.conclusion and not self.standalone:
@@ -81,7 +83,10 @@ class Controller(Coordinator):
             text = io.StringIO()
             print_summary(self.conclusion.overview.record, self.conclusion.baseline, text)
             terminalreporter.section("gradient harness")
-            terminalreporter.write(text.getvalue().lstrip("\n"))
+            summary = re.sub(
+                r"(?<= )--(op|no-strict|strict)(?=,|$)", r"--harness-\1", text.getvalue(), flags=re.M
+            )
+            terminalreporter.write(summary.lstrip("\n"))
             for remark in self.conclusion.remarks:
                 terminalreporter.line(remark.replace("--resume", "--harness-resume"))
             for error in self.conclusion.errors:

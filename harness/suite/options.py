@@ -39,7 +39,8 @@ class Options:
     level: str | None = None
     seed: int = 0
     out: str = "reports"
-    strict: bool = False
+    # By default only the ops that the user named or wrote need compared numbers; with False, none does.
+    strict: bool | None = None
     # 0 is no limit, and None the default.
     timeout: float | None = None
     shard: str | None = None

@@ -47,7 +47,7 @@ class Recorder:
     ) -> None:
         self.options = options
         self._folder, self._out, self._lock = folder, folder / options.out, lock
-        self._described = options.selection | {"pytest": dict(filters), "strict": options.strict}
+        self._described = options.selection | {"pytest": dict(filters), "strict": bool(options.strict)}
         self._checkpoints = Checkpoints(self._out, self._described, options.shard_numbers)
         resumed = self._checkpoints.resume() if options.resume else None
         self.state = resumed or State()
@@ -62,6 +62,7 @@ class Recorder:
         # How pytest left items out, if it did so by what happened in earlier runs.
         self.deselection: str | None = None
         self._not_run: dict[str, str] = {}
+        self._required: dict[str, list[str]] = {}
         self._unsaved = False
         self._closed = threading.Event()
         self._saver = threading.Thread(target=self._keep_saving, name="harness-checkpoints", daemon=True)
@@ -101,7 +102,7 @@ class Recorder:
         if environment not in self.state.environments:
             self.state.environments.append(environment)
         self._not_run |= facts["not_run"]
-        self.deselection = facts["deselection"]
+        self._required, self.deselection = facts["required"], facts["deselection"]
         self.state.items = facts["items"]
         self.total, self.total_in_all_shards = facts["count"], facts["count_in_all_shards"]
 
@@ -183,7 +184,9 @@ class Recorder:
         shard = self.options.shard_numbers
         code = portable(self.state.code) if shard else {}
         finished = datetime.now(UTC).isoformat(timespec="seconds")
-        return RunRecord(environment, results, bool(gaps), shard, self._not_run, gaps, finished, code)
+        return RunRecord(
+            environment, results, bool(gaps), shard, self._not_run, gaps, finished, code, self._required
+        )
 
 
 def _change_of_versions(before: list[dict[str, Any]], now: dict[str, Any]) -> str | None:

@@ -8,12 +8,14 @@ from contextlib import nullcontext, suppress
 from functools import cached_property
 from types import ModuleType
 
+from harness.backends.loading import implementation
 from harness.engine.fitting import require_applicable
 from harness.model.case import Case, CaseSet, Invalid
 from harness.model.errors import UsageError, unknown_name
 from harness.model.settings import QUICK_CASES_PER_OP
 from harness.reference import catalogue_ops
 from harness.suite.entries import Entry
+from harness.suite.judging import SelfJudging
 from harness.suite.targets import Target, Targets
 
 
@@ -115,6 +117,22 @@ class Selection:
 
                 own = [entry for entry in entries if entry.target is target]
                 self.targets.not_run |= require_calls(target, own, self._is_whole(target))
+
+    def required(self, entries: Sequence[Entry], whole: bool) -> dict[str, list[str]]:
+        """By backend, the ops that the user named or wrote. The run cannot pass unless each is compared."""
+        if self.options.strict is False:
+            return {}
+        present: dict[Target, set[str]] = defaultdict(set)
+        for entry in entries:
+            present[entry.target].add(entry.case_set.op.name)
+        required = {}
+        for target, ops in present.items():
+            wanted = {*target.own_ops, *self.options.op, *(ops - catalogue_ops().keys())}
+            # An op that judges itself says for itself what it could not compare.
+            names = {op for op in wanted if not isinstance(implementation(target.backend, op), SelfJudging)}
+            if names := names if whole else names & ops:
+                required[target.backend.name] = sorted(names)
+        return required
 
     def _confirm_reached(self, name: str, entries: Sequence[Entry]) -> None:
         from harness.suite.reaching import reaching

@@ -36,6 +36,15 @@ class Target:
     # The devices that some host has, each with the reason if this host does not.
     devices: dict[str, str | None]
 
+    @property
+    def own_ops(self) -> set[str]:
+        """Those that the user listed, as against a framework's stock ops that a built-in class fills in."""
+        kind = type(self.backend)
+        own_classes = [each for each in kind.__mro__[:-1] if not each.__module__.startswith("harness.")]
+        if isinstance(kind.ops, Mapping) and not any("__init__" in vars(each) for each in own_classes):
+            return set(kind.ops)
+        return set(self.backend.ops)
+
 
 class Targets:
     def __init__(self, options: Options, agree: Agreement) -> None:

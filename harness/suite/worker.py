@@ -81,7 +81,7 @@ class Worker:
         self._cases_by_op[case_set.op.name].update(case_set.cases)
         if module and not self.aborted:
             with self.aborting_on_error():
-                run, strict = self.run, self.options.strict
+                run, strict = self.run, bool(self.options.strict)
                 for entry in self.selection.entries(case_set, module.obj):
                     items.append(
                         CaseItem.from_parent(collector, name=entry.id, entry=entry, run=run, strict=strict)
@@ -118,6 +118,7 @@ class Worker:
             "count_in_all_shards": len(cases),
             "deselection": self._deselection(len(entries), len(cases)),
             "errors": session.testsfailed,
+            "required": self.selection.required(entries, whole=self._is_whole),
         }
         if numbers := self.options.shard_numbers:
             cases = [
@@ -141,12 +142,17 @@ class Worker:
                 if item.nodeid == crash["nodeid"]:
                     self.runner.report_crash(item, crash)
 
+    @property
+    def _is_whole(self) -> bool:
+        """Whether every op of each backend was asked for. Under plain pytest, the paths choose."""
+        return bool(self.config.option.harness_command) and not (self.options.op or self.options.paths)
+
     def _confirm(self, entries: list[Entry]) -> None:
         """Refuse a slip in a name, and note each op that is listed and has no item."""
         self.selection.confirm(entries)
-        not_run, options = self.targets.not_run, self.options
+        not_run = self.targets.not_run
         not_run |= spelling.unmatched(list(self.targets.loaded.values()), self._cases_by_op)
-        if self.config.option.harness_command and not (options.op or options.dtype or options.paths):
+        if self._is_whole and not self.options.dtype:
             present = {(entry.target, entry.case_set.op.name) for entry in entries}
             for target in self.targets.requested():
                 for op in target.backend.ops:

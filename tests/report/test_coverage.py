@@ -64,3 +64,21 @@ def test_stored_results_that_an_entry_without_symptoms_excused_do_not_pass():
     note = "its known-issues entry has no `symptoms`, so it excuses any failure of the checks that it names"
     for notes, code in [([note], 2), ([], 0)]:
         assert Overview(record(result(), result(case="nan", status="known", notes=notes))).exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("status", "required", "options", "code"),
+    [
+        ("unsupported", [], {}, 0),
+        ("unsupported", [], {"strict": True}, 2),
+        ("unsupported", ["det"], {}, 2),
+        ("inconclusive", ["det"], {"check": ["gradient"]}, 2),
+        ("skipped", ["det"], {}, 2),
+        ("skipped", ["det"], {"check": ["gradient"]}, 0),
+        ("known", ["det"], {}, 0),
+    ],
+)
+def test_a_required_op_with_no_compared_numbers_keeps_the_run_from_passing(status, required, options, code):
+    items = result(), on_empty_tensors("det", "empty"), result("det", status=status)
+    overview = Overview(record(*items, required={"Mine": required}, environment={"options": options}))
+    assert (overview.exit_code, "<error" in junit.render(overview)) == (code, code != 0)

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from harness.report import writing
+from harness.suite.options import Options
+from harness.suite.targets import Targets
 from tests.suite.project import CUBES
 
 BACKEND = """
@@ -41,13 +43,43 @@ def test_to_refuse_invalid_input_or_pass_with_no_elements_verifies_nothing(proje
     assert (code, "NOTHING VERIFIED: 1 passed" in text) == (2, True), text
 
 
-def test_under_strict_every_listed_op_needs_compared_numbers(project):
+def test_every_op_that_the_user_lists_needs_compared_numbers(project):
     project.write("mine.py", BACKEND % "'neg': torch.neg, 'softmax': no_backward, 'own_op': torch.neg")
-    code, text = project.run(*MINE, "--level", "quick")
-    assert (code, "No numbers were compared for softmax, own_op" in text) == (0, True), text
-    code, text = project.run(*MINE, "--level", "quick", "--strict")
-    assert (code, "softmax, own_op had none" in text) == (2, True), text
-    assert project.run(*MINE, "--level", "quick", "--strict", "--op", "neg").code == 0
+    quick = (*MINE, "--level", "quick")
+    for more, expected in [([], 2), (["--no-strict"], 0)]:
+        code, text = project.run(*quick, *more)
+        assert (code, "No numbers were compared for softmax, own_op" in text) == (expected, True), text
+    assert project.run(*quick, "--op", "neg").code == 0
+    assert [project.run(*quick, "--shard", f"{i}/2", "--out", f"shards/{i}").code for i in (1, 2)] == [0, 0]
+    assert project.harness("report", "shards").code == 2
+
+
+def test_under_pytest_an_op_with_no_compared_numbers_is_an_error_that_names_its_waiver(project):
+    cases = """
+from harness import Case, cases, normal, reference
+negations = cases(reference.neg, vector=Case(normal(3)))
+rows = cases(reference.softmax, vector=Case(normal(3), dim=0))
+"""
+    project.write("mine.py", BACKEND % "'neg': torch.neg, 'softmax': no_backward, 'exp': torch.exp" + cases)
+    options = ("mine.py", "--harness-dtype=float32", "--harness-level=quick")
+    code, text = project.pytest(*options)
+    assert code == pytest.ExitCode.USAGE_ERROR and re.search("for softmax: .*--harness-no-strict", text), text
+    assert project.pytest(*options, "--harness-no-strict").code == 0
+
+
+@pytest.mark.parametrize(
+    ("base", "body", "own"),
+    [
+        ("torch.StockTorch", "pass", set()),
+        ("aten.AtenBackend", "overrides = {'silu': torch.neg}; ops = {'neg': torch.neg}", {"neg"}),
+        ("torch.TorchBackend", "def __init__(self): self.ops = {'neg': torch.neg}", {"neg"}),
+    ],
+)
+def test_inherited_stock_ops_are_not_the_users_own(project, base, body, own):
+    imports = "import torch, harness.backends.aten, harness.backends.torch"
+    project.write("mine.py", f"{imports}\nclass Mine(harness.backends.{base}):\n    {body}")
+    [target] = Targets(Options(backend=["mine.py:Mine"], device=["cpu"]), lambda *_: {}).requested()
+    assert target.own_ops == own
 
 
 KNOWN = '[[issue]]\nop = "{}"\ncase = "{}"\ndtype = "*"\ncheck = "*"\nreason = "nan for 6"\n'
@@ -77,7 +109,7 @@ def test_a_mistyped_name_is_an_error_that_names_it(project, file, text, complain
 def test_a_name_like_no_other_is_noted_since_its_cases_may_be_elsewhere(project):
     project.write("mine.py", BACKEND % "'neg': torch.neg, 'quux_kernel': None")
     project.write("known.toml", KNOWN.format("my_fused_op", "*"))
-    code, text = project.run(*MINE, "--level", "quick", "--known", "known.toml")
+    code, text = project.run(*MINE, "--level", "quick", "--known", "known.toml", "--no-strict")
     assert (code, "op quux_kernel: not run" in text, "'my_fused_op'" in text) == (0, True, True), text
 
 
