@@ -22,7 +22,7 @@ def printed_entry(text):
     ("header", "rest"),
     [
         ("\ufeffformat = 1\r\n", "intermittent = true"),
-        ("", "symptoms = [{ tensor = '*' }, { message = '*' }]"),
+        pytest.param("", "symptoms = [{ tensor = '*' }, { message = '*' }]", marks=pytest.mark.slow),
     ],
 )
 def test_the_run_exits_2_and_prints_an_entry_that_excuses_this_failure_alone(project, header, rest):
