@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.model.errors import UsageError, one_line
 from harness.model.result import STATUSES, Result
+from harness.report.entry_text import completed_entries
 
 FORMAT = 1
 NAME = "results.json"
@@ -16,18 +17,18 @@ _OPTIONAL_NUMBER = (int, float, type(None))
 _RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("id", "op", "case", "dtype", "backend", "device", "status", "message"), str),
     **dict.fromkeys(("saved", "replay", "hint", "group", "stale"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("notes", "warnings", "symptoms"), list),
+    **dict.fromkeys(("notes", "warnings", "symptoms", "vague_entries", "shapes_only"), list),
     "heatmap": (dict, type(None)),
     "seconds": (int, float),
 }
 _OUTCOME_TYPES: dict[str, Any] = {
     **dict.fromkeys(("status", "message"), str),
     **dict.fromkeys(("margin", "sensitivity", "blind_share"), _OPTIONAL_NUMBER),
-    **dict.fromkeys(("refused", "not_checked"), dict),
+    **dict.fromkeys(("refused", "not_checked", "excused"), dict),
     "allowances": list,
 }
 _RECORD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("environment", "not_run", "code"), dict),
+    **dict.fromkeys(("environment", "not_run", "code", "required"), dict),
     "partial": bool,
     "gaps": list,
     "finished": str,
@@ -50,6 +51,8 @@ class RunRecord:
     finished: str = ""
     # For a shard: the digest of each file of code, which its fellows must share.
     code: dict[str, str] = field(default_factory=dict)
+    # By backend: the ops that the user named or wrote, each of which needs compared numbers.
+    required: dict[str, list[str]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -59,9 +62,14 @@ class RunRecord:
             "shard": self.shard and list(self.shard),
             "not_run": self.not_run,
             "gaps": self.gaps,
-            **{key: value for key in ("finished", "code") if (value := getattr(self, key))},
+            **{key: value for key in ("finished", "code", "required") if (value := getattr(self, key))},
             "results": [result.to_json() for result in self.results],
         }
+
+
+def excused_unseen(result: Result) -> bool:
+    """Whether an earlier release called it known by an entry that would have excused any failure."""
+    return any(note.startswith("its known-issues entry has no `symptoms`") for note in result.notes)
 
 
 def render(record: RunRecord) -> str:
@@ -118,6 +126,10 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
         record = RunRecord(**_known_keys({"environment": {}} | document), results=[])
         _require_types(record, _RECORD_TYPES)
         _require_text([*record.gaps, *record.not_run.values(), *record.code.values()])
+        for ops in record.required.values():
+            if not isinstance(ops, list):
+                raise TypeError(f'"required" cannot hold {ops!r:.60}')
+            _require_text(ops)
         record.shard = _shard(document.get("shard"))
         if not isinstance(document["results"], list):
             raise TypeError('"results" is not a list')
@@ -156,12 +168,16 @@ def _result(entry: Any) -> Result:
         raise TypeError('"checks" is not an object')
     result = Result.from_json(entry)
     _require_types(result, _RESULT_TYPES)
-    _require_text([*result.notes, *result.warnings])
+    _require_text([*result.notes, *result.warnings, *result.shapes_only])
     for outcome in result.checks.values():
         _require_types(outcome, _OUTCOME_TYPES)
         _require_text(outcome.allowances)
     if not all(isinstance(each, dict) for each in result.symptoms):
         raise TypeError("a symptom is not an object")
+    try:
+        completed_entries([result])
+    except (LookupError, ArithmeticError):
+        raise TypeError('"vague_entries" lacks a key, or has a size that is no size') from None
     if result.status not in STATUSES:
         raise ValueError(f"its status {result.status!r} is not one of {', '.join(STATUSES)}")
     return result

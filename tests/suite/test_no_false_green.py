@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from harness.report import writing
+from harness.suite.options import Options
+from harness.suite.targets import Targets
 from tests.suite.project import CUBES
 
 BACKEND = """
@@ -41,13 +43,43 @@ def test_to_refuse_invalid_input_or_pass_with_no_elements_verifies_nothing(proje
     assert (code, "NOTHING VERIFIED: 1 passed" in text) == (2, True), text
 
 
-def test_under_strict_every_listed_op_needs_compared_numbers(project):
+def test_every_op_that_the_user_lists_needs_compared_numbers(project):
     project.write("mine.py", BACKEND % "'neg': torch.neg, 'softmax': no_backward, 'own_op': torch.neg")
-    code, text = project.run(*MINE, "--level", "quick")
-    assert (code, "No numbers were compared for softmax, own_op" in text) == (0, True), text
-    code, text = project.run(*MINE, "--level", "quick", "--strict")
-    assert (code, "softmax, own_op had none" in text) == (2, True), text
-    assert project.run(*MINE, "--level", "quick", "--strict", "--op", "neg").code == 0
+    quick = (*MINE, "--level", "quick")
+    for more, expected in [([], 2), (["--no-strict"], 0)]:
+        code, text = project.run(*quick, *more)
+        assert (code, "No numbers were compared for softmax, own_op" in text) == (expected, True), text
+    assert project.run(*quick, "--op", "neg").code == 0
+    assert [project.run(*quick, "--shard", f"{i}/2", "--out", f"shards/{i}").code for i in (1, 2)] == [0, 0]
+    assert project.harness("report", "shards").code == 2
+
+
+def test_under_pytest_an_op_with_no_compared_numbers_is_an_error_that_names_its_waiver(project):
+    cases = """
+from harness import Case, cases, normal, reference
+negations = cases(reference.neg, vector=Case(normal(3)))
+rows = cases(reference.softmax, vector=Case(normal(3), dim=0))
+"""
+    project.write("mine.py", BACKEND % "'neg': torch.neg, 'softmax': no_backward, 'exp': torch.exp" + cases)
+    options = ("mine.py", "--harness-dtype=float32", "--harness-level=quick")
+    code, text = project.pytest(*options)
+    assert code == pytest.ExitCode.USAGE_ERROR and re.search("for softmax: .*--harness-no-strict", text), text
+    assert project.pytest(*options, "--harness-no-strict").code == 0
+
+
+@pytest.mark.parametrize(
+    ("base", "body", "own"),
+    [
+        ("torch.StockTorch", "pass", set()),
+        ("aten.AtenBackend", "overrides = {'silu': torch.neg}; ops = {'neg': torch.neg}", {"neg"}),
+        ("torch.TorchBackend", "def __init__(self): self.ops = {'neg': torch.neg}", {"neg"}),
+    ],
+)
+def test_inherited_stock_ops_are_not_the_users_own(project, base, body, own):
+    imports = "import torch, harness.backends.aten, harness.backends.torch"
+    project.write("mine.py", f"{imports}\nclass Mine(harness.backends.{base}):\n    {body}")
+    [target] = Targets(Options(backend=["mine.py:Mine"], device=["cpu"]), lambda *_: {}).requested()
+    assert target.own_ops == own
 
 
 KNOWN = '[[issue]]\nop = "{}"\ncase = "{}"\ndtype = "*"\ncheck = "*"\nreason = "nan for 6"\n'
@@ -58,12 +90,13 @@ KNOWN = '[[issue]]\nop = "{}"\ncase = "{}"\ndtype = "*"\ncheck = "*"\nreason = "
     [
         ("mine.py", BACKEND % "'neg': torch.neg, 'sofmax': torch.softmax", "'sofmax'.*'softmax'"),
         ("mine.py", BACKEND % "'neg': torch.neg" + "    slack = {'Neg': 2}", "`slack`.*'Neg'.*'neg'"),
-        ("pyproject.toml", "[tool.gradient-harness]\nstrict = true", r"\[tool.gradient-harness\]"),
+        ("pyproject.toml", "[Tool.harness]\nstrict = true", r"\[Tool.harness\]"),
+        ("known.toml", KNOWN.format("prod", "*") + "device = 'cdua'", "the device 'cdua'.*'cuda'"),
         ("known.toml", KNOWN.format("Prod", "*"), "entry 1 names the op 'Prod'.*'prod'"),
         ("known.toml", KNOWN.format("prod", "one_zeor"), "the case 'one_zeor'.*'one_zero'"),
         ("known.toml", KNOWN.format("prod", "*") + "versions = { Torch = '<3' }", "'Torch'.*'torch'"),
     ],
-    ids=["op", "slack", "table", "known-op", "known-case", "known-version"],
+    ids=["op", "slack", "table", "known-device", "known-op", "known-case", "known-version"],
 )
 def test_a_mistyped_name_is_an_error_that_names_it(project, file, text, complaint):
     project.write("mine.py", BACKEND % "'neg': torch.neg")
@@ -76,7 +109,7 @@ def test_a_mistyped_name_is_an_error_that_names_it(project, file, text, complain
 def test_a_name_like_no_other_is_noted_since_its_cases_may_be_elsewhere(project):
     project.write("mine.py", BACKEND % "'neg': torch.neg, 'quux_kernel': None")
     project.write("known.toml", KNOWN.format("my_fused_op", "*"))
-    code, text = project.run(*MINE, "--level", "quick", "--known", "known.toml")
+    code, text = project.run(*MINE, "--level", "quick", "--known", "known.toml", "--no-strict")
     assert (code, "op quux_kernel: not run" in text, "'my_fused_op'" in text) == (0, True, True), text
 
 
@@ -158,3 +191,20 @@ def test_reports_that_cannot_be_written_leave_no_earlier_pass_in_their_place(pro
     assert project.harness("report", "reports").code == 2
     Path("reports/junit.xml").rmdir()
     assert project.run(*CUBES).code == 1 and not list(Path("reports").glob(".previous*"))
+
+
+def test_checks_of_empty_tensors_are_marked_and_pytest_shows_no_pass(project):
+    cases = """
+from harness import Case, cases, normal, reference
+products = cases(reference.prod, whole=Case(normal(3)), of_nothing=Case(normal(0)))
+rows = cases(reference.prod, empty=Case(normal(0, 2), dim=1))
+slices = cases(reference.narrow, no_length=Case(normal(3), dim=0, start=1, length=0))
+"""
+    project.write("my_cases.py", cases)
+    checks = ("--harness-check=output", "--harness-check=gradient")
+    code, text = project.pytest("my_cases.py", "--harness-dtype=float32", *checks)
+    assert (code, "2 passed, 2 skipped" in text) == (0, True), text
+    marked = {case: each.get("shapes_only") for case, each in project.results().items()}
+    both = ["output", "gradient"]
+    assert marked == {"whole": None, "of_nothing": ["gradient"], "empty": both, "no_length": both}
+    assert project.run("my_cases.py", "--check", "layout", "--", "-k", "empty").code == 2
