@@ -26,6 +26,8 @@ PATHS = {
     "DisableTorchDispatch": "torch._C:_DisableTorchDispatch",
     "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "exclude_dispatch_key": "torch._C:_SetExcludeDispatchKeyGuard",
+    "is_unobserved": "torch._C:_is_torch_function_all_disabled",
+    "module_call": "torch.nn:Module._call_impl",
     # Ops, and the kernels that are registered for them.
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -37,6 +39,7 @@ PATHS = {
     "scoped_library": "torch.library:_scoped_library",
     "DispatchKey": "torch._C:DispatchKey",
     "python_kernels": "torch.library:_impls",
+    "custom_op_definitions": "torch._library.custom_ops:OPDEFS",
     "ProfilerConfig": "torch._C._profiler:_ExperimentalConfig",
     # Autograd.
     "functorch_transforms_active": "torch._C:_are_functorch_transforms_active",
@@ -48,6 +51,12 @@ PATHS = {
     "functorch_is_active": "torch._C:_are_functorch_transforms_active",
     "current_dual_level": "torch.autograd.forward_ad:_current_level",
     "is_checkpoint_valid": "torch.autograd:_is_checkpoint_valid",
+    "run_backward": "torch.autograd.graph:_engine_run_backward",
+    "keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
+    "set_version_counters": "torch._C._autograd:_unsafe_set_version_counter",
+    "CheckpointFunction": "torch.utils.checkpoint:CheckpointFunction",
+    "CheckpointHook": "torch.utils.checkpoint:_checkpoint_hook",
+    "RecomputationHook": "torch.utils.checkpoint:_recomputation_hook",
     # Global flags. The public switch for determinism also imports the slow compiler.
     "allow_flag_changes": "torch.backends:__allow_nonbracketed_mutation",
     "set_deterministic_algorithms": "torch._C:_set_deterministic_algorithms",
@@ -57,7 +66,8 @@ PATHS = {
     "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch.config",
     "eval_frame": "torch._dynamo.eval_frame",
-    "callback_from_stance": "torch._dynamo.eval_frame:_callback_from_stance",
+    "set_eval_frame": "torch._dynamo.eval_frame:_maybe_set_eval_frame",
+    "inductor_random": "torch._inductor.inductor_prims:random",
     "lookup_backend": "torch._dynamo:lookup_backend",
     "remove_from_cache": "torch._dynamo.eval_frame:remove_from_cache",
     "register_bytecode_hook": "torch._dynamo.convert_frame:register_bytecode_hook",
@@ -110,6 +120,20 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 def version_of(tensor: torch.Tensor) -> int:
     """How often it has been written to in place."""
     return tensor._version
+
+
+def custom_op_definition(op: Any) -> list[Any]:
+    """The Python functions behind an op that `torch.library.custom_op` made."""
+    definition = __getattr__("custom_op_definitions").get(op.name())
+    if definition is None:
+        return []
+    kernels = definition._backend_fns.values()
+    return [definition._init_fn, *kernels, definition._setup_context_fn, definition._backward_fn]
+
+
+def collectives_so_far(group: Any) -> int:
+    """The same on every rank of the group."""
+    return int(group._get_sequence_number_for_group())
 
 
 def dual_level() -> int:

@@ -11,14 +11,14 @@ from typing import Any, Self
 import torch
 
 from harness.auditing import page, summary
-from harness.auditing.choices import FIRST_CALLS, Choices
+from harness.auditing.choices import Choices
 from harness.auditing.judge import Judge
 from harness.auditing.places import Places
 from harness.auditing.recorder import Recorder
 from harness.auditing.tally import Entry
 from harness.helpers.saving import PathLike, write_atomically
 from harness.model import strictness
-from harness.model.errors import UsageError, VerificationError
+from harness.model.errors import UsageError
 from harness.model.result import Result
 from harness.reference import catalogue_ops
 
@@ -29,12 +29,13 @@ def audit(
     references: Mapping[Any, Any] | None = None,
     skip: Iterable[Any] = (),
     error_dir: PathLike | None = None,
-    calls: int | str = FIRST_CALLS,
-    strict: bool = False,
+    calls: int | str | None = None,
+    strict: bool = True,
 ) -> "Audit":
     """Judge every op that runs in the `with` block, on its own inputs, and leave the step as it would be.
 
-    Leaving the block raises VerificationError if a call was wrong. docs/audit.md describes each argument.
+    Leaving the block raises VerificationError if a call was wrong, and Unproved if one could not be compared.
+    docs/audit.md describes each argument.
     """
     if not isinstance(model, torch.nn.Module | None):
         raise UsageError(f"the first argument must be the model, an nn.Module, not a {type(model).__name__}")
@@ -46,7 +47,7 @@ class Audit:
 
     def __init__(self, judge: Judge, strict: bool) -> None:
         self._judge, self._recorder = judge, Recorder(judge)
-        self._strict = strict or strictness.everywhere
+        self._strict = strict
         self._stack: ExitStack | None = None
         # Why the step did not run to its end.
         self.cut_short: str | None = None
@@ -69,21 +70,20 @@ class Audit:
         __tracebackhide__ = True
         self.stop()
         self.cut_short = None if error is None else f"the block raised {type(error).__name__}"
-        result = self.result
+        result = self._findings
         if error is not None and not (isinstance(error, Exception) and result.status == "failed"):
-            if (origin := self._recorder.origins.first) and origin.spread:
+            if (origin := self._recorder.origins.first) and origin.harmful:
                 error.add_note(f"harness.audit: {origin}")
             return
-        if result.status == "failed":
-            raise VerificationError(result.message, result)
-        if self._judge.usage_error:
+        if self._judge.usage_error and result.status != "failed":
             raise self._judge.usage_error
-        doubts = [f"the audit is inconclusive: {result.message}"] * (result.status == "inconclusive")
-        doubts += [f"audit: {each}" for each in result.warnings if each not in result.message]
-        if self._strict and doubts:
-            raise VerificationError("\n".join([*doubts, "strict mode makes this an error"]), result)
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=2)
+        for unused in self._judge.choices.unused_skips():
+            warnings.warn(f"audit: {unused}", stacklevel=2)
+        strictness.delivered(result, self._strict)
+
+    def interrupt(self, error: BaseException) -> None:
+        """Raise `error` in the step, at a point where no call is cut in two."""
+        self._recorder.interrupt(error)
 
     def stop(self) -> None:
         """Stop recording, and raise nothing."""
@@ -92,9 +92,16 @@ class Audit:
         self._stack.close()
 
     @property
+    def _findings(self) -> Result:
+        return summary.result_of(self._judge, self._recorder.origins.first, self.cut_short)
+
+    @property
     def result(self) -> Result:
         """The verdict on the calls so far. Its checks are the phases."""
-        return summary.result_of(self._judge, self._recorder.origins.first, self.cut_short)
+        result = self._findings
+        if result.status == "passed" and result.warnings and (self._strict or strictness.everywhere):
+            result.status, result.message = "inconclusive", "\n".join([*result.warnings, result.message])
+        return result
 
     @property
     def entries(self) -> list[Entry]:

@@ -113,7 +113,7 @@ def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
     if base == "nll_loss_backward" and rank == 2:
         return [(-2, {"self": -2, "target": -1, "grad_output": -1})]
     if "scaled_dot_product" in base and rank == 4:
-        tensors = "query key value attn_mask attn_bias grad_out grad_out_ out".split()
+        tensors = "query key value attn_mask attn_bias grad_out grad_out_ out kept".split()
         cuts = [along(axis, *tensors) for axis in (-4, -3)]
         if "logsumexp" in given:
             for axis, by_name in cuts:

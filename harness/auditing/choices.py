@@ -1,5 +1,7 @@
 """What the user asked of an audit: which references, what to leave out, and how many calls to judge."""
 
+import math
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,18 +13,20 @@ from harness.auditing.places import Owner, Places
 from harness.model.errors import UsageError, unknown_name
 from harness.reference import catalogue_ops
 
-FIRST_CALLS = 3
+_FIRST_CALLS = 3
 
 
 class Choices:
-    def __init__(self, references: Any, skip: Any, calls: int | str) -> None:
-        if calls != "all" and not (type(calls) is int and calls > 0):
+    def __init__(self, references: Any, skip: Any, calls: int | str | None, command: bool = False) -> None:
+        """`command` has remedies spelled as options of `harness audit`."""
+        if calls not in (None, "all") and not (type(calls) is int and calls > 0):
             raise UsageError(f'calls must be a whole number above 0, or "all", not {calls!r}')
         if not isinstance(references, Mapping | None):
             raise UsageError(
                 f"references must be a dict such as {{FusedOp: plain}}, not a {type(references).__name__}"
             )
-        self.calls = float("inf") if calls == "all" else int(calls)
+        self._calls = math.inf if calls == "all" else calls and int(calls)
+        self._command = command
         self._references = {
             _key(op, "a key of references"): _reference(value) for op, value in (references or {}).items()
         }
@@ -33,6 +37,29 @@ class Choices:
         self._modules = [each for each in skipped if isinstance(each, nn.Module)]
         self._skip = {_key(each, "what is skipped") for each in skipped if not isinstance(each, nn.Module)}
         self._used: set[Any] = set()
+
+    def calls(self, custom: bool) -> float:
+        """How many calls of one signature to judge."""
+        return self._calls or (math.inf if custom else _FIRST_CALLS)
+
+    def waiver(self, name: str) -> str:
+        return (
+            f"waive it with --skip {shlex.quote(name)}" if self._command else f'waive it with skip=["{name}"]'
+        )
+
+    def supply(self, name: str) -> str:
+        option = f"--reference {shlex.quote(f'{name}=FILE.py:FUNCTION')}"
+        return "give one with " + (option if self._command else f'references={{"{name}": plain_function}}')
+
+    def remedy(self, name: str, wants_reference: bool) -> str:
+        return f"{self.supply(name)}, or {self.waiver(name)}" if wants_reference else self.waiver(name)
+
+    @property
+    def leniency(self) -> str:
+        return f"accept it with {'--no-strict' if self._command else 'strict=False'}"
+
+    def waives(self, name: str) -> bool:
+        return self._matching(self._skip, name, None) is not None
 
     def reference(self, label: str, function: type | None = None) -> Any:
         key = self._matching(self._references, label, function)
@@ -56,17 +83,16 @@ class Choices:
         self._used.add(key)
         return key
 
-    def unused(self) -> list[str]:
-        def names(keys: Iterable[Any]) -> list[str]:
-            return sorted(getattr(each, "__name__", each) for each in keys if each not in self._used)
+    def _unused(self, keys: Iterable[Any]) -> list[str]:
+        return sorted(getattr(each, "__name__", each) for each in keys if each not in self._used)
 
-        return [
-            *(f"references has {name}, which the step never called" for name in names(self._references)),
-            *(
-                f"skip has {name}, which is no op or module that the step called"
-                for name in names(self._skip)
-            ),
-        ]
+    def unused_references(self) -> list[str]:
+        names = self._unused(self._references)
+        return [f"references has {name}, which the step never called; take it out" for name in names]
+
+    def unused_skips(self) -> list[str]:
+        names = self._unused(self._skip)
+        return [f"skip has {name}, which is no op or module that the step called" for name in names]
 
 
 def _key(op: Any, role: str) -> Any:

@@ -1,14 +1,16 @@
 """Random ops, judged by the properties of what they drew."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import bdtr, chdtri, gammainc, ndtri, pdtr
 
 from harness.auditing.schemas import Given
-from harness.model.dtypes import Array, DType, round_to
+from harness.model.dtypes import Array, DType, dtype_of, round_to
 from harness.reference import catalogue_ops
+from harness.reference._randomness import FALSE_ALARM
 
 # From the results, the op's arguments and the first result's dtype, to the results that follow from the
 # same draws. It raises AssertionError if the draws are not of the right distribution.
@@ -16,17 +18,22 @@ Rule = Callable[[list[Array], Given, DType], list[Array]]
 # A half-precision draw is so coarse that more than this many would show its rounding.
 _HALF_SAMPLE = 4096
 _SAMPLE = 1 << 18
+# How often an error of the size that `sensitivity` names slips through.
+_MISSED = 0.01
 
 
-def _require_mask(mask: Array, chance: float, what: str, dtype: DType | None = None) -> None:
+def require_mask(
+    mask: Array, chance: float, what: str, dtype: DType | None = None, telling: Array | None = None
+) -> None:
     """That `mask` is true with this chance, in places that do not repeat: just what dropout's must be."""
     properties = catalogue_ops()["dropout"].properties_rule
     assert properties is not None
-    mask = np.asarray(mask)
+    pair = np.asarray(mask), np.broadcast_to(True if telling is None else telling, np.shape(mask))
     limit = _HALF_SAMPLE if dtype and dtype.half else _SAMPLE
-    for part in [mask] if mask.size <= limit else [mask.ravel()[:limit], mask.ravel()[-limit:]]:
+    ends = ([each.ravel()[at] for each in pair] for at in (slice(limit), slice(-limit, None)))
+    for part, counted in [pair] if np.size(mask) <= limit else ends:
         try:
-            properties(part * 1.0, np.ones(part.shape), p=1 - chance, training=True)
+            properties(part * 1.0, counted * 1.0, p=1 - chance, training=True)
         except AssertionError as error:
             raise AssertionError(str(error).replace("non-zero elements are kept", what)) from None
 
@@ -42,12 +49,12 @@ def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
     drawn, chance = actual[0], arguments["p" if "p" in arguments else "self"]
     _require((drawn == 0) | (drawn == 1), "neither 0 nor 1")
     if np.ndim(chance) == 0 or np.ptp(chance) == 0:
-        _require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
+        require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
         return actual
     chance = np.broadcast_to(chance, drawn.shape)
     _require(np.where(drawn == 1, chance > 0, chance < 1), "impossible")
     # A sum of unequal draws is no wider than the binomial of their mean.
-    _require_mask(
+    require_mask(
         np.random.default_rng(0).permutation(drawn.ravel() == 1), float(chance.mean()), "draws are 1"
     )
     return actual
@@ -55,7 +62,7 @@ def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
 
 def _dropout(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
     x, p, mask = arguments["input"], arguments["p"] * (arguments["train"] is not False), actual[1]
-    _require_mask(mask, 1 - p, "elements are kept")
+    require_mask(mask, 1 - p, "elements are kept")
     return [x * mask * (1 / (1 - p) if p < 1 else 0.0), mask]
 
 
@@ -64,7 +71,7 @@ def _require_quantiles(drawn: Array, quantile: Callable[[float], Any], dtype: DT
     for share in (0.1, 0.5, 0.9):
         edges = [round_to(quantile(share + shift), dtype) for shift in (-0.002, 0.002)]
         if not dtype.half or np.all(edges[0] != edges[1]) or (share == 0.5 and np.all(quantile(share) == 0)):
-            _require_mask(drawn < quantile(share), share, f"draws are below the {share:.0%} quantile", dtype)
+            require_mask(drawn < quantile(share), share, f"draws are below the {share:.0%} quantile", dtype)
 
 
 def _uniform(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
@@ -81,7 +88,45 @@ def _normal(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
     _require(np.isfinite(actual[0]), "not finite")
     if np.all(std > 0):
         _require_quantiles(actual[0], lambda share: mean + std * ndtri(share), dtype)
+        count, spread = actual[0].size, np.sqrt(np.mean(np.abs((actual[0] - mean) / std) ** 2))
+        # Where the draws are rounded coarsely, that widens them.
+        rounding = 4 * dtype.roundoff * np.max(1 + np.abs(mean) / std)
+        low, high = _spreads(count, FALSE_ALARM)
+        if count and not low - rounding <= spread <= high + rounding:
+            raise AssertionError(f"{count} draws have {spread:.3g} times the standard deviation asked for")
     return actual
+
+
+def _spreads(count: int, chance: float) -> tuple[float, float]:
+    """The root mean square of standard normal draws is below the first, or above the second, this rarely."""
+    low, high = (math.sqrt(chdtri(count, each) / count) if count else 1 for each in (1 - chance, chance))
+    return low, high
+
+
+def _by_quantiles(quantile: Callable[[float, Given], Any]) -> Rule:
+    def rule(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+        _require_quantiles(actual[0], lambda share: quantile(share, arguments), dtype)
+        return actual
+
+    return rule
+
+
+def _by_distribution(cumulative: Callable[[Array, Given], Array], whole: bool) -> Rule:
+    """Under its own distribution function, with the steps filled in at random, any draw is uniform."""
+
+    def rule(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+        drawn = np.asarray(actual[0], float)
+        _require(drawn >= 0, "negative")
+        shares = cumulative(drawn, arguments)
+        if whole:
+            _require(drawn == np.floor(drawn), "not whole numbers")
+            below = np.where(drawn > 0, cumulative(np.maximum(drawn - 1, 0), arguments), 0.0)
+            shares = below + (shares - below) * np.random.default_rng(0).random(drawn.shape)
+        for share in (0.1, 0.5, 0.9):
+            require_mask(shares < share, share, f"draws are below the {share:.0%} quantile", dtype)
+        return actual
+
+    return rule
 
 
 def _exponential(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
@@ -97,7 +142,7 @@ def _integers(actual: list[Array], arguments: Given, dtype: DType) -> list[Array
     if high is not None and not dtype.half:
         _require(drawn < high, f"not below {high}")
         half = int(high - low) // 2
-        _require_mask(drawn < low + half, half / (high - low), "draws are in the lower half")
+        require_mask(drawn < low + half, half / (high - low), "draws are in the lower half")
     return actual
 
 
@@ -125,4 +170,40 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("randint", "randint_like", "random"), _integers),
     "randperm": _permutation,
     "multinomial": _multinomial,
+    "cauchy": _by_quantiles(lambda q, a: a["median"] + a["sigma"] * math.tan(math.pi * (q - 0.5))),
+    "log_normal": _by_quantiles(lambda q, a: math.exp(a["mean"] + a["std"] * ndtri(q))),
+    "geometric": _by_distribution(lambda k, a: 1 - (1 - a["p"]) ** k, whole=True),
+    "poisson": _by_distribution(lambda k, a: pdtr(k, a["self"]), whole=True),
+    "binomial": _by_distribution(lambda k, a: bdtr(k, a["count"].astype(int), a["prob"]), whole=True),
+    "standard_gamma": _by_distribution(lambda x, a: gammainc(a["self"], x), whole=False),
 }
+
+
+def sensitivity(base: str, drawn: Array, arguments: Given) -> float:
+    """The relative error that this many draws would show: in their scale, or else in a probability.
+
+    It is 1 if they show no more than their range.
+    """
+    rule, count = RULES[base], drawn.size
+    if rule is _normal and count:
+        (low, high), (least, most) = _spreads(count, FALSE_ALARM), _spreads(count, _MISSED)
+        return min(1.0, max(high / least - 1, 1 - low / most) + 4 * dtype_of(drawn).roundoff)
+    if rule in (_permutation, _multinomial) or not count:
+        return 1.0
+    chance = 0.5
+    if rule in (_bernoulli, _dropout):
+        chance = float(np.mean(arguments["p" if "p" in arguments else "self"]))
+        chance = 1 - chance if rule is _dropout else chance
+    count = min(count, _HALF_SAMPLE if dtype_of(drawn).half else _SAMPLE)
+    # A scale moves the share below a quantile by less than itself.
+    leverage = 1 if rule in (_bernoulli, _dropout, _uniform, _integers) else 2
+    return min(1.0, leverage * _binomial_reach(count, chance))
+
+
+def _binomial_reach(count: int, chance: float) -> float:
+    """By what share of itself a chance must be off for `count` draws to show it."""
+    deviations = -ndtri(FALSE_ALARM) - ndtri(_MISSED)
+    # The second term covers the skew of a rare event.
+    return (deviations * math.sqrt(chance * (1 - chance) / count) + deviations**2 / count / 3) / max(
+        chance, 1e-9
+    )

@@ -1,52 +1,77 @@
-"""What the ops inside a custom function do, and so whether it is safe to run again."""
+"""What custom code does while it runs, as far as its ops and the pointers that it takes show."""
 
 from typing import Any
 
 import torch
 
+from harness.auditing import compiled_draws
 from harness.auditing.places import Place
 from harness.auditing.reading import address
 from harness.auditing.schemas import Given, Schema, tensors_in
+from harness.auditing.state import State
+from harness.auditing.verdicts import allowed_precision
+from harness.model.settings import PRECISIONS
 
 _HALVES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 class Effects:
-    def __init__(self, inputs: Any) -> None:
-        self._own = set(map(address, tensors_in(inputs)))
-        # Why running it again would disturb the step.
-        self.obstacle: str | None = None
-        # The half-precision dtype of any result.
-        self.half: str | None = None
+    """`state` is told of each tensor and generator of others before the code can change it."""
+
+    def __init__(self, inputs: Any, state: State | None = None) -> None:
+        self._own, self._state = set(map(address, tensors_in(inputs))), state
+        # The buffers that it used, and the tensors among them that take a gradient and are not its own.
+        self.used: set[int] = set()
+        self.trained: dict[int, torch.Tensor] = {}
+        self.talks = False
         self.in_backward = False
+        # What its random ops drew, and the seeds that compiled code took to draw its own from.
+        self.draws: list[compiled_draws.Draw] = []
+        self.seeds: list[torch.Tensor] = []
+        # Whether the audit runs it, and not the step. It must then not reach other ranks.
+        self.is_rerun = False
+        # The half-precision dtype of any result, and what the user's flags let a product compute in.
+        self._half: str | None = None
+        self._allowed: str | None = None
+
+    def precision(self, autocast: bool) -> str | None:
+        names = filter(None, (self._half if autocast else None, self._allowed))
+        return max(names, key=PRECISIONS.__getitem__, default=None)
 
     def enter_backward(self, cotangents: Any) -> None:
         self.in_backward = True
         self._own.update(map(address, tensors_in(cotangents)))
 
-    def saw(self, schema: Schema, given: Given, returned: Any, place: Place | None) -> None:
-        if schema.op.namespace == "profiler":
+    def exposed(self, tensor: torch.Tensor, written: bool = True, place: Place | None = None) -> None:
+        """Whoever has a tensor's pointer may write to it."""
+        self.used.add(at := address(tensor))
+        if at in self._own or not at:
             return
-        if self.in_backward:
-            # Checkpointing and offloading hand back what was saved in other memory.
-            self._own.update(address(each) for each in tensors_in(given) if each.grad_fn is not None)
-        foreign = [each for each in tensors_in(given) if address(each) not in self._own]
+        if self._state and written:
+            self._state.track(tensor)
+        if tensor.requires_grad and not (self.in_backward or (place and place.recomputed)):
+            self.trained.setdefault(at, tensor)
+
+    def before(self, schema: Schema, given: Given, place: Place | None) -> None:
         written = {id(each) for each in tensors_in([given.get(name) for name in schema.written])}
-        if place is None or not place.recomputed:
-            if schema.collective:
-                self.obstacle = "it talks to other ranks"
-            elif given.get("generator") is not None:
-                self.obstacle = "it draws from a generator of its own"
-            elif place and any(id(each) in written for each in foreign):
-                self.obstacle = "it writes to a tensor that it was not given"
-            elif place and not self.in_backward and any(map(_is_trained, foreign)):
-                self.obstacle = "it uses parameters that it was not given"
+        self.talks |= schema.collective
+        for each in tensors_in(given):
+            if place:
+                self.exposed(each, id(each) in written, place)
+            else:
+                self.used.add(address(each))
+        if self._state and given.get("generator") is not None:
+            self._state.track(given["generator"])
+
+    def after(self, schema: Schema, given: Given, returned: Any) -> None:
+        if compiled_draws.are_seeds(schema, given):
+            self.seeds.append(returned.clone())
+        elif draw := compiled_draws.draw_of(schema, given):
+            self.draws.append(draw)
         # A view of a foreign tensor stays foreign.
-        shared = set(map(address, foreign))
-        self._own.update(at for at in map(address, tensors_in(returned)) if at not in shared)
+        shared = set(map(address, tensors_in(given)))
         for each in tensors_in(returned):
-            self.half = _HALVES.get(each.dtype, self.half)
-
-
-def _is_trained(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+            self._own.update({address(each)} - shared)
+            self._half = _HALVES.get(each.dtype, self._half)
+            if each.dtype == torch.float32 and not schema.idle:
+                self._allowed = self._allowed or allowed_precision(schema, given, each.device)

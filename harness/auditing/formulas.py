@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.special import expit
 
-from harness.auditing import bindings
+from harness.auditing import bindings, dropout_attention
 from harness.model.dtypes import Array
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 FORMULAS: dict[str, Callable[..., Any]] = {}
 # Those that only move or select data, and so must match bit for bit.
 EXACT: set[str] = set()
+# No op has this argument: it is the dropout mask that fused attention was found to use.
+KEPT = "kept"
 COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -166,10 +168,22 @@ def _(grad_output: Array, **arguments: Any) -> Any:
     "scaled_dot_product_fused_attention_overrideable_backward"
 )
 def _(**arguments: Any) -> Any:
+    cotangent = arguments.get("grad_out", arguments.get("grad_out_"))
+    if KEPT in arguments:
+        return dropout_attention.gradients(cotangent, *_with_mask(arguments))
     op, kwargs = bindings.attention(arguments)
     assert op.vjp_rule is not None
-    cotangent = arguments.get("grad_out", arguments.get("grad_out_"))
-    return op.vjp_rule(cotangent, op.forward(**kwargs), **kwargs)
+    output, mask = op.forward(**kwargs), kwargs.pop("attn_mask")
+    *gradients, to_scores = op.vjp_rule(cotangent, output, mask=mask, **kwargs)
+    return [*gradients, dropout_attention.summed_to(to_scores, mask)]
+
+
+def attention_with_dropout(arguments: dict[str, Any]) -> Array:
+    return dropout_attention.output(*_with_mask(arguments))
+
+
+def _with_mask(arguments: dict[str, Any]) -> tuple[dict[str, Any], Array, float]:
+    return bindings.attention(arguments)[1], arguments[KEPT], arguments["dropout_p"]
 
 
 def _vjp(name: str, cotangent: Array, *inputs: Array, **options: Any) -> Any:

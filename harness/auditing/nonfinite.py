@@ -8,8 +8,6 @@ from harness.auditing.reading import Worst, address, worst
 from harness.auditing.schemas import tensors_in
 from harness.auditing.tally import Entry
 
-NOT_FINITE = "an input holds NaN or infinity already"
-
 
 @dataclass(eq=False)
 class Origin:
@@ -19,10 +17,16 @@ class Origin:
     inputs: str
     # Whether it reached a loss, a gradient of a parameter, or an update.
     spread: bool = False
+    caught: bool = False
+
+    @property
+    def harmful(self) -> bool:
+        return self.spread and not self.caught
 
     def __str__(self) -> str:
         at = f", at {', from '.join(self.lines)}" * bool(self.lines)
         fate = "it reached the loss or a parameter" if self.spread else "it reached no loss or parameter"
+        fate = "the loss scaler caught it" if self.caught else fate
         return f"{self.what} first arose from {self.inputs} in {self.entry.heading}{at}; {fate}"
 
 
@@ -35,7 +39,7 @@ class Origins:
     @property
     def first(self) -> Origin | None:
         """The first that did harm, or else the first."""
-        return min(self._found.values(), key=lambda each: not each.spread, default=None)
+        return min(self._found.values(), key=lambda each: not each.harmful, default=None)
 
     def follow(
         self, entry: Entry, lines: tuple[str, ...], inputs: Any, outputs: Any, held: Callable[[], Worst]
@@ -67,6 +71,16 @@ class Origins:
             self._carried |= {address(each): origin for each in tensors_in(outputs) if worst(each)}
             origin.spread |= entry.phase == "optimizer" or (scalar and entry.phase == "forward")
         return is_new
+
+    def copied(self, originals: Any, copies: Any) -> None:
+        for old, new in zip(tensors_in(originals), tensors_in(copies)):
+            if address(old) in self._carried:
+                self._carried[address(new)] = self._carried[address(old)]
+
+    def caught(self) -> None:
+        """Note that a loss scaler looks for overflows in the gradients, and will call the update off."""
+        for origin in self._found.values():
+            origin.caught |= origin.entry.phase == "backward"
 
     def arrived(self, gradient: Any) -> None:
         """Note that this is about to become a parameter's gradient."""

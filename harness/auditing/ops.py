@@ -2,26 +2,36 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from harness.auditing import formulas
+from harness.auditing import dropout_masks, formulas, probes
 from harness.auditing.blocks import Block
 from harness.auditing.case_file import Signatures
 from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import NOT_FINITE, Origins
+from harness.auditing.nonfinite import Origins
 from harness.auditing.places import Place
 from harness.auditing.reading import Worst, address, copied, unobserved, unreadable, viewed, worst
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Given, Schema, signature, tensors_in
 from harness.auditing.tally import Entry
-from harness.auditing.verdicts import OpCall, Verdict, allowed_precision, not_judged
+from harness.auditing.verdicts import (
+    OpCall,
+    Verdict,
+    allowed_precision,
+    not_finite,
+    not_judged,
+    proves_nothing,
+)
 from harness.model.dtypes import Array
 from harness.model.tree import map_leaves
 
 # An input this small is copied first, in case the kernel spoils it.
 _SMALL = 1 << 18
+# Attention may pad it with infinity, and no formula reads it.
+_PADDED = "logsumexp"
 # They move a NaN as they would any value.
 _MOVING = formulas.EXACT | {"cat", "stack", "scatter", "gather", "index_copy", "index_select", "index_put"}
 
@@ -42,12 +52,20 @@ class _Part:
 class ObservedOp:
     """Made before the kernel runs; `finish` is called after it."""
 
-    def __init__(self, judge: Judge, schema: Schema, given: Given, place: Place) -> None:
-        self._judge, self._schema, self._given = judge, schema, given
+    def __init__(
+        self, judge: Judge, schema: Schema, given: Given, place: Place, forwards: dropout_masks.Forwards
+    ) -> None:
+        self._judge, self._schema, self._given, self._forwards = judge, schema, given, forwards
         count = schema.length(given) if schema.listwise else 1
         self._parts = [self._part(place, at) for at in range(count)]
         self._copies: dict[int, Array] = {}
         self._problem = next(filter(None, map(unreadable, tensors_in(given))), None)
+        self._hides_mask = dropout_masks.hides_mask(schema, given) and not self._problem
+        self._forward: dropout_masks.Forward | None = None
+        if self._hides_mask:
+            self._forward = (
+                forwards.of_backward(given) if "out" in given else dropout_masks.Forward(schema, given)
+            )
         if any(part.due for part in self._parts) and not self._problem:
             written = set(map(address, tensors_in([given.get(name) for name in schema.written])))
             for each in tensors_in(given):
@@ -60,11 +78,13 @@ class ObservedOp:
         if place.phase == "optimizer":
             place = judge.places.updating(place, given, index)
         entry, key = judge.tally.count(place, schema.label), (schema.op, signature(given))
-        overwritten = worst([given.get(name) for name in schema.written if name not in schema.unread])
+        overwritten = worst([given.get(name) for name in schema.written if name not in schema.ignored(given)])
         return _Part(given, place, entry, key, judge.is_due(entry, key), overwritten)
 
     def finish(self, returned: Any, origins: Origins, signatures: Signatures) -> None:
         with unobserved():
+            if self._forward and "out" not in self._given:
+                self._forwards.add(self._forward, returned)
             for index, part in enumerate(self._parts):
                 own = returned[index] if self._schema.listwise and returned else returned
                 self._finish(part, returned, self._schema.results(part.given, own), origins, signatures)
@@ -76,35 +96,55 @@ class ObservedOp:
         outputs = [results[at] for at in schema.compared(part.given, results)]
         read = [value for name, value in part.given.items() if name not in schema.unread]
 
-        def held() -> Worst:
-            kept = [v for k, v in part.given.items() if k not in schema.unread and k not in schema.written]
-            return max(part.overwritten, worst(kept))
+        def held(numbers: bool = True) -> Worst:
+            left_out = (*schema.unread, *schema.written, _PADDED)
+            kept = [value for name, value in part.given.items() if name not in left_out]
+            return max(part.overwritten, worst(kept if numbers else list(tensors_in(kept))))
 
         # Whatever makes a NaN is judged, if its inputs are still there.
         if origins.follow(part.entry, part.place.lines, read, outputs, held) and not schema.written:
             part.due = part.due or judge.is_due(part.entry, (part.signature, "not finite"))
             judge.spend(part.entry, (part.signature, "not finite"))
-        if not part.due:
+        if not part.due or not outputs:
             return
-        if schema.base not in _MOVING and held() >= Worst.INFINITY:
-            judge.record(part.entry, part.place, not_judged(NOT_FINITE))
+        if schema.base not in _MOVING and held(numbers=False) >= Worst.INFINITY:
+            judge.record(part.entry, part.place, not_finite())
             return
-        judge.spend(part.entry, part.signature)
         if problem := self._problem or self._why_not(part.given, outputs):
             judge.record(part.entry, part.place, not_judged(problem))
             return
         call = self._call(part.given, results)
         if part.place.phase != "backward":
             signatures.add(schema, part.signature, call.whole.given, part.place.owner)
-        verdict = judge.verdict(call.verdict)
+        verdict = self._verdict(call)
         if not verdict.repeats and len(self._parts) > 1:
             verdict = self._of_whole_lists(returned) or verdict
+        if probes.is_blank(call):
+            verdict = verdict if verdict.outcome.status == "failed" else self._of_blank(part, call, verdict)
+        elif verdict.outcome.status in ("passed", "failed") or verdict.final:
+            judge.spend(part.entry, part.signature)
         judge.record(part.entry, part.place, verdict)
 
+    def _verdict(self, call: OpCall) -> Verdict:
+        decide = partial(dropout_masks.verdict, call, self._forward) if self._hides_mask else call.verdict
+        return self._judge.verdict(decide)
+
+    def _of_blank(self, part: _Part, call: OpCall, own: Verdict) -> Verdict:
+        """Zeros in and zeros out say little about a kernel, so it is run on values of ours too."""
+        judge, key = self._judge, (part.place.phase, part.signature)
+        if probes.is_empty(call):
+            return proves_nothing("its tensors are empty")
+        if key in judge.probed or own.final or (given := probes.filled(call)) is None:
+            return own
+        decide = partial(dropout_masks.verdict, forward=self._forward) if self._hides_mask else OpCall.verdict
+        verdict = judge.verdict(lambda: decide(probes.run(call, given)))
+        verdict.lines.append(probes.FILLED)
+        if verdict.outcome.status == "passed":
+            judge.probed.add(key)
+        return verdict
+
     def _why_not(self, given: Given, outputs: list[Any]) -> str | None:
-        if not outputs or not all(map(torch.is_tensor, outputs)):
-            return "it gives no tensor"
-        if given.get("dropout_p"):
+        if given.get("dropout_p") and not self._hides_mask:
             return "it applies a dropout mask that it does not show"
         return next(filter(None, map(unreadable, outputs)), None)
 

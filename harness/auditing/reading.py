@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from harness import torch_private
-from harness.auditing.schemas import flat
-from harness.backends.torch_arrays import dtype_name, snapshot, to_array
+from harness.auditing.schemas import flat, tensors_in
+from harness.backends.torch_arrays import dtype_name, snapshot, to_array, window_of
 from harness.model.dtypes import DTYPES, Array
 
 
@@ -44,9 +44,37 @@ def unreadable(tensor: torch.Tensor) -> str | None:
     return None if dtype_name(tensor.dtype) in DTYPES else f"it has a tensor of {tensor.dtype}"
 
 
+def first_unreadable(value: Any) -> str | None:
+    return next(filter(None, map(unreadable, tensors_in(value))), None)
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The bytes from its first element to its last, or None if it has none."""
+    if not (address(tensor) and tensor.numel()):
+        return None
+    size, storage = tensor.element_size(), tensor.untyped_storage()
+    start = size * int(tensor.storage_offset())
+    length = size * (1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride())))
+    if storage.nbytes() < start + length:
+        return None
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, [length])
+
+
+def twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and alignment, on which a kernel gives the same bits."""
+    if not tensor.numel():
+        return tensor.detach().clone()
+    offset, window = window_of(tensor)
+    return window.clone().as_strided(tensor.shape, tensor.stride(), offset).detach()
+
+
 def address(tensor: torch.Tensor) -> int:
     """The same for all views of one buffer."""
-    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+    try:
+        return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+    except RuntimeError:
+        # The wrapper of a torch.func transform has no storage.
+        return 0
 
 
 def copied(tensor: torch.Tensor) -> Array:

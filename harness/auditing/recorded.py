@@ -1,6 +1,6 @@
 """The backends of an audit: what a call of the step gave, and its kernel for any further question."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.backends.torch import TorchBackend
 from harness.frontends.randomness import random_state_kept
+from harness.frontends.running import UsersFunction
 from harness.judge.elements import identical
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
@@ -21,21 +22,34 @@ from harness.model.tree import Slot, map_leaves
 NAME = "audit"
 
 
-def call_of(op: str, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> Call:
-    """A Call on the CPU, from arguments that hold arrays. `names` are those of the positional ones."""
+def call_of(
+    op: str, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str], kind: type = np.ndarray
+) -> Call:
+    """A Call on the CPU, from arguments that hold arrays. `names` are those of the positional ones.
+
+    With another `kind`, the arrays are the `array` of its instances.
+    """
     arrays: list[Array] = []
     paths: list[str] = []
 
     def take(leaf: Any, path: str) -> Any:
-        if not isinstance(leaf, np.ndarray):
+        if not isinstance(leaf, kind):
             return leaf
-        arrays.append(leaf)
+        arrays.append(getattr(leaf, "array", leaf))
         paths.append(path)
         return Slot(len(arrays) - 1)
 
     slots = tuple(map_leaves(take, value, name) for value, name in zip(args, names))
     keywords = {key: map_leaves(take, value, key) for key, value in kwargs.items()}
     return Call(op, slots, keywords, arrays, tuple(paths), ())
+
+
+def placed(call: Call, tensors: Iterable[Any]) -> Call:
+    """The call on the devices of the tensors that its arrays came from."""
+    devices = [str(each.device) for each in tensors]
+    device = next((each for each in devices if each != "cpu"), "cpu")
+    elsewhere = tuple((at, each) for at, each in enumerate(devices) if each != device)
+    return replace(call, device=device, elsewhere=elsewhere)
 
 
 def compact(array: Array) -> Array:
@@ -85,7 +99,7 @@ class Recorded(Backend):
         return nullcontext()
 
 
-class RecordedUnit(TorchBackend):
+class RecordedUnit(UsersFunction):
     """The outputs and gradients that a unit gave in the step. Other inputs or cotangents run it again."""
 
     name = NAME
@@ -94,7 +108,7 @@ class RecordedUnit(TorchBackend):
         self._call, self._outputs, self._cotangents, self._gradients = call, outputs, cotangents, gradients
 
     def forward(self, fn: Any, call: Call) -> Run:
-        if not identical(call.arrays, self._call.arrays):
+        if call.wrt != self._call.wrt or not identical(call.arrays, self._call.arrays):
             return super().forward(fn, call)
 
         def pullback(cotangents: Arrays) -> Arrays:

@@ -1,30 +1,43 @@
-"""Seeing every call of the step: ops through a dispatch mode, and through patches what that misses."""
+"""Seeing every call of the step, and handing each to what judges its kind."""
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from threading import get_ident
 from typing import Any
-from unittest.mock import patch
+from weakref import ref
 
 import torch
 
 from harness import torch_private
+from harness.auditing import patches
 from harness.auditing.case_file import Signatures
-from harness.auditing.effects import Effects
+from harness.auditing.collectives import Collectives
+from harness.auditing.compiled import CompiledRegion, ReachesOtherRanks
+from harness.auditing.dropout_masks import Forwards
 from harness.auditing.judge import Judge
 from harness.auditing.nonfinite import Origins
 from harness.auditing.ops import ObservedOp
+from harness.auditing.overwrites import Overwrites
+from harness.auditing.places import Place
 from harness.auditing.reading import unobserved
+from harness.auditing.recomputation import Recomputation
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
-from harness.auditing.units import ObservedUnit
+from harness.auditing.units import Code, ObservedUnit, Watchers
+from harness.auditing.unseen import Unseen
 from harness.auditing.verdicts import not_judged
 
-_COMPOSITE = torch_private.DispatchKey.CompositeImplicitAutograd
+_KEYS = torch_private.DispatchKey
 # Torch's own Functions that only arrange for other calls, which are seen one by one.
-_TRANSPARENT = ("torch.utils.checkpoint", "torch.nn.modules._functions", "torch._functorch._aot_autograd")
+_TRANSPARENT = (
+    "torch.utils.checkpoint",
+    "torch.nn.modules._functions",
+    "torch.nn.parallel",
+    "torch.distributed",
+    "torch._functorch._aot_autograd",
+)
 _FOR_CUSTOM_OP = "GeneratedBackwardFor_"
 
 
@@ -34,12 +47,19 @@ class Recorder(torch_private.TorchDispatchMode):
     def __init__(self, judge: Judge) -> None:
         super().__init__()
         self.origins, self.signatures = Origins(), Signatures()
-        self._judge = judge
-        self._watching: list[Effects] = []
+        self._judge, self._unseen, self._overwrites = judge, Unseen(judge), Overwrites(judge)
+        self._collectives, self._forwards = Collectives(judge), Forwards()
+        self.recomputation = Recomputation(judge, self._unseen.is_unwritten)
+        self._watchers = Watchers(judge, self.origins, self._overwrites)
+        self._running = self._watchers.running
         # While autograd is about to record a custom op: the unit, once the op has been seen.
         self._awaited: list[ObservedUnit] | None = None
-        self._process = os.getpid()
-        self._patches, self._patched = ExitStack(), False
+        # The numbers of the nodes whose backward is judged as a whole, though it is not in Python.
+        self._native_nodes: set[int] = set()
+        self._process, self._thread = os.getpid(), get_ident()
+        self._patches, self._patched = ExitStack(), set[Any]()
+        self._regions = self._backwards = 0
+        self._interruption: BaseException | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -48,78 +68,63 @@ class Recorder(torch_private.TorchDispatchMode):
 
     @contextmanager
     def recording(self, from_first_op: bool) -> Iterator[None]:
-        """Patching imports the compiler and so Triton, which a script may have yet to configure."""
+        self._thread = get_ident()
+        self._unseen.count_nodes()
         with self._patches, self:
+            self._patch(patches.patch_steps)
             if not from_first_op:
-                self._patch()
-            yield
+                self._patch(patches.patch_torch)
+            try:
+                yield
+            finally:
+                with unobserved():
+                    self._collectives.close()
 
-    def _patch(self) -> None:
-        self._patched = True
-        frames = torch_private.eval_frame
-        applied, stance = torch.compiler.disable(self._apply), torch_private.callback_from_stance
-
-        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            return applied(cls, args, kwargs)
-
-        def callback_for(callback: Any) -> Any:
-            return self._entering_compiled_code(stance(callback))
-
-        frames.skip_code(apply.__code__)
-        # `Function.apply` calls this one, so that an alias such as `f = Op.apply` is seen too.
-        self._patches.enter_context(patch.object(torch_private.FunctionBase, "apply", classmethod(apply)))
-        self._patches.enter_context(patch.object(frames, "_callback_from_stance", callback_for))
-        if triton := sys.modules.get("triton.runtime.jit"):
-            with_grid = triton.KernelInterface.__getitem__
-
-            def launcher(kernel: Any, grid: Any) -> Any:
-                self._launching(kernel)
-                return with_grid(kernel, grid)
-
-            self._patches.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
+    def _patch(self, patch: Callable[["Recorder", ExitStack], None]) -> None:
+        if patch not in self._patched:
+            self._patched.add(patch)
+            patch(self, self._patches)
 
     @property
-    def _is_ours(self) -> bool:
-        """Other threads, and the forked workers of a data loader, are no part of the step."""
+    def closed(self) -> bool:
+        return self._judge.closed
+
+    @property
+    def is_ours(self) -> bool:
+        """The mode follows the step into autograd's threads, and into the forked workers of a data loader."""
         return self in torch_private.dispatch_mode_stack() and os.getpid() == self._process
 
-    def _unseen(self, label: str, why: str) -> None:
-        place = self._judge.places.here()
-        entry = self._judge.tally.count(place, label)
-        if self._judge.is_due(entry, None):
-            self._judge.record(entry, place, not_judged(why))
+    @property
+    def is_judging(self) -> bool:
+        return self._judge.is_own_thread()
 
-    def _entering_compiled_code(self, callback: Any) -> Any:
-        if callback is not None and self._is_ours:
-            fn = sys._getframe(2).f_locals.get("fn")
-            fn = getattr(fn, "__wrapped__", fn)
-            owner = getattr(fn, "__self__", fn)
-            name = type(owner).__name__ if isinstance(owner, torch.nn.Module) else getattr(fn, "__name__", "")
-            self._unseen(f"torch.compile({name})", "it is compiled; of its kernels, only ATen's are seen")
-        return callback
+    def note_thread(self, what: str) -> None:
+        if get_ident() != self._thread and not self.is_ours:
+            self._unseen.other_thread(what)
 
-    def _launching(self, kernel: Any) -> None:
-        if self._is_ours and not self._watching:
-            while hasattr(kernel, "fn"):
-                kernel = kernel.fn
-            self._unseen(kernel.__name__, "it is a Triton kernel outside any autograd.Function or custom op")
+    def interrupt(self, error: BaseException) -> None:
+        """Raise it now or, inside a compiled region, as soon as that has been judged."""
+        if not self._regions:
+            raise error
+        self._interruption = error
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         run = partial(func, *args, **kwargs)
-        if os.getpid() != self._process:
+        if os.getpid() != self._process or self.closed:
             return run()
-        if not self._patched:
-            self._patch()
+        self._patch(patches.patch_torch)
         if not isinstance(func, torch_private.OpOverload):
-            self._unseen(func.name(), "it is a higher-order op")
+            self._judge.leave_out(
+                self._judge.places.here(), func.name(), not_judged("it is a higher-order op")
+            )
             return run()
         if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
-        if self._watching and torch_private.current_graph_task_id() < 0:
+        if self._running and torch_private.current_graph_task_id() < 0:
             # A backward that raised never said that it was over.
-            self._watching[:] = [each for each in self._watching if not each.in_backward]
+            self._running[:] = [each for each in self._running if not each.in_backward]
         schema = schema_of(func)
         given = schema.given(args, kwargs)
         devices = [each.device.type for each in tensors_in(given)] or [
@@ -127,58 +132,151 @@ class Recorder(torch_private.TorchDispatchMode):
         ]
         if "meta" in devices:
             return run()
-        if _is_composite(func, devices[0]) and self._judge.choices.reference(schema.label) is None:
+        referenced = self._judge.choices.reference(schema.label) is not None
+        if _is_composite(func, devices[0]) and not referenced:
             # Autograd takes these apart, except in inference mode.
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+        if func.namespace not in ("aten", "c10d") and not schema.idle:
+            run = self._opened(func, devices[0], args, kwargs) or run
+            if schema.collective and run.func is not func:
+                # A functional collective is made of those of c10d.
+                return run()
         place = None if schema.idle else self._judge.places.here()
+        with unobserved():
+            self._before(schema, given, place)
         if place is None:
             returned = run()
         elif schema.collective:
-            self._unseen(schema.label, "it talks to other ranks")
-            returned = run()
-        elif func.namespace != "aten" or self._judge.choices.reference(schema.label):
-            returned = self._custom_op(schema, args, kwargs, given, run)
+            returned = self._collective(schema, given, place, run)
+        elif func.namespace != "aten" or referenced:
+            returned = self._custom_op(schema, args, kwargs, run)
         else:
             with unobserved():
-                observed = ObservedOp(self._judge, schema, given, place)
+                observed = ObservedOp(self._judge, schema, given, place, self._forwards)
             returned = run()
             observed.finish(returned, self.origins, self.signatures)
         with unobserved():
-            for effects in self._watching:
-                effects.saw(schema, given, returned, place)
-            if hasattr(torch_private.current_autograd_node(), "variable"):
-                self.origins.arrived(returned)
+            self._after(schema, given, returned)
         return returned
 
-    def _unit(self, label: str, function: type | None) -> ObservedUnit:
-        place = self._judge.places.here(node_ahead=function is not None)
-        return ObservedUnit(self._judge, self.origins, self._watching, label, function, place)
+    def _opened(self, op: Any, device: str, args: Any, kwargs: Given) -> "partial[Any] | None":
+        """A call of the op's kernel in which the ops inside it are seen."""
+        key, tensors = _kernel_key(op, device), list(tensors_in([args, kwargs]))
+        plain = all(
+            each.layout == torch.strided and not (each.is_conj() or each.is_neg()) for each in tensors
+        )
+        if key is None or not plain or len({each.device for each in tensors}) > 1:
+            return None
 
-    def _custom_op(
-        self, schema: Schema, args: Any, kwargs: Given, given: Given, run: Callable[[], Any]
-    ) -> Any:
+        def run() -> Any:
+            with self:
+                return op._op_dk(key, *args, **kwargs)
+
+        # The user's own modes must go on seeing the op itself.
+        return None if torch_private.dispatch_stack_length() else partial(run)
+
+    def _before(self, schema: Schema, given: Given, place: Place | None) -> None:
+        node = torch_private.current_autograd_node()
+        if node is not None:
+            self._unseen.count_nodes(made=1)
+        for effects in self._running:
+            effects.before(schema, given, place)
+        if schema.base == "amp_foreach_non_finite_check_and_unscale":
+            self.origins.caught()
+        if place is None and not hasattr(node, "variable"):
+            return
+        read = [value for name, value in given.items() if name not in schema.unread]
+        written = [given.get(name) for name in schema.written]
+        self._collectives.touched(read, written)
+        self._overwrites.read(
+            read, f"{schema.label}, in the {place.phase}," if place else "a parameter's .grad", self._running
+        )
+        if not self._running:
+            self._overwrites.written(written)
+        if schema.op.namespace == "aten" and not self._running:
+            self._unseen.saw(schema, given)
+        self._unseen.accounted_for(given if self._running or schema.op.namespace != "aten" else written)
+        self.recomputation.saw(schema, given)
+
+    def _after(self, schema: Schema, given: Given, returned: Any) -> None:
+        for effects in self._running:
+            effects.after(schema, given, returned)
+        if schema.allocates and not self._running:
+            self._unseen.allocated(returned, self._judge.places.here())
+        if (leaf := getattr(torch_private.current_autograd_node(), "variable", None)) is not None:
+            self.origins.arrived(returned)
+            self._overwrites.served.append(ref(leaf))
+
+    def _collective(self, schema: Schema, given: Given, place: Place, run: Callable[[], Any]) -> Any:
+        if any(each.is_rerun for each in self._running):
+            raise ReachesOtherRanks
+        with unobserved():
+            pending = self._collectives.before(schema, given, place)
+        returned = run()
+        if pending:
+            with unobserved():
+                self._collectives.after(pending, given, returned)
+        return returned
+
+    def _unit(self, code: Code, arguments: Any) -> ObservedUnit:
+        self._patch(patches.patch_pointers)
+        with unobserved():
+            self._collectives.touched(arguments)
+            self._unseen.accounted_for(arguments)
+        return ObservedUnit(
+            self._watchers, code, self._judge.places.here(node_ahead=code.function is not None)
+        )
+
+    def _is_part_of_a_unit(self, label: str) -> bool:
+        """Whether the call needs no verdict of its own, as what made it has one."""
+        node = torch_private.current_autograd_node()
+        compiled = getattr(node, "_forward_cls", type).__module__.startswith(_TRANSPARENT[-1])
+        inside = self._running or compiled or (node is not None and node._sequence_nr() in self._native_nodes)
+        return bool(inside) and self._judge.choices.reference(label) is None
+
+    def _custom_op(self, schema: Schema, args: Any, kwargs: Given, run: Callable[[], Any]) -> Any:
         awaited, self._awaited = self._awaited, None
-        if self._watching and awaited is None and self._judge.choices.reference(schema.label) is None:
-            # It is part of the unit that called it.
+        if awaited is None and self._is_part_of_a_unit(schema.label):
             return run()
-        unit = self._unit(schema.label, None)
+        op, has = schema.op, partial(torch_private.has_kernel_for_key, schema.op.name())
+        native = (
+            awaited is None
+            and op.namespace != "aten"
+            and any(each.requires_grad for each in tensors_in([args, kwargs]))
+            and any(map(has, ("Autograd", "AutogradCPU", "AutogradCUDA")))
+            and not torch_private.custom_op_definition(op)
+            and not self._running
+        )
         written = [name if name in kwargs else schema.names.index(name) for name in schema.written]
-        returned = unit.forward(schema.op, args, kwargs, run, schema.names, written, awaited is not None)
+        code = Code(schema.label, op, schema.names, written, None, torch_private.custom_op_definition(op))
+        unit = self._unit(code, [args, kwargs])
+        returned = unit.forward(args, kwargs, run, awaited is not None or native)
         if awaited is not None:
             awaited.append(unit)
-        elif schema.op.namespace != "aten" and torch.is_grad_enabled() and _any_gradient(given):
-            unit.lose_backward("its backward is not registered in Python; the ops that it calls are judged")
+        elif native:
+            self._native_nodes.add(torch_private.next_sequence_nr() - 1)
+            unit.judge_unseen_backward()
         return returned
 
-    def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        run = partial(super(torch_private.FunctionBase, function).apply, *args, **kwargs)  # type: ignore[misc]
-        if not self._is_ours or function.__module__.startswith(_TRANSPARENT):
+    def apply(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """`Function.apply`."""
+        apply, name = super(torch_private.FunctionBase, function).apply, function.__name__  # type: ignore[misc]
+        if not self.is_ours:
+            self.note_thread(name)
+            return apply(*args, **kwargs)
+        if function is torch_private.CheckpointFunction:
+            return apply(self.recomputation.reentrant(args[0]), *args[1:], **kwargs)
+        run = partial(apply, *args, **kwargs)
+        traced = self._regions and function.__module__.startswith("torch._functorch")
+        if traced or function.__module__.startswith(_TRANSPARENT):
             return run()
         if not issubclass(function, torch.autograd.Function) or torch_private.functorch_is_active():
-            self._unseen(function.__name__, "it runs under a torch.func transform")
+            self._judge.leave_out(
+                self._judge.places.here(), name, not_judged("it runs under a torch.func transform")
+            )
             return run()
-        if function.__name__.startswith(_FOR_CUSTOM_OP):
+        if name.startswith(_FOR_CUSTOM_OP):
             awaited: list[ObservedUnit] = []
             self._awaited = awaited
             try:
@@ -188,14 +286,72 @@ class Recorder(torch_private.TorchDispatchMode):
             for unit in awaited:
                 unit.await_backward(returned)
             return returned
-        unit, names = self._unit(function.__name__, function), _names(function, len(args))
-        returned = unit.forward(function.apply, args, kwargs, run, names, (), torch.is_grad_enabled())
+        code = Code(name, function.apply, _names(function, len(args)), (), function, [function])
+        unit = self._unit(code, [args, kwargs])
+        returned = unit.forward(args, kwargs, run, torch.is_grad_enabled())
         unit.await_backward(returned)
         return returned
 
+    def launch(self, kernel: Any, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A Triton kernel. Outside a Function or a custom op it is a unit itself."""
+        while hasattr(kernel, "fn"):
+            kernel = kernel.fn
+        if not self.is_ours or self._is_part_of_a_unit(kernel.__name__):
+            return launch(*args, **kwargs)
+        names = [*inspect.signature(kernel).parameters, *(f"input {at}" for at in range(len(args)))]
+        unit = self._unit(Code(kernel.__name__, launch, names), [args, kwargs])
+        return unit.forward(args, kwargs, partial(launch, *args, **kwargs), differentiable=False)
 
-def _any_gradient(given: Given) -> bool:
-    return any(each.requires_grad for each in tensors_in(given))
+    def exposed(self, tensor: torch.Tensor) -> None:
+        """Its pointer is about to be handed out."""
+        if self._running and not (self.is_judging or torch_private.is_unobserved()):
+            with unobserved():
+                for effects in self._running:
+                    effects.exposed(tensor)
+
+    def enter_region(self, fn: Any, compile: Any, args: Any, kwargs: Any) -> CompiledRegion | None:
+        if not self.is_ours:
+            self.note_thread("a compiled region")
+        # One that a Function calls is part of that unit, whose reruns in float64 are eager.
+        if not self.is_ours or (self._running and not torch.is_grad_enabled()) or self._regions:
+            return None
+        self._patch(patches.patch_pointers)
+        with unobserved():
+            self._collectives.touched([args, kwargs])
+        region = CompiledRegion(
+            self._watchers, self._judge.places.here(node_ahead=True), fn, compile, args, kwargs
+        )
+        self._regions += 1
+        return region
+
+    def leave_region(self, region: CompiledRegion, ended: bool, result: Any) -> None:
+        self._regions -= 1
+        region.finish(ended, result)
+        interruption, self._interruption = self._interruption, None
+        if interruption:
+            raise interruption
+
+    def backward(self, run: Callable[[], Any], roots: Any) -> Any:
+        if not self.is_ours:
+            self.note_thread("a backward")
+            return run()
+        self._unseen.before_backward(roots)
+        self._backwards += 1
+        gradients = None
+        try:
+            gradients = run()
+            return gradients
+        finally:
+            self._backwards -= 1
+            if not self._backwards:
+                with unobserved():
+                    self._overwrites.end_of_backward(gradients)
+
+
+@cache
+def _kernel_key(op: Any, device: str) -> Any:
+    keys = (getattr(_KEYS, torch_private.dispatch_key_for_device(device)), _KEYS.CompositeExplicitAutograd)
+    return next((key for key in keys if torch_private.has_kernel_for_key(op.name(), key)), None)
 
 
 @cache
@@ -206,7 +362,7 @@ def _is_composite(op: Any, device: str) -> bool:
     return (
         op.namespace == "aten"
         and torch_private.has_kernel(op.name())
-        and has(_COMPOSITE)
+        and has(_KEYS.CompositeImplicitAutograd)
         and not any(map(has, keys))
     )
 

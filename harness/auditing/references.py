@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
 from harness.oracles.torch_modes import Mode
 
+BY_PROPERTIES = "its properties"
 # The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.
 _PARTLY_BOUND = frozenset(
     "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax".split()
@@ -37,10 +38,16 @@ class Form:
     call: Call
     positions: Sequence[int]
     outputs: Sequence[Array]
+    # What the op's formula raised.
+    errors: list[Exception] = field(default_factory=list)
 
     @cached_property
     def given(self) -> Given:
         return self.schema.given(*self.call.bind(self.call.arrays))
+
+    @cached_property
+    def arguments(self) -> Given:
+        return bindings.arguments_of(self.schema, self.given)
 
     @cached_property
     def dtypes(self) -> list[DType]:
@@ -51,12 +58,16 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     """The independent references, best first, each with its name. One may refuse the call."""
     schema = form.schema
     if schema.base in draws.RULES:
-        yield "its properties", _by_properties(form)
+        yield BY_PROPERTIES, _by_properties(form)
         return
-    arguments = bindings.arguments_of(schema, form.given)
     if schema.base in formulas.FORMULAS:
-        yield "a formula", _in_numpy(form, _by_formula(form), exact=schema.base in formulas.EXACT)
-    elif schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, arguments)):
+        exact = schema.base in formulas.EXACT
+        yield "a formula", _in_numpy(form, _noting_errors(_by_formula(form), form), exact=exact)
+        return
+    if formulas.KEPT in form.given:
+        yield "a formula", _in_numpy(form, _noting_errors(formulas.attention_with_dropout, form), exact=False)
+        return
+    if schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, form.arguments)):
         yield "the catalogue", _by_catalogue(form, binding[0])
     if schema.random:
         return
@@ -79,6 +90,17 @@ def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
     else:
         return None
     return (result, exact) if isinstance(result, np.ndarray) and result.dtype.kind != "c" else None
+
+
+def _noting_errors(formula: Callable[[Given], Any], form: Form) -> Callable[[Given], Any]:
+    def noting(arguments: Given) -> Any:
+        try:
+            return formula(arguments)
+        except Exception as error:
+            form.errors.append(error)
+            raise
+
+    return noting
 
 
 def _by_formula(form: Form) -> Callable[[Given], Any]:
@@ -192,7 +214,8 @@ def _conformed(results: Sequence[Any], form: Form) -> tuple[Array, ...]:
         if array.dtype.kind == "f" and dtype.name != "bool":
             limits = np.iinfo(dtype.numpy)
             if not ((array > limits.min - 1.0) & (array < limits.max + 1.0)).all():
-                raise formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold")
+                form.errors.append(formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold"))
+                raise form.errors[-1]
         return np.asarray(array).astype(dtype.numpy, copy=False)
 
     return tuple(map(conformed, results, form.dtypes))

@@ -9,7 +9,8 @@ from harness import engine
 from harness.auditing import clean_process, references
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Schema, schema_of
-from harness.auditing.unit_verdicts import UnitKernel, unit_task
+from harness.auditing.unit_kernel import UnitKernel
+from harness.auditing.unit_verdicts import unit_task
 from harness.auditing.verdicts import OpKernel
 from harness.backends.torch_arrays import to_array
 from harness.failures import store
@@ -88,4 +89,4 @@ def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
 def _unit_task(saved: SavedFailure, call: Call, fn: Any, reference: Any) -> engine.Task:
     fn = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
     kernel = UnitKernel.described(saved.case, fn, call.device)
-    return replace(unit_task(kernel, call, reference, saved.settings), id=saved.id)
+    return replace(unit_task(kernel, call, reference, saved.settings), id=saved.id, case=saved.case)

@@ -18,6 +18,8 @@ _IDLE = re.compile(
     r"|record_stream|_?pin_memory|is_.*|sym_.*|_?assert.*|_linalg_check_errors|_efficientzerotensor"
     r"|_fused_sdp_choice|_has_.*|equal|allclose|promote_types|result_type|can_cast"
 )
+_ALLOCATING = re.compile(r"(new_)?empty.*")
+_WAITING = frozenset("barrier monitored_barrier wait_tensor wrap_tensor_autograd check_for_nan".split())
 # Their `self` is overwritten and never read, so it may hold anything.
 _FILLING = frozenset("copy fill zero bernoulli normal uniform random exponential".split())
 _BATCH_NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())
@@ -48,12 +50,18 @@ class Schema:
         self._fresh = [each.alias_info is None for each in schema.returns]
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         self.collective: bool = "c10d" in op.namespace or op.namespace == "symm_mem"
+        self.allocates = op.namespace == "aten" and bool(_ALLOCATING.fullmatch(name))
         self.idle = (
             op.is_view
             or torch.Tag.inplace_view in op.tags
             or op.namespace in ("profiler", "prim")
+            or (self.collective and self.base in _WAITING)
             or (op.namespace == "aten" and bool(_IDLE.fullmatch(name)))
         )
+
+    def ignored(self, given: Given) -> list[str]:
+        """The arguments whose values this call does not read."""
+        return self.unread + ["momentum_buffer_list"] * bool(given.get("is_first_step"))
 
     def given(self, args: Any, kwargs: Any) -> Given:
         return dict(zip(self.names, args)) | kwargs
@@ -90,7 +98,7 @@ class Schema:
             base.startswith("nll_loss") and base.endswith("forward") and given["reduction"] == 0
         ):
             positions = [0]
-        return [at for at in positions if results[at] is not None]
+        return [at for at in positions if torch.is_tensor(results[at])]
 
     def length(self, given: Given) -> int:
         """Of the lists of a listwise op."""

@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from harness.auditing.audit import audit
+from harness.auditing.audit import Audit
+from harness.auditing.choices import Choices
+from harness.auditing.judge import Judge
+from harness.auditing.places import Places
+from harness.auditing.state import State
 from harness.backends.loading import blaming, import_file
 from harness.model.errors import UsageError
 from harness.report.text import printable
@@ -31,7 +35,7 @@ def audit_script(
     arguments: Sequence[str],
     steps: int | None,
     out: Path,
-    calls: int | str,
+    calls: int | str | None,
     skip: Sequence[str],
     references: Sequence[str],
     strict: bool,
@@ -39,16 +43,15 @@ def audit_script(
     """The exit code."""
     # The script may change the working directory.
     folder = out.absolute()
-    running = audit(
-        references=dict(map(_reference, references)), skip=skip, calls=calls, error_dir=folder / "failures"
-    )
+    choices = Choices(dict(map(_reference, references)), skip, calls, command=True)
+    running = Audit(Judge(choices, Places(None), folder / "failures"), strict)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # If the script takes the process down, an earlier run's report must not pass for this one's.
         (folder / _REPORT).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write in {out}: {error.strerror}") from None
-    with _as_main(script, arguments), _stopping_after(steps) as taken:
+    with _as_main(script, arguments), _stopping_after(steps, running) as taken:
         running.start(from_first_op=True)
         try:
             trouble = _run(script)
@@ -63,9 +66,7 @@ def audit_script(
     running.save_report(folder / _REPORT)
     running.save_cases(folder / _CASES)
     print(f"wrote {out / _REPORT} and {out / _CASES}")
-    if result.status == "failed" or (strict and result.status == "passed" and result.warnings):
-        return 1
-    return 0 if result.status == "passed" else 2
+    return {"passed": 0, "failed": 1}.get(result.status, 2)
 
 
 def _reference(option: str) -> tuple[str, Any]:
@@ -108,7 +109,7 @@ def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _stopping_after(steps: int | None) -> Iterator[Counter[int]]:
+def _stopping_after(steps: int | None, running: Audit) -> Iterator[Counter[int]]:
     """With several optimizers, all take their last step: the script stops as one begins another."""
     taken = Counter[int]()
     if steps is None:
@@ -117,13 +118,15 @@ def _stopping_after(steps: int | None) -> Iterator[Counter[int]]:
     made: list[int] = []
 
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if taken[id(optimizer)] >= steps:
+        if taken[id(optimizer)] >= steps and not State.rerunning:
             raise _Enough
 
     def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if State.rerunning:
+            return
         taken[id(optimizer)] += 1
         if all(taken[each] >= steps for each in (*made, id(optimizer))):
-            raise _Enough
+            running.interrupt(_Enough())
 
     def noting(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         made.append(id(optimizer))

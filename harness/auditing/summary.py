@@ -1,21 +1,26 @@
 """One Result for a whole audit."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.auditing.judge import SKIPPED, Judge
-from harness.auditing.nonfinite import NOT_FINITE, Origin
+from harness.auditing.judge import Judge
+from harness.auditing.nonfinite import Origin
 from harness.auditing.places import PHASES
 from harness.auditing.recorded import NAME
+from harness.auditing.references import BY_PROPERTIES
 from harness.auditing.tally import Entry, largest
-from harness.auditing.units import NO_REFERENCE
+from harness.auditing.verdicts import NOT_FINITE
+from harness.model.errors import listed
 from harness.model.result import Outcome, Result
 
 _ALSO_WRONG = 8
+# A reader expects a pass to rule out an error of this size.
+_PLAIN_ERROR = 0.01
 
 
 def result_of(judge: Judge, origin: Origin | None, cut_short: str | None) -> Result:
+    """Its warnings are what keeps it from being a pass."""
     entries = list(judge.tally.values())
     result = Result(NAME, "", "", "", NAME, "", "passed", message=counts(entries))
     if judge.failures:
@@ -27,18 +32,16 @@ def result_of(judge: Judge, origin: Origin | None, cut_short: str | None) -> Res
     elif not any(each.passed for each in entries):
         result.status = "inconclusive"
         result.message = f"no call could be judged: {result.message}" if entries else "no op was called"
-    elif origin and origin.spread and _hidden_by_nan(entries):
-        result.status, result.message = "inconclusive", f"{origin}\nno call was found wrong: {result.message}"
+    else:
+        result.message = "\n".join([result.message, *_limits_of_a_pass(judge, entries)])
     phases = {phase: [each for each in entries if each.phase == phase] for phase in PHASES}
     result.checks = {phase: _outcome(own, result) for phase, own in phases.items() if own}
-    result.warnings, result.notes = _gaps(entries)
-    result.warnings += judge.choices.unused()
-    result.notes.insert(0, counts(entries))
-    if origin:
-        if origin.spread:
-            result.warnings.insert(0, str(origin))
-        else:
-            result.notes.append(str(origin))
+    result.warnings = [*judge.ledger.shortfalls(), *judge.choices.unused_references()]
+    result.notes = [counts(entries), *_not_judged(entries), *judge.choices.unused_skips()]
+    if origin and origin.harmful:
+        result.warnings.insert(0, f"{origin}; mend that, or {judge.choices.leniency}")
+    elif origin:
+        result.notes.append(str(origin))
     return result
 
 
@@ -60,7 +63,27 @@ def _failure(judge: Judge, origin: Origin | None, total: str) -> str:
     others = judge.wrong[1:]
     lines += [f"also wrong: {each.heading}" for each in others[:_ALSO_WRONG]]
     lines += [f"and {len(others) - _ALSO_WRONG} more"] * (len(others) > _ALSO_WRONG)
-    return "\n".join([*lines, *([str(origin)] if origin and origin.spread else []), total])
+    return "\n".join([*lines, *([str(origin)] if origin and origin.harmful else []), total])
+
+
+def _limits_of_a_pass(judge: Judge, entries: Sequence[Entry]) -> list[str]:
+    lines = []
+    if alone := list(dict.fromkeys(each.op for each in entries if each.lacks_reference)):
+        lines.append(
+            f"the forward of {listed(alone)} had no reference, so the most that is known is that the "
+            f"backward is its derivative; {judge.choices.supply(alone[0])}"
+        )
+    # One generator serves all calls of an op, so its largest draw says the most.
+    sharpest: dict[str, float] = {}
+    for each in entries:
+        if BY_PROPERTIES in each.references and each.sensitivity:
+            sharpest[each.op] = min(each.sensitivity, sharpest.get(each.op, each.sensitivity))
+    for op, error in sharpest.items():
+        if error >= 1:
+            lines.append(f"{op} drew too few numbers to show more than that they are in range")
+        elif error > _PLAIN_ERROR:
+            lines.append(f"{op} drew enough numbers to catch an error of {error:.0%}, and no smaller one")
+    return lines
 
 
 def _outcome(entries: Sequence[Entry], result: Result) -> Outcome:
@@ -71,43 +94,13 @@ def _outcome(entries: Sequence[Entry], result: Result) -> Outcome:
     return outcome
 
 
-def _gaps(entries: Sequence[Entry]) -> tuple[list[str], list[str]]:
-    """Warnings for the ops of which nothing is known in a phase, and notes for the other calls left open."""
-    reasons: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+def _not_judged(entries: Sequence[Entry]) -> list[str]:
+    reasons = Counter[tuple[str, str]]()
     for each in entries:
-        own = reasons[each.op, each.phase]
-        own.update(
-            {f"not judged, as {why}": count for why, count in each.not_judged.items() if why != NOT_FINITE}
-        )
+        for why, count in each.not_judged.items():
+            # One NaN soon reaches every op.
+            what = "ops after a NaN or an infinity" if why == NOT_FINITE else f"{each.op}, {each.phase}"
+            reasons[what, f"not judged, as {why}"] += count
         if each.inconclusive and not each.failed:
-            own[f"inconclusive, as {each.message}"] += each.inconclusive
-    known = _known(entries)
-    warnings: list[str] = []
-    notes: list[str] = []
-    for (op, phase), own in reasons.items():
-        for why, count in own.items():
-            # Without a reference, all that can be asked of a unit is that its backward fits its forward.
-            expected = why.endswith(SKIPPED) or (why.endswith(NO_REFERENCE) and (op, "backward") in known)
-            text = f"{op}, {phase}: {_calls(count)} {why}"
-            (notes if expected or (op, phase) in known else warnings).append(text)
-    # One NaN soon reaches every op.
-    if spoilt := {each.op for each in entries if each.not_judged[NOT_FINITE]}:
-        count = sum(each.not_judged[NOT_FINITE] for each in entries)
-        ops = spoilt.pop() if len(spoilt) == 1 else f"{len(spoilt)} ops"
-        text = f"{ops}: {_calls(count)} not judged, as {NOT_FINITE}"
-        (warnings if _hidden_by_nan(entries) else notes).append(text)
-    return warnings, notes
-
-
-def _known(entries: Sequence[Entry]) -> set[tuple[str, str]]:
-    return {(each.op, each.phase) for each in entries if each.passed or each.failed}
-
-
-def _hidden_by_nan(entries: Sequence[Entry]) -> bool:
-    """Whether nothing is known of some op in some phase, because its inputs were not finite."""
-    known = _known(entries)
-    return any(each.not_judged[NOT_FINITE] and (each.op, each.phase) not in known for each in entries)
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count > 1)}"
+            reasons[f"{each.op}, {each.phase}", f"inconclusive, as {each.message}"] += each.inconclusive
+    return [f"{what}: {count:,} call{'s' * (count > 1)} {why}" for (what, why), count in reasons.items()]

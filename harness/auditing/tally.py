@@ -1,10 +1,14 @@
 """What an audit saw and what it found, by module, phase and op."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from harness.auditing.places import Owner, Place
 from harness.auditing.verdicts import Verdict
+from harness.model.result import Outcome
 
 
 @dataclass
@@ -23,12 +27,14 @@ class Entry:
     # Calls that were due and could not be judged, by reason. The rest repeat a signature that was judged.
     not_judged: Counter[str] = field(default_factory=Counter)
     references: set[str] = field(default_factory=set)
-    # Of the calls that passed: the worst error as a share of its bound, and the largest relative error
-    # that one of them would have let through.
+    # The worst error as a share of its bound, which is above 1 for a call that failed. Then, of the calls
+    # that passed, the largest relative error that one would have let through.
     margin: float | None = None
     sensitivity: float | None = None
     # Why the first call failed, or was inconclusive.
     message: str = ""
+    # Whether it is the forward of custom code that was given no reference.
+    lacks_reference: bool = False
 
     @property
     def module(self) -> str:
@@ -44,6 +50,14 @@ class Entry:
         return next((status for status, count in counts.items() if count), "skipped")
 
     @property
+    def subject(self) -> str:
+        return f"{self.op} ({self.phase})"
+
+    @property
+    def where(self) -> str:
+        return f"{self.phase}, in {self.module}" if self.module else self.phase
+
+    @property
     def heading(self) -> str:
         return f"{self.op} {f'in {self.owner}' if self.owner.kind else 'outside any module'}, {self.phase}"
 
@@ -52,13 +66,14 @@ class Entry:
         if outcome.status not in ("passed", "failed", "inconclusive"):
             self.not_judged[outcome.message.partition("\n")[0]] += 1
             return
-        self.references.add(verdict.reference)
+        self.references |= {verdict.reference} - {""}
         if outcome.status == "passed":
             self.passed += 1
             self.margin = largest(self.margin, outcome.margin)
             self.sensitivity = largest(self.sensitivity, outcome.sensitivity)
         elif outcome.status == "failed":
             self.message = self.message if self.failed else outcome.message
+            self.margin = largest(self.margin, _excess(outcome))
             self.failed += 1
         else:
             self.message = self.message or outcome.message
@@ -74,6 +89,16 @@ class Tally(dict[tuple[Owner, str, str], Entry]):
             self[key] = Entry(*key, place.lines)
         self[key].calls += 1
         return self[key]
+
+
+def _excess(outcome: Outcome) -> float:
+    """Infinite where no bound was at stake, as for a wrong shape, a wrong integer or a NaN."""
+    shares = []
+    for each in outcome.finding.mismatches if outcome.finding else ():
+        with np.errstate(all="ignore"):
+            share = np.abs(each.actual * 1.0 - each.expected) / each.bound
+        shares.append(float(np.max(np.where(np.isnan(share), np.inf, share), where=each.wrong, initial=1)))
+    return max(shares, default=math.inf)
 
 
 def largest(*figures: float | None) -> float | None:

@@ -1,103 +1,40 @@
-"""The verdict on an `autograd.Function` or a custom op as a whole."""
+"""The verdict on custom code as a whole: an `autograd.Function`, a custom op or a compiled region."""
 
-import json
-import random
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from harness import engine, torch_private
+from harness.auditing import probes
 from harness.auditing.recorded import NAME, RecordedUnit
-from harness.auditing.schemas import tensors_in
-from harness.auditing.verdicts import Verdict, not_judged, repeats
+from harness.auditing.unit_kernel import UnitKernel
+from harness.auditing.verdicts import Verdict, not_judged, proves_nothing, repeats
 from harness.backends.protocol import Arrays
-from harness.backends.torch_arrays import dtype_name
 from harness.frontends.functions import own_tensors
-from harness.frontends.randomness import generator_states, random_state_kept
 from harness.frontends.running import UsersFunction
 from harness.frontends.survey import Survey
 from harness.frontends.tasks import Random, task_for
+from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, widen
 from harness.model.errors import UsageError
 from harness.model.finding import Sample
 from harness.model.op import Op
+from harness.model.result import Outcome
 from harness.model.settings import Settings
 
 GIVEN, OWN = "the given reference", "its own forward"
 OTHER_DRAWS = "its reference draws other random numbers"
 _ON_PURPOSE = "if it is on purpose not the derivative, give a reference, or leave it out with skip=[{!r}]"
-
-
-class RandomState:
-    """That of the global generators, as it is now."""
-
-    def __init__(self, device: str) -> None:
-        self._device, self._seen = device, generator_states(device)
-        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        module = torch.get_device_module(device)
-        self._own = (
-            module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
-        )
-
-    @property
-    def has_moved(self) -> bool:
-        return self._seen != generator_states(self._device)
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        if self._own is not None:
-            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
+_OUR_COTANGENT = "the cotangent is the audit's own, and not the step's"
+_DIFFERENTIATED = "the step differentiates its backward"
 
 
 class Unit(UsersFunction):
     name = NAME
-
-
-@dataclass(frozen=True, eq=False)
-class UnitKernel:
-    """The unit as the step ran it: under the same autocast, and with the same random numbers."""
-
-    fn: Callable[..., Any]
-    device: str
-    # The arguments that it overwrites, by position or keyword. They follow its outputs, if it returns none.
-    written: Sequence[int | str] = ()
-    autocast: torch.dtype | None = None
-    drawing_from: RandomState | None = None
-
-    @property
-    def description(self) -> str:
-        """How it was run, as a saved failure's `case` holds it."""
-        return json.dumps(
-            {"written": list(self.written), "autocast": self.autocast and dtype_name(self.autocast)}
-        )
-
-    @classmethod
-    def described(cls, description: str, fn: Callable[..., Any], device: str) -> "UnitKernel":
-        how = json.loads(description) if description.startswith("{") else {}
-        autocast = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(how.get("autocast", ""))
-        return cls(fn, device, how.get("written", ()), autocast)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        if self.drawing_from:
-            self.drawing_from.restore()
-        given: dict[int | str, Any] = dict(enumerate(args)) | kwargs  # type: ignore[operator, assignment]
-        # Autograd refuses a write into a leaf.
-        given |= {k: given[k].clone() for k in self.written if getattr(given.get(k), "requires_grad", False)}
-        kind = torch.device(self.device).type
-        with torch.autocast(kind, self.autocast, cache_enabled=False) if self.autocast else nullcontext():
-            returned = self.fn(*(given[at] for at in range(len(args))), **{k: given[k] for k in kwargs})
-        return outputs_of(returned, [given.get(key) for key in self.written])
-
-
-def outputs_of(returned: Any, written: Any) -> list[torch.Tensor]:
-    return list(tensors_in(returned)) or list(tensors_in(written))
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +60,19 @@ def unit_task(kernel: UnitKernel, call: Call, reference: Any, settings: Settings
             )
         task = task_for(kernel, call, reference, settings)
     backend = Unit(getattr(task.backend, "tapes", None))
-    return replace(task, case=kernel.description, backend=backend, autocast=bool(kernel.autocast))
+    return replace(task, backend=backend, autocast=bool(kernel.autocast))
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """One backward of a unit in the step."""
+
+    # For each output, None if the step sent it none.
+    cotangents: Arrays
+    # By position in the call. Those that were not seen are left out, as all are if the cotangents are zero.
+    gradients: Mapping[int, Array | None] = field(default_factory=dict)
+    # Whether it recorded a graph, for a second derivative.
+    differentiated: bool = False
 
 
 @dataclass(eq=False)
@@ -132,50 +81,125 @@ class UnitCall:
     call: Call
     outputs: list[Array]
     reference: Any
-    # What autocast let it compute in.
+    # What autocast, or the user's flags, let it compute in.
     precision: str | None = None
+    # As the report names the reference.
+    against: str = GIVEN
+    # Whether the call's arrays are all that a replay needs.
+    replayable: bool = True
 
     def of_forward(self) -> Verdict:
-        return self._verdict(Sample("output", self.call), ())
+        # With no gradient asked for, nothing runs a backward whose effects are still unknown.
+        call = self.call.with_wrt(())
+        task = self._task(call, ("output",))
+        if isinstance(task, Verdict):
+            return task
+        if not task.oracle.independent:
+            return proves_nothing(OTHER_DRAWS)
+        return self._verdict(task, Sample("output", call), RecordedUnit(call, self.outputs, (), ()))
 
-    def of_backward(self, cotangents: Arrays, gradients: Arrays) -> Verdict:
-        return self._verdict(Sample("gradient", self.call, cotangents), gradients)
+    def of_backward(self, step: Backward) -> Verdict:
+        task = self._task(self.call, ("output", "gradient"))
+        if isinstance(task, Verdict):
+            return task
+        plain = RecordedUnit(self.call, self.outputs, (), ())
+        if not task.oracle.independent and (objection := self._without_reference(task, plain)):
+            return objection
+        verdicts = []
+        for sample, lines, recorded in self._questions(step, plain):
+            verdicts.append(verdict := self._verdict(task, sample, recorded))
+            if verdict.outcome.status == "failed":
+                verdict.lines[:0] = lines
+                return verdict
+        return _together(verdicts, step.differentiated)
 
-    def _verdict(self, sample: Sample, gradients: Arrays) -> Verdict:
-        checks = ("output",) if sample.check == "output" else ("output", "gradient")
-        settings = Settings(checks, precision=self.precision)
-        recorded = RecordedUnit(self.call, self.outputs, sample.cotangents or (), gradients)
-        with random_state_kept([self.call.device]):
-            try:
-                task = unit_task(self.kernel, self.call, self.reference, settings)
-            except Random as which:
-                return not_judged(f"{which} is random")
-            except UsageError as error:
-                return not_judged(str(error))
-            judged, alone = replace(task, backend=recorded), not task.oracle.independent
-            if alone and sample.check == "output":
-                return not_judged(OTHER_DRAWS)
-            # If its forward is another in a wider dtype, the gradient there says nothing about this one.
-            forward = engine.recheck(judged, replace(sample, check="output")).status if alone else "passed"
-            with engine.session(task.backend, self.call.device):
-                if (
-                    forward in ("failed", "inconclusive")
-                    and Survey(task.fn, self.call, watched=False).varies()
-                ):
-                    return not_judged("it gives another output on each call")
-            if forward == "failed":
-                if self.kernel.drawing_from:
-                    return not_judged("it draws other random numbers in a wider dtype")
-                sample = replace(sample, check="output")
-            outcome = engine.recheck(judged, sample)
-            if outcome.status == "skipped" and not alone and "refuses" in outcome.message:
-                raise UsageError(f"{self.call.op}: {outcome.message}")
-            verdict = Verdict(outcome, OWN if alone else GIVEN)
-            if outcome.status == "failed":
-                verdict.task = task
-                verdict.repeats = repeats(verdict)
-                is_op = isinstance(self.kernel.fn, torch_private.OpOverload)
-                name = f"torch.ops.{self.kernel.fn}" if is_op else f"{self.call.op}.apply"
-                verdict.replayed_with = name + ", reference=..." * (not alone)
-                verdict.lines += [_ON_PURPOSE.format(self.call.op)] * (alone and sample.check == "gradient")
+    def _questions(self, step: Backward, plain: RecordedUnit) -> list[tuple[Sample, list[str], RecordedUnit]]:
+        call, drawn = self.call, draw_cotangents(self.outputs, None, seed=0)
+        # Autograd gives the backward zeros for an output that nothing used.
+        given, ours = (
+            [
+                np.zeros_like(like) if sent is None and like is not None else chosen
+                for chosen, sent, like in zip(each, step.cotangents, drawn)
+            ]
+            for each in (step.cotangents, drawn)
+        )
+        questions = []
+        if step.gradients:
+            seen = call.with_wrt(list(step.gradients))
+            recorded = RecordedUnit(seen, self.outputs, given, list(step.gradients.values()))
+            questions.append((Sample("gradient", seen, given), list[str](), recorded))
+        # The step's may be zero, or the 1 that a loss gets, which a backward can ignore.
+        questions.append((Sample("gradient", call, ours), [_OUR_COTANGENT], plain))
+        # A factor that starts at zero hides the gradients of the others.
+        if len(call.wrt) > 1 and (zeros := [at for at in call.wrt if probes.is_zero(call.arrays[at])]):
+            for at in zeros:
+                call = call.with_array(at, probes.values_like(call.arrays[at], at + 1, signed=False))
+            questions.append((Sample("gradient", call, ours), [probes.FILLED], plain))
+        if step.differentiated:
+            questions.append((Sample("second-order", call, ours), [_DIFFERENTIATED], plain))
+        return questions
+
+    def _task(self, call: Call, checks: tuple[str, ...]) -> engine.Task | Verdict:
+        try:
+            return unit_task(self.kernel, call, self.reference, Settings(checks, precision=self.precision))
+        except Random as which:
+            return not_judged(f"{which} is random")
+        except UsageError as error:
+            return not_judged(str(error))
+
+    def _without_reference(self, task: engine.Task, recorded: RecordedUnit) -> Verdict | None:
+        """If its forward is another in a wider dtype, the gradient there says nothing about this one."""
+        sample = Sample("output", self.call)
+        forward = engine.recheck(replace(task, backend=recorded), sample).status
+        with engine.session(task.backend, self.call.device):
+            if forward in ("failed", "inconclusive") and Survey(task.fn, self.call, watched=False).varies():
+                return not_judged("it gives another output on each call")
+        if forward != "failed":
+            return None
+        if self.kernel.drawing_from:
+            return not_judged("it draws other random numbers in a wider dtype")
+        return self._verdict(task, sample, recorded)
+
+    def _verdict(self, task: engine.Task, sample: Sample, recorded: RecordedUnit) -> Verdict:
+        alone = not task.oracle.independent
+        outcome = engine.recheck(replace(task, backend=recorded), sample)
+        if outcome.status == "skipped" and not alone and sample.call.arrays is self.call.arrays:
+            self._require_usable_reference(task, sample.call, outcome)
+        verdict = Verdict(outcome, OWN if alone else self.against)
+        verdict.final = outcome.status not in ("passed", "failed", "inconclusive")
+        if outcome.status != "failed":
             return verdict
+        verdict.lines += [_ON_PURPOSE.format(self.call.op)] * (alone and sample.check == "gradient")
+        if self.replayable:
+            verdict.task = replace(task, case=self.kernel.description)
+            verdict.repeats = repeats(verdict)
+            is_op = isinstance(self.kernel.fn, torch_private.OpOverload)
+            name = f"torch.ops.{self.kernel.fn}" if is_op else f"{self.call.op}.apply"
+            verdict.replayed_with = name + ", reference=..." * (not alone)
+        return verdict
+
+    def _require_usable_reference(self, task: engine.Task, call: Call, outcome: Outcome) -> None:
+        if self.against == GIVEN:
+            try:
+                with engine.session(task.backend, call.device):
+                    task.oracle.evaluate(call, list(map(widen, call.arrays)))
+            except Exception:
+                raise UsageError(f"{call.op}: {outcome.message}") from None
+
+
+def _together(verdicts: Sequence[Verdict], second_order: bool) -> Verdict:
+    """None failed. One cotangent that proves the gradient is enough, if the unit could be given them all."""
+    if second_order and (outcome := verdicts[-1].outcome).status != "passed":
+        why = outcome.message.partition("\n")[0]
+        return replace(
+            not_judged(f"its second derivative was not confirmed: {why}"), final=verdicts[-1].final
+        )
+    if refused := next((each for each in verdicts if each.final), None):
+        return refused
+    passed = [each for each in verdicts[: len(verdicts) - second_order] if each.outcome.status == "passed"]
+    if not passed:
+        return verdicts[0]
+    outcomes = [each.outcome for each in passed]
+    sensitivity = min((each.sensitivity for each in outcomes if each.sensitivity is not None), default=None)
+    margin = max(each.margin or 0.0 for each in outcomes)
+    return replace(passed[0], outcome=replace(outcomes[0], margin=margin, sensitivity=sensitivity))

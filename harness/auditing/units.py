@@ -1,213 +1,383 @@
-"""One call of an `autograd.Function` or a custom op, followed from its forward to its backward."""
+"""One call of an `autograd.Function`, a custom op or a Triton kernel, from its forward to its backward."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 
+from harness import torch_private
+from harness.auditing import probes
 from harness.auditing.effects import Effects
 from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import NOT_FINITE, Origins
+from harness.auditing.nonfinite import Origins
+from harness.auditing.overwrites import Overwrites, Span, copies_of
 from harness.auditing.places import Place
-from harness.auditing.reading import Worst, copied, unobserved, unreadable, worst
-from harness.auditing.recorded import call_of
+from harness.auditing.reach import variable_of
+from harness.auditing.reading import Worst, address, copied, first_unreadable, unobserved, viewed, worst
+from harness.auditing.recorded import call_of, placed
 from harness.auditing.schemas import signature, tensors_in
-from harness.auditing.unit_verdicts import RandomState, UnitCall, UnitKernel, outputs_of
-from harness.auditing.verdicts import not_judged
-from harness.model.call import Call
-from harness.model.errors import one_line
+from harness.auditing.state import RandomState, State
+from harness.auditing.tally import Entry
+from harness.auditing.unit_kernel import HELD, UnitKernel, autocast_on, outputs_of
+from harness.auditing.unit_verdicts import Backward, UnitCall
+from harness.auditing.verdicts import Verdict, not_finite, not_judged, proves_nothing
+from harness.judge.elements import same_bits
+from harness.model.dtypes import Array
+from harness.model.errors import listed, one_line
 from harness.model.tree import map_leaves
-from harness.torch_private import version_of
 
-NO_REFERENCE = "it has no reference; `references` can give one"
+NO_REFERENCE = "it has no reference"
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, slice)
+
+
+@dataclass(eq=False)
+class Watchers:
+    """What the calls of one audit share."""
+
+    judge: Judge
+    origins: Origins
+    overwrites: Overwrites
+    # The effects of all custom code that is running, outermost first.
+    running: list[Effects] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Code:
+    label: str
+    fn: Callable[..., Any]
+    # The names of its positional arguments, and those that it is known to overwrite, by position or keyword.
+    names: Sequence[str]
+    written: Sequence[int | str] = ()
+    # The Function's class, if it is one.
+    function: type | None = None
+    # Its Python source, from which what it holds is found.
+    sources: Sequence[Any] = ()
 
 
 class ObservedUnit:
-    """`function` is None for a custom op. `watching` lists the effects of all units that are running."""
-
-    def __init__(
-        self,
-        judge: Judge,
-        origins: Origins,
-        watching: list[Effects],
-        label: str,
-        function: type | None,
-        place: Place,
-    ) -> None:
-        self._judge, self._origins, self._watching = judge, origins, watching
-        self._label, self._function, self._place = label, function, place
-        self._reference = judge.choices.reference(label, function)
+    def __init__(self, watchers: Watchers, code: Code, place: Place) -> None:
+        self._watchers, self._judge, self._code, self._place = watchers, watchers.judge, code, place
+        self._reference = self._judge.choices.reference(code.label, code.function)
         self._unit: UnitCall | None = None
-        self._problem: str | None = None
-        self._cotangents: list[Any] = []
+        self._state: State | None = None
+        # Why it cannot be judged.
+        self._problem: Verdict | None = None
+        self._spans: dict[str, Span] = {}
+        self._pass: tuple[Any, ...] | None = None
 
     def forward(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        run: Callable[[], Any],
-        names: Sequence[str],
-        written: Sequence[int | str] = (),
-        differentiable: bool = False,
+        self, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any], differentiable: bool
     ) -> Any:
-        """`run()`, which is the step's own `fn(*args, **kwargs)`."""
-        judge, place, given = self._judge, self._place, dict(enumerate(args)) | kwargs
+        """`run()`, which is the step's own call."""
+        judge, code, running = self._judge, self._code, self._watchers.running
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs  # type: ignore[operator]
         with unobserved():
             tensors = list(tensors_in(given))
             # A Function gives gradients only to the tensors among its arguments, and none to those in lists.
-            linked = [each for each in args if torch.is_tensor(each)] if self._function else tensors
+            linked = [each for each in args if torch.is_tensor(each)] if code.function else tensors
             self._wanted = [differentiable and each.requires_grad for each in linked]
-            self._effects, held = Effects(tensors), worst([*args, *kwargs.values()])
-            if place.phase == "optimizer":
-                place = self._place = judge.places.updating(place, given, 0)
-            entry = judge.tally.count(place, self._label)
-            key = signature(given), tuple(self._wanted), place.recomputed
-            due = judge.is_due(entry, key, self._function)
+            if self._place.phase == "optimizer":
+                self._place = judge.places.updating(self._place, given, 0)
+            entry, held = judge.tally.count(self._place, code.label), worst(tensors)
+            self._key = signature(given), tuple(self._wanted), self._place.recomputed
+            self._due = judge.is_due(entry, self._key, code.function, custom=True)
             device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
-            call = self._call(args, kwargs, names, linked, held) if due else None
-            state = RandomState(str(device)) if call else None
+            self._watchers.overwrites.read(tensors, entry.heading, running)
+            arrays = self._prepare(given, held, str(device)) if self._due else None
+            self._effects = Effects(tensors, self._state)
+            drawn = RandomState(str(device)) if arrays is not None else None
             versions = {at: _version(value) for at, value in given.items()}
-        self._watching.append(self._effects)
+            named = {
+                f"its input {self._name(at)}": each for at, each in given.items() if torch.is_tensor(each)
+            }
+            live = {name: each for name, each in named.items() if each.requires_grad and self._due}
+            before = copies_of({name: Span(each) for name, each in live.items() if not each.is_leaf})
+        running.append(self._effects)
         try:
             returned = run()
         finally:
-            self._watching.remove(self._effects)
+            running.remove(self._effects)
         with unobserved():
-            written = [
-                *written,
-                *(at for at in given if _version(given[at]) != versions[at] and at not in written),
-            ]
+            declared = [*code.written, *(at for at in given if _version(given[at]) != versions[at])]
+            written = list(dict.fromkeys([*declared, *_changed(given, arrays)]))
             outputs = outputs_of(returned, [given.get(at) for at in written])
-            self._origins.follow(entry, place.lines, tensors, outputs, lambda: held)
-            self._problem = self._problem or self._effects.obstacle or _first_unreadable(outputs)
-            if not outputs:
-                self._problem = "it gives no tensor"
-            if call and not self._problem:
-                drew = state and state.has_moved
-                kernel = UnitKernel(fn, str(device), written, _autocast(device), state if drew else None)
-                self._unit = UnitCall(kernel, call, list(map(copied, outputs)), self._reference)
-            if due:
-                judge.spend(entry, key)
-                self._judge_forward(entry)
+            self._watchers.origins.follow(entry, self._place.lines, tensors, outputs, lambda: held)
+            if not self._due:
+                return returned
+            meant = set(map(address, tensors_in([outputs, [given.get(at) for at in declared]])))
+            before = {name: each for name, each in before.items() if address(live[name]) not in meant}
+            self._watchers.overwrites.note(before, entry, self._place, self._effects)
+            self._spans = {name: Span(each) for name, each in live.items()}
+            self._spans |= {
+                "its output" + f" {at}" * (len(outputs) > 1): Span(y) for at, y in enumerate(outputs)
+            }
+            self._problem = self._problem or _unusable(tensors, outputs)
+            if arrays is not None and not self._problem:
+                drew = drawn if drawn and drawn.has_moved else None
+                kernel = UnitKernel(code.fn, str(device), written, autocast_on(device), drew)
+                self._build(kernel, arrays, len(args), tensors, linked, outputs)
+            self._judge_forward(entry, part_of_another=bool(running))
         return returned
 
-    def _call(
-        self, args: Any, kwargs: Any, names: Sequence[str], linked: list[Any], held: Worst
-    ) -> Call | None:
-        tensors: list[torch.Tensor] = []
+    def _name(self, key: int | str) -> str:
+        return key if isinstance(key, str) else self._code.names[key]
 
-        def private(leaf: Any, _: str) -> Any:
+    def _prepare(self, given: dict[Any, Any], held: Worst, device: str) -> dict[Any, Any] | None:
+        """Its arguments with copies of the tensors. Other objects are shared, and the state restores them."""
+        objects: dict[str, Any] = {}
+
+        def private(leaf: Any, path: str) -> Any:
             if isinstance(leaf, torch.Tensor):
-                tensors.append(leaf)
-                return copied(leaf)
-            if isinstance(leaf, torch.nn.Module | np.ndarray):
-                raise TypeError(f"it is a {type(leaf).__name__}")
-            return copy.deepcopy(leaf)
+                return _Copy(copied(leaf))
+            objects[path] = leaf
+            if not (hasattr(leaf, "__dict__") or variable_of(leaf) or _is_group(leaf)):
+                return copy.deepcopy(leaf)
+            return leaf
 
-        self._problem = _first_unreadable([args, kwargs])
-        if held >= Worst.INFINITY:
-            self._problem = NOT_FINITE
+        if why := first_unreadable(given):
+            self._problem = not_judged(why)
+        elif held >= Worst.INFINITY:
+            self._problem = not_finite()
+        elif torch_private.dual_level() >= 0 and self._code.function:
+            self._problem = not_judged("it runs under forward-mode differentiation")
         if self._problem:
             return None
         try:
-            args, kwargs = map_leaves(private, (list(args), kwargs))
-            call = call_of(self._label, args, kwargs, names)
+            arrays = {at: map_leaves(private, value, self._name(at)) for at, value in given.items()}
+            sources = {f"source {at}": each for at, each in enumerate([*self._code.sources, self._reference])}
+            self._state = State(objects | sources, device)
         except Exception as error:
-            self._problem = f"an argument cannot be copied ({one_line(error)})"
+            self._problem = not_judged(f"an argument cannot be copied ({one_line(error)})")
             return None
+        self._plain = all(isinstance(each, (*_PLAIN, FunctionType)) for each in objects.values())
+        return arrays
+
+    def _build(
+        self, kernel: UnitKernel, given: dict[Any, Any], count: int, tensors: Any, linked: Any, outputs: Any
+    ) -> None:
+        """The call for the engine. Parameters that it holds are further inputs."""
+        assert self._state
+        reach, trained = self._state.reach, self._effects.trained
+        self._state.settle()
+        first_names = {id(each): name for name, each in reversed(reach.tensors.items())}
+        held = {
+            first_names[id(each)]: each
+            for each in reach.tensors.values()
+            if each.requires_grad and address(each) in trained and any(self._wanted)
+        }
+        if reach.iterators:
+            self._problem = not_judged(f"running it again would advance {listed(reach.iterators)}")
+        elif any(self._wanted) and trained.keys() - set(map(address, held.values())):
+            self._problem = not_judged("it uses a parameter that it was not given, and that cannot be found")
+        elif why := first_unreadable(held):
+            self._problem = not_judged(why)
+        if self._problem:
+            return
+        keywords = {key: value for key, value in given.items() if isinstance(key, str)}
+        keywords |= {HELD: {name: _Copy(copied(each)) for name, each in held.items()}} if held else {}
+        call = call_of(
+            self._code.label, [given[at] for at in range(count)], keywords, self._code.names, _Copy
+        )
         positions = iter(range(len(tensors)))
         slots = [next(at for at in positions if tensors[at] is each) for each in linked]
-        devices = [str(each.device) for each in tensors]
-        device = next((each for each in devices if each != "cpu"), "cpu")
-        return replace(
-            call,
-            wrt=tuple(at for at, wanted in zip(slots, self._wanted) if wanted),
-            device=device,
-            elsewhere=tuple((at, each) for at, each in enumerate(devices) if each != device),
-        )
+        self._given = [at for at, wanted in zip(slots, self._wanted) if wanted]
+        everything = [*tensors, *held.values()]
+        wrt = [*self._given, *range(len(tensors), len(everything))]
+        self._leaves = {at: everything[at] for at in wrt if everything[at].is_leaf}
+        call = placed(replace(call, names=(*call.names[: len(tensors)], *held), wrt=tuple(wrt)), everything)
+        lent = [(at, id(each)) for at, each in enumerate(everything) if id(each) in first_names]
+        kernel = replace(kernel, state=weakref.ref(self._state), lent=lent)
+        self._unit = UnitCall(kernel, call, list(map(copied, outputs)), self._reference)
+        self._unit.replayable = self._plain and not held
 
-    def _judge_forward(self, entry: Any) -> None:
-        unit = self._unit
-        if unit is None or unit.reference is None:
-            verdict = not_judged(self._problem or NO_REFERENCE)
-        else:
-            unit.precision = self._effects.half if unit.kernel.autocast else None
-            verdict = self._judge.verdict(unit.of_forward)
-        self._judge.record(entry, self._place, verdict)
+    def _scope(self, verdict: Verdict) -> Hashable:
+        """Each call must be proven, unless its values could show nothing. Another call of it may do then."""
+        return None if verdict is self._problem else (self._place.owner, self._key[:2])
+
+    def _settle(self, entry: Entry, place: Place, decide: Callable[[UnitCall], Verdict]) -> Verdict:
+        judge, unit = self._judge, self._unit
+        if self._effects.talks:
+            self._problem = self._problem or not_judged("it talks to other ranks")
+        if self._problem:
+            judge.record(entry, place, self._problem)
+            return self._problem
+        assert unit and self._state
+        unit.precision = self._effects.precision(bool(unit.kernel.autocast))
+        with self._state.kept():
+            verdict = judge.verdict(partial(decide, unit))
+            judge.record(entry, place, verdict, self._scope(verdict))
+        return verdict
+
+    def _judge_forward(self, entry: Entry, part_of_another: bool) -> None:
+        judge, label = self._judge, self._code.label
+        if self._reference is not None:
+            verdict = self._settle(entry, self._place, UnitCall.of_forward)
+            blank = self._unit and all(map(probes.is_zero, self._unit.outputs))
+            if verdict.outcome.status == "passed" and not blank and not any(self._wanted):
+                judge.spend(entry, self._key)
+            return
+        entry.not_judged[NO_REFERENCE] += 1
+        entry.lacks_reference = True
+        if not (part_of_another or self._place.recomputed):
+            # All that can be asked of it is that its backward is its derivative.
+            reason = f"{NO_REFERENCE}, and no backward of it was judged"
+            judge.ledger.require(
+                (label, NO_REFERENCE), entry.subject, judge.choices.remedy(label, True), reason
+            )
 
     def await_backward(self, returned: Any) -> None:
         """To be called once autograd has given the outputs their node."""
         outputs = list(tensors_in(returned))
         nodes: list[Any] = [each.grad_fn for each in outputs if hasattr(each.grad_fn, "_forward_cls")]
         if not nodes:
-            if any(each.requires_grad for each in outputs) and any(self._wanted):
-                self.lose_backward("it overwrites a view, so autograd hides its backward")
+            # It overwrote a view, and autograd hides its node inside another.
+            if any(each.requires_grad for each in outputs):
+                self.judge_unseen_backward([each.requires_grad for each in outputs])
             return
         self._output_numbers = [each.output_nr if each.grad_fn is nodes[0] else None for each in outputs]
         nodes[0].register_prehook(self._before_backward)
         nodes[0].register_hook(self._after_backward)
 
-    def lose_backward(self, why: str) -> None:
-        place = replace(self._place, phase="backward")
-        self._judge.record(self._judge.tally.count(place, self._label), place, not_judged(why))
+    def judge_unseen_backward(self, tracked: Sequence[bool] | None = None) -> None:
+        """On a cotangent of ours alone, for a backward that cannot be watched in the step."""
+        if self._due and any(self._wanted):
+            outputs = self._unit.outputs if self._unit else []
+            with unobserved():
+                self._judge_backward(
+                    Backward([y if t else None for y, t in zip(outputs, tracked or [True] * len(outputs))])
+                )
 
     def _before_backward(self, cotangents: Sequence[torch.Tensor | None]) -> None:
         if self._judge.closed:
             return
         with unobserved():
+            reader = f"the backward of {self._code.label}"
+            self._watchers.overwrites.read(cotangents, reader, self._watchers.running)
+            if self._unit and (why := first_unreadable(cotangents)):
+                self._problem = not_judged(why)
             # The backward may overwrite them.
-            self._held = worst(list(cotangents))
-            self._problem = self._problem or (_first_unreadable(cotangents) if self._unit else None)
-            if self._unit and not self._problem:
-                self._cotangents = [
-                    None
-                    if at is None
-                    else np.zeros_like(output)
-                    if cotangents[at] is None
-                    else copied(cotangents[at])  # type: ignore[arg-type]
-                    for at, output in zip(self._output_numbers, self._unit.outputs)
-                ]
+            sent = [None if at is None else cotangents[at] for at in self._output_numbers]
+            arrays = [
+                copied(each) if each is not None and self._unit and not self._problem else None
+                for each in sent
+            ]
+            spans = {
+                "its cotangent" + f" {at}" * (len(sent) > 1): Span(each)
+                for at, each in enumerate(sent)
+                if each is not None and self._due
+            }
+            grads = {at: _state_of(each.grad) for at, each in self._leaves.items()} if self._unit else {}
+            self._pass = arrays, worst(list(cotangents)), copies_of(self._spans | spans), grads
             self._effects.enter_backward(cotangents)
-        self._watching.append(self._effects)
+        self._watchers.running.append(self._effects)
 
-    def _after_backward(self, gradients: Sequence[torch.Tensor | None], cotangents: Any) -> None:
-        if self._effects not in self._watching:
-            return
-        self._watching.remove(self._effects)
-        judge, place = self._judge, replace(self._place, phase="backward", recomputed=False)
-        unit, self._unit, weights, self._cotangents = self._unit, None, self._cotangents, []
+    def _after_backward(self, gradients: Sequence[torch.Tensor | None], cotangents: Any) -> Any:
+        watchers, differentiated = self._watchers, torch.is_grad_enabled()
+        if self._effects not in watchers.running or self._pass is None:
+            return None
+        watchers.running.remove(self._effects)
+        (arrays, held, before, grads), self._pass = self._pass, None
         with unobserved():
-            entry = judge.tally.count(place, self._label)
-            gradients = [each for each, wanted in zip(gradients, self._wanted) if wanted]
-            self._origins.follow(entry, place.lines, cotangents, list(gradients), lambda: self._held)
-            if judge.choices.skips(judge.places, place.owner, self._label, self._function):
-                judge.is_due(entry, None, self._function)
-            if unit is None and not self._problem:
-                return
-            problem = self._problem or self._effects.obstacle or _first_unreadable(gradients)
-            if self._held:
-                problem = problem or NOT_FINITE
-            if unit is None or problem:
-                judge.record(entry, place, not_judged(problem or ""))
-                return
-            unit.precision = self._effects.half if unit.kernel.autocast else None
-            arrays = [None if each is None else copied(each) for each in gradients]
-            judge.record(entry, place, judge.verdict(partial(unit.of_backward, weights, arrays)))
+            own = [each for each, wanted in zip(gradients, self._wanted) if wanted]
+            step = Backward(arrays, differentiated=differentiated)
+            if self._unit and not self._problem:
+                step = self._with_gradients(step, own, grads, finite=not held)
+            entry, place = self._judge_backward(step)
+            watchers.origins.follow(entry, place.lines, cotangents, own, lambda: held)
+            watchers.overwrites.note(before, entry, place, self._effects)
+            if not torch_private.keeps_graph():
+                self._unit, self._state, self._due = None, None, False
+            moved = watchers.overwrites.moved_out(gradients)
+            watchers.origins.copied(gradients, moved or ())
+            return moved
+
+    def _with_gradients(
+        self, step: Backward, own: list[Any], grads: dict[int, Any], finite: bool
+    ) -> Backward:
+        assert self._unit
+        unit, call = self._unit, self._unit.call
+        accumulated = {at for at, old in grads.items() if _state_of(self._leaves[at].grad) != old}
+        self._ungraded = [call.names[at] for at in call.wrt if at not in (*self._given, *accumulated)]
+        unit.call = call.with_wrt([at for at in call.wrt if at in (*self._given, *accumulated)])
+        if why := first_unreadable(own):
+            self._problem = not_judged(why)
+        elif accumulated:
+            unit.kernel, unit.replayable = replace(unit.kernel, accumulates=True), False
+            if step.differentiated:
+                self._problem = not_judged("its backward writes to .grad, and is differentiated")
+        if (
+            self._problem
+            or not finite
+            or all(each is None or probes.is_zero(each) for each in step.cotangents)
+        ):
+            return step
+        gradients = {at: None if each is None else copied(each) for at, each in zip(self._given, own)}
+        return replace(step, gradients={at: each for at, each in gradients.items() if at not in accumulated})
+
+    _ungraded: Sequence[str] = ()
+
+    def _judge_backward(self, step: Backward) -> tuple[Entry, Place]:
+        judge, code = self._judge, self._code
+        place = replace(self._place, phase="backward", recomputed=False)
+        entry = judge.tally.count(place, code.label)
+        if not (judge.is_due(entry, None, code.function, custom=True) and self._due):
+            return entry, place
+        if self._unit and all(each is None for each in step.cotangents):
+            self._problem = self._problem or proves_nothing("no cotangent reached it")
+
+        def decide(unit: UnitCall) -> Verdict:
+            verdict = unit.of_backward(step)
+            if self._ungraded and verdict.outcome.status != "failed":
+                return not_judged(f"it uses the parameter {listed(self._ungraded)}, and gives it no gradient")
+            return verdict
+
+        if self._settle(entry, place, decide).outcome.status == "passed":
+            judge.spend(judge.tally[self._place.owner, self._place.phase, code.label], self._key)
+        # Whatever is still open about it is now owed by the backward.
+        judge.ledger.require((code.label, NO_REFERENCE), "", "")
+        judge.ledger.meet((code.label, NO_REFERENCE))
+        return entry, place
 
 
-def _first_unreadable(value: Any) -> str | None:
-    return next(filter(None, map(unreadable, tensors_in(value))), None)
+@dataclass(frozen=True, eq=False)
+class _Copy:
+    """A tensor's values, as apart from an argument that was a NumPy array already."""
+
+    array: Array
+
+
+def _changed(given: dict[Any, Any], before: dict[Any, Any] | None) -> list[Any]:
+    """The arguments whose bytes have changed. Version counters miss a raw kernel."""
+    copies = {at: each for at, each in (before or {}).items() if isinstance(each, _Copy)}
+    return [
+        at
+        for at, each in copies.items()
+        if Span(given[at]).memory() is not None and not same_bits(viewed(given[at]), each.array)
+    ]
+
+
+def _unusable(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Verdict | None:
+    if not outputs:
+        return not_judged("it gives no tensor")
+    if why := first_unreadable(outputs):
+        return not_judged(why)
+    if not all(each.numel() for each in inputs) and not any(each.numel() and each.any() for each in outputs):
+        return proves_nothing("its tensors are empty")
+    return None
+
+
+def _is_group(value: Any) -> bool:
+    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
 def _version(value: Any) -> int | None:
-    return version_of(value) if isinstance(value, torch.Tensor) and not value.is_inference() else None
+    return torch_private.version_of(value) if torch.is_tensor(value) and not value.is_inference() else None
 
 
-def _autocast(device: torch.device) -> torch.dtype | None:
-    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
+def _state_of(gradient: torch.Tensor | None) -> Any:
+    return None if gradient is None else (address(gradient), _version(gradient))

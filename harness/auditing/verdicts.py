@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness import engine
-from harness.auditing import references, screening
+from harness.auditing import draws, formulas, references, screening
 from harness.auditing.blocks import Block, blocks, corner, elements
 from harness.auditing.recorded import NAME, Recorded, Rerun, call_of, compact
 from harness.auditing.reshaping import assumption
@@ -20,11 +20,15 @@ from harness.failures.record import finding_record, task_record
 from harness.frontends import memory
 from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
-from harness.model.dtypes import dtype_of
+from harness.model.dtypes import FLOATS, Array, dtype_of
+from harness.model.errors import one_line
 from harness.model.finding import Sample
+from harness.model.op import Op
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
+from harness.oracles.catalogue import OpOracle
 
+NOT_FINITE = "an input holds NaN or infinity already"
 # The peak of judging a call, in bytes for each element that its reference holds.
 _BYTES = 8 * 8
 
@@ -35,17 +39,43 @@ class Verdict:
 
     outcome: Outcome
     reference: str = ""
-    # For a failure: the task that was judged, and where in the call its tensors are.
+    # For a failure: the task that was judged, and where in the call its tensors are. Without a task it is
+    # neither diagnosed nor saved, as its inputs alone would not bring it back.
     task: engine.Task | None = None
     lines: list[str] = field(default_factory=list)
     # Whether running the kernel again shows the failure.
     repeats: bool = True
     # What follows the path in the call of `harness.replay`.
     replayed_with: str = "fn"
+    # For a call that was not judged: whether no other call can make up for it, and whether a reference would.
+    final: bool = False
+    wants_reference: bool = False
+    after_nan: bool = False
 
 
-def not_judged(why: str) -> Verdict:
+def not_judged(why: str, wants_reference: bool = False) -> Verdict:
+    return Verdict(Outcome("skipped", why), final=True, wants_reference=wants_reference)
+
+
+def proves_nothing(why: str) -> Verdict:
+    """For a call whose values could show no fault. Another call of the op may."""
     return Verdict(Outcome("skipped", why))
+
+
+def not_finite() -> Verdict:
+    return Verdict(Outcome("skipped", NOT_FINITE), after_nan=True)
+
+
+def against_formula(
+    label: str, formula: Callable[..., Any], inputs: Any, outputs: Sequence[Array], name: str, **options: Any
+) -> Verdict:
+    """For results that no one kernel gave. `formula(inputs)` is in NumPy; `options` are those of an Op."""
+    settings = Settings(("output",), precision=options.get("precision"), slack=options.get("slack", 1.0))
+    call, op = call_of(label, [inputs], {}, ["x"]), Op(formula, label, FLOATS, options["exact"], False, ())
+    dtype = dtype_of(outputs[0]).name
+    task = engine.Task(label, label, dtype, call, Recorded(outputs), None, OpOracle(op, None), settings)
+    outcome = engine.recheck(task, Sample("output", call))
+    return Verdict(outcome, name, final=outcome.status == "skipped")
 
 
 @dataclass(frozen=True)
@@ -102,21 +132,27 @@ class OpCall:
         kernel, backend = OpKernel(self.schema, self.schema.op), Recorded(block.outputs)
         settings = Settings(("output",), precision=self.precision)
         dtype = dtype_of(block.outputs[0]).name
-        refusals = []
-        for name, oracle in references.oracles(
-            references.Form(self.schema, call, self.positions, block.outputs)
-        ):
+        form, refusals = references.Form(self.schema, call, self.positions, block.outputs), []
+        for name, oracle in references.oracles(form):
             task = engine.Task(call.op, str(self.schema.op), dtype, call, backend, kernel, oracle, settings)
             outcome = engine.recheck(task, Sample("output", call))
+            if outcome.status == "passed" and name == references.BY_PROPERTIES:
+                outcome.sensitivity = draws.sensitivity(self.schema.base, block.outputs[-1], form.arguments)
             if outcome.status != "skipped":
                 return Verdict(outcome, name, task if outcome.status == "failed" else None)
             refusals.append(outcome.message)
-            if "NoAnswer: " in outcome.message:
-                return not_judged(outcome.message.partition("NoAnswer: ")[2])
+            if error := next(iter(form.errors), None):
+                # No lesser reference may cover for a formula: on another device there is none.
+                if isinstance(error, formulas.NoAnswer):
+                    return proves_nothing(str(error))
+                return not_judged(f"the audit's own formula for it raised {one_line(error)}", True)
         return not_judged(refusals[0] if refusals else "it is random, and no properties are known for it")
 
     def _traced(self, verdict: Verdict, block: Block) -> Verdict:
         """The failure on the block alone or, if the kernel gets that right, on the whole call."""
+        if formulas.KEPT in block.given:
+            # Run again, it would draw another mask.
+            return replace(verdict, task=None)
         verdict = self._rerun(verdict)
         if block is not self.whole:
             if not verdict.repeats and (whole := self._of_block(self.whole)).outcome.status == "failed":
@@ -155,12 +191,13 @@ def _joined(first: Verdict, second: Verdict) -> Verdict:
 def explained(verdict: Verdict, heading: str, lines: Sequence[str], error_dir: PathLike | None) -> Result:
     """The usual message for a failure, under `heading`: diagnosed, shrunk and saved."""
     task, finding = verdict.task, verdict.outcome.finding
-    assert task and finding
+    headline, *rest = verdict.outcome.message.split("\n  ")
+    message = "\n  ".join([f"{heading}: {headline}", *lines, *rest, *verdict.lines])
+    if task is None or finding is None:
+        return Result(heading, "", "", "", NAME, "", "failed", {"output": verdict.outcome}, message)
     if isinstance(task.backend, Rerun):
         task = replace(task, call=task.backend.placed(task.call))
     task = replace(task, id=heading)
-    headline, *rest = verdict.outcome.message.split("\n  ")
-    message = "\n  ".join([f"{heading}: {headline}", *lines, *rest, *verdict.lines])
     checks = {finding.sample.check: verdict.outcome}
     result = Result(heading, task.call.op, "", task.dtype, NAME, task.call.device, "failed", checks, message)
     if verdict.repeats:

@@ -19,8 +19,13 @@ def audit(
         Path, typer.Option(metavar="DIR", help="For the report, the case file and saved failures.")
     ] = Path("reports/audit"),
     calls: Annotated[
-        str, typer.Option(metavar="N|all", help="How many calls of each signature in each module to judge.")
-    ] = "3",
+        str | None,
+        typer.Option(
+            metavar="N|all",
+            help="How many calls of each signature in each module to judge.",
+            show_default="3 of an ATen op, all of custom code",
+        ),
+    ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="An op, Function or module to leave out.")
     ] = None,
@@ -31,20 +36,22 @@ def audit(
             help="For a Function or custom op: file.py:function, module:function, or a catalogue op.",
         ),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if an op could not be judged.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict/--no-strict", help="Exit 2 if something was not compared, or only warn.")
+    ] = True,
 ) -> None:
     """Run a training script, judge each op on its own inputs, and name the first that is wrong.
 
     What follows -- goes to the script.
 
-    Exits 0 if numbers were compared and nothing failed, 1 if a call was wrong, and otherwise 2.
+    Exits 0 if everything was compared and nothing failed, 1 if a call was wrong, and otherwise 2.
     """
     if not script.is_file():
         raise UsageError(f"there is no file {script}")
 
     from harness.auditing.script import audit_script
 
-    count = int(calls) if calls.isdecimal() else calls
+    count = int(calls) if calls and calls.isdecimal() else calls
     raise typer.Exit(
         audit_script(script, context.obj or [], steps, out, count, skip or [], reference or [], strict)
     )

@@ -64,9 +64,30 @@ def train(model, optimizer=None, rows=6):
         optimizer.zero_grad()
 
 
+def function(forward, backward, name="Custom"):
+    """A Function of one tensor, whose backward is given the cotangent and that tensor."""
+
+    def saving(ctx, x):
+        ctx.save_for_backward(x)
+        return forward(x)
+
+    def restoring(ctx, cotangent):
+        return backward(cotangent, *ctx.saved_tensors)
+
+    members = {"forward": staticmethod(saving), "backward": staticmethod(restoring)}
+    return type(name, (torch.autograd.Function,), members)
+
+
+def through(fn, *args, shape=(6, 8)):
+    torch.manual_seed(0)
+    x = torch.randn(shape, requires_grad=True)
+    (fn(x * 1, *args) * torch.randn(shape)).sum().backward()
+    return x.grad
+
+
 def passing(step, *args, **options):
     """The audit of `step()`, which must pass with nothing left open."""
-    with harness.audit(*args, strict=True, **options) as audit:
+    with harness.audit(*args, **options) as audit:
         step()
     assert audit.result.status == "passed"
     return audit
@@ -75,7 +96,15 @@ def passing(step, *args, **options):
 def failing(step, *args, **options):
     with pytest.raises(harness.VerificationError) as raised, harness.audit(*args, **options) as audit:
         step()
+    assert not isinstance(raised.value, harness.Unproved), raised.value
     assert audit.result.status == "failed" and str(raised.value) == audit.result.message
+    return audit
+
+
+def unproved(step, match, *args, **options):
+    with pytest.raises(harness.Unproved, match=match), harness.audit(*args, **options) as audit:
+        step()
+    assert audit.result.status == "inconclusive"
     return audit
 
 

@@ -1,6 +1,8 @@
 """The `with` block: its options, its result, and NaNs."""
 
-import warnings
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -18,6 +20,7 @@ from tests.auditing.planting import (
     passing,
     plain_silu,
     train,
+    unproved,
     wrong,
 )
 
@@ -41,10 +44,10 @@ def test_an_op_can_be_skipped(what):
         passing(partial(train, layers(nn.SiLU())), skip=[what])
 
 
-def test_names_that_match_nothing_are_warned_of():
-    with pytest.warns(UserWarning) as caught, harness.audit(references={FusedSilu: plain_silu}, skip="sliu"):
-        torch.ones(3).exp()
-    assert ["FusedSilu" in str(caught[0].message), "sliu" in str(caught[1].message)] == [True, True]
+def test_a_reference_that_nothing_used_is_unproved_and_an_idle_skip_is_warned_of():
+    unproved(torch.ones(3).exp, "FusedSilu, which the step never called", references={FusedSilu: plain_silu})
+    with pytest.warns(UserWarning, match="sliu"):
+        passing(torch.ones(3).exp, skip="sliu")
 
 
 @pytest.mark.parametrize(
@@ -64,12 +67,69 @@ def test_bad_options_are_named(options, cause):
         harness.audit(**options)
 
 
-def test_an_empty_block_is_inconclusive():
-    with pytest.warns(UserWarning, match="no op was called"), harness.audit() as audit:
+def test_an_empty_block_is_unproved_or_only_warns():
+    unproved(lambda: None, "no op was called")
+    with pytest.warns(UserWarning, match="no op was called"), harness.audit(strict=False) as audit:
         pass
     assert audit.result.status == "inconclusive"
-    with pytest.raises(harness.VerificationError, match="strict"), harness.audit(strict=True):
-        pass
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, Activation])
+def test_a_forward_that_ran_before_the_block_is_unproved(activation):
+    model = layers(activation())
+    first, second, third = (model(torch.randn(2, 8)).square().mean() for _ in range(3))
+    unproved(first.backward, r'before the block.*skip=\["forward"\]', model)
+    passing(second.backward, model, skip=["forward"])
+    with pytest.warns(UserWarning, match="before the block"), harness.audit(strict=False) as audit:
+        third.backward()
+    assert audit.result.status == "passed"
+
+
+def test_an_older_graph_that_no_backward_enters_is_no_part_of_the_step():
+    weight = torch.randn(4, 4, requires_grad=True)
+    transposed, older = weight.T, weight.exp()
+    passing(lambda: transposed.sin().sum().backward())
+    passing(lambda: torch.autograd.grad(older.sin().sum(), older))
+
+
+@pytest.mark.parametrize("started", ["before", "inside"])
+@pytest.mark.parametrize("part", ["all", "forward", "backward", "optimizer"])
+def test_a_part_of_the_step_in_another_thread_is_unproved(part, started):
+    model, x = layers(nn.Tanh()), torch.randn(2, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    with ThreadPoolExecutor(1) as pool:
+        if started == "before":
+            pool.submit(int).result()
+
+        def step():
+            def run(name, fn):
+                return pool.submit(fn).result() if part in (name, "all") else fn()
+
+            x.exp()
+            run("backward", run("forward", lambda: model(x).sum()).backward)
+            run("optimizer", optimizer.step)
+
+        unproved(step, "thread")
+
+
+def test_a_thread_that_prepares_data_is_no_part_of_the_step():
+    def step():
+        loader = threading.Thread(target=nn.Tanh(), args=[torch.ones(3)])
+        loader.start(), loader.join()
+        train(layers(nn.Tanh()))
+
+    passing(step)
+
+
+def test_a_kernel_outside_any_function_is_unproved():
+    def raw(x):
+        result = torch.empty_like(x)
+        result.numpy()[...] = x.detach().numpy()
+        return x * result
+
+    step = partial(train, layers(Applying(raw)))
+    unproved(step, rf"raw kernels.*{__file__}")
+    passing(step, skip=["raw kernels"])
 
 
 def test_audits_do_not_nest():
@@ -93,7 +153,7 @@ def test_the_steps_own_error_goes_through_unless_a_call_was_wrong():
 
 def test_nothing_is_seen_after_the_block():
     model = layers(Activation())
-    with warnings.catch_warnings(action="ignore"), harness.audit(model) as audit:
+    with harness.audit(model, references={FusedSilu: plain_silu}) as audit:
         loss = model(torch.randn(2, 8)).sum()
     before = audit.result.message
     loss.backward()
@@ -134,11 +194,25 @@ class Applying(nn.Module):
 )
 def test_the_op_that_made_a_nan_or_infinity_is_named(fn, origin):
     model = layers(nn.Tanh(), Applying(fn), nn.Identity())
-    with pytest.warns(UserWarning) as caught, harness.audit(model) as audit:
-        train(model, torch.optim.AdamW(model.parameters()))
-    assert origin in str(caught[0].message) and __file__ in str(caught[0].message)
     # The kernels are right, as the model has no value there. But the ops that follow prove nothing.
-    assert audit.result.status == "inconclusive" and origin in audit.result.message
+    audit = unproved(partial(train, model, torch.optim.AdamW(model.parameters())), re.escape(origin), model)
+    assert origin in audit.result.message and __file__ in audit.result.message
+
+
+def test_an_overflow_that_the_loss_scaler_catches_does_no_harm():
+    model, scaler = layers(nn.Tanh()), torch.amp.GradScaler("cpu", 2.0**24, backoff_factor=2.0**-16)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(model(torch.randn(6, 8)).float().square().mean()).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    assert "the loss scaler caught it" in passing(lambda: (step(), step()), model).result.notes[-1]
+
+
+def test_an_infinite_limit_is_no_infinite_input():
+    passing(lambda: torch.linalg.vector_norm(torch.randn(9).clamp(0, torch.inf), torch.inf))
 
 
 def test_a_mask_is_no_origin():

@@ -44,6 +44,16 @@ def test_a_wrong_script_exits_1_and_saves_the_failure(project):
     assert audited(project, "--steps", 1, "--skip", "FusedSilu", error=0.001).code == 0
 
 
+def test_what_was_not_compared_exits_2_unless_it_is_waived(project):
+    script = "import torch; from tests.auditing.planting import Activation; Activation()(torch.ones(3))"
+    for options in ([], ["--strict"]):
+        code, text = audited(project, *options, script=script)
+        assert code == 2 and "--reference FusedSilu=" in text and "--skip FusedSilu" in text
+    code, text = audited(project, "--no-strict", script=script)
+    assert code == 0 and "warning: not compared: FusedSilu" in text
+    assert audited(project, "--skip", "FusedSilu", script=script).code == 0
+
+
 def test_a_reference_can_be_named(project):
     project.write("plain.py", "def twice(x, error):\n    return 2 * x\n")
     code, text = audited(project, "--steps", 1, "--reference", "FusedSilu=plain.py:twice")

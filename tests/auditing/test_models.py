@@ -49,7 +49,7 @@ def test_a_sound_step_passes_and_is_undisturbed(name, autocast, monkeypatch):
         # The optimizer works in float32 either way, so one precision has its first step and one its second.
         if autocast:
             step()
-        with harness.audit(model, strict=True) if auditing else nullcontext() as audit:
+        with harness.audit(model) if auditing else nullcontext() as audit:
             step()
         state = [*model.state_dict().values(), torch.get_rng_state()]
         return audit, state, (random.random(), np.random.random())

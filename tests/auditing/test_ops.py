@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import harness
+from harness.auditing import formulas
 from tests.auditing import models
 from tests.auditing.planting import (
     entry,
@@ -18,6 +19,7 @@ from tests.auditing.planting import (
     passing,
     silu_backward,
     train,
+    unproved,
     wrong,
 )
 
@@ -247,6 +249,77 @@ def test_dropout_is_judged_by_its_properties():
     assert entry(passing(step), "aten.bernoulli_").references == {"its properties"}
     with overridden("bernoulli_.float", lambda x, p, generator=None: x.copy_(torch.rand(x.shape) < p - 0.1)):
         assert wrong(failing(step)) == [("aten.bernoulli_", "", "forward")]
+
+
+def test_a_random_op_says_what_error_it_would_catch():
+    def step():
+        torch.manual_seed(0)
+        torch.empty(576).normal_()
+
+    def scaled(factor):
+        numbers = torch.randn(576, generator=torch.Generator().manual_seed(0))
+        return overridden("normal_", lambda x, *_, **__: x.copy_(factor * numbers))
+
+    with scaled(1.05):
+        audit = passing(step)
+    error = entry(audit, "aten.normal_").sensitivity
+    assert 0.05 < error < 0.35 and f"to catch an error of {error:.0%}" in audit.result.message
+    for factor in (1 - error, 1 + error):
+        with scaled(factor):
+            failing(step)
+
+
+@pytest.mark.parametrize(
+    ("name", "draw"),
+    [
+        ("poisson", torch.poisson),
+        ("_standard_gamma", torch._standard_gamma),
+        ("geometric_", lambda x: x.geometric_(0.3)),
+        ("log_normal_", lambda x: x.log_normal_()),
+        ("cauchy_", lambda x: x.cauchy_()),
+    ],
+)
+def test_other_distributions(name, draw):
+    rates = torch.linspace(0.5, 9, 2000)
+    drawn = draw(rates.clone())
+    passing(partial(draw, rates.clone()))
+    with overridden(name, lambda x, *_, **__: x.copy_(3 * drawn) if name.endswith("_") else 3 * drawn):
+        failing(partial(draw, rates.clone()))
+
+
+def test_a_kernel_under_a_head_of_zeros_is_run_on_a_cotangent_of_ours():
+    model = layers(nn.SiLU(), nn.Identity())
+    nn.init.zeros_(model[2].weight)
+    passing(partial(train, model), model)
+    with overridden("silu_backward", rough_silu_backward):
+        assert "the step gave it zeros" in failing(partial(train, model), model).result.message
+
+
+def test_zero_cotangents_do_not_use_up_the_calls():
+    x = torch.randn(5, requires_grad=True)
+
+    def step():
+        for scale in (0, 0, 0, 0, 100):
+            nn.functional.silu(x).backward(torch.full([5], float(scale)))
+
+    with overridden("silu_backward", lambda g, x: silu_backward(g.clamp(max=10), x).to(x.dtype)):
+        assert wrong(failing(step)) == [("aten.silu_backward", "", "backward")]
+
+
+def test_an_op_that_had_only_empty_tensors_is_unproved():
+    unproved(lambda: (torch.ones(3).sin(), torch.ones(0).exp()), r'empty; waive it with skip=\["aten.exp"\]')
+    passing(lambda: (torch.ones(3).exp(), torch.ones(0).exp()))
+
+
+def test_a_call_that_cannot_be_read_is_unproved_whatever_other_calls_show():
+    x = torch.eye(3)
+    sparse = x.to_sparse()
+    unproved(lambda: (x @ x, sparse @ x), "aten.mm.*not a plain dense")
+
+
+def test_no_other_reference_covers_for_a_formula_that_raises(monkeypatch):
+    monkeypatch.setitem(formulas.FORMULAS, "rsub", lambda misnamed: None)
+    unproved(lambda: 1 - torch.ones(3).exp(), "own formula for it raised TypeError")
 
 
 @pytest.mark.slow

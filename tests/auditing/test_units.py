@@ -1,8 +1,6 @@
 """An `autograd.Function` or a custom op is judged as a unit."""
 
-import itertools
 import random
-import re
 from functools import partial
 
 import numpy as np
@@ -17,12 +15,15 @@ from tests.auditing.planting import (
     FusedSilu,
     entry,
     failing,
+    function,
     headline,
     layers,
     passing,
     plain_silu,
     silu_backward,
+    through,
     train,
+    unproved,
     wrong,
 )
 
@@ -30,34 +31,6 @@ REFERENCES = pytest.mark.parametrize(
     "references", [None, {FusedSilu: plain_silu}], ids=["alone", "reference"]
 )
 alias = FusedSilu.apply
-
-
-def function(forward, backward, name="Custom"):
-    """A Function of one tensor, whose backward is given the cotangent and that tensor."""
-
-    def saving(ctx, x):
-        ctx.save_for_backward(x)
-        return forward(x)
-
-    def restoring(ctx, cotangent):
-        return backward(cotangent, *ctx.saved_tensors)
-
-    members = {"forward": staticmethod(saving), "backward": staticmethod(restoring)}
-    return type(name, (torch.autograd.Function,), members)
-
-
-def through(fn, *args, shape=(6, 8)):
-    torch.manual_seed(0)
-    x = torch.randn(shape, requires_grad=True)
-    (fn(x * 1, *args) * torch.randn(shape)).sum().backward()
-    return x.grad
-
-
-def warned(step, match, *args, **options):
-    with pytest.warns(UserWarning) as caught, harness.audit(*args, **options) as audit:
-        step()
-    assert any(re.search(match, str(each.message)) for each in caught), audit.result.warnings
-    return audit
 
 
 @REFERENCES
@@ -125,8 +98,8 @@ def test_an_alias_of_apply_is_seen():
 
 def test_a_wrong_forward_needs_a_reference():
     rough = function(lambda x: 1.01 * x.tanh(), lambda g, x: 1.01 * g / x.cosh() ** 2)
-    notes = passing(partial(through, rough.apply)).result.notes
-    assert any("Custom, forward" in each and "no reference" in each for each in notes)
+    message = passing(partial(through, rough.apply)).result.message
+    assert "the forward of Custom had no reference" in message and 'references={"Custom"' in message
     for reference in (torch.tanh, "tanh"):
         audit = failing(partial(through, rough.apply), references={rough: reference})
         assert headline(audit) == "Custom outside any module, forward"
@@ -201,19 +174,101 @@ def test_a_function_that_draws_in_python_is_undisturbed():
     assert random.getstate() == state
 
 
-def test_a_function_that_cannot_be_repeated_is_listed():
-    own, counter = torch.Generator().manual_seed(0), itertools.count(1)
-    drawing = function(lambda x: x + torch.rand(x.shape, generator=own), lambda g, x: g)
-    counting = function(lambda x: x + next(counter), lambda g, x: g)
-    warned(partial(through, drawing.apply), "a generator of its own")
-    warned(partial(through, counting.apply), "another output on each call")
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_backward_under_a_head_of_zeros_is_judged(error):
+    model = layers(Activation(error), nn.Identity())
+    nn.init.zeros_(model[2].weight)
+    audit = (failing if error else passing)(partial(train, model), model)
+    assert not error or "the cotangent is the audit's own" in audit.result.message
 
 
-def test_a_function_with_side_effects_is_not_run_again():
-    count = torch.zeros(())
-    counting = function(lambda x: x + 0 * count.add_(1), lambda g, x: g)
-    warned(partial(through, counting.apply), "writes to a tensor that it was not given")
-    assert count == 1
+@pytest.mark.parametrize("ignores", [False, True])
+def test_a_loss_must_heed_its_cotangent_of_one(ignores):
+    loss = function(lambda x: x.square().sum(), lambda g, x: 2 * x * (1 if ignores else g))
+    (failing if ignores else passing)(lambda: loss.apply(torch.randn(5, requires_grad=True)).backward())
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_factor_of_zeros_hides_no_gradient(error):
+    class LowRank(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            return a @ b
+
+        @staticmethod
+        def backward(ctx, g):
+            a, b = ctx.saved_tensors
+            return g @ b.T * (1 + error), a.T @ g
+
+    (failing if error else passing)(partial(through, LowRank.apply, torch.zeros(8, 8, requires_grad=True)))
+
+
+def test_an_output_that_the_step_does_not_use_gets_no_cotangent():
+    class WithStatistic(FusedSilu):
+        @staticmethod
+        def forward(ctx, x, error):
+            return FusedSilu.forward(ctx, x, error), x.mean()
+
+        @staticmethod
+        def backward(ctx, cotangent, _):
+            return FusedSilu.backward(ctx, cotangent)
+
+    passing(partial(through, lambda x: WithStatistic.apply(x, 0.0)[0]))
+    failing(partial(through, lambda x: sum(WithStatistic.apply(x, 0.0))))
+
+
+def test_every_call_is_judged_unless_the_user_says_how_many():
+    def step():
+        for error in (0.0, 0.0, 0.0, 0.01):
+            through(FusedSilu.apply, error, shape=(3,))
+
+    failing(step)
+    passing(step, calls=1)
+
+
+def test_an_empty_call_proves_nothing_and_spoils_nothing():
+    empty = partial(through, FusedSilu.apply, 0.0, shape=(0, 8))
+    unproved(empty, r"FusedSilu \(backward\), as its tensors are empty")
+    passing(lambda: (empty(), through(FusedSilu.apply, 0.0)))
+
+
+@pytest.mark.parametrize(
+    ("backward", "right"),
+    [
+        (lambda g, x: g * x.cos(), True),
+        (lambda g, x: g * x.detach().cos(), False),
+        (lambda g, x: (g * x.cos()).detach(), False),
+        (lambda g, x: g * function(torch.cos, lambda g, x: -2 * g * x.sin(), "Cosine").apply(x), False),
+    ],
+    ids=["sound", "detached input", "no graph", "wrong inner function"],
+)
+def test_the_double_backward_of_a_gradient_penalty(backward, right):
+    sine = function(torch.sin, backward)
+
+    def step():
+        x, weight = torch.randn(2, 5, requires_grad=True)
+        (slope,) = torch.autograd.grad(sine.apply(x * weight).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    torch.manual_seed(0)
+    passing(partial(through, sine.apply))
+    audit = (passing if right else failing)(step)
+    assert right or "second derivative" in audit.result.message
+
+
+def test_a_backward_that_refuses_to_be_differentiated_is_unproved_in_a_gradient_penalty():
+    class Once(FusedSilu):
+        backward = staticmethod(torch.autograd.function.once_differentiable(FusedSilu.backward))
+
+    x = torch.randn(5, requires_grad=True)
+    unproved(lambda: torch.autograd.grad(Once.apply(x, 0.0).sum(), x, create_graph=True), "second derivative")
+
+
+def test_a_function_with_no_reference_and_no_backward_is_unproved():
+    step = partial(FusedSilu.apply, torch.randn(5), 0.0)
+    unproved(step, r'references=\{"FusedSilu"')
+    passing(step, references={"FusedSilu": plain_silu})
 
 
 def test_a_gradient_that_is_not_the_derivative_on_purpose_can_be_skipped_or_described():
@@ -265,7 +320,7 @@ def test_a_custom_optimizer_kernel(error):
 
     model = layers(nn.Tanh())
     step = partial(train, model, Descent(model.parameters(), {}))
-    warned(step, "audit_tests.descend, optimizer: 2 calls not judged", model)
+    unproved(step, r"audit_tests.descend \(optimizer\), as it has no reference", model)
     audit = (failing if error else passing)(step, model, references={descend: plain})
     assert not error or headline(audit) == "audit_tests.descend in 0 (Linear), optimizer"
 
@@ -273,18 +328,3 @@ def test_a_custom_optimizer_kernel(error):
 def test_a_reference_that_raises_is_the_users_error():
     with pytest.raises(harness.UsageError, match=r"FusedSilu.*argument"):
         passing(partial(through, alias, 0.0), references={FusedSilu: lambda: None})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_region_stays_compiled_and_is_listed_as_not_judged(backend):
-    compiled = torch.compile(lambda x: (x.sin() * 3).exp() + x, backend=backend)
-    audited = []
-    warned(lambda: audited.append(through(compiled)), r"torch.compile\(.*not judged")
-    assert torch.equal(through(compiled), *audited)
-
-
-@pytest.mark.slow
-def test_a_compiled_model_with_parameters_runs():
-    model = torch.compile(layers(nn.Tanh()), backend="aot_eager")
-    warned(lambda: model(torch.randn(4, 8)).sum().backward(), r"torch.compile\(.*not judged", model)

@@ -29,7 +29,7 @@ def measure(audited):
 
     step(loss, optimizer)
     started, used = time.perf_counter(), time.process_time()
-    with harness.audit(model, strict=True) if audited else nullcontext():
+    with harness.audit(model) if audited else nullcontext():
         step(loss, optimizer)
     seconds, cpu = time.perf_counter() - started, time.process_time() - used
     # Unlike ru_maxrss, this peak is not inherited from the parent.

@@ -1,0 +1,91 @@
+"""Values of ours for a call that the step gave only zeros, as it does below a head that starts at zero."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.auditing.blocks import Block
+from harness.auditing.draws import RULES
+from harness.auditing.recorded import call_of
+from harness.auditing.schemas import Given, flat
+from harness.auditing.verdicts import OpCall, OpKernel
+from harness.judge.observing import draw_cotangents
+from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.layouts import copy_with_layout
+from harness.model.tree import map_leaves
+
+FILLED = "the step gave it zeros, so it was run again with other values in their place"
+
+
+def is_zero(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and dtype_of(value).inexact and not _has_values(value)
+
+
+def _has_values(array: Array) -> bool:
+    # Most tensors show one at once.
+    return bool(array.flat[:64].any() or array.any())
+
+
+def values_like(array: Array, seed: int, signed: bool) -> Array:
+    """Below 1 in size, where nearly every op is defined. They keep the array's layout if they can."""
+    (drawn,) = draw_cotangents([array], None, seed, signed)
+    assert drawn is not None
+    values = round_to(widen(drawn) * 0.4, dtype_of(array))
+    if 0 in array.strides:
+        return values
+    result = copy_with_layout(array)
+    result[...] = values
+    return result
+
+
+def _read(call: OpCall) -> dict[str, list[Array]]:
+    given = {name: flat(value) for name, value in call.whole.given.items() if name not in call.schema.unread}
+    return {name: [each for each in values if isinstance(each, np.ndarray)] for name, values in given.items()}
+
+
+def _cotangents(call: OpCall) -> list[str]:
+    return [
+        name
+        for name, arrays in _read(call).items()
+        if arrays and name.startswith("grad") and name != "grad_scale"
+    ]
+
+
+def is_empty(call: OpCall) -> bool:
+    return any(not each.size for arrays in _read(call).values() for each in arrays)
+
+
+def is_blank(call: OpCall) -> bool:
+    """Whether a wrong factor would not show in it: it computes on tensors, and gives zeros or nothing."""
+    read, outputs = _read(call), call.whole.outputs
+    if call.schema.base in RULES or not any(read.values()):
+        return False
+    if (cotangents := _cotangents(call)) and all(is_zero(each) for name in cotangents for each in read[name]):
+        return True
+    return all(is_zero(each) or (not each.size and is_empty(call)) for each in outputs)
+
+
+def filled(call: OpCall) -> Given | None:
+    """Its arguments with values for the zeros, or None if it was given none.
+
+    A backward op gets only a new cotangent, since its other tensors must fit each other.
+    """
+    read, cotangents = _read(call), _cotangents(call)
+    names = [name for name in cotangents or read if any(map(is_zero, read[name]))]
+    seeds = iter(range(1 << 20))
+
+    def fill(leaf: Any, _: str) -> Any:
+        return values_like(leaf, next(seeds), bool(cotangents)) if is_zero(leaf) else leaf
+
+    given = call.whole.given
+    return given | {name: map_leaves(fill, given[name]) for name in names} if names else None
+
+
+def run(call: OpCall, given: Given) -> OpCall:
+    """The call that its kernel makes of these arguments."""
+    schema = call.schema
+    plain = call_of(schema.label, *schema.arranged(given), schema.positional)
+    own = plain.with_arrays(list(map(copy_with_layout, plain.arrays)))
+    outputs = call.backend.forward(OpKernel(schema, schema.op), own).outputs
+    return replace(call, whole=Block(given, list(map(np.asarray, outputs))))

@@ -1,0 +1,161 @@
+"""The state that a call starts in. Each rerun starts in it too, and the step gets its own back afterwards."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from harness import torch_private
+from harness.auditing.reach import Reach, Variable, variable_of
+from harness.auditing.reading import memory_of, unobserved
+from harness.auditing.schemas import tensors_in
+from harness.frontends.randomness import generator_states, random_state_kept
+from harness.model.objects import like_tuple
+
+# A tensor that is merely within reach is copied up to this many bytes. Larger ones share a budget.
+_SMALL, _BUDGET = 1 << 18, 1 << 27
+Snapshot = list[tuple[Variable, Any]]
+
+
+class RandomState:
+    """That of the global generators, as it is now."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._seen = device, generator_states(device)
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        module = torch.get_device_module(device)
+        self._own = (
+            module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
+        )
+
+    @property
+    def has_moved(self) -> bool:
+        return self._seen != generator_states(self._device)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._own is not None:
+            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
+
+
+class State:
+    """The variables, generators and memory within reach of `roots`, and any more that `track` is shown."""
+
+    # How many reruns are under way. What happens in them is no progress of the step.
+    rerunning: ClassVar[int] = 0
+
+    def __init__(self, roots: Mapping[str, Any], device: str) -> None:
+        self.reach, self._device = Reach(roots), device
+        self._initial: Snapshot = [(each, each.read()) for each in self.reach.variables]
+        self._tracked: dict[Any, Any] = {}
+        self._large: Snapshot = []
+        budget = _BUDGET
+        for tensor in self.reach.tensors.values():
+            if tensor.is_leaf and tensor.requires_grad:
+                self._add(id(tensor), tensor, _gradient(tensor))
+            elif (memory := memory_of(tensor)) is not None and len(memory) <= max(_SMALL, budget):
+                budget -= len(memory)
+                self.track(tensor)
+
+    def track(self, value: Any) -> None:
+        """A tensor or a generator, just before the call may change it."""
+        if not torch.is_tensor(value):
+            self._add(id(value), value, variable_of(value))
+        elif (memory := memory_of(value)) is not None:
+            self._add(("memory", id(value)), value, _contents(value, memory), len(memory) > _SMALL)
+
+    def _add(self, key: Any, value: Any, variable: Variable | None, large: bool = False) -> None:
+        if variable and key not in self._tracked:
+            self._tracked[key] = value
+            # Of two views of one buffer, the one that was read first must be written last.
+            (self._large if large else self._initial).insert(0, (variable, variable.read()))
+            if large and self._settled:
+                self._initial.insert(0, self._large[0])
+
+    _settled = False
+
+    def settle(self) -> None:
+        """After the forward: of large tensors, keep the old values of only those that it changed."""
+        self._initial[:0] = [
+            (each, old) for each, old in self._large if not torch.equal(each.read()[0], old[0])
+        ]
+        self._large, self._settled = [(each, None) for each, _ in self._large], True
+
+    def _snapshot(self, large: bool) -> Snapshot:
+        with unobserved():
+            variables = dict.fromkeys(each for each, _ in (*self._initial, *self._large * large))
+            return [(each, each.read()) for each in variables]
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Around all reruns."""
+        now = self._snapshot(large=True)
+        State.rerunning += 1
+        try:
+            with random_state_kept([self._device]):
+                yield
+        finally:
+            State.rerunning -= 1
+            _restore(now, {})
+
+    def rerun(self, fn: Callable[[], Any], substitutes: Mapping[int, torch.Tensor]) -> Any:
+        """`fn()` from the initial state, with other tensors in the place of some, by their ids."""
+        _restore(self._initial, substitutes)
+        returned = fn()
+        if nodes := {each.grad_fn for each in tensors_in(returned)} - {None}:
+            # Other reruns may come between this forward and its backward.
+            after, passes = self._snapshot(large=False), set()
+
+            def resume(_: Any) -> None:
+                if (current := torch_private.current_graph_task_id()) not in passes:
+                    passes.add(current)
+                    _restore(after, {})
+
+            for node in nodes:
+                node.register_prehook(resume)  # type: ignore[union-attr]
+        return returned
+
+
+def _restore(snapshot: Snapshot, substitutes: Mapping[int, torch.Tensor]) -> None:
+    def substituted(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return substitutes.get(id(value), value)
+        parts = list(map(substituted, value))
+        return value if all(new is old for new, old in zip(parts, value)) else like_tuple(value, parts)
+
+    with unobserved():
+        for variable, value in snapshot:
+            variable.write(substituted(value) if substitutes else value)
+
+
+def _contents(tensor: torch.Tensor, memory: torch.Tensor) -> Variable:
+    """Its bytes, and its version: autograd refuses a saved tensor that seems to have been written to."""
+    counts = not tensor.is_inference()
+
+    def read() -> list[Any]:
+        return [
+            memory.clone() if _is_there(memory) else memory[:0],
+            counts and torch_private.version_of(tensor),
+        ]
+
+    def write(saved: Sequence[Any]) -> None:
+        if len(saved[0]) and _is_there(memory) and not torch.equal(memory, saved[0]):
+            memory.copy_(saved[0])
+        if counts:
+            torch_private.set_version_counters([tensor], [saved[1]])
+
+    return Variable(read, write)
+
+
+def _is_there(memory: torch.Tensor) -> bool:
+    """Code that saves memory may have shrunk the storage."""
+    return bool(memory.untyped_storage().nbytes() >= memory.storage_offset() + len(memory))
+
+
+def _gradient(leaf: torch.Tensor) -> Variable:
+    return Variable(lambda: [leaf.grad], lambda saved: setattr(leaf, "grad", saved[0]))
