@@ -199,8 +199,8 @@ class CompiledRegion:
         call = placed(
             replace(call, names=tuple(name.strip(" .") for name in inputs), wrt=wrt), inputs.values()
         )
-        me, drew = weakref.ref(self), self._drawn if self._drawn.has_moved else None
-        kernel = UnitKernel(_Rerun(me, compiled=True), str(self._device), (), self._autocast, drew)
+        me, self._drew = weakref.ref(self), self._drawn.has_moved
+        kernel = UnitKernel(_Rerun(me, compiled=True), str(self._device), (), self._autocast)
         precision = self._eager.precision(bool(self._autocast))
         arrays = list(map(copied, outputs))
         self._unit = UnitCall(kernel, call, arrays, _Rerun(me, compiled=False), precision, _EAGER, False)
@@ -213,6 +213,8 @@ class CompiledRegion:
         fn = self._compile(self._fn) if compiled else partial(compiled_draws.with_numbers, numbers, self._fn)
 
         def run(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+            if self._drew and numbers is None:
+                self._drawn.restore()
             lent = {}
             for at, (name, original) in enumerate(self._inputs.items()):
                 leaf = leaves[at].detach().clone() if name in self._written else leaves[at]

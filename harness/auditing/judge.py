@@ -91,12 +91,18 @@ class Judge:
         self.ledger.require(key, subject, self.choices.waiver(entry.op))
         if status in ("passed", "failed"):
             self.ledger.meet(key)
+            self.settle((entry.op, entry.phase, None))
         elif verdict.after_nan:
             self.ledger.explain(key, reason, self.choices.leniency)
         else:
             self.ledger.explain(key, reason, self.choices.remedy(entry.op, verdict.wants_reference))
         if status == "failed":
             self._fail(entry, place, verdict)
+
+    def settle(self, key: Hashable) -> None:
+        """Meet an obligation, also for the calls that are yet to incur it."""
+        self.ledger.require(key, "", "")
+        self.ledger.meet(key)
 
     def overturn(self, entry: Entry, place: Place, verdict: Verdict) -> None:
         """For a call that was counted already, and turns out to have done harm."""

@@ -1,5 +1,6 @@
 """Checkpointing runs a forward twice. Unless the second gives what the first gave, the gradient is wrong."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -97,7 +98,7 @@ class Recomputation:
         for at, (old, new) in pairs.items():
             if verdict.outcome.status != "failed" and not same_bits(old[0], new[0]):
                 found = judge.verdict(partial(_verdict, old, new, f"{what} {at}"))
-                verdict = found if found.outcome.status in ("passed", "failed") else verdict
+                verdict = found if found.outcome.status == "failed" or found.final else verdict
         judge.record(entry, place, verdict)
 
 
@@ -116,7 +117,7 @@ def _verdict(old: Any, new: Any, subject: str) -> Verdict:
         slack=_SLACK.get(dtype, 1.0),
     )
     if verdict.outcome.status == "failed":
-        details = verdict.outcome.message.split("\n  ")[1:] * (len(sums) == np.prod(shape))
+        details = verdict.outcome.message.split("\n  ")[1:] * (len(sums) == math.prod(shape))
         cause = "did it draw other random numbers, or has a flag or a tensor that it reads changed since?"
         headline = f"run again for the backward, it gives other values in {subject}, of shape {shape}"
         verdict.outcome.message = "\n  ".join([headline, *details, cause])

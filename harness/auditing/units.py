@@ -339,8 +339,7 @@ class ObservedUnit:
         if self._settle(entry, place, decide).outcome.status == "passed":
             judge.spend(judge.tally[self._place.owner, self._place.phase, code.label], self._key)
         # Whatever is still open about it is now owed by the backward.
-        judge.ledger.require((code.label, NO_REFERENCE), "", "")
-        judge.ledger.meet((code.label, NO_REFERENCE))
+        judge.settle((code.label, NO_REFERENCE))
         return entry, place
 
 

@@ -62,7 +62,7 @@ def test_arguments_and_python_variables_count_once():
         def forward(ctx, x, counter, module):
             bump(counter.data_ptr()), bump(module.count.data_ptr()), module.log.append(1)
             Counting.calls += 1
-            ctx.factor = Counting.calls + len(module.log) + counter.item()
+            ctx.factor = Counting.calls + len(module.log)
             return x * ctx.factor
 
         @staticmethod
