@@ -23,10 +23,13 @@ PATHS = {
     "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "get_dispatch_mode": "torch._C:_get_dispatch_mode",
+    "DispatchModeKey": "torch._C:_TorchDispatchModeKey",
     "DisableTorchDispatch": "torch._C:_DisableTorchDispatch",
     "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "exclude_dispatch_key": "torch._C:_SetExcludeDispatchKeyGuard",
     "is_unobserved": "torch._C:_is_torch_function_all_disabled",
+    "has_storage": "torch._C:_has_storage",
     "module_call": "torch.nn:Module._call_impl",
     # Ops, and the kernels that are registered for them.
     "OpOverload": "torch._ops:OpOverload",
@@ -65,6 +68,7 @@ PATHS = {
     # torch.compile.
     "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch.config",
+    "compile_context": "torch._guards:CompileContext.try_get",
     "eval_frame": "torch._dynamo.eval_frame",
     "set_eval_frame": "torch._dynamo.eval_frame:_maybe_set_eval_frame",
     "inductor_random": "torch._inductor.inductor_prims:random",
@@ -148,6 +152,12 @@ def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
 def forward_class(node: Any) -> type:
     """The autograd.Function that a custom node is the backward of."""
     return node._forward_cls  # type: ignore[no-any-return]
+
+
+def is_tracing() -> bool:
+    """Whether this thread compiles, or runs ops on fake tensors as DTensor does to learn their shapes."""
+    fake = __getattr__("get_dispatch_mode")(__getattr__("DispatchModeKey").FAKE)
+    return fake is not None or __getattr__("compile_context")() is not None
 
 
 def dual_level() -> int:

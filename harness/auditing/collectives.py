@@ -73,7 +73,8 @@ class Collective:
     def of(cls, schema: Schema, given: Given) -> "Collective":
         group, how = group_of(given), given.get("reduce_op")
         splits = given.get("input_split_sizes") or ()
-        return cls(schema.base, group.rank(), group.size(), given.get("root_rank"), how and how.op(), splits)
+        reduction = None if how is None else how.op()
+        return cls(schema.base, group.rank(), group.size(), given.get("root_rank"), reduction, splits)
 
     @property
     def kind(self) -> str:

@@ -282,7 +282,7 @@ def _obstacle(reach: Reach) -> Verdict | None:
         return not_judged(f"running it again would advance {listed(reach.iterators)}")
     kinds = (kind for each in reach.modules for kind in type(each).__mro__)
     if wrapper := next((kind for kind in kinds if kind.__module__.startswith(_ACROSS_RANKS)), None):
-        return not_judged(f"{wrapper.__name__} is inside it, and talks to other ranks")
+        return not_judged(f"{wrapper.__name__} is compiled with it, and talks to other ranks")
     why = first_unreadable([each for each in reach.tensors.values() if each.requires_grad])
     return not_judged(why) if why else None
 

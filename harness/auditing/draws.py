@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import bdtr, chdtri, gammainc, ndtri, pdtr
+from scipy.special import bdtr, betainc, chdtri, gammainc, ndtri, pdtr
 
 from harness.auditing.schemas import Given
 from harness.model.dtypes import Array, DType, dtype_of, round_to
@@ -129,6 +129,19 @@ def _by_distribution(cumulative: Callable[[Array, Given], Array], whole: bool) -
     return rule
 
 
+def _dirichlet(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+    drawn, weights = np.asarray(actual[0], float), arguments["self"]
+    _require(np.abs(drawn.sum(-1) - 1) <= 4 * drawn.shape[-1] * dtype.roundoff, "not shares of 1")
+    if drawn.shape[-1] > 1:
+        # The shares of one draw depend on each other. The first alone has a beta distribution.
+        first, others = weights[..., 0], weights[..., 1:].sum(-1)
+        # Under small weights most shares are rounded to 0 or 1.
+        smooth = np.minimum(first, others) >= 0.5
+        rule = _by_distribution(lambda x, _: betainc(first[smooth], others[smooth], x), whole=False)
+        rule([drawn[..., 0][smooth]], arguments, dtype)
+    return actual
+
+
 def _exponential(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
     _require(actual[0] >= 0, "negative")
     _require_quantiles(actual[0], lambda share: -np.log1p(-share) / arguments["lambd"], dtype)
@@ -175,6 +188,7 @@ RULES: dict[str, Rule] = {
     "geometric": _by_distribution(lambda k, a: 1 - (1 - a["p"]) ** k, whole=True),
     "poisson": _by_distribution(lambda k, a: pdtr(k, a["self"]), whole=True),
     "binomial": _by_distribution(lambda k, a: bdtr(k, a["count"].astype(int), a["prob"]), whole=True),
+    "sample_dirichlet": _dirichlet,
     "standard_gamma": _by_distribution(lambda x, a: gammainc(a["self"], x), whole=False),
 }
 
@@ -185,6 +199,8 @@ def sensitivity(base: str, drawn: Array, arguments: Given) -> float:
     It is 1 if they show no more than their range.
     """
     rule, count = RULES[base], drawn.size
+    if rule is _dirichlet:
+        count //= max(drawn.shape[-1], 1)
     if rule is _normal and count:
         (low, high), (least, most) = _spreads(count, FALSE_ALARM), _spreads(count, _MISSED)
         return min(1.0, max(high / least - 1, 1 - low / most) + 4 * dtype_of(drawn).roundoff)

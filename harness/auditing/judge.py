@@ -3,13 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import current_thread
+from typing import Any
 
 from harness import torch_private
 from harness.auditing.choices import Choices
 from harness.auditing.places import Place, Places
+from harness.auditing.schemas import schema_of
 from harness.auditing.tally import Entry, Tally
 from harness.auditing.verdicts import Verdict, explained, not_judged
+from harness.frontends.tracing import Trace
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, one_line
 from harness.model.obligations import Ledger
@@ -31,6 +35,8 @@ class Judge:
         self.closed = False
         # The signatures that have been run on values of ours.
         self.probed: set[Hashable] = set()
+        # The Functions, and the names of the Triton kernels, that have run in our own thread.
+        self.called: set[Any] = set()
         self._error_dir = error_dir
         self._spent = Counter[Hashable]()
         self._failed = Counter[str]()
@@ -71,6 +77,17 @@ class Judge:
         except Exception as error:
             return not_judged(f"judging it raised {one_line(error)}")
 
+    def calls_made_by(self, fn: Callable[[], Any]) -> set[Any]:
+        """The Functions that it runs, and the labels of the ops and Triton kernels."""
+
+        def traced() -> set[Any]:
+            with Trace() as trace, suppress(Exception):
+                fn()
+            return {schema_of(op).label for op in trace.ops if isinstance(op, torch_private.OpOverload)}
+
+        self.called.clear()
+        return self._thread.submit(traced).result() | self.called
+
     def miss(self, name: str, subject: str, reason: str, supply: str) -> None:
         """A part of the step that was out of sight. `name` is what `skip` knows it by."""
         if not self.choices.waives(name):
@@ -84,6 +101,8 @@ class Judge:
 
     def record(self, entry: Entry, place: Place, verdict: Verdict, scope: Hashable = None) -> None:
         entry.add(verdict)
+        if verdict.waived_as and self.choices.waives(verdict.waived_as):
+            return
         status, reason = verdict.outcome.status, verdict.outcome.message.partition("\n")[0]
         # Calls of one op, phase and scope stand in for each other. None does for one that cannot be judged.
         key = entry.op, entry.phase, reason if verdict.final else scope
@@ -93,9 +112,13 @@ class Judge:
             self.ledger.meet(key)
             self.settle((entry.op, entry.phase, None))
         elif verdict.after_nan:
-            self.ledger.explain(key, reason, self.choices.leniency)
+            self.ledger.explain(
+                key, reason, f"audit a step with finite values too, or {self.choices.leniency}"
+            )
         else:
-            self.ledger.explain(key, reason, self.choices.remedy(entry.op, verdict.wants_reference))
+            self.ledger.explain(
+                key, reason, self.choices.remedy(verdict.waived_as or entry.op, verdict.wants_reference)
+            )
         if status == "failed":
             self._fail(entry, place, verdict)
 

@@ -58,8 +58,9 @@ class Origins:
         # A mask's infinity is meant, and has no origin. The NaN or the loss that it turns into has.
         scalar = all(each.numel() == 1 for each in tensors_in(outputs))
         meant = before == Worst.MINUS_INFINITY and given == before
+        reduces = scalar and any(each.numel() > 1 for each in tensors_in(inputs))
         is_new = origin is None and (
-            not before or (before < given and not meant) or (before == Worst.NAN and scalar)
+            not before or (before < given and not meant) or (before == Worst.NAN and reduces)
         )
         if is_new:
             what = "a NaN" if given == Worst.NAN else "an infinity"
@@ -69,7 +70,7 @@ class Origins:
             origin = self._found.setdefault((id(entry), given), Origin(entry, lines, what, source))
         if origin is not None:
             self._carried |= {address(each): origin for each in tensors_in(outputs) if worst(each)}
-            origin.spread |= entry.phase == "optimizer" or (scalar and entry.phase == "forward")
+            origin.spread |= scalar and entry.phase == "forward"
         return is_new
 
     def copied(self, originals: Any, copies: Any) -> None:
@@ -82,8 +83,8 @@ class Origins:
         for origin in self._found.values():
             origin.caught |= origin.entry.phase == "backward"
 
-    def arrived(self, gradient: Any) -> None:
-        """Note that this is about to become a parameter's gradient."""
-        for each in tensors_in(gradient) if self._carried else ():
+    def arrived(self, value: Any) -> None:
+        """Note that this is a parameter, its gradient or an optimizer's state."""
+        for each in tensors_in(value) if self._carried else ():
             if address(each) in self._carried and worst(each):
                 self._carried[address(each)].spread = True

@@ -1,7 +1,7 @@
 """One call of an ATen op: run as it is, and judged on what it was given and what it gave."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,16 @@ from harness.auditing.case_file import Signatures
 from harness.auditing.judge import Judge
 from harness.auditing.nonfinite import Origins
 from harness.auditing.places import Place
-from harness.auditing.reading import Worst, address, copied, unobserved, unreadable, viewed, worst
+from harness.auditing.reading import (
+    Worst,
+    address,
+    copied,
+    special_layout,
+    unobserved,
+    unreadable,
+    viewed,
+    worst,
+)
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Given, Schema, signature, tensors_in
 from harness.auditing.tally import Entry
@@ -32,8 +41,11 @@ from harness.model.tree import map_leaves
 _SMALL = 1 << 18
 # Attention may pad it with infinity, and no formula reads it.
 _PADDED = "logsumexp"
-# They move a NaN as they would any value.
-_MOVING = formulas.EXACT | {"cat", "stack", "scatter", "gather", "index_copy", "index_select", "index_put"}
+_EMPTY = "its tensors are empty"
+# They move a NaN as they would any value, or say what becomes of one.
+_DEFINED_AT_NAN = formulas.EXACT | set(
+    "cat stack scatter gather index_copy index_select index_put where masked_fill nan_to_num nansum".split()
+)
 
 
 @dataclass(eq=False)
@@ -97,7 +109,7 @@ class ObservedOp:
         read = [value for name, value in part.given.items() if name not in schema.unread]
 
         def held(numbers: bool = True) -> Worst:
-            left_out = (*schema.unread, *schema.written, _PADDED)
+            left_out = (*schema.ignored(part.given), *schema.written, _PADDED)
             kept = [value for name, value in part.given.items() if name not in left_out]
             return max(part.overwritten, worst(kept if numbers else list(tensors_in(kept))))
 
@@ -107,18 +119,32 @@ class ObservedOp:
             judge.spend(part.entry, (part.signature, "not finite"))
         if not part.due or not outputs:
             return
-        if schema.base not in _MOVING and held(numbers=False) >= Worst.INFINITY:
+        after_nan = schema.base not in _DEFINED_AT_NAN and held(numbers=False) >= Worst.INFINITY
+        if after_nan and worst(outputs) >= Worst.INFINITY:
             judge.record(part.entry, part.place, not_finite())
             return
         if problem := self._problem or self._why_not(part.given, outputs):
-            judge.record(part.entry, part.place, not_judged(problem))
+            layout = next(filter(None, map(special_layout, tensors_in([self._given, outputs]))), None)
+            verdict = replace(not_judged(problem), waived_as=layout and f"{layout} tensors")
+            judge.record(part.entry, part.place, verdict)
             return
         call = self._call(part.given, results)
+        if after_nan:
+            # It absorbed the NaN or the infinity. Kernels may differ in how, so only agreement tells.
+            verdict = self._verdict(call)
+            judge.record(
+                part.entry, part.place, verdict if verdict.outcome.status == "passed" else not_finite()
+            )
+            return
         if part.place.phase != "backward":
             signatures.add(schema, part.signature, call.whole.given, part.place.owner)
         verdict = self._verdict(call)
         if not verdict.repeats and len(self._parts) > 1:
             verdict = self._of_whole_lists(returned) or verdict
+        if schema.base in formulas.EXACT and verdict.outcome.status != "failed" and probes.is_empty(call):
+            # A copy of nothing has only a shape and a dtype, and those were compared.
+            part.entry.add(proves_nothing(_EMPTY))
+            return
         if probes.is_blank(call):
             verdict = verdict if verdict.outcome.status == "failed" else self._of_blank(part, call, verdict)
         elif verdict.outcome.status in ("passed", "failed") or verdict.final:
@@ -133,7 +159,7 @@ class ObservedOp:
         """Zeros in and zeros out say little about a kernel, so it is run on values of ours too."""
         judge, key = self._judge, (part.place.phase, part.signature)
         if probes.is_empty(call):
-            return proves_nothing("its tensors are empty")
+            return proves_nothing(_EMPTY)
         if key in judge.probed or own.final or (given := probes.filled(call)) is None:
             return own
         decide = partial(dropout_masks.verdict, forward=self._forward) if self._hides_mask else OpCall.verdict

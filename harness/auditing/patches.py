@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness import torch_private
 
@@ -123,6 +123,10 @@ def patch_steps(recorder: "Recorder", stack: ExitStack) -> None:
         if not torch.compiler.is_compiling():
             _without_compiler(recorder.note_thread)("an optimizer's step")
 
+    def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            _without_compiler(recorder.stepped)(optimizer)
+
     def profile(frame: Any, event: str, _: Any) -> None:
         if recorder.closed or recorder.is_judging:
             sys.setprofile(None)
@@ -135,6 +139,7 @@ def patch_steps(recorder: "Recorder", stack: ExitStack) -> None:
 
     stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", _engine_run_backward))
     stack.enter_context(register_optimizer_step_pre_hook(stepping))
+    stack.enter_context(register_optimizer_step_post_hook(stepped))
     if threading.getprofile() is None:
         threading.setprofile(profile)
         stack.callback(threading.setprofile, None)

@@ -1,5 +1,6 @@
 """Values of ours for a call that the step gave only zeros, as it does below a head that starts at zero."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from harness.auditing.recorded import call_of
 from harness.auditing.schemas import Given, flat
 from harness.auditing.verdicts import OpCall, OpKernel
 from harness.judge.observing import draw_cotangents
+from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import map_leaves
@@ -37,6 +39,14 @@ def values_like(array: Array, seed: int, signed: bool) -> Array:
     result = copy_with_layout(array)
     result[...] = values
     return result
+
+
+def filled_call(call: Call, positions: Iterable[int]) -> Call | None:
+    """Custom code's call with values for the zeros at these positions, or None if there are none."""
+    zeros = [at for at in positions if is_zero(call.arrays[at])]
+    for at in zeros:
+        call = call.with_array(at, values_like(call.arrays[at], at + 1, signed=False))
+    return call if zeros else None
 
 
 def _read(call: OpCall) -> dict[str, list[Array]]:

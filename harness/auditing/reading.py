@@ -35,12 +35,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
         tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        # The wrappers of vmap and of torch.func have none.
+        and torch_private.has_storage(tensor)
     )
+
+
+def special_layout(tensor: torch.Tensor) -> str | None:
+    return "nested" if tensor.is_nested else "sparse" if "sparse" in str(tensor.layout) else None
 
 
 def unreadable(tensor: torch.Tensor) -> str | None:
     if not is_dense(tensor):
-        return "it has a tensor that is not a plain dense one"
+        layout = special_layout(tensor)
+        return f"it has a {layout} tensor" if layout else "it has a tensor that is not a plain dense one"
     return None if dtype_name(tensor.dtype) in DTYPES else f"it has a tensor of {tensor.dtype}"
 
 
@@ -73,7 +80,7 @@ def address(tensor: torch.Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
     except RuntimeError:
-        # The wrapper of a torch.func transform has no storage.
+        # That of a functionalized tensor has no memory.
         return 0
 
 

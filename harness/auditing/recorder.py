@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from threading import get_ident
 from typing import Any
 from weakref import ref
@@ -12,7 +12,7 @@ from weakref import ref
 import torch
 
 from harness import torch_private
-from harness.auditing import patches
+from harness.auditing import kernels, patches
 from harness.auditing.case_file import Signatures
 from harness.auditing.collectives import Collectives
 from harness.auditing.compiled import CompiledRegion, ReachesOtherRanks
@@ -25,17 +25,19 @@ from harness.auditing.places import Place
 from harness.auditing.reading import unobserved
 from harness.auditing.recomputation import Recomputation
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
-from harness.auditing.units import Code, ObservedUnit, Watchers
+from harness.auditing.unit_code import Code
+from harness.auditing.units import ObservedUnit, Watchers
 from harness.auditing.unseen import Unseen
 from harness.auditing.verdicts import not_judged
 
-_KEYS = torch_private.DispatchKey
 # Torch's own Functions that only arrange for other calls, which are seen one by one.
 _TRANSPARENT = (
     "torch.utils.checkpoint",
     "torch.nn.modules._functions",
     "torch.nn.parallel",
     "torch.distributed",
+    # The gradient of a Dirichlet draw is that of its distribution, and comes from an ATen op.
+    "torch.distributions",
     "torch._functorch._aot_autograd",
 )
 _FOR_CUSTOM_OP = "GeneratedBackwardFor_"
@@ -91,16 +93,30 @@ class Recorder(torch_private.TorchDispatchMode):
 
     @property
     def is_ours(self) -> bool:
-        """The mode follows the step into autograd's threads, and into the forked workers of a data loader."""
-        return self in torch_private.dispatch_mode_stack() and os.getpid() == self._process
+        """The mode follows the step into autograd's threads."""
+        return self in torch_private.dispatch_mode_stack() and not self._is_astray()
+
+    def _is_astray(self) -> bool:
+        """In a forked worker of a data loader, or in a trace that left the modes on."""
+        return os.getpid() != self._process or torch_private.is_tracing()
 
     @property
     def is_judging(self) -> bool:
         return self._judge.is_own_thread()
 
     def note_thread(self, what: str) -> None:
-        if get_ident() != self._thread and not self.is_ours:
+        if get_ident() != self._thread and not (self.is_ours or self._is_astray()):
             self._unseen.other_thread(what)
+
+    def _note_call(self, code: Any) -> None:
+        if self.is_judging:
+            self._judge.called.add(code)
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.is_ours:
+            with unobserved():
+                parameters = [each["params"] for each in optimizer.param_groups]
+                self.origins.arrived([parameters, optimizer.state])
 
     def interrupt(self, error: BaseException) -> None:
         """Raise it now or, inside a compiled region, as soon as that has been judged."""
@@ -110,8 +126,8 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        run = partial(func, *args, **kwargs)
-        if os.getpid() != self._process or self.closed:
+        run: Callable[[], Any] = partial(func, *args, **kwargs)
+        if self._is_astray() or self.closed:
             return run()
         self._patch(patches.patch_torch)
         if not isinstance(func, torch_private.OpOverload):
@@ -133,15 +149,15 @@ class Recorder(torch_private.TorchDispatchMode):
         if "meta" in devices:
             return run()
         referenced = self._judge.choices.reference(schema.label) is not None
-        if _is_composite(func, devices[0]) and not referenced:
+        if kernels.is_composite(func, devices[0]) and not referenced:
             # Autograd takes these apart, except in inference mode.
-            with self:
-                return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+            return kernels.decomposed(self, func, args, kwargs)
         if func.namespace not in ("aten", "c10d") and not schema.idle:
-            run = self._opened(func, devices[0], args, kwargs) or run
-            if schema.collective and run.func is not func:
-                # A functional collective is made of those of c10d.
-                return run()
+            opened = kernels.opened(self, func, devices[0], args, kwargs)
+            if opened and (schema.collective or func.namespace == "fsdp") and not referenced:
+                # A functional collective is made of those of c10d, and FSDP's copies of ATen's.
+                return opened()
+            run = opened or run
         place = None if schema.idle else self._judge.places.here()
         with unobserved():
             self._before(schema, given, place)
@@ -159,22 +175,6 @@ class Recorder(torch_private.TorchDispatchMode):
         with unobserved():
             self._after(schema, given, returned)
         return returned
-
-    def _opened(self, op: Any, device: str, args: Any, kwargs: Given) -> "partial[Any] | None":
-        """A call of the op's kernel in which the ops inside it are seen."""
-        key, tensors = _kernel_key(op, device), list(tensors_in([args, kwargs]))
-        plain = all(
-            each.layout == torch.strided and not (each.is_conj() or each.is_neg()) for each in tensors
-        )
-        if key is None or not plain or len({each.device for each in tensors}) > 1:
-            return None
-
-        def run() -> Any:
-            with self:
-                return op._op_dk(key, *args, **kwargs)
-
-        # The user's own modes must go on seeing the op itself.
-        return None if torch_private.dispatch_stack_length() else partial(run)
 
     def _before(self, schema: Schema, given: Given, place: Place | None) -> None:
         node = torch_private.current_autograd_node()
@@ -263,6 +263,7 @@ class Recorder(torch_private.TorchDispatchMode):
         """`Function.apply`."""
         apply, name = super(torch_private.FunctionBase, function).apply, function.__name__  # type: ignore[misc]
         if not self.is_ours:
+            self._note_call(function)
             self.note_thread(name)
             return apply(*args, **kwargs)
         if function is torch_private.CheckpointFunction:
@@ -286,8 +287,7 @@ class Recorder(torch_private.TorchDispatchMode):
             for unit in awaited:
                 unit.await_backward(returned)
             return returned
-        code = Code(name, function.apply, _names(function, len(args)), (), function, [function])
-        unit = self._unit(code, [args, kwargs])
+        unit = self._unit(Code.of_function(function, len(args)), [args, kwargs])
         returned = unit.forward(args, kwargs, run, torch.is_grad_enabled())
         unit.await_backward(returned)
         return returned
@@ -296,6 +296,7 @@ class Recorder(torch_private.TorchDispatchMode):
         """A Triton kernel. Outside a Function or a custom op it is a unit itself."""
         while hasattr(kernel, "fn"):
             kernel = kernel.fn
+        self._note_call(kernel.__name__)
         if not self.is_ours or self._is_part_of_a_unit(kernel.__name__):
             return launch(*args, **kwargs)
         names = [*inspect.signature(kernel).parameters, *(f"input {at}" for at in range(len(args)))]
@@ -346,30 +347,3 @@ class Recorder(torch_private.TorchDispatchMode):
             if not self._backwards:
                 with unobserved():
                     self._overwrites.end_of_backward(gradients)
-
-
-@cache
-def _kernel_key(op: Any, device: str) -> Any:
-    keys = (getattr(_KEYS, torch_private.dispatch_key_for_device(device)), _KEYS.CompositeExplicitAutograd)
-    return next((key for key in keys if torch_private.has_kernel_for_key(op.name(), key)), None)
-
-
-@cache
-def _is_composite(op: Any, device: str) -> bool:
-    own = torch_private.dispatch_key_for_device(device)
-    keys = (own, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    has = partial(torch_private.has_kernel_for_key, op.name())
-    return (
-        op.namespace == "aten"
-        and torch_private.has_kernel(op.name())
-        and has(_KEYS.CompositeImplicitAutograd)
-        and not any(map(has, keys))
-    )
-
-
-def _names(function: Any, count: int) -> list[str]:
-    parameters = inspect.signature(function.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    takes_context = function.setup_context is torch_private.FunctionBase.setup_context
-    names = names[takes_context:]
-    return names + [f"input {at}" for at in range(len(names), count)]

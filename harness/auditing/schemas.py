@@ -23,6 +23,7 @@ _WAITING = frozenset("barrier monitored_barrier wait_tensor wrap_tensor_autograd
 # Their `self` is overwritten and never read, so it may hold anything.
 _FILLING = frozenset("copy fill zero bernoulli normal uniform random exponential".split())
 _BATCH_NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())
+_ADDING_PRODUCTS = frozenset("addmm addmv addbmm baddbmm".split())
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
@@ -61,7 +62,12 @@ class Schema:
 
     def ignored(self, given: Given) -> list[str]:
         """The arguments whose values this call does not read."""
-        return self.unread + ["momentum_buffer_list"] * bool(given.get("is_first_step"))
+        only_product = self.base in _ADDING_PRODUCTS and given.get("beta") == 0
+        return (
+            self.unread
+            + ["self"] * only_product
+            + ["momentum_buffer_list"] * bool(given.get("is_first_step"))
+        )
 
     def given(self, args: Any, kwargs: Any) -> Given:
         return dict(zip(self.names, args)) | kwargs

@@ -88,6 +88,11 @@ class UnitCall:
     # Whether the call's arrays are all that a replay needs.
     replayable: bool = True
 
+    def run_reference(self) -> None:
+        if not isinstance(self.reference, Op):
+            call = self.call.with_wrt(())
+            call.apply(replace(self.kernel, fn=self.reference), own_tensors(call))
+
     def of_forward(self) -> Verdict:
         # With no gradient asked for, nothing runs a backward whose effects are still unknown.
         call = self.call.with_wrt(())
@@ -96,7 +101,15 @@ class UnitCall:
             return task
         if not task.oracle.independent:
             return proves_nothing(OTHER_DRAWS)
-        return self._verdict(task, Sample("output", call), RecordedUnit(call, self.outputs, (), ()))
+        recorded = RecordedUnit(call, self.outputs, (), ())
+        verdict = self._verdict(task, Sample("output", call), recorded)
+        if verdict.outcome.status == "failed" or not all(map(probes.is_zero, self.outputs)):
+            return verdict
+        if (filled := probes.filled_call(call, range(len(call.arrays)))) is None:
+            return verdict
+        verdict = self._verdict(task, Sample("output", filled), recorded)
+        verdict.lines.insert(0, probes.FILLED)
+        return verdict
 
     def of_backward(self, step: Backward) -> Verdict:
         task = self._task(self.call, ("output", "gradient"))
@@ -130,10 +143,9 @@ class UnitCall:
             questions.append((Sample("gradient", seen, given), list[str](), recorded))
         # The step's may be zero, or the 1 that a loss gets, which a backward can ignore.
         questions.append((Sample("gradient", call, ours), [_OUR_COTANGENT], plain))
-        # A factor that starts at zero hides the gradients of the others.
-        if len(call.wrt) > 1 and (zeros := [at for at in call.wrt if probes.is_zero(call.arrays[at])]):
-            for at in zeros:
-                call = call.with_array(at, probes.values_like(call.arrays[at], at + 1, signed=False))
+        # A factor that starts at zero hides the gradients of the others, and a square hides its own.
+        if filled := probes.filled_call(call, call.wrt):
+            call = filled
             questions.append((Sample("gradient", call, ours), [probes.FILLED], plain))
         if step.differentiated:
             questions.append((Sample("second-order", call, ours), [_DIFFERENTIATED], plain))

@@ -1,11 +1,9 @@
 """One call of an `autograd.Function`, a custom op or a Triton kernel, from its forward to its backward."""
 
-import copy
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,22 +15,18 @@ from harness.auditing.judge import Judge
 from harness.auditing.nonfinite import Origins
 from harness.auditing.overwrites import Overwrites, Span, copies_of
 from harness.auditing.places import Place
-from harness.auditing.reach import variable_of
-from harness.auditing.reading import Worst, address, copied, first_unreadable, unobserved, viewed, worst
+from harness.auditing.reading import Worst, address, copied, first_unreadable, unobserved, worst
 from harness.auditing.recorded import call_of, placed
 from harness.auditing.schemas import signature, tensors_in
 from harness.auditing.state import RandomState, State
 from harness.auditing.tally import Entry
+from harness.auditing.unit_code import Arguments, Code, Copy
 from harness.auditing.unit_kernel import HELD, UnitKernel, autocast_on, outputs_of
-from harness.auditing.unit_verdicts import Backward, UnitCall
+from harness.auditing.unit_verdicts import OWN, Backward, UnitCall
 from harness.auditing.verdicts import Verdict, not_finite, not_judged, proves_nothing
-from harness.judge.elements import same_bits
-from harness.model.dtypes import Array
 from harness.model.errors import listed, one_line
-from harness.model.tree import map_leaves
 
 NO_REFERENCE = "it has no reference"
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, slice)
 
 
 @dataclass(eq=False)
@@ -46,19 +40,6 @@ class Watchers:
     running: list[Effects] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Code:
-    label: str
-    fn: Callable[..., Any]
-    # The names of its positional arguments, and those that it is known to overwrite, by position or keyword.
-    names: Sequence[str]
-    written: Sequence[int | str] = ()
-    # The Function's class, if it is one.
-    function: type | None = None
-    # Its Python source, from which what it holds is found.
-    sources: Sequence[Any] = ()
-
-
 class ObservedUnit:
     def __init__(self, watchers: Watchers, code: Code, place: Place) -> None:
         self._watchers, self._judge, self._code, self._place = watchers, watchers.judge, code, place
@@ -69,6 +50,8 @@ class ObservedUnit:
         self._problem: Verdict | None = None
         self._spans: dict[str, Span] = {}
         self._pass: tuple[Any, ...] | None = None
+        # The parameters that it holds and uses, and gives no gradient.
+        self._ungraded: Sequence[str] = ()
 
     def forward(
         self, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any], differentiable: bool
@@ -88,12 +71,12 @@ class ObservedUnit:
             self._due = judge.is_due(entry, self._key, code.function, custom=True)
             device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
             self._watchers.overwrites.read(tensors, entry.heading, running)
-            arrays = self._prepare(given, held, str(device)) if self._due else None
+            arguments = self._prepare(given, held, str(device)) if self._due else None
             self._effects = Effects(tensors, self._state)
-            drawn = RandomState(str(device)) if arrays is not None else None
+            drawn = RandomState(str(device)) if arguments else None
             versions = {at: _version(value) for at, value in given.items()}
             named = {
-                f"its input {self._name(at)}": each for at, each in given.items() if torch.is_tensor(each)
+                f"its input {code.name(at)}": each for at, each in given.items() if torch.is_tensor(each)
             }
             live = {name: each for name, each in named.items() if each.requires_grad and self._due}
             before = copies_of({name: Span(each) for name, each in live.items() if not each.is_leaf})
@@ -104,7 +87,7 @@ class ObservedUnit:
             running.remove(self._effects)
         with unobserved():
             declared = [*code.written, *(at for at in given if _version(given[at]) != versions[at])]
-            written = list(dict.fromkeys([*declared, *_changed(given, arrays)]))
+            written = list(dict.fromkeys([*declared, *(arguments.changed(given) if arguments else ())]))
             outputs = outputs_of(returned, [given.get(at) for at in written])
             self._watchers.origins.follow(entry, self._place.lines, tensors, outputs, lambda: held)
             if not self._due:
@@ -117,28 +100,14 @@ class ObservedUnit:
                 "its output" + f" {at}" * (len(outputs) > 1): Span(y) for at, y in enumerate(outputs)
             }
             self._problem = self._problem or _unusable(tensors, outputs)
-            if arrays is not None and not self._problem:
+            if arguments and not self._problem:
                 drew = drawn if drawn and drawn.has_moved else None
                 kernel = UnitKernel(code.fn, str(device), written, autocast_on(device), drew)
-                self._build(kernel, arrays, len(args), tensors, linked, outputs)
+                self._build(kernel, arguments, len(args), tensors, linked, outputs)
             self._judge_forward(entry, part_of_another=bool(running))
         return returned
 
-    def _name(self, key: int | str) -> str:
-        return key if isinstance(key, str) else self._code.names[key]
-
-    def _prepare(self, given: dict[Any, Any], held: Worst, device: str) -> dict[Any, Any] | None:
-        """Its arguments with copies of the tensors. Other objects are shared, and the state restores them."""
-        objects: dict[str, Any] = {}
-
-        def private(leaf: Any, path: str) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return _Copy(copied(leaf))
-            objects[path] = leaf
-            if not (hasattr(leaf, "__dict__") or variable_of(leaf) or _is_group(leaf)):
-                return copy.deepcopy(leaf)
-            return leaf
-
+    def _prepare(self, given: dict[Any, Any], held: Worst, device: str) -> Arguments | None:
         if why := first_unreadable(given):
             self._problem = not_judged(why)
         elif held >= Worst.INFINITY:
@@ -148,21 +117,20 @@ class ObservedUnit:
         if self._problem:
             return None
         try:
-            arrays = {at: map_leaves(private, value, self._name(at)) for at, value in given.items()}
+            arguments = Arguments(self._code, given)
             sources = {f"source {at}": each for at, each in enumerate([*self._code.sources, self._reference])}
-            self._state = State(objects | sources, device)
+            self._state = State(arguments.objects | sources, device)
         except Exception as error:
             self._problem = not_judged(f"an argument cannot be copied ({one_line(error)})")
             return None
-        self._plain = all(isinstance(each, (*_PLAIN, FunctionType)) for each in objects.values())
-        return arrays
+        return arguments
 
     def _build(
-        self, kernel: UnitKernel, given: dict[Any, Any], count: int, tensors: Any, linked: Any, outputs: Any
+        self, kernel: UnitKernel, arguments: Arguments, count: int, tensors: Any, linked: Any, outputs: Any
     ) -> None:
         """The call for the engine. Parameters that it holds are further inputs."""
         assert self._state
-        reach, trained = self._state.reach, self._effects.trained
+        given, reach, trained = arguments.copies, self._state.reach, self._effects.trained
         self._state.settle()
         first_names = {id(each): name for name, each in reversed(reach.tensors.items())}
         held = {
@@ -179,10 +147,8 @@ class ObservedUnit:
         if self._problem:
             return
         keywords = {key: value for key, value in given.items() if isinstance(key, str)}
-        keywords |= {HELD: {name: _Copy(copied(each)) for name, each in held.items()}} if held else {}
-        call = call_of(
-            self._code.label, [given[at] for at in range(count)], keywords, self._code.names, _Copy
-        )
+        keywords |= {HELD: {name: Copy(copied(each)) for name, each in held.items()}} if held else {}
+        call = call_of(self._code.label, [given[at] for at in range(count)], keywords, self._code.names, Copy)
         positions = iter(range(len(tensors)))
         slots = [next(at for at in positions if tensors[at] is each) for each in linked]
         self._given = [at for at, wanted in zip(slots, self._wanted) if wanted]
@@ -193,28 +159,33 @@ class ObservedUnit:
         lent = [(at, id(each)) for at, each in enumerate(everything) if id(each) in first_names]
         kernel = replace(kernel, state=weakref.ref(self._state), lent=lent)
         self._unit = UnitCall(kernel, call, list(map(copied, outputs)), self._reference)
-        self._unit.replayable = self._plain and not held
+        self._unit.replayable = arguments.can_be_saved and not held
 
-    def _scope(self, verdict: Verdict) -> Hashable:
-        """Each call must be proven, unless its values could show nothing. Another call of it may do then."""
-        return None if verdict is self._problem else (self._place.owner, self._key[:2])
+    @property
+    def _scope(self) -> Hashable:
+        """A call whose values showed nothing is made up for only by one of the same module and signature."""
+        return self._place.owner, self._key[:2]
 
     def _settle(self, entry: Entry, place: Place, decide: Callable[[UnitCall], Verdict]) -> Verdict:
         judge, unit = self._judge, self._unit
         if self._effects.talks:
             self._problem = self._problem or not_judged("it talks to other ranks")
         if self._problem:
-            judge.record(entry, place, self._problem)
+            # An empty call computes nothing, so any other call will do.
+            judge.record(entry, place, self._problem, self._scope if self._problem.after_nan else None)
             return self._problem
         assert unit and self._state
         unit.precision = self._effects.precision(bool(unit.kernel.autocast))
         with self._state.kept():
             verdict = judge.verdict(partial(decide, unit))
-            judge.record(entry, place, verdict, self._scope(verdict))
+            judge.record(entry, place, verdict, self._scope)
         return verdict
 
     def _judge_forward(self, entry: Entry, part_of_another: bool) -> None:
         judge, label = self._judge, self._code.label
+        if self._reference is not None and self._is_its_own_reference():
+            remedy = "give one that does not call it, or none to judge the backward alone"
+            judge.ledger.require((label, OWN), entry.subject, remedy, "its reference is the code itself")
         if self._reference is not None:
             verdict = self._settle(entry, self._place, UnitCall.of_forward)
             blank = self._unit and all(map(probes.is_zero, self._unit.outputs))
@@ -229,6 +200,17 @@ class ObservedUnit:
             judge.ledger.require(
                 (label, NO_REFERENCE), entry.subject, judge.choices.remedy(label, True), reason
             )
+
+    def _is_its_own_reference(self) -> bool:
+        """If so the reference is dropped, and finite differences judge the backward."""
+        if not (self._unit and self._state) or self._effects.talks:
+            return False
+        with self._state.kept():
+            called = self._judge.calls_made_by(self._unit.run_reference)
+        if called.isdisjoint([self._code.function or self._code.label]):
+            return False
+        self._reference = self._unit.reference = None
+        return True
 
     def await_backward(self, returned: Any) -> None:
         """To be called once autograd has given the outputs their node."""
@@ -319,8 +301,6 @@ class ObservedUnit:
         gradients = {at: None if each is None else copied(each) for at, each in zip(self._given, own)}
         return replace(step, gradients={at: each for at, each in gradients.items() if at not in accumulated})
 
-    _ungraded: Sequence[str] = ()
-
     def _judge_backward(self, step: Backward) -> tuple[Entry, Place]:
         judge, code = self._judge, self._code
         place = replace(self._place, phase="backward", recomputed=False)
@@ -343,23 +323,6 @@ class ObservedUnit:
         return entry, place
 
 
-@dataclass(frozen=True, eq=False)
-class _Copy:
-    """A tensor's values, as apart from an argument that was a NumPy array already."""
-
-    array: Array
-
-
-def _changed(given: dict[Any, Any], before: dict[Any, Any] | None) -> list[Any]:
-    """The arguments whose bytes have changed. Version counters miss a raw kernel."""
-    copies = {at: each for at, each in (before or {}).items() if isinstance(each, _Copy)}
-    return [
-        at
-        for at, each in copies.items()
-        if Span(given[at]).memory() is not None and not same_bits(viewed(given[at]), each.array)
-    ]
-
-
 def _unusable(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Verdict | None:
     if not outputs:
         return not_judged("it gives no tensor")
@@ -368,10 +331,6 @@ def _unusable(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -
     if not all(each.numel() for each in inputs) and not any(each.numel() and each.any() for each in outputs):
         return proves_nothing("its tensors are empty")
     return None
-
-
-def _is_group(value: Any) -> bool:
-    return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
 
 
 def _version(value: Any) -> int | None:

@@ -75,7 +75,8 @@ class Unseen:
 
     def allocated(self, returned: Any, place: Place) -> None:
         for each in tensors_in(returned):
-            if address(each):
+            # DistributedDataParallel fills tensors of indices in C++.
+            if address(each) and (each.is_floating_point() or place.owner.kind != "DistributedDataParallel"):
                 self._unwritten[each.untyped_storage()] = place
 
     def saw(self, schema: Schema, given: Given) -> None:
@@ -83,7 +84,8 @@ class Unseen:
         if not self._unwritten:
             return
         self.accounted_for([given.get(name) for name in schema.written])
-        for each in tensors_in([value for name, value in given.items() if name not in schema.unread]):
+        ignored = schema.ignored(given)
+        for each in tensors_in([value for name, value in given.items() if name not in ignored]):
             if self.is_unwritten(each):
                 place = self._unwritten.pop(each.untyped_storage())
                 # Outside the model, it is more likely that data were read into it.

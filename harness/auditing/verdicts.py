@@ -51,6 +51,8 @@ class Verdict:
     final: bool = False
     wants_reference: bool = False
     after_nan: bool = False
+    # What `skip` knows such calls by, if the op's name would leave out too many others.
+    waived_as: str | None = None
 
 
 def not_judged(why: str, wants_reference: bool = False) -> Verdict:

@@ -62,6 +62,10 @@ def plain_rms_norm(x, weight, eps, *_):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
+def plain_halve(tensor, size):
+    tensor /= 2
+
+
 def plant(error):
     sound = rms_norm.rms_norm_backward
 

@@ -132,6 +132,10 @@ def test_a_kernel_outside_any_function_is_unproved():
     passing(step, skip=["raw kernels"])
 
 
+def test_a_buffer_that_a_product_ignores_is_no_raw_kernel():
+    passing(partial(train, layers(Applying(lambda x: torch.addmm(torch.empty(6, 6), x, x.T, beta=0)))))
+
+
 def test_audits_do_not_nest():
     with pytest.raises(harness.UsageError, match="another audit"), harness.audit(), harness.audit():
         pass
@@ -209,6 +213,24 @@ def test_an_overflow_that_the_loss_scaler_catches_does_no_harm():
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
 
     assert "the loss scaler caught it" in passing(lambda: (step(), step()), model).result.notes[-1]
+
+
+def test_an_infinity_in_an_optimizer_does_harm_only_in_a_parameter_or_its_state():
+    model = layers(nn.Tanh())
+    # Its first steps divide by zero, and throw the result away.
+    passing(partial(train, model, torch.optim.RAdam(model.parameters(), foreach=True)), model)
+    model[0].bias.register_hook(torch.zeros_like)
+    step = partial(train, model, torch.optim.Adagrad(model.parameters(), eps=0))
+    unproved(step, "a NaN first arose.*optimizer.*reached the loss or a parameter", model)
+
+
+def test_a_nan_that_marks_a_missing_value_does_no_harm():
+    def step():
+        targets = torch.ones(3)
+        targets[0] = torch.nan
+        targets.nanmean()
+
+    passing(step)
 
 
 def test_an_infinite_limit_is_no_infinite_input():

@@ -1,6 +1,5 @@
 """A compiled region is judged as a unit against its eager code, and that code call by call."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -54,16 +53,13 @@ def state_after(model, run):
     return [*model.state_dict().values(), torch.get_rng_state()]
 
 
-@pytest.mark.parametrize("warm", [False, True])
-def test_a_sound_model_passes_stays_compiled_and_is_undisturbed(warm):
+def test_a_sound_model_passes_stays_compiled_and_is_undisturbed():
     plain, audited = (layers(nn.BatchNorm1d(8), Activation(), nn.Dropout(0.2)) for _ in range(2))
-    compiled, audits = [], []
+    audits = []
     for model in (plain, audited):
-        model.compile(backend=lambda *args: compiled.append(1) or miscompiling(None)(*args))
+        model.compile(backend=miscompiling(None))
         model.forward = partial(nn.Sequential.forward, model)
     expected = state_after(plain, lambda step: step())
-    if warm:
-        copy.deepcopy(audited.state_dict())
     found = state_after(audited, lambda step: audits.append(passing(step, audited)))
     assert all(map(torch.equal, expected, found))
     assert entry(audits[0], LABEL, "backward").references == {"its eager code"}

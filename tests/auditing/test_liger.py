@@ -23,16 +23,18 @@ def _installed():
 
 def test_sound_kernels_pass_and_the_step_is_undisturbed(project):
     reference = f"LigerRMSNormFunction={SCRIPT}:plain_rms_norm"
-    code, text = project.spawn("audit", SCRIPT, "--reference", reference, "--", 0)
+    halved = f"halve={SCRIPT}:plain_halve"
+    code, text = project.spawn("audit", SCRIPT, "--reference", reference, "--reference", halved, "--", 0)
     assert code == 0 and ", backward" not in text, text
     assert subprocess.check_output([sys.executable, SCRIPT, "0"], text=True).splitlines()[-1] in text
     assert set(re.findall(r"Liger(\w+)Function, forward.*no reference", text)) == {
         *("Rope", "SiLUMul", "LayerNorm", "CrossEntropy", "FusedLinearCrossEntropy")
     }
-    assert "warning: halve, forward: 1 call not judged" in text
+    assert "halve" not in text
 
 
 def test_a_backward_that_is_slightly_off_is_named_without_a_reference(project):
     code, text = project.spawn("audit", SCRIPT, "--", 0.001)
     assert code == 1 and "also wrong" not in text
+    assert "not compared: halve (forward)" in text
     assert "FAILED LigerRMSNormFunction in norm (LigerRMSNorm), backward: the gradient to W" in text

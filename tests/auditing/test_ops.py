@@ -314,7 +314,33 @@ def test_an_op_that_had_only_empty_tensors_is_unproved():
 def test_a_call_that_cannot_be_read_is_unproved_whatever_other_calls_show():
     x = torch.eye(3)
     sparse = x.to_sparse()
-    unproved(lambda: (x @ x, sparse @ x), "aten.mm.*not a plain dense")
+    unproved(lambda: (x @ x, sparse @ x), r'aten.mm.*skip=\["sparse tensors"\]')
+    assert entry(passing(lambda: (x @ x, sparse @ x), skip=["sparse tensors"]), "aten.mm").judged == 1
+
+
+def test_a_copy_of_nothing_owes_nothing():
+    passing(lambda: (torch.ones(3).exp(), torch.ones(0).clone()))
+
+
+def test_an_op_that_absorbs_a_nan_or_an_infinity_is_judged():
+    x = torch.tensor([1.0, torch.nan, torch.inf])
+    passing(lambda: (x.nan_to_num(), x[:2].nansum(), torch.minimum(x[2:], x[:1])))
+    with overridden("nan_to_num", lambda x, *_: torch.ones_like(x)):
+        failing(x.nan_to_num)
+    with overridden("minimum", lambda x, y: 2 * y):
+        unproved(lambda: torch.minimum(x[2:], x[:1]), "aten.minimum.*infinity")
+
+
+def test_a_dirichlet_draw_is_judged_by_its_ops():
+    weights = torch.linspace(0.1, 5, 3000).view(-1, 3).requires_grad_()
+    even = torch.distributions.Dirichlet(torch.tensor([3.0, 1, 1])).sample([1000])
+
+    def step():
+        torch.distributions.Dirichlet(weights).rsample()[:, 0].sum().backward()
+
+    passing(step)
+    with overridden("_sample_dirichlet", lambda *_, **__: even):
+        assert wrong(failing(step)) == [("aten._sample_dirichlet", "", "forward")]
 
 
 def test_no_other_reference_covers_for_a_formula_that_raises(monkeypatch):

@@ -204,6 +204,41 @@ def test_a_factor_of_zeros_hides_no_gradient(error):
     (failing if error else passing)(partial(through, LowRank.apply, torch.zeros(8, 8, requires_grad=True)))
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_input_of_zeros_hides_no_factor(factor):
+    square = function(lambda x: factor * x.square(), lambda g, x: 2 * g * x)
+    zeros, audited = torch.zeros(4, requires_grad=True), passing if factor == 1 else failing
+    audited(lambda: square.apply(zeros).sum().backward())
+    audited(lambda: square.apply(zeros.detach()), references={square: torch.square})
+
+
+@pytest.mark.parametrize("error", [0.0, 1.0])
+def test_code_is_no_reference_for_itself(error):
+    for code, call in ((FusedSilu, FusedSilu.apply), (custom_silu, custom_silu)):
+        step, references = partial(through, call, error, shape=(3,)), {code: partial(call)}
+        if error:
+            failing(step, references=references)
+        else:
+            unproved(step, "its reference is the code itself", references=references)
+
+
+def test_a_call_with_an_infinite_input_is_not_made_up_for_by_another_signature():
+    bounded = function(torch.tanh, lambda g, x: g / x.cosh().square())
+
+    def step():
+        through(bounded.apply)
+        bounded.apply(torch.tensor([1.0, torch.inf], requires_grad=True)).sum().backward()
+
+    unproved(step, r"Custom \(backward\).*NaN or infinity")
+
+
+def test_a_batched_backward_is_unproved_and_undisturbed():
+    jacobian = partial(torch.autograd.functional.jacobian, lambda x: alias(x, 0.0), torch.ones(3))
+    found = []
+    unproved(lambda: found.append(jacobian(vectorize=True)), r"FusedSilu \(backward\)")
+    assert torch.equal(jacobian(), *found)
+
+
 def test_an_output_that_the_step_does_not_use_gets_no_cotangent():
     class WithStatistic(FusedSilu):
         @staticmethod
