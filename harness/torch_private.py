@@ -154,12 +154,6 @@ def forward_class(node: Any) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
-def is_tracing() -> bool:
-    """Whether this thread compiles, or runs ops on fake tensors as DTensor does to learn their shapes."""
-    fake = __getattr__("get_dispatch_mode")(__getattr__("DispatchModeKey").FAKE)
-    return fake is not None or __getattr__("compile_context")() is not None
-
-
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 

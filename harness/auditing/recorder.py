@@ -98,7 +98,9 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def _is_astray(self) -> bool:
         """In a forked worker of a data loader, or in a trace that left the modes on."""
-        return os.getpid() != self._process or torch_private.is_tracing()
+        # The compiler does under DDP, and DTensor runs ops on fake tensors to learn their shapes.
+        fake = torch_private.get_dispatch_mode(torch_private.DispatchModeKey.FAKE)
+        return os.getpid() != self._process or fake is not None or bool(torch_private.compile_context())
 
     @property
     def is_judging(self) -> bool:

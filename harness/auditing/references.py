@@ -123,6 +123,10 @@ def _sample_of(array: Array) -> torch.Tensor:
 
 def _by_catalogue(form: Form, op: Op) -> Oracle:
     def translated(arguments: Given) -> Given:
+        if form.schema.base == "nan_to_num":
+            # Its defaults are those of the kernel's dtype.
+            limits = {"posinf": form.dtypes[0].largest, "neginf": -form.dtypes[0].largest}
+            arguments = arguments | {k: v for k, v in limits.items() if arguments.get(k) is None}
         binding = bindings.bound(form.schema, arguments)
         assert binding is not None
         defaults = {k: v.default for k, v in op.signature.parameters.items() if v.default is not v.empty}

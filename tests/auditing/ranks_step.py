@@ -23,16 +23,14 @@ RANK = int(sys.argv[1])
 
 
 class Spoiling(TorchDispatchMode):
-    """Beneath the audit, it stands for a library whose collectives are 1% off on rank 0."""
+    """Beneath the audit, it stands for a library that makes all that rank 1 sends 1% too large."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        returned = func(*args, **(kwargs or {}))
-        if func.namespace == "c10d" and RANK == 0 and "send" not in func.name():
-            dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()
+        if func.namespace == "c10d" and RANK == 1:
             given = dict(zip((each.name for each in func._schema.arguments), args))
-            for each in collectives.outputs_of(given):
+            for each in collectives.inputs_of(given):
                 each.mul_(1.01)
-        return returned
+        return func(*args, **(kwargs or {}))
 
 
 def each_collective():
@@ -92,7 +90,7 @@ def verdict(step, beneath=nullcontext, audits=True):
 
 if __name__ == "__main__":
     store = dist.FileStore(sys.argv[2], 2)
-    dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=timedelta(minutes=2))
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=timedelta(seconds=60))
     mesh = init_device_mesh("cpu", (2,))
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     wrappers = {

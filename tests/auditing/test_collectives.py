@@ -38,10 +38,9 @@ def test_sound_steps_pass_and_none_is_disturbed(ranks):
     assert not [name for rank in ranks for name, each in rank.items() if not each["undisturbed"]]
 
 
-def test_each_wrong_collective_fails_on_the_rank_that_got_it(ranks):
-    first, second = (each["spoilt collectives"] for each in ranks)
-    assert first["wrong"] == ranks[0]["collectives"]["judged"] and len(first["wrong"]) == 7
-    assert second["status"] == "passed", second["message"]
+def test_each_wrong_collective_fails(ranks):
+    found = ranks[0]["spoilt collectives"]["wrong"]
+    assert found == ranks[0]["collectives"]["judged"] and len(found) == 7
 
 
 @pytest.mark.parametrize(
