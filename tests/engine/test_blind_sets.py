@@ -10,9 +10,13 @@ pytestmark = pytest.mark.slow
 DISAGREEMENTS = {
     "fp8_emulated": "its example asks for no gradient, and its gradient does differ from the reference's",
     "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
-    "checkpoint_batch_norm": "a buffer that the backward updates again gets a warning, and no failure",
     "solve_same_factors": "missed: its example is symmetric, and variants keep it so",
     "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
+    "key_queue_drops_wrapped_keys": "missed: the queue wraps only from the state of a later step",
+    "streaming_conv_short_chunk_forgets": "missed: it needs a short chunk and a later state at once",
+    "pruned_linear_dense_weight_grad": "missed: a boolean buffer keeps its values",
+    "weight_norm_stale_inference_cache": "missed: it needs eval mode, no_grad and an update at once",
+    "checkpoint_redraws_dropout": "missed: its example is in eval mode, and is not put in training mode",
 }
 
 
@@ -30,7 +34,7 @@ def test_the_verdict_is_the_label(entry, monkeypatch):
     monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     fn, reference, args, kwargs = entry.build()
     try:
-        status = harness.check(fn, *args, kwargs=kwargs, reference=reference).status
-    except harness.VerificationError:
-        status = "failed"
-    assert status == ("failed" if entry.faulty else "passed")
+        result = harness.check(fn, *args, kwargs=kwargs, reference=reference)
+    except harness.VerificationError as error:
+        result = error.result
+    assert result.status == ("failed" if entry.faulty else "passed"), result.message

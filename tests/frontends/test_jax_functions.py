@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import namedtuple
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import harness
 from tests.extras import require
 from tests.test_docs import DOCS, blocks
+from tests.verdicts import raises_failure
 
 jax = require("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -24,7 +26,7 @@ def normal(*shape, dtype="float32", seed=0):
 
 
 def failure(*args, **options):
-    with pytest.raises(harness.VerificationError) as raised:
+    with raises_failure() as raised:
         harness.check(*args, **options)
     return raised.value.result
 
@@ -112,7 +114,7 @@ def test_pytrees_and_random_keys_are_arguments():
 
 def test_a_failure_is_saved_and_replayed(tmp_path):
     saved = failure(sine(2), normal(3), reference=jnp.sin, checks=EXAMPLE, error_dir=tmp_path).saved
-    with pytest.raises(harness.VerificationError):
+    with raises_failure():
         harness.replay(saved, sine(2), reference=jnp.sin)
     assert harness.replay(saved, sine(), reference=jnp.sin).status == "passed"
 
@@ -252,3 +254,11 @@ def test_the_example_in_the_docs_passes():
     names = {}
     exec(blocks(DOCS / "jax.md")[0], names)
     assert names["result"].status == "passed"
+
+
+def test_outputs_are_matched_by_name():
+    pair, swapped = namedtuple("Pair", "sin cos"), namedtuple("Swapped", "cos sin")
+    x, options = normal(6, 8), {"reference": lambda x: pair(jnp.sin(x), jnp.cos(x)), "checks": EXAMPLE}
+    harness.check(lambda x: swapped(jnp.cos(x), jnp.sin(x)), x, **options)
+    failure(lambda x: swapped(jnp.sin(x), jnp.cos(x)), x, **options)
+    failure(lambda x: {"a": x, "c": -x}, x, reference=lambda x: {"a": x, "b": -x}, checks=EXAMPLE)
