@@ -83,7 +83,7 @@ class Audit:
 
     def interrupt(self, error: BaseException) -> None:
         """Raise `error` in the step, at a point where no call is cut in two."""
-        self._recorder.interrupt(error)
+        self._recorder.custom.interrupt(error)
 
     def stop(self) -> None:
         """Stop recording, and raise nothing."""

@@ -289,6 +289,7 @@ def _obstacle(reach: Reach) -> Verdict | None:
 
 def _like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     """A leaf over the same memory, of the original's class and with its attributes."""
+    leaf: torch.Tensor
     if isinstance(original, torch.nn.Parameter):
         leaf = torch.Tensor._make_subclass(type(original), tensor.detach(), original.requires_grad)
     else:

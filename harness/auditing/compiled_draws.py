@@ -22,7 +22,7 @@ _KINDS = {
 
 class Draw(NamedTuple):
     kind: str
-    count: int
+    size: int
 
 
 def draw_of(schema: Schema, given: Given) -> Draw | None:
@@ -41,7 +41,7 @@ def numbers(seeds: Sequence[torch.Tensor], draws: Sequence[Draw]) -> list[torch.
     singly = [each.clone() for group in seeds for each in group.unbind()]
     with torch_private.dynamo_config.patch(recompile_limit=64):
         return [
-            _generator(draw.kind)(seed, torch.empty(max(draw.count, 2)))[: draw.count]
+            _generator(draw.kind)(seed, torch.empty(max(draw.size, 2)))[: draw.size]
             for seed, draw in zip(singly, draws)
         ]
 
@@ -67,9 +67,10 @@ class _Given(torch_private.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = schema_of(func) if isinstance(func, torch_private.OpOverload) else None
-        if schema is None or not draw_of(schema, given := schema.defaults | schema.given(args, kwargs)):
+        given: Given = schema.defaults | schema.given(args, kwargs) if schema else {}
+        if schema is None or not draw_of(schema, given):
             return func(*args, **kwargs)
-        like = given.get("self", given.get("input"))
+        like: Any = given.get("self", given.get("input"))
         with torch_private.DisableTorchDispatch():
             flat = next(self._drawn)
             strides = torch.empty_like(like, device="meta").stride() if like is not None else None

@@ -53,7 +53,7 @@ class Forward:
                 args, kwargs = self._schema.arranged(given)
                 columns.append((self._schema.op(*args, **kwargs)[0] != 0).cpu())
         kept = torch.cat(columns, -1)[..., :length].numpy()
-        visible = np.tri(*kept.shape[-2:], dtype=bool) | (not given.get("is_causal"))
+        visible = np.tri(*kept.shape[-2:], dtype=np.bool_) | (not given.get("is_causal"))
         return kept, np.broadcast_to(visible, kept.shape)
 
 

@@ -168,7 +168,7 @@ def _(grad_output: Array, **arguments: Any) -> Any:
     "scaled_dot_product_fused_attention_overrideable_backward"
 )
 def _(**arguments: Any) -> Any:
-    cotangent = arguments.get("grad_out", arguments.get("grad_out_"))
+    cotangent: Any = arguments.get("grad_out", arguments.get("grad_out_"))
     if KEPT in arguments:
         return dropout_attention.gradients(cotangent, *_with_mask(arguments))
     op, kwargs = bindings.attention(arguments)

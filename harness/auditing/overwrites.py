@@ -29,10 +29,11 @@ class Span:
         self.start, self.size = (0, 0) if memory is None else (int(memory.storage_offset()), len(memory))
 
     def memory(self) -> torch.Tensor | None:
-        storage = self.storage and self.storage()
+        storage = self.storage() if self.storage else None
         if storage is None or storage.nbytes() < self.start + self.size:
             return None
-        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, self.start, [self.size])
+        window = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return window.set_(storage, self.start, [self.size], [1])
 
 
 # For each name, a tensor's memory and a copy of it.

@@ -32,7 +32,7 @@ def patch_torch(recorder: "Recorder", stack: ExitStack) -> None:
 
 
 def _functions(recorder: "Recorder", stack: ExitStack) -> None:
-    applied = torch.compiler.disable(recorder.apply)
+    applied = torch.compiler.disable(recorder.custom.apply)
 
     @_uncompiled
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,13 +56,15 @@ def _compiled_regions(recorder: "Recorder", stack: ExitStack) -> None:
         if frame in endings:
             try:
                 if region := endings.pop(frame):
-                    recorder.leave_region(region, "result" in frame.f_locals, frame.f_locals.get("result"))
+                    recorder.custom.leave_region(
+                        region, "result" in frame.f_locals, frame.f_locals.get("result")
+                    )
             finally:
                 switch(callback)
             return None
         own = frame.f_locals
         if "cleanups" in own:
-            endings[frame] = callback is not None and recorder.enter_region(
+            endings[frame] = callback is not None and recorder.custom.enter_region(
                 own["fn"], own["self"], own["args"], own["kwargs"]
             )
         return switch(callback)
@@ -75,7 +77,7 @@ def _triton(recorder: "Recorder", stack: ExitStack) -> None:
         with_grid = triton.KernelInterface.__getitem__
 
         def launcher(kernel: Any, grid: Any) -> Any:
-            return partial(recorder.launch, kernel, with_grid(kernel, grid))
+            return partial(recorder.custom.launch, kernel, with_grid(kernel, grid))
 
         stack.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
 
@@ -106,7 +108,7 @@ def patch_pointers(recorder: "Recorder", stack: ExitStack) -> None:
 
         return expose
 
-    exposed = torch.compiler.disable(recorder.exposed)
+    exposed = torch.compiler.disable(recorder.custom.exposed)
     for name in _POINTERS:
         if hasattr(torch.Tensor, name):
             stack.enter_context(patch.object(torch.Tensor, name, exposing(getattr(torch.Tensor, name))))
@@ -119,13 +121,9 @@ def patch_steps(recorder: "Recorder", stack: ExitStack) -> None:
     def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         return _without_compiler(recorder.backward)(partial(run_backward, roots, *args, **kwargs), roots)
 
-    def stepping(*_: Any) -> None:
+    def hook(method: Callable[[Any], None], optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            _without_compiler(recorder.note_thread)("an optimizer's step")
-
-    def stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            _without_compiler(recorder.stepped)(optimizer)
+            _without_compiler(method)(optimizer)
 
     def profile(frame: Any, event: str, _: Any) -> None:
         if recorder.closed or recorder.is_judging:
@@ -138,8 +136,8 @@ def patch_steps(recorder: "Recorder", stack: ExitStack) -> None:
                 recorder.note_thread(f"the forward of {type(module).__name__}")
 
     stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", _engine_run_backward))
-    stack.enter_context(register_optimizer_step_pre_hook(stepping))
-    stack.enter_context(register_optimizer_step_post_hook(stepped))
+    stack.enter_context(register_optimizer_step_pre_hook(partial(hook, recorder.before_step)))
+    stack.enter_context(register_optimizer_step_post_hook(partial(hook, recorder.after_step)))
     if threading.getprofile() is None:
         threading.setprofile(profile)
         stack.callback(threading.setprofile, None)

@@ -261,7 +261,7 @@ def _tensor_at(number: int) -> torch.Tensor | None:
     if found and found() is None:
         _search.cache_clear()
         found = _search(number)
-    return found and found()
+    return found() if found else None
 
 
 @lru_cache(4096)

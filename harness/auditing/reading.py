@@ -64,7 +64,7 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
     length = size * (1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride())))
     if storage.nbytes() < start + length:
         return None
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, [length])
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, [length], [1])
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:

@@ -74,11 +74,9 @@ class Recomputation:
     def _digest(self, tensor: torch.Tensor) -> Digest:
         with unobserved():
             tensor = getattr(tensor, "_local_tensor", tensor).detach()
-            # Bytes are a workspace, and a lone integer may be a seed that was never set.
-            opaque = tensor.dtype == torch.uint8 or not (tensor.ndim or tensor.is_floating_point())
-            if opaque or unreadable(tensor) or not address(tensor) or self._is_unwritten(tensor):
+            if unreadable(tensor) or not address(tensor) or self._is_unwritten(tensor):
                 return None
-            if tensor.untyped_storage() in self._statistics:
+            if _is_opaque(tensor) or tensor.untyped_storage() in self._statistics:
                 return None
             real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             wide = torch.float64 if real.dtype == torch.float64 else torch.float32
@@ -98,8 +96,15 @@ class Recomputation:
         for at, (old, new) in pairs.items():
             if verdict.outcome.status != "failed" and not same_bits(old[0], new[0]):
                 found = judge.verdict(partial(_verdict, old, new, f"{what} {at}"))
-                verdict = found if found.outcome.status == "failed" or found.final else verdict
+                verdict = verdict if found.outcome.status == "passed" else found
         judge.record(entry, place, verdict)
+
+
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    """A lone integer may be a seed that was never set. A row of bytes is a workspace, unless it is a mask."""
+    if tensor.dtype == torch.uint8 and tensor.ndim == 1:
+        return bool((tensor > 1).any())
+    return not (tensor.ndim or tensor.is_floating_point())
 
 
 def _verdict(old: Any, new: Any, subject: str) -> Verdict:

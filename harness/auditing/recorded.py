@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def call_of(
     def take(leaf: Any, path: str) -> Any:
         if not isinstance(leaf, kind):
             return leaf
-        arrays.append(getattr(leaf, "array", leaf))
+        arrays.append(leaf if isinstance(leaf, np.ndarray) else cast(Any, leaf).array)
         paths.append(path)
         return Slot(len(arrays) - 1)
 

@@ -1,6 +1,5 @@
 """Seeing every call of the step, and handing each to what judges its kind."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,8 @@ from harness import torch_private
 from harness.auditing import kernels, patches
 from harness.auditing.case_file import Signatures
 from harness.auditing.collectives import Collectives
-from harness.auditing.compiled import CompiledRegion, ReachesOtherRanks
+from harness.auditing.compiled import ReachesOtherRanks
+from harness.auditing.custom_calls import CustomCalls
 from harness.auditing.dropout_masks import Forwards
 from harness.auditing.judge import Judge
 from harness.auditing.nonfinite import Origins
@@ -25,22 +25,9 @@ from harness.auditing.places import Place
 from harness.auditing.reading import unobserved
 from harness.auditing.recomputation import Recomputation
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
-from harness.auditing.unit_code import Code
-from harness.auditing.units import ObservedUnit, Watchers
+from harness.auditing.units import Watchers
 from harness.auditing.unseen import Unseen
 from harness.auditing.verdicts import not_judged
-
-# Torch's own Functions that only arrange for other calls, which are seen one by one.
-_TRANSPARENT = (
-    "torch.utils.checkpoint",
-    "torch.nn.modules._functions",
-    "torch.nn.parallel",
-    "torch.distributed",
-    # The gradient of a Dirichlet draw is that of its distribution, and comes from an ATen op.
-    "torch.distributions",
-    "torch._functorch._aot_autograd",
-)
-_FOR_CUSTOM_OP = "GeneratedBackwardFor_"
 
 
 class Recorder(torch_private.TorchDispatchMode):
@@ -49,19 +36,14 @@ class Recorder(torch_private.TorchDispatchMode):
     def __init__(self, judge: Judge) -> None:
         super().__init__()
         self.origins, self.signatures = Origins(), Signatures()
-        self._judge, self._unseen, self._overwrites = judge, Unseen(judge), Overwrites(judge)
-        self._collectives, self._forwards = Collectives(judge), Forwards()
-        self.recomputation = Recomputation(judge, self._unseen.is_unwritten)
-        self._watchers = Watchers(judge, self.origins, self._overwrites)
-        self._running = self._watchers.running
-        # While autograd is about to record a custom op: the unit, once the op has been seen.
-        self._awaited: list[ObservedUnit] | None = None
-        # The numbers of the nodes whose backward is judged as a whole, though it is not in Python.
-        self._native_nodes: set[int] = set()
+        self._judge, self.unseen, self._overwrites = judge, Unseen(judge), Overwrites(judge)
+        self.collectives, self._forwards = Collectives(judge), Forwards()
+        self.recomputation = Recomputation(judge, self.unseen.is_unwritten)
+        watchers = Watchers(judge, self.origins, self._overwrites)
+        self.custom, self._running = CustomCalls(self, watchers), watchers.running
         self._process, self._thread = os.getpid(), get_ident()
         self._patches, self._patched = ExitStack(), set[Any]()
-        self._regions = self._backwards = 0
-        self._interruption: BaseException | None = None
+        self._backwards = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -71,18 +53,18 @@ class Recorder(torch_private.TorchDispatchMode):
     @contextmanager
     def recording(self, from_first_op: bool) -> Iterator[None]:
         self._thread = get_ident()
-        self._unseen.count_nodes()
+        self.unseen.count_nodes()
         with self._patches, self:
-            self._patch(patches.patch_steps)
+            self.patch(patches.patch_steps)
             if not from_first_op:
-                self._patch(patches.patch_torch)
+                self.patch(patches.patch_torch)
             try:
                 yield
             finally:
                 with unobserved():
-                    self._collectives.close()
+                    self.collectives.close()
 
-    def _patch(self, patch: Callable[["Recorder", ExitStack], None]) -> None:
+    def patch(self, patch: Callable[["Recorder", ExitStack], None]) -> None:
         if patch not in self._patched:
             self._patched.add(patch)
             patch(self, self._patches)
@@ -108,30 +90,26 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def note_thread(self, what: str) -> None:
         if get_ident() != self._thread and not (self.is_ours or self._is_astray()):
-            self._unseen.other_thread(what)
+            self.unseen.other_thread(what)
 
-    def _note_call(self, code: Any) -> None:
-        if self.is_judging:
-            self._judge.called.add(code)
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.note_thread("an optimizer's step")
+        if self.is_ours and not (self.custom.regions or self._running):
+            with unobserved():
+                self.unseen.before_step(optimizer)
 
-    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.is_ours:
             with unobserved():
-                parameters = [each["params"] for each in optimizer.param_groups]
-                self.origins.arrived([parameters, optimizer.state])
-
-    def interrupt(self, error: BaseException) -> None:
-        """Raise it now or, inside a compiled region, as soon as that has been judged."""
-        if not self._regions:
-            raise error
-        self._interruption = error
+                self.unseen.after_step(optimizer)
+                self.origins.arrived([[each["params"] for each in optimizer.param_groups], optimizer.state])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         run: Callable[[], Any] = partial(func, *args, **kwargs)
         if self._is_astray() or self.closed:
             return run()
-        self._patch(patches.patch_torch)
+        self.patch(patches.patch_torch)
         if not isinstance(func, torch_private.OpOverload):
             self._judge.leave_out(
                 self._judge.places.here(), func.name(), not_judged("it is a higher-order op")
@@ -168,7 +146,7 @@ class Recorder(torch_private.TorchDispatchMode):
         elif schema.collective:
             returned = self._collective(schema, given, place, run)
         elif func.namespace != "aten" or referenced:
-            returned = self._custom_op(schema, args, kwargs, run)
+            returned = self.custom.op(schema, args, kwargs, run)
         else:
             with unobserved():
                 observed = ObservedOp(self._judge, schema, given, place, self._forwards)
@@ -181,7 +159,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def _before(self, schema: Schema, given: Given, place: Place | None) -> None:
         node = torch_private.current_autograd_node()
         if node is not None:
-            self._unseen.count_nodes(made=1)
+            self.unseen.count_nodes(made=1)
         for effects in self._running:
             effects.before(schema, given, place)
         if schema.base == "amp_foreach_non_finite_check_and_unscale":
@@ -190,22 +168,22 @@ class Recorder(torch_private.TorchDispatchMode):
             return
         read = [value for name, value in given.items() if name not in schema.unread]
         written = [given.get(name) for name in schema.written]
-        self._collectives.touched(read, written)
+        self.collectives.touched(read, written)
         self._overwrites.read(
             read, f"{schema.label}, in the {place.phase}," if place else "a parameter's .grad", self._running
         )
         if not self._running:
             self._overwrites.written(written)
         if schema.op.namespace == "aten" and not self._running:
-            self._unseen.saw(schema, given)
-        self._unseen.accounted_for(given if self._running or schema.op.namespace != "aten" else written)
+            self.unseen.saw(schema, given)
+        self.unseen.accounted_for(given if self._running or schema.op.namespace != "aten" else written)
         self.recomputation.saw(schema, given)
 
     def _after(self, schema: Schema, given: Given, returned: Any) -> None:
         for effects in self._running:
             effects.after(schema, given, returned)
         if schema.allocates and not self._running:
-            self._unseen.allocated(returned, self._judge.places.here())
+            self.unseen.allocated(returned, self._judge.places.here())
         if (leaf := getattr(torch_private.current_autograd_node(), "variable", None)) is not None:
             self.origins.arrived(returned)
             self._overwrites.served.append(ref(leaf))
@@ -214,131 +192,18 @@ class Recorder(torch_private.TorchDispatchMode):
         if any(each.is_rerun for each in self._running):
             raise ReachesOtherRanks
         with unobserved():
-            pending = self._collectives.before(schema, given, place)
+            pending = self.collectives.before(schema, given, place)
         returned = run()
         if pending:
             with unobserved():
-                self._collectives.after(pending, given, returned)
+                self.collectives.after(pending, given, returned)
         return returned
-
-    def _unit(self, code: Code, arguments: Any) -> ObservedUnit:
-        self._patch(patches.patch_pointers)
-        with unobserved():
-            self._collectives.touched(arguments)
-            self._unseen.accounted_for(arguments)
-        return ObservedUnit(
-            self._watchers, code, self._judge.places.here(node_ahead=code.function is not None)
-        )
-
-    def _is_part_of_a_unit(self, label: str) -> bool:
-        """Whether the call needs no verdict of its own, as what made it has one."""
-        node = torch_private.current_autograd_node()
-        compiled = getattr(node, "_forward_cls", type).__module__.startswith(_TRANSPARENT[-1])
-        inside = self._running or compiled or (node is not None and node._sequence_nr() in self._native_nodes)
-        return bool(inside) and self._judge.choices.reference(label) is None
-
-    def _custom_op(self, schema: Schema, args: Any, kwargs: Given, run: Callable[[], Any]) -> Any:
-        awaited, self._awaited = self._awaited, None
-        if awaited is None and self._is_part_of_a_unit(schema.label):
-            return run()
-        op, has = schema.op, partial(torch_private.has_kernel_for_key, schema.op.name())
-        native = (
-            awaited is None
-            and op.namespace != "aten"
-            and any(each.requires_grad for each in tensors_in([args, kwargs]))
-            and any(map(has, ("Autograd", "AutogradCPU", "AutogradCUDA")))
-            and not torch_private.custom_op_definition(op)
-            and not self._running
-        )
-        written = [name if name in kwargs else schema.names.index(name) for name in schema.written]
-        code = Code(schema.label, op, schema.names, written, None, torch_private.custom_op_definition(op))
-        unit = self._unit(code, [args, kwargs])
-        returned = unit.forward(args, kwargs, run, awaited is not None or native)
-        if awaited is not None:
-            awaited.append(unit)
-        elif native:
-            self._native_nodes.add(torch_private.next_sequence_nr() - 1)
-            unit.judge_unseen_backward()
-        return returned
-
-    def apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """`Function.apply`."""
-        apply, name = super(torch_private.FunctionBase, function).apply, function.__name__  # type: ignore[misc]
-        if not self.is_ours:
-            self._note_call(function)
-            self.note_thread(name)
-            return apply(*args, **kwargs)
-        if function is torch_private.CheckpointFunction:
-            return apply(self.recomputation.reentrant(args[0]), *args[1:], **kwargs)
-        run = partial(apply, *args, **kwargs)
-        traced = self._regions and function.__module__.startswith("torch._functorch")
-        if traced or function.__module__.startswith(_TRANSPARENT):
-            return run()
-        if not issubclass(function, torch.autograd.Function) or torch_private.functorch_is_active():
-            self._judge.leave_out(
-                self._judge.places.here(), name, not_judged("it runs under a torch.func transform")
-            )
-            return run()
-        if name.startswith(_FOR_CUSTOM_OP):
-            awaited: list[ObservedUnit] = []
-            self._awaited = awaited
-            try:
-                returned = run()
-            finally:
-                self._awaited = None
-            for unit in awaited:
-                unit.await_backward(returned)
-            return returned
-        unit = self._unit(Code.of_function(function, len(args)), [args, kwargs])
-        returned = unit.forward(args, kwargs, run, torch.is_grad_enabled())
-        unit.await_backward(returned)
-        return returned
-
-    def launch(self, kernel: Any, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A Triton kernel. Outside a Function or a custom op it is a unit itself."""
-        while hasattr(kernel, "fn"):
-            kernel = kernel.fn
-        self._note_call(kernel.__name__)
-        if not self.is_ours or self._is_part_of_a_unit(kernel.__name__):
-            return launch(*args, **kwargs)
-        names = [*inspect.signature(kernel).parameters, *(f"input {at}" for at in range(len(args)))]
-        unit = self._unit(Code(kernel.__name__, launch, names), [args, kwargs])
-        return unit.forward(args, kwargs, partial(launch, *args, **kwargs), differentiable=False)
-
-    def exposed(self, tensor: torch.Tensor) -> None:
-        """Its pointer is about to be handed out."""
-        if self._running and not (self.is_judging or torch_private.is_unobserved()):
-            with unobserved():
-                for effects in self._running:
-                    effects.exposed(tensor)
-
-    def enter_region(self, fn: Any, compile: Any, args: Any, kwargs: Any) -> CompiledRegion | None:
-        if not self.is_ours:
-            self.note_thread("a compiled region")
-        # One that a Function calls is part of that unit, whose reruns in float64 are eager.
-        if not self.is_ours or (self._running and not torch.is_grad_enabled()) or self._regions:
-            return None
-        self._patch(patches.patch_pointers)
-        with unobserved():
-            self._collectives.touched([args, kwargs])
-        region = CompiledRegion(
-            self._watchers, self._judge.places.here(node_ahead=True), fn, compile, args, kwargs
-        )
-        self._regions += 1
-        return region
-
-    def leave_region(self, region: CompiledRegion, ended: bool, result: Any) -> None:
-        self._regions -= 1
-        region.finish(ended, result)
-        interruption, self._interruption = self._interruption, None
-        if interruption:
-            raise interruption
 
     def backward(self, run: Callable[[], Any], roots: Any) -> Any:
         if not self.is_ours:
             self.note_thread("a backward")
             return run()
-        self._unseen.before_backward(roots)
+        self.unseen.before_backward(roots)
         self._backwards += 1
         gradients = None
         try:

@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from threading import current_thread, get_ident
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from harness import torch_private
 from harness.auditing.judge import Judge
 from harness.auditing.places import Place
-from harness.auditing.reading import address
+from harness.auditing.reading import address, memory_of
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.verdicts import not_judged
 
@@ -21,6 +22,10 @@ _VIEW = re.compile(
     r"(Alias|AsStrided|Expand|Permute|ReshapeAlias|Select|Slice|Split\w*|Squeeze|T|Transpose|Unbind|Unsqueeze"
     r"|(Unsafe)?View)Backward\d"
 )
+_IN_CPP = re.compile(r"torch::autograd::CppNode<(?:.*::)?(\w+).*>")
+# The backward of each is another collective, which is judged in its turn.
+_COLLECTIVES = ("AllToAllSingle", "AllGatherIntoTensor", "ReduceScatterTensor")
+_SAMPLED_BYTES = 1 << 14
 
 
 class Unseen:
@@ -30,6 +35,10 @@ class Unseen:
         self._numbers: dict[int, tuple[int, int]] = {}
         # The buffers that were allocated and that no op has written to, and where.
         self._unwritten: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        # While an optimizer steps, by address: the parameters that no call has written to, and some values.
+        self._unstepped: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # The numbers of the nodes that are written in C++, and whose op was seen.
+        self.native_nodes: set[int] = set()
 
     def count_nodes(self, made: int = 0) -> None:
         """`made` is how many nodes of the current call autograd has numbered already."""
@@ -50,6 +59,8 @@ class Unseen:
                 node.name()
             ):
                 pending += [child for child, _ in node.next_functions]
+                if (found := _IN_CPP.fullmatch(node.name())) and number not in self.native_nodes:
+                    node.register_prehook(partial(self._in_cpp, found[1]))
             else:
                 node.register_prehook(self._earlier_forward)
 
@@ -60,6 +71,23 @@ class Unseen:
                 "forward", "the forward of a backward in the block", reason, "move it into the block"
             )
 
+    def _in_cpp(self, name: str, _: Any) -> None:
+        if not (self._judge.closed or name in _COLLECTIVES):
+            reason = "it is an autograd Function in C++ that no op was seen to call"
+            self._judge.miss(name, name, reason, "register an op for it under the Autograd key")
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for each in _parameters(optimizer):
+            self._unstepped[address(each)] = each, _some_bytes(each)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """A parameter that changed with no call shows a kernel that was given its pointer."""
+        left = [self._unstepped.pop(address(each), None) for each in _parameters(optimizer)]
+        if any(not torch.equal(_some_bytes(each), old) for each, old in filter(None, left)):
+            name = type(optimizer).__name__
+            reason = "code outside any autograd.Function or custom op changed the parameters"
+            self._judge.miss(name, f"the step of {name}", reason, "make that a custom op with a reference")
+
     def other_thread(self, what: str) -> None:
         if not (self._judge.is_own_thread() or self._judge.closed):
             subject, reason = f"{what} in {current_thread().name}", "only the thread of the block is audited"
@@ -69,6 +97,8 @@ class Unseen:
         return bool(self._unwritten and address(tensor)) and tensor.untyped_storage() in self._unwritten
 
     def accounted_for(self, value: Any) -> None:
+        for each in tensors_in(value) if self._unstepped else ():
+            self._unstepped.pop(address(each), None)
         for each in tensors_in(value) if self._unwritten else ():
             if self.is_unwritten(each):
                 del self._unwritten[each.untyped_storage()]
@@ -93,3 +123,14 @@ class Unseen:
                     at = f" at {place.lines[0]}" if place.lines else ""
                     why = f"code outside any autograd.Function or custom op filled the tensor made{at}"
                     self._judge.leave_out(place, RAW, not_judged(why))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    found = tensors_in([group["params"] for group in optimizer.param_groups])
+    local = (getattr(each, "_local_tensor", each).detach() for each in found)
+    return [each for each in local if memory_of(each) is not None]
+
+
+def _some_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    memory = memory_of(tensor)
+    return torch.empty(0) if memory is None else memory[:_SAMPLED_BYTES].clone()

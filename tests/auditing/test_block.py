@@ -132,6 +132,21 @@ def test_a_kernel_outside_any_function_is_unproved():
     passing(step, skip=["raw kernels"])
 
 
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_optimizer_whose_kernel_takes_pointers_is_unproved(raw):
+    class Descent(torch.optim.Optimizer):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                values, slope = (x.numpy() if raw else x for x in (each.data, each.grad))
+                values -= slope
+
+    model = layers(nn.Tanh())
+    step = partial(train, model, Descent(model.parameters(), {}))
+    if raw:
+        unproved(step, r'the step of Descent.*skip=\["Descent"\]')
+    passing(step, skip=["Descent"] * raw)
+
+
 def test_a_buffer_that_a_product_ignores_is_no_raw_kernel():
     passing(partial(train, layers(Applying(lambda x: torch.addmm(torch.empty(6, 6), x, x.T, beta=0)))))
 

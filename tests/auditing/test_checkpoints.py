@@ -20,6 +20,15 @@ def test_the_dropout_mask_must_be_the_same(reentrant, same, shape):
     assert same or wrong(audit) == [("checkpoint", "", "backward")]
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_a_mask_that_is_saved_as_bytes_is_compared(reentrant, same):
+    def drop(x):
+        return x * (torch.rand(x.shape) > 0.5).byte()
+
+    region = partial(checkpoint, drop, use_reentrant=reentrant, preserve_rng_state=same)
+    (passing if same else failing)(partial(through, region, shape=(40,)))
+
+
 @pytest.mark.parametrize("change", [0.0, 1e-7, 1e-3])
 def test_a_flag_must_not_change_by_more_than_rounding(reentrant, change):
     def step():
