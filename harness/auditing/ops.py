@@ -141,14 +141,19 @@ class ObservedOp:
         verdict = self._verdict(call)
         if not verdict.repeats and len(self._parts) > 1:
             verdict = self._of_whole_lists(returned) or verdict
-        if schema.base in formulas.EXACT and verdict.outcome.status != "failed" and probes.is_empty(call):
+        copies_nothing = schema.base in formulas.EXACT and not any(each.numel() for each in outputs)
+        if copies_nothing and verdict.outcome.status != "failed":
             # A copy of nothing has only a shape and a dtype, and those were compared.
             part.entry.add(proves_nothing(_EMPTY))
             return
         if probes.is_blank(call):
             verdict = verdict if verdict.outcome.status == "failed" else self._of_blank(part, call, verdict)
-        elif verdict.outcome.status in ("passed", "failed") or verdict.final:
-            judge.spend(part.entry, part.signature)
+        else:
+            if verdict.outcome.status == "inconclusive" and (given := probes.with_our_cotangent(call)):
+                # The step's cancels, as in the gradient to a bias that a batch norm takes out again.
+                verdict = self._probed(call, given, probes.OUR_COTANGENT)
+            if verdict.outcome.status in ("passed", "failed") or verdict.final:
+                judge.spend(part.entry, part.signature)
         judge.record(part.entry, part.place, verdict)
 
     def _verdict(self, call: OpCall) -> Verdict:
@@ -162,11 +167,15 @@ class ObservedOp:
             return proves_nothing(_EMPTY)
         if key in judge.probed or own.final or (given := probes.filled(call)) is None:
             return own
-        decide = partial(dropout_masks.verdict, forward=self._forward) if self._hides_mask else OpCall.verdict
-        verdict = judge.verdict(lambda: decide(probes.run(call, given)))
-        verdict.lines.append(probes.FILLED)
+        verdict = self._probed(call, given, probes.FILLED)
         if verdict.outcome.status == "passed":
             judge.probed.add(key)
+        return verdict
+
+    def _probed(self, call: OpCall, given: Given, how: str) -> Verdict:
+        decide = partial(dropout_masks.verdict, forward=self._forward) if self._hides_mask else OpCall.verdict
+        verdict = self._judge.verdict(lambda: decide(probes.run(call, given)))
+        verdict.lines.append(how)
         return verdict
 
     def _why_not(self, given: Given, outputs: list[Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Values of ours for a call that the step gave only zeros, as it does below a head that starts at zero."""
+"""Values of ours for a call whose own could show no fault, such as the zeros below a head of zeros."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,6 +18,7 @@ from harness.model.layouts import copy_with_layout
 from harness.model.tree import map_leaves
 
 FILLED = "the step gave it zeros, so it was run again with other values in their place"
+OUR_COTANGENT = "the cotangent is the audit's own, and not the step's"
 
 
 def is_zero(value: Any) -> bool:
@@ -90,6 +91,18 @@ def filled(call: OpCall) -> Given | None:
 
     given = call.whole.given
     return given | {name: map_leaves(fill, given[name]) for name in names} if names else None
+
+
+def with_our_cotangent(call: OpCall) -> Given | None:
+    """A backward op's arguments with another cotangent, or None for any other op."""
+    seeds, given = iter(range(1 << 20)), call.whole.given
+
+    def drawn(leaf: Any, _: str) -> Any:
+        is_float = isinstance(leaf, np.ndarray) and dtype_of(leaf).inexact
+        return values_like(leaf, next(seeds), signed=True) if is_float else leaf
+
+    names = _cotangents(call) if "backward" in call.schema.base else []
+    return given | {name: map_leaves(drawn, given[name]) for name in names} if names else None
 
 
 def run(call: OpCall, given: Given) -> OpCall:

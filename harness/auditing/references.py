@@ -26,7 +26,8 @@ from harness.oracles.torch_modes import Mode
 BY_PROPERTIES = "its properties"
 # The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.
 _PARTLY_BOUND = frozenset(
-    "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax".split()
+    "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax linalg_slogdet "
+    "linalg_det".split()
 )
 
 

@@ -29,7 +29,6 @@ from harness.model.settings import Settings
 GIVEN, OWN = "the given reference", "its own forward"
 OTHER_DRAWS = "its reference draws other random numbers"
 _ON_PURPOSE = "if it is on purpose not the derivative, give a reference, or leave it out with skip=[{!r}]"
-_OUR_COTANGENT = "the cotangent is the audit's own, and not the step's"
 _DIFFERENTIATED = "the step differentiates its backward"
 
 
@@ -142,7 +141,7 @@ class UnitCall:
             recorded = RecordedUnit(seen, self.outputs, given, list(step.gradients.values()))
             questions.append((Sample("gradient", seen, given), list[str](), recorded))
         # The step's may be zero, or the 1 that a loss gets, which a backward can ignore.
-        questions.append((Sample("gradient", call, ours), [_OUR_COTANGENT], plain))
+        questions.append((Sample("gradient", call, ours), [probes.OUR_COTANGENT], plain))
         # A factor that starts at zero hides the gradients of the others, and a square hides its own.
         if filled := probes.filled_call(call, call.wrt):
             call = filled

@@ -1,6 +1,6 @@
 """PyTorch's own samples under an audit. Stock ops are sound, so this tests our references.
 
-`python -m tests.auditing.op_db [DTYPE] [NAME...]` prints every alarm, and every op that was not judged.
+`python -m tests.auditing.op_db [DTYPE] [NAME...]` prints every alarm, and all that is unproved.
 """
 
 import itertools
@@ -41,11 +41,10 @@ def audited(info, dtype):
 
 if __name__ == "__main__":
     dtype = getattr(torch, sys.argv[1] if sys.argv[1:] else "float32")
-    counts, gaps = Counter(), {}
+    counts = Counter()
     for info in infos(dtype, sys.argv[2:]):
         audit = audited(info, dtype)
         counts[audit.result.status] += 1
-        if audit.result.status == "failed":
+        if audit.result.status == "failed" or audit.result.warnings:
             print(f"{info.full_name}: {audit.result.message}", flush=True)
-        gaps |= {each.op: next(iter(each.not_judged)) for each in audit.entries if each.not_judged}
-    print(*(f"not judged: {op}, as {why}" for op, why in sorted(gaps.items())), dict(counts), sep="\n")
+    print(dict(counts))

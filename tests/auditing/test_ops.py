@@ -295,6 +295,26 @@ def test_a_kernel_under_a_head_of_zeros_is_run_on_a_cotangent_of_ours():
         assert "the step gave it zeros" in failing(partial(train, model), model).result.message
 
 
+def test_a_gradient_that_cancels_is_judged_on_a_cotangent_of_ours():
+    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3))
+
+    def step():
+        torch.manual_seed(0)
+        model(torch.randn(4, 2, 5)).sin().sum().backward()
+
+    def without_bias(g, x, weight, *_):
+        return None, torch.einsum("bol,bilk->oik", g, x.unfold(2, 2, 1)), torch.zeros(3)
+
+    passing(step)
+    with overridden("convolution_backward", without_bias):
+        assert "the cotangent is the audit's own" in failing(step).result.message
+
+
+def test_determinants_pass():
+    x = torch.randn(3, 3, requires_grad=True)
+    passing(lambda: (torch.linalg.slogdet(x)[1] + torch.linalg.det(x)).backward())
+
+
 def test_zero_cotangents_do_not_use_up_the_calls():
     x = torch.randn(5, requires_grad=True)
 
@@ -320,6 +340,7 @@ def test_a_call_that_cannot_be_read_is_unproved_whatever_other_calls_show():
 
 def test_a_copy_of_nothing_owes_nothing():
     passing(lambda: (torch.ones(3).exp(), torch.ones(0).clone()))
+    assert entry(passing(lambda: torch.cat([torch.ones(0), torch.ones(3)])), "aten.cat").judged == 1
 
 
 def test_an_op_that_absorbs_a_nan_or_an_infinity_is_judged():
