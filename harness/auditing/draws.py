@@ -48,6 +48,8 @@ def _require(holds: Any, what: str) -> None:
 def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
     drawn, chance = actual[0], arguments["p" if "p" in arguments else "self"]
     _require((drawn == 0) | (drawn == 1), "neither 0 nor 1")
+    if not drawn.size:
+        return actual
     if np.ndim(chance) == 0 or np.ptp(chance) == 0:
         require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
         return actual
@@ -86,6 +88,11 @@ def _uniform(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]
 def _normal(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
     mean, std = arguments.get("mean", 0.0), arguments.get("std", 1.0)
     _require(np.isfinite(actual[0]), "not finite")
+    if np.iscomplexobj(actual[0]):
+        # Each part has half of the variance.
+        parts = np.stack([actual[0].real, actual[0].imag])
+        _normal([parts], {"mean": mean, "std": std / math.sqrt(2)}, dtype_of(parts))
+        return actual
     if np.all(std > 0):
         _require_quantiles(actual[0], lambda share: mean + std * ndtri(share), dtype)
         count, spread = actual[0].size, np.sqrt(np.mean(np.abs((actual[0] - mean) / std) ** 2))

@@ -79,6 +79,15 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
 
 
+def doubt(form: Form) -> str | None:
+    """Why a sound kernel may differ from the reference. Such a difference is unproved, and no failure."""
+    if form.schema.base in ("linalg_eig", "linalg_eigvals"):
+        return "the order of eigenvalues and the phase of eigenvectors are free"
+    if form.schema.base in ("pdist_backward", "cdist_backward") and form.given["p"] == np.inf:
+        return "it finds the largest difference by its rounded value"
+    return None
+
+
 def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
     """A NumPy reference's only result, in the dtypes given, and whether it must match bit for bit."""
     if schema.random or schema.base in _PARTLY_BOUND or (schema.listwise and schema.length(given) > 1):

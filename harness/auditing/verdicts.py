@@ -140,6 +140,8 @@ class OpCall:
             outcome = engine.recheck(task, Sample("output", call))
             if outcome.status == "passed" and name == references.BY_PROPERTIES:
                 outcome.sensitivity = draws.sensitivity(self.schema.base, block.outputs[-1], form.arguments)
+            if outcome.status == "failed" and (doubt := references.doubt(form)):
+                return not_judged(f"it differs from {name}, but {doubt}")
             if outcome.status != "skipped":
                 return Verdict(outcome, name, task if outcome.status == "failed" else None)
             refusals.append(outcome.message)

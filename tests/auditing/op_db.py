@@ -21,7 +21,8 @@ def infos(dtype, names=()):
     from torch.testing._internal.common_methods_invocations import op_db
 
     wanted = (info for info in op_db if not names or info.full_name in names)
-    return [info for info in wanted if dtype in info.supported_dtypes("cpu") and "sparse" not in info.name]
+    dense = (info for info in wanted if "sparse" not in info.name and "jiterator" not in info.name)
+    return [info for info in dense if dtype in info.supported_dtypes("cpu")]
 
 
 def audited(info, dtype):

@@ -26,6 +26,10 @@ def silu_backward(cotangent, x):
     return cotangent.double() * gate * (1 + wide * (1 - gate))
 
 
+def rough_silu_backward(cotangent, x):
+    return (silu_backward(cotangent, x) * 1.001).to(x.dtype)
+
+
 class FusedSilu(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, error):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import harness
-from harness.auditing import formulas
 from tests.auditing import models
 from tests.auditing.planting import (
     entry,
@@ -17,15 +16,11 @@ from tests.auditing.planting import (
     layers,
     overridden,
     passing,
+    rough_silu_backward,
     silu_backward,
     train,
-    unproved,
     wrong,
 )
-
-
-def rough_silu_backward(cotangent, x):
-    return (silu_backward(cotangent, x) * 1.001).to(x.dtype)
 
 
 def product(left, right):
@@ -244,129 +239,9 @@ def test_the_gradient_of_an_embedding(options):
         assert wrong(failing(step)) == [("aten.embedding_dense_backward", "", "backward")]
 
 
-def test_dropout_is_judged_by_its_properties():
-    step = partial(nn.functional.dropout, torch.randn(64, 64), 0.1)
-    assert entry(passing(step), "aten.bernoulli_").references == {"its properties"}
-    with overridden("bernoulli_.float", lambda x, p, generator=None: x.copy_(torch.rand(x.shape) < p - 0.1)):
-        assert wrong(failing(step)) == [("aten.bernoulli_", "", "forward")]
-
-
-def test_a_random_op_says_what_error_it_would_catch():
-    def step():
-        torch.manual_seed(0)
-        torch.empty(576).normal_()
-
-    def scaled(factor):
-        numbers = torch.randn(576, generator=torch.Generator().manual_seed(0))
-        return overridden("normal_", lambda x, *_, **__: x.copy_(factor * numbers))
-
-    with scaled(1.05):
-        audit = passing(step)
-    error = entry(audit, "aten.normal_").sensitivity
-    assert 0.05 < error < 0.35 and f"to catch an error of {error:.0%}" in audit.result.message
-    for factor in (1 - error, 1 + error):
-        with scaled(factor):
-            failing(step)
-
-
-@pytest.mark.parametrize(
-    ("name", "draw"),
-    [
-        ("poisson", torch.poisson),
-        ("_standard_gamma", torch._standard_gamma),
-        ("geometric_", lambda x: x.geometric_(0.3)),
-        ("log_normal_", lambda x: x.log_normal_()),
-        ("cauchy_", lambda x: x.cauchy_()),
-    ],
-)
-def test_other_distributions(name, draw):
-    rates = torch.linspace(0.5, 9, 2000)
-    drawn = draw(rates.clone())
-    passing(partial(draw, rates.clone()))
-    with overridden(name, lambda x, *_, **__: x.copy_(3 * drawn) if name.endswith("_") else 3 * drawn):
-        failing(partial(draw, rates.clone()))
-
-
-def test_a_kernel_under_a_head_of_zeros_is_run_on_a_cotangent_of_ours():
-    model = layers(nn.SiLU(), nn.Identity())
-    nn.init.zeros_(model[2].weight)
-    passing(partial(train, model), model)
-    with overridden("silu_backward", rough_silu_backward):
-        assert "the step gave it zeros" in failing(partial(train, model), model).result.message
-
-
-def test_a_gradient_that_cancels_is_judged_on_a_cotangent_of_ours():
-    model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3))
-
-    def step():
-        torch.manual_seed(0)
-        model(torch.randn(4, 2, 5)).sin().sum().backward()
-
-    def without_bias(g, x, weight, *_):
-        return None, torch.einsum("bol,bilk->oik", g, x.unfold(2, 2, 1)), torch.zeros(3)
-
-    passing(step)
-    with overridden("convolution_backward", without_bias):
-        assert "the cotangent is the audit's own" in failing(step).result.message
-
-
 def test_determinants_pass():
     x = torch.randn(3, 3, requires_grad=True)
     passing(lambda: (torch.linalg.slogdet(x)[1] + torch.linalg.det(x)).backward())
-
-
-def test_zero_cotangents_do_not_use_up_the_calls():
-    x = torch.randn(5, requires_grad=True)
-
-    def step():
-        for scale in (0, 0, 0, 0, 100):
-            nn.functional.silu(x).backward(torch.full([5], float(scale)))
-
-    with overridden("silu_backward", lambda g, x: silu_backward(g.clamp(max=10), x).to(x.dtype)):
-        assert wrong(failing(step)) == [("aten.silu_backward", "", "backward")]
-
-
-def test_an_op_that_had_only_empty_tensors_is_unproved():
-    unproved(lambda: (torch.ones(3).sin(), torch.ones(0).exp()), r'empty; waive it with skip=\["aten.exp"\]')
-    passing(lambda: (torch.ones(3).exp(), torch.ones(0).exp()))
-
-
-def test_a_call_that_cannot_be_read_is_unproved_whatever_other_calls_show():
-    x = torch.eye(3)
-    sparse = x.to_sparse()
-    unproved(lambda: (x @ x, sparse @ x), r'aten.mm.*skip=\["sparse tensors"\]')
-    assert entry(passing(lambda: (x @ x, sparse @ x), skip=["sparse tensors"]), "aten.mm").judged == 1
-
-
-def test_a_copy_of_nothing_owes_nothing():
-    passing(lambda: (torch.ones(3).exp(), torch.ones(0).clone()))
-    assert entry(passing(lambda: torch.cat([torch.ones(0), torch.ones(3)])), "aten.cat").judged == 1
-
-
-def test_an_op_that_absorbs_a_nan_or_an_infinity_is_judged():
-    x = torch.tensor([1.0, torch.nan, torch.inf])
-    passing(lambda: (x.nan_to_num(), x[:2].nansum(), torch.minimum(x[2:], x[:1])))
-    with overridden("nan_to_num", lambda x, *_: torch.ones_like(x)):
-        failing(x.nan_to_num)
-    with overridden("minimum", lambda x, y: 2 * y):
-        unproved(lambda: torch.minimum(x[2:], x[:1]), "aten.minimum.*infinity")
-
-
-def test_a_dirichlet_draw_is_judged_by_its_ops():
-    weights = torch.linspace(0.1, 5, 3000).view(-1, 3).requires_grad_()
-    even = torch.distributions.Dirichlet(torch.tensor([3.0, 1, 1])).sample([1000])
-
-    def step():
-        torch.distributions.Dirichlet(weights).rsample()[:, 0].sum().backward()
-
-    passing(step)
-    with overridden("_sample_dirichlet", lambda *_, **__: even):
-        assert wrong(failing(step)) == [("aten._sample_dirichlet", "", "forward")]
-
-
-def test_no_other_reference_covers_for_a_formula_that_raises(monkeypatch):
-    monkeypatch.setitem(formulas.FORMULAS, "rsub", lambda misnamed: None)
-    unproved(lambda: 1 - torch.ones(3).exp(), "own formula for it raised TypeError")
 
 
 @pytest.mark.slow
