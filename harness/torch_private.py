@@ -29,6 +29,7 @@ PATHS = {
     "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "exclude_dispatch_key": "torch._C:_SetExcludeDispatchKeyGuard",
     "is_unobserved": "torch._C:_is_torch_function_all_disabled",
+    "make_subclass": "torch:Tensor._make_subclass",
     "has_storage": "torch._C:_has_storage",
     "module_call": "torch.nn:Module._call_impl",
     # Ops, and the kernels that are registered for them.

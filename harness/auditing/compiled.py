@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from harness import torch_private
 from harness.auditing import compiled_draws
 from harness.auditing.effects import Effects
 from harness.auditing.places import Place
@@ -291,7 +292,7 @@ def _like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     """A leaf over the same memory, of the original's class and with its attributes."""
     leaf: torch.Tensor
     if isinstance(original, torch.nn.Parameter):
-        leaf = torch.Tensor._make_subclass(type(original), tensor.detach(), original.requires_grad)
+        leaf = torch_private.make_subclass(type(original), tensor.detach(), original.requires_grad)
     else:
         leaf = tensor.detach().requires_grad_(original.requires_grad)
     vars(leaf).update(vars(original))

@@ -255,13 +255,20 @@ def _class_attributes(kind: type) -> Variable:
 
 def _tensor_at(number: int) -> torch.Tensor | None:
     """The tensor whose memory has this address, for a kernel that keeps only a pointer."""
-    if not 1 << 22 < number < 1 << 48 or number % 2 or not (number % 1000 and number % (1 << 22)):
+    # A search is slow, and a round number is a size or a limit. But a GPU's high addresses are round too.
+    is_round = number < 1 << 40 and not (number % 1_000_000 and number % (1 << 22))
+    if not 1 << 22 < number < 1 << 48 or number % 2 or is_round:
         return None
     found = _search(number)
     if found and found() is None:
         _search.cache_clear()
         found = _search(number)
     return found() if found else None
+
+
+def forget_addresses() -> None:
+    """An address that was no tensor's may be one's by now."""
+    _search.cache_clear()
 
 
 @lru_cache(4096)

@@ -22,6 +22,7 @@ from harness.auditing.nonfinite import Origins
 from harness.auditing.ops import ObservedOp
 from harness.auditing.overwrites import Overwrites
 from harness.auditing.places import Place
+from harness.auditing.reach import forget_addresses
 from harness.auditing.reading import unobserved
 from harness.auditing.recomputation import Recomputation
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
@@ -54,6 +55,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def recording(self, from_first_op: bool) -> Iterator[None]:
         self._thread = get_ident()
         self.unseen.count_nodes()
+        forget_addresses()
         with self._patches, self:
             self.patch(patches.patch_steps)
             if not from_first_op:

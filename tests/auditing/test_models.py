@@ -69,7 +69,10 @@ def test_distilgpt2_with_its_real_weights_passes():
     tokens = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt")
     torch.manual_seed(0)
     audit = passing(stepping(model, lambda: model(**tokens, labels=tokens.input_ids).loss), model)
-    assert not [each.heading for each in audit.entries if each.not_judged]
+    # Its cache starts as empty tensors, whose gradients hold no number.
+    assert {(each.op, why) for each in audit.entries for why in each.not_judged} <= {
+        (op, "its tensors are empty") for op in ("aten.zeros", "aten.lift_fresh_copy")
+    }
 
 
 @pytest.mark.slow
