@@ -8,8 +8,6 @@ from harness.auditing.reading import Worst, address, worst
 from harness.auditing.schemas import tensors_in
 from harness.auditing.tally import Entry
 
-NOT_FINITE = "an input holds NaN or infinity already"
-
 
 @dataclass(eq=False)
 class Origin:
@@ -19,10 +17,16 @@ class Origin:
     inputs: str
     # Whether it reached a loss, a gradient of a parameter, or an update.
     spread: bool = False
+    caught: bool = False
+
+    @property
+    def harmful(self) -> bool:
+        return self.spread and not self.caught
 
     def __str__(self) -> str:
         at = f", at {', from '.join(self.lines)}" * bool(self.lines)
         fate = "it reached the loss or a parameter" if self.spread else "it reached no loss or parameter"
+        fate = "the loss scaler caught it" if self.caught else fate
         return f"{self.what} first arose from {self.inputs} in {self.entry.heading}{at}; {fate}"
 
 
@@ -35,7 +39,7 @@ class Origins:
     @property
     def first(self) -> Origin | None:
         """The first that did harm, or else the first."""
-        return min(self._found.values(), key=lambda each: not each.spread, default=None)
+        return min(self._found.values(), key=lambda each: not each.harmful, default=None)
 
     def follow(
         self, entry: Entry, lines: tuple[str, ...], inputs: Any, outputs: Any, held: Callable[[], Worst]
@@ -54,8 +58,9 @@ class Origins:
         # A mask's infinity is meant, and has no origin. The NaN or the loss that it turns into has.
         scalar = all(each.numel() == 1 for each in tensors_in(outputs))
         meant = before == Worst.MINUS_INFINITY and given == before
+        reduces = scalar and any(each.numel() > 1 for each in tensors_in(inputs))
         is_new = origin is None and (
-            not before or (before < given and not meant) or (before == Worst.NAN and scalar)
+            not before or (before < given and not meant) or (before == Worst.NAN and reduces)
         )
         if is_new:
             what = "a NaN" if given == Worst.NAN else "an infinity"
@@ -65,11 +70,21 @@ class Origins:
             origin = self._found.setdefault((id(entry), given), Origin(entry, lines, what, source))
         if origin is not None:
             self._carried |= {address(each): origin for each in tensors_in(outputs) if worst(each)}
-            origin.spread |= entry.phase == "optimizer" or (scalar and entry.phase == "forward")
+            origin.spread |= scalar and entry.phase == "forward"
         return is_new
 
-    def arrived(self, gradient: Any) -> None:
-        """Note that this is about to become a parameter's gradient."""
-        for each in tensors_in(gradient) if self._carried else ():
+    def copied(self, originals: Any, copies: Any) -> None:
+        for old, new in zip(tensors_in(originals), tensors_in(copies)):
+            if address(old) in self._carried:
+                self._carried[address(new)] = self._carried[address(old)]
+
+    def caught(self) -> None:
+        """Note that a loss scaler looks for overflows in the gradients, and will call the update off."""
+        for origin in self._found.values():
+            origin.caught |= origin.entry.phase == "backward"
+
+    def arrived(self, value: Any) -> None:
+        """Note that this is a parameter, its gradient or an optimizer's state."""
+        for each in tensors_in(value) if self._carried else ():
             if address(each) in self._carried and worst(each):
                 self._carried[address(each)].spread = True

@@ -1,31 +1,34 @@
-"""Seeing every call of the step: ops through a dispatch mode, and through patches what that misses."""
+"""Seeing every call of the step, and handing each to what judges its kind."""
 
-import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
+from threading import get_ident
 from typing import Any
-from unittest.mock import patch
+from weakref import ref
 
 import torch
 
 from harness import torch_private
+from harness.auditing import kernels, patches
 from harness.auditing.case_file import Signatures
-from harness.auditing.effects import Effects
+from harness.auditing.collectives import Collectives
+from harness.auditing.compiled import ReachesOtherRanks
+from harness.auditing.custom_calls import CustomCalls
+from harness.auditing.dropout_masks import Forwards
 from harness.auditing.judge import Judge
 from harness.auditing.nonfinite import Origins
 from harness.auditing.ops import ObservedOp
+from harness.auditing.overwrites import Overwrites
+from harness.auditing.places import Place
+from harness.auditing.reach import forget_addresses
 from harness.auditing.reading import unobserved
+from harness.auditing.recomputation import Recomputation
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
-from harness.auditing.units import ObservedUnit
+from harness.auditing.units import Watchers
+from harness.auditing.unseen import Unseen
 from harness.auditing.verdicts import not_judged
-
-_COMPOSITE = torch_private.DispatchKey.CompositeImplicitAutograd
-# Torch's own Functions that only arrange for other calls, which are seen one by one.
-_TRANSPARENT = ("torch.utils.checkpoint", "torch.nn.modules._functions", "torch._functorch._aot_autograd")
-_FOR_CUSTOM_OP = "GeneratedBackwardFor_"
 
 
 class Recorder(torch_private.TorchDispatchMode):
@@ -34,12 +37,14 @@ class Recorder(torch_private.TorchDispatchMode):
     def __init__(self, judge: Judge) -> None:
         super().__init__()
         self.origins, self.signatures = Origins(), Signatures()
-        self._judge = judge
-        self._watching: list[Effects] = []
-        # While autograd is about to record a custom op: the unit, once the op has been seen.
-        self._awaited: list[ObservedUnit] | None = None
-        self._process = os.getpid()
-        self._patches, self._patched = ExitStack(), False
+        self._judge, self.unseen, self._overwrites = judge, Unseen(judge), Overwrites(judge)
+        self.collectives, self._forwards = Collectives(judge), Forwards()
+        self.recomputation = Recomputation(judge, self.unseen.is_unwritten)
+        watchers = Watchers(judge, self.origins, self._overwrites)
+        self.custom, self._running = CustomCalls(self, watchers), watchers.running
+        self._process, self._thread = os.getpid(), get_ident()
+        self._patches, self._patched = ExitStack(), set[Any]()
+        self._backwards = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -48,78 +53,76 @@ class Recorder(torch_private.TorchDispatchMode):
 
     @contextmanager
     def recording(self, from_first_op: bool) -> Iterator[None]:
-        """Patching imports the compiler and so Triton, which a script may have yet to configure."""
+        self._thread = get_ident()
+        self.unseen.count_nodes()
+        forget_addresses()
         with self._patches, self:
+            self.patch(patches.patch_steps)
             if not from_first_op:
-                self._patch()
-            yield
+                self.patch(patches.patch_torch)
+            try:
+                yield
+            finally:
+                with unobserved():
+                    self.collectives.close()
 
-    def _patch(self) -> None:
-        self._patched = True
-        frames = torch_private.eval_frame
-        applied, stance = torch.compiler.disable(self._apply), torch_private.callback_from_stance
-
-        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            return applied(cls, args, kwargs)
-
-        def callback_for(callback: Any) -> Any:
-            return self._entering_compiled_code(stance(callback))
-
-        frames.skip_code(apply.__code__)
-        # `Function.apply` calls this one, so that an alias such as `f = Op.apply` is seen too.
-        self._patches.enter_context(patch.object(torch_private.FunctionBase, "apply", classmethod(apply)))
-        self._patches.enter_context(patch.object(frames, "_callback_from_stance", callback_for))
-        if triton := sys.modules.get("triton.runtime.jit"):
-            with_grid = triton.KernelInterface.__getitem__
-
-            def launcher(kernel: Any, grid: Any) -> Any:
-                self._launching(kernel)
-                return with_grid(kernel, grid)
-
-            self._patches.enter_context(patch.object(triton.KernelInterface, "__getitem__", launcher))
+    def patch(self, patch: Callable[["Recorder", ExitStack], None]) -> None:
+        if patch not in self._patched:
+            self._patched.add(patch)
+            patch(self, self._patches)
 
     @property
-    def _is_ours(self) -> bool:
-        """Other threads, and the forked workers of a data loader, are no part of the step."""
-        return self in torch_private.dispatch_mode_stack() and os.getpid() == self._process
+    def closed(self) -> bool:
+        return self._judge.closed
 
-    def _unseen(self, label: str, why: str) -> None:
-        place = self._judge.places.here()
-        entry = self._judge.tally.count(place, label)
-        if self._judge.is_due(entry, None):
-            self._judge.record(entry, place, not_judged(why))
+    @property
+    def is_ours(self) -> bool:
+        """The mode follows the step into autograd's threads."""
+        return self in torch_private.dispatch_mode_stack() and not self._is_astray()
 
-    def _entering_compiled_code(self, callback: Any) -> Any:
-        if callback is not None and self._is_ours:
-            fn = sys._getframe(2).f_locals.get("fn")
-            fn = getattr(fn, "__wrapped__", fn)
-            owner = getattr(fn, "__self__", fn)
-            name = type(owner).__name__ if isinstance(owner, torch.nn.Module) else getattr(fn, "__name__", "")
-            self._unseen(f"torch.compile({name})", "it is compiled; of its kernels, only ATen's are seen")
-        return callback
+    def _is_astray(self) -> bool:
+        """In a forked worker of a data loader, or in a trace that left the modes on."""
+        # The compiler does under DDP, and DTensor runs ops on fake tensors to learn their shapes.
+        fake = torch_private.get_dispatch_mode(torch_private.DispatchModeKey.FAKE)
+        return os.getpid() != self._process or fake is not None or bool(torch_private.compile_context())
 
-    def _launching(self, kernel: Any) -> None:
-        if self._is_ours and not self._watching:
-            while hasattr(kernel, "fn"):
-                kernel = kernel.fn
-            self._unseen(kernel.__name__, "it is a Triton kernel outside any autograd.Function or custom op")
+    @property
+    def is_judging(self) -> bool:
+        return self._judge.is_own_thread()
+
+    def note_thread(self, what: str) -> None:
+        if get_ident() != self._thread and not (self.is_ours or self._is_astray()):
+            self.unseen.other_thread(what)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.note_thread("an optimizer's step")
+        if self.is_ours and not (self.custom.regions or self._running):
+            with unobserved():
+                self.unseen.before_step(optimizer)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.is_ours:
+            with unobserved():
+                self.unseen.after_step(optimizer)
+                self.origins.arrived([[each["params"] for each in optimizer.param_groups], optimizer.state])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        run = partial(func, *args, **kwargs)
-        if os.getpid() != self._process:
+        run: Callable[[], Any] = partial(func, *args, **kwargs)
+        if self._is_astray() or self.closed:
             return run()
-        if not self._patched:
-            self._patch()
+        self.patch(patches.patch_torch)
         if not isinstance(func, torch_private.OpOverload):
-            self._unseen(func.name(), "it is a higher-order op")
+            self._judge.leave_out(
+                self._judge.places.here(), func.name(), not_judged("it is a higher-order op")
+            )
             return run()
         if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
-        if self._watching and torch_private.current_graph_task_id() < 0:
+        if self._running and torch_private.current_graph_task_id() < 0:
             # A backward that raised never said that it was over.
-            self._watching[:] = [each for each in self._watching if not each.in_backward]
+            self._running[:] = [each for each in self._running if not each.in_backward]
         schema = schema_of(func)
         given = schema.given(args, kwargs)
         devices = [each.device.type for each in tensors_in(given)] or [
@@ -127,93 +130,89 @@ class Recorder(torch_private.TorchDispatchMode):
         ]
         if "meta" in devices:
             return run()
-        if _is_composite(func, devices[0]) and self._judge.choices.reference(schema.label) is None:
+        referenced = self._judge.choices.reference(schema.label) is not None
+        if kernels.is_composite(func, devices[0]) and not referenced:
             # Autograd takes these apart, except in inference mode.
-            with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+            return kernels.decomposed(self, func, args, kwargs)
+        if func.namespace not in ("aten", "c10d") and not schema.idle:
+            opened = kernels.opened(self, func, devices[0], args, kwargs)
+            if opened and (schema.collective or func.namespace == "fsdp") and not referenced:
+                # A functional collective is made of those of c10d, and FSDP's copies of ATen's.
+                return opened()
+            run = opened or run
         place = None if schema.idle else self._judge.places.here()
+        with unobserved():
+            self._before(schema, given, place)
         if place is None:
             returned = run()
         elif schema.collective:
-            self._unseen(schema.label, "it talks to other ranks")
-            returned = run()
-        elif func.namespace != "aten" or self._judge.choices.reference(schema.label):
-            returned = self._custom_op(schema, args, kwargs, given, run)
+            returned = self._collective(schema, given, place, run)
+        elif func.namespace != "aten" or referenced:
+            returned = self.custom.op(schema, args, kwargs, run)
         else:
             with unobserved():
-                observed = ObservedOp(self._judge, schema, given, place)
+                observed = ObservedOp(self._judge, schema, given, place, self._forwards)
             returned = run()
             observed.finish(returned, self.origins, self.signatures)
         with unobserved():
-            for effects in self._watching:
-                effects.saw(schema, given, returned, place)
-            if hasattr(torch_private.current_autograd_node(), "variable"):
-                self.origins.arrived(returned)
+            self._after(schema, given, returned)
         return returned
 
-    def _unit(self, label: str, function: type | None) -> ObservedUnit:
-        place = self._judge.places.here(node_ahead=function is not None)
-        return ObservedUnit(self._judge, self.origins, self._watching, label, function, place)
+    def _before(self, schema: Schema, given: Given, place: Place | None) -> None:
+        node = torch_private.current_autograd_node()
+        if node is not None:
+            self.unseen.count_nodes(made=1)
+        for effects in self._running:
+            effects.before(schema, given, place)
+        if schema.base == "amp_foreach_non_finite_check_and_unscale":
+            self.origins.caught()
+        if place is None and not hasattr(node, "variable"):
+            return
+        read = [value for name, value in given.items() if name not in schema.unread]
+        written = [given.get(name) for name in schema.written]
+        self.collectives.touched(read, written)
+        self._overwrites.read(
+            read, f"{schema.label}, in the {place.phase}," if place else "a parameter's .grad", self._running
+        )
+        if not self._running:
+            self._overwrites.written(written)
+        if schema.op.namespace == "aten" and not self._running:
+            self.unseen.saw(schema, given)
+        self.unseen.accounted_for(given if self._running or schema.op.namespace != "aten" else written)
+        self.recomputation.saw(schema, given)
 
-    def _custom_op(
-        self, schema: Schema, args: Any, kwargs: Given, given: Given, run: Callable[[], Any]
-    ) -> Any:
-        awaited, self._awaited = self._awaited, None
-        if self._watching and awaited is None and self._judge.choices.reference(schema.label) is None:
-            # It is part of the unit that called it.
-            return run()
-        unit = self._unit(schema.label, None)
-        written = [name if name in kwargs else schema.names.index(name) for name in schema.written]
-        returned = unit.forward(schema.op, args, kwargs, run, schema.names, written, awaited is not None)
-        if awaited is not None:
-            awaited.append(unit)
-        elif schema.op.namespace != "aten" and torch.is_grad_enabled() and _any_gradient(given):
-            unit.lose_backward("its backward is not registered in Python; the ops that it calls are judged")
+    def _after(self, schema: Schema, given: Given, returned: Any) -> None:
+        for effects in self._running:
+            effects.after(schema, given, returned)
+        if schema.allocates and not self._running:
+            self.unseen.allocated(returned, self._judge.places.here())
+        if (leaf := getattr(torch_private.current_autograd_node(), "variable", None)) is not None:
+            self.origins.arrived(returned)
+            self._overwrites.served.append(ref(leaf))
+
+    def _collective(self, schema: Schema, given: Given, place: Place, run: Callable[[], Any]) -> Any:
+        if any(each.is_rerun for each in self._running):
+            raise ReachesOtherRanks
+        with unobserved():
+            pending = self.collectives.before(schema, given, place)
+        returned = run()
+        if pending:
+            with unobserved():
+                self.collectives.after(pending, given, returned)
         return returned
 
-    def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        run = partial(super(torch_private.FunctionBase, function).apply, *args, **kwargs)  # type: ignore[misc]
-        if not self._is_ours or function.__module__.startswith(_TRANSPARENT):
+    def backward(self, run: Callable[[], Any], roots: Any) -> Any:
+        if not self.is_ours:
+            self.note_thread("a backward")
             return run()
-        if not issubclass(function, torch.autograd.Function) or torch_private.functorch_is_active():
-            self._unseen(function.__name__, "it runs under a torch.func transform")
-            return run()
-        if function.__name__.startswith(_FOR_CUSTOM_OP):
-            awaited: list[ObservedUnit] = []
-            self._awaited = awaited
-            try:
-                returned = run()
-            finally:
-                self._awaited = None
-            for unit in awaited:
-                unit.await_backward(returned)
-            return returned
-        unit, names = self._unit(function.__name__, function), _names(function, len(args))
-        returned = unit.forward(function.apply, args, kwargs, run, names, (), torch.is_grad_enabled())
-        unit.await_backward(returned)
-        return returned
-
-
-def _any_gradient(given: Given) -> bool:
-    return any(each.requires_grad for each in tensors_in(given))
-
-
-@cache
-def _is_composite(op: Any, device: str) -> bool:
-    own = torch_private.dispatch_key_for_device(device)
-    keys = (own, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    has = partial(torch_private.has_kernel_for_key, op.name())
-    return (
-        op.namespace == "aten"
-        and torch_private.has_kernel(op.name())
-        and has(_COMPOSITE)
-        and not any(map(has, keys))
-    )
-
-
-def _names(function: Any, count: int) -> list[str]:
-    parameters = inspect.signature(function.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    takes_context = function.setup_context is torch_private.FunctionBase.setup_context
-    names = names[takes_context:]
-    return names + [f"input {at}" for at in range(len(names), count)]
+        self.unseen.before_backward(roots)
+        self._backwards += 1
+        gradients = None
+        try:
+            gradients = run()
+            return gradients
+        finally:
+            self._backwards -= 1
+            if not self._backwards:
+                with unobserved():
+                    self._overwrites.end_of_backward(gradients)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +23,11 @@ from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
 from harness.oracles.torch_modes import Mode
 
+BY_PROPERTIES = "its properties"
 # The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.
 _PARTLY_BOUND = frozenset(
-    "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax".split()
+    "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax linalg_slogdet "
+    "linalg_det".split()
 )
 
 
@@ -37,10 +39,16 @@ class Form:
     call: Call
     positions: Sequence[int]
     outputs: Sequence[Array]
+    # What the op's formula raised.
+    errors: list[Exception] = field(default_factory=list)
 
     @cached_property
     def given(self) -> Given:
         return self.schema.given(*self.call.bind(self.call.arrays))
+
+    @cached_property
+    def arguments(self) -> Given:
+        return bindings.arguments_of(self.schema, self.given)
 
     @cached_property
     def dtypes(self) -> list[DType]:
@@ -51,12 +59,16 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     """The independent references, best first, each with its name. One may refuse the call."""
     schema = form.schema
     if schema.base in draws.RULES:
-        yield "its properties", _by_properties(form)
+        yield BY_PROPERTIES, _by_properties(form)
         return
-    arguments = bindings.arguments_of(schema, form.given)
     if schema.base in formulas.FORMULAS:
-        yield "a formula", _in_numpy(form, _by_formula(form), exact=schema.base in formulas.EXACT)
-    elif schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, arguments)):
+        exact = schema.base in formulas.EXACT
+        yield "a formula", _in_numpy(form, _noting_errors(_by_formula(form), form), exact=exact)
+        return
+    if formulas.KEPT in form.given:
+        yield "a formula", _in_numpy(form, _noting_errors(formulas.attention_with_dropout, form), exact=False)
+        return
+    if schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, form.arguments)):
         yield "the catalogue", _by_catalogue(form, binding[0])
     if schema.random:
         return
@@ -65,6 +77,15 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
         oracle = reference.oracle(form.call)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
+
+
+def doubt(form: Form) -> str | None:
+    """Why a sound kernel may differ from the reference. Such a difference is unproved, and no failure."""
+    if form.schema.base in ("linalg_eig", "linalg_eigvals"):
+        return "the order of eigenvalues and the phase of eigenvectors are free"
+    if form.schema.base in ("pdist_backward", "cdist_backward") and form.given["p"] == np.inf:
+        return "it finds the largest difference by its rounded value"
+    return None
 
 
 def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
@@ -79,6 +100,17 @@ def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
     else:
         return None
     return (result, exact) if isinstance(result, np.ndarray) and result.dtype.kind != "c" else None
+
+
+def _noting_errors(formula: Callable[[Given], Any], form: Form) -> Callable[[Given], Any]:
+    def noting(arguments: Given) -> Any:
+        try:
+            return formula(arguments)
+        except Exception as error:
+            form.errors.append(error)
+            raise
+
+    return noting
 
 
 def _by_formula(form: Form) -> Callable[[Given], Any]:
@@ -101,6 +133,10 @@ def _sample_of(array: Array) -> torch.Tensor:
 
 def _by_catalogue(form: Form, op: Op) -> Oracle:
     def translated(arguments: Given) -> Given:
+        if form.schema.base == "nan_to_num":
+            # Its defaults are those of the kernel's dtype.
+            limits = {"posinf": form.dtypes[0].largest, "neginf": -form.dtypes[0].largest}
+            arguments = arguments | {k: v for k, v in limits.items() if arguments.get(k) is None}
         binding = bindings.bound(form.schema, arguments)
         assert binding is not None
         defaults = {k: v.default for k, v in op.signature.parameters.items() if v.default is not v.empty}
@@ -192,7 +228,8 @@ def _conformed(results: Sequence[Any], form: Form) -> tuple[Array, ...]:
         if array.dtype.kind == "f" and dtype.name != "bool":
             limits = np.iinfo(dtype.numpy)
             if not ((array > limits.min - 1.0) & (array < limits.max + 1.0)).all():
-                raise formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold")
+                form.errors.append(formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold"))
+                raise form.errors[-1]
         return np.asarray(array).astype(dtype.numpy, copy=False)
 
     return tuple(map(conformed, results, form.dtypes))

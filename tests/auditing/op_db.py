@@ -1,6 +1,6 @@
 """PyTorch's own samples under an audit. Stock ops are sound, so this tests our references.
 
-`python -m tests.auditing.op_db [DTYPE] [NAME...]` prints every alarm, and every op that was not judged.
+`python -m tests.auditing.op_db [DTYPE] [NAME...]` prints every alarm, and all that is unproved.
 """
 
 import itertools
@@ -21,7 +21,8 @@ def infos(dtype, names=()):
     from torch.testing._internal.common_methods_invocations import op_db
 
     wanted = (info for info in op_db if not names or info.full_name in names)
-    return [info for info in wanted if dtype in info.supported_dtypes("cpu") and "sparse" not in info.name]
+    dense = (info for info in wanted if "sparse" not in info.name and "jiterator" not in info.name)
+    return [info for info in dense if dtype in info.supported_dtypes("cpu")]
 
 
 def audited(info, dtype):
@@ -41,11 +42,10 @@ def audited(info, dtype):
 
 if __name__ == "__main__":
     dtype = getattr(torch, sys.argv[1] if sys.argv[1:] else "float32")
-    counts, gaps = Counter(), {}
+    counts = Counter()
     for info in infos(dtype, sys.argv[2:]):
         audit = audited(info, dtype)
         counts[audit.result.status] += 1
-        if audit.result.status == "failed":
+        if audit.result.status == "failed" or audit.result.warnings:
             print(f"{info.full_name}: {audit.result.message}", flush=True)
-        gaps |= {each.op: next(iter(each.not_judged)) for each in audit.entries if each.not_judged}
-    print(*(f"not judged: {op}, as {why}" for op, why in sorted(gaps.items())), dict(counts), sep="\n")
+    print(dict(counts))

@@ -16,14 +16,11 @@ from tests.auditing.planting import (
     layers,
     overridden,
     passing,
+    rough_silu_backward,
     silu_backward,
     train,
     wrong,
 )
-
-
-def rough_silu_backward(cotangent, x):
-    return (silu_backward(cotangent, x) * 1.001).to(x.dtype)
 
 
 def product(left, right):
@@ -242,11 +239,9 @@ def test_the_gradient_of_an_embedding(options):
         assert wrong(failing(step)) == [("aten.embedding_dense_backward", "", "backward")]
 
 
-def test_dropout_is_judged_by_its_properties():
-    step = partial(nn.functional.dropout, torch.randn(64, 64), 0.1)
-    assert entry(passing(step), "aten.bernoulli_").references == {"its properties"}
-    with overridden("bernoulli_.float", lambda x, p, generator=None: x.copy_(torch.rand(x.shape) < p - 0.1)):
-        assert wrong(failing(step)) == [("aten.bernoulli_", "", "forward")]
+def test_determinants_pass():
+    x = torch.randn(3, 3, requires_grad=True)
+    passing(lambda: (torch.linalg.slogdet(x)[1] + torch.linalg.det(x)).backward())
 
 
 @pytest.mark.slow
