@@ -35,6 +35,22 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+def inherit_precision() -> None:
+    """Inside `full_precision`: let a later `torch.backends.fp32_precision = "tf32"` reach each operator."""
+    for flag in _NEW_FLAGS:
+        torch_private.set_fp32_precision(*flag, "none")
+
+
+def lowered_precision() -> list[str]:
+    """What has been turned on again since `full_precision`, in words."""
+    formats = {torch_private.get_fp32_precision(*flag) for flag in _NEW_FLAGS} - {"none", "ieee"}
+    flags = (*_HALF_REDUCTIONS, "allow_fp16_accumulation")
+    return [
+        *(f"{name} for float32 products" for name in sorted(formats)),
+        *(flag for flag in flags if getattr(torch.backends.cuda.matmul, flag)),
+    ]
+
+
 @contextmanager
 def tf32_allowed() -> Iterator[None]:
     restore = _take_tf32_flags()
