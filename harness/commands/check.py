@@ -29,7 +29,12 @@ def check(
     forward_only: Annotated[bool, typer.Option("--forward-only", help="Check no gradient.")] = False,
     layouts: Annotated[bool, typer.Option("--layouts", help="Try other memory layouts too.")] = False,
     shapes: Annotated[bool, typer.Option("--shapes", help="Try other sizes too.")] = False,
-    skip: Annotated[list[str] | None, _option("VARIANT", "Leave this variant out. May repeat.")] = None,
+    skip: Annotated[
+        list[str] | None, _option("NAME", "Leave out this variant or tensor. May repeat.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict/--no-strict", help="Exit 2 if anything was not compared, or only warn.")
+    ] = True,
     eval: Annotated[bool, typer.Option("--eval", help="Put both models in eval mode.")] = False,
     precision: Annotated[str | None, _option("P", "What a solution may compute in, such as tf32.")] = None,
     slack: Annotated[float, _option("X", "A factor on the bound.", "1")] = 1.0,
@@ -49,7 +54,7 @@ def check(
 
     The solution runs in another process, but this is no sandbox for hostile code.
 
-    Exits 0 if numbers were compared and nothing failed, 1 on a failure, and otherwise 2.
+    Exits 0 if everything was compared and nothing failed, 1 on a failure, and otherwise 2.
     """
     from harness.frontends.task_files.options import Options
 
@@ -70,6 +75,7 @@ def check(
         seed=seed,
         timeout=timeout,
         error_dir=out and str(Path(out, "failures")),
+        strict=strict,
     )
     if folders:
         from harness.suite.task_folders import launch_pairs
@@ -81,6 +87,7 @@ def check(
         raise typer.Exit(launch_pairs(task, solution, options, str(out), workers))
 
     from harness.frontends.task_files.judging import judge
+    from harness.report.text import printable
 
     verdict = judge(task, solution, options)
     if as_json:
@@ -88,7 +95,7 @@ def check(
 
         typer.echo(strict_json(verdict.to_json()))
     elif verdict.status == "error":
-        raise UsageError(verdict.message)
+        raise UsageError(printable(verdict.message))
     else:
         typer.echo(str(verdict))
     raise typer.Exit(verdict.exit_code)

@@ -19,9 +19,9 @@ _ITEM_SECONDS = 3600.0
 
 
 def launch_pairs(tasks: Path, solutions: Path, options: Options, out: str, workers: str) -> int:
-    from harness.frontends.task_files.judging import usable_device, validate
+    from harness.frontends.task_files.judging import usable_device
 
-    validate(options)
+    options.validate()
     constants = {name for task, _ in pairs(tasks, solutions).values() if task for name in constants_of(task)}
     for name in options.constants.keys() - constants:
         raise UsageError(f"--set, for {tasks}: {unknown_name('constant', name, constants)}")

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness.backends.torch import TorchBackend
 from harness.frontends.task_files.judging import judge
@@ -13,6 +14,8 @@ from harness.model.case import Case, cases
 from harness.model.errors import UsageError
 from harness.model.op import op
 from harness.model.result import Result
+from harness.model.tree import map_leaves
+from harness.report.text import printable
 from harness.suite.judging import SelfJudging
 from harness.suite.task_folders import REQUEST, pairs
 
@@ -30,14 +33,22 @@ class _Pair(SelfJudging):
             raise UsageError(f"{self.solution} has no task of the same name")
         if self.solution is None:
             return replace(blank, status="skipped", message="the task has no solution of the same name")
-        verdict = judge(self.task, self.solution, _options.overriding_only(constants_of(self.task)))
+        verdict = judge(
+            self.task, self.solution, _options.overriding_only(constants_of(self.task)), alone=False
+        )
         if verdict.status not in ("passed", "failed"):
             # The others still run, and the run cannot pass.
-            raise UsageError(verdict.message)
+            raise UsageError(printable(verdict.message))
         names = {key: getattr(blank, key) for key in ("id", "op", "case", "dtype", "backend", "device")}
         # Solutions have no cause in common.
-        result = replace(verdict.result or blank, **names, group=None)
-        return replace(result, status=verdict.status, message=verdict.message, notes=verdict.notes)
+        result = replace(verdict.result or blank, **names, group=None, status=verdict.status)
+        result = replace(result, message=verdict.message, notes=verdict.notes, warnings=verdict.unproved)
+        # A solution's own words may hold what a worker cannot send, such as half a surrogate pair.
+        return Result.from_json(map_leaves(_escaped, result.to_json()))
+
+
+def _escaped(leaf: Any, _: str) -> Any:
+    return printable(leaf) if isinstance(leaf, str) else leaf
 
 
 class Solutions(TorchBackend):

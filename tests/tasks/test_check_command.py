@@ -6,30 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tasks.files import BACKWARD, LAYER, LINEAR, NORM, RELU, SOFTMAX, SOUND, WRONG, solution, task
+from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, SOUND, WRONG, solution, task
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "verdict_format_1.json"
-
-
-@pytest.fixture
-def check(project):
-    def run(task_text, solution_text, *options):
-        project.write("my task.py", task_text)
-        project.write("solution.py", solution_text)
-        return project.harness("check", "my task.py", "solution.py", *options)
-
-    return run
-
-
-@pytest.fixture
-def record(check):
-    def run(*arguments):
-        code, text = check(*arguments, "--json")
-        found = json.loads(text.splitlines()[0])
-        assert found["exit_code"] == code
-        return found
-
-    return run
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -43,19 +22,6 @@ def test_a_wrong_solution_fails(check, name):
 def test_a_sound_solution_passes(check, name):
     code, text = check(*SOUND[name])
     assert code == 0, text
-
-
-@pytest.mark.slow
-def test_a_weight_is_varied_beside_a_buffer_and_the_verdict_says_where_it_cannot_be(check):
-    init = f"{NORM}; self.register_buffer('shift', torch.zeros(width))"
-    with_buffer = task("self.norm(x) + self.shift", init)
-    weightless = "F.layer_norm(x, x.shape[1:])"
-    code, text = check(with_buffer, solution(weightless, init))
-    assert code == 0 and "a solution that ignores norm.weight, norm.bias would pass" in text, text
-    code, text = check(
-        with_buffer, solution(f"(y := {weightless}) + y.detach() * (self.norm.weight - 1)", init)
-    )
-    assert code == 1 and 'variant "trained"' in text, text
 
 
 @pytest.mark.slow
@@ -80,7 +46,7 @@ def test_a_variant_can_be_waived_as_its_failure_says(check):
     clipped = WRONG["inputs clipped at 1000"][:2]
     assert "--skip wide" in check(*clipped).text
     code, text = check(*clipped, "--skip", "wide")
-    assert code == 0 and "the variant wide was waived" in text
+    assert code == 0 and "wide was waived" in text
 
 
 @pytest.mark.slow

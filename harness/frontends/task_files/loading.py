@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from harness.frontends.memory import TooLarge
+from harness.frontends.task_files.options import Options
 from harness.model.errors import UsageError, one_line
 
 
@@ -33,13 +34,20 @@ class _Overriding(dict[str, Any]):
         del self._globals[name]
 
 
-def load(path: Path, role: str, names: Sequence[str], constants: Mapping[str, Any]) -> ModuleType:
-    """The file as a module. Whatever it derives from one of `constants` follows the new value."""
+def load(
+    path: Path,
+    role: str,
+    names: Sequence[str],
+    constants: Mapping[str, Any],
+    given: Mapping[str, Any] | None = None,
+) -> ModuleType:
+    """The file as a module, which starts with the names `given`. What comes of `constants` follows them."""
     try:
         source = path.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read the {role} {path}: {error.strerror}") from None
     module = ModuleType(f"harness_{role}")
+    vars(module).update(given or {})
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module
     sys.path.append(str(path.resolve().parent))
@@ -85,15 +93,13 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
 
 
-def build(
-    kind: Any, arguments: Sequence[Any], seed: int, dtype: str | None, training: bool
-) -> torch.nn.Module:
-    seed_everything(seed)
+def build(kind: Any, arguments: Sequence[Any], options: Options) -> torch.nn.Module:
+    seed_everything(options.seed)
     model = kind(*arguments)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"it is a {type(model).__name__}, not a torch.nn.Module")
-    if dtype:
-        model.to(getattr(torch, dtype))
-    if not training:
+    if options.dtype:
+        model.to(getattr(torch, options.dtype))
+    if options.eval:
         model.eval()
     return model

@@ -2,7 +2,8 @@
 
 import ast
 import math
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,14 @@ from harness.model.errors import UsageError
 from harness.model.settings import Settings
 
 CHECKS = ("output", "gradient", "layout", "values", "shapes", "state")
+
+
+def as_flags(skipped: Iterable[str]) -> str:
+    return " ".join(f"--skip {shlex.quote(name)}" for name in dict.fromkeys(skipped))
+
+
+def holds(outer: str, name: str) -> bool:
+    return name == outer or name.startswith((f"{outer}.", f"{outer}["))
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class Options:
     forward_only: bool = False
     layouts: bool = False
     shapes: bool = False
-    # Variants to leave out.
+    # Variants and tensors to leave out.
     skip: Sequence[str] = field(default_factory=list)
     eval: bool = False
     precision: str | None = None
@@ -32,6 +41,8 @@ class Options:
     seed: int = 0
     timeout: float | None = None
     error_dir: str | None = None
+    # Whether anything that was not compared keeps the verdict from being a pass.
+    strict: bool = True
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -47,6 +58,10 @@ class Options:
     def overriding_only(self, names: Sequence[str]) -> "Options":
         kept = [each for each in self.overrides if each.partition("=")[0].strip() in names]
         return replace(self, overrides=kept)
+
+    def waives(self, name: str) -> bool:
+        """Whether --skip names this tensor or gradient, or a module that holds it."""
+        return any(holds(skipped, name) for skipped in self.skip)
 
     def settings(self, gradient: bool) -> Settings:
         wanted = {"gradient": gradient, "layout": self.layouts, "shapes": self.shapes}

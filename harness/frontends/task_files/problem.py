@@ -1,7 +1,7 @@
 """A task file, as a Call and the function that says what is right."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from harness.backends.torch_arrays import snapshot
+from harness.backends.torch_arrays import snapshot, to_array
 from harness.frontends import memory
 from harness.frontends.task_files import loading
+from harness.frontends.task_files.backward import copies_of, tensors_among
 from harness.frontends.task_files.options import Options
+from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.errors import UsageError, unknown_name
 from harness.model.tree import Slot, map_leaves
@@ -24,31 +26,55 @@ STATE = "state"
 
 class Problem:
     def __init__(self, path: Path, options: Options, device: str) -> None:
-        self.path, self._options, self._device = path, options, device
-        self._module = loading.load(path, "task", NAMES, options.constants)
-        for name in options.constants.keys() - vars(self._module).keys():
+        self.path, self.options, self._device = path, options, device
+        self.module = loading.load(path, "task", NAMES, options.constants)
+        for name in options.constants.keys() - vars(self.module).keys():
             raise UsageError(
                 f"--set, for {path}: {unknown_name('constant', name, loading.constants_of(path))}"
             )
         self._require_room()
         self.model = self._model().to(device)
         self.call = self._call(self._inputs(options.seed))
+        names = {name for name, _ in self.model.named_buffers()}
+        self.buffers = {at for at in self.call.pinned if self.call.names[at] in names}
+        # The names of the buffers, and of any parameter that the model is found to write to.
+        self.writable = names
 
     def init_arguments(self) -> Sequence[Any]:
-        loading.seed_everything(self._options.seed)
+        loading.seed_everything(self.options.seed)
         with loading.blaming(f"get_init_inputs() of {self.path} fails", self.path):
-            return list(self._module.get_init_inputs())
+            return list(self.module.get_init_inputs())
 
-    def _model(self) -> torch.nn.Module:
-        arguments, options = self.init_arguments(), self._options
+    def _model(self, other_seed: int = 0) -> torch.nn.Module:
+        arguments, options = self.init_arguments(), replace(self.options, seed=self.options.seed + other_seed)
         with loading.blaming(f"the Model of {self.path} cannot be built", self.path):
-            return loading.build(self._module.Model, arguments, options.seed, options.dtype, not options.eval)
+            return loading.build(self.module.Model, arguments, options)
+
+    def drawn_at_random(self) -> set[int]:
+        """The positions of the parameters and buffers that another seed gives other values."""
+        other, call = _state(self._model(other_seed=2)) if self.call.pinned else {}, self.call
+        return {
+            at
+            for at in call.pinned
+            if call.names[at] in other and not same_bits(to_array(other[call.names[at]]), call.arrays[at])
+        }
+
+    def after_the_call(self, at: int) -> str:
+        """As a message names a tensor that the model writes to."""
+        kind = "buffer" if at in self.buffers else "parameter" if at in self.call.pinned else "input"
+        return f"the {kind} {self.call.names[at]} after the call"
+
+    def is_idle_count(self, at: int) -> bool:
+        """A batch norm with a momentum never reads its count, and PyTorch loads one that lacks it."""
+        owner, _, name = self.call.names[at].rpartition(".")
+        momentum = getattr(self.model.get_submodule(owner), "momentum", None)
+        return name == "num_batches_tracked" and momentum is not None
 
     def _inputs(self, seed: int) -> list[Any]:
         # Not the model's seed, or the inputs would repeat its first weights.
         loading.seed_everything(seed + 1)
         with loading.blaming(f"get_inputs() of {self.path} fails", self.path):
-            inputs = self._module.get_inputs()
+            inputs = self.module.get_inputs()
             if not isinstance(inputs, list | tuple):
                 raise TypeError(f"it must return a list, not a {type(inputs).__name__}")
         return list(inputs)
@@ -57,7 +83,7 @@ class Problem:
         """On the meta device, where a tensor takes no memory. Not every task can be built there."""
         tensors: list[Any] = []
         with suppress(UsageError), torch.device("meta"):
-            map_leaves(lambda leaf, _: tensors.append(leaf), self._inputs(self._options.seed))
+            map_leaves(lambda leaf, _: tensors.append(leaf), self._inputs(self.options.seed))
             tensors += self._model().state_dict().values()
         memory.require_room(memory.wide_bytes(list(filter(torch.is_tensor, tensors))), self._device)
 
@@ -68,8 +94,8 @@ class Problem:
         def take(leaf: Any, name: str) -> Any:
             if not torch.is_tensor(leaf):
                 return leaf
-            cast = self._options.dtype and leaf.is_floating_point()
-            tensors.append(leaf.to(getattr(torch, str(self._options.dtype))) if cast else leaf)
+            cast = self.options.dtype and leaf.is_floating_point()
+            tensors.append(leaf.to(getattr(torch, str(self.options.dtype))) if cast else leaf)
             names.append(name)
             return Slot(len(tensors) - 1)
 
@@ -78,7 +104,7 @@ class Problem:
         count = len(tensors)
         if not count:
             raise UsageError(f"the task proves nothing: get_inputs() of {self.path} returns no tensor")
-        state = {name: take(each, name) for name, each in self._state().items()}
+        state = {name: take(each, name) for name, each in _state(self.model).items()}
         wrt = [
             at
             for at, each in enumerate(tensors)
@@ -89,9 +115,6 @@ class Problem:
             self.path.stem, args, {STATE: state}, arrays, tuple(names), tuple(wrt), self._device, pinned
         )
 
-    def _state(self) -> dict[str, torch.Tensor]:
-        return dict([*self.model.named_parameters(), *self.model.named_buffers()])
-
     def _labels(self, count: int) -> list[str]:
         parameters = inspect.signature(self.model.forward).parameters.values()
         named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -99,18 +122,38 @@ class Problem:
 
     def redrawn(self, call: Call, number: int) -> Call:
         """`call` with the inputs that the task gives under another seed."""
-        other = self._call(self._inputs(self._options.seed + number))
+        other = self._call(self._inputs(self.options.seed + number))
         if other.names != call.names:
             return call
         arrays = [call.arrays[at] if at in call.pinned else new for at, new in enumerate(other.arrays)]
         return replace(call, args=other.args, arrays=arrays)
 
-    def forward(self, *inputs: Any, state: dict[str, torch.Tensor]) -> Any:
-        """The model, on the tensors given. It may write to its buffers, and to its inputs."""
-        buffers = {name: state[name].clone() for name, _ in self.model.named_buffers()}
-        return torch.func.functional_call(self.model, state | buffers, inputs)
+    def forward(self, inputs: Sequence[Any], state: dict[str, torch.Tensor], evaluating: bool) -> Any:
+        """The model, on the tensors given. It may write to any of them, and rebind those in `state`."""
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            if evaluating:
+                self.model.eval()
+            return torch.func.functional_call(self.model, state, tuple(inputs))
+        finally:
+            for module, training in modes.items():
+                module.training = training
 
-    def reference(self, *inputs: Any, state: dict[str, torch.Tensor]) -> Any:
-        """As `forward`, which it keeps from writing to the inputs."""
-        copies = map_leaves(lambda leaf, _: leaf.clone() if torch.is_tensor(leaf) else leaf, inputs)
-        return self.forward(*copies, state=state)
+    def reference(self, written: Sequence[int] = (), evaluating: bool = False) -> Callable[..., Any]:
+        """A function of the Call's arguments, which it leaves as they are.
+
+        It returns the model's outputs, and then what the model leaves in the tensors at `written`.
+        """
+
+        def reference(*inputs: Any, state: dict[str, torch.Tensor]) -> Any:
+            inputs = copies_of(inputs)
+            state = {name: each.clone() if name in self.writable else each for name, each in state.items()}
+            result = self.forward(inputs, state, evaluating)
+            after = [*tensors_among(inputs), *state.values()]
+            return [result, *(after[at].detach() for at in written)]
+
+        return reference
+
+
+def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])

@@ -12,9 +12,13 @@ from harness import torch_private
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
 from harness.frontends import memory
+from harness.frontends.functions import numbers_in
 from harness.frontends.task_files import loading, values
-from harness.frontends.task_files.problem import Problem
-from harness.frontends.task_files.solution import Ops, reached
+from harness.frontends.task_files.backward import reached
+from harness.frontends.task_files.outputs import Label, labelled
+from harness.frontends.task_files.problem import STATE, Problem
+from harness.frontends.task_files.solution import Ops
+from harness.judge.elements import same_bits
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -27,32 +31,37 @@ _NOISE = 1e-11
 
 class Habits(NamedTuple):
     ops: set[str]
-    # The inputs that the model overwrites, as the solution then may.
-    mutates: tuple[int, ...]
-    # The positions that its backward gives a gradient.
-    wrt: list[int]
+    labels: list[Label]
+    # By position, what the forward leaves in each input, parameter and buffer that it writes to.
+    written: dict[int, Array]
+
+    def state(self, call: Call) -> list[int]:
+        """The parameters and buffers among them."""
+        return [at for at in self.written if at in call.pinned]
 
 
-def habits(problem: Problem) -> Habits:
-    call, backend = problem.call.with_wrt(()), TorchBackend()
+def habits(problem: Problem, call: Call, evaluating: bool = False) -> Habits:
+    call, backend = call.with_wrt(()), TorchBackend()
     tensors = backend.tensors(call.with_arrays(list(map(copy_with_layout, call.arrays))))
     versions = list(map(torch_private.version_of, tensors))
+    inputs, keywords = call.bind(tensors)
     fails = f"the Model of {problem.path} fails on its own inputs"
     with loading.blaming(fails, problem.path), torch.no_grad(), memory.Meter(call.device), Ops() as ops:
-        outputs = backend.apply(problem.forward, call, tensors)
-    if ops.draw and not all(
-        map(_alike, outputs, backend.apply(problem.reference, call, backend.tensors(call)))
-    ):
-        raise UsageError(
-            f"the Model of {problem.path} is random, so no output can be compared; --eval turns dropout off"
-        )
+        result = problem.forward(inputs, keywords[STATE], evaluating)
+    after = [*tensors[: len(tensors) - len(call.pinned)], *keywords[STATE].values()]
     # By the count of writes too, as an in-place ReLU leaves the task's own inputs as they were.
-    changed = (
-        torch_private.version_of(now) != version or to_array(now).tobytes() != before.tobytes()
-        for now, version, before in zip(tensors, versions, call.arrays)
-    )
-    mutates = tuple(at for at, each in enumerate(changed) if each and at not in call.pinned)
-    return Habits(ops.names, mutates, _differentiable(problem))
+    written = {
+        at: to_array(now).copy()
+        for at, (now, given) in enumerate(zip(after, tensors))
+        if torch_private.version_of(given) != versions[at] or not same_bits(to_array(now), call.arrays[at])
+    }
+    problem.writable |= {call.names[at] for at in written if at in call.pinned}
+    if ops.draw:
+        again = backend.apply(problem.reference(evaluating=evaluating), call, backend.tensors(call))
+        if not all(map(_alike, numbers_in(result), numbers_in(again))):
+            why = "is random, so no output can be compared; --eval turns dropout off"
+            raise UsageError(f"the Model of {problem.path} {why}")
+    return Habits(ops.names, [label for label, _ in labelled(result)], written)
 
 
 def _alike(first: Any, second: Any) -> bool:
@@ -60,34 +69,44 @@ def _alike(first: Any, second: Any) -> bool:
     return _same(widen(to_array(first)) * 1.0, widen(to_array(second)) * 1.0, 1e-3)
 
 
-def _differentiable(problem: Problem) -> list[int]:
+class Gradients(NamedTuple):
+    # The positions for which the model may be asked for a gradient, and those that then get one.
+    allowed: list[int]
+    reached: list[int]
+
+
+def gradients(problem: Problem) -> Gradients:
     def attempt(wrt: Sequence[int]) -> list[int]:
         with memory.Meter(problem.call.device):
-            return reached(TorchBackend(), problem.reference, problem.call.with_wrt(wrt))
+            return reached(TorchBackend(), problem.reference(), problem.call.with_wrt(wrt))
 
     with suppress(RuntimeError):
-        return attempt(problem.call.wrt)
+        return Gradients(list(problem.call.wrt), attempt(problem.call.wrt))
     # Some input, such as a loss's weights, has no derivative.
-    found: list[int] = []
+    found = Gradients([], [])
     for at in problem.call.wrt:
         with suppress(RuntimeError):
-            found += attempt([at])
+            found.reached.extend(attempt([at]))
+            found.allowed.append(at)
     return found
 
 
-def require_meaning(problem: Problem, task: Task) -> None:
+def require_meaning(problem: Problem, task: Task, states: Sequence[Call]) -> None:
+    """With the parameters of any one of `states`. The task's outputs must not include its buffers."""
+
     def exact(call: Call) -> list[Array]:
         outputs = task.oracle.evaluate(call.with_wrt(()), list(map(widen, call.arrays))).outputs
         return [to_array(each) * 1.0 for each in outputs]
 
-    call, first = task.call, exact(task.call)
-    is_zero, is_constant = True, True
-    for other in itertools.chain([call], (each.call for each in values.samples(problem, call))):
-        outputs = first if other is call else exact(other)
-        is_zero = is_zero and all(map(_is_zero, outputs, values.outputs_on_host(problem, other)))
-        is_constant = is_constant and all(map(_same, outputs, first))
-        if not (is_zero or is_constant):
-            return
+    for call in states:
+        first, is_zero, is_constant = exact(call), True, True
+        for other in itertools.chain([call], (each.call for each in values.samples(problem, call))):
+            outputs = first if other is call else exact(other)
+            rounded = values.outputs_on_host(problem.reference(call.mutates), other)
+            is_zero = is_zero and all(map(_is_zero, outputs, rounded))
+            is_constant = is_constant and all(map(_same, outputs, first))
+            if not (is_zero or is_constant):
+                return
     why = "is zero" if is_zero else "does not depend on its inputs"
     raise UsageError(f"the task proves nothing: the output of the Model of {problem.path} {why}")
 

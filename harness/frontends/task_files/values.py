@@ -7,6 +7,7 @@ triangle of zeros, rows that sum to 1, or labels of -1 and 1.
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +15,17 @@ import torch
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
 from harness.backends.torch_devices import OnHost
+from harness.frontends.functions import numbers_in
 from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.remote import RemoteSolution
-from harness.inputs import rescaling, variants
 from harness.inputs.contract import contract_of
-from harness.inputs.traits import Normalised, Range, has, is_constant
-from harness.judge.task import Task
-from harness.judge.watching import watched
+from harness.inputs.traits import Normalised, Range, has
+from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.errors import listed
 from harness.model.finding import Policy, Sample
-from harness.model.result import Outcome
 
-_MOST_INPUTS = 4
 _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("signed", "centred on zero", lambda x: _standard(x)),
     ("signed", "negated", np.negative),
@@ -34,7 +33,7 @@ _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
     ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
 ]
-VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained")
+VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
 
 
 def _standard(x: Array) -> Array:
@@ -58,8 +57,8 @@ def samples(problem: Problem, call: Call) -> Iterator[Sample]:
     narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
     for variant, words, change in _CHANGES[: -1 if narrow else None] if free else ():
         # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
-        for group in [free, *([[at] for at in free[:_MOST_INPUTS]] if free[1:] else [])]:
-            if (changed := contract.edited(call, group, change)) and _has_value(problem, changed):
+        for group in [free, *([[at] for at in free] if free[1:] else [])]:
+            if (changed := contract.edited(call, group, change)) and has_value(problem.reference(), changed):
                 moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
                 detail = f"with {' and '.join(moved)} {words}"
                 yield Sample(
@@ -69,69 +68,49 @@ def samples(problem: Problem, call: Call) -> Iterator[Sample]:
                     break
 
 
-def constant_parameters(problem: Problem) -> list[int]:
-    """Such as a norm's weight of ones, which a solution may leave out and still be right at first."""
-    call = problem.call
-    return [
-        at
-        for at in call.pinned
-        if at in call.wrt and call.arrays[at].size > 1 and is_constant(call.arrays[at])
-    ]
-
-
-def _trained(problem: Problem, call: Call) -> Iterator[Sample]:
-    """A solution that gives a parameter a gradient is meant for training, which changes that parameter."""
-    positions = [at for at in constant_parameters(problem) if at in call.wrt]
-    changed = contract_of(problem.call).edited(call, positions, rescaling.unsettled)
-    if changed and _has_value(problem, changed):
-        detail = f"with other values for {', '.join(call.names[at] for at in positions[:_MOST_INPUTS])}"
-        yield Sample("values", changed, None, "trained", detail, Policy(forward_may_refuse=False))
-
-
-def outputs_on_host(problem: Problem, call: Call) -> list[Array]:
+def outputs_on_host(reference: Callable[..., Any], call: Call) -> list[Array]:
     """On a GPU, an input out of range would be a device-side assert."""
     backend, host = TorchBackend(), replace(call, device="cpu", wrt=(), mutates=())
     with nullcontext() if call.device == "cpu" else OnHost(), torch.no_grad():
-        return [
-            widen(to_array(each)) for each in backend.apply(problem.reference, host, backend.tensors(host))
-        ]
+        outputs = numbers_in(backend.apply(reference, host, backend.tensors(host)))
+        return [widen(to_array(each)) for each in outputs]
 
 
-def _has_value(problem: Problem, call: Call) -> bool:
+def has_value(reference: Callable[..., Any], call: Call) -> bool:
     try:
-        return all(np.isfinite(each).all() for each in outputs_on_host(problem, call))
+        return all(np.isfinite(each).all() for each in outputs_on_host(reference, call))
     except Exception:
         return False
 
 
-def check(problem: Problem, task: Task, remote: RemoteSolution) -> dict[str, Outcome]:
-    """By variant, up to the first that fails."""
-    outcomes = {}
-    for sample in _in_each_mode(problem, task.call):
-        if sample.variant in task.settings.skip:
-            outcomes[sample.variant] = Outcome("skipped", "it is waived")
-            continue
-        remote.before = task.call.with_wrt(()) if sample.variant == "in-place" else None
-        outcome = watched(remote, sample, variants.ask, task, sample)
-        outcomes[f"{sample.variant} ({sample.detail})"] = outcome
-        if outcome.status == "failed":
-            break
-    return outcomes
+def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
+    """Without grad, a solution may take another path."""
+    yield sample
+    if sample.call.wrt:
+        yield replace(sample, call=sample.call.with_wrt(()), detail=f"{sample.detail}, without grad")
 
 
-def _in_each_mode(problem: Problem, call: Call) -> Iterator[Sample]:
-    """Each also runs without grad, where a solution may take another path."""
+def of_inputs(problem: Problem, call: Call) -> Iterator[Sample]:
     reusable = None
     for sample in samples(problem, call):
-        if call.wrt:
-            yield sample
-        detail = f"{sample.detail}, without grad" if call.wrt else sample.detail
-        yield replace(sample, call=sample.call.with_wrt(()), detail=detail)
+        yield from with_and_without_grad(sample)
         pairs = list(zip(sample.call.arrays, call.arrays))
         fits = all(new.shape == old.shape for new, old in pairs)
         if reusable is None and fits and not all(np.array_equal(*pair) for pair in pairs):
             reusable = sample
-    yield from _trained(problem, call)
     if reusable:
         detail = "after the same tensors were given new values"
         yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)
+
+
+def as_far_as_possible(remote: RemoteSolution) -> Iterator[Sample]:
+    """The variants that it turned away, less their changes to what only its constructor can change."""
+    example = remote.example
+    for sample in [each for each in remote.turned_away if each.check == "values"]:
+        call = sample.call
+        for at in remote.fixed_in(call):
+            call = call.with_array(at, example.arrays[at])
+        if moved := [
+            name for name, *pair in zip(call.names, call.arrays, example.arrays) if not same_bits(*pair)
+        ]:
+            yield replace(sample, call=call, detail=f"with other values for {listed(moved)}")

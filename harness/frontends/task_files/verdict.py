@@ -1,9 +1,10 @@
 """What `harness check` says of one solution. docs/tasks.md lists the keys of its record."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.model.result import Outcome, Result
+from harness.report.text import printable
 
 FORMAT = 1
 
@@ -22,6 +23,8 @@ class Verdict:
     only_task_ops: bool | None = None
     overrides: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # A sentence for each thing that was not compared, with the flag that supplies or waives it.
+    unproved: list[str] = field(default_factory=list)
     result: Result | None = None
 
     @property
@@ -50,6 +53,5 @@ class Verdict:
             f"{self.status.upper()} {self.message or f'{self.solution}, in {self.dtype} on {self.device}'}"
         ]
         if self.result and self.status == "passed":
-            # Past its first line and its notes, which follow below.
-            lines += str(self.result).splitlines()[1 + len(self.result.notes) :]
-        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
+            lines += str(replace(self.result, notes=[], warnings=self.unproved)).splitlines()[1:]
+        return printable("\n".join([*lines, *(f"  note: {note}" for note in self.notes)]))

@@ -1,0 +1,114 @@
+"""The solution as it was built: on the task's own inputs, on the engine's variants, and on other values."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from harness import engine
+from harness.frontends.task_files import gradients, values
+from harness.frontends.task_files.examination import Examination
+from harness.frontends.task_files.options import as_flags
+from harness.frontends.task_files.problem import Problem
+from harness.frontends.task_files.trials import Trial
+from harness.inputs import fairness
+from harness.judge.comparison import Comparison
+from harness.judge.task import Task
+from harness.model.finding import Finding, Sample
+from harness.model.result import Outcome
+
+# An excused gradient was still compared if its error is within this share of it, or so many bounds.
+_TELLING_SHARE, _TELLING_BOUNDS = 0.1, 64
+_OTHER_INPUTS = "any input but the task's own"
+
+
+def list_obligations(exam: Examination, trial: Trial) -> None:
+    ledger, options = exam.ledger, exam.options
+    for name in trial.outputs[: len(trial.outputs) - len(trial.written)]:
+        ledger.require(name, name, "try other sizes with --set, or a wider --dtype")
+    ledger.require(
+        _OTHER_INPUTS, _OTHER_INPUTS, "leave out --skip, or give --no-strict", "no variant was judged"
+    )
+    for check, flag, asked in (
+        ("layout", "--layouts", options.layouts),
+        ("shapes", "--shapes", options.shapes),
+    ):
+        if asked:
+            why = f"the solution took no other {check} than the task's"
+            ledger.require(check, f"the {check} check", f"leave out {flag}", why)
+
+
+def check_example(exam: Examination, trial: Trial) -> Trial:
+    """Nobody can ask a solution to be more accurate than the model that it replaces.
+
+    Returns the trial without the gradients that were excused for that.
+    """
+    task, ledger = trial.task, exam.ledger
+    exam.result = result = engine.run(task)
+    output, gradient = result.checks["output"], result.checks.get("gradient")
+    why = f"is outside the bound, but so is that of the task's own Model in {task.dtype}"
+    if finding := _as_wrong_as_the_task(output, task):
+        message = f"{trial.outputs[finding.mismatches[0].position]} {why}; try smaller sizes, or --slack"
+        result.checks = {"output": Outcome("inconclusive", message)}
+        engine.concluded(result)
+        return trial
+    if output.status != "failed" and (finding := _as_wrong_as_the_task(gradient, task)):
+        _excuse_gradients(exam, finding, why)
+        wrt = sorted(set(task.call.wrt) - {mismatch.position for mismatch in finding.mismatches})
+        task = replace(task, call=task.call.with_wrt(wrt), settings=exam.options.settings(bool(wrt)))
+        return check_example(exam, trial._replace(task=task))
+    exam.stop_if_failed(trial)
+    doubts = _doubts(trial, output)
+    for index, name in enumerate(trial.outputs):
+        if index in doubts:
+            ledger.explain(name, doubts[index])
+        else:
+            ledger.meet(name)
+    for key in (gradients.PREFIX + task.call.names[at] for at in task.call.wrt):
+        if gradient and gradient.status == "passed":
+            ledger.meet(key)
+        elif gradient:
+            ledger.explain(key, gradient.message)
+    for check in trial.remote.took_other:
+        ledger.meet(check)
+    # The ledger has the rest. With no output compared, not even --no-strict makes a pass.
+    if any(index not in doubts for index in range(len(trial.outputs) - len(trial.written))):
+        result.status, result.message = "passed", ""
+    return trial
+
+
+def _as_wrong_as_the_task(outcome: Outcome | None, task: Task) -> Finding | None:
+    """Its finding, if the task's own model gets all of those tensors about as wrong in the same dtype."""
+    finding = outcome.finding if outcome else None
+    excused = finding and finding.mismatches and not fairness.beyond_the_reference(task, finding)
+    return finding if excused else None
+
+
+def _excuse_gradients(exam: Examination, finding: Finding, why: str) -> None:
+    exam.verdict.gradient = "partial"
+    for mismatch in finding.mismatches:
+        key = gradients.PREFIX + finding.sample.call.names[mismatch.position]
+        near = fairness.alike([mismatch.actual], [mismatch.expected], _TELLING_SHARE)
+        if near or fairness.is_within(replace(finding, mismatches=[mismatch]), _TELLING_BOUNDS):
+            exam.ledger.meet(key)
+            exam.verdict.notes.append(f"{mismatch.subject} {why}, so it was excused")
+        else:
+            exam.ledger.explain(key, f"it {why}", f"waive it with {as_flags([key])}")
+
+
+def _doubts(trial: Trial, outcome: Outcome) -> Mapping[int, str]:
+    """By output, why a wrong one would have passed as well."""
+    if outcome.status == "passed":
+        return {}
+    comparison = Comparison(trial.task, Sample("output", trial.task.call))
+    proofs = {} if comparison.broken else comparison.compare_outputs().proofs
+    doubts = {index: proof.doubt.format("it") for index, proof in proofs.items() if proof.doubt}
+    return doubts or dict.fromkeys(range(len(trial.outputs)), outcome.message)
+
+
+def check_other_inputs(exam: Examination, trial: Trial, problem: Problem) -> None:
+    for sample in trial.remote.turned_away:
+        if outcome := exam.result.checks.get(sample.check):
+            why = 'the solution may have packed or folded a parameter, so that is left to "trained"'
+            outcome.not_checked[f"{sample.variant} ({sample.detail})"] = why
+    exam.ask(trial, values.as_far_as_possible(trial.remote))
+    if exam.ask(trial, values.of_inputs(problem, trial.task.call)):
+        exam.ledger.meet(_OTHER_INPUTS)
