@@ -4,17 +4,16 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from harness.backends.torch import TorchBackend
 from harness.frontends.task_files.judging import judge
 from harness.frontends.task_files.loading import constants_of
 from harness.frontends.task_files.options import Options
+from harness.frontends.task_files.verdict import escaped
 from harness.model.case import Case, cases
 from harness.model.errors import UsageError
 from harness.model.op import op
 from harness.model.result import Result
-from harness.model.tree import map_leaves
 from harness.report.text import printable
 from harness.suite.judging import SelfJudging
 from harness.suite.task_folders import REQUEST, pairs
@@ -43,12 +42,7 @@ class _Pair(SelfJudging):
         # Solutions have no cause in common.
         result = replace(verdict.result or blank, **names, group=None, status=verdict.status)
         result = replace(result, message=verdict.message, notes=verdict.notes, warnings=verdict.unproved)
-        # A solution's own words may hold what a worker cannot send, such as half a surrogate pair.
-        return Result.from_json(map_leaves(_escaped, result.to_json()))
-
-
-def _escaped(leaf: Any, _: str) -> Any:
-    return printable(leaf) if isinstance(leaf, str) else leaf
+        return Result.from_json(escaped(result.to_json()))
 
 
 class Solutions(TorchBackend):

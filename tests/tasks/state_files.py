@@ -114,7 +114,7 @@ WRONG = {
     "a state of zeros ignored beside a norm": Wrong(
         task("self.norm(x[0] + x[1])", NORM, width=16, inputs="(torch.rand(shape), torch.zeros(shape))"),
         solution("self.norm(x[0]).detach()", NORM),
-        "with other values for x[1]",
+        "with other values for the constant x[1]",
     ),
     "a mean that is not updated": Wrong(
         BATCH_NORM, batch_norm(mean="pass"), "the buffer bn.running_mean after the call is wrong"
@@ -202,7 +202,9 @@ SOUND = {
     "renamed": (NORMED, solution("self.other(x).detach()", "self.other = nn.LayerNorm(width)")),
     "plain tensors in another order and shape": (
         NORMED,
-        solution(f"{PLAIN} * self.g + self.b", "self.b, self.g = torch.zeros(1, width), torch.ones(1, width)"),
+        solution(
+            f"{PLAIN} * self.g + self.b", "self.b, self.g = torch.zeros(1, width), torch.ones(1, width)"
+        ),
     ),
     "two norms renamed and reordered": (
         TWO_NORMS,
@@ -218,8 +220,8 @@ SOUND = {
     "made packed": (
         TWO_NORMS,
         solution(
-            "for at in (1, 0):\n    y = F.layer_norm(x, x.shape[1:], self.g[at], self.b[at])\n    x = y.tanh()\n"
-            "return y.detach()",
+            "for at in (1, 0):\n    y = F.layer_norm(x, x.shape[1:], self.g[at], self.b[at])\n"
+            "    x = y.tanh()\nreturn y.detach()",
             "self.g, self.b = torch.ones(2, width), torch.zeros(2, width)",
         ),
     ),

@@ -8,6 +8,7 @@ import torch
 
 from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, SOUND, WRONG, solution, task
 
+INTEGERS = "torch.randint(10, shape)"
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "verdict_format_1.json"
 
 
@@ -21,6 +22,32 @@ def test_a_wrong_solution_fails(check, name):
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_solution_passes(check, name):
     code, text = check(*SOUND[name])
+    assert code == 0, text
+
+
+def test_integers_that_are_data_get_both_signs(check):
+    code, text = check(task("x.cumsum(-1)", inputs=INTEGERS), solution("x.abs().cumsum(-1)"))
+    assert code == 1 and "with x centred on zero" in text and "--skip signed" in text, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "inputs", "alternative"),
+    [
+        ("x.cumsum(-1)", INTEGERS, "x.sum(-1, keepdim=True) + x - x.flip(-1).cumsum(-1).flip(-1)"),
+        ("x.cumsum(-1)", "torch.randint(2, shape)", "(x > 0).cumsum(-1)"),
+        ("x.cumsum(-1)", f"{INTEGERS}.byte()", "x.long().abs().cumsum(-1)"),
+        ("torch.arange(10.0).sin()[x]", INTEGERS, "x.float().sin()"),
+        (
+            "x[0] * x[1].cos()",
+            "(torch.rand(shape), torch.arange(width))",
+            "x[0] * torch.arange(99).cos()[x[1]]",
+        ),
+    ],
+    ids=["data", "a mask", "unsigned", "indices", "positions"],
+)
+def test_sound_solutions_on_integers_pass(check, forward, inputs, alternative):
+    code, text = check(task(forward, inputs=inputs), solution(alternative))
     assert code == 0, text
 
 

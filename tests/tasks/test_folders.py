@@ -18,6 +18,7 @@ def test_each_pair_is_an_item_of_the_usual_reports(project):
         "2_<wrong>": (RELU, solution("x.clone()")),
         "3_zero": (task("x * 0"), SOUND),
         "4_unsolved": (RELU, None),
+        "5_surrogate": (RELU, solution("raise ValueError('caf\\udce9')\nreturn x")),
     }
     for name, texts in files.items():
         for folder, text in zip(("tasks", "solutions"), texts):
@@ -25,8 +26,8 @@ def test_each_pair_is_an_item_of_the_usual_reports(project):
                 project.write(f"{folder}/{name}.py", text)
     project.write("solutions/level 1/helper.py", "")
     code, text = project.spawn("check", "tasks", "solutions", "--set", "depth=2")
-    assert code == 1 and "proves nothing" in text, text
-    assert [verdicts(project)[name] for name in files] == ["passed", "failed", "skipped", "skipped"]
+    assert code == 1 and "proves nothing" in text and "caf\\udce9" in text, text
+    assert [verdicts(project)[name] for name in files] == ["passed", "failed", "skipped", "skipped", "failed"]
     written = {path.name for path in project.files()}
     assert {"results.json", "report.html", "junit.xml", "summary.md"} <= written
     assert any(name.endswith(".pt") for name in written)

@@ -82,7 +82,7 @@ class Examination:
             lines.append(HIDDEN_FROM_AUTOGRAD)
         if not (finding.mismatches and finding.mismatches[0].kind == "output"):
             return verdicts.failure(sample, finding.headline, finding.mismatches, [*finding.lines, *lines])
-        written = dict(enumerate(trial.written, len(trial.outputs) - len(trial.written)))
+        written = dict(enumerate(trial.written, len(trial.returned)))
         if all(mismatch.position in written for mismatch in finding.mismatches):
             flags = as_flags(sample.call.names[written[mismatch.position]] for mismatch in finding.mismatches)
             lines.append(f"if nothing reads that afterwards, waive it with {flags}")

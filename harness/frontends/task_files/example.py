@@ -1,6 +1,5 @@
 """The solution as it was built: on the task's own inputs, on the engine's variants, and on other values."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from harness import engine
@@ -10,9 +9,10 @@ from harness.frontends.task_files.options import as_flags
 from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.trials import Trial
 from harness.inputs import fairness
-from harness.judge.comparison import Comparison
+from harness.judge.observing import gradient_name, output_name
 from harness.judge.task import Task
-from harness.model.finding import Finding, Sample
+from harness.model.finding import Finding
+from harness.model.obligations import Ledger
 from harness.model.result import Outcome
 
 # An excused gradient was still compared if its error is within this share of it, or so many bounds.
@@ -22,7 +22,7 @@ _OTHER_INPUTS = "any input but the task's own"
 
 def list_obligations(exam: Examination, trial: Trial) -> None:
     ledger, options = exam.ledger, exam.options
-    for name in trial.outputs[: len(trial.outputs) - len(trial.written)]:
+    for name in trial.returned:
         ledger.require(name, name, "try other sizes with --set, or a wider --dtype")
     ledger.require(
         _OTHER_INPUTS, _OTHER_INPUTS, "leave out --skip, or give --no-strict", "no variant was judged"
@@ -41,7 +41,7 @@ def check_example(exam: Examination, trial: Trial) -> Trial:
 
     Returns the trial without the gradients that were excused for that.
     """
-    task, ledger = trial.task, exam.ledger
+    task = trial.task
     exam.result = result = engine.run(task)
     output, gradient = result.checks["output"], result.checks.get("gradient")
     why = f"is outside the bound, but so is that of the task's own Model in {task.dtype}"
@@ -53,26 +53,38 @@ def check_example(exam: Examination, trial: Trial) -> Trial:
     if output.status != "failed" and (finding := _as_wrong_as_the_task(gradient, task)):
         _excuse_gradients(exam, finding, why)
         wrt = sorted(set(task.call.wrt) - {mismatch.position for mismatch in finding.mismatches})
-        task = replace(task, call=task.call.with_wrt(wrt), settings=exam.options.settings(bool(wrt)))
+        settings = exam.options.settings(bool(wrt))
+        task = replace(task, call=task.call.with_wrt(wrt), settings=settings, ledger=Ledger())
         return check_example(exam, trial._replace(task=task))
     exam.stop_if_failed(trial)
-    doubts = _doubts(trial, output)
-    for index, name in enumerate(trial.outputs):
-        if index in doubts:
-            ledger.explain(name, doubts[index])
-        else:
-            ledger.meet(name)
-    for key in (gradients.PREFIX + task.call.names[at] for at in task.call.wrt):
-        if gradient and gradient.status == "passed":
-            ledger.meet(key)
-        elif gradient:
-            ledger.explain(key, gradient.message)
+    # What the example left in doubt is for `account` to say, once the other variants have had their turn.
+    result.status, result.message = "passed", ""
+    return trial
+
+
+def account(exam: Examination, trial: Trial) -> None:
+    """Carry over what the engine has ticked off, under the command's names and with its flags."""
+    call, ledger, result = trial.task.call, exam.ledger, exam.result
+    owed = {obligation.subject: obligation.reason for obligation in trial.task.ledger.open.values()}
+    keys = {
+        "output": {output_name(at, len(trial.outputs)): name for at, name in enumerate(trial.outputs)},
+        "gradient": {gradient_name(call, at): gradients.PREFIX + call.names[at] for at in call.wrt},
+    }
+    for check, by_subject in keys.items():
+        doubts = {key: owed[subject] for subject, key in by_subject.items() if subject in owed}
+        if by_subject and not doubts and result.checks[check].status != "passed":
+            doubts = dict.fromkeys(by_subject.values(), result.checks[check].message)
+        remedy = f"waive it with {as_flags(doubts)}" if check == "gradient" else None
+        for key in by_subject.values():
+            if key in doubts:
+                ledger.explain(key, doubts[key], remedy)
+            else:
+                ledger.meet(key)
     for check in trial.remote.took_other:
         ledger.meet(check)
-    # The ledger has the rest. With no output compared, not even --no-strict makes a pass.
-    if any(index not in doubts for index in range(len(trial.outputs) - len(trial.written))):
-        result.status, result.message = "passed", ""
-    return trial
+    # With no output compared, not even --no-strict makes a pass.
+    if all(map(ledger.is_open, trial.returned)):
+        result.status, result.message = "inconclusive", "\n  ".join(ledger.shortfalls())
 
 
 def _as_wrong_as_the_task(outcome: Outcome | None, task: Task) -> Finding | None:
@@ -94,21 +106,6 @@ def _excuse_gradients(exam: Examination, finding: Finding, why: str) -> None:
             exam.ledger.explain(key, f"it {why}", f"waive it with {as_flags([key])}")
 
 
-def _doubts(trial: Trial, outcome: Outcome) -> Mapping[int, str]:
-    """By output, why a wrong one would have passed as well."""
-    if outcome.status == "passed":
-        return {}
-    comparison = Comparison(trial.task, Sample("output", trial.task.call))
-    proofs = {} if comparison.broken else comparison.compare_outputs().proofs
-    doubts = {index: proof.doubt.format("it") for index, proof in proofs.items() if proof.doubt}
-    return doubts or dict.fromkeys(range(len(trial.outputs)), outcome.message)
-
-
 def check_other_inputs(exam: Examination, trial: Trial, problem: Problem) -> None:
-    for sample in trial.remote.turned_away:
-        if outcome := exam.result.checks.get(sample.check):
-            why = 'the solution may have packed or folded a parameter, so that is left to "trained"'
-            outcome.not_checked[f"{sample.variant} ({sample.detail})"] = why
-    exam.ask(trial, values.as_far_as_possible(trial.remote))
-    if exam.ask(trial, values.of_inputs(problem, trial.task.call)):
+    if exam.ask(trial, values.of_inputs(problem, trial.task)):
         exam.ledger.meet(_OTHER_INPUTS)

@@ -24,6 +24,7 @@ from harness.frontends.task_files.state import StateChecks
 from harness.frontends.task_files.trials import Trials
 from harness.frontends.task_files.verdict import Verdict
 from harness.model.errors import UsageError, unknown_name
+from harness.model.obligations import Ledger
 
 _STDERR = 2
 _MOST_CONSTANTS = 16
@@ -116,14 +117,14 @@ def _compare(state: StateChecks, trials: Trials, built: RemoteSolution, differen
     for remote in (built, rebuilt):
         remote.ask("bind", binding)
     offer = gradients.offer(exam, built, differentiable)
-    first = trials.trial(built, binding, offer.wrt)
+    first = trials.trial(built, binding, offer.wrt, Ledger())
     example.list_obligations(exam, first)
     state.list_obligations()
 
     first = example.check_example(exam, first)
     if exam.result.status == "passed":
         example.check_other_inputs(exam, first, state.problem)
-        second = trials.trial(rebuilt, binding, wrt := first.task.call.wrt)
+        second = trials.trial(rebuilt, binding, wrt := first.task.call.wrt, first.task.ledger)
         state.check_trained(second)
         state.require_updates(first)
         if offer.own:
@@ -132,6 +133,7 @@ def _compare(state: StateChecks, trials: Trials, built: RemoteSolution, differen
             exam.fail(first, "gradient", f"a gradient is required, but {offer.missing}")
         if not (exam.options.eval or "eval" in skip):
             state.check_eval_mode(trials, built if "trained" in skip else rebuilt, wrt)
+        example.account(exam, first)
     exam.conclude(exam.result)
 
 

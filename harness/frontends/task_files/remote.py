@@ -86,8 +86,6 @@ class RemoteSolution(Backend):
         self.before: Call | None = None
         # The positions of the parameters that it gives a gradient. Only these can change once it is built.
         self.trained: Collection[int] = ()
-        # The variants that would have changed others.
-        self.turned_away: dict[Sample, None] = {}
         # Whether it may raise on inputs of the example's form.
         self.may_refuse = False
         # Which of "shapes" and "layout" it has taken others of than the example's.
@@ -102,7 +100,7 @@ class RemoteSolution(Backend):
         """`fn` is None for the solution. Any other is the task's own model, which runs in this process."""
         if fn is not None:
             return TorchBackend().forward(fn, call)
-        if self.fixed_in(call):
+        if not self.can_take(call):
             raise NotImplementedError("the solution keeps the parameters that it was built with")
         number, before = next(_numbers), self.before and self.as_sent(self.before)
         answer = self.ask("run", number, self.as_sent(call), before, self._poisoned, on=call)
@@ -134,20 +132,13 @@ class RemoteSolution(Backend):
         ours, theirs = call.arrays[at], self.example.arrays[at]
         return ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
 
-    def fixed_in(self, call: Call) -> list[int]:
-        """What the call would change and cannot, as a solution may have packed or folded it."""
-        return [
-            at
-            for at in self.example.pinned
-            if not self._as_built(call, at)
-            and not (at in self.trained and call.arrays[at].shape == self.example.arrays[at].shape)
-        ]
-
     def can_take(self, call: Call) -> bool:
-        fixed = self.fixed_in(call)
-        if fixed and (sample := watching.current()) and sample.call is call:
-            self.turned_away[sample] = None
-        return not fixed
+        """Only its constructor can change what it may have packed or folded."""
+        return all(
+            self._as_built(call, at)
+            or (at in self.trained and call.arrays[at].shape == self.example.arrays[at].shape)
+            for at in self.example.pinned
+        )
 
     def as_sent(self, call: Call) -> Call:
         """Without the state that the solution has already."""

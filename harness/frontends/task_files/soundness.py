@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +101,8 @@ def require_meaning(problem: Problem, task: Task, states: Sequence[Call]) -> Non
 
     for call in states:
         first, is_zero, is_constant = exact(call), True, True
-        for other in itertools.chain([call], (each.call for each in values.samples(problem, call))):
+        samples = values.samples(problem, replace(task, call=call))
+        for other in itertools.chain([call], (sample.call for sample in samples)):
             outputs = first if other is call else exact(other)
             rounded = values.outputs_on_host(problem.reference(call.mutates), other)
             is_zero = is_zero and all(map(_is_zero, outputs, rounded))

@@ -14,6 +14,7 @@ from harness.frontends.task_files.soundness import Habits
 from harness.frontends.task_files.trials import Trial, Trials
 from harness.model.errors import UsageError, listed
 from harness.model.finding import Finding, Policy, Sample
+from harness.model.obligations import Ledger
 
 # A guess at the cause must come this many times nearer to the solution's values than the task does.
 _CLEAR = 30.0
@@ -45,9 +46,7 @@ class StateChecks:
         if not (varied and exam.ask(trial, values.with_and_without_grad(first), self._hints)):
             return
         # A gate of zero may have hidden a whole branch from every variant so far.
-        others = (
-            sample for sample in values.samples(self.problem, call) if sample.variant not in exam.options.skip
-        )
+        others = values.samples(self.problem, trial.task)
         exam.ask(trial, (replace(sample, detail=f"{sample.detail}, and {detail}") for sample in others))
         for at in varied:
             exam.ledger.meet(at)
@@ -109,7 +108,8 @@ class StateChecks:
             return
         remote = RemoteSolution(before.connection, call, before.rebuilt)
         remote.may_refuse = True
-        trial = trials.trial(remote, binding, gradients.reach(remote, wrt).positions if wrt else (), True)
+        wrt = gradients.reach(remote, wrt).positions if wrt else ()
+        trial = trials.trial(remote, binding, wrt, Ledger(), evaluating=True)
         exam.ask(
             trial,
             values.with_and_without_grad(Sample("values", trial.task.call, None, "eval", "in eval mode")),

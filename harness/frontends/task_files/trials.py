@@ -13,6 +13,7 @@ from harness.frontends.task_files.solution import Binding
 from harness.frontends.task_files.soundness import Habits
 from harness.frontends.tasks import task_for
 from harness.judge.task import Task
+from harness.model.obligations import Ledger
 
 
 class Trial(NamedTuple):
@@ -21,6 +22,10 @@ class Trial(NamedTuple):
     # As a message names them. The last are the tensors at `written`, as the call leaves them.
     outputs: list[str]
     written: Sequence[int]
+
+    @property
+    def returned(self) -> list[str]:
+        return self.outputs[: len(self.outputs) - len(self.written)]
 
 
 class Trials:
@@ -52,8 +57,14 @@ class Trials:
         return Binding(habits.labels, places, written, unwritten, bool(self._habits.state(call)))
 
     def trial(
-        self, remote: RemoteSolution, binding: Binding, wrt: Sequence[int], evaluating: bool = False
+        self,
+        remote: RemoteSolution,
+        binding: Binding,
+        wrt: Sequence[int],
+        ledger: Ledger,
+        evaluating: bool = False,
     ) -> Trial:
+        """The engine lists the call's outputs and gradients in `ledger`, and ticks them off there."""
         written = list(binding.written)
         remote.trained = [at for at in wrt if at not in written]
         task = replace(
@@ -63,6 +74,8 @@ class Trials:
             backend=remote,
             fn=None,
             assume=remote.can_take,
+            ledger=ledger,
+            unshared=tuple(at for at in self.call.pinned if at not in remote.trained),
         )
         names = [*output_names(binding.labels), *map(self._problem.after_the_call, written)]
         return Trial(task, remote, names, written)

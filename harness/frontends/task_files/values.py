@@ -17,13 +17,13 @@ from harness.backends.torch_arrays import to_array
 from harness.backends.torch_devices import OnHost
 from harness.frontends.functions import numbers_in
 from harness.frontends.task_files.problem import Problem
-from harness.frontends.task_files.remote import RemoteSolution
-from harness.inputs.contract import contract_of
+from harness.inputs.contract import Contract, contract_of
+from harness.inputs.integers import Consecutive, Partition, Permutation
+from harness.inputs.roles import roles_of
 from harness.inputs.traits import Normalised, Range, has
-from harness.judge.elements import same_bits
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
-from harness.model.errors import listed
 from harness.model.finding import Policy, Sample
 
 _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
@@ -32,6 +32,10 @@ _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("wide", "spread to about +-10", lambda x: 10 * _standard(x)),
     ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
     ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
+]
+_OF_INTEGERS: list[tuple[str, Callable[[Array], Array]]] = [
+    ("centred on zero", lambda x: x - int(np.median(x))),
+    ("negated", np.negative),
 ]
 VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
 
@@ -42,9 +46,9 @@ def _standard(x: Array) -> Array:
     return np.where(x != 0, (x - others.mean()) / others.std(), 0) if others.size and others.std() else x
 
 
-def samples(problem: Problem, call: Call) -> Iterator[Sample]:
+def samples(problem: Problem, task: Task) -> Iterator[Sample]:
     """Those for which the task's model has a finite value."""
-    policy = Policy(forward_may_refuse=False)
+    call, policy = task.call, Policy(forward_may_refuse=False)
     yield Sample(
         "values", problem.redrawn(call, 1), None, "redrawn", "with other inputs from get_inputs()", policy
     )
@@ -55,17 +59,30 @@ def samples(problem: Problem, call: Call) -> Iterator[Sample]:
             contract = contract.without(at, Range)
     # In half precision, the squares of huge values overflow.
     narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
-    for variant, words, change in _CHANGES[: -1 if narrow else None] if free else ():
+    changes = [(free, *each) for each in _CHANGES[: -1 if narrow else None]]
+    changes += [(_integer_data(task, contract), "signed", *each) for each in _OF_INTEGERS]
+    for positions, variant, words, change in changes:
         # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
-        for group in [free, *([[at] for at in free] if free[1:] else [])]:
+        for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
             if (changed := contract.edited(call, group, change)) and has_value(problem.reference(), changed):
                 moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
                 detail = f"with {' and '.join(moved)} {words}"
                 yield Sample(
                     "values", changed, None, variant, detail, replace(policy, extreme=variant == "wide")
                 )
-                if group is free:
+                if group is positions:
                     break
+
+
+def _integer_data(task: Task, contract: Contract) -> list[int]:
+    """Signed integers that the task only computes with. Masks, sizes and positions are never negative."""
+    return [
+        at
+        for at, role in roles_of(task).items()
+        if role.is_data and (array := task.call.arrays[at]).dtype.kind == "i"
+        if array.size > 1 and not np.isin(array, (0, 1)).all()
+        if not has(contract.traits[at], Partition, Consecutive, Permutation)
+    ]
 
 
 def outputs_on_host(reference: Callable[..., Any], call: Call) -> list[Array]:
@@ -90,9 +107,9 @@ def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
         yield replace(sample, call=sample.call.with_wrt(()), detail=f"{sample.detail}, without grad")
 
 
-def of_inputs(problem: Problem, call: Call) -> Iterator[Sample]:
-    reusable = None
-    for sample in samples(problem, call):
+def of_inputs(problem: Problem, task: Task) -> Iterator[Sample]:
+    call, reusable = task.call, None
+    for sample in samples(problem, task):
         yield from with_and_without_grad(sample)
         pairs = list(zip(sample.call.arrays, call.arrays))
         fits = all(new.shape == old.shape for new, old in pairs)
@@ -101,16 +118,3 @@ def of_inputs(problem: Problem, call: Call) -> Iterator[Sample]:
     if reusable:
         detail = "after the same tensors were given new values"
         yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)
-
-
-def as_far_as_possible(remote: RemoteSolution) -> Iterator[Sample]:
-    """The variants that it turned away, less their changes to what only its constructor can change."""
-    example = remote.example
-    for sample in [each for each in remote.turned_away if each.check == "values"]:
-        call = sample.call
-        for at in remote.fixed_in(call):
-            call = call.with_array(at, example.arrays[at])
-        if moved := [
-            name for name, *pair in zip(call.names, call.arrays, example.arrays) if not same_bits(*pair)
-        ]:
-            yield replace(sample, call=call, detail=f"with other values for {listed(moved)}")

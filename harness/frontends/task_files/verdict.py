@@ -4,9 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.model.result import Outcome, Result
+from harness.model.tree import map_leaves
 from harness.report.text import printable
 
 FORMAT = 1
+
+
+def escaped(record: dict[str, Any]) -> dict[str, Any]:
+    """A solution's words may hold half a surrogate pair, which no worker can send and few parsers read."""
+    return dict(map_leaves(lambda leaf, _: printable(leaf) if isinstance(leaf, str) else leaf, record))
 
 
 @dataclass
@@ -36,17 +42,18 @@ class Verdict:
         return self.result.checks if self.result else {}
 
     def to_json(self) -> dict[str, Any]:
-        record = {key: value for key, value in vars(self).items() if key != "result"}
+        own = {key: value for key, value in vars(self).items() if key != "result"}
         result = self.result
-        return {
+        record = {
             "format": FORMAT,
-            **record,
+            **own,
             "exit_code": self.exit_code,
             "margin": result and result.margin,
             "hint": result and result.hint,
             "saved": result and result.saved,
             "checks": {name: outcome.to_json() for name, outcome in self.checks.items()},
         }
+        return escaped(record)
 
     def __str__(self) -> str:
         lines = [

@@ -1,0 +1,54 @@
+"""`harness check` on parameters, buffers and written inputs, and on what a solution leaves uncompared."""
+
+import shlex
+
+import pytest
+
+from tests.tasks.state_files import SOUND, SOUND_IN_EVAL_MODE, UNPROVED, WRONG, WRONG_IN_EVAL_MODE
+
+QUICK = ("a weight of ones ignored", "a mean that is not updated", "a batch norm written out")
+
+
+def rows(*tables):
+    """Each table comes with the options that it needs."""
+    return [
+        pytest.param(row, options, id=name, marks=() if name in QUICK else pytest.mark.slow)
+        for table, *options in tables
+        for name, row in table.items()
+    ]
+
+
+@pytest.mark.parametrize(("wrong", "options"), rows([WRONG], [WRONG_IN_EVAL_MODE, "--eval"]))
+def test_a_wrong_solution_fails(check, wrong, options):
+    code, text = check(wrong.task, wrong.solution, *options)
+    assert code == 1 and wrong.words in text, text
+
+
+@pytest.mark.parametrize(("files", "options"), rows([SOUND], [SOUND_IN_EVAL_MODE, "--eval"]))
+def test_a_sound_solution_passes(check, files, options):
+    code, text = check(*files, *options)
+    assert code == 0, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNPROVED)
+def test_what_was_not_compared_is_no_pass_until_it_is_waived_as_the_message_says(check, name):
+    *files, flags = UNPROVED[name]
+    code, text = check(*files)
+    assert code == 2 and text.startswith("INCONCLUSIVE") and flags in text, text
+    code, text = check(*files, *shlex.split(flags))
+    assert code == 0, text
+
+
+@pytest.mark.slow
+def test_no_strict_turns_it_into_a_warning(check, record):
+    *files, flags = UNPROVED["a backward that withholds a gradient"]
+    code, text = check(*files, "--no-strict")
+    assert code == 0 and "warning: not compared" in text, text
+    assert flags in record(*files, "--no-strict")["unproved"][0]
+
+
+@pytest.mark.slow
+def test_a_buffer_can_be_waived_by_name(check):
+    code, text = check(*WRONG["another momentum"][:2], "--skip", "bn.running_mean")
+    assert code == 0 and "bn.running_mean was waived" in text, text
