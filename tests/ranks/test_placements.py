@@ -52,6 +52,53 @@ def test_a_partial_input_shows_a_function_applied_before_the_reduction(op, reduc
         harness.check(early, randn(4, 5), reference=torch.sin, checks=["output"], skip=["shapes", "values"])
 
 
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_partial_terms_and_cotangents_keep_the_layout_of_the_whole(layout, op):
+    whole = relayout(np.arange(4 * 3 * 4 * 5.0).reshape(4, 3, 4, 5), layout)
+    terms = shares.split(whole, Partial(op), 2)
+    cotangents = shares.split_cotangent(whole, Partial(op), [whole.shape] * 2)
+    assert [layout_of(shares.Share.of(each, False).array()) for each in terms + cotangents] == [layout] * 4
+    assert np.array_equal(shares.join("x", terms, Partial(op), 0), whole)
+    assert np.array_equal(cotangents[1], whole / 2 if op == "avg" else whole)
+
+
+def summed_into_a_temporary(x):
+    total = x.clone()
+    dist.all_reduce(total.contiguous())
+    return total
+
+
+@pytest.mark.parametrize(
+    ("declared", "function", "words"),
+    [
+        (([Partial()], [R]), lambda reduce, x: paired(x, reduce, kept), "with x transposed"),
+        (([R], [Partial("avg")]), lambda reduce, x: paired(x, kept, reduce), "the cotangent transposed"),
+    ],
+    ids=["input", "cotangent"],
+)
+def test_an_all_reduce_into_a_temporary_fails(declared, function, words):
+    def check(reduce):
+        whole = harness.sharded(lambda x: function(reduce, x), *declared)
+        return harness.check(whole, randn(4, 5), reference=kept, checks=[*EXAMPLE, "layout"])
+
+    assert check(summed).checks["layout"].status == "passed"
+    with fails(words):
+        check(summed_into_a_temporary)
+
+
+def test_a_backward_that_reduces_its_cotangent_in_place_fails_unless_that_is_waived():
+    def in_place(g):
+        dist.all_reduce(g)
+        return g
+
+    whole = harness.sharded(lambda x: paired(x, kept, in_place), [R], [Partial("avg")])
+    options = {"reference": kept, "checks": [*EXAMPLE, "state"]}
+    with fails(r'overwrote the cotangent.*skip=\["mutation"\]'):
+        harness.check(whole, randn(4, 5), **options)
+    assert harness.check(whole, randn(4, 5), skip=["mutation"], **options).status == "passed"
+
+
 def test_the_whole_is_an_ordinary_differentiable_function():
     def fn(pair, scale, *, bias):
         return {"y": pair[0] * pair[1] * scale + bias, "ranks": dist.get_world_size(), "total": pair[0].sum()}
@@ -193,12 +240,14 @@ def test_the_callers_assumption_holds_too_and_a_waiver_names_only_what_failed():
         check_rows(fn, randn(4, 3), **options)
 
 
-def test_a_captured_parameter_is_named_in_a_warning():
-    linear = torch.nn.Linear(3, 5, bias=False)
-    whole = harness.sharded(lambda x: linear(x), [Shard(0)], [Shard(0)])
-    weight = linear.weight.detach()
-    with pytest.warns(UserWarning, match=r"\(5, 3\).*not compared"):
-        harness.check(whole, randn(4, 3), reference=lambda x: x @ weight.T, checks=EXAMPLE)
+def test_a_captured_parameter_is_unproved_until_it_is_frozen():
+    def check(linear):
+        weight = linear.weight.detach()
+        return check_rows(lambda x: linear(x), randn(4, 3), reference=lambda x: x @ weight.T, checks=EXAMPLE)
+
+    with pytest.raises(harness.Unproved, match=r"not compared.*\(5, 3\).*freeze"):
+        check(torch.nn.Linear(3, 5, bias=False))
+    assert check(torch.nn.Linear(3, 5, bias=False).requires_grad_(False)).status == "passed"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Shard
 
+from harness import engine
 from harness.failures import store
 from harness.frontends import torch_check
 from harness.frontends.functions import name_of
@@ -22,6 +23,7 @@ from harness.frontends.request import Request
 from harness.helpers.saving import PathLike
 from harness.model.errors import Fault, UsageError, one_line
 from harness.model.result import Outcome, Result
+from harness.model.settings import Settings
 
 _DEFAULT_WORLD_SIZE = 2
 # Variants that act on the caller's side alone. They would pass without having tested the ranks.
@@ -87,6 +89,7 @@ def _check(request: Request) -> Result:
         result = torch_check.check(
             replace(request, fn=fn, reference=reference, assume=assume, settings=settings)
         )
+        _account_for_the_ranks(result, session, settings)
         # A suggested waiver repeats what is skipped already, and these are not the caller's.
         for variant in _OUT_OF_REACH - request.settings.skip:
             result.message = re.sub(rf'(skip=\[.*)"{variant}", ', r"\1", result.message)
@@ -100,7 +103,8 @@ def _check(request: Request) -> Result:
     result = _merged(name_of(whole), results)
     if left_out := [str(size) for size in declaration.world_sizes if size not in sizes]:
         result.warnings.append(
-            f"world size {', '.join(left_out)} was not run: this group has {sizes[0]} ranks"
+            f"not compared: world size {', '.join(left_out)}, as this group has {sizes[0]} ranks; "
+            "leave out world_size, or run it without torchrun"
         )
     return result
 
@@ -157,16 +161,24 @@ def _on_each_replica(whole: Any, reference: Any, size: int, judge: Callable[...,
         result.hint = "; ".join(filter(None, [*clues[1:], result.hint])) or None
     if result.status != "passed" and session.errors:
         clear_up(session, only_lost=False)
-    if session.strays:
+    return replace(result, warnings=list(dict.fromkeys(text for each in results for text in each.warnings)))
+
+
+def _account_for_the_ranks(result: Result, session: Session, settings: Settings) -> None:
+    """What only the ranks can see, as each has copies of its own."""
+    watches_writes = "state" in settings.checks and "mutation" not in settings.skip
+    if session.wrote_cotangent and watches_writes and result.status != "failed":
+        message = (
+            "the backward overwrote the cotangent, which autograd may share with another node\n"
+            '  reduce a clone; if no other node ever gets it, waive that with skip=["mutation"]'
+        )
+        result.checks["state"] = Outcome("failed", message)
+        engine.concluded(result)
+    if session.strays and "gradient" in settings.checks:
         result.warnings.append(
-            "the function uses tensors that require grad and are not its inputs, of shapes "
-            f"{session.strays[:4]}; their gradients were not compared"
+            f"not compared: the gradients to tensors of shapes {session.strays[:4]}, as the function "
+            "holds them and is not given them; pass them as inputs, give the module itself, or freeze them"
         )
-    if session.wrote_cotangent:
-        result.notes.append(
-            "the backward overwrites its cotangent, which autograd may share with another node"
-        )
-    return result
 
 
 def _account_for_errors(result: Result, session: Session) -> None:
@@ -193,13 +205,16 @@ def _merged(name: str, results: Mapping[int, Result]) -> Result:
     worst = min(results.values(), key=lambda each: (each.status == "passed", -(each.margin or 0.0)))
     if len(results) == 1:
         return worst
-    checks = {check: replace(each, refused={}, not_checked={}) for check, each in worst.checks.items()}
+    checks = {
+        check: replace(each, refused={}, not_checked={}, excused={}) for check, each in worst.checks.items()
+    }
     for size, result in results.items():
         for check, outcome in result.checks.items():
             total = checks.setdefault(check, Outcome(outcome.status, outcome.message))
             total.allowances = sorted({*total.allowances, *outcome.allowances})
             total.refused |= {f"{key}, on {size} ranks": why for key, why in outcome.refused.items()}
             total.not_checked |= {f"{key}, on {size} ranks": why for key, why in outcome.not_checked.items()}
+            total.excused |= {f"{key}, on {size} ranks": why for key, why in outcome.excused.items()}
     op = f"{name}-{','.join(map(str, results))}-ranks"
     return replace(
         worst,

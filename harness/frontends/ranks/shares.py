@@ -76,7 +76,7 @@ def split(array: Array, placement: Placement, size: int) -> list[Array]:
     if isinstance(placement, Shard):
         return _shards(array, placement.dim, chunk_sizes(array.shape[placement.dim], size))
     if isinstance(placement, Partial) and size > 1:
-        return _terms(array, size, is_average(placement))
+        return _laid_out_as(array, _terms(storage_of(array)[0], size, is_average(placement)))
     return [array] * size
 
 
@@ -85,8 +85,15 @@ def split_cotangent(array: Array, placement: Placement, shapes: Sequence[Sequenc
     if isinstance(placement, Shard):
         return _shards(array, placement.dim, [shape[placement.dim] for shape in shapes])
     if is_average(placement):
-        array = round_to(widen(array) / len(shapes), dtype_of(array))
+        part = round_to(widen(storage_of(array)[0]) / len(shapes), dtype_of(array))
+        return _laid_out_as(array, [part] * len(shapes))
     return [array] * len(shapes)
+
+
+def _laid_out_as(array: Array, storages: Sequence[Array]) -> list[Array]:
+    """Each of `storages` stands in for the array's own flat buffer, gaps and all."""
+    _, strides, offset = storage_of(array)
+    return [view_into(storage, array.shape, strides, offset) for storage in storages]
 
 
 def _shards(array: Array, axis: int, lengths: Sequence[int]) -> list[Array]:

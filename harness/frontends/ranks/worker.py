@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from harness.backends.torch import TorchBackend, full_precision
+from harness.backends.torch import TorchBackend, full_precision, writable_copy
 from harness.backends.torch_arrays import to_array
 from harness.frontends.ranks.errors import Raised
 from harness.frontends.ranks.shares import Share
@@ -151,7 +151,7 @@ class Worker:
     def _forward(self, job: Job) -> Reply:
         inputs = list(job.inputs.values())
         leaves = [each.share.tensor().requires_grad_(each.requires_grad) for each in inputs]
-        given = [leaf if each.leaf else leaf.clone() for leaf, each in zip(leaves, inputs)]
+        given = [leaf if each.leaf else writable_copy(leaf) for leaf, each in zip(leaves, inputs)]
         fn, (args, kwargs, state) = self.program.fn, job.template
         if isinstance(fn, torch.nn.Module):
             module = with_state(fn, filled(state, leaves))
