@@ -87,7 +87,8 @@ def cross_entropy(logits, target, fault=None):
     own = target[:, None] == torch.arange(width) + width * dist.get_rank()
     picked = paired(torch.where(own, shifted, 0).sum(1), summed, kept)
     total = paired(shifted.exp().sum(1), summed, summed if fault == "reduced twice" else kept)
-    return total.log() - picked
+    loss = total.log() - picked
+    return loss if fault == "no label is ignored" else loss.masked_fill(target == -100, 0)
 
 
 def plain_cross_entropy(logits, target):

@@ -57,6 +57,12 @@ def test_a_fault_fails_with_its_ranks_and_only_its_own_cause(name, fault, wrong,
 
 
 @slow
+def test_a_loss_must_ignore_the_label_that_its_reference_does():
+    with pytest.raises(harness.VerificationError, match="target set to -100"):
+        LAYERS["cross-entropy"].check(2, "no label is ignored", checks=["values"])
+
+
+@slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_without_a_reference_and_in_half_precision(name):
     layer, fault = LAYERS[name], next(fault for each, fault, *_ in FAULTS if each == name)

@@ -208,9 +208,11 @@ def test_a_random_function_is_checked_against_its_own_differences():
     assert check_rows(dropout, randn(8, 9), skip=["shapes", "values"]).status == "passed"
     with fails("the gradient to x is wrong"):
         check_rows(lambda x: paired(x, dropout, dropout), randn(8, 9), skip=["shapes", "values"])
-    with pytest.warns(UserWarning, match="other random numbers"):
-        result = check_rows(lambda x: dropout(x), randn(8, 9), reference=dropout, skip=["shapes", "values"])
-    assert result.status == "passed"
+    options = {"reference": dropout, "skip": ["shapes", "values"]}
+    assert check_rows(lambda x: dropout(x), randn(8, 9), **options).status == "passed"
+    with pytest.raises(harness.VerificationError) as caught:
+        check_rows(lambda x: dropout(x, 0.4), randn(8, 9), **options)
+    assert caught.value.result.status == "failed"
 
 
 @dataclass

@@ -16,7 +16,7 @@ layer = LAYERS["mlp"]
 example = [each + rank for each in layer.example()]
 assert harness.check(layer.whole(None), *example, reference=layer.reference).status == "passed"
 assert layer.check(None, reference=None, checks=["output", "gradient"]).status == "passed"
-with pytest.warns(UserWarning, match="world size 6 was not run"):
+with pytest.raises(harness.Unproved, match="not compared: world size 6"):
     layer.check([size, 6], checks=["output"])
 with pytest.raises(harness.VerificationError, match="only its own share"):
     layer.check(None, "input never reduced")

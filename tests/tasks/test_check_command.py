@@ -41,7 +41,7 @@ def test_integers_that_are_data_get_both_signs(check):
         (
             "x[0] * x[1].cos()",
             "(torch.rand(shape), torch.arange(width))",
-            "x[0] * torch.arange(99).cos()[x[1]]",
+            "x[0] * x[1].abs().cos()",
         ),
     ],
     ids=["data", "a mask", "unsigned", "indices", "positions"],

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from tests.tasks.files import solution, task
 from tests.tasks.state_files import SOUND, SOUND_IN_EVAL_MODE, UNPROVED, WRONG, WRONG_IN_EVAL_MODE
 
 QUICK = ("a weight of ones ignored", "a mean that is not updated", "a batch norm written out")
@@ -52,3 +53,10 @@ def test_no_strict_turns_it_into_a_warning(check, record):
 def test_a_buffer_can_be_waived_by_name(check):
     code, text = check(*WRONG["another momentum"][:2], "--skip", "bn.running_mean")
     assert code == 0 and "bn.running_mean was waived" in text, text
+
+
+@pytest.mark.slow
+def test_waiving_a_layer_that_is_called_output_does_not_waive_the_output(check):
+    init = "self.output = nn.LayerNorm(width)"
+    code, text = check(task("self.output(x)", init), solution("2 * self.output(x).data", init), "--skip", "output")
+    assert code == 1 and "the output is wrong" in text, text

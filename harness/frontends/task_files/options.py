@@ -65,9 +65,11 @@ class Options:
 
     def settings(self, gradient: bool) -> Settings:
         wanted = {"gradient": gradient, "layout": self.layouts, "shapes": self.shapes}
+        # A layer may be called "output", and to waive its tensors must not waive that check.
+        skip = [name for name in self.skip if name not in CHECKS]
         return Settings(
             tuple(each for each in CHECKS if wanted.get(each, True)),
-            skip=frozenset([*self.skip, *(name for name, on in wanted.items() if not on)]),
+            skip=frozenset([*skip, *(name for name, on in wanted.items() if not on)]),
             seed=self.seed,
             precision=self.precision,
             slack=self.slack,
