@@ -1,6 +1,6 @@
 """A function and its reference, each as it must be called for the two to be compared."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from harness.frontends.accounting import WAIVE_GRADIENTS
 from harness.frontends.arguments import STATE
+from harness.frontends.attributes import with_stored_results
 from harness.frontends.choosing import OTHER_DRAWS
 from harness.frontends.effects import effects_of, value_name, with_effects
 from harness.frontends.functions import Adapted, own_tensors, positions_by_path, state_path
@@ -48,7 +49,9 @@ class Sides:
     # Why the function's results cannot be paired with the reference's.
     misnamed: str | None = None
 
-    def __init__(self, fn: Any, call: Call, reference: Any, settings: Settings, lend_all: bool) -> None:
+    def __init__(
+        self, fn: Any, call: Call, reference: Any, settings: Settings, lend_all: bool, writing: Sequence[Call]
+    ) -> None:
         """With `lend_all`, the reference gives up even its constants for the function's."""
         self.settings, self.ledger = settings, Ledger()
         self.notes: list[str] = []
@@ -66,7 +69,11 @@ class Sides:
             )
             ours = ours.but(forgets=True)
         theirs = theirs and self._keeping_its_constants(ours, theirs, call, lend_all)
-        ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe)
+        ours, theirs, call = with_effects(ours, theirs, call, reference is None, settings, self.owe, writing)
+        if theirs:
+            ours, theirs, others = with_stored_results(ours, theirs, call)
+            if others:
+                self.notes.append(f"not compared, as only the reference stores it so: {listed(others)}")
         self.ours = Survey(ours, call, watched=reference is None).with_gradients_returned()
         if theirs and ours.forms:
             theirs = theirs.but(form=ours.forms[0])
@@ -211,7 +218,9 @@ class Sides:
         )
         agreed = bool(self.theirs and self.theirs.fn.detached)
         unmeant = not (wanted and returned) or (wrt_is_default and (agreed or updates or quantised))
-        if unmeant and (self.ours.lacks_backward or (wanted and self.ours.refuses_backward)):
+        # An optimizer step may be written without no_grad, if no input requires grad.
+        is_step = wrt_is_default and not returned and self.ours.overwrites_its_graph
+        if unmeant and (self.ours.lacks_backward or (wanted and (self.ours.refuses_backward or is_step))):
             self._differentiate([])
         elif wanted and wrt_is_default and not self.ours.fn.loans and self._updates_without_a_backward():
             reason = "the function works in place and has no backward, so only the outputs were checked"
