@@ -15,6 +15,10 @@ SCALED = task("x.sin() * self.scale", SCALE).replace("return [width]", "return [
 COUNTER = "self.register_buffer('total', torch.zeros(width))"
 SUMMING = task("self.total = self.total + x.detach().sum(0)\nreturn x.sin()", COUNTER, width=8)
 WRITING = task("x[1].add_(x[0])\nreturn x[0].sin()", inputs="(torch.rand(shape), torch.rand(shape))")
+HIDDEN = "self.h = torch.randn(4, width)"
+RECURRENT = task("self.h = (x + self.h).tanh()\nreturn 2 * self.h", HIDDEN, width=8)
+# The second norm undoes the first one's weight, as long as the first one's bias is zero.
+CANCELLING = "self.b(self.a(x).relu())", "self.a, self.b = nn.BatchNorm1d(width), nn.BatchNorm1d(width)"
 MASK = "self.register_buffer('mask', torch.ones(width, width).tril())"
 PRODUCT = """
 class Product(torch.autograd.Function):
@@ -145,6 +149,9 @@ WRONG = {
         "the backward updates bn.",
     ),
     "a total that is not kept": Wrong(SUMMING, solution("x.sin()"), "total"),
+    "a hidden state that is not updated": Wrong(
+        RECURRENT, solution("2 * (x + self.h).tanh()", HIDDEN), "the buffer h after the call is wrong"
+    ),
     "an argument that is not written": Wrong(
         WRITING, solution("x[0].sin()"), "the input x[1] after the call is wrong"
     ),
@@ -248,6 +255,14 @@ SOUND = {
     "a batch norm written out": (BATCH_NORM, batch_norm()),
     "packed statistics and no count": (BATCH_NORM, OWN_STATISTICS),
     "a total kept in place": (SUMMING, solution("self.total += x.detach().sum(0)\nreturn x.sin()", COUNTER)),
+    "a hidden state in a plain attribute": (
+        RECURRENT,
+        solution(
+            "y = (self.state + x).tanh()\nself.state = y.detach()\nreturn y + y",
+            HIDDEN.replace(".h", ".state"),
+        ),
+    ),
+    "a gradient that cancels at the initial values": (task(*CANCELLING, 64, 4), solution(*CANCELLING)),
     "an argument written": (WRITING, solution("x[1].copy_(x[0] + x[1])\nreturn x[0].sin()")),
     "a refusal of eval mode": (task("x.sin()"), solution("assert self.training\nreturn x.sin()")),
     "a gradient to a transposed weight": (

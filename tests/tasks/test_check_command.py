@@ -170,6 +170,7 @@ def test_a_task_too_large_is_refused_and_its_sizes_can_be_overridden(project, ch
         (task("F.layer_norm(x, x.shape[1:]).mean(1)"), "is zero"),
         (task("x.softmax(1).sum(1)"), "does not depend on its inputs"),
         (task("F.dropout(x, 0.5, self.training)"), "--eval"),
+        (task("self.n += 1\nreturn x * self.n", "self.n = 0"), "another output each time"),
         (task("x[99]"), "fails on its own inputs: IndexError"),
         (RELU.replace("torch.rand(shape)", "3"), "no tensor"),
         (RELU.replace("get_init_inputs", "other"), "my task.py does not define get_init_inputs"),

@@ -58,5 +58,7 @@ def test_a_buffer_can_be_waived_by_name(check):
 @pytest.mark.slow
 def test_waiving_a_layer_that_is_called_output_does_not_waive_the_output(check):
     init = "self.output = nn.LayerNorm(width)"
-    code, text = check(task("self.output(x)", init), solution("2 * self.output(x).data", init), "--skip", "output")
+    code, text = check(
+        task("self.output(x)", init), solution("2 * self.output(x).data", init), "--skip", "output"
+    )
     assert code == 1 and "the output is wrong" in text, text

@@ -62,18 +62,31 @@ def check_example(exam: Examination, trial: Trial) -> Trial:
     return trial
 
 
-def account(exam: Examination, trial: Trial) -> None:
+def left_open(trial: Trial) -> Ledger:
+    """For the trained values, which are a second example: a gradient may cancel at the initial ones alone."""
+    call, ledger = trial.task.call, Ledger()
+    of_gradients = {gradient_name(call, at) for at in call.wrt}
+    for key, owed in trial.task.ledger.open.items():
+        key = owed.subject if owed.subject in of_gradients else key
+        ledger.require(key, owed.subject, owed.remedy, owed.reason)
+    return ledger
+
+
+def account(exam: Examination, trial: Trial, left: Ledger) -> None:
     """Carry over what the engine has ticked off, under the command's names and with its flags."""
     call, ledger, result = trial.task.call, exam.ledger, exam.result
-    owed = {obligation.subject: obligation.reason for obligation in trial.task.ledger.open.values()}
+    owed = {obligation.subject: obligation.reason for obligation in left.open.values()}
     keys = {
         "output": {output_name(at, len(trial.outputs)): name for at, name in enumerate(trial.outputs)},
         "gradient": {gradient_name(call, at): gradients.PREFIX + call.names[at] for at in call.wrt},
     }
     for check, by_subject in keys.items():
         doubts = {key: owed[subject] for subject, key in by_subject.items() if subject in owed}
-        if by_subject and not doubts and result.checks[check].status != "passed":
+        named = by_subject.keys() & left.subjects
+        if by_subject and not named and result.checks[check].status != "passed":
             doubts = dict.fromkeys(by_subject.values(), result.checks[check].message)
+        elif named and not doubts and result.checks[check].status != "passed":
+            result.checks[check] = replace(result.checks[check], status="passed", message="on other values")
         remedy = f"waive it with {as_flags(doubts)}" if check == "gradient" else None
         for key in by_subject.values():
             if key in doubts:

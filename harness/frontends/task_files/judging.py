@@ -124,7 +124,7 @@ def _compare(state: StateChecks, trials: Trials, built: RemoteSolution, differen
     first = example.check_example(exam, first)
     if exam.result.status == "passed":
         example.check_other_inputs(exam, first, state.problem)
-        second = trials.trial(rebuilt, binding, wrt := first.task.call.wrt, first.task.ledger)
+        second = trials.trial(rebuilt, binding, wrt := first.task.call.wrt, example.left_open(first))
         state.check_trained(second)
         state.require_updates(first)
         if offer.own:
@@ -133,7 +133,7 @@ def _compare(state: StateChecks, trials: Trials, built: RemoteSolution, differen
             exam.fail(first, "gradient", f"a gradient is required, but {offer.missing}")
         if not (exam.options.eval or "eval" in skip):
             state.check_eval_mode(trials, built if "trained" in skip else rebuilt, wrt)
-        example.account(exam, first)
+        example.account(exam, first, second.task.ledger)
     exam.conclude(exam.result)
 
 

@@ -1,5 +1,6 @@
 """A task file, as a Call and the function that says what is right."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from harness.frontends import memory
 from harness.frontends.task_files import loading
 from harness.frontends.task_files.backward import copies_of, tensors_among
 from harness.frontends.task_files.options import Options
+from harness.frontends.task_files.places import is_plain
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.errors import UsageError, unknown_name
@@ -34,7 +36,9 @@ class Problem:
             )
         self._require_room()
         self.model = self._model().to(device)
-        self.call = self._call(self._inputs(options.seed))
+        inputs = self._inputs(options.seed)
+        self._make_buffers_of_state(inputs)
+        self.call = self._call(inputs)
         names = {name for name, _ in self.model.named_buffers()}
         self.buffers = {at for at in self.call.pinned if self.call.names[at] in names}
         # The names of the buffers, and of any parameter that the model is found to write to.
@@ -49,6 +53,29 @@ class Problem:
         arguments, options = self.init_arguments(), replace(self.options, seed=self.options.seed + other_seed)
         with loading.blaming(f"the Model of {self.path} cannot be built", self.path):
             return loading.build(self.module.Model, arguments, options)
+
+    def _make_buffers_of_state(self, inputs: Sequence[Any]) -> None:
+        """A plain attribute that the forward updates, such as a hidden state, is a buffer in all but name."""
+        if not (before := _attributes(self.model)):
+            return
+        after = {}
+        # A model that fails here is reported by its first real run.
+        with suppress(Exception), torch.no_grad():
+            twin = copy.deepcopy(self.model)
+            twin(*map_leaves(lambda leaf, _: self._as_given(leaf), inputs))
+            after = _attributes(twin)
+        for (owner, name), tensor in before.items():
+            now = after.get((owner, name), tensor)
+            if now.shape == tensor.shape and not same_bits(to_array(now.to(tensor)), to_array(tensor)):
+                delattr(module := self.model.get_submodule(owner), name)
+                module.register_buffer(name, self._as_given(tensor), persistent=False)
+
+    def _as_given(self, leaf: Any) -> Any:
+        return self._cast(leaf).to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = self.options.dtype
+        return tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
 
     def drawn_at_random(self) -> set[int]:
         """The positions of the parameters and buffers that another seed gives other values."""
@@ -94,8 +121,7 @@ class Problem:
         def take(leaf: Any, name: str) -> Any:
             if not torch.is_tensor(leaf):
                 return leaf
-            cast = self.options.dtype and leaf.is_floating_point()
-            tensors.append(leaf.to(getattr(torch, str(self.options.dtype))) if cast else leaf)
+            tensors.append(self._cast(leaf))
             names.append(name)
             return Slot(len(tensors) - 1)
 
@@ -157,3 +183,13 @@ class Problem:
 
 def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def _attributes(model: torch.nn.Module) -> dict[tuple[str, str], torch.Tensor]:
+    """The tensors that are neither parameters nor buffers, by their module's name and their own."""
+    return {
+        (owner, name): value
+        for owner, module in model.named_modules()
+        for name, value in vars(module).items()
+        if is_plain(value)
+    }

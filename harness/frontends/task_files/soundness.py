@@ -57,11 +57,12 @@ def habits(problem: Problem, call: Call, evaluating: bool = False) -> Habits:
         if torch_private.version_of(given) != versions[at] or not same_bits(to_array(now), call.arrays[at])
     }
     problem.writable |= {call.names[at] for at in written if at in call.pinned}
-    if ops.draw:
+    with loading.blaming(fails, problem.path), torch.no_grad():
         again = backend.apply(problem.reference(evaluating=evaluating), call, backend.tensors(call))
-        if not all(map(_alike, numbers_in(result), numbers_in(again))):
-            why = "is random, so no output can be compared; --eval turns dropout off"
-            raise UsageError(f"the Model of {problem.path} {why}")
+    if not all(map(_alike, numbers_in(result), numbers_in(again))):
+        why = "is random" if ops.draw else "gives another output each time"
+        advice = "--eval turns dropout off" if ops.draw else "keep its state in buffers"
+        raise UsageError(f"the Model of {problem.path} {why}, so no output can be compared; {advice}")
     return Habits(ops.names, [label for label, _ in labelled(result)], written)
 
 
