@@ -115,6 +115,20 @@ def test_parallelize_module_with_a_sequence_parallel_norm(size):
     assert harness.check(whole, torch.randn(2, 6, 5), reference=module, **EXAMPLE_ONLY).status == "passed"
 
 
+def test_a_parameter_that_prepare_adds_is_unproved():
+    def check(trains):
+        def prepare(module, _):
+            module.append(nn.PReLU(init=1.0).requires_grad_(trains))
+
+        module = nn.Sequential(nn.Linear(5, 3))
+        whole = harness.sharded(module, [R], [R], prepare=prepare)
+        return harness.check(whole, torch.randn(4, 5), reference=module, **EXAMPLE_ONLY)
+
+    assert check(False).status == "passed"
+    with pytest.raises(harness.Unproved, match=r"not compared.*\(1,\)"):
+        check(True)
+
+
 class MeanLoss(Block):
     def forward(self, x):
         return super().forward(x).square().mean()

@@ -17,8 +17,6 @@ SUMMING = task("self.total = self.total + x.detach().sum(0)\nreturn x.sin()", CO
 WRITING = task("x[1].add_(x[0])\nreturn x[0].sin()", inputs="(torch.rand(shape), torch.rand(shape))")
 HIDDEN = "self.h = torch.randn(4, width)"
 RECURRENT = task("self.h = (x + self.h).tanh()\nreturn 2 * self.h", HIDDEN, width=8)
-# The second norm undoes the first one's weight, as long as the first one's bias is zero.
-CANCELLING = "self.b(self.a(x).relu())", "self.a, self.b = nn.BatchNorm1d(width), nn.BatchNorm1d(width)"
 MASK = "self.register_buffer('mask', torch.ones(width, width).tril())"
 PRODUCT = """
 class Product(torch.autograd.Function):
@@ -262,7 +260,6 @@ SOUND = {
             HIDDEN.replace(".h", ".state"),
         ),
     ),
-    "a gradient that cancels at the initial values": (task(*CANCELLING, 64, 4), solution(*CANCELLING)),
     "an argument written": (WRITING, solution("x[1].copy_(x[0] + x[1])\nreturn x[0].sin()")),
     "a refusal of eval mode": (task("x.sin()"), solution("assert self.training\nreturn x.sin()")),
     "a gradient to a transposed weight": (

@@ -62,3 +62,24 @@ def test_waiving_a_layer_that_is_called_output_does_not_waive_the_output(check):
         task("self.output(x)", init), solution("2 * self.output(x).data", init), "--skip", "output"
     )
     assert code == 1 and "the output is wrong" in text, text
+
+
+@pytest.mark.slow
+def test_a_gradient_that_cancels_at_the_initial_values_is_judged_at_the_trained_ones(check):
+    # The second norm all but undoes the first one's weight, as long as the first one's bias is zero.
+    forward, init = "self.b(self.a(x).relu())", "self.a, self.b = (nn.BatchNorm1d(width, 1e-7) for _ in 'ab')"
+    cancelling = task(forward, init, batch=64, width=16)
+    code, text = check(cancelling, solution(forward, init), "--skip", "trained")
+    assert code == 2 and "not compared: the gradient to a.weight" in text, text
+    assert check(cancelling, solution(forward, init)).code == 0
+    doubled = solution(forward, f"{init}; self.a.weight.register_hook(lambda g: 2 * g)")
+    code, text = check(cancelling, doubled)
+    assert code == 1 and "the gradient to a.weight is wrong" in text, text
+
+
+@pytest.mark.slow
+def test_an_output_that_overflows_is_no_pass(check):
+    overflowing = "(x * 1e3).half().exp().detach()"
+    code, text = check(task(overflowing), solution(overflowing))
+    assert code == 2 and "not compared: the output" in text, text
+    assert check(task(overflowing), solution(overflowing), "--no-strict").code == 2

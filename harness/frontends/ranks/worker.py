@@ -153,6 +153,7 @@ class Worker:
         leaves = [each.share.tensor().requires_grad_(each.requires_grad) for each in inputs]
         given = [leaf if each.leaf else writable_copy(leaf) for leaf, each in zip(leaves, inputs)]
         fn, (args, kwargs, state) = self.program.fn, job.template
+        added = []
         if isinstance(fn, torch.nn.Module):
             module = with_state(fn, filled(state, leaves))
             for submodule, training in zip(module.modules(), job.training):
@@ -161,12 +162,14 @@ class Worker:
             for name, parameter in module.named_parameters():
                 if name in state:
                     leaves[state[name]] = parameter
+                elif parameter.requires_grad and not any(parameter is leaf for leaf in leaves):
+                    added.append(tuple(parameter.shape))
         template, outputs = taken_apart(fn(*filled(args, given), **filled(kwargs, given)))
         watched = [(tensor, each.share.array()) for tensor, each in zip(given, inputs)]
         reply = self._kept(job, _Graph(leaves, outputs, watched, fn))
         reply.template = template
-        if self.program.prepare is None:
-            reply.strays = _strays(outputs, leaves)
+        # A prepared module may compute with gathered copies of its parameters, which are no strays.
+        reply.strays = added if self.program.prepare else _strays(outputs, leaves)
         return reply
 
     def _prepared(self, module: torch.nn.Module, device_type: str) -> Any:

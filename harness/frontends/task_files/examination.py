@@ -80,6 +80,9 @@ class Examination:
         sample, lines = finding.sample, list(hints)
         if sample.check == "gradient" and not self.options.require_gradient:
             lines.append(HIDDEN_FROM_AUTOGRAD)
+        if sample.variant == "mutation":
+            # Its advice is an argument of `harness.check`. Here the task says what may be written.
+            return verdicts.failure(sample, finding.headline)
         if not (finding.mismatches and finding.mismatches[0].kind == "output"):
             return verdicts.failure(sample, finding.headline, finding.mismatches, [*finding.lines, *lines])
         written = dict(enumerate(trial.written, len(trial.returned)))

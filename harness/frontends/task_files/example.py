@@ -23,7 +23,7 @@ _OTHER_INPUTS = "any input but the task's own"
 def list_obligations(exam: Examination, trial: Trial) -> None:
     ledger, options = exam.ledger, exam.options
     for name in trial.returned:
-        ledger.require(name, name, "try other sizes with --set, or a wider --dtype")
+        ledger.require(name, name, "try other sizes with --set or a wider --dtype, or give --no-strict")
     ledger.require(
         _OTHER_INPUTS, _OTHER_INPUTS, "leave out --skip, or give --no-strict", "no variant was judged"
     )
