@@ -9,10 +9,12 @@ from harness.backends.torch import TorchBackend
 from harness.frontends.task_files.judging import judge
 from harness.frontends.task_files.loading import constants_of
 from harness.frontends.task_files.options import Options
+from harness.frontends.task_files.verdict import escaped
 from harness.model.case import Case, cases
 from harness.model.errors import UsageError
 from harness.model.op import op
 from harness.model.result import Result
+from harness.report.text import printable
 from harness.suite.judging import SelfJudging
 from harness.suite.task_folders import REQUEST, pairs
 
@@ -30,14 +32,17 @@ class _Pair(SelfJudging):
             raise UsageError(f"{self.solution} has no task of the same name")
         if self.solution is None:
             return replace(blank, status="skipped", message="the task has no solution of the same name")
-        verdict = judge(self.task, self.solution, _options.overriding_only(constants_of(self.task)))
+        verdict = judge(
+            self.task, self.solution, _options.overriding_only(constants_of(self.task)), alone=False
+        )
         if verdict.status not in ("passed", "failed"):
             # The others still run, and the run cannot pass.
-            raise UsageError(verdict.message)
+            raise UsageError(printable(verdict.message))
         names = {key: getattr(blank, key) for key in ("id", "op", "case", "dtype", "backend", "device")}
         # Solutions have no cause in common.
-        result = replace(verdict.result or blank, **names, group=None)
-        return replace(result, status=verdict.status, message=verdict.message, notes=verdict.notes)
+        result = replace(verdict.result or blank, **names, group=None, status=verdict.status)
+        result = replace(result, message=verdict.message, notes=verdict.notes, warnings=verdict.unproved)
+        return Result.from_json(escaped(result.to_json()))
 
 
 class Solutions(TorchBackend):

@@ -6,30 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tasks.files import BACKWARD, LAYER, LINEAR, NORM, RELU, SOFTMAX, SOUND, WRONG, solution, task
+from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, SOUND, WRONG, solution, task
 
+INTEGERS = "torch.randint(10, shape)"
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "verdict_format_1.json"
-
-
-@pytest.fixture
-def check(project):
-    def run(task_text, solution_text, *options):
-        project.write("my task.py", task_text)
-        project.write("solution.py", solution_text)
-        return project.harness("check", "my task.py", "solution.py", *options)
-
-    return run
-
-
-@pytest.fixture
-def record(check):
-    def run(*arguments):
-        code, text = check(*arguments, "--json")
-        found = json.loads(text.splitlines()[0])
-        assert found["exit_code"] == code
-        return found
-
-    return run
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -45,17 +25,30 @@ def test_a_sound_solution_passes(check, name):
     assert code == 0, text
 
 
+def test_integers_that_are_data_get_both_signs(check):
+    code, text = check(task("x.cumsum(-1)", inputs=INTEGERS), solution("x.abs().cumsum(-1)"))
+    assert code == 1 and "with x centred on zero" in text and "--skip signed" in text, text
+
+
 @pytest.mark.slow
-def test_a_weight_is_varied_beside_a_buffer_and_the_verdict_says_where_it_cannot_be(check):
-    init = f"{NORM}; self.register_buffer('shift', torch.zeros(width))"
-    with_buffer = task("self.norm(x) + self.shift", init)
-    weightless = "F.layer_norm(x, x.shape[1:])"
-    code, text = check(with_buffer, solution(weightless, init))
-    assert code == 0 and "a solution that ignores norm.weight, norm.bias would pass" in text, text
-    code, text = check(
-        with_buffer, solution(f"(y := {weightless}) + y.detach() * (self.norm.weight - 1)", init)
-    )
-    assert code == 1 and 'variant "trained"' in text, text
+@pytest.mark.parametrize(
+    ("forward", "inputs", "alternative"),
+    [
+        ("x.cumsum(-1)", INTEGERS, "x.sum(-1, keepdim=True) + x - x.flip(-1).cumsum(-1).flip(-1)"),
+        ("x.cumsum(-1)", "torch.randint(2, shape)", "(x > 0).cumsum(-1)"),
+        ("x.cumsum(-1)", f"{INTEGERS}.byte()", "x.long().abs().cumsum(-1)"),
+        ("torch.arange(10.0).sin()[x]", INTEGERS, "x.float().sin()"),
+        (
+            "x[0] * x[1].cos()",
+            "(torch.rand(shape), torch.arange(width))",
+            "x[0] * x[1].abs().cos()",
+        ),
+    ],
+    ids=["data", "a mask", "unsigned", "indices", "positions"],
+)
+def test_sound_solutions_on_integers_pass(check, forward, inputs, alternative):
+    code, text = check(task(forward, inputs=inputs), solution(alternative))
+    assert code == 0, text
 
 
 @pytest.mark.slow
@@ -80,7 +73,7 @@ def test_a_variant_can_be_waived_as_its_failure_says(check):
     clipped = WRONG["inputs clipped at 1000"][:2]
     assert "--skip wide" in check(*clipped).text
     code, text = check(*clipped, "--skip", "wide")
-    assert code == 0 and "the variant wide was waived" in text
+    assert code == 0 and "wide was waived" in text
 
 
 @pytest.mark.slow
@@ -177,6 +170,7 @@ def test_a_task_too_large_is_refused_and_its_sizes_can_be_overridden(project, ch
         (task("F.layer_norm(x, x.shape[1:]).mean(1)"), "is zero"),
         (task("x.softmax(1).sum(1)"), "does not depend on its inputs"),
         (task("F.dropout(x, 0.5, self.training)"), "--eval"),
+        (task("self.n += 1\nreturn x * self.n", "self.n = 0"), "another output each time"),
         (task("x[99]"), "fails on its own inputs: IndexError"),
         (RELU.replace("torch.rand(shape)", "3"), "no tensor"),
         (RELU.replace("get_init_inputs", "other"), "my task.py does not define get_init_inputs"),

@@ -7,6 +7,7 @@ triangle of zeros, rows that sum to 1, or labels of -1 and 1.
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +15,17 @@ import torch
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
 from harness.backends.torch_devices import OnHost
+from harness.frontends.functions import numbers_in
 from harness.frontends.task_files.problem import Problem
-from harness.frontends.task_files.remote import RemoteSolution
-from harness.inputs import rescaling, variants
-from harness.inputs.contract import contract_of
-from harness.inputs.traits import Normalised, Range, has, is_constant
+from harness.inputs.contract import Contract, contract_of
+from harness.inputs.integers import Consecutive, Partition, Permutation
+from harness.inputs.roles import roles_of
+from harness.inputs.traits import Normalised, Range, has
 from harness.judge.task import Task
-from harness.judge.watching import watched
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy, Sample
-from harness.model.result import Outcome
 
-_MOST_INPUTS = 4
 _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("signed", "centred on zero", lambda x: _standard(x)),
     ("signed", "negated", np.negative),
@@ -34,7 +33,11 @@ _CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
     ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
     ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
 ]
-VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained")
+_OF_INTEGERS: list[tuple[str, Callable[[Array], Array]]] = [
+    ("centred on zero", lambda x: x - int(np.median(x))),
+    ("negated", np.negative),
+]
+VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
 
 
 def _standard(x: Array) -> Array:
@@ -43,9 +46,9 @@ def _standard(x: Array) -> Array:
     return np.where(x != 0, (x - others.mean()) / others.std(), 0) if others.size and others.std() else x
 
 
-def samples(problem: Problem, call: Call) -> Iterator[Sample]:
+def samples(problem: Problem, task: Task) -> Iterator[Sample]:
     """Those for which the task's model has a finite value."""
-    policy = Policy(forward_may_refuse=False)
+    call, policy = task.call, Policy(forward_may_refuse=False)
     yield Sample(
         "values", problem.redrawn(call, 1), None, "redrawn", "with other inputs from get_inputs()", policy
     )
@@ -56,82 +59,62 @@ def samples(problem: Problem, call: Call) -> Iterator[Sample]:
             contract = contract.without(at, Range)
     # In half precision, the squares of huge values overflow.
     narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
-    for variant, words, change in _CHANGES[: -1 if narrow else None] if free else ():
+    changes = [(free, *each) for each in _CHANGES[: -1 if narrow else None]]
+    changes += [(_integer_data(task, contract), "signed", *each) for each in _OF_INTEGERS]
+    for positions, variant, words, change in changes:
         # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
-        for group in [free, *([[at] for at in free[:_MOST_INPUTS]] if free[1:] else [])]:
-            if (changed := contract.edited(call, group, change)) and _has_value(problem, changed):
+        for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
+            if (changed := contract.edited(call, group, change)) and has_value(problem.reference(), changed):
                 moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
                 detail = f"with {' and '.join(moved)} {words}"
                 yield Sample(
                     "values", changed, None, variant, detail, replace(policy, extreme=variant == "wide")
                 )
-                if group is free:
+                if group is positions:
                     break
 
 
-def constant_parameters(problem: Problem) -> list[int]:
-    """Such as a norm's weight of ones, which a solution may leave out and still be right at first."""
-    call = problem.call
+def _integer_data(task: Task, contract: Contract) -> list[int]:
+    """Signed integers that the task only computes with. Masks, sizes and positions are never negative."""
     return [
         at
-        for at in call.pinned
-        if at in call.wrt and call.arrays[at].size > 1 and is_constant(call.arrays[at])
+        for at, role in roles_of(task).items()
+        if role.is_data and (array := task.call.arrays[at]).dtype.kind == "i"
+        if array.size > 1 and not np.isin(array, (0, 1)).all()
+        if not has(contract.traits[at], Partition, Consecutive, Permutation)
     ]
 
 
-def _trained(problem: Problem, call: Call) -> Iterator[Sample]:
-    """A solution that gives a parameter a gradient is meant for training, which changes that parameter."""
-    positions = [at for at in constant_parameters(problem) if at in call.wrt]
-    changed = contract_of(problem.call).edited(call, positions, rescaling.unsettled)
-    if changed and _has_value(problem, changed):
-        detail = f"with other values for {', '.join(call.names[at] for at in positions[:_MOST_INPUTS])}"
-        yield Sample("values", changed, None, "trained", detail, Policy(forward_may_refuse=False))
-
-
-def outputs_on_host(problem: Problem, call: Call) -> list[Array]:
+def outputs_on_host(reference: Callable[..., Any], call: Call) -> list[Array]:
     """On a GPU, an input out of range would be a device-side assert."""
     backend, host = TorchBackend(), replace(call, device="cpu", wrt=(), mutates=())
     with nullcontext() if call.device == "cpu" else OnHost(), torch.no_grad():
-        return [
-            widen(to_array(each)) for each in backend.apply(problem.reference, host, backend.tensors(host))
-        ]
+        outputs = numbers_in(backend.apply(reference, host, backend.tensors(host)))
+        return [widen(to_array(each)) for each in outputs]
 
 
-def _has_value(problem: Problem, call: Call) -> bool:
+def has_value(reference: Callable[..., Any], call: Call) -> bool:
     try:
-        return all(np.isfinite(each).all() for each in outputs_on_host(problem, call))
+        return all(np.isfinite(each).all() for each in outputs_on_host(reference, call))
     except Exception:
         return False
 
 
-def check(problem: Problem, task: Task, remote: RemoteSolution) -> dict[str, Outcome]:
-    """By variant, up to the first that fails."""
-    outcomes = {}
-    for sample in _in_each_mode(problem, task.call):
-        if sample.variant in task.settings.skip:
-            outcomes[sample.variant] = Outcome("skipped", "it is waived")
-            continue
-        remote.before = task.call.with_wrt(()) if sample.variant == "in-place" else None
-        outcome = watched(remote, sample, variants.ask, task, sample)
-        outcomes[f"{sample.variant} ({sample.detail})"] = outcome
-        if outcome.status == "failed":
-            break
-    return outcomes
+def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
+    """Without grad, a solution may take another path."""
+    yield sample
+    if sample.call.wrt:
+        yield replace(sample, call=sample.call.with_wrt(()), detail=f"{sample.detail}, without grad")
 
 
-def _in_each_mode(problem: Problem, call: Call) -> Iterator[Sample]:
-    """Each also runs without grad, where a solution may take another path."""
-    reusable = None
-    for sample in samples(problem, call):
-        if call.wrt:
-            yield sample
-        detail = f"{sample.detail}, without grad" if call.wrt else sample.detail
-        yield replace(sample, call=sample.call.with_wrt(()), detail=detail)
+def of_inputs(problem: Problem, task: Task) -> Iterator[Sample]:
+    call, reusable = task.call, None
+    for sample in samples(problem, task):
+        yield from with_and_without_grad(sample)
         pairs = list(zip(sample.call.arrays, call.arrays))
         fits = all(new.shape == old.shape for new, old in pairs)
         if reusable is None and fits and not all(np.array_equal(*pair) for pair in pairs):
             reusable = sample
-    yield from _trained(problem, call)
     if reusable:
         detail = "after the same tensors were given new values"
         yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)

@@ -1,11 +1,18 @@
 """What `harness check` says of one solution. docs/tasks.md lists the keys of its record."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.model.result import Outcome, Result
+from harness.model.tree import map_leaves
+from harness.report.text import printable
 
 FORMAT = 1
+
+
+def escaped(record: dict[str, Any]) -> dict[str, Any]:
+    """A solution's words may hold half a surrogate pair, which no worker can send and few parsers read."""
+    return dict(map_leaves(lambda leaf, _: printable(leaf) if isinstance(leaf, str) else leaf, record))
 
 
 @dataclass
@@ -22,6 +29,8 @@ class Verdict:
     only_task_ops: bool | None = None
     overrides: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # A sentence for each thing that was not compared, with the flag that supplies or waives it.
+    unproved: list[str] = field(default_factory=list)
     result: Result | None = None
 
     @property
@@ -33,23 +42,23 @@ class Verdict:
         return self.result.checks if self.result else {}
 
     def to_json(self) -> dict[str, Any]:
-        record = {key: value for key, value in vars(self).items() if key != "result"}
+        own = {key: value for key, value in vars(self).items() if key != "result"}
         result = self.result
-        return {
+        record = {
             "format": FORMAT,
-            **record,
+            **own,
             "exit_code": self.exit_code,
             "margin": result and result.margin,
             "hint": result and result.hint,
             "saved": result and result.saved,
             "checks": {name: outcome.to_json() for name, outcome in self.checks.items()},
         }
+        return escaped(record)
 
     def __str__(self) -> str:
         lines = [
             f"{self.status.upper()} {self.message or f'{self.solution}, in {self.dtype} on {self.device}'}"
         ]
         if self.result and self.status == "passed":
-            # Past its first line and its notes, which follow below.
-            lines += str(self.result).splitlines()[1 + len(self.result.notes) :]
-        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
+            lines += str(replace(self.result, notes=[], warnings=self.unproved)).splitlines()[1:]
+        return printable("\n".join([*lines, *(f"  note: {note}" for note in self.notes)]))
