@@ -7,6 +7,8 @@ from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+# The one refuses the dtype, and the other overflows it.
+UNPROVED = [("no_float64_kernel", torch.float64), ("huge_gradient", torch.float16)]
 pytestmark = pytest.mark.filterwarnings("error:.*is inconclusive")
 
 
@@ -35,18 +37,23 @@ def test_fault_is_caught_without_a_reference(entry):
 
 
 def sound_in_each_dtype():
-    # A function that refuses float64 has no float64 verdict.
     return [
         pytest.param(entry, dtype, marks=[pytest.mark.slow] * (dtype != torch.float32))
         for entry in SOUND
         for dtype in DTYPES
-        if (entry.name, dtype) != ("no_float64_kernel", torch.float64)
+        if (entry.name, dtype) not in UNPROVED
     ]
 
 
 @pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
 def test_sound_function_passes(entry, dtype):
     assert entry.check(dtype).status == "passed"
+
+
+@pytest.mark.parametrize(("name", "dtype"), UNPROVED, ids=str)
+def test_a_dtype_that_shows_nothing_is_unproved(name, dtype):
+    with pytest.raises(harness.Unproved):
+        next(entry for entry in SOUND if entry.name == name).check(dtype)
 
 
 @pytest.mark.slow
