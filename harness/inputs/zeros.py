@@ -33,20 +33,23 @@ _ZERO = 1e-9
 def settle(example: Comparison) -> None:
     """Meet those that are zero elsewhere too. Compare the others there, where a difference is no failure."""
     task = example.task
-    count = len(example.seen.outputs) + len(example.call.wrt) * (example.seen.gradients is not None)
-    if not (
-        owed := set(filter(task.ledger.is_open, _names(example.call, len(example.seen.outputs))[:count]))
-    ):
+    seen = example.seen
+    tensors = [*seen.outputs, *(example.call.arrays[at] for at in example.call.wrt if seen.gradients)]
+    named = dict(zip(_names(example.call, len(seen.outputs)), tensors))
+    if not (owed := set(filter(task.ledger.is_open, named))):
         return
-    live: set[str] = set()
+    live, filled = set(), {name for name in owed if named[name].size}
     for call in _other_points(task, example.once(variants.reduced).call):
-        found = trying(task, call, _nonzero, task, call) & owed
+        expected = trying(task, call, _expected, task, call)
+        least = max(_ZERO, 64 * task.oracle.own_roundoff)
+        found = {name for name in owed & expected.keys() if (np.abs(expected[name] * 1.0) > least).any()}
         live |= found
+        filled |= {name for name, tensor in expected.items() if tensor.size}
         if any(map(task.ledger.is_open, found)):
             sample = Sample("values", call, None, "zeros", "at other values", Policy(extreme=True))
             with suppress(ReferenceRefuses):
                 trying(task, call, lambda sample: variants.judge(Comparison(task, sample)), sample)
-    for subject in owed - live:
+    for subject in (owed & filled) - live:
         task.ledger.meet(subject)
 
 
@@ -92,19 +95,17 @@ def _other_integers(task: Task, at: int, array: Array) -> Iterator[Array]:
         yield np.resize(values[start : start + array.size], array.shape).astype(array.dtype)
 
 
-def _nonzero(task: Task, call: Call) -> set[str]:
-    """The reference's tensors that are not zero on this call, or are empty."""
+def _expected(task: Task, call: Call) -> dict[str, Array]:
+    """The reference's outputs and gradients, by name, if it has a value on this call."""
     arrays = list(map(widen, call.arrays))
     if obstacle(task, call) or (outputs := outputs_on(task, call)) is None:
-        return set()
+        return {}
     if fairness.has_no_value(arrays, outputs):
-        return set()
+        return {}
     tensors, evaluation = list(outputs), task.oracle.evaluate(call, arrays)
     if call.wrt and task.wants_gradients:
         try:
             tensors += evaluation.pullback(draw_cotangents(evaluation.outputs, evaluation.tracked, 0))
         except Exception:
-            return set()
-    least = max(_ZERO, 64 * task.oracle.own_roundoff)
-    named = zip(_names(call, len(outputs)), tensors)
-    return {name for name, each in named if not each.size or (np.abs(each * 1.0) > least).any()}
+            return {}
+    return dict(zip(_names(call, len(outputs)), tensors))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import harness
 from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
