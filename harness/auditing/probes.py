@@ -11,6 +11,7 @@ from harness.auditing.draws import RULES
 from harness.auditing.recorded import call_of
 from harness.auditing.schemas import Given, flat
 from harness.auditing.verdicts import OpCall, OpKernel
+from harness.inputs.traits import is_constant
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
@@ -18,6 +19,7 @@ from harness.model.layouts import copy_with_layout
 from harness.model.tree import map_leaves
 
 FILLED = "the step gave it zeros, so it was run again with other values in their place"
+TRAINED = "a parameter had its initial values, so it was run again with others, such as training gives"
 OUR_COTANGENT = "the cotangent is the audit's own, and not the step's"
 
 
@@ -48,6 +50,24 @@ def filled_call(call: Call, positions: Iterable[int]) -> Call | None:
     for at in zeros:
         call = call.with_array(at, values_like(call.arrays[at], at + 1, signed=False))
     return call if zeros else None
+
+
+def trained_call(call: Call, parameters: Iterable[int]) -> Call | None:
+    """The call with other values for the parameters that are constant or an identity, if there are any."""
+    fresh = [at for at in parameters if _is_fresh(call.arrays[at])]
+    for at in fresh:
+        array = copy_with_layout(call.arrays[at])
+        step = widen(values_like(array, at + 1, signed=True)) * (np.abs(widen(array)).max() / 2)
+        array[...] = round_to(np.asarray(widen(array) + step), dtype_of(array))
+        call = call.with_array(at, array)
+    return call if fresh else None
+
+
+def _is_fresh(array: Array) -> bool:
+    if 0 in array.strides or not _has_values(array):
+        return False
+    square = array.ndim == 2 and 1 < len(array) == array.shape[1] and not array[0, 1]
+    return is_constant(array) or (square and np.array_equal(widen(array), np.eye(len(array))))
 
 
 def _read(call: OpCall) -> dict[str, list[Array]]:

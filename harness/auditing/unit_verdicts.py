@@ -86,6 +86,8 @@ class UnitCall:
     against: str = GIVEN
     # Whether the call's arrays are all that a replay needs.
     replayable: bool = True
+    # Positions of the leaves that take a gradient.
+    parameters: Sequence[int] = ()
 
     def run_reference(self) -> None:
         if not isinstance(self.reference, Op):
@@ -146,6 +148,9 @@ class UnitCall:
         if filled := probes.filled_call(call, call.wrt):
             call = filled
             questions.append((Sample("gradient", call, ours), [probes.FILLED], plain))
+        # So does a gain of ones that the backward leaves out.
+        if trained := probes.trained_call(call, self.parameters):
+            questions.append((Sample("gradient", trained, ours), [probes.TRAINED], plain))
         if step.differentiated:
             questions.append((Sample("second-order", call, ours), [_DIFFERENTIATED], plain))
         return questions

@@ -159,6 +159,7 @@ class ObservedUnit:
         lent = [(at, id(each)) for at, each in enumerate(everything) if id(each) in first_names]
         kernel = replace(kernel, state=weakref.ref(self._state), lent=lent)
         self._unit = UnitCall(kernel, call, list(map(copied, outputs)), self._reference)
+        self._unit.parameters = list(self._leaves)
         self._unit.replayable = arguments.can_be_saved and not held
 
     @property
