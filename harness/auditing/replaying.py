@@ -19,6 +19,7 @@ from harness.failures.replaying import NotReplayable, replay_task
 from harness.frontends.merging import merged
 from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
+from harness.judge.task import DEFINED_OP
 from harness.model.call import Call
 from harness.model.errors import UsageError
 from harness.model.result import Result
@@ -78,7 +79,9 @@ def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
     form = references.Form(schema, call, positions, [to_array(results[at]) for at in positions])
     kernel, result = OpKernel(schema, fn), None
     for _, oracle in references.oracles(form):
-        task = engine.Task(saved.id, saved.case, saved.dtype, call, backend, kernel, oracle, saved.settings)
+        task = engine.Task(
+            saved.id, saved.case, saved.dtype, call, backend, kernel, oracle, saved.settings, DEFINED_OP
+        )
         if (result := replay_task(task, saved)).status != "skipped":
             break
     if result is None:

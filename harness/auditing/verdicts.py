@@ -20,6 +20,7 @@ from harness.failures.record import finding_record, task_record
 from harness.frontends import memory
 from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
+from harness.judge.task import DEFINED_OP
 from harness.model.dtypes import FLOATS, Array, dtype_of
 from harness.model.errors import one_line
 from harness.model.finding import Sample
@@ -75,7 +76,9 @@ def against_formula(
     settings = Settings(("output",), precision=options.get("precision"), slack=options.get("slack", 1.0))
     call, op = call_of(label, [inputs], {}, ["x"]), Op(formula, label, FLOATS, options["exact"], False, ())
     dtype = dtype_of(outputs[0]).name
-    task = engine.Task(label, label, dtype, call, Recorded(outputs), None, OpOracle(op, None), settings)
+    task = engine.Task(
+        label, label, dtype, call, Recorded(outputs), None, OpOracle(op, None), settings, DEFINED_OP
+    )
     outcome = engine.recheck(task, Sample("output", call))
     return Verdict(outcome, name, final=outcome.status == "skipped")
 
@@ -136,7 +139,9 @@ class OpCall:
         dtype = dtype_of(block.outputs[0]).name
         form, refusals = references.Form(self.schema, call, self.positions, block.outputs), []
         for name, oracle in references.oracles(form):
-            task = engine.Task(call.op, str(self.schema.op), dtype, call, backend, kernel, oracle, settings)
+            task = engine.Task(
+                call.op, str(self.schema.op), dtype, call, backend, kernel, oracle, settings, DEFINED_OP
+            )
             outcome = engine.recheck(task, Sample("output", call))
             if outcome.status == "passed" and name == references.BY_PROPERTIES:
                 outcome.sensitivity = draws.sensitivity(self.schema.base, block.outputs[-1], form.arguments)

@@ -94,7 +94,7 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
     """Stride 0 changes the values too, so the layout is to blame only if a dense copy of them passes."""
     task = base.task
     if any(ours is not theirs for ours, theirs in zip(sample.call.arrays, base.call.arrays)):
-        if not (task.case or contract_of(task.call).holds(sample.call)):
+        if task.treatment.infers_contract and not contract_of(task.call).holds(sample.call):
             return Outcome("skipped", "repeated values would not be an input like the example")
         if why := obstacle(task, sample.call):
             return Outcome("skipped", why)

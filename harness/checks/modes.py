@@ -73,7 +73,9 @@ def _samples(base: Comparison, variant: str) -> Iterator[Sample]:
         "updated": bool(_trained(sample)),
         "autocast": any(each.dtype == np.float32 for each in call.arrays) and not _has_halves(base),
         "vmap": bool(_mappable(sample)),
-    }.get(variant) or (variant == "opcheck" and not base.task.case and _registered_calls(base.task, sample)):
+    }.get(variant) or (
+        variant == "opcheck" and base.task.treatment.looks_inside and _registered_calls(base.task, sample)
+    ):
         yield replace(sample, detail=_DETAILS[variant])
 
 
@@ -209,7 +211,7 @@ def _frozen(base: Comparison) -> list[list[int]]:
         and np.isfinite(widen(each)).all()
     ]
     parameters = [at for at in frozen if at in call.pinned]
-    inputs = [] if base.task.case else groups_of([at for at in frozen if at not in call.pinned])
+    inputs = groups_of([at for at in frozen if at not in call.pinned and base.task.treatment.looks_inside])
     return inputs + [parameters] * bool(parameters)
 
 

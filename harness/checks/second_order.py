@@ -42,7 +42,7 @@ def _judge(comparison: Comparison) -> Outcome:
             [each.copy() for each in directional.tangents],
         )
     except NoGraph as error:
-        if not task.settings.named and task.case:
+        if not (task.settings.named or task.treatment.is_interactive):
             return Outcome("unsupported", str(error))
         # Whoever asks for second derivatives would be given zeros, with no error.
         to_inputs, to_cotangents = [None] * len(call.wrt), [None] * len(cotangents)

@@ -184,7 +184,7 @@ class Axis:
     @cached_property
     def _spelt_out(self) -> Outcome | None:
         """The excused failure of an axis such as x, y, z, which only the function spells out."""
-        if self._task.case or not _may_be_components(self._call, self.group):
+        if not (self._task.treatment.infers_contract and _may_be_components(self._call, self.group)):
             return None
         doubled = with_sizes(self._call, {self.group: 2 * self.group.size}, contract_of(self._task.call))
         if doubled is None:
@@ -204,7 +204,7 @@ class Axis:
     def _is_halved(self) -> bool:
         """Whether the reference cuts the axis in two, as a rotary embedding does: then it is even."""
         task = self._task
-        if task.case or self.group.size % 2 or not _is_last(self._call, self.group):
+        if not task.treatment.infers_contract or self.group.size % 2 or not _is_last(self._call, self.group):
             return False
         if not is_valid(task, call := self._at(2 * _PRIME)):
             return False
@@ -367,7 +367,7 @@ def _sample(call: Call, variant: str, positions: Sequence[int]) -> Sample:
 
 def _may_stall(task: Task, call: Call) -> bool:
     """A user's kernel that adds up whole tiles in half precision stalls only after hundreds of them."""
-    return not task.case and any(dtype_of(each).half for each in call.arrays)
+    return task.treatment.looks_inside and any(dtype_of(each).half for each in call.arrays)
 
 
 def _of_one_sign(task: Task, call: Call) -> Call:

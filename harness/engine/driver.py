@@ -106,8 +106,7 @@ def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
                 # While a tensor is owed, no variant can pass merely by repeating the reference's bits.
                 comparison.once(zeros.settle)
             outcomes[name] = watched(task.backend, Sample(name, task.call), check_named(name).run, comparison)
-    # A case may be empty on purpose, to ask about shapes. A user's example is meant to show values.
-    if not task.case and _is_empty(comparison):
+    if task.treatment.stands_alone and _is_empty(comparison):
         for name in {*_OF_THE_EXAMPLE} & {name for name, each in outcomes.items() if each.status == "passed"}:
             outcomes[name] = Outcome("inconclusive", "the example has no elements to compare")
     elif not comparison.broken and all(each.status != "failed" for each in outcomes.values()):

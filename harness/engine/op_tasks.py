@@ -12,7 +12,7 @@ from harness.backends.loading import implementation
 from harness.backends.protocol import Backend
 from harness.engine import conventions, driver, fitting
 from harness.inputs.variants import observe
-from harness.judge.task import Task
+from harness.judge.task import DEFINED_OP, Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
 from harness.model.dtypes import dtype_named, widen
@@ -95,7 +95,18 @@ def op_task(
     name = f"{op.name}-{case}-{dtype}-{backend.name}-{call.device}"
     fn, oracle = implementation(backend, op.name), OpOracle(op, dtype_named(dtype))
     return OpTask(
-        name, case, dtype, call, backend, fn, oracle, settings, invalid, derivative, declared=declared
+        name,
+        case,
+        dtype,
+        call,
+        backend,
+        fn,
+        oracle,
+        settings,
+        DEFINED_OP,
+        invalid,
+        derivative,
+        declared=declared,
     )
 
 

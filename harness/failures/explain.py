@@ -71,7 +71,7 @@ def explain(
         result.message += (
             "\n  the budget is spent, so the search for a cause and a smaller example was cut short"
         )
-    if not task.case and (waiver := _waiver(task, result)):
+    if task.treatment.is_interactive and (waiver := _waiver(task, result)):
         result.message += f"\n  if that cannot occur in your use, waive it with skip={json.dumps(waiver)}"
 
 

@@ -61,7 +61,7 @@ class Reruns:
 
     def admits(self, call: Call) -> bool:
         """Whether the call is a valid input. A case's reference refuses any that is not."""
-        if self.spent or not (self.task.case or self.contract.holds(call)):
+        if self.spent or (self.task.treatment.infers_contract and not self.contract.holds(call)):
             return False
         with engine.session(self.task.backend, call.device):
             return obstacle(self.task, call) is None

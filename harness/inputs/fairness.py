@@ -106,7 +106,7 @@ def _as_wrong(native: Array | None, mismatch: Mismatch) -> bool:
 
 
 def unread_input(task: Task, call: Call) -> str | None:
-    if task.case or len(call.arrays) != len(task.call.arrays):
+    if not task.treatment.infers_contract or len(call.arrays) != len(task.call.arrays):
         return None
     if task not in _hints:
         _hints[task] = _hint(task)
@@ -115,7 +115,7 @@ def unread_input(task: Task, call: Call) -> str | None:
 
 
 def repeated_edges(task: Task, call: Call) -> str | None:
-    if task.case or len(call.arrays) != len(task.call.arrays):
+    if not task.treatment.infers_contract or len(call.arrays) != len(task.call.arrays):
         return None
     for before, after in zip(_pairs(task.call, task.call), _pairs(task.call, call)):
         if before is None or after is None or before.shape[1] < 4:

@@ -113,7 +113,7 @@ class Growth:
     def _of_the_function(self, call: Call) -> tuple[list[int], int]:
         """The sizes of the forward's results, and the count of operations with those of the backward."""
         task = self._task
-        if task.case:
+        if not task.treatment.looks_inside:
             return [], 0
         from harness.inputs import torch_contexts
 

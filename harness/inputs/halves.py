@@ -23,7 +23,7 @@ _ROUNDOFFS, _LEAST_SHARE = 8, 1e-3
 
 def _rounded(task: Task, call: Call) -> list[bool]:
     """For each call of `round` in the reference, whether it met an exact half."""
-    if task.case or not task.oracle.independent:
+    if not (task.treatment.looks_inside and task.oracle.independent):
         return []
     from harness.inputs import torch_contexts
 

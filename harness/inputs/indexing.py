@@ -50,7 +50,7 @@ def ignored_labels(task: Task, call: Call) -> Iterator[Made]:
     for at in indices_in(contract, call):
         loose, name, role = contract.without(at, Distinct), call.names[at], roles_of(task)[at]
         # Where the ops show nothing, the reference is asked about the usual label.
-        guessed = [USUAL_IGNORED_LABEL] * (role.opaque and not task.case)
+        guessed = [USUAL_IGNORED_LABEL] * (role.opaque and task.treatment.infers_contract)
         named = [label for label in sorted(role.labels) if label < 0 or label in (*declared, *role.ignored)]
         for label in dict.fromkeys([*declared[:3], *named[:3], *guessed]):
             # On a device, a kernel that does not know a label would trip an assert.

@@ -13,7 +13,7 @@ _started: WeakKeyDictionary[object, float] = WeakKeyDictionary()
 
 def show(task: Task, doing: str) -> None:
     """With nothing to say, it clears the line. The suite shows its own progress."""
-    if task.case or not (sys.stderr and sys.stderr.isatty()):
+    if not (task.treatment.is_interactive and sys.stderr and sys.stderr.isatty()):
         return
     seconds = time.monotonic() - _started.setdefault(task.call, time.monotonic())
     if seconds >= QUIET_SECONDS:

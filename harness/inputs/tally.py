@@ -28,7 +28,7 @@ class Tally:
         self._passed = 0
         self._failed: list[str] = []
         # For a user's function the other variants still run, to find all that a waiver must name.
-        self._most_failures = 1 if task.case else _MOST_FAILURES
+        self._most_failures = _MOST_FAILURES if task.treatment.is_interactive else 1
         self._outcome = Outcome("skipped")
 
     @property

@@ -130,7 +130,7 @@ def _stock_kernels_to_blame(comparison: Comparison) -> str | None:
     task, sample = comparison.task, comparison.sample
     grown = any(ours.size > theirs.size for ours, theirs in zip(sample.call.arrays, task.call.arrays))
     if (
-        task.case
+        not task.treatment.looks_inside
         or not (grown or sample.policy.resized)
         or not any(dtype_of(each).half for each in sample.call.arrays)
     ):

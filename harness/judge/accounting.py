@@ -10,9 +10,9 @@ _REMEDY = "give an example on which it has ordinary values"
 
 
 def owe_tensors(example: Comparison) -> None:
-    """Every output and gradient that the checks are about. A case may be trivial on purpose."""
+    """Every output and gradient that the checks are about."""
     task, outputs = example.task, len(example.seen.outputs)
-    if task.case or example.broken:
+    if example.broken or not task.treatment.stands_alone:
         return
     indices = list(range(outputs)) if "output" in task.settings.checks and task.oracle.knows_outputs else []
     if "gradient" in task.settings.checks and example.seen.gradients is not None:
@@ -32,7 +32,7 @@ def tick_off(task: Task, proofs: Mapping[str, Proof]) -> None:
 def tick_off_example(task: Task, proofs: Mapping[str, Proof]) -> None:
     """What the example itself leaves in doubt stays owed, whatever a variant shows."""
     tick_off(task, proofs)
-    for subject, proof in proofs.items() if not task.case else ():
+    for subject, proof in proofs.items() if task.treatment.stands_alone else ():
         reasons = {
             "it overflows its dtype": 2 * proof.overflowing > proof.size,
             "it underflows its dtype": 2 * proof.underflowing > proof.size,

@@ -39,7 +39,10 @@ class Confirmation:
 def left_to_finer_dtype(comparison: Comparison) -> Outcome | None:
     """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
     task, finest = comparison.task, _finest(comparison)
-    if task.case and not task.settings.named and dtype_named(task.dtype).roundoff > finest.roundoff:
+    if (
+        not (task.treatment.stands_alone or task.settings.named)
+        and dtype_named(task.dtype).roundoff > finest.roundoff
+    ):
         return Outcome("skipped", f"left to {finest.name}")
     return None
 

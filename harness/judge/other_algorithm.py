@@ -25,7 +25,7 @@ def room_for_rounding(
     wrong: Mapping[int, Array],
 ) -> dict[int, Array] | None:
     """What each wrong tensor's bound grows by, if its errors are slight and vanish in float64."""
-    if task.case or not (allowances.OTHER_ALGORITHM and task.oracle.independent):
+    if not (task.treatment.allows_other_algorithm and allowances.OTHER_ALGORITHM and task.oracle.independent):
         return None
     if any(map(expectation.is_exact, wrong)):
         return None

@@ -12,9 +12,30 @@ from harness.model.settings import Settings
 from harness.oracles.protocol import Oracle
 
 
+@dataclass(frozen=True)
+class Treatment:
+    """How the engine treats a task. A user's function gets all of this, and an op with a definition none."""
+
+    # What the function may rely on is read from its example, since nothing declares it.
+    infers_contract: bool
+    # The example is meant to show every tensor, and is the only one. A case may be trivial on purpose.
+    stands_alone: bool
+    # The function may round more than its reference, if it is right in float64.
+    allows_other_algorithm: bool
+    # Its own ops are watched, and variants are tried for the slips of hand-written kernels.
+    looks_inside: bool
+    # Somebody waits for the result, and can waive a variant with `skip`.
+    is_interactive: bool
+
+
+USERS_FUNCTION = Treatment(True, True, True, True, True)
+DEFINED_OP = Treatment(False, False, False, False, False)
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     id: str
+    # Only a name, for results and saved failures.
     case: str
     dtype: str
     call: Call
@@ -23,6 +44,7 @@ class Task:
     fn: Any
     oracle: Oracle
     settings: Settings
+    treatment: Treatment = USERS_FUNCTION
     # Whether the call must be refused.
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
