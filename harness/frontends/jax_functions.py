@@ -1,10 +1,9 @@
 """Checking and replaying a JAX function, such as a `custom_vjp`."""
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,18 +16,18 @@ from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.replaying import replay_task
 from harness.frontends.accounting import accounted_for, owe_forward, replayed
-from harness.frontends.arguments import in_dtype, working_dtype
+from harness.frontends.arguments import working_dtype
 from harness.frontends.functions import name_of
 from harness.frontends.jax_arguments import Adapted, device_name, gather, with_keys
 from harness.frontends.jax_oracles import oracle_for
-from harness.frontends.merging import merged
+from harness.frontends.merging import in_each, merged
 from harness.frontends.naming import disagreement
 from harness.frontends.request import Request
 from harness.frontends.signatures import positional_names
 from harness.helpers.saving import PathLike
 from harness.judge.observing import gradient_name
 from harness.model.call import Call
-from harness.model.dtypes import dtype_named
+from harness.model.dtypes import DType, dtype_named
 from harness.model.errors import UsageError, one_line
 from harness.model.finding import Sample
 from harness.model.op import Op
@@ -91,17 +90,9 @@ def check(request: Request) -> Result:
         raise UsageError("a JAX function cannot overwrite its arguments, so `mutates` does not apply")
     labels = positional_names(len(request.inputs), request.fn, request.reference)
     own = gather(name_of(request.fn), request.inputs, request.kwargs, labels)
-    calls = [own] if request.dtypes is None else [_cast(own, each) for each in request.dtypes]
+    dtypes = request.dtypes and list(map(_dtype, request.dtypes))
     places = [own.device] if request.devices is None else list(map(_usable, request.devices))
-    if not (calls and places):
-        raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
-    results, budget = [], request.settings.budget
-    deadline = math.inf if budget is None else time.monotonic() + budget
-    for call in (replace(each, device=place) for place in places for each in calls):
-        results.append(_judge(request, call, deadline))
-        if results[-1].status == "failed":
-            break
-    return merged(results)
+    return in_each(request, own, dtypes, places, partial(_judge, request))
 
 
 def replay(path: PathLike, fn: Any, reference: Any) -> Result:
@@ -203,12 +194,8 @@ def _usable(device: str) -> str:
     return device_name(device_named(device))
 
 
-def _cast(call: Call, wanted: Any) -> Call:
+def _dtype(wanted: Any) -> DType:
     try:
-        dtype = dtype_named(wanted if isinstance(wanted, str) else jnp.dtype(wanted).name)
+        return dtype_named(wanted if isinstance(wanted, str) else jnp.dtype(wanted).name)
     except TypeError:
         raise UsageError(f"{wanted!r} is not a dtype of JAX's") from None
-    working = working_dtype(call)
-    if not (dtype.inexact and working.inexact) and dtype is not working:
-        raise UsageError(f"dtypes casts between floating dtypes, not from {working.name} to {dtype.name}")
-    return in_dtype(call, dtype)

@@ -1,11 +1,46 @@
 """One Result for `harness.check`, from one for each dtype and device."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 
+from harness.frontends.arguments import in_dtype, working_dtype
+from harness.frontends.request import Request
+from harness.model.call import Call
+from harness.model.dtypes import DType
+from harness.model.errors import UsageError
 from harness.model.result import Outcome, Result
 
 _WORST_FIRST = ("failed", "inconclusive", "passed", "unsupported", "skipped")
+
+
+def in_each(
+    request: Request,
+    example: Call,
+    dtypes: Sequence[DType] | None,
+    devices: Sequence[str],
+    judge: Callable[[Call, float], Result],
+) -> Result:
+    """`judge(call, deadline)` in each dtype on each device, up to the first failure."""
+    calls = [example] if dtypes is None else [_cast(example, dtype) for dtype in dtypes]
+    if not (calls and devices):
+        raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
+    results, budget = [], request.settings.budget
+    deadline = math.inf if budget is None else time.monotonic() + budget
+    for device, call in product(devices, calls):
+        results.append(judge(replace(call, device=device), deadline))
+        if results[-1].status == "failed":
+            break
+    return merged(results)
+
+
+def _cast(call: Call, dtype: DType) -> Call:
+    working = working_dtype(call)
+    if not (dtype.inexact and working.inexact) and dtype is not working:
+        raise UsageError(f"dtypes casts between floating dtypes, not from {working.name} to {dtype.name}")
+    return in_dtype(call, dtype)
 
 
 def merged(results: Sequence[Result]) -> Result:

@@ -1,7 +1,5 @@
 """Checking and replaying a torch function or module."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,12 +16,12 @@ from harness.failures.replaying import replay_task
 from harness.frontends import fatal, memory, sampling
 from harness.frontends.accounting import accounted_for, replayed
 from harness.frontends.advice import FORWARD_ONLY, advice, is_forward_only
-from harness.frontends.arguments import Example, gather, in_dtype, working_dtype
+from harness.frontends.arguments import Example, gather
 from harness.frontends.assuming import assumption
 from harness.frontends.functions import name_of
 from harness.frontends.holdings import left_as_found
 from harness.frontends.interruptions import undisturbed
-from harness.frontends.merging import merged
+from harness.frontends.merging import in_each, merged
 from harness.frontends.randomness import random_state_kept
 from harness.frontends.remainders import uses_draws_otherwise, with_unmatched_parameters
 from harness.frontends.request import Request
@@ -59,18 +57,12 @@ def _check(request: Request) -> Result:
     example = gather(fn, request.inputs, request.kwargs, request.mutates, reference)
     memory.require_room(memory.wide_bytes(example.tensors), example.device)
     places = _usable([example.device] if request.devices is None else request.devices)
-    own = example.call(name_of(fn))
-    calls = [own] if request.dtypes is None else [_cast(own, each) for each in request.dtypes]
-    if not (calls and places):
-        raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
-    results, budget = [], request.settings.budget
-    deadline = math.inf if budget is None else time.monotonic() + budget
+    dtypes = request.dtypes and [
+        dtype_named(dtype_name(each) if isinstance(each, torch.dtype) else str(each))
+        for each in request.dtypes
+    ]
     with random_state_kept(places), memory.reserved_for(example.tensors):
-        for call in (replace(each, device=place) for place in places for each in calls):
-            results.append(_judge(request, call, example, deadline))
-            if results[-1].status == "failed":
-                break
-    return merged(results)
+        return in_each(request, example.call(name_of(fn)), dtypes, places, partial(_judge, request, example))
 
 
 def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
@@ -101,16 +93,7 @@ def _usable(devices: Sequence[str]) -> Sequence[str]:
     return devices
 
 
-def _cast(call: Call, wanted: torch.dtype | str) -> Call:
-    dtype = dtype_named(dtype_name(wanted) if isinstance(wanted, torch.dtype) else str(wanted))
-    if not (dtype.inexact and working_dtype(call).inexact) and dtype is not working_dtype(call):
-        raise UsageError(
-            f"dtypes casts between floating dtypes, not from {working_dtype(call).name} to {dtype.name}"
-        )
-    return in_dtype(call, dtype)
-
-
-def _judge(request: Request, call: Call, example: Example, deadline: float) -> Result:
+def _judge(request: Request, example: Example, call: Call, deadline: float) -> Result:
     settings, assume = request.settings, assumption(request.assume, call)
 
     def attempt(

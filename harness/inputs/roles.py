@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -201,4 +200,4 @@ def _sizes(call: Call) -> list[int]:
 
 
 def _are_offsets(array: Any) -> bool:
-    return bool(array.ndim == 1 and array[0] == 0 and (np.diff(np.asarray(array)) >= 0).all())
+    return bool(array.ndim == 1 and array[0] == 0 and (array[1:] >= array[:-1]).all())
