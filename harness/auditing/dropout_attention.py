@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from harness.model.dtypes import Array
+from harness.model.op import unbroadcast
 from harness.reference.attention import _probabilities, _repeat_heads, _scale, _scores, _sum_heads
 
 
@@ -38,8 +39,4 @@ def gradients(g: Array, inputs: dict[str, Any], kept: Array, p: float) -> list[A
 
 def summed_to(to_scores: Array, bias: Array | None) -> Array:
     """The gradient to a bias that was broadcast over the scores."""
-    if bias is None:
-        return to_scores
-    sizes = (1,) * (to_scores.ndim - bias.ndim) + bias.shape
-    axes = tuple(axis for axis, size in enumerate(sizes) if size != to_scores.shape[axis])
-    return to_scores.sum(axes).reshape(bias.shape) if axes else to_scores
+    return to_scores if bias is None else unbroadcast(to_scores, bias.shape)

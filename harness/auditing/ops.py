@@ -156,9 +156,11 @@ class ObservedOp:
                 judge.spend(part.entry, part.signature)
         judge.record(part.entry, part.place, verdict)
 
+    def _decide(self, call: OpCall) -> Verdict:
+        return dropout_masks.verdict(call, self._forward) if self._hides_mask else call.verdict()
+
     def _verdict(self, call: OpCall) -> Verdict:
-        decide = partial(dropout_masks.verdict, call, self._forward) if self._hides_mask else call.verdict
-        return self._judge.verdict(decide)
+        return self._judge.verdict(partial(self._decide, call))
 
     def _of_blank(self, part: _Part, call: OpCall, own: Verdict) -> Verdict:
         """Zeros in and zeros out say little about a kernel, so it is run on values of ours too."""
@@ -173,8 +175,7 @@ class ObservedOp:
         return verdict
 
     def _probed(self, call: OpCall, given: Given, how: str) -> Verdict:
-        decide = partial(dropout_masks.verdict, forward=self._forward) if self._hides_mask else OpCall.verdict
-        verdict = self._judge.verdict(lambda: decide(probes.run(call, given)))
+        verdict = self._judge.verdict(lambda: self._decide(probes.run(call, given)))
         verdict.lines.append(how)
         return verdict
 

@@ -80,14 +80,11 @@ def merged(results: Sequence[Result]) -> Result:
 def _outcome(outcomes: dict[str, Outcome]) -> Outcome:
     worst = min(outcomes.values(), key=lambda each: _WORST_FIRST.index(each.status))
     total = Outcome(worst.status, worst.message)
-    total.allowances = sorted({name for each in outcomes.values() for name in each.allowances})
     for label, outcome in outcomes.items():
         for figure in ("margin", "sensitivity", "blind_share"):
             figures = [getattr(each, figure) for each in (total, outcome)]
             setattr(total, figure, max((each for each in figures if each is not None), default=None))
-        total.refused |= {f"{name}, in {label}": why for name, why in outcome.refused.items()}
-        total.not_checked |= {f"{name}, in {label}": why for name, why in outcome.not_checked.items()}
-        total.excused |= {f"{name}, in {label}": why for name, why in outcome.excused.items()}
+        total.include(outcome, f", in {label}")
         if outcome.status != worst.status and outcome.status in ("unsupported", "skipped"):
             (total.refused if outcome.status == "unsupported" else total.not_checked)[label] = outcome.message
     return total

@@ -32,16 +32,15 @@ _ZERO = 1e-9
 
 def settle(example: Comparison) -> None:
     """Meet those that are zero elsewhere too. Compare the others there, where a difference is no failure."""
-    task = example.task
-    seen = example.seen
+    task, seen = example.task, example.seen
     tensors = [*seen.outputs, *(example.call.arrays[at] for at in example.call.wrt if seen.gradients)]
     named = dict(zip(_names(example.call, len(seen.outputs)), tensors))
     if not (owed := set(filter(task.ledger.is_open, named))):
         return
+    least = max(_ZERO, 64 * task.oracle.own_roundoff)
     live, filled = set(), {name for name in owed if named[name].size}
     for call in _other_points(task, example.once(variants.reduced).call):
         expected = trying(task, call, _expected, task, call)
-        least = max(_ZERO, 64 * task.oracle.own_roundoff)
         found = {name for name in owed & expected.keys() if (np.abs(expected[name] * 1.0) > least).any()}
         live |= found
         filled |= {name for name, tensor in expected.items() if tensor.size}

@@ -30,6 +30,13 @@ class Outcome:
     # Held in memory only; a saved failure is its stored form.
     finding: Finding | None = field(default=None, repr=False, compare=False)
 
+    def include(self, other: "Outcome", where: str = "") -> None:
+        """Add its allowances, and its variants that gave no verdict, with `where` after their names."""
+        self.allowances = sorted({*self.allowances, *other.allowances})
+        self.refused |= {name + where: why for name, why in other.refused.items()}
+        self.not_checked |= {name + where: why for name, why in other.not_checked.items()}
+        self.excused |= {name + where: why for name, why in other.excused.items()}
+
     def to_json(self) -> dict[str, Any]:
         return {
             key: value

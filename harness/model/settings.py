@@ -72,5 +72,9 @@ class Settings:
 
     def waives(self, subject: str) -> bool:
         """Whether `skip` names this tensor, such as "the gradient to x", or something that holds it."""
-        name = subject.removeprefix("the ")
-        return any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in self.skip)
+        return any(holds(skipped, subject.removeprefix("the ")) for skipped in self.skip)
+
+
+def holds(outer: str, name: str) -> bool:
+    """Whether `outer` names this tensor, or a module or container that it is in."""
+    return name == outer or name.startswith((f"{outer}.", f"{outer}["))

@@ -211,10 +211,7 @@ def _merged(name: str, results: Mapping[int, Result]) -> Result:
     for size, result in results.items():
         for check, outcome in result.checks.items():
             total = checks.setdefault(check, Outcome(outcome.status, outcome.message))
-            total.allowances = sorted({*total.allowances, *outcome.allowances})
-            total.refused |= {f"{key}, on {size} ranks": why for key, why in outcome.refused.items()}
-            total.not_checked |= {f"{key}, on {size} ranks": why for key, why in outcome.not_checked.items()}
-            total.excused |= {f"{key}, on {size} ranks": why for key, why in outcome.excused.items()}
+            total.include(outcome, f", on {size} ranks")
     op = f"{name}-{','.join(map(str, results))}-ranks"
     return replace(
         worst,

@@ -44,10 +44,7 @@ class Examination:
         outcome = tally.outcome()
         if outcome.status in ("passed", "failed"):
             total.status, total.message, total.finding = outcome.status, outcome.message, outcome.finding
-        total.allowances = sorted({*total.allowances, *outcome.allowances})
-        total.refused |= outcome.refused
-        total.not_checked |= outcome.not_checked
-        total.excused |= outcome.excused
+        total.include(outcome)
         self.stop_if_failed(trial, hints)
         trial.remote.before = None
         return outcome.status == "passed"

@@ -14,7 +14,7 @@ from harness.frontends import memory
 from harness.frontends.arguments import working_dtype
 from harness.frontends.task_files import example, gradients, loading, namespace, soundness, training, values
 from harness.frontends.task_files.examination import Examination, Failed
-from harness.frontends.task_files.options import CHECKS, Options, holds
+from harness.frontends.task_files.options import CHECKS, Options
 from harness.frontends.task_files.pairing import pair
 from harness.frontends.task_files.problem import Problem
 from harness.frontends.task_files.remote import Connection, RemoteSolution, SolutionDied
@@ -25,6 +25,7 @@ from harness.frontends.task_files.trials import Trials
 from harness.frontends.task_files.verdict import Verdict
 from harness.model.errors import UsageError, unknown_name
 from harness.model.obligations import Ledger
+from harness.model.settings import holds
 
 _STDERR = 2
 _MOST_CONSTANTS = 16

@@ -9,17 +9,13 @@ from typing import Any
 
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
-from harness.model.settings import Settings
+from harness.model.settings import Settings, holds
 
 CHECKS = ("output", "gradient", "layout", "values", "shapes", "state")
 
 
 def as_flags(skipped: Iterable[str]) -> str:
     return " ".join(f"--skip {shlex.quote(name)}" for name in dict.fromkeys(skipped))
-
-
-def holds(outer: str, name: str) -> bool:
-    return name == outer or name.startswith((f"{outer}.", f"{outer}["))
 
 
 @dataclass(frozen=True)
