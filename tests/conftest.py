@@ -1,6 +1,7 @@
 import pytest
 
 from tests.suite.project import Project
+from tests.verdicts import unexplained
 
 
 @pytest.fixture
@@ -10,3 +11,9 @@ def project(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     with Project(folder, capsys) as project:
         yield project
+
+
+@pytest.fixture
+def verdicts_only():
+    with unexplained():
+        yield

@@ -88,8 +88,7 @@ def rejects(tool, entry):
 
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize("name", SETS)
-def test_score(name, tool, benchmark, note, monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def test_score(name, tool, benchmark, note, verdicts_only):
     rejected = benchmark.pedantic(lambda: [each for each in SETS[name] if rejects(TOOLS[tool], each)])
     faulty, caught = (sum(each.faulty for each in entries) for entries in (SETS[name], rejected))
     note(caught=caught, of=faulty, flagged=len(rejected) - caught, of_sound=len(SETS[name]) - faulty)

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 
-import harness.frontends.torch_check
 from tests.failures.hints import diagnosed
 from tests.zoo import FAULTY, SOUND
 
@@ -68,8 +67,7 @@ def flags(tool, entry, dtype):
 
 
 @pytest.mark.parametrize("name", TOOLS)
-def test_score(name, benchmark, note, monkeypatch):
-    monkeypatch.setattr(harness.frontends.torch_check, "explain", lambda *_: None)
+def test_score(name, benchmark, note, verdicts_only):
 
     def score():
         caught = Counter(entry.kind for entry in FAULTY if flags(TOOLS[name], entry, entry.dtype))

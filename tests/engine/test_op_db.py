@@ -7,9 +7,8 @@ BEYOND_ITS_LIMITS = {"sparse.sampled_addmm", "sparse.mm.reduce", "as_strided.par
 
 
 @pytest.mark.slow
-def test_pytorchs_own_samples_raise_no_false_alarm(monkeypatch):
+def test_pytorchs_own_samples_raise_no_false_alarm(verdicts_only):
     """A few samples of each op. `python -m tests.engine.op_db` runs them all, in some minutes."""
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     ops = differentiable_ops()
     flagged = {info.full_name: message for info in ops if (message := alarm(info, most=4))}
     assert len(ops) > 400 and len(flagged) <= 0.02 * len(ops)

@@ -9,7 +9,7 @@ def x():
 
 
 @pytest.fixture(autouse=True)
-def _verdicts_only(request, monkeypatch):
+def _verdicts_only(request):
     """Shrinking takes most of a failure's time, and only a test that saves one needs it."""
     if "tmp_path" not in request.fixturenames:
-        monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+        request.getfixturevalue("verdicts_only")

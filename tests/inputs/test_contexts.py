@@ -25,8 +25,7 @@ def test_the_largest_integer_has_no_boundary_beyond_it():
     assert judged(lambda x: x > 4, x, reference=lambda x: x.gt(4), checks=["values"]).status == "passed"
 
 
-def test_a_stale_cache_is_found_even_if_it_happens_to_hold_the_examples_values(monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def test_a_stale_cache_is_found_even_if_it_happens_to_hold_the_examples_values(verdicts_only):
     kept = []
 
     def with_a_cached_weight(x, weight):

@@ -63,15 +63,13 @@ def check(fn, **options):
         (racing(), "repeat"),
     ],
 )
-def test_a_fault_of_state_is_found(monkeypatch, fn, variant):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def test_a_fault_of_state_is_found(verdicts_only, fn, variant):
     with raises_failure() as caught:
         check(fn)
     assert caught.value.result.checks["state"].finding.waiver == (variant,)
 
 
-def test_a_second_backward_is_tried_though_the_repeat_is_waived(monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def test_a_second_backward_is_tried_though_the_repeat_is_waived(verdicts_only):
     with raises_failure(match="second backward"):
         check(SpoilsWhatItSaved.apply, skip=["repeat"])
 

@@ -16,8 +16,7 @@ EXAMPLE = ["output", "gradient"]
 
 
 @pytest.fixture
-def x(monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def x(verdicts_only):
     torch.manual_seed(0)
     return torch.randn(4, 8)
 

@@ -49,26 +49,24 @@ def test_a_causal_mask_is_resized_with_its_sequence(additive):
 
 
 @pytest.mark.parametrize("tile", [32, 128, 256])
-def test_a_kernel_that_loops_over_tiles_is_run_at_a_very_long_size(monkeypatch, tile):
+def test_a_kernel_that_loops_over_tiles_is_run_at_a_very_long_size(verdicts_only, tile):
     def tiled(x, most_elements=None):
         parts = [part.neg().sin().neg() * 2 / 2 for part in x[:most_elements].split(tile)]
         return torch.cat([*parts, 0 * x[sum(map(len, parts)) :]])
 
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     x, options = torch.randn(48), {"reference": torch.sin, "checks": ["output", "gradient", "shapes"]}
     assert harness.check(tiled, x, **options).checks["shapes"].not_checked == {}
     with raises_failure(match="very-long"):
         harness.check(partial(tiled, most_elements=32_768), x, **options)
 
 
-def test_tiles_that_are_added_up_in_half_precision_fail(monkeypatch):
+def test_tiles_that_are_added_up_in_half_precision_fail(verdicts_only):
     def mean_in_tiles(x, accumulator):
         total = x.new_zeros((), dtype=accumulator)
         for tile in x.split(64):
             total = total + tile.float().sum().to(accumulator)
         return (total.float() / max(len(x), 1)).to(x.dtype)
 
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
     x = torch.randn(16, generator=torch.Generator().manual_seed(0)).bfloat16()
     options = {"reference": torch.mean, "checks": ["output", "shapes"], "skip": ["size-0"]}
     assert harness.check(partial(mean_in_tiles, accumulator=torch.float32), x, **options).status == "passed"

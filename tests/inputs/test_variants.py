@@ -15,8 +15,7 @@ LOOPING = ("scan", "tiled", "causal_attention", "masked_attention")
 
 
 @pytest.mark.parametrize("entry", FAULTY + HIDDEN, ids=repr)
-def test_the_variant_alone_finds_the_fault(entry, monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+def test_the_variant_alone_finds_the_fault(entry, verdicts_only):
     check = CHECK_OF[entry.kind]
     others = [name for name in CHECK_OF if CHECK_OF[name] == check and name != entry.kind]
     result = failure(entry.check, checks=["output", "gradient", check], skip=others)

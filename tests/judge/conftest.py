@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _verdicts_only(monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_, **__: None)
+def _verdicts_only(verdicts_only):
+    pass

@@ -6,10 +6,7 @@ import torch
 from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 
-
-@pytest.fixture(autouse=True)
-def _verdicts_only(monkeypatch):
-    monkeypatch.setattr("harness.frontends.torch_check.explain", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("verdicts_only")
 
 
 @pytest.mark.parametrize("entry", FAULTY, ids=repr)
