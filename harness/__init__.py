@@ -14,7 +14,7 @@ _NAMES_BY_MODULE = {
     "auditing.audit": "audit",
     "backends.declarations": "Conventions Limits",
     "backends.protocol": "Backend Run",
-    "frontends.ranks.sharded": "sharded",
+    "ranks.sharded": "sharded",
     "helpers.arrangements": "batch_permute combinations",
     "helpers.checker": "Checker",
     "helpers.lod": "create_lod_tensor create_random_int_lodtensor",

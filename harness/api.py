@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from harness.adapters import isolated
+from harness.adapters.jax import jax_check
+from harness.adapters.request import Request
+from harness.adapters.torch import torch_check
+from harness.adapters.torch.plan import settings_for
 from harness.failures import store
-from harness.frontends import isolated, jax_check, torch_check
-from harness.frontends.request import Request
-from harness.frontends.tasks import settings_for
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Result

@@ -20,7 +20,8 @@ _HEADER = '''"""The shapes and arguments of a training step, saved by an audit f
 
 from math import inf, nan
 
-from harness import Case, booleans, cases, constant, indices, normal, reference, uniform, values
+from harness import reference
+from harness import Case, booleans, cases, constant, indices, normal, uniform, values
 '''
 # Indices are kept as they were, up to this many, since they may have to be unique or to hold a marker.
 _KEPT_INDICES = 4096

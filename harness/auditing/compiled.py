@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from harness import torch_private
+from harness.adapters.torch.compiling import eagerly
 from harness.auditing import compiled_draws
 from harness.auditing.effects import Effects
 from harness.auditing.places import Place
@@ -28,7 +29,6 @@ from harness.auditing.unit_verdicts import Backward, UnitCall
 from harness.auditing.units import Watchers
 from harness.auditing.verdicts import Verdict, not_finite, not_judged, proves_nothing
 from harness.backends.torch_arrays import to_tensor
-from harness.frontends.compiling import eagerly
 from harness.judge.elements import same_bits
 from harness.judge.observing import draw_cotangents
 from harness.model.errors import listed, one_line

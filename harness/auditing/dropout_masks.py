@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.adapters.randomness import random_state_kept
 from harness.auditing import draws, formulas
 from harness.auditing.blocks import Block
 from harness.auditing.reading import viewed
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.state import RandomState
 from harness.auditing.verdicts import OpCall, Verdict, not_judged
-from harness.frontends.randomness import random_state_kept
 from harness.model.dtypes import Array
 from harness.model.result import Outcome
 

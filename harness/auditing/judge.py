@@ -8,12 +8,12 @@ from threading import current_thread
 from typing import Any
 
 from harness import torch_private
+from harness.adapters.torch.autograd_graph import Trace
 from harness.auditing.choices import Choices
 from harness.auditing.places import Place, Places
 from harness.auditing.schemas import schema_of
 from harness.auditing.tally import Entry, Tally
 from harness.auditing.verdicts import Verdict, explained, not_judged
-from harness.frontends.tracing import Trace
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, one_line
 from harness.model.obligations import Ledger
@@ -103,7 +103,7 @@ class Judge:
         entry.add(verdict)
         if verdict.waived_as and self.choices.waives(verdict.waived_as):
             return
-        status, reason = verdict.outcome.status, verdict.outcome.message.partition("\n")[0]
+        status, reason = verdict.outcome.status, verdict.outcome.headline
         # Calls of one op, phase and scope stand in for each other. None does for one that cannot be judged.
         key = entry.op, entry.phase, reason if verdict.final else scope
         subject = entry.subject if scope is None or verdict.final else f"{entry.op} ({entry.where})"

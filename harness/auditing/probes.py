@@ -11,12 +11,12 @@ from harness.auditing.draws import RULES
 from harness.auditing.recorded import call_of
 from harness.auditing.schemas import Given, flat
 from harness.auditing.verdicts import OpCall, OpKernel
-from harness.inputs.traits import is_constant
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import map_leaves
+from harness.variants.traits import is_constant
 
 FILLED = "the step gave it zeros, so it was run again with other values in their place"
 TRAINED = "a parameter had its initial values, so it was run again with others, such as training gives"

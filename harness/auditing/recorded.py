@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from harness.adapters.randomness import random_state_kept
+from harness.adapters.torch.backend import UsersFunction
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.backends.torch import TorchBackend
-from harness.frontends.randomness import random_state_kept
-from harness.frontends.running import UsersFunction
 from harness.judge.elements import identical
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array

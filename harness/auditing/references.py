@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from harness import torch_private
+from harness.adapters.torch.flat_function import FlatFunction
+from harness.adapters.torch.oracles import reference_oracle
+from harness.adapters.torch.probe import Probe
 from harness.auditing import bindings, clean_process, draws, formulas
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
-from harness.frontends.choosing import reference_oracle
-from harness.frontends.functions import Adapted
-from harness.frontends.survey import Survey
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_to, widen
 from harness.model.op import Op
@@ -273,7 +273,7 @@ class _InTorch:
         return [first.to(self._dtypes[0]) if self._mixed else first, *others]
 
     def oracle(self, call: Call) -> Oracle:
-        return reference_oracle(Survey(Adapted(self, call), call))
+        return reference_oracle(Probe(FlatFunction(self, call), call))
 
     def suspects(self, schema: Schema) -> bool:
         itself = schema.base == self._schema.base

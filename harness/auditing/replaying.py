@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from harness import engine
+from harness.adapters.merging import merged
+from harness.adapters.randomness import random_state_kept
 from harness.auditing import clean_process, references
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Schema, schema_of
@@ -16,8 +18,6 @@ from harness.backends.torch_arrays import to_array
 from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.replaying import NotReplayable, replay_task
-from harness.frontends.merging import merged
-from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
 from harness.judge.task import DEFINED_OP
 from harness.model.call import Call

@@ -13,10 +13,10 @@ from harness.auditing import references
 from harness.auditing.blocks import PRODUCTS, Block
 from harness.auditing.schemas import Given, Schema
 from harness.judge.bounds import Bound, floor_of
-from harness.judge.noise import Noise
-from harness.judge.precision import Precision, error_of
 from harness.model.dtypes import Array, dtype_of
 from harness.model.tree import map_leaves
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision, error_of
 
 _SHARE = 0.5
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from harness import torch_private
+from harness.adapters.randomness import generator_states, random_state_kept
 from harness.auditing.reach import Reach, Variable, variable_of
 from harness.auditing.reading import memory_of, unobserved
 from harness.auditing.schemas import tensors_in
-from harness.frontends.randomness import generator_states, random_state_kept
 from harness.model.objects import like_tuple
 
 # A tensor that is merely within reach is copied up to this many bytes. Larger ones share a budget.

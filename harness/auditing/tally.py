@@ -64,7 +64,7 @@ class Entry:
     def add(self, verdict: Verdict) -> None:
         outcome = verdict.outcome
         if outcome.status not in ("passed", "failed", "inconclusive"):
-            self.not_judged[outcome.message.partition("\n")[0]] += 1
+            self.not_judged[outcome.headline] += 1
             return
         self.references |= {verdict.reference} - {""}
         if outcome.status == "passed":

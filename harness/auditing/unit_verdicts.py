@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from harness import engine, torch_private
+from harness.adapters.torch.backend import UsersFunction
+from harness.adapters.torch.flat_function import own_tensors
+from harness.adapters.torch.plan import Random, task_for
+from harness.adapters.torch.probe import Probe
 from harness.auditing import probes
 from harness.auditing.recorded import NAME, RecordedUnit
 from harness.auditing.unit_kernel import UnitKernel
 from harness.auditing.verdicts import Verdict, not_judged, proves_nothing, repeats
 from harness.backends.protocol import Arrays
-from harness.frontends.functions import own_tensors
-from harness.frontends.running import UsersFunction
-from harness.frontends.survey import Survey
-from harness.frontends.tasks import Random, task_for
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -168,7 +168,7 @@ class UnitCall:
         sample = Sample("output", self.call)
         forward = engine.recheck(replace(task, backend=recorded), sample).status
         with engine.session(task.backend, self.call.device):
-            if forward in ("failed", "inconclusive") and Survey(task.fn, self.call, watched=False).varies():
+            if forward in ("failed", "inconclusive") and Probe(task.fn, self.call, watched=False).varies():
                 return not_judged("it gives another output on each call")
         if forward != "failed":
             return None
@@ -206,7 +206,7 @@ class UnitCall:
 def _together(verdicts: Sequence[Verdict], second_order: bool) -> Verdict:
     """None failed. One cotangent that proves the gradient is enough, if the unit could be given them all."""
     if second_order and (outcome := verdicts[-1].outcome).status != "passed":
-        why = outcome.message.partition("\n")[0]
+        why = outcome.headline
         return replace(
             not_judged(f"its second derivative was not confirmed: {why}"), final=verdicts[-1].final
         )

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from harness import engine
+from harness.adapters import memory
+from harness.adapters.randomness import random_state_kept
 from harness.auditing import draws, formulas, references, screening
 from harness.auditing.blocks import Block, blocks, corner, elements
 from harness.auditing.recorded import NAME, Recorded, Rerun, call_of, compact
@@ -17,12 +19,11 @@ from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
 from harness.failures.record import finding_record, task_record
-from harness.frontends import memory
-from harness.frontends.randomness import random_state_kept
 from harness.helpers.saving import PathLike
 from harness.judge.task import DEFINED_OP
 from harness.model.dtypes import FLOATS, Array, dtype_of
 from harness.model.errors import one_line
+from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.op import Op
 from harness.model.result import Outcome, Result
@@ -200,28 +201,29 @@ def _joined(first: Verdict, second: Verdict) -> Verdict:
 def explained(verdict: Verdict, heading: str, lines: Sequence[str], error_dir: PathLike | None) -> Result:
     """The usual message for a failure, under `heading`: diagnosed, shrunk and saved."""
     task, finding = verdict.task, verdict.outcome.finding
-    headline, *rest = verdict.outcome.message.split("\n  ")
-    message = "\n  ".join([f"{heading}: {headline}", *lines, *rest, *verdict.lines])
+    failure = verdict.outcome.failure or Failure(verdict.outcome.message)
+    failure = replace(failure, title=heading, place=lines, remarks=verdict.lines)
     if task is None or finding is None:
-        return Result(heading, "", "", "", NAME, "", "failed", {"output": verdict.outcome}, message)
+        return Result(heading, "", "", "", NAME, "", "failed", {"output": verdict.outcome}).fail(failure)
     if isinstance(task.backend, Rerun):
         task = replace(task, call=task.backend.placed(task.call))
     task = replace(task, id=heading)
     checks = {finding.sample.check: verdict.outcome}
-    result = Result(heading, task.call.op, "", task.dtype, NAME, task.call.device, "failed", checks, message)
+    result = Result(heading, task.call.op, "", task.dtype, NAME, task.call.device, "failed", checks).fail(
+        failure
+    )
     if verdict.repeats:
         with random_state_kept([task.call.device]):
             explain(task, result, error_dir)
     else:
-        result.message += (
-            "\n  run again on the same inputs, it is right: a race, or state that the step left?"
-        )
+        result.remark("run again on the same inputs, it is right: a race, or state that the step left?")
         if error_dir is not None:
             record = task_record(task, result.message, None) | finding_record(finding)
             store.attach(record, result, Path(error_dir))
     if result.replay:
         command = result.replay.replace(", fn, reference=...)", f", {verdict.replayed_with})")
-        result.message, result.replay = result.message.replace(result.replay, command), command
+        result.replay = command
+        result.amend(saved=command)
     return result
 
 

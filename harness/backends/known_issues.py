@@ -15,6 +15,7 @@ from harness.backends.protocol import Backend
 from harness.backends.symptoms import Pin, Symptom, failed_checks, in_words, symptoms_of
 from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError, unknown_name
+from harness.model.failure import Failure
 from harness.model.result import Outcome, Result
 from harness.model.settings import CHECKS, LEVELS
 from harness.model.toml_files import read_toml
@@ -166,17 +167,18 @@ def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, O
             each for each in issues if each.pins and (each in confirmed or each.names_check(check))
         ]:
             what = "; ".join(map(in_words, new)) or f"{check} fails"
-            result.message += f"\n  not the known issue at {pinned[0].place}: {what}"
+            result.remark(f"not the known issue at {pinned[0].place}: {what}")
         if outcome is not result.checks.get(check):
-            result.message += f"\n  behind that, {outcome.message}"
+            result.remark(f"behind that, {outcome.message}")
     if uncovered:
         return
     for issue, symptoms in undescribed.items():
         result.vague_entries.append({"place": issue.place, "entry": issue.table, "symptoms": symptoms})
-        result.message += f"\n  the known issue at {issue.place} excuses this only once it has its `symptoms`"
+        result.remark(f"the known issue at {issue.place} excuses this only once it has its `symptoms`")
     if not undescribed:
-        result.status = "known"
-        result.message = "\n  ".join([*(issue.label for issue in confirmed), result.message])
+        result.fail(
+            Failure(confirmed[0].label, [*(each.label for each in confirmed[1:]), result.message]), "known"
+        )
 
 
 def _no_longer_fails(issue: Issue, result: Result) -> bool:

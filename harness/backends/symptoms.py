@@ -38,7 +38,7 @@ def symptoms_of(check: str, outcome: Outcome, failures: Sequence[tuple[str, Outc
     if any(name in better for name, _ in failures):
         return []
     if finding is None:
-        return [{"check": check, "message": outcome.message.partition("\n")[0]}]
+        return [{"check": check, "message": outcome.headline}]
     where = {"check": check} | ({"variant": finding.sample.variant} if finding.sample.variant else {})
     if not finding.mismatches:
         return [where | {"message": finding.headline}]

@@ -5,18 +5,18 @@ from functools import partial
 
 from harness.backends.aten import AtenBackend
 from harness.backends.aten_forms import FORMS
-from harness.inputs import variants
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.finding import Sample
 from harness.model.result import Outcome
+from harness.variants import judging
 
 VARIANTS = tuple(FORMS)
 _NONE = "it reaches no in-place or out= kernel that is overridden"
 
 
 def run(example: Comparison) -> Outcome:
-    task, backend, tally = example.task, example.task.backend, variants.Tally(example.task)
+    task, backend, tally = example.task, example.task.backend, judging.Tally(example.task)
     if not (isinstance(backend, AtenBackend) and backend.forms):
         return Outcome("skipped", _NONE)
     samples = [Sample("forms", example.call.with_wrt(()))]
@@ -27,7 +27,7 @@ def run(example: Comparison) -> Outcome:
         tried: set[str] = set()
         for sample in samples:
             with backend.in_form(variant) as form:
-                variants.observe(task, sample)
+                judging.observe(task, sample)
             if fresh := form.used - tried:
                 tried, asked = tried | fresh, True
                 into = ", into a strided tensor" * FORMS[variant].strided
@@ -40,4 +40,4 @@ def recheck(task: Task, sample: Sample) -> Outcome:
     if not (isinstance(task.backend, AtenBackend) and sample.variant in task.backend.forms):
         return Outcome("skipped", _NONE)
     with task.backend.in_form(sample.variant):
-        return variants.ask(task, sample)
+        return judging.ask(task, sample)

@@ -1,12 +1,12 @@
 """`forward-mode`: the JVP, where the implementation offers one."""
 
-from harness.inputs.variants import reduced
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
-from harness.judge.directional import Claim, Directional, run_in_float64_too
+from harness.judge.finite_differences.directional import Claim, Directional, run_in_float64_too
 from harness.judge.observing import output_name
 from harness.model.errors import one_line
 from harness.model.result import Outcome
+from harness.variants.judging import reduced
 
 
 def run(example: Comparison) -> Outcome:

@@ -1,7 +1,7 @@
 """`gradcheck`: the gradient against finite differences of the implementation's own forward."""
 
 from harness.judge.comparison import Comparison
-from harness.judge.confirmation import confirm, left_to_finer_dtype
+from harness.judge.finite_differences.confirmation import confirm, left_to_finer_dtype
 from harness.model.result import Outcome
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from harness.judge import accounting, verdicts
 from harness.judge.comparison import Comparison
-from harness.judge.confirmation import confirm
+from harness.judge.finite_differences.confirmation import confirm
 from harness.judge.observing import draw_cotangents
 from harness.model.dtypes import dtype_of
 from harness.model.errors import listed
@@ -59,7 +59,7 @@ def _state_after_backward(comparison: Comparison) -> Outcome | None:
     ]
     lines = ["a checkpointed forward runs again during the backward, and so do its updates"]
     headline = f"after the backward, {listed([each.subject for each in wrong])} is wrong"
-    return verdicts.failure(step.sample, headline, lines=[verdicts.worst_element(wrong[0]), *lines])
+    return verdicts.failure(step.sample, headline, verdicts.worst_element(wrong[0]), *lines)
 
 
 def obstacle_to_gradients(comparison: Comparison) -> Outcome | None:

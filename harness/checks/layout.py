@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from harness.inputs import variants
-from harness.inputs.contract import contract_of
-from harness.inputs.grouping import groups_of, names_of
-from harness.inputs.validity import assumed, obstacle
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.dtypes import Array
 from harness.model.finding import Policy, Sample
 from harness.model.layouts import LAYOUTS, expanded, is_plain, relayout
 from harness.model.result import Outcome
+from harness.variants import judging
+from harness.variants.contract import contract_of
+from harness.variants.grouping import groups_of, names_of
+from harness.variants.validity import assumed, obstacle
 
 VARIANTS = LAYOUTS
 _IN_WORDS = {
@@ -27,22 +27,22 @@ def run(example: Comparison) -> Outcome:
     task = example.task
     if not task.backend.strides:
         return Outcome("unsupported", "the backend has no strides")
-    tally = variants.Tally(task)
+    tally = judging.Tally(task)
     for layout in filter(tally.wants, LAYOUTS):
-        base = example.once(variants.reduced)
+        base = example.once(judging.reduced)
         for sample in _samples(base, layout):
             if task.assume and not assumed(task, sample.call):
                 tally.leave_out(f"{layout} ({sample.detail})", "it does not satisfy assume")
             else:
-                tally.ask(sample, partial(_expanded if layout == "stride-0" else variants.ask_again, base))
+                tally.ask(sample, partial(_expanded if layout == "stride-0" else judging.ask_again, base))
     return tally.outcome()
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
     dense = [None if each is None else each.copy() for each in sample.cotangents or ()]
     # If dense cotangents are refused as well, it is the layout of an input that is refused.
-    refuses_inputs = not dense or variants.observe(task, replace(sample, cotangents=dense)).error is not None
-    return variants.ask(
+    refuses_inputs = not dense or judging.observe(task, replace(sample, cotangents=dense)).error is not None
+    return judging.ask(
         task, replace(sample, policy=_policy(sample.variant, refuses_inputs)), controlled=False
     )
 
@@ -104,10 +104,10 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
         sample.variant,
         f"{sample.detail}, and with a dense copy of that",
     )
-    seen, seen_dense = (variants.observe(task, each) for each in (sample, dense))
+    seen, seen_dense = (judging.observe(task, each) for each in (sample, dense))
     if seen.repeats(seen_dense):
         return Outcome("passed")
-    outcome = variants.ask(task, sample, controlled=False)
-    if outcome.status == "failed" and (of_values := variants.ask(task, dense)).status != "passed":
+    outcome = judging.ask(task, sample, controlled=False)
+    if outcome.status == "failed" and (of_values := judging.ask(task, dense)).status != "passed":
         return of_values
     return outcome

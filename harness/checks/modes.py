@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.inputs import fairness, torch_contexts, variants
-from harness.inputs.contract import contract_of
-from harness.inputs.edits import free_positions, other_values
-from harness.inputs.grouping import groups_of, names_of
-from harness.inputs.traits import Range
-from harness.judge import allowances, verdicts
+from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
 from harness.judge.observing import Observation, gradient_name
 from harness.judge.task import Task
+from harness.model import allowances
 from harness.model.dtypes import dtype_of, widen
 from harness.model.errors import listed, one_line
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
+from harness.variants import controls, judging, torch_contexts
+from harness.variants.contract import contract_of
+from harness.variants.edits import free_positions, other_values
+from harness.variants.grouping import groups_of, names_of
+from harness.variants.traits import Range
 
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.
 _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
@@ -36,11 +37,11 @@ Question = Callable[[Comparison, Sample], Outcome]
 
 
 def run(example: Comparison) -> Outcome:
-    task, tally = example.task, variants.Tally(example.task)
+    task, tally = example.task, judging.Tally(example.task)
     if not torch_contexts.applies(task):
         return Outcome("skipped", "these are modes of eager PyTorch")
     for variant in filter(tally.wants, VARIANTS):
-        base = example.once(variants.reduced)
+        base = example.once(judging.reduced)
         for sample in _samples(base, variant):
             tally.ask(sample, partial(_QUESTIONS[variant], base))
     return tally.outcome()
@@ -89,22 +90,22 @@ def _no_grad(base: Comparison, sample: Sample) -> Outcome:
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
         return Outcome("unsupported", one_line(seen.error))
-    return variants.ask_again(base, replace(sample, cotangents=None), seen)
+    return judging.ask_again(base, replace(sample, cotangents=None), seen)
 
 
 def _eval(base: Comparison, sample: Sample) -> Outcome:
     task, call = base.task, sample.call
     ours, theirs = map(torch_contexts.modules_of, (task.fn, getattr(task.oracle, "fn", None)))
-    if not theirs and (set(call.pinned) & set(call.mutates) or task.oracle.follows):
+    if not theirs and (set(call.pinned) & set(call.mutates) or task.oracle.has_many_answers):
         return Outcome("skipped", "the module has state or is random, and the reference has no eval mode")
     with torch_contexts.in_mode(False, *ours, *theirs):
-        if variants.observe(task, sample).repeats(base.seen) and _same_reference(base):
+        if judging.observe(task, sample).repeats(base.seen) and _same_reference(base):
             return _no_grad(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
         sample = replace(sample, cotangents=None)
-        if (outcome := variants.ask(task, sample)).status != "passed":
+        if (outcome := judging.ask(task, sample)).status != "passed":
             other_form = not theirs and outcome.finding and not outcome.finding.mismatches
             why = "the reference has no eval mode"
-            return variants.excused(outcome, allowances.MODE_UNKNOWN, why) if other_form else outcome
+            return judging.excused(outcome, allowances.MODE_UNKNOWN, why) if other_form else outcome
         try:
             return _no_grad(
                 Comparison(task, sample), replace(sample, detail=f"{sample.detail}, under no_grad")
@@ -115,7 +116,7 @@ def _eval(base: Comparison, sample: Sample) -> Outcome:
 
 def _same_reference(base: Comparison) -> bool:
     try:
-        return fairness.alike(
+        return controls.alike(
             base.task.oracle.evaluate(base.call, base.arrays).outputs, base.evaluation.outputs, 1e-12
         )
     except Exception:
@@ -135,35 +136,35 @@ def _updated(base: Comparison, sample: Sample) -> Outcome:
         torch_contexts.calling(task, torch_contexts.after_update(each, positions))
         for each in (other, sample.call)
     )
-    outcome = variants.ask_again(base, sample, variants.observe(there, sample))
+    outcome = judging.ask_again(base, sample, judging.observe(there, sample))
     if outcome.status != "passed" or other is sample.call:
         return outcome
     # A cache that goes by address may hold the example's values from an earlier tensor, and be right by luck.
     reverse = replace(sample, call=other)
-    seen = variants.observe(back, reverse)
-    if seen.error or seen.repeats(variants.observe(task, reverse)):
+    seen = judging.observe(back, reverse)
+    if seen.error or seen.repeats(judging.observe(task, reverse)):
         return outcome
     try:
         plain = Comparison(task, reverse)
-        return variants.ask_again(plain, reverse, seen) if plain.once(variants.is_sound) else outcome
+        return judging.ask_again(plain, reverse, seen) if plain.once(judging.is_sound) else outcome
     except ReferenceRefuses:
         return outcome
 
 
 def _autocast(base: Comparison, sample: Sample) -> Outcome:
     task = torch_contexts.calling(base.task, torch_contexts.autocast)
-    seen = variants.observe(task, sample)
+    seen = judging.observe(task, sample)
     if seen.error is not None:
         return Outcome("unsupported", one_line(seen.error))
     ours, before = (
         [*each.outputs, *(g for g in each.gradients or () if g is not None)] for each in (seen, base.seen)
     )
-    if fairness.alike(ours, before, _GROSS):
+    if controls.alike(ours, before, _GROSS):
         return Outcome("passed")
     settings = replace(task.settings, precision="bfloat16", slack=task.settings.slack * _AUTOCAST_SLACK)
-    outcome = variants.ask(replace(task, settings=settings), sample)
+    outcome = judging.ask(replace(task, settings=settings), sample)
     if outcome.finding and all(np.mean(each.wrong) < 0.5 for each in outcome.finding.mismatches):
-        return variants.excused(outcome, allowances.AUTOCAST_CHOICE, "only a minority of elements differ")
+        return judging.excused(outcome, allowances.AUTOCAST_CHOICE, "only a minority of elements differ")
     return Outcome("passed") if outcome.status == "passed" else outcome
 
 
@@ -184,8 +185,8 @@ def _vmap(base: Comparison, sample: Sample) -> Outcome:
         # An entry whose slope is infinite puts NaN into a shared input's gradient, even with no cotangent.
         for beside in (other, sample.call):
             task = torch_contexts.calling(base.task, torch_contexts.mapped(beside, positions, last))
-            answer = variants.ask_again(base, named, variants.observe(task, named))
-            if not fairness.gave_no_value(answer.finding, "gradient"):
+            answer = judging.ask_again(base, named, judging.observe(task, named))
+            if not controls.gave_no_value(answer.finding, "gradient"):
                 break
         if answer.status == "failed" or (answer.status != "passed" and outcome.status != "passed"):
             return answer
@@ -218,7 +219,7 @@ def _frozen(base: Comparison) -> list[list[int]]:
 def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
     """A kernel need not offer the gradient, but one that it gives must be right."""
     withheld: list[str] = []
-    seen = variants.observe(
+    seen = judging.observe(
         torch_contexts.calling(base.task, torch_contexts.watching_backwards(withheld)), sample
     )
     absent = {
@@ -226,15 +227,15 @@ def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
     }
     if seen.error is not None or withheld or absent - set(base.call.wrt):
         return Outcome("unsupported", one_line(seen.error) if seen.error else "it gives no gradient for that")
-    outcome = variants.ask(base.task, sample)
+    outcome = judging.ask(base.task, sample)
     if outcome.finding and not any(each.expected.any() for each in outcome.finding.mismatches):
-        return variants.excused(outcome, allowances.MODE_UNKNOWN, "the reference gives no gradient for that")
+        return judging.excused(outcome, allowances.MODE_UNKNOWN, "the reference gives no gradient for that")
     return outcome
 
 
 def _registered_calls(task: Task, sample: Sample) -> dict[Any, tuple[Any, Any]]:
     registered = torch_contexts.RegisteredOps()
-    variants.observe(torch_contexts.inside(task, registered, forward=True), sample)
+    judging.observe(torch_contexts.inside(task, registered, forward=True), sample)
     return registered.calls
 
 
@@ -253,7 +254,7 @@ def _opcheck(base: Comparison, sample: Sample) -> Outcome:
         else:
             what = "schema" if test == "test_schema" else "fake kernel"
             return verdicts.failure(
-                sample, f"the {what} of {op} does not match what it does", lines=[one_line(found)]
+                sample, f"the {what} of {op} does not match what it does", one_line(found)
             )
     return outcome
 
@@ -262,7 +263,7 @@ _QUESTIONS: dict[str, Question] = {
     "no-grad": _no_grad,
     "eval": _eval,
     "updated": _updated,
-    "unused-output": lambda base, sample: variants.ask(base.task, sample),
+    "unused-output": lambda base, sample: judging.ask(base.task, sample),
     "unfrozen": _unfrozen,
     "autocast": _autocast,
     "vmap": _vmap,

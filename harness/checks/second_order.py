@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from harness.backends.protocol import NoGraph
-from harness.inputs.grouping import groups_of, names_of
-from harness.inputs.variants import reduced
 from harness.judge.comparison import Comparison
-from harness.judge.directional import Claim, Directional, run_in_float64_too
+from harness.judge.finite_differences.directional import Claim, Directional, run_in_float64_too
 from harness.judge.observing import output_name
 from harness.model.errors import one_line
 from harness.model.result import Outcome
+from harness.variants.grouping import groups_of, names_of
+from harness.variants.judging import reduced
 
 _KIND = "second derivative"
 

@@ -8,22 +8,23 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from harness.inputs import doubts, fairness, proportions, variants
-from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import REDUCED_SIZE, cut_down, dimensions, input_elements, near
-from harness.inputs.edits import with_tensors
-from harness.inputs.growth import Growth
-from harness.inputs.resizing import Group, equal_axes, with_sizes
-from harness.inputs.validity import is_valid, trying
-from harness.judge import allowances, verdicts
+from harness.judge import verdicts
 from harness.judge.comparison import Comparison
+from harness.judge.crash_context import watched
 from harness.judge.observing import Observation
 from harness.judge.task import Task
-from harness.judge.watching import watched
+from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
+from harness.variants import controls, doubts, judging, proportions
+from harness.variants.contract import contract_of
+from harness.variants.dimensions import REDUCED_SIZE, cut_down, dimensions, input_elements, near
+from harness.variants.edits import with_tensors
+from harness.variants.growth import Growth
+from harness.variants.resizing import Group, equal_axes, with_sizes
+from harness.variants.validity import is_valid, trying
 
 _LONG, _LESS_LONG, _VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 # The most ordinary come first.
@@ -57,12 +58,12 @@ _GUARDS = ", and NaN after each tensor"
 
 
 def run(example: Comparison) -> Outcome:
-    task, tally = example.task, variants.Tally(example.task)
+    task, tally = example.task, judging.Tally(example.task)
     if time.monotonic() > task.deadline:
         for variant in VARIANTS:
             tally.wants(variant)
         return tally.outcome()
-    base = example.once(variants.reduced)
+    base = example.once(judging.reduced)
     call = cut_down(task, base.call, REDUCED_SIZE) if _is_whole(base, example) else base.call
     if call is not base.call:
         tally.ask(_sample(call, "cut-down", range(len(call.arrays))), partial(recheck, task))
@@ -113,18 +114,18 @@ def recheck(task: Task, sample: Sample, signed: bool = True) -> Outcome:
     sample = replace(sample, policy=Policy(resized=True, rare=sample.variant in _RARE))
     if sample.variant == "guarded":
         return _guarded(task, sample)
-    outcome = variants.ask(task, sample, signed=signed and sample.variant != "long")
+    outcome = judging.ask(task, sample, signed=signed and sample.variant != "long")
     # The faults of this size are gross.
-    if sample.variant == "very-long" and fairness.is_within(outcome.finding, allowances.SHORT_ROWS.size):
-        return variants.excused(outcome, allowances.SHORT_ROWS, "it misses its bound only narrowly")
+    if sample.variant == "very-long" and controls.is_within(outcome.finding, allowances.SHORT_ROWS.size):
+        return judging.excused(outcome, allowances.SHORT_ROWS, "it misses its bound only narrowly")
     if (
         sample.variant == "unequal-sizes"
         and outcome.finding
         and (why := doubts.equal_sizes(task, outcome.finding))
     ):
-        return variants.excused(outcome, allowances.FIXED_SIZE, why)
-    if sample.variant == "size-0" and fairness.gave_no_value(outcome.finding):
-        return variants.excused(
+        return judging.excused(outcome, allowances.FIXED_SIZE, why)
+    if sample.variant == "size-0" and controls.gave_no_value(outcome.finding):
+        return judging.excused(
             outcome, allowances.NO_ANSWER, "a reduction over nothing gives NaN or an infinity"
         )
     return outcome
@@ -193,7 +194,7 @@ class Axis:
         outcome = watched(self._task.backend, sample, recheck, self._task, sample)
         why = f"the function is written for a size of {self.group.size}"
         if outcome.finding and allowances.FIXED_SIZE:
-            return variants.excused(outcome, allowances.FIXED_SIZE, why)
+            return judging.excused(outcome, allowances.FIXED_SIZE, why)
         return None
 
     @property
@@ -208,7 +209,7 @@ class Axis:
             return False
         if not is_valid(task, call := self._at(2 * _PRIME)):
             return False
-        from harness.inputs.torch_contexts import Slices
+        from harness.variants.torch_contexts import Slices
 
         with Slices() as slices:
             is_valid(task, call)
@@ -217,7 +218,7 @@ class Axis:
     def _at(self, size: int) -> Call | None:
         return with_sizes(self._call, {**self._short, self.group: size}, contract_of(self._task.call))
 
-    def ask(self, tally: variants.Tally, variant: str, size: int) -> None:
+    def ask(self, tally: judging.Tally, variant: str, size: int) -> None:
         label = f"{variant} ({self.name})"
         if self._spelt_out:
             return tally.add(self.name, self._spelt_out)
@@ -232,7 +233,7 @@ class Axis:
             sample = _sample(call, variant, [position for position, _ in self.group.axes])
             outcome = tally.asking(sample, partial(recheck, self._task))
             if outcome.status == "failed" and call.arrays[position].shape[axis] % 2 and self._is_halved:
-                outcome = variants.excused(
+                outcome = judging.excused(
                     outcome,
                     allowances.FIXED_SIZE,
                     "the reference cuts this axis in halves, so it must be even",
@@ -332,7 +333,7 @@ def _past_a_block(task: Task, call: Call, axes: Sequence[Axis], wholes: Sequence
 
 
 def _guarded(task: Task, sample: Sample) -> Outcome:
-    from harness.inputs import guards, torch_contexts
+    from harness.variants import guards, torch_contexts
 
     if not torch_contexts.applies(task):
         return Outcome("skipped", "only a torch function can be given guards")
@@ -344,19 +345,19 @@ def _guarded(task: Task, sample: Sample) -> Outcome:
         return Outcome("skipped", "the reference refuses it")
     plain = Comparison(task, dense)
     if plain.broken or plain.seen.error:
-        return variants.ask(task, dense)
+        return judging.ask(task, dense)
     sample = with_tensors(
         replace(plain.sample, detail=sample.detail),
         lambda at, each: None if at in sample.call.pinned else guards.guarded(each),
     )
-    seen = variants.observe(watched, sample)
+    seen = judging.observe(watched, sample)
     if victim := watch.overrun():
         return verdicts.failure(replace(sample, detail=""), f"it wrote past the end of {victim}")
     if seen.repeats(plain.seen):
         return Outcome("passed")
-    if not plain.once(variants.is_sound):
-        return variants.ask(task, dense)
-    return variants.ask_again(plain, sample, seen)
+    if not plain.once(judging.is_sound):
+        return judging.ask(task, dense)
+    return judging.ask_again(plain, sample, seen)
 
 
 def _sample(call: Call, variant: str, positions: Sequence[int]) -> Sample:

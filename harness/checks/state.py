@@ -8,13 +8,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from harness.inputs import variants
-from harness.inputs.contract import contract_of
-from harness.inputs.edits import other_values
-from harness.inputs.grouping import groups_of, names_of
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison, ReferenceRefuses
-from harness.judge.heap import release_free_memory
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -22,6 +17,11 @@ from harness.model.dtypes import as_array, dtype_of
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
+from harness.oracles.heap import release_free_memory
+from harness.variants import judging
+from harness.variants.contract import contract_of
+from harness.variants.edits import other_values
+from harness.variants.grouping import groups_of, names_of
 
 _MOST_PAIRS = 8
 _NO_REFUSAL = Policy(forward_may_refuse=False, backward_may_refuse=False)
@@ -29,25 +29,25 @@ _POLICIES = {"repeat": _NO_REFUSAL, "frozen": _NO_REFUSAL, "aliased": Policy(ext
 
 
 def run(example: Comparison) -> Outcome:
-    tally = variants.Tally(example.task)
+    tally = judging.Tally(example.task)
     tally.ask(_sample(example, "mutation", ""), partial(_mutation, example))
     _run_again(example, tally)
     release_free_memory(example.arrays)
     if list(filter(tally.wants, ("poisoned-memory", "interleaved", "frozen", "aliased"))):
-        base = example.once(variants.reduced)
+        base = example.once(judging.reduced)
         for sample in _samples(base, tally):
             tally.ask(sample, partial(_QUESTIONS[sample.variant], base))
     return tally.outcome()
 
 
-def _run_again(example: Comparison, tally: variants.Tally) -> None:
+def _run_again(example: Comparison, tally: judging.Tally) -> None:
     """At full size, where there are threads to race."""
     second = _sample(example, "second-backward", "in a second backward")
     repeat, live = _sample(example, "repeat", "when run again"), example.seen.is_live
-    again = cache(lambda: variants.observe(example.task, repeat))
+    again = cache(lambda: judging.observe(example.task, repeat))
     if live and second.cotangents:
         tally.ask(second, partial(_second_backward, example))
-    status = tally.ask(repeat, lambda sample: variants.ask_again(example, sample, again()))
+    status = tally.ask(repeat, lambda sample: judging.ask_again(example, sample, again()))
     # A large example has let go of its graph, so the repeated run lends its own.
     if not live and second.cotangents and status != "failed":
         release_free_memory(example.arrays)
@@ -57,13 +57,13 @@ def _run_again(example: Comparison, tally: variants.Tally) -> None:
 def recheck(task: Task, sample: Sample) -> Outcome:
     sample = replace(sample, policy=_POLICIES.get(sample.variant, Policy()))
     if sample.variant in ("aliased", "frozen"):
-        return variants.ask(task, sample, controlled=sample.variant == "aliased")
+        return judging.ask(task, sample, controlled=sample.variant == "aliased")
     try:
         base = Comparison(task, sample)
     except ReferenceRefuses as refusal:
         return Outcome("skipped", str(refusal))
     if base.broken or (base.seen.error and sample.variant != "mutation"):
-        return variants.judge(base)
+        return judging.judge(base)
     return _QUESTIONS[sample.variant](base, base.sample)
 
 
@@ -72,7 +72,7 @@ def _sample(base: Comparison, variant: str, detail: str, call: Call | None = Non
     return Sample("state", call or base.call, cotangents, variant, detail, _POLICIES.get(variant, Policy()))
 
 
-def _samples(base: Comparison, tally: variants.Tally) -> Iterator[Sample]:
+def _samples(base: Comparison, tally: judging.Tally) -> Iterator[Sample]:
     call = base.call
     yield _sample(base, "poisoned-memory", "when fresh memory holds NaN")
     yield _sample(base, "interleaved", "after another forward")
@@ -114,11 +114,9 @@ def _aliased(call: Call, kept: int, dropped: int) -> Call:
 def _mutation(base: Comparison, sample: Sample) -> Outcome:
     if base.overwritten_by_forward:
         advice = "if that is meant, say so with `mutates`"
-        return verdicts.failure(
-            sample, f"the forward overwrote {base.overwritten_by_forward}", lines=[advice]
-        )
+        return verdicts.failure(sample, f"the forward overwrote {base.overwritten_by_forward}", advice)
     # Other forwards have run since the example's, and what they overwrite is for `interleaved` to say.
-    if base.seen.overwritten() and (victim := variants.observe(base.task, sample).overwritten()):
+    if base.seen.overwritten() and (victim := judging.observe(base.task, sample).overwritten()):
         return verdicts.failure(sample, f"the backward overwrote {victim}")
     return Outcome("passed")
 
@@ -134,16 +132,16 @@ def _second_backward(base: Comparison, sample: Sample, first: Observation | None
             return verdicts.failure(sample, f"{victim} was overwritten")
         again.cotangents = sample.cotangents
         again.gradients = [None if each is None else np.negative(each, out=each) for each in again.gradients]
-    return variants.ask_again(base, sample, again)
+    return judging.ask_again(base, sample, again)
 
 
 def _poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
     try:
         with base.task.backend.poisoned_memory():
-            seen = variants.observe(base.task, sample)
+            seen = judging.observe(base.task, sample)
     except NotImplementedError as error:
         return Outcome("skipped", str(error))
-    return variants.ask_again(base, sample, seen)
+    return judging.ask_again(base, sample, seen)
 
 
 def _interleaved(base: Comparison, sample: Sample) -> Outcome:
@@ -161,16 +159,16 @@ def _interleaved(base: Comparison, sample: Sample) -> Outcome:
             return verdicts.failure(sample, f"{victim} was overwritten")
         if sample.cotangents is not None:
             seen.pull(sample.cotangents)
-    return variants.ask_again(base, sample, seen)
+    return judging.ask_again(base, sample, seen)
 
 
 _QUESTIONS: dict[str, Callable[[Comparison, Sample], Outcome]] = {
     "mutation": _mutation,
     "second-backward": _second_backward,
-    "repeat": variants.ask_again,
+    "repeat": judging.ask_again,
     "poisoned-memory": _poisoned_memory,
     "interleaved": _interleaved,
-    "frozen": variants.ask_again,
-    "aliased": lambda base, sample: variants.ask(base.task, sample),
+    "frozen": judging.ask_again,
+    "aliased": lambda base, sample: judging.ask(base.task, sample),
 }
 VARIANTS = tuple(_QUESTIONS)

@@ -7,13 +7,13 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from harness.backends.torch import TorchBackend
-from harness.inputs import variants
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
-from harness.judge.confirmation import confirm
+from harness.judge.finite_differences.confirmation import confirm
 from harness.model.dtypes import FLOAT64_ROUNDOFF, dtype_of
 from harness.model.errors import one_line
 from harness.model.result import Outcome
+from harness.variants import judging
 
 _MOST_ELEMENTS = 256
 # Its step is 1e-6 and its absolute tolerance 1e-5, whatever the values.
@@ -22,7 +22,7 @@ _SMALLEST, _LARGEST = 1e-3, 1e3
 
 def run(example: Comparison) -> Outcome:
     # Whoever names this check wants it run, even if only on a part of the example.
-    comparison = variants.smaller(example, _MOST_ELEMENTS) if example.task.settings.named else example
+    comparison = judging.smaller(example, _MOST_ELEMENTS) if example.task.settings.named else example
     backend, call = comparison.task.backend, comparison.call
     if not isinstance(backend, TorchBackend):
         return Outcome("unsupported", "the backend is not PyTorch")
@@ -45,7 +45,7 @@ def run(example: Comparison) -> Outcome:
         if _beyond_its_step(comparison) and comparison.once(confirm).outcome.status != "failed":
             return Outcome("skipped", "the values are too large or too small for its fixed step")
         return verdicts.failure(
-            comparison.asked_as("torch-gradcheck"), "torch.autograd.gradcheck fails", lines=[one_line(error)]
+            comparison.asked_as("torch-gradcheck"), "torch.autograd.gradcheck fails", one_line(error)
         )
     except Exception as error:
         return Outcome("unsupported", one_line(error))

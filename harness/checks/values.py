@@ -8,34 +8,34 @@ from functools import cache, partial
 import numpy as np
 
 from harness.checks import shapes
-from harness.inputs import (
-    arguments,
-    cotangents,
-    doubts,
-    fairness,
-    halves,
-    indexing,
-    logits,
-    masked_rows,
-    rescaling,
-    variants,
-)
-from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import largest_tensor
-from harness.inputs.grouping import groups_of, names_of
-from harness.inputs.indexing import Made
-from harness.inputs.matrices import is_square
-from harness.inputs.resizing import with_sizes
-from harness.inputs.traits import Normalised, Range, has, is_constant
-from harness.inputs.validity import asks_the_cpu, is_valid, obstacle, outputs_on
-from harness.judge import allowances
-from harness.judge.allowances import Allowance
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
+from harness.model import allowances
+from harness.model.allowances import Allowance
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding, Policy, Sample
 from harness.model.result import Outcome
+from harness.variants import (
+    arguments,
+    controls,
+    cotangents,
+    doubts,
+    halves,
+    indexing,
+    judging,
+    logits,
+    masked_rows,
+    rescaling,
+)
+from harness.variants.contract import contract_of
+from harness.variants.dimensions import largest_tensor
+from harness.variants.grouping import groups_of, names_of
+from harness.variants.indexing import Made
+from harness.variants.matrices import is_square
+from harness.variants.resizing import with_sizes
+from harness.variants.traits import Normalised, Range, has, is_constant
+from harness.variants.validity import asks_the_cpu, is_valid, obstacle, outputs_on
 
 _ORDINARY, _EXTREME, _RARE = Policy(), Policy(extreme=True), Policy(extreme=True, rare=True)
 # The most ordinary come first.
@@ -75,11 +75,11 @@ Change = Callable[[Array], Array]
 
 
 def run(example: Comparison) -> Outcome:
-    task, tally = example.task, variants.Tally(example.task)
-    maker = cache(lambda: Maker(example.once(variants.reduced), tally))
+    task, tally = example.task, judging.Tally(example.task)
+    maker = cache(lambda: Maker(example.once(judging.reduced), tally))
     for variant in filter(tally.wants, VARIANTS):
         if variant == "cotangents":
-            cotangents.ask(example.once(variants.reduced), tally, VARIANTS[variant])
+            cotangents.ask(example.once(judging.reduced), tally, VARIANTS[variant])
             continue
         for call, words in getattr(maker(), variant.replace("-", "_"))():
             if call is not None:
@@ -90,11 +90,11 @@ def run(example: Comparison) -> Outcome:
 
 
 def recheck(task: Task, sample: Sample) -> Outcome:
-    outcome = variants.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
+    outcome = judging.ask(task, replace(sample, policy=VARIANTS[sample.variant]))
     if outcome.finding and sample.variant in _DOUBTS:
         allowance, doubt = _DOUBTS[sample.variant]
         if why := doubt(task, outcome.finding):
-            return variants.excused(outcome, allowance, why)
+            return judging.excused(outcome, allowance, why)
     if sample.variant in _BEYOND_THE_BOUND and outcome.status == "passed":
         return _BEYOND_THE_BOUND[sample.variant](task, sample) or outcome
     return outcome
@@ -103,7 +103,7 @@ def recheck(task: Task, sample: Sample) -> Outcome:
 class Maker:
     """A method for each variant, named after it."""
 
-    def __init__(self, base: Comparison, tally: variants.Tally) -> None:
+    def __init__(self, base: Comparison, tally: judging.Tally) -> None:
         self._base, self._task, self._call, self._tally = base, base.task, base.call, tally
         self._contract, call = contract_of(base.task.call), base.call
         self._floating = [
@@ -114,7 +114,7 @@ class Maker:
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self._varied = [at for at in self._floating if at in call.wrt] or self._floating
         self._is_logits = cache(partial(logits.ignores_a_shift, base))
-        self._few = cache(lambda: variants.smaller(base, _TIED_SIZE).call)
+        self._few = cache(lambda: judging.smaller(base, _TIED_SIZE).call)
 
     def _made(self, positions: Sequence[int], change: Change, words: str, call: Call | None = None) -> Made:
         everything = len(positions) > 1 and positions is self._varied
@@ -153,7 +153,8 @@ class Maker:
                     f"{variant} (with {words})", obstacle(task, call) or "the reference refuses it"
                 )
             elif not (
-                task.oracle.follows or fairness.alike(first, second, max(1e-9, 8 * task.oracle.own_roundoff))
+                task.oracle.has_many_answers
+                or controls.alike(first, second, max(1e-9, 8 * task.oracle.own_roundoff))
             ):
                 self._tally.leave_out(f"{variant} (with {words})", "the reference is then random")
             elif any(type(each) is int and each > 2 for each in change.values()) and not self._heeds(first):
@@ -169,7 +170,7 @@ class Maker:
 
     def _heeds(self, outputs: Sequence[Array]) -> bool:
         """A count that the reference ignores may tell a raw kernel how far to read."""
-        return self._task.oracle.independent and not fairness.alike(
+        return self._task.oracle.independent and not controls.alike(
             outputs, self._base.evaluation.outputs, 1e-12
         )
 
@@ -347,7 +348,7 @@ class Maker:
             if has(self._contract.traits[at], Normalised):
                 call = self._contract.without(at, Normalised, Range).edited(self._call, [at], lambda x: 2 * x)
                 outputs = outputs_on(self._task, call)
-                if outputs is not None and fairness.alike(outputs, self._base.evaluation.outputs, 1e-4):
+                if outputs is not None and controls.alike(outputs, self._base.evaluation.outputs, 1e-4):
                     yield call, f"{self._call.names[at]} doubled"
 
     def masked(self) -> Iterator[Made]:

@@ -56,7 +56,7 @@ def check(
 
     Exits 0 if everything was compared and nothing failed, 1 on a failure, and otherwise 2.
     """
-    from harness.frontends.task_files.options import Options
+    from harness.task_files.options import Options
 
     folders = task.is_dir() or solution.is_dir()
     out = out or ("reports" if folders else None)
@@ -86,8 +86,8 @@ def check(
             )
         raise typer.Exit(launch_pairs(task, solution, options, str(out), workers))
 
-    from harness.frontends.task_files.judging import judge
     from harness.report.text import printable
+    from harness.task_files.judging import judge
 
     verdict = judge(task, solution, options)
     if as_json:

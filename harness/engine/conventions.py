@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from harness.engine.fitting import arrays_in
-from harness.inputs.dimensions import accepts
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of, widen
 from harness.model.op import Op
 from harness.model.ragged import Ragged
 from harness.oracles.catalogue import OpOracle
+from harness.variants.dimensions import accepts
 
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "dimension")
 _CAUSAL_OPS = ("scaled_dot_product_attention", "softcap_attention", "varlen_attention")

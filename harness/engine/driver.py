@@ -12,15 +12,16 @@ import numpy as np
 
 from harness.backends.liveness import why_dead
 from harness.backends.protocol import Backend
-from harness.inputs import zeros
 from harness.judge import accounting
 from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.crash_context import DeviceLost, watched
 from harness.judge.task import Task
-from harness.judge.watching import DeviceLost, watched
 from harness.model.errors import UsageError
+from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import CHECKS
+from harness.variants import zeros
 
 # The checks of the example itself. They set the verdict; the others can only fail it.
 _OF_THE_EXAMPLE = ("output", "gradient")
@@ -35,7 +36,7 @@ def check_named(name: str) -> ModuleType:
 def run(task: Task) -> Result:
     """Raises UsageError if the reference is at fault."""
     call, settings = task.call, task.settings
-    result = Result(task.id, call.op, task.case, task.dtype, task.backend.name, call.device, "unsupported")
+    result = task.result("unsupported")
     if task.dtype not in task.backend.dtypes:
         result.message = f"{task.backend.name} has no {task.dtype}"
         return result
@@ -128,11 +129,9 @@ def concluded(result: Result) -> Result:
     checks = result.checks
     if failed := result.failed_checks:
         first = checks[failed[0]]
-        result.status, result.message = "failed", f"{result.id}: {first.message}"
-        for name in failed[1:]:
-            if checks[name] is not first:
-                result.message += f"\n  {name} fails too: {checks[name].message.splitlines()[0]}"
-        return result
+        others = [name for name in failed if checks[name] is not first]
+        remarks = [f"{name} fails too: {checks[name].headline}" for name in others]
+        return result.fail(replace(first.failure or Failure(first.message), title=result.id, remarks=remarks))
     deciding = [
         checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"
     ]
@@ -147,6 +146,6 @@ def concluded(result: Result) -> Result:
         key=lambda each: order.index(each.status),
         default=Outcome("skipped", "no check applies"),
     )
-    result.status = verdict.status
+    result.status, result.failure = verdict.status, None
     result.message = "" if verdict.status == "passed" else verdict.message
     return result

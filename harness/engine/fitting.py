@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from harness.backends.declarations import Limits
-from harness.inputs.dimensions import accepts
-from harness.inputs.resizing import resized, size_groups
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.errors import UsageError, unknown_name
 from harness.model.op import Op
 from harness.model.tree import map_leaves
 from harness.oracles.catalogue import OpOracle
+from harness.variants.dimensions import accepts
+from harness.variants.resizing import resized, size_groups
 
 _MOST_ELEMENTS = 1 << 22
 

@@ -11,7 +11,6 @@ from harness.backends.declarations import Conventions, Limits
 from harness.backends.loading import implementation
 from harness.backends.protocol import Backend
 from harness.engine import conventions, driver, fitting
-from harness.inputs.variants import observe
 from harness.judge.task import DEFINED_OP, Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
@@ -21,6 +20,7 @@ from harness.model.op import Op
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.oracles.catalogue import OpOracle
+from harness.variants.judging import observe
 
 
 @dataclass
@@ -159,8 +159,7 @@ def run(task: Task) -> Result:
         return driver.run(task)
     declared, call = task.declared, task.call
     if why := declared.left_out:
-        names = task.id, call.op, task.case, task.dtype, task.backend.name, call.device
-        return Result(*names, "skipped", message=why, notes=[why])
+        return replace(task.result("skipped"), message=why, notes=[why])
     result = driver.run(task)
     result.notes += declared.notes
     if result.status == "failed" and declared.may_refuse:

@@ -12,7 +12,10 @@ import numpy as np
 from harness.failures.patterns import Clue
 from harness.failures.reruns import Reruns, element_count
 from harness.failures.shrink import reshaped
-from harness.inputs.edits import (
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Finding, Sample
+from harness.model.layouts import is_plain, layout_of
+from harness.variants.edits import (
     free_positions,
     in_dtype,
     in_layout,
@@ -20,10 +23,7 @@ from harness.inputs.edits import (
     with_tensors,
     with_values,
 )
-from harness.inputs.resizing import Group
-from harness.model.dtypes import Array, dtype_of, widen
-from harness.model.finding import Finding, Sample
-from harness.model.layouts import is_plain, layout_of
+from harness.variants.resizing import Group
 
 _LAYOUT_WORDS = {
     "offset": "at a storage offset",

@@ -12,8 +12,8 @@ from harness.failures.patterns import Clue, tail_of, value_pattern
 from harness.failures.reruns import Budget, Reruns, element_count
 from harness.failures.shrink import REDUCED_SIZE
 from harness.failures.tf32 import tf32_clue
-from harness.inputs.edits import like, with_tensors
 from harness.model.finding import Finding
+from harness.variants.edits import like, with_tensors
 
 BUDGET = Budget(calls=80, elements=2_000_000, seconds=5.0)
 # An error nearer to its bound than this may come and go with any change, so experiments prove nothing.

@@ -1,7 +1,5 @@
 """From a failed Result to one that leads to the bug: diagnosed, grouped, shrunk and saved."""
 
-import json
-import re
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,16 +19,13 @@ from harness.failures.record import crash_record, finding_record, task_record
 from harness.failures.reruns import Reruns, element_count
 from harness.failures.wording import still_fails
 from harness.helpers.saving import PathLike
-from harness.inputs.edits import in_dtype
-from harness.inputs.tally import WaivableFinding
-from harness.judge.watching import FATAL
 from harness.model.errors import one_line
 from harness.model.finding import Finding, Sample
 from harness.model.result import Result
+from harness.variants.edits import in_dtype
 
 # By backend, then by device and group: what the group's first failure shrank to, if anything.
 _shrunk: WeakKeyDictionary[Backend, dict[tuple[str, str], Sample | None]] = WeakKeyDictionary()
-_COUNT = re.compile(r"^ *[\d,]+ of [\d,]+ elements?.*$", re.MULTILINE)
 
 
 def explain(
@@ -51,7 +46,7 @@ def explain(
         result.group = group_of(finding, ())
         with _step(result, "draw"):
             result.heatmap = heatmap(finding.mismatches[0]) if finding.mismatches else None
-        if not task.invalid and finding.headline not in FATAL:
+        if not task.invalid and not finding.fatal:
             with _step(result, "diagnose"):
                 reruns = Reruns(task, finding, diagnose.BUDGET)
                 reduced = shrink.reduced(reruns, finding)
@@ -60,7 +55,7 @@ def explain(
                 if claim is None or claim(f"{task.backend.name} {task.call.device} {result.group}"):
                     shrunk = _shrink(task, result, finding, reduced, once=replay_options is not None)
                 if shrunk:
-                    result.message += f"\n  {still_fails(shrunk.sample, finding.sample)}"
+                    result.remark(f"{still_fails(shrunk.sample, finding.sample)}")
     if error_dir is not None:
         with _step(result, "save"):
             record = task_record(task, result.message, replay_options)
@@ -68,22 +63,18 @@ def explain(
             record |= {"hint": result.hint, "shrunk": shrunk and finding_record(shrunk)}
             store.attach(record, result, Path(error_dir))
     if finding is not None and time.monotonic() > task.deadline:
-        result.message += (
-            "\n  the budget is spent, so the search for a cause and a smaller example was cut short"
-        )
-    if task.treatment.is_interactive and (waiver := _waiver(task, result)):
-        result.message += f"\n  if that cannot occur in your use, waive it with skip={json.dumps(waiver)}"
+        result.remark("the budget is spent, so the search for a cause and a smaller example was cut short")
+    if task.treatment.is_interactive:
+        result.amend(waiver=_waiver(task, result))
 
 
 def _waiver(task: engine.Task, result: Result) -> list[str]:
     """All that `skip` must hold for the result to pass, if only variants failed."""
     findings = [each.finding for each in result.checks.values() if each.status == "failed"]
-    waivable = [each for each in findings if isinstance(each, WaivableFinding)]
-    if not findings or len(waivable) < len(findings):
+    waivers = [finding.waiver if finding else () for finding in findings]
+    if not (waivers and all(waivers)):
         return []
-    return list(
-        dict.fromkeys([*sorted(task.settings.skip), *(name for each in waivable for name in each.waiver)])
-    )
+    return list(dict.fromkeys([*sorted(task.settings.skip), *(name for names in waivers for name in names)]))
 
 
 @contextmanager
@@ -93,7 +84,7 @@ def _step(result: Result, verb: str) -> Iterator[None]:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
-        result.message += f"\n  could not {verb} this failure: {one_line(error)}"
+        result.remark(f"could not {verb} this failure: {one_line(error)}")
 
 
 def _add_clues(result: Result, finding: Finding, clues: list[Clue]) -> None:
@@ -101,11 +92,10 @@ def _add_clues(result: Result, finding: Finding, clues: list[Clue]) -> None:
     clues = [*_forward_clues(result, finding), *clues]
     result.hint = "; ".join(clue.text for clue in clues) or None
     for clue in clues:
-        count = _COUNT.search(result.message)
-        if clue.text.startswith("all in") and count:
-            result.message = f"{result.message[: count.end()]}, {clue.text}{result.message[count.end() :]}"
+        if clue.cause == "tail" and result.failure and result.failure.extent:
+            result.amend(extent=[*result.failure.extent, clue.text])
         else:
-            result.message += f"\n  {clue.text}"
+            result.remark(clue.text)
 
 
 def _forward_clues(result: Result, finding: Finding) -> list[Clue]:

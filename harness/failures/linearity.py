@@ -8,10 +8,10 @@ import numpy as np
 from harness.failures.heatmap import severity
 from harness.failures.patterns import Clue
 from harness.failures.reruns import Reruns
-from harness.inputs.edits import like, with_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.finding import Finding, Mismatch, Sample
+from harness.variants.edits import like, with_cotangents
 
 _ELEMENTS_TRACED = 2
 

@@ -9,16 +9,17 @@ from pathlib import Path
 from harness import engine
 from harness.backends.loading import BUILT_IN, implementation, load_backend, load_ops
 from harness.backends.protocol import Backend
-from harness.engine.isolation import Child, Died, Process
 from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.wording import describe_inputs
 from harness.helpers.saving import PathLike
-from harness.judge.watching import FATAL
+from harness.judge.crash_context import FATAL
 from harness.model.errors import UsageError
+from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.op import Op
-from harness.model.result import Outcome, Result
+from harness.model.result import Result
+from harness.process.isolation import Child, Died, Process
 from harness.reference import catalogue_ops
 
 CRASH_TIMEOUT_SECONDS = 120.0
@@ -99,29 +100,20 @@ def replay_task(task: engine.Task, saved: SavedFailure) -> Result:
     if saved.sample is None:
         return engine.run(task)
     outcome = engine.recheck(task, on_device(saved.sample, task))
-    lines = _lines(outcome)
+    remarks = []
     if outcome.status == "passed" and saved.shrunk:
         smaller = engine.recheck(task, on_device(saved.shrunk, task))
         if smaller.status == "failed":
-            outcome = smaller
-            lines = [*_lines(smaller), f"the original passes; this is with {describe_inputs(saved.shrunk)}"]
-    message = "" if outcome.status == "passed" else f"{task.id}: " + "\n  ".join(lines)
-    return _result(task, outcome.status, message, {saved.sample.check: outcome})
+            outcome, remarks = smaller, [f"the original passes; this is with {describe_inputs(saved.shrunk)}"]
+    result = task.result(outcome.status, {saved.sample.check: outcome})
+    if outcome.status != "passed":
+        said = outcome.failure or Failure(outcome.message or outcome.status)
+        result.fail(replace(said, title=task.id, remarks=remarks), outcome.status)
+    return result
 
 
 def on_device(sample: Sample, task: engine.Task) -> Sample:
     return replace(sample, call=replace(sample.call, device=task.call.device))
-
-
-def _lines(outcome: Outcome) -> list[str]:
-    return [line.strip() for line in outcome.message.splitlines()] or [outcome.status]
-
-
-def _result(task: engine.Task, status: str, message: str, checks: dict[str, Outcome]) -> Result:
-    call = task.call
-    return Result(
-        task.id, call.op, task.case, task.dtype, task.backend.name, call.device, status, checks, message
-    )
 
 
 def _replay_apart(path: Path, task: engine.Task, target: ReplayOptions) -> Result:
@@ -131,7 +123,7 @@ def _replay_apart(path: Path, task: engine.Task, target: ReplayOptions) -> Resul
             # A fresh copy of the options has loaded nothing.
             return process.call(_replay_here, path, replace(target), timeout=target.timeout)
     except Died as death:
-        return _result(task, "crashed", "\n  ".join([f"{task.id}: {death.cause}", *death.lines]), {})
+        return task.result("crashed").fail(Failure(death.cause, death.lines, task.id), "crashed")
 
 
 def _replay_here(_: Child, path: Path, target: ReplayOptions) -> Result:

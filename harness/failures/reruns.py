@@ -10,15 +10,15 @@ import numpy as np
 from harness import engine
 from harness.backends.protocol import Run
 from harness.failures.grouping import symptom
-from harness.inputs import progress
-from harness.inputs.contract import contract_of
-from harness.inputs.dimensions import cut_down, may_part
-from harness.inputs.resizing import Group, equal_axes, resized, size_groups
-from harness.inputs.validity import obstacle
 from harness.model.call import Call
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import copy_with_layout
 from harness.model.result import Outcome
+from harness.variants import progress
+from harness.variants.contract import contract_of
+from harness.variants.dimensions import cut_down, may_part
+from harness.variants.resizing import Group, equal_axes, resized, size_groups
+from harness.variants.validity import obstacle
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from harness.backends.torch_arrays import to_array
 from harness.failures.record import Record
 from harness.failures.source import definition_of, kernel_source, names_defined
 from harness.failures.wording import literal
-from harness.judge.directional import tangents_for
+from harness.judge.finite_differences.directional import tangents_for
 from harness.judge.task import Task
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.finding import Sample

@@ -9,7 +9,11 @@ import numpy as np
 
 from harness.failures.heatmap import worst_index
 from harness.failures.reruns import Budget, Reruns, element_count
-from harness.inputs.edits import (
+from harness.model.call import Call
+from harness.model.dtypes import Array
+from harness.model.finding import Finding, Mismatch, Sample
+from harness.model.layouts import is_plain
+from harness.variants.edits import (
     free_positions,
     in_layout,
     like,
@@ -17,11 +21,7 @@ from harness.inputs.edits import (
     with_cotangents,
     with_values,
 )
-from harness.inputs.resizing import AXIS_ARGUMENTS
-from harness.model.call import Call
-from harness.model.dtypes import Array
-from harness.model.finding import Finding, Mismatch, Sample
-from harness.model.layouts import is_plain
+from harness.variants.resizing import AXIS_ARGUMENTS
 
 BUDGET = Budget(calls=200, elements=1_000_000, seconds=10.0)
 # An example above this many elements is cut down before anything else is tried on it.

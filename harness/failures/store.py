@@ -99,7 +99,7 @@ def attach(record: Record, result: Result, error_dir: Path) -> None:
     if path is not None:
         result.saved = str(path)
         result.replay = replay_command(path, None if record["from_check"] else record["replay_options"])
-    result.message += f"\n  {result.replay or why_not_saved(record, error_dir)}"
+    result.amend(saved=result.replay or why_not_saved(record, error_dir))
 
 
 def adopt(data: bytes, result: Result, error_dir: Path) -> None:
@@ -109,4 +109,4 @@ def adopt(data: bytes, result: Result, error_dir: Path) -> None:
     try:
         attach(_read(io.BytesIO(data), "the worker's file"), result, error_dir)
     except Exception as error:
-        result.message += f"\n  not saved: {one_line(error)}"
+        result.remark(f"not saved: {one_line(error)}")

@@ -79,6 +79,13 @@ def _name(kind: type) -> str:
     return f"{getattr(kind, '__module__', '')}:{kind.__qualname__}"
 
 
+def _is_named(kind: type, name: str) -> bool:
+    """Our own classes move between modules, which a stored file must outlast."""
+    if issubclass(kind, objects.Recipe) and name.startswith("harness."):
+        return kind.__qualname__ == name.partition(":")[2]
+    return _name(kind) == name
+
+
 def _loaded(name: str) -> type:
     """The latest class of that name."""
     pending, seen, found = [object], set(), None
@@ -87,7 +94,7 @@ def _loaded(name: str) -> type:
             if id(each) not in seen:
                 seen.add(id(each))
                 pending.append(each)
-                found = each if _name(each) == name else found
+                found = each if _is_named(each, name) else found
     if found is None:
         raise UsageError(f"one of its arguments is a {name}: import or define that class first")
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from harness.judge.comparison import Comparison
-from harness.judge.elements import Proof
+from harness.judge.elements import ErrorStats
 from harness.judge.task import Task
 
 _REMEDY = "give an example on which it has ordinary values"
@@ -22,14 +22,14 @@ def owe_tensors(example: Comparison) -> None:
         task.ledger.owe(example.subject(index), _REMEDY, reason, task.settings)
 
 
-def tick_off(task: Task, proofs: Mapping[str, Proof]) -> None:
+def tick_off(task: Task, proofs: Mapping[str, ErrorStats]) -> None:
     """For tensors, by name, that are within their bounds."""
     for subject, proof in proofs.items():
         if proof.could_have_failed:
             task.ledger.meet(subject)
 
 
-def tick_off_example(task: Task, proofs: Mapping[str, Proof]) -> None:
+def tick_off_example(task: Task, proofs: Mapping[str, ErrorStats]) -> None:
     """What the example itself leaves in doubt stays owed, whatever a variant shows."""
     tick_off(task, proofs)
     for subject, proof in proofs.items() if task.treatment.stands_alone else ():

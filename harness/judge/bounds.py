@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.judge.allowances import FLOOR, Allowance
+from harness.model.allowances import FLOOR, Allowance
 from harness.model.blocks import map_blocks
 from harness.model.dtypes import Array, dtype_of
 

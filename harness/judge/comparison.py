@@ -9,19 +9,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from harness.backends.protocol import Arrays
-from harness.judge import allowances, verdicts
-from harness.judge.elements import Excuses, Proof, exactly, remaining, within
+from harness.judge import verdicts
+from harness.judge.elements import ErrorStats, Excuses, exactly, remaining, within
 from harness.judge.expectation import Expectation
-from harness.judge.heap import is_large, release_free_memory
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.other_algorithm import room_for_rounding
 from harness.judge.task import Task
+from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
 from harness.model.errors import one_line
 from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
+from harness.oracles.heap import is_large, release_free_memory
 from harness.oracles.protocol import Evaluation, Oracle
 
 Value = TypeVar("Value")
@@ -42,7 +43,7 @@ class Agreement:
     """By position among the expectation's values."""
 
     actual: dict[int, Array]
-    proofs: dict[int, Proof]
+    proofs: dict[int, ErrorStats]
 
     @property
     def wrong(self) -> dict[int, Array]:
@@ -111,12 +112,12 @@ class Comparison:
             seen.pull(cotangents)
         sample = replace(self.sample, cotangents=cotangents)
         # A function that stands in for its reference may have overwritten what it saved for its backward.
-        afresh = self.oracle.follows or not self.oracle.independent
+        afresh = self.oracle.has_many_answers or not self.oracle.independent
         return Comparison(self.task, sample, seen) if afresh else self._of(sample, seen)
 
     def judging(self, sample: Sample, seen: Observation) -> "Comparison":
         """Another observation of the same values, which can reuse this comparison's expectation."""
-        if self.oracle.follows or seen.call.wrt != self.call.wrt or self.broken:
+        if self.oracle.has_many_answers or seen.call.wrt != self.call.wrt or self.broken:
             return Comparison(self.task, sample, seen)
         other = self._of(sample, seen)
         other.expectation = self.expectation
@@ -152,11 +153,11 @@ class Comparison:
             assert seen.error is not None
             return verdicts.raised(self.task.backend, self.asked_as("output"), seen.error, "forward")
         problem = self._wrong_form(seen.outputs, expected, seen.run.devices or ())
-        if problem is None and self.oracle.follows:
+        if problem is None and self.oracle.has_many_answers:
             try:
                 self.oracle = self.oracle.following(self.call, self.arrays, list(map(widen, seen.outputs)))
             except AssertionError as error:
-                return verdicts.failure(self.asked_as("output"), "the output is wrong", lines=[str(error)])
+                return verdicts.failure(self.asked_as("output"), "the output is wrong", str(error))
             self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
         return None if problem is None else verdicts.failure(self.asked_as("output"), problem)
 
@@ -254,7 +255,7 @@ class Comparison:
 
     def _near_kinks(
         self, actual: dict[int, Array], wrong: dict[int, Array], move_inputs: bool
-    ) -> dict[int, Proof]:
+    ) -> dict[int, ErrorStats]:
         self.expectation.refine(4, list(actual))
         actual = {index: widen(each) for index, each in actual.items()}
         settled = {index: self._settled(index, each, wrong.get(index)) for index, each in actual.items()}
@@ -272,7 +273,7 @@ class Comparison:
 
     def _measure(
         self, index: int, actual: Array, room: Array | None = None, accepted: Array | None = None
-    ) -> Proof:
+    ) -> ErrorStats:
         expectation = self.expectation
         value, dtype = expectation.values[index], expectation.dtypes[index]
         excuses = Excuses(self._undefined(index, actual), accepted)
@@ -339,7 +340,7 @@ class Comparison:
                 more.append(f"no gradient reached {self.call.names[position]} at all")
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])
 
-    def proofs(self, agreement: Agreement) -> dict[str, Proof]:
+    def proofs(self, agreement: Agreement) -> dict[str, ErrorStats]:
         return {self.subject(index): proof for index, proof in agreement.proofs.items()}
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.judge import allowances
 from harness.judge.bounds import Bound, magnitudes
+from harness.model import allowances
 from harness.model.blocks import map_blocks
 from harness.model.dtypes import Array, DType, as_array, round_to, widen
 
@@ -26,7 +26,7 @@ class Excuses(NamedTuple):
 
 
 @dataclass
-class Proof:
+class ErrorStats:
     """What a comparison of one tensor found, from the elements that were not excused."""
 
     size: int = 0
@@ -70,14 +70,16 @@ class Proof:
         )
 
 
-def exactly(actual: Array, expected: Array, dtype: DType, excuses: Excuses) -> Proof:
+def exactly(actual: Array, expected: Array, dtype: DType, excuses: Excuses) -> ErrorStats:
     """For integers, and for floats that were only moved."""
     wrong = widen(actual) != expected
     if dtype.inexact and wrong.any():
         wrong &= ~(np.isnan(widen(actual)) & np.isnan(expected))
     for mask in excuses:
         wrong = wrong if mask is None else wrong & ~mask
-    return Proof(actual.size, remaining(wrong), strength=math.inf, nonzero=int(np.count_nonzero(expected)))
+    return ErrorStats(
+        actual.size, remaining(wrong), strength=math.inf, nonzero=int(np.count_nonzero(expected))
+    )
 
 
 def within(
@@ -87,7 +89,7 @@ def within(
     dtype: DType,
     excuses: Excuses,
     zero: tuple[float, float] | None,
-) -> Proof:
+) -> ErrorStats:
     """Compare in blocks. Without `zero`, only the verdict and the margin are worked out.
 
     A reference value counts as zero up to the first of `zero` times its bound, and the second at most.
@@ -95,8 +97,8 @@ def within(
     shape, actual, expected = actual.shape, actual.reshape(-1), expected.reshape(-1)
     undefined, accepted = (None if mask is None else mask.reshape(-1) for mask in excuses)
 
-    def compare(block: slice) -> Proof:
-        got, wanted, proof = widen(actual[block]), expected[block], Proof()
+    def compare(block: slice) -> ErrorStats:
+        got, wanted, proof = widen(actual[block]), expected[block], ErrorStats()
         sizes, errors = np.abs(wanted), np.abs(got - wanted)
         limit, free = bound.at(sizes, block), False if undefined is None else undefined[block]
         proof.size, proof.margin = wanted.size, float((errors / limit).max())
@@ -124,9 +126,9 @@ def within(
     return proof
 
 
-def _joined(parts: Sequence[Proof], flat: Array) -> Proof:
+def _joined(parts: Sequence[ErrorStats], flat: Array) -> ErrorStats:
     """From the proofs of a flat tensor's blocks."""
-    whole = Proof()
+    whole = ErrorStats()
     for part in parts:
         if part.wrong is not None:
             whole.wrong = np.zeros_like(flat, bool) if whole.wrong is None else whole.wrong
@@ -144,7 +146,7 @@ def _joined(parts: Sequence[Proof], flat: Array) -> Proof:
 
 
 def _count(
-    proof: Proof,
+    proof: ErrorStats,
     errors: Array,
     sizes: Array,
     limit: Array,

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from harness.backends.protocol import Arrays
-from harness.judge import allowances
 from harness.judge.bounds import Bound, floor_of, magnitudes, mean_size, sampled, typical_size
 from harness.judge.elements import remaining
-from harness.judge.heap import release_free_memory
-from harness.judge.native_dtypes import NativeDtypes, native_dtypes
-from harness.judge.noise import Noise
-from harness.judge.precision import Precision, coarsest, error_of
 from harness.judge.spread import NoisyRun, Spread
+from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_of, round_to, widen
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS, Settings
+from harness.oracles.heap import release_free_memory
 from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.native_dtypes import NativeDtypes, native_dtypes
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision, coarsest, error_of
 
 _WIDEST = np.finfo(np.float64).max
 

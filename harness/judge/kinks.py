@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from harness.judge import allowances
+from harness.model import allowances
 from harness.model.dtypes import Array
 
 _LARGEST_JOINT_SET = 4096

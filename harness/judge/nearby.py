@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.judge import allowances
 from harness.judge.bounds import magnitudes, mean, typical_size
 from harness.judge.elements import remaining
 from harness.judge.expectation import Expectation
 from harness.judge.kinks import Hull
-from harness.judge.noise import RealRounding
-from harness.judge.precision import error_of
 from harness.judge.spread import LINEAR_STEP
 from harness.judge.totals import totals_of
+from harness.model import allowances
 from harness.model.dtypes import Array, as_array, dtype_of
+from harness.oracles.rounding.noise import RealRounding
+from harness.oracles.rounding.precision import error_of
 
 # Samples come in opposite pairs, so that one of each pair crosses a kink.
 _PAIRS, _PAIRS_PER_ROUND = 32, 4

@@ -7,12 +7,12 @@ import numpy as np
 
 from harness.backends.protocol import Arrays, Run
 from harness.judge.elements import identical, same_bits
-from harness.judge.noise import pattern_like
 from harness.judge.task import Task
 from harness.model.blocks import dense_copy
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, as_array, dtype_of, round_to, widen
 from harness.model.layouts import aligned_copy, copy_with_layout
+from harness.oracles.rounding.noise import pattern_like
 
 _FLOAT16 = DTYPES["float16"]
 

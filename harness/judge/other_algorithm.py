@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from harness.judge import allowances
 from harness.judge.bounds import magnitudes, mean
 from harness.judge.expectation import Expectation
 from harness.judge.observing import Observation
 from harness.judge.task import Task
+from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Sample
 from harness.oracles.torch_modes import Watch

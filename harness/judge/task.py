@@ -8,6 +8,7 @@ from typing import Any
 from harness.backends.protocol import Backend
 from harness.model.call import Call
 from harness.model.obligations import Ledger
+from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.oracles.protocol import Oracle
 
@@ -65,6 +66,10 @@ class Task:
     whole_step: "Task | None" = None
     # Is shown each valid variant before it is compared.
     on_variant: Callable[[Call], None] | None = None
+
+    def result(self, status: str, checks: dict[str, Outcome] | None = None) -> Result:
+        names = self.id, self.call.op, self.case, self.dtype, self.backend.name, self.call.device
+        return Result(*names, status, checks or {})
 
     @property
     def wants_gradients(self) -> bool:

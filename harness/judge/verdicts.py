@@ -1,33 +1,40 @@
 """From evidence to an Outcome, and to the words of a failure."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from harness.backends.protocol import Backend
-from harness.judge.elements import Proof
+from harness.judge.elements import ErrorStats
 from harness.model.errors import Fault, one_line
+from harness.model.failure import Failure
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.result import Outcome
 
 
-def failure(
-    sample: Sample, headline: str, mismatches: Sequence[Mismatch] = (), lines: Sequence[str] = ()
-) -> Outcome:
-    sample, mismatches = sample.on_host(), [each.on_host() for each in mismatches]
-    text = [f"{headline} {sample.detail}".rstrip(), *lines]
+def failed(finding: Finding) -> Outcome:
+    """The one place in which evidence becomes a Failure."""
+    sample, mismatches = finding.sample.on_host(), [each.on_host() for each in finding.mismatches]
+    extent, evidence = [], list(finding.lines)
+    if mismatches and finding.complete:
+        extent = [f"{np.count_nonzero(mismatches[0].wrong)} of {mismatches[0].wrong.size} elements"]
+        evidence.insert(0, worst_element(mismatches[0]))
+    if mismatches[1:]:
+        evidence.append(f"also wrong: {', '.join(each.subject for each in mismatches[1:7])}")
     if sample.variant:
-        text.append(f'found by the {sample.check} check, in its variant "{sample.variant}"')
-    return Outcome("failed", "\n  ".join(text), finding=Finding(sample, headline, mismatches, lines))
+        evidence.append(f'found by the {sample.check} check, in its variant "{sample.variant}"')
+    parts = Failure(f"{finding.headline} {sample.detail}".rstrip(), evidence, extent=extent)
+    return Outcome.failed(parts, replace(finding, sample=sample, mismatches=mismatches))
+
+
+def failure(sample: Sample, headline: str, *lines: str) -> Outcome:
+    """Where no values were compared."""
+    return failed(Finding(sample, headline, lines=lines))
 
 
 def wrong_values(sample: Sample, mismatches: Sequence[Mismatch], more: Sequence[str] = ()) -> Outcome:
-    mismatches = [each.on_host() for each in mismatches]
-    first = mismatches[0]
-    lines = [f"{np.count_nonzero(first.wrong)} of {first.wrong.size} elements", worst_element(first), *more]
-    if mismatches[1:]:
-        lines.append(f"also wrong: {', '.join(each.subject for each in mismatches[1:7])}")
-    return failure(sample, f"{first.subject} is wrong", mismatches, lines)
+    return failed(Finding(sample, f"{mismatches[0].subject} is wrong", mismatches, more))
 
 
 def worst_element(mismatch: Mismatch) -> str:
@@ -55,15 +62,15 @@ def raised(backend: Backend, sample: Sample, error: Exception, stage: str) -> Ou
     """An exception fails, unless it means "not implemented" or the variant may be declined."""
     if isinstance(error, Fault):
         headline, *lines = str(error).splitlines()
-        return failure(sample, headline, lines=lines)
+        return failed(Finding(sample, headline, lines=lines, raised=one_line(error)))
     policy = sample.policy
     may_refuse = policy.forward_may_refuse if stage == "forward" else policy.backward_may_refuse
     if (sample.variant and may_refuse) or (policy.may_be_unimplemented and backend.is_unsupported(error)):
         return Outcome("unsupported", one_line(error))
-    return failure(sample, f"the {stage} raised {one_line(error)}")
+    return failed(Finding(sample, f"the {stage} raised {one_line(error)}", raised=one_line(error)))
 
 
-def proven(proofs: dict[str, Proof]) -> Outcome:
+def proven(proofs: dict[str, ErrorStats]) -> Outcome:
     """The outcome for tensors, by name, that are all within their bounds."""
     outcome = Outcome("passed", margin=max((each.margin for each in proofs.values()), default=0.0))
     if nonzero := sum(each.nonzero for each in proofs.values()):

@@ -86,3 +86,11 @@ class Finding:
     mismatches: Sequence[Mismatch] = ()
     # Further lines of the message.
     lines: Sequence[str] = ()
+    # Whether the mismatches hold every wrong element, and not just one that a search has located.
+    complete: bool = True
+    # What the implementation raised, as its class and first line.
+    raised: str | None = None
+    # Whether it took the process or the device down, so that its inputs must not be run here again.
+    fatal: bool = False
+    # If a variant failed: the names that `skip` must hold for its check to pass.
+    waiver: tuple[str, ...] = ()

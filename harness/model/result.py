@@ -1,11 +1,27 @@
 """Verdicts: an Outcome per check, and a Result per item."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from typing import Any
 
+from harness.model.failure import Failure
 from harness.model.finding import Finding
 
 STATUSES = ("passed", "failed", "crashed", "known", "inconclusive", "unsupported", "skipped")
+# Their stored form is the message, and a saved failure.
+_IN_MEMORY = ("finding", "failure")
+
+
+class Reason(StrEnum):
+    """Why a variant was not run, where several places give the reason or act on it."""
+
+    WAIVED = "it is waived"
+    BUDGET_SPENT = "the budget is spent"
+    NOT_ASSUMED = "it does not satisfy assume"
+    MAY_CRASH = "an index might be out of range, and nothing would refuse it"
+    REFUSED = "the reference refuses it"
+    NO_VALUE = "the reference has no value on it"
+    NEEDS_CPU = "only a reference that runs on the CPU can say what is valid"
 
 
 @dataclass
@@ -27,8 +43,16 @@ class Outcome:
     excused: dict[str, str] = field(default_factory=dict)
     # The allowances that the verdict rests on, by their names in docs/bound.md.
     allowances: list[str] = field(default_factory=list)
-    # Held in memory only; a saved failure is its stored form.
     finding: Finding | None = field(default=None, repr=False, compare=False)
+    failure: Failure | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def failed(cls, failure: Failure, finding: Finding | None = None) -> "Outcome":
+        return cls("failed", failure.worded(), finding=finding, failure=failure)
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
 
     def include(self, other: "Outcome", where: str = "") -> None:
         """Add its allowances, and its variants that gave no verdict, with `where` after their names."""
@@ -41,7 +65,7 @@ class Outcome:
         return {
             key: value
             for key, value in vars(self).items()
-            if key != "finding" and value not in (None, "", {}, [])
+            if key not in _IN_MEMORY and value not in (None, "", {}, [])
         }
 
 
@@ -81,6 +105,19 @@ class Result:
     vague_entries: list[dict[str, Any]] = field(default_factory=list)
     # The checks that passed on empty tensors, and so compared no number. The suite fills it in.
     shapes_only: list[str] = field(default_factory=list)
+    # The parts of `message`, if it failed.
+    failure: Failure | None = field(default=None, repr=False, compare=False)
+
+    def fail(self, failure: Failure, status: str = "failed") -> "Result":
+        self.status, self.failure, self.message = status, failure, failure.worded()
+        return self
+
+    def amend(self, **parts: Any) -> None:
+        """Change parts of the failure. A message that came as text, as a crash's does, is its headline."""
+        self.fail(replace(self.failure or Failure(self.message), **parts), self.status)
+
+    def remark(self, *lines: str) -> None:
+        self.amend(remarks=[*(self.failure.remarks if self.failure else ()), *lines])
 
     @property
     def allowances(self) -> list[str]:
@@ -108,6 +145,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         """Plain builtins, with every number finite."""
         record = {key: value for key, value in vars(self).items() if value or key == "saved"}
+        record.pop("failure", None)
         return record | {"checks": {name: outcome.to_json() for name, outcome in self.checks.items()}}
 
     @classmethod
@@ -133,7 +171,7 @@ def _own_fields(kind: type, record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _proof(outcome: Outcome) -> str:
-    parts = outcome.message.splitlines()[:1]
+    parts = [outcome.headline] if outcome.message else []
     if outcome.margin is not None:
         parts.append(f"worst error {outcome.margin:.0%} of its bound")
     if outcome.sensitivity is not None:

@@ -22,7 +22,7 @@ class OpOracle(Oracle):
         self.working = working
         self.exact = op.exact
         self.random = op.random
-        self.follows = bool(op.follow_rule or op.properties_rule)
+        self.has_many_answers = bool(op.follow_rule or op.properties_rule)
         self._actual = actual
         default = getattr(op.signature.parameters.get("ignore_index"), "default", None)
         self.ignored_labels = [default] if type(default) is int else []

@@ -22,7 +22,7 @@ class DifferencedOracle(Oracle):
     def __init__(self, reference: Oracle, own: Oracle, tracked: Sequence[bool]) -> None:
         self.reference, self._own, self._tracked = reference, own, tracked
         self.exact, self.indices_may_tie = reference.exact, reference.indices_may_tie
-        self.follows, self.allowed_roundoff = reference.follows, reference.allowed_roundoff
+        self.has_many_answers, self.allowed_roundoff = reference.has_many_answers, reference.allowed_roundoff
         self.own_roundoff = max(reference.own_roundoff, own.own_roundoff)
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:

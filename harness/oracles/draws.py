@@ -136,7 +136,7 @@ class Tapes:
 
 class ReplayingOracle(TorchOracle):
     # The same values in another layout meet another mask.
-    follows = True
+    has_many_answers = True
 
     def __init__(self, fn: Any, independent: bool, tapes: Tapes) -> None:
         super().__init__(fn, independent)

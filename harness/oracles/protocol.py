@@ -37,7 +37,7 @@ class Oracle:
     exact = False
     random = False
     # Whether there are several right answers, of which `following` picks the implementation's.
-    follows = False
+    has_many_answers = False
     # Whether an integer output may be any index of a tie.
     indices_may_tie = False
     # Whether tensors that do not fit each other raise an exception, as they may not in a raw kernel.

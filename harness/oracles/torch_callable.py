@@ -40,7 +40,7 @@ class TorchOracle(Oracle):
         """Another adapted function, run in float64 in the same way."""
         other = copy.copy(self)
         other.fn, other.widens, other.attends, other.constants = (
-            fn.but(eager=True),
+            fn.replace(eager=True),
             None,
             True,
             DtypeConstants(),

@@ -40,7 +40,7 @@ def omissions(result: Result) -> Iterator[Omission]:
     yield from (Omission("warning", "", warning) for warning in result.warnings)
     for name, outcome in result.checks.items() if result.status == "passed" else ():
         if (kind := f"{outcome.status} check") in KINDS:
-            yield Omission(kind, name, outcome.message.partition("\n")[0])
+            yield Omission(kind, name, outcome.headline)
         for kind, variants in (
             ("excused variant", outcome.excused),
             ("refused variant", outcome.refused),

@@ -95,7 +95,7 @@ def _payload(overview: Overview) -> dict[str, Any]:
 
 def _check(result: Result, name: str, outcomes: _Table) -> list[Any]:
     outcome = result.checks[name]
-    status, remarks = outcome.status, outcome.message.partition("\n")[0]
+    status, remarks = outcome.status, outcome.headline
     if name in checks_without_numbers(result):
         status, remarks = NO_NUMBERS, SHAPES_ONLY
     verbs = {"excused": outcome.excused, "refused": outcome.refused, "not checked": outcome.not_checked}

@@ -76,7 +76,7 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
     if issues:
         known_issues.apply(issues, result, hidden)
     if result.status == "failed":
-        result.message = "\n  ".join([result.message, *target.known.near_misses(*entry.names)])
+        result.remark(*target.known.near_misses(*entry.names))
     return result, task
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from harness.backends.known_issues import Issue
 from harness.backends.loading import create_backend
-from harness.engine.isolation import Child, Died, Process
 from harness.model.errors import UsageError, one_line
 from harness.model.result import Result
+from harness.process.isolation import Child, Died, Process
 from harness.report.results_file import strict_json
 from harness.suite import crashes, judging
 from harness.suite.entries import Entry

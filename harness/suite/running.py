@@ -6,6 +6,7 @@ import shutil
 import time
 import traceback
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.model.errors import UsageError, VerificationError, one_line
+from harness.model.failure import Failure
 from harness.model.result import Result
 from harness.report.results_file import strict_json
 from harness.suite import crashes, judging, known_crashes
@@ -133,10 +135,9 @@ class Runner:
     def _give_up_on_device(self, item: CaseItem, task: "Task", result: Result, error: str) -> None:
         """A device-side assert is how a GPU refuses invalid input, but only a worker can go on after one."""
         if not self.replaceable or (not task.invalid and result.status != "known"):
-            result.status = "crashed"
             result.group = f"{result.op}: poisons the device"
-            details = result.message.removeprefix(f"{result.id}: ").splitlines()
-            result.message = "\n  ".join([f"{result.id}: it left the device unusable: {error}", *details])
+            before = replace(result.failure, title="").worded() if result.failure else result.message
+            result.fail(Failure(f"it left the device unusable: {error}", [before], result.id), "crashed")
         if self.replaceable:
             self._restart(item, result)
         if result.status in ("failed", "crashed"):
@@ -165,7 +166,7 @@ class Runner:
             result = judging.bare_result(item.entry, "crashed", message)
             result.group = f"{result.op}: {cause}"
         elif not crash["restarting"]:
-            result.message = "\n  ".join([result.message, f"not shrunk: on other inputs, {cause}", *evidence])
+            result.remark(f"not shrunk: on other inputs, {cause}", *evidence)
         # First without the inputs, in case it was building them that took all the memory.
         self._controller.notify("result", strict_json(result.to_json()), result.id, result.status, None)
         if result.status in ("failed", "crashed"):
@@ -181,13 +182,13 @@ class Runner:
         try:
             path = store.save_crash(judging.task_for(item.entry), result.message, self.error_dir, options)
         except Exception as error:
-            result.message += f"\n  not saved: {one_line(error)}"
+            result.remark(f"not saved: {one_line(error)}")
             return
         if path is None:
-            result.message += f"\n  not saved: {self.error_dir} is full, or cannot be written"
+            result.remark(f"not saved: {self.error_dir} is full, or cannot be written")
             return
         result.saved, result.replay = str(path), store.replay_command(path, options)
-        result.message += f"\n  {result.replay}"
+        result.amend(saved=result.replay)
 
     def deliver(self, result: Result) -> None:
         file = None

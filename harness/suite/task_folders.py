@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from unittest import mock
 
-from harness.frontends.task_files.loading import constants_of
-from harness.frontends.task_files.options import Options
 from harness.model.errors import UsageError, unknown_name
 from harness.suite.launching import launch
+from harness.task_files.loading import constants_of
+from harness.task_files.options import Options
 
 # What the workers are to run, as JSON. task_pairs.py reads it.
 REQUEST = "HARNESS_TASK_FOLDERS"
@@ -19,7 +19,7 @@ _ITEM_SECONDS = 3600.0
 
 
 def launch_pairs(tasks: Path, solutions: Path, options: Options, out: str, workers: str) -> int:
-    from harness.frontends.task_files.judging import usable_device
+    from harness.task_files.judging import usable_device
 
     options.validate()
     constants = {name for task, _ in pairs(tasks, solutions).values() if task for name in constants_of(task)}

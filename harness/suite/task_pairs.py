@@ -6,10 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.backends.torch import TorchBackend
-from harness.frontends.task_files.judging import judge
-from harness.frontends.task_files.loading import constants_of
-from harness.frontends.task_files.options import Options
-from harness.frontends.task_files.verdict import escaped
 from harness.model.case import Case, cases
 from harness.model.errors import UsageError
 from harness.model.op import op
@@ -17,6 +13,10 @@ from harness.model.result import Result
 from harness.report.text import printable
 from harness.suite.judging import SelfJudging
 from harness.suite.task_folders import REQUEST, pairs
+from harness.task_files.judging import judge
+from harness.task_files.loading import constants_of
+from harness.task_files.options import Options
+from harness.task_files.verdict import escaped
 
 _tasks, _solutions, _fields = json.loads(os.environ[REQUEST])
 _options = Options(**_fields)

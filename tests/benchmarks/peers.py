@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import harness
-from harness.inputs.tally import Tally
+from harness.variants.tally import Tally
 
 
 def fastest(run, rounds):

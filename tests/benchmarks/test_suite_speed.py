@@ -40,7 +40,8 @@ def pytest_sessionfinish():
 """
 EMPTY = f"import pytest\n\n@pytest.mark.parametrize('index', range({ITEMS}))\ndef test(index): pass\n"
 MANY = """
-from harness import Case, cases, normal, reference
+from harness import reference
+from harness import Case, cases, normal
 
 neg_cases = cases(reference.neg, **{{f"case{{index}}": Case(normal(4)) for index in range({count})}})
 """

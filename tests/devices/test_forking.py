@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from harness.engine import forking
-from harness.engine.isolation import Died, Process
+from harness.process import forking
+from harness.process.isolation import Died, Process
 
 slow = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import harness
-from harness.frontends import memory
+from harness.adapters import memory
 
 
 @pytest.fixture(autouse=True)

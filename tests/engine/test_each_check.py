@@ -9,7 +9,7 @@ from harness.backends.torch import StockTorch, TorchBackend
 from harness.model.settings import CHECKS
 from tests.backends.running import verdict
 from tests.catalogue.inventory import CASES, valid_cases
-from tests.inputs.faulty import FAULTY as HIDDEN
+from tests.variants.faulty import FAULTY as HIDDEN
 from tests.verdicts import raises_failure
 from tests.zoo import FAULTY, SOUND
 

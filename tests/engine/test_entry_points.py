@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import harness
+from harness.adapters.torch.arguments import gather
 from harness.backends.torch import TorchBackend
 from harness.engine import op_task, run
-from harness.frontends.arguments import gather
 from harness.model.settings import Settings
 from tests.judge.kernels import EXAMPLE_ONLY, judged, randn
 from tests.zoo.entries import custom, softmax_backward, vjp_of

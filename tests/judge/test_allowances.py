@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import harness
-from harness.judge.allowances import ALLOWANCES, withheld
+from harness.model.allowances import ALLOWANCES, withheld
 from tests.judge import unfair_variants  # noqa: F401  It adds to KERNELS.
 from tests.judge.kernels import KERNELS, judged, needs, randn
 from tests.verdicts import raises_failure

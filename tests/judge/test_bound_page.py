@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.judge.allowances import ALLOWANCES
+from harness.model.allowances import ALLOWANCES
 from tests.judge.kernels import judged
 
 PAGE = (Path(__file__).parents[2] / "docs/bound.md").read_text()

@@ -6,7 +6,7 @@ import torch
 import harness.reference
 from harness import engine
 from harness.backends.loading import load_backend
-from harness.judge.allowances import withheld
+from harness.model.allowances import withheld
 from harness.model.settings import Settings
 from tests.catalogue.inventory import CASES
 from tests.judge.kernels import judged, randn

@@ -6,8 +6,8 @@ import torch
 
 import harness
 from harness.judge.expectation import Expectation
-from harness.judge.noise import Noise
-from harness.judge.precision import Precision
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision
 from tests.verdicts import raises_failure
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from harness.judge.noise import Noise
-from harness.judge.precision import Precision
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision
 from tests.judge.kernels import judged
 from tests.zoo.entries import custom, vjp_of
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import harness
-from harness.frontends.ranks import shares
 from harness.model.dtypes import DTYPES, round_to, widen
 from harness.model.layouts import LAYOUTS, layout_of, relayout
+from harness.ranks import shares
 from tests.ranks.layers import LAYERS, averaged, gathered, kept, paired, sliced, summed
 
 R = Replicate()

@@ -62,7 +62,7 @@ def wheel(clone):
 def test_wheel_holds_every_source_file_under_one_import_name(clone, wheel):
     sources = run("git", "ls-files", "harness", "cases", cwd=clone).splitlines()
     expected = {name if name.startswith("harness/") else "harness/catalogue" + name[5:] for name in sources}
-    expected.add("gradient_harness_plugin.py")
+    expected.add("gradient_harness_plugin/__init__.py")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 

@@ -56,7 +56,8 @@ def test_every_op_that_the_user_lists_needs_compared_numbers(project):
 
 def test_under_pytest_an_op_with_no_compared_numbers_is_an_error_that_names_its_waiver(project):
     cases = """
-from harness import Case, cases, normal, reference
+from harness import reference
+from harness import Case, cases, normal
 negations = cases(reference.neg, vector=Case(normal(3)))
 rows = cases(reference.softmax, vector=Case(normal(3), dim=0))
 """
@@ -195,7 +196,8 @@ def test_reports_that_cannot_be_written_leave_no_earlier_pass_in_their_place(pro
 
 def test_checks_of_empty_tensors_are_marked_and_pytest_shows_no_pass(project):
     cases = """
-from harness import Case, cases, normal, reference
+from harness import reference
+from harness import Case, cases, normal
 products = cases(reference.prod, whole=Case(normal(3)), of_nothing=Case(normal(0)))
 rows = cases(reference.prod, empty=Case(normal(0, 2), dim=1))
 slices = cases(reference.narrow, no_length=Case(normal(3), dim=0, start=1, length=0))

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from harness.backends.device_array import DeviceArray
-from harness.inputs.contract import contract_of
 from harness.model.call import Call
+from harness.variants.contract import contract_of
 from tests.devices.on_device.structured import STRUCTURED
 
 

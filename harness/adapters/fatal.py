@@ -1,0 +1,36 @@
+"""The result of a check that lost its device or its process, and so has no Task left to explain it."""
+
+from pathlib import Path
+
+from harness.adapters.torch.arguments import working_dtype
+from harness.backends.torch import TorchBackend
+from harness.failures import store
+from harness.failures.record import Record, finding_record, task_record
+from harness.helpers.saving import PathLike
+from harness.judge.crash_context import DeviceLost
+from harness.judge.task import Task
+from harness.model.finding import Finding
+from harness.model.result import Outcome, Result
+from harness.model.settings import Settings
+from harness.oracles.protocol import Oracle
+
+
+def record_of(finding: Finding, message: str, settings: Settings) -> Record:
+    call = finding.sample.call
+    dtype = working_dtype(call).name
+    task = Task(f"{call.op}-{dtype}-{call.device}", "", dtype, call, TorchBackend(), None, Oracle(), settings)
+    return task_record(task, message, None) | finding_record(finding) | {"backend": "torch"}
+
+
+def failed(record: Record, check: str, message: str, error_dir: PathLike | None) -> Result:
+    names = {key: record[key] for key in ("id", "op", "case", "dtype", "backend", "device")}
+    checks = {check: Outcome("failed", message)}
+    result = Result(**names, status="failed", checks=checks, message=f"{record['id']}: {message}")
+    if error_dir is not None:
+        store.attach(record | {"message": result.message}, result, Path(error_dir))
+    return result
+
+
+def of_lost_device(lost: DeviceLost, settings: Settings, error_dir: PathLike | None) -> Result:
+    assert lost.outcome.finding is not None
+    return failed(record_of(lost.outcome.finding, "", settings), lost.check, lost.outcome.message, error_dir)

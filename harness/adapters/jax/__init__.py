@@ -1,0 +1,1 @@
+"""A JAX function as a flat function, a backend and an oracle."""

@@ -1,0 +1,90 @@
+"""One Result for `harness.check`, from one for each dtype and device."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+
+from harness.adapters.request import Request
+from harness.adapters.torch.arguments import in_dtype, working_dtype
+from harness.model.call import Call
+from harness.model.dtypes import DType
+from harness.model.errors import UsageError
+from harness.model.result import Outcome, Result
+
+_WORST_FIRST = ("failed", "inconclusive", "passed", "unsupported", "skipped")
+
+
+def in_each(
+    request: Request,
+    example: Call,
+    dtypes: Sequence[DType] | None,
+    devices: Sequence[str],
+    judge: Callable[[Call, float], Result],
+) -> Result:
+    """`judge(call, deadline)` in each dtype on each device, up to the first failure."""
+    calls = [example] if dtypes is None else [_cast(example, dtype) for dtype in dtypes]
+    if not (calls and devices):
+        raise UsageError("dtypes and devices must not be empty; leave them out to use the example's own")
+    results, budget = [], request.settings.budget
+    deadline = math.inf if budget is None else time.monotonic() + budget
+    for device, call in product(devices, calls):
+        results.append(judge(replace(call, device=device), deadline))
+        if results[-1].status == "failed":
+            break
+    return merged(results)
+
+
+def _cast(call: Call, dtype: DType) -> Call:
+    working = working_dtype(call)
+    if not (dtype.inexact and working.inexact) and dtype is not working:
+        raise UsageError(f"dtypes casts between floating dtypes, not from {working.name} to {dtype.name}")
+    return in_dtype(call, dtype)
+
+
+def merged(results: Sequence[Result]) -> Result:
+    """Its status is "failed", "inconclusive" or "passed". A refused dtype gets a warning."""
+    worst = min(results, key=lambda each: _WORST_FIRST.index(each.status))
+    status = worst.status if worst.status in ("failed", "passed") else "inconclusive"
+    if len(results) == 1 or status == "failed":
+        return replace(worst, status=status)
+    labelled = {f"{each.dtype} on {each.device}": each for each in results}
+    notes = [note for each in results for note in each.notes]
+    warnings = [warning for each in results for warning in each.warnings]
+    warnings += [
+        f"{label} is {each.status}: {each.message}; leave it out of dtypes or devices"
+        for label, each in labelled.items()
+        if each.status != "passed" and each is not worst
+    ]
+    names = dict.fromkeys(name for each in results for name in each.checks)
+    checks = {
+        name: _outcome({label: each.checks[name] for label, each in labelled.items() if name in each.checks})
+        for name in names
+    }
+    dtype, device = (
+        ",".join(dict.fromkeys(getattr(each, key) for each in results)) for key in ("dtype", "device")
+    )
+    return replace(
+        worst,
+        id=f"{worst.op}-{dtype}-{device}",
+        dtype=dtype,
+        device=device,
+        status=status,
+        checks=checks,
+        notes=list(dict.fromkeys(notes)),
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _outcome(outcomes: dict[str, Outcome]) -> Outcome:
+    worst = min(outcomes.values(), key=lambda each: _WORST_FIRST.index(each.status))
+    total = Outcome(worst.status, worst.message)
+    for label, outcome in outcomes.items():
+        for figure in ("margin", "sensitivity", "blind_share"):
+            figures = [getattr(each, figure) for each in (total, outcome)]
+            setattr(total, figure, max((each for each in figures if each is not None), default=None))
+        total.include(outcome, f", in {label}")
+        if outcome.status != worst.status and outcome.status in ("unsupported", "skipped"):
+            (total.refused if outcome.status == "unsupported" else total.not_checked)[label] = outcome.message
+    return total

@@ -1,0 +1,258 @@
+"""The tensors that a callable holds itself, and lending it others for the length of a call.
+
+They are a module's parameters and buffers, also where the module is behind a bound method, a partial, a
+closure or a global name, and tensors that are captured in the same ways.
+"""
+
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from operator import getitem, setitem
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.model import objects
+from harness.torch_private import gradient_hooks, mark_as_parameter
+
+# A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
+_MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
+_MEMO = type(cache(int))
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
+
+
+class Ref(NamedTuple):
+    """A variable, an attribute or an item."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+@dataclass(eq=False)
+class CapturedTensor:
+    name: str
+    # Its name inside the outermost module that has it.
+    local: str
+    tensor: torch.Tensor
+    # "parameter", "buffer" or "constant". Any tensor that requires grad is a parameter.
+    role: str
+    # Tied weights have several.
+    homes: list[Ref] = field(default_factory=list)
+    # False for a buffer that no checkpoint keeps: a cache or a workspace.
+    persistent: bool = True
+
+
+class Captures:
+    def __init__(self, fn: Any) -> None:
+        self.modules: list[torch.nn.Module] = []
+        self.generators: list[torch.Generator] = []
+        # Where it may remember things. Each Home holds a dict: a module's attributes, or any other variables.
+        self.attributes: list[Ref] = []
+        self.tables: list[Ref] = []
+        self.memos: list[Any] = []
+        self._held: dict[int, CapturedTensor] = {}
+        self._seen: dict[int, Any] = {}
+        self._pending: deque[tuple[Any, str, Ref | None, int]] = deque([(fn, "", None, 0)])
+        for _ in range(_MOST_OBJECTS):
+            if not self._pending:
+                break
+            self._visit(*self._pending.popleft())
+        self.tensors = list(self._held.values())
+
+    @property
+    def functions(self) -> list[FunctionType]:
+        return [each for each in self._seen.values() if type(each) is FunctionType]
+
+    def reaches(self, fn: Any) -> bool:
+        """Each look at a method, such as `Op.apply`, makes a new object."""
+        return id(fn) in self._seen or (
+            type(fn) is MethodType and any(type(x) is MethodType and x == fn for x in self._seen.values())
+        )
+
+    def _visit(self, value: Any, name: str, home: Ref | None, steps: int) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            if home is not None:
+                self._add(value, name, name, "parameter" if value.requires_grad else "constant", home)
+        elif id(value) not in self._seen and steps < _MOST_STEPS:
+            self._seen[id(value)] = value
+            if issubclass(kind, torch.Generator):
+                self.generators.append(value)
+            if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+                self.generators += _generators_of(value)
+            is_module = issubclass(kind, torch.nn.Module)
+            parts = list(self._module(value, name) if is_module else _parts(value, name, home))
+            if kind is _MEMO:
+                self.memos.append(value)
+            elif not (is_module or issubclass(kind, tuple | partial)):
+                self.tables += _tables(value, [place for _, _, place in parts if place])
+            for child, label, place in parts:
+                if type(child) not in _NUMBERS_AND_TEXT:
+                    self._pending.append((child, label, place, steps + 1))
+
+    def _add(self, tensor: torch.Tensor, name: str, local: str, role: str, home: Ref) -> None:
+        if id(tensor) not in self._held:
+            taken = {each.name for each in self._held.values()}
+            while not name or name in taken:
+                name += "'"
+            self._held[id(tensor)] = CapturedTensor(name, local, tensor, role)
+        self._held[id(tensor)].homes.append(home)
+
+    def _module(self, root: torch.nn.Module, name: str) -> Iterator[tuple[Any, str, Ref | None]]:
+        # torch.compile puts the module that it was given under this name.
+        named = [
+            (at.replace("_orig_mod.", "").removesuffix("_orig_mod"), each)
+            for at, each in root.named_modules()
+        ]
+        named = [(at.rstrip("."), each) for at, each in named if each is root or id(each) not in self._seen]
+        self._seen |= {id(each): each for _, each in named}
+        self.modules += [each for _, each in named]
+        for _, each in named:
+            tables = (vars(each), each._buffers)
+            self.attributes += [_whole(table) for table in tables if isinstance(table, dict)]
+        for role in ("parameter", "buffer"):
+            for prefix, module in named:
+                table = getattr(module, f"_{role}s")
+                for key, tensor in table.items():
+                    if tensor is not None:
+                        local = _joined(prefix, key)
+                        self._add(tensor, _joined(name, local), local, role, _item(table, key))
+                        self._held[id(tensor)].persistent &= key not in module._non_persistent_buffers_set
+        for prefix, module in named:
+            for key, value in vars(module).items():
+                if key not in _MODULE_INTERNALS:
+                    yield value, _joined(name, prefix, key), _item(vars(module), key)
+
+
+def _generators_of(kind: type) -> list[torch.Generator]:
+    """Those that an autograd.Function keeps on its class, or that its forward names."""
+    forward = getattr(kind, "forward", None)
+    named = [value for value, _, _ in _variables(forward, "")] if type(forward) is FunctionType else []
+    return [each for each in (*vars(kind).values(), *named) if type(each) is torch.Generator]
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _item(container: Any, key: Any) -> Ref:
+    return Ref(partial(getitem, container, key), partial(setitem, container, key))
+
+
+def _attribute(owner: Any, name: str) -> Ref:
+    return Ref(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _whole(table: dict[Any, Any]) -> Ref:
+    return Ref(table.copy, partial(_restore, table))
+
+
+def _tables(value: Any, variables: list[Ref]) -> list[Ref]:
+    if type(value) is FunctionType:
+
+        def put(values: dict[int, Any]) -> None:
+            for at, each in values.items():
+                variables[at].set(each)
+
+        return [Ref(lambda: {at: each.get() for at, each in enumerate(variables)}, put)] * bool(variables)
+    if objects.blank(type(value)) is None:
+        return []
+    found = [value if type(value) in objects.CONTAINERS else None, getattr(value, "__dict__", None)]
+    return [_whole(each) for each in found if isinstance(each, dict) and len(each) <= _MOST_ENTRIES]
+
+
+def _in_tuple(home: Ref, index: int) -> Ref:
+    def put(value: Any) -> None:
+        old = home.get()
+        home.set(objects.like_tuple(old, (*old[:index], value, *old[index + 1 :])))
+
+    return Ref(lambda: home.get()[index], put)
+
+
+def _parts(value: Any, name: str, home: Ref | None) -> Iterator[tuple[Any, str, Ref | None]]:
+    kind = type(value)
+    if kind is MethodType:
+        yield value.__self__, name, None
+        yield value.__func__, name, None
+    elif kind is FunctionType:
+        yield from _variables(value, name)
+    elif issubclass(kind, partial):
+
+        def put(args: tuple[Any, ...]) -> None:
+            value.__setstate__((value.func, args, value.keywords, vars(value)))
+
+        yield value.func, name, None
+        yield value.args, _joined(name, "args"), Ref(lambda: value.args, put)
+        yield from ((each, key, _item(value.keywords, key)) for key, each in value.keywords.items())
+    elif issubclass(kind, tuple):
+        for index, each in enumerate(value[:_MOST_OBJECTS]):
+            yield each, f"{name}[{index}]", home and _in_tuple(home, index)
+    elif objects.blank(kind) is not None:
+        for key, each in objects.items(value)[:_MOST_OBJECTS]:
+            yield each, f"{name}[{key!r}]", _item(value, key)
+        for key, each in objects.attributes(value).items():
+            place = Ref(partial(getattr, value, key), partial(objects.set_attribute, value, key))
+            yield each, _joined(name, key), place
+
+
+def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Ref | None]]:
+    code = function.__code__
+    yield vars(function).get("__wrapped__"), name, None
+    for label, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):
+            yield cell.cell_contents, label, _attribute(cell, "cell_contents")
+    defaults = function.__defaults__ or ()
+    for index, label in enumerate(code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]):
+        yield defaults[index], label, _in_tuple(_attribute(function, "__defaults__"), index)
+    for label, value in (function.__kwdefaults__ or {}).items():
+        yield value, label, _item(function.__kwdefaults__, label)
+    if not code.co_filename.startswith(_LIBRARIES):
+        for label in dict.fromkeys(_names(code)):
+            if label in function.__globals__:
+                yield function.__globals__[label], label, _item(function.__globals__, label)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def lend(stack: ExitStack, loans: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:
+    """Put other tensors in the place of held ones, until `stack` is closed."""
+    for held, tensor in loans:
+        hooked = gradient_hooks(tensor)
+        if isinstance(held.tensor, torch.nn.Parameter):
+            mark_as_parameter(tensor)
+        # A hook on a parameter is part of its gradient.
+        for hook in gradient_hooks(held.tensor) if tensor.requires_grad else ():
+            if hook not in hooked:
+                tensor.register_hook(hook)
+        for home in held.homes:
+            stack.callback(home.set, held.tensor)
+            home.set(tensor)
+
+
+@contextmanager
+def left_as_found(*functions: Any) -> Iterator[None]:
+    """A module may cache what it computed, and that must not be a float64 or made-up tensor afterwards."""
+    with ExitStack() as stack:
+        for holdings in map(Captures, functions):
+            for home in holdings.attributes:
+                stack.callback(home.set, home.get())
+            for generator in holdings.generators:
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for key in table.keys() - before.keys():
+        del table[key]
+    table.update(before)

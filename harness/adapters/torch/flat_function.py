@@ -1,0 +1,245 @@
+"""A user's function or module, made into something that takes a Call's arguments."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.adapters.outputs import Form, form_of, in_order_of
+from harness.adapters.randomness import Seeds
+from harness.adapters.torch import autograd_graph, compiling, reentrant
+from harness.adapters.torch.arguments import STATE
+from harness.adapters.torch.caches import Caches, Changes, redo
+from harness.adapters.torch.captures import CapturedTensor, Captures, lend
+from harness.adapters.torch.matching import by_name_or_order
+from harness.adapters.torch.recipes import Subclassed, public_attributes, unwrapped
+from harness.backends.torch import TorchBackend
+from harness.backends.torch_arrays import to_tensor
+from harness.model import objects
+from harness.model.call import Call
+from harness.model.errors import Fault
+from harness.model.layouts import copy_with_layout
+from harness.model.tree import flatten_outputs
+
+_NUMBERS = np.ndarray | np.number | int | float | complex
+# A backward may run the forward again, so it gets the forward's loans. Nothing says when a backward is over:
+# they last until the next call, or until `end_loans`.
+_during_backward = ExitStack()
+
+
+def state_path(name: str) -> str:
+    """Of a parameter or a buffer, as `tensors_by_path` has it."""
+    return f"[1][{STATE!r}][{name!r}]"
+
+
+def end_loans() -> None:
+    _during_backward.close()
+
+
+class FlatFunction:
+    """Its outputs are the numbers that the function returns, then the arguments in `written` and `kept`."""
+
+    # Paths of arguments, as `tensors_by_path` has them, that are read after the call. The latter are state,
+    # through which no gradient is taken.
+    written: Sequence[str] = ()
+    kept: Sequence[str] = ()
+    # Plain attributes in which it leaves results. They follow those that it returns.
+    stored: Sequence[CapturedTensor] = ()
+    # Paths of plain numbers inside its arguments, such as a count of steps. They follow those.
+    counters: Sequence[str] = ()
+    # Whether the call's parameters and buffers follow the inputs, and how many of them.
+    trailing = 0
+    # Buffers of its own, of which it gets copies.
+    private: Sequence[CapturedTensor] = ()
+    # The call's buffers for which it keeps values of its own.
+    unlent: Sequence[str] = ()
+    # The other side's results, in whose order it gives its own.
+    form: Form | None = None
+    # Why its results cannot be paired with the reference's.
+    misnamed: str | None = None
+    # Paths of the arguments whose gradients arrive in `.grad`.
+    accumulated: Sequence[str] = ()
+    # Paths of the arguments that the function under test fills with what this one returns.
+    fills: Sequence[str] = ()
+    seeds: Seeds | None = None
+    # Whether each call's changes to attributes and caches are undone.
+    forgets = False
+    eager = False
+    # Whether it is given tensors that need no gradient, and tensors without their subclass.
+    detached = False
+    plain = False
+
+    def __init__(
+        self, fn: Any, call: Call, loans: Mapping[str, Sequence[CapturedTensor]] | None = None
+    ) -> None:
+        """`loans` says which of the function's tensors each of the call's parameters and buffers replaces."""
+        self.fn = fn
+        if loans is None:
+            loans = by_name_or_order(Captures(fn).tensors, call) if STATE in call.kwargs else {}
+        self.loans = loans
+        self.caches = Caches(fn)
+        # The form of its first result, which every copy of it shares.
+        self.forms: list[Form | None] = []
+
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        return Captures(self.fn).modules
+
+    def replace(self, **changes: Any) -> "FlatFunction":
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        end_loans()
+        if self.detached or self.plain:
+            args, kwargs = objects.copied((args, kwargs), self._stripped)
+        given = tensors_by_path(args, kwargs) if self.accumulated and torch.is_grad_enabled() else {}
+        leaves = {id(each): each for path, each in given.items() if path in self.accumulated}
+        if not autograd_graph.tracked(leaves.values()):
+            return self._outputs(args, kwargs)
+
+        def run(tensors: Sequence[torch.Tensor]) -> list[Any]:
+            new = dict(zip(leaves, tensors))
+            return self._outputs(*objects.copied((args, kwargs), lambda leaf, _: new.get(id(leaf), leaf)))
+
+        return reentrant.accumulating(run, list(leaves.values()))
+
+    def _stripped(self, leaf: Any, _: str) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if self.plain and not vars(leaf):
+            leaf = unwrapped(leaf)[0]
+        if not self.detached:
+            return leaf
+        attributes = public_attributes(leaf) if type(leaf) is torch.Tensor else {}
+        return Subclassed(torch.Tensor, leaf.detach(), attributes).made() if attributes else leaf.detach()
+
+    def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        outputs = self.returned(args, kwargs)
+        if self.misnamed:
+            raise Fault(self.misnamed)
+        if self.fills:
+            given = tensors_by_path(args, kwargs)
+            if [given[path].shape for path in self.fills] != [each.shape for each in outputs]:
+                raise ValueError("the results do not have the shapes of the arguments that are to hold them")
+        if self.written or self.kept:
+            after = tensors_by_path(args, kwargs)
+            outputs += [each for path in self.written if path in after for each in unwrapped(after[path])]
+            state = (each for path in self.kept if path in after for each in unwrapped(after[path]))
+            outputs += [each.detach().clone() for each in state]
+        return outputs
+
+    def returned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """What the function itself returns. A buffer that it rebinds is rebound in `kwargs` too."""
+        state = kwargs.get(STATE, {})
+        keywords = {key: value for key, value in kwargs.items() if key != STATE}
+        for name in self.unlent:
+            state[name] = self.loans[name][0].tensor.to(state[name], copy=True)
+        loans = [(held, state[name]) for name, each in self.loans.items() for held in each]
+        loans += [(held, held.tensor.clone()) for held in self.private]
+        undone: Changes = []
+        with ExitStack() as stack:
+            if watching := self.forgets or any(held.role == "buffer" for held, _ in loans):
+                watch = stack.enter_context(self.caches.watched())
+                watch.forgets, undone = self.forgets, watch.undone
+            self._enter(stack, loans, backward=False)
+            stale = self._stored()
+            result = self.fn(*args, *list(state.values())[: self.trailing], **keywords)
+            if not self.forms:
+                self.forms.append(form_of(result))
+            outputs = numbers_in(in_order_of(self.form, result))
+            outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
+            if self.counters:
+                outputs += numbers_in(list(map(numbers_by_path(args, kwargs).get, self.counters)))
+            for name, (first, *_) in self.loans.items():
+                before, state[name] = state[name], first.homes[0].get()
+                # A buffer that has grown is taken back, and with it the attribute that holds its length.
+                if watching and getattr(state[name], "shape", None) != before.shape:
+                    watch.forgets = True
+            # The backward finds each buffer as the forward left it.
+            loans = [(held, held.homes[0].get() if held.role == "buffer" else x) for held, x in loans]
+        if loans or undone or self.seeds or compiling.is_loaded():
+            for output in autograd_graph.tracked(outputs):
+                if output.grad_fn is not None:
+                    output.grad_fn.register_prehook(partial(self._before_backward, loans, undone))
+        return outputs
+
+    def _stored(self) -> list[Any]:
+        found = [None] * len(self.stored)
+        for at, held in enumerate(self.stored):
+            with suppress(KeyError, AttributeError):
+                found[at] = held.homes[0].get()
+        return found
+
+    def _before_backward(
+        self, loans: list[tuple[CapturedTensor, torch.Tensor]], undone: Changes, _: Any
+    ) -> None:
+        end_loans()
+        redo(_during_backward, undone)
+        self._enter(_during_backward, loans, backward=True)
+
+    def _enter(
+        self, stack: ExitStack, loans: list[tuple[CapturedTensor, torch.Tensor]], backward: bool
+    ) -> None:
+        lend(stack, loans)
+        if self.eager or compiling.would_give_up():
+            stack.enter_context(compiling.eagerly())
+        if self.seeds:
+            self.seeds.reset(backward)
+
+
+def numbers_in(result: Any) -> list[Any]:
+    """The tensors and numbers in nested containers, and the tensors in other objects, such as caches."""
+    found: list[Any] = []
+    for each in flatten_outputs(result):
+        if isinstance(each, _NUMBERS):
+            found.append(each)
+        elif isinstance(each, torch.Tensor):
+            found += unwrapped(each)
+        else:
+            inside = objects.leaves(each, torch.Tensor)
+            found += [plain for path in sorted(inside) for plain in unwrapped(inside[path])]
+    return found
+
+
+def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    found = objects.leaves((tuple(args), kwargs), torch.Tensor)
+    for path, tensor in list(found.items()):
+        for name, each in public_attributes(tensor).items() if type(tensor) is torch.Tensor else ():
+            found |= objects.leaves(each, torch.Tensor, f"{path}.{name}")
+    return found
+
+
+def numbers_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, int | float]:
+    return objects.leaves((tuple(args), kwargs), int | float)
+
+
+def own_tensors(call: Call) -> list[torch.Tensor]:
+    """For a run that may write into them."""
+    return TorchBackend().tensors(call.with_arrays([copy_with_layout(array) for array in call.arrays]))
+
+
+def positions_by_path(call: Call) -> dict[str, int]:
+    """The array behind each path."""
+    marks = [to_tensor(np.zeros(1, array.dtype))[0].expand(array.shape) for array in call.arrays]
+    positions = {each.untyped_storage().data_ptr(): at for at, each in enumerate(marks)}
+    return {
+        path: positions[unwrapped(each)[0].untyped_storage().data_ptr()]
+        for path, each in tensors_by_path(*call.bind(marks)).items()
+    }
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    owner = getattr(fn, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return owner.__name__
+    if isinstance(owner, torch.nn.Module):
+        return type(owner).__name__ + ("" if fn == owner.__call__ else f".{fn.__name__}")
+    return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")

@@ -1,0 +1,121 @@
+"""Kernels that a function shares with its reference. Agreement says nothing about them."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+
+from harness import engine, torch_private
+from harness.adapters.torch import autograd_graph, compiling
+from harness.adapters.torch.captures import Captures
+from harness.adapters.torch.probe import Probe
+from harness.judge.task import Task
+from harness.model.errors import listed
+from harness.model.result import Result
+from harness.oracles.torch_modes import is_stock, op_name
+
+_REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+", re.MULTILINE)
+_KEYS = re.compile(r"(Autograd)?(CPU|CUDA|XPU|MPS)?|Composite\w+")
+
+
+@dataclass(frozen=True)
+class SharedKernels:
+    # ATen ops whose kernel is not PyTorch's own.
+    replaced: list[str] = field(default_factory=list)
+    # `autograd.Function`s and registered ops.
+    custom: list[str] = field(default_factory=list)
+
+
+def is_same(fn: Any, reference: Any) -> bool:
+    # Each look at a method, such as `Op.apply`, makes a new object.
+    return fn is reference or (hasattr(fn, "__self__") and fn == reference)
+
+
+def is_itself(ours: Probe, theirs: Probe | None) -> bool:
+    """Whether the reference runs the same ops as the function, by way of it or of its custom kernels."""
+    if theirs is None:
+        return False
+    fn, reference = ours.fn.fn, theirs.fn.fn
+    calls_it = not isinstance(fn, BuiltinFunctionType) and Captures(reference).reaches(fn)
+    # What a compiler makes of a function is other code.
+    if theirs.outputs is None or not (calls_it or _custom(theirs)) or compiling.is_compiled(fn):
+        return False
+    ours = Probe(ours.fn, ours.call)
+    return _custom(ours) == _custom(theirs) and _arithmetic(ours) == _arithmetic(theirs)
+
+
+def _custom(survey: Probe) -> set[Any]:
+    nodes = (node for node in autograd_graph.nodes(survey.outputs) if autograd_graph.is_custom(node))
+    registered = (op for op in survey.trace.ops if not is_stock(op))
+    return {*registered, *(type(node) for node in nodes if not autograd_graph.is_plumbing(node))}
+
+
+def _arithmetic(survey: Probe) -> dict[Any, int]:
+    ops = survey.trace.ops.items()
+    copies = ("_to_copy", "clone")
+    return {op: count for op, count in ops if not getattr(op, "is_view", False) and op_name(op) not in copies}
+
+
+def shared_kernels(ours: Probe, theirs: Probe | None) -> SharedKernels:
+    if theirs is None:
+        return SharedKernels()
+    kinds = {type(node) for node in autograd_graph.nodes(ours.outputs)}
+    common = [
+        node for node in autograd_graph.nodes(theirs.outputs) if type(node) in kinds and node.next_functions
+    ]
+    custom = {
+        type(node).__name__.removesuffix("Backward")
+        for node in common
+        if autograd_graph.is_custom(node) and not autograd_graph.is_plumbing(node)
+    }
+    ops = _ops(theirs) if common else set(theirs.trace.ops)
+    if replaced := set(filter(_is_replaced, ops)):
+        replaced &= _ops(Probe(ours.fn, ours.call))
+    return SharedKernels(sorted(op.name() for op in replaced), sorted(custom))
+
+
+def _ops(survey: Probe) -> set[Any]:
+    with suppress(Exception), autograd_graph.Trace() as trace:
+        autograd_graph.backward(survey.outputs, survey.tensors)
+    return {*survey.trace.ops, *trace.ops}
+
+
+def _is_replaced(op: Any) -> bool:
+    return getattr(op, "namespace", "") == "aten" and any(
+        _KEYS.fullmatch(key) and not path.startswith(_torch_sources())
+        for key, path in _REGISTRATION.findall(torch_private.dispatch_dump(op.name()))
+    )
+
+
+@cache
+def _torch_sources() -> tuple[str, ...]:
+    """Where torch is installed, and where it was built."""
+    paths = dict(_REGISTRATION.findall(torch_private.dispatch_dump("aten::add.Tensor")))
+    return os.path.dirname(torch.__file__), os.path.commonpath([paths["debug"], paths["Tracer"]])
+
+
+def owe_shared(shared: SharedKernels, task: Task, result: Result) -> None:
+    """For a result that passed."""
+    for name in shared.replaced:
+        reason = f"the function and the reference both run a replaced kernel for {name}"
+        task.ledger.owe(f"the kernel {name}", "write the reference without it", reason, task.settings)
+    if shared.custom:
+        result.notes.append(f"both sides run {listed(shared.custom)}, so that forward had no reference")
+    gradient = result.checks.get("gradient")
+    if shared.custom and gradient and gradient.status == "passed" and "gradcheck" not in task.settings.skip:
+        # It may be a straight-through estimator, so this is no failure.
+        settings = replace(task.settings, checks=("gradcheck",), named=True)
+        outcome = engine.run(replace(task, settings=settings)).checks["gradcheck"]
+        if outcome.status != "passed":
+            why = outcome.headline
+            task.ledger.require(
+                "shared backward",
+                f"the backward of {listed(shared.custom)}",
+                'if it is on purpose not the derivative, say so with skip=["gradcheck"]',
+                f"both sides share the backward, and finite differences do not confirm it ({why})",
+            )

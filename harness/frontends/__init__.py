@@ -1,1 +1,0 @@
-"""From a user's function and example to a Task."""

@@ -1,0 +1,199 @@
+"""Whether finite differences of a function confirm its own gradient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.judge import verdicts
+from harness.judge.comparison import Comparison
+from harness.judge.finite_differences.locating import locate
+from harness.judge.finite_differences.readings import Differencer, Reading
+from harness.judge.finite_differences.slopes import Step, steps_for
+from harness.judge.nearby import judge_nearby
+from harness.model import allowances
+from harness.model.dtypes import (
+    DTYPES,
+    FLOAT32_ROUNDOFF,
+    FLOAT64_ROUNDOFF,
+    Array,
+    DType,
+    dtype_named,
+    dtype_of,
+)
+from harness.model.errors import one_line
+from harness.model.finding import Mismatch
+from harness.model.result import Outcome
+from harness.oracles.implementation import ImplementationOracle
+from harness.oracles.protocol import Oracle
+
+# The subgradients of more elements than this cannot be sampled; smaller variants have ties too.
+_MOST_TIED = 2048
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    outcome: Outcome
+    # Whether no output crossed a kink.
+    smooth: bool = False
+
+
+def left_to_finer_dtype(comparison: Comparison) -> Outcome | None:
+    """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
+    task, finest = comparison.task, _finest(comparison)
+    if (
+        not (task.treatment.stands_alone or task.settings.named)
+        and dtype_named(task.dtype).roundoff > finest.roundoff
+    ):
+        return Outcome("skipped", f"left to {finest.name}")
+    return None
+
+
+def confirm(comparison: Comparison) -> Confirmation:
+    if comparison.broken or not comparison.differentiable or comparison.backward_problem():
+        return Confirmation(Outcome("skipped", "there is no gradient to confirm"))
+    if why := not_a_derivative(comparison):
+        return Confirmation(Outcome("skipped", why))
+    try:
+        return _confirm(comparison, Differencer(comparison, _subject(comparison)))
+    except Exception as error:
+        return Confirmation(
+            Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}")
+        )
+
+
+def not_a_derivative(comparison: Comparison) -> str | None:
+    if comparison.oracle.random:
+        return "the function is random"
+    return None if comparison.task.derivative else "the gradient is on purpose not the derivative"
+
+
+def _finest(comparison: Comparison) -> DType:
+    offered = (DTYPES[name] for name in comparison.task.backend.dtypes)
+    return min(
+        (each for each in offered if each.inexact), key=lambda each: each.roundoff, default=DTYPES["float64"]
+    )
+
+
+def _subject(comparison: Comparison) -> Oracle:
+    """The implementation in the widest dtype that it takes."""
+    task = comparison.task
+    if not task.oracle.independent:
+        return task.oracle
+    roundoff = max(dtype_of(comparison.call.arrays[index]).roundoff for index in comparison.call.wrt)
+    if roundoff > (finest := _finest(comparison)).roundoff:
+        wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
+        try:
+            wide.evaluate(comparison.call, comparison.arrays)
+            return wide
+        except Exception:
+            pass
+    return ImplementationOracle(task.backend, task.fn, None, roundoff)
+
+
+def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
+    readings: list[tuple[int, Reading]] = []
+    smooth = True
+    for index, position in enumerate(comparison.call.wrt, comparison.expectation.output_count):
+        nonzero = comparison.arrays[position] != 0
+        # Nothing is demanded where a reference says that there is no gradient.
+        defined = np.isfinite(comparison.expectation.values[index]) | (not comparison.oracle.independent)
+        # Zeros are where kinks lie, so they are moved apart from the rest.
+        for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
+            if not moved.any():
+                continue
+            reading, kinked = _settle(differencer, position, moved)
+            smooth &= not kinked
+            if reading.disagrees and _is_overruled(comparison, differencer):
+                why = "finite differences in this dtype disagree with a gradient that matches the reference"
+                return Confirmation(Outcome("inconclusive", why))
+            if reading.disagrees:
+                return Confirmation(locate(comparison, differencer, reading))
+            if main:
+                readings.append((position, reading))
+    few = sum(comparison.arrays[position].size for position in comparison.call.wrt) <= _MOST_TIED
+    if (
+        not smooth
+        and few
+        and not comparison.oracle.independent
+        and (objection := _outside_own_hull(comparison, differencer))
+    ):
+        return Confirmation(objection)
+    for position, reading in readings:
+        if reading.weak:
+            why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"
+            message = (
+                f"finite differences cannot confirm the gradient to {comparison.call.names[position]}: {why}"
+            )
+            return Confirmation(Outcome("inconclusive", message))
+    outcome = Outcome("passed", _how(differencer.roundoff))
+    outcome.margin = max((min(each.margin, 1.0) for _, each in readings), default=0.0)
+    outcome.sensitivity = max((each.sensitivity for _, each in readings if not each.is_zero), default=None)
+    if any(each.relative_error > 1e-10 for _, each in readings) and differencer.roundoff <= FLOAT64_ROUNDOFF:
+        outcome.allowances = [allowances.APPROXIMATION.name]
+    return Confirmation(outcome, smooth)
+
+
+def _is_overruled(comparison: Comparison, differencer: Differencer) -> bool:
+    """A reference is better evidence than differences of rounded values."""
+    if not comparison.oracle.independent or differencer.roundoff <= FLOAT64_ROUNDOFF:
+        return False
+    return not comparison.once(Comparison.compare_gradients).wrong
+
+
+def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Reading, bool]:
+    """The reading that decides, and whether any crossed a kink. To fail takes two steps that disagree."""
+    readings: list[Reading] = []
+    for attempt in range(4):
+        steps = steps_for(differencer.roundoff)
+        step = (
+            steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
+        )
+        against = [each for each in readings if each.disagrees]
+        if attempt >= len(steps) and not against:
+            break
+        reading = differencer.read(position, moved, step, wary=bool(against))
+        readings.append(reading)
+        if reading.disagrees and against:
+            return min(
+                against[0], reading, key=lambda each: (each.coverage > reading.coverage, each.sensitivity)
+            ), False
+        clears = all(reading.sensitivity < each.relative_error / 2 for each in against)
+        if not reading.disagrees and reading.is_sharp and clears:
+            break
+    agreeing = [each for each in readings if not each.disagrees]
+    best = min(agreeing, key=lambda each: (each.weak, each.sensitivity))
+    return best, any(each.coverage < 1 for each in readings[:2])
+
+
+def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:
+    """At a kink, the gradient must lie between the function's own gradients at nearby points."""
+    own = differencer.expectation
+    own.refine(4)
+    gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
+    # Where it is infinite or NaN at a kink, the mathematics may have no value either.
+    excused = {index: mask for index in gradients if (mask := own.undefined(index)) is not None}
+    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False).wrong
+    if not wrong:
+        return None
+    nearby = differencer.nearby_values()
+    mismatches = [
+        Mismatch(
+            "gradient",
+            comparison.call.wrt[index - own.output_count],
+            comparison.subject(index),
+            own.values[index],
+            np.asarray(nearby[index]),
+            own.bound(index),
+            mask,
+        )
+        for index, mask in wrong.items()
+    ]
+    why = "this is at a kink or a tie, and is no subgradient; the expected value is that of a nearby point"
+    return verdicts.wrong_values(comparison.asked_as("gradcheck"), mismatches, [why])
+
+
+def _how(roundoff: float) -> str:
+    if roundoff <= FLOAT64_ROUNDOFF:
+        return "by finite differences in float64"
+    precision = "float32" if roundoff <= FLOAT32_ROUNDOFF else "half precision"
+    return f"by finite differences in {precision} only, which miss small and local errors"

@@ -1,0 +1,78 @@
+"""From a direction along which a gradient is wrong, to the elements that are."""
+
+import numpy as np
+
+from harness.judge import verdicts
+from harness.judge.comparison import Comparison
+from harness.judge.finite_differences.readings import Differencer, Reading
+from harness.model.dtypes import Array
+from harness.model.finding import Finding, Mismatch
+from harness.model.result import Outcome
+
+# Up to this many elements, each is differenced on its own.
+_FEW = 256
+
+
+def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -> Outcome:
+    gradient, moved = np.asarray(reading.gradient), np.flatnonzero(reading.displacement)
+    places = moved if moved.size <= _FEW else _bisect(differencer, reading, moved)
+    expected, bound = gradient.copy(), np.zeros(gradient.shape)
+    for place in places:
+        expected.flat[place], bound.flat[place] = _difference(differencer, reading, int(place))
+    wrong = np.zeros(gradient.shape, bool)
+    wrong.flat[places] = (~(np.abs(gradient - expected) <= bound) & np.isfinite(expected)).flat[places]
+    subject = f"the gradient to {comparison.call.names[reading.position]}"
+    sample, source = (
+        comparison.asked_as("gradcheck"),
+        "expected values are finite differences of the function itself",
+    )
+    if not wrong.any():
+        line = (
+            f"along a random direction it predicts a change of {reading.predicted:.6g}, "
+            f"and the function changes by {reading.measured:.6g} +- {reading.tolerance:.1g}"
+        )
+        return verdicts.failure(sample, f"{subject} is wrong", line)
+    mismatch = Mismatch("gradient", reading.position, subject, gradient, expected, bound, wrong)
+    if places is moved:
+        return verdicts.wrong_values(sample, [mismatch], [source])
+    lines = [
+        f"one of {gradient.size} elements was located by bisection; others may be wrong too",
+        verdicts.worst_element(mismatch).removeprefix("worst "),
+        source,
+    ]
+    return verdicts.failed(Finding(sample, f"{subject} is wrong", [mismatch], lines, complete=False))
+
+
+def _only(reading: Reading, places: Array | int) -> Array:
+    displacement = np.zeros_like(reading.displacement)
+    displacement.flat[places] = reading.displacement.flat[places]
+    return displacement
+
+
+def _bisect(differencer: Differencer, reading: Reading, places: Array) -> Array:
+    """The error is linear in the direction, so what one half does not hold, the other does."""
+    if (not_finite := places[~np.isfinite(reading.gradient.flat[places])]).size:
+        return not_finite[:1]
+    error = reading.measured - reading.predicted
+    while places.size > 1:
+        first, second = np.array_split(places, 2)
+        half = differencer.along(reading, _only(reading, first))
+        part = half.measured - half.predicted
+        places, error = (first, part) if abs(part) >= abs(error - part) else (second, error - part)
+    return places
+
+
+def _difference(differencer: Differencer, reading: Reading, place: int) -> tuple[complex, float]:
+    """One element's gradient, and how far off that may be."""
+    value: complex = 0.0
+    bound, displacement = 0.0, _only(reading, place)
+    parts = (
+        (displacement.real + 0j, 1j * displacement.imag)
+        if displacement.dtype.kind == "c"
+        else (displacement,)
+    )
+    for part in parts:
+        found = differencer.along(reading, part)
+        value += found.measured / np.conj(part.flat[place])
+        bound += found.tolerance / abs(part.flat[place])
+    return value, bound

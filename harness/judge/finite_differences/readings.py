@@ -1,0 +1,233 @@
+"""One gradient along one direction, beside the finite difference of the outputs along it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from harness.judge.bounds import magnitudes, typical_size
+from harness.judge.comparison import Comparison
+from harness.judge.expectation import Expectation
+from harness.judge.finite_differences.slopes import Line, Slope, Step, direction
+from harness.model import allowances
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
+from harness.model.finding import Policy
+from harness.model.settings import PRECISIONS
+from harness.oracles.implementation import ImplementationOracle
+from harness.oracles.protocol import Oracle
+from harness.oracles.rounding.noise import Noise
+
+# Errors of many outputs are summed under a cotangent of random signs, so they add in squares.
+_DEVIATIONS = 6.0
+# One split in about six misses a hidden kink.
+_QUIET_SPLITS, _MOST_SPLITS = 6, 24
+_PLAIN_KINK = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    position: int
+    step: Step
+    displacement: Array
+    # Zero for the outputs that cross a kink.
+    cotangents: Sequence[Array | None]
+    gradient: Array
+    # The share of the moving outputs that cross no kink.
+    coverage: float
+    # The change of sum(cotangents * outputs): as measured, and as the gradient predicts.
+    measured: float = 0.0
+    predicted: float = 0.0
+    tolerance: float = 0.0
+    # The size that the change has for a direction of ordinary luck.
+    norm: float = 0.0
+    # Whether both sides agree that the gradient is zero.
+    is_zero: bool = False
+
+    @property
+    def disagrees(self) -> bool:
+        return not abs(self.measured - self.predicted) <= self.tolerance
+
+    @property
+    def margin(self) -> float:
+        return abs(self.measured - self.predicted) / (self.tolerance or 1.0)
+
+    @property
+    def relative_error(self) -> float:
+        error = abs(self.measured - self.predicted) / (self.norm or 1e-300)
+        return math.inf if math.isnan(error) else error
+
+    @property
+    def sensitivity(self) -> float:
+        return 0.0 if self.is_zero else min(self.tolerance / (self.norm or 1e-300), 1e30)
+
+    @property
+    def weak(self) -> bool:
+        return self.coverage < 0.05 or self.sensitivity > 0.5
+
+    @property
+    def is_sharp(self) -> bool:
+        """Whether another step would add little."""
+        return self.coverage > 0.9 and self.sensitivity < self.step.roughness
+
+
+class Differencer:
+    def __init__(self, comparison: Comparison, subject: Oracle) -> None:
+        self.comparison, self.subject = comparison, subject
+        settings = comparison.task.settings
+        if comparison.task.autocast and not isinstance(subject, ImplementationOracle):
+            settings = replace(settings, precision=None)
+        self._settings = settings
+        own = subject is comparison.oracle
+        self.evaluation = (
+            comparison.evaluation if own else subject.evaluate(comparison.call, comparison.arrays)
+        )
+        self.cotangents = [None if each is None else widen(each) for each in comparison.seen.cotangents or ()]
+        expected = comparison.expectation
+        self.gradients = (
+            expected.values[expected.output_count :] if own else self.evaluation.pullback(self.cotangents)
+        )
+        # A fused loss may scale what it saved in place, so each further backward gets a forward of its own.
+        self.evaluation = self.evaluation._replace(
+            pullback=lambda weights: subject.evaluate(comparison.call, comparison.arrays).pullback(weights)
+        )
+        self.used = [index for index, each in enumerate(self.cotangents) if each is not None]
+        declared = PRECISIONS.get(settings.precision or "", 0.0)
+        self.roundoff = max(
+            FLOAT64_ROUNDOFF, subject.own_roundoff, declared, comparison.oracle.allowed_roundoff
+        )
+        self._approximation = (
+            max(
+                allowances.APPROXIMATION.size * bool(allowances.APPROXIMATION),
+                comparison.expectation.precision.roundoff * (settings.slack > 1),
+            )
+            * settings.slack
+        )
+
+    @cached_property
+    def expectation(self) -> Expectation:
+        """The subject's own gradients, with bounds for its own precision."""
+        comparison, outputs = self.comparison, self.evaluation.outputs
+        call = (
+            comparison.call if self.subject.own_roundoff else comparison.call.with_arrays(comparison.arrays)
+        )
+        dtypes = [dtype_of(output) for output in outputs]
+        arguments = self.subject, call, comparison.arrays, self.evaluation, dtypes, self.cotangents
+        return Expectation(*arguments, self._settings, Policy(extreme=True), self.roundoff)
+
+    def nearby_values(self) -> Sequence[Array]:
+        noise, arrays = Noise(0, 2**10, self.expectation.precision), list(self.comparison.arrays)
+        for at in self.comparison.call.wrt:
+            arrays[at] = noise.absolute(arrays[at], self.roundoff * typical_size([arrays[at]]))
+        return self.expectation.run(arrays, self.cotangents) or self.expectation.values
+
+    def read(self, position: int, moved: Array, step: Step, wary: bool) -> Reading:
+        """`wary` spends more calls on finding kinks."""
+        displacement = self._direction(position, step, 0) * moved
+        found = self._slopes(position, displacement)
+        if wary:
+            found = self._with_hidden_kinks(position, displacement, step, found)
+        cotangents, moving, rough = list(self.cotangents), 0, 0
+        for index, slope in zip(self.used, found):
+            value = self.evaluation.outputs[index]
+            kinked = slope.rough(step.roughness) & (slope.error > 16 * self.roundoff * magnitudes(value))
+            if kinked.any():
+                cotangents[index] = np.where(kinked, 0, cotangents[index])  # type: ignore[arg-type]
+                rough += int(np.count_nonzero(kinked & np.isfinite(value)))
+            moving += int(np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value)))
+        at = self.comparison.call.wrt.index(position)
+        whole = all(ours is theirs for ours, theirs in zip(cotangents, self.cotangents))
+        gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]
+        spoilt = moved & ~np.isfinite(gradient)
+        if spoilt.any() and not whole:
+            # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
+            return self.read(position, moved & ~spoilt, step, wary)
+        coverage = 1 - rough / max(moving, 1) if moved.any() else 0.0
+        blank = Reading(position, step, as_array(displacement), cotangents, gradient, coverage)
+        return self._measured(blank, found)
+
+    def along(self, reading: Reading, displacement: Array) -> Reading:
+        """The same gradient and cotangents, along another direction."""
+        found = self._slopes(reading.position, displacement)
+        return self._measured(replace(reading, displacement=displacement), found)
+
+    def _direction(self, position: int, step: Step, draw: int) -> Array:
+        seed = 104729 * self.comparison.task.settings.seed + 15013 * position + 3001 * draw
+        return direction(self.comparison.arrays[position], step.size, seed)
+
+    def _outputs(self, arrays: Sequence[Array]) -> list[Array] | None:
+        try:
+            outputs = self.subject.evaluate(self.comparison.call, arrays).outputs
+            return [outputs[index] for index in self.used]
+        except Exception:
+            return None
+
+    def _line(self, position: int, displacement: Array) -> Line:
+        centre = [self.evaluation.outputs[index] for index in self.used]
+        return Line(self._outputs, self.comparison.arrays, centre, {position: displacement})
+
+    def _slopes(self, position: int, displacement: Array) -> list[Slope]:
+        found, self.roundoff = self._line(position, displacement).slopes(self.roundoff)
+        return found
+
+    def _with_hidden_kinks(
+        self, position: int, displacement: Array, step: Step, found: list[Slope]
+    ) -> list[Slope]:
+        """The middle of three tied values is straight along any line. Only its slopes do not add up."""
+        errors = [slope.error for slope in found]
+        kinked = [slope.rough(step.roughness) for slope in found]
+        last_find = 0
+        for draw in range(1, _MOST_SPLITS):
+            part = self._direction(position, step, draw) * (displacement != 0)
+            halves = (self._line(position, each).central() for each in (part, displacement - part))
+            for index, (slope, first, second) in enumerate(zip(found, *halves)):
+                gap = Slope(slope.value, np.abs(first + second - slope.value))
+                new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
+                errors[index], kinked[index] = np.where(new, gap.error, errors[index]), kinked[index] | new
+                last_find = draw if new.any() else last_find
+            if draw >= last_find + _QUIET_SPLITS:
+                break
+        return [Slope(slope.value, error) for slope, error in zip(found, errors)]
+
+    def _measured(self, reading: Reading, found: Sequence[Slope]) -> Reading:
+        measured = noise = size = level = 0.0
+        for index, slope in zip(self.used, found):
+            weights = as_array(reading.cotangents[index])
+            sizes, rounding = np.abs(weights), self.roundoff * magnitudes(self.evaluation.outputs[index])
+            measured += float(np.vdot(weights, slope.value).real)
+            # An output that does not move adds no rounding, unless none does.
+            moves = (slope.value != 0) | (slope.error > 0)
+            errors = np.where(sizes > 0, slope.error + rounding * (moves if moves.any() else 1), 0)
+            # Under a cotangent of one sign, errors that the outputs share do not cancel.
+            shared = weights.size > 64 and not (weights.real < 0).any()
+            noise = math.hypot(noise, float(np.sum(sizes * errors)) if shared else _norm(sizes * errors))
+            size = math.hypot(size, _norm(sizes * slope.value))
+            level = math.hypot(level, _norm(sizes * rounding))
+        terms = np.where(reading.displacement != 0, np.conj(reading.gradient) * reading.displacement, 0).real
+        claimed = _norm(magnitudes(terms))
+        norm = max(size, claimed)
+        tolerance = _DEVIATIONS * noise + max(self._approximation, 16 * self.roundoff) * norm
+        reading = replace(
+            reading, measured=measured, predicted=float(terms.sum()), tolerance=tolerance, norm=norm
+        )
+        rounding_of_gradient = 64 * reading.step.size * level
+        if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
+            # The gradient has rounding errors of its own, which matter where it cancels to about zero.
+            own = self.expectation
+            own.refine(2)
+            index = own.output_count + self.comparison.call.wrt.index(reading.position)
+            rounding_of_gradient = _norm(own.bound(index) * reading.displacement)
+            tolerance += rounding_of_gradient
+        # Both sides give zero, and a gradient of any ordinary size would have shown.
+        is_zero = size <= tolerance and claimed <= rounding_of_gradient
+        is_zero &= tolerance <= 1e-3 * _norm(reading.displacement)
+        return replace(reading, tolerance=tolerance, is_zero=bool(is_zero))
+
+
+def _norm(values: Array) -> float:
+    squares = float(np.vdot(values, values).real)
+    if 1e-280 < squares < math.inf or not values.size:
+        return math.sqrt(squares)
+    largest = float(np.abs(values).max())
+    return largest * math.sqrt(np.sum(np.abs(values / largest) ** 2)) if 0 < largest < math.inf else largest

@@ -1,0 +1,220 @@
+"""A dispatch mode that gives a float64 run the rounding errors that a kernel would have."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from harness import torch_private
+from harness.backends.device_array import in_place
+from harness.backends.torch_arrays import to_tensor
+from harness.model import allowances
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
+from harness.oracles.heap import release_free_memory
+from harness.oracles.rounding.equal_terms import drift_of_equal_terms
+from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast, memory_of
+from harness.oracles.rounding.precision import error_of
+from harness.oracles.rounding.rules import SMOOTH, rule_of, terms_of
+from harness.oracles.torch_modes import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
+from harness.torch_private import Mode
+
+if TYPE_CHECKING:
+    from harness.oracles.rounding.noise import Noise
+
+_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
+# Fused backward kernels in which terms cancel. They are taken apart, so that each term is rounded.
+_TAKEN_APART = frozenset(
+    """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
+    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
+)
+# A float's bits, and numbers from outside torch.
+_OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
+
+
+class _Origin(NamedTuple):
+    # The roundoff of the narrowest input that a tensor depends on; zero if it depends on none.
+    narrowest_input: float = 0.0
+    # Its roundoff when the reference runs in its own dtypes.
+    native: float = 0.0
+
+
+class Rounding(Mode):
+    """Gives every computed result the error that a kernel's would have."""
+
+    def __init__(self, noise: "Noise") -> None:
+        super().__init__()
+        self._noise = noise
+        self._origins: dict[int, _Origin] = {}
+        self._keys = Keys()
+        self._passes = 0
+
+    def starting_from(self, given: Sequence[torch.Tensor | None]) -> "Rounding":
+        """`given` holds the inputs before the forward, and the cotangents before a backward."""
+        self._passes += 1
+        if (native := self._noise.native) is not None:
+            if self._passes == 1:
+                origins = list(map(_Origin, native.given, (each.roundoff for each in native.inputs)))
+            else:
+                origins = [_Origin(each, each) for each in native.cotangents]
+            self._origins |= {memory_of(t): origin for t, origin in zip(given, origins) if t is not None}
+        return self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, noise = kwargs or {}, op_name(func), self._noise
+        if getattr(func, "is_view", True):
+            noise.smooth &= hasattr(func, "is_view") and func not in _OPAQUE_VIEWS
+            return func(*args, **kwargs)
+        if name in _TAKEN_APART and func in torch_private.decomposition_table:
+            with self:
+                return torch_private.decomposition_table[func](*args, **kwargs)
+        rule, pure, given = rule_of(name), not torch_private.schema_of(func).is_mutable, args
+        noise.smooth = noise.smooth and _is_smooth(name, args, kwargs)
+        if rule == "factorization" and pure:
+            result = func(self._as_a_whole(args[0]), *args[1:], **kwargs)
+            result = torch_private.tree_map_only(torch.Tensor, self._as_a_whole, result)
+            self._trace(name, args, list(filter(is_inexact, tensors_in(result))))
+            return result
+        if name.startswith("grid_sampler") and noise.grants(allowances.COORDINATES):
+            # A coordinate is rounded once it is counted from the edge, not from the centre.
+            at = 2 if name.endswith("backward") else 1
+            args = (*args[:at], self._blurred(args[at], noise.accumulator), *args[at + 1 :])
+        # With one dtype throughout, a product's errors are known beforehand, and it need not be run twice.
+        ahead = (
+            rule == "product" and pure and noise.native is None and all(map(torch.numel, tensors_in(args)))
+        )
+        if ahead:
+            args = self._with_summand(args, *terms_of(name, args, None), noise.roundoff) or args
+        result = func(*args, **kwargs)
+        outputs = list(filter(is_inexact, tensors_in(result)))
+        origin, native = self._trace(name, given, outputs)
+        # An integer may not fit the floating dtype that it is cast to.
+        exact = rule == "exact" and not (name == "_to_copy" and not is_inexact(args[0]))
+        if not (outputs and outputs[0].numel()) or (exact and not (native and native.narrowed)):
+            return result
+        roundoff = own = noise.precision.of(origin.narrowest_input)
+        if origin.native > own and allowances.NARROW_REFERENCE:
+            roundoff = origin.native
+        # A mask or a table of small whole numbers loses nothing in a narrow dtype.
+        if native and not origin.narrowest_input and _fits(outputs[0], native):
+            return result
+        if roundoff > max(own, noise.roundoff):
+            noise.grants(allowances.NARROW_REFERENCE)
+        terms, summed = terms_of(name, args, outputs[0])
+        if pure and not ahead and (changed := self._with_summand(args, terms, summed, roundoff)):
+            result = func(*changed, **kwargs)
+            outputs = list(filter(is_inexact, tensors_in(result)))
+            self._origins.update((memory_of(each), origin) for each in outputs)
+        extra = self._inside_fused_kernel(name, args, outputs, roundoff)
+        for output in outputs:
+            if output.layout == torch.strided and output.dtype in WIDER.values() and 0 not in output.stride():
+                _change(output, lambda array: noise.stored(array, terms, extra, roundoff, in_place=True))
+        return result
+
+    def _with_summand(self, args: Any, terms: float, summed: int | None, roundoff: float) -> Any:
+        """The arguments of a long sum, with the errors of its partial sums. None if it is no such sum."""
+        if summed is None or not is_inexact(args[summed]) or not self._noise.is_long(terms, roundoff):
+            return None
+        operand = _changed(args[summed], lambda array: self._noise.summand(array, terms))
+        return (*args[:summed], operand, *args[summed + 1 :])
+
+    def _trace(self, name: str, args: Any, outputs: Sequence[torch.Tensor]) -> tuple[_Origin, Native | None]:
+        """What the outputs depend on. In a backward, they are as narrow as their narrowest operand."""
+        dtypes = self._noise.native
+        if dtypes is None or not outputs:
+            return _Origin(self._noise.precision.roundoff), None
+        operands = () if name in ALLOCATING else filter(is_inexact, tensors_in(args))
+        origins = [self._origins.get(memory_of(each), _Origin()) for each in operands]
+        origin, native = _Origin(*map(max, zip(_Origin(), _Origin(), *origins))), None
+        if self._passes == 1 and not is_cast(name, args):
+            native = dtypes.results.get(self._keys.next(name, outputs[0]))
+            origin = origin._replace(native=native.roundoff) if native else origin
+        self._origins.update((memory_of(each), origin) for each in outputs)
+        return origin, native
+
+    def _inside_fused_kernel(self, name: str, args: Any, outputs: list[torch.Tensor], roundoff: float) -> Any:
+        """Adds the absolute errors of steps that torch does not show, and gives their relative one."""
+        noise = self._noise
+        if name in ("_softmax", "_safe_softmax"):
+            return noise.rebuilt_softmax(in_place(args[0].amax(args[1], keepdim=True)))
+        if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
+            output, size = cancelling
+            output.copy_(self._blurred(output, size * noise.accumulator))
+        drift = drift_of_equal_terms(name, args, outputs[-1], min(roundoff, FLOAT32_ROUNDOFF))
+        if drift is not None and noise.grants(allowances.EQUAL_TERMS):
+            outputs[-1].copy_(self._blurred(outputs[-1], in_place(drift)))
+        if (
+            name in _NORMS
+            and len(outputs) == 3
+            and outputs[1].numel()
+            and noise.grants(allowances.FUSED_NORM)
+        ):
+            outputs[0].copy_(
+                self._blurred(outputs[0], in_place(_shifts(name, *outputs)) * error_of(roundoff))
+            )
+        return 0.0
+
+    def _blurred(self, tensor: torch.Tensor, error: Any) -> torch.Tensor:
+        return _changed(tensor, lambda array: self._noise.absolute(array, error))
+
+    def _as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _changed(tensor, self._noise.as_a_whole) if is_inexact(tensor) and tensor.numel() else tensor
+
+
+def _is_smooth(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a small change of the floating operands can only change the result a little."""
+    # A blank tensor may be for a kernel that torch does not see.
+    if "empty" in name:
+        return False
+    if not any(map(is_inexact, tensors_in(args))):
+        return True
+    target = args[0].dtype if name == "copy" else kwargs.get("dtype")
+    return name in SMOOTH and target in (None, *WIDER.values()) and not kwargs.get("rounding_mode")
+
+
+def _changed(tensor: torch.Tensor, change: Callable[[Array], Array]) -> torch.Tensor:
+    """A new tensor, with the old one's order of strides, on which LAPACK's callers rely."""
+    array = change(in_place(tensor))
+    changed = to_tensor(array.astype(array.dtype, order="C", copy=False), str(tensor.device))
+    return changed if tensor.is_contiguous() else torch.empty_like(tensor).copy_(changed)
+
+
+def _change(tensor: torch.Tensor, overwrite: Callable[[Array], Array]) -> None:
+    # Forward mode and some backward formulas hand on a zero that has no memory.
+    if not tensor.data_ptr():
+        return
+    array = overwrite(in_place(tensor))
+    release_free_memory([array])
+    if tensor.is_conj() or tensor.is_neg():
+        tensor.copy_(to_tensor(array, str(tensor.device)))
+
+
+def _fits(tensor: torch.Tensor, native: Native) -> bool:
+    dtype = native.narrowed or native.dtype
+    return dtype in WIDER and bool((tensor.to(dtype) == tensor).all())
+
+
+def _cancelling_terms(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[torch.Tensor, Any] | None:
+    """An output of a fused kernel that keeps the rounding of larger terms, and the size of those."""
+
+    def typical(tensor: torch.Tensor) -> float:
+        return float(tensor.abs().nan_to_num(0, 0, 0).mean())
+
+    if "upsample" in name and "nearest" not in name:
+        return outputs[0], max(*args[0].shape[2:], *outputs[0].shape[2:]) * typical(outputs[0])
+    if name.startswith("grid_sampler") and name.endswith("backward"):
+        cotangent, image = args[:2]
+        reach = max(image.shape[2:]) * math.sqrt(image.shape[1])
+        return outputs[-1], reach * typical(cotangent) * typical(image)
+    return None
+
+
+def _shifts(name: str, output: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The size of what a fused norm subtracts from each element. A kernel rounds that on its own."""
+    shifts = (mean * scale).abs().nan_to_num(0, 0, 0)
+    if name == "native_layer_norm":
+        return shifts
+    if name == "native_group_norm":
+        shifts = shifts.repeat_interleave(output.shape[1] // shifts.shape[1], 1)
+    return shifts.reshape(-1, output.shape[1], *[1] * (output.ndim - 2))

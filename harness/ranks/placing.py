@@ -1,0 +1,155 @@
+"""What the user declared, and the placement that it gives to each tensor of a call."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from harness.model.errors import UsageError, unknown_name
+from harness.model.tree import map_leaves
+from harness.ranks.shares import describe, is_average
+from harness.ranks.templates import taken_apart, template_of
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """The arguments of `harness.sharded`."""
+
+    fn: Any
+    inputs: Any
+    outputs: Any
+    gradients: Any
+    # Empty if none was given.
+    world_sizes: tuple[int, ...]
+    uneven: bool
+    timeout: float
+    prepare: Callable[..., Any] | None
+
+    @property
+    def signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.fn.forward if isinstance(self.fn, torch.nn.Module) else self.fn)
+        except (TypeError, ValueError):
+            return inspect.signature(lambda *args, **kwargs: None)
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    name: str
+    tensor: torch.Tensor
+    placement: Placement
+    gradient: Placement
+
+
+def require_placements(what: str, declared: Any) -> None:
+    def require(leaf: Any, path: str) -> None:
+        known = type(leaf) in (Shard, Replicate) or (
+            type(leaf) is Partial and leaf.reduce_op in ("sum", "avg")
+        )
+        if not known and (leaf is not None or what == "outputs"):
+            raise UsageError(
+                f'{path} must be Shard(axis), Replicate(), Partial("sum") or Partial("avg"), not {leaf!r}'
+            )
+
+    map_leaves(require, declared, what)
+
+
+def place(
+    declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any], module: torch.nn.Module | None
+) -> tuple[Any, list[Placed]]:
+    """The arguments, keywords and module state with a Hole for each tensor, and those tensors."""
+    parameters = dict(module.named_parameters()) if module is not None else {}
+    state = parameters | dict(module.named_buffers()) if module is not None else {}
+    labels = [
+        name
+        for name, each in declaration.signature.parameters.items()
+        if each.kind <= each.POSITIONAL_OR_KEYWORD
+    ][: len(args)]
+    labels += [f"input {at}" for at in range(len(labels), len(args))]
+    arguments = [*zip(labels, args), *kwargs.items(), *state.items()]
+    names, counts = [name for name, _ in arguments], [len(taken_apart(value)[1]) for _, value in arguments]
+    given = len(args) + len(kwargs)
+    # What a list of placements may stand for: plain arguments, keywords and parameters can be left out.
+    holding = [at for at in range(len(args)) if counts[at]]
+    keywords = [at for at in range(len(args), given) if counts[at]]
+    readings = [
+        [*positional, *named, *own]
+        for positional in (holding, range(len(args)))
+        for named in ((), keywords)
+        for own in ((), range(given, given + len(parameters)))
+    ]
+    inputs = _by_argument("inputs", declaration.inputs, names, readings)
+    gradients = _by_argument("gradients", declaration.gradients, names, readings)
+    placed: list[Placed] = []
+    positions: dict[Any, int] = {}
+
+    def take(at: int) -> Any:
+        placements = iter(_for_each(f"tensors in {names[at]}", "inputs", inputs.get(at), counts[at]))
+        wanted = iter(_for_each(f"tensors in {names[at]}", "gradients", gradients.get(at), counts[at]))
+
+        def position(leaf: torch.Tensor, path: str) -> int:
+            placement = next(placements) or Replicate()
+            gradient = _gradient_placement(path, leaf.ndim, placement, next(wanted))
+            # One tensor passed twice, and placed alike, stays one tensor.
+            if (key := (id(leaf), placement, gradient)) not in positions:
+                positions[key] = len(placed)
+                placed.append(Placed(path, leaf, placement, gradient))
+            return positions[key]
+
+        return template_of(arguments[at][1], position, names[at])
+
+    taken = [take(at) for at in range(len(arguments))]
+    return (
+        taken[: len(args)],
+        dict(zip(kwargs, taken[len(args) :])),
+        dict(zip(state, taken[given:])),
+    ), placed
+
+
+def output_placements(declaration: Declaration, count: int) -> list[Placement]:
+    return _for_each("tensors that the function returns", "outputs", declaration.outputs, count)
+
+
+def _by_argument(what: str, declared: Any, names: list[str], readings: list[list[int]]) -> dict[int, Any]:
+    if isinstance(declared, Mapping):
+        for name in declared.keys() - names:
+            raise UsageError(f"{what}: {unknown_name('argument or parameter', name, names)}")
+        return {at: declared.get(name) for at, name in enumerate(names)}
+    if not isinstance(declared, list | tuple):
+        return dict.fromkeys(readings[0], declared)
+    for reading in readings:
+        if len(reading) == len(declared):
+            return dict(zip(reading, declared))
+    due = ", ".join(names[at] for at in readings[3])
+    raise UsageError(f"{what} has {len(declared)} placements, but the tensors to place are: {due}")
+
+
+def _for_each(tensors: str, what: str, declared: Any, count: int) -> list[Any]:
+    """One placement stands for all."""
+    if not isinstance(declared, list | tuple | Mapping):
+        return [declared] * count
+    flat: list[Any] = []
+    map_leaves(lambda leaf, _: flat.append(leaf), declared)
+    if len(flat) != count:
+        raise UsageError(f"{what} has {len(flat)} placements for the {count} {tensors}")
+    return flat
+
+
+def _gradient_placement(name: str, axes: int, placement: Placement, wanted: Placement | None) -> Placement:
+    if wanted is None:
+        # Every term of a sum has the sum's whole gradient, and every term of a mean an equal part of it.
+        if isinstance(placement, Partial):
+            return Partial("sum") if is_average(placement) else Replicate()
+        return placement
+    first, second = (
+        each.dim % (axes or 1) if isinstance(each, Shard) else None for each in (placement, wanted)
+    )
+    if first != second:
+        raise UsageError(
+            f"gradients: {describe(wanted)} does not fit {name}, which is {describe(placement)}: "
+            "a rank's gradient has the shape of its share"
+        )
+    return wanted

@@ -1,0 +1,120 @@
+"""Other values for a task's inputs. A task draws them from a narrow range, which a solution must not assume.
+
+The `values` check keeps to the range that the example shows. These keep only its structure, such as a
+triangle of zeros, rows that sum to 1, or labels of -1 and 1.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.adapters.torch.flat_function import numbers_in
+from harness.backends.torch import TorchBackend
+from harness.backends.torch_arrays import to_array
+from harness.backends.torch_devices import OnHost
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Policy, Sample
+from harness.task_files.problem import Problem
+from harness.variants.contract import Contract, contract_of
+from harness.variants.integers import Consecutive, Partition, Permutation
+from harness.variants.roles import roles_of
+from harness.variants.traits import Normalised, Range, has
+
+_CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
+    ("signed", "centred on zero", lambda x: _standard(x)),
+    ("signed", "negated", np.negative),
+    ("wide", "spread to about +-10", lambda x: 10 * _standard(x)),
+    ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
+    ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
+]
+_OF_INTEGERS: list[tuple[str, Callable[[Array], Array]]] = [
+    ("centred on zero", lambda x: x - int(np.median(x))),
+    ("negated", np.negative),
+]
+VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
+
+
+def _standard(x: Array) -> Array:
+    """Zeros stay. The other elements get mean 0 and variance 1, if they differ."""
+    others = x[(x != 0) & np.isfinite(x)]
+    return np.where(x != 0, (x - others.mean()) / others.std(), 0) if others.size and others.std() else x
+
+
+def samples(problem: Problem, task: Task) -> Iterator[Sample]:
+    """Those for which the task's model has a finite value."""
+    call, policy = task.call, Policy(forward_may_refuse=False)
+    yield Sample(
+        "values", problem.redrawn(call, 1), None, "redrawn", "with other inputs from get_inputs()", policy
+    )
+    free = [at for at, each in enumerate(call.arrays) if at not in call.pinned and dtype_of(each).inexact]
+    contract = contract_of(problem.call)
+    for at in free:
+        if not has(contract.traits[at], Normalised):
+            contract = contract.without(at, Range)
+    # In half precision, the squares of huge values overflow.
+    narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
+    changes = [(free, *each) for each in _CHANGES[: -1 if narrow else None]]
+    changes += [(_integer_data(task, contract), "signed", *each) for each in _OF_INTEGERS]
+    for positions, variant, words, change in changes:
+        # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
+        for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
+            if (changed := contract.edited(call, group, change)) and has_value(problem.reference(), changed):
+                moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
+                detail = f"with {' and '.join(moved)} {words}"
+                yield Sample(
+                    "values", changed, None, variant, detail, replace(policy, extreme=variant == "wide")
+                )
+                if group is positions:
+                    break
+
+
+def _integer_data(task: Task, contract: Contract) -> list[int]:
+    """Signed integers that the task only computes with. Masks, sizes and positions are never negative."""
+    return [
+        at
+        for at, role in roles_of(task).items()
+        if role.is_data and (array := task.call.arrays[at]).dtype.kind == "i"
+        if array.size > 1 and not np.isin(array, (0, 1)).all()
+        if not has(contract.traits[at], Partition, Consecutive, Permutation)
+    ]
+
+
+def outputs_on_host(reference: Callable[..., Any], call: Call) -> list[Array]:
+    """On a GPU, an input out of range would be a device-side assert."""
+    backend, host = TorchBackend(), replace(call, device="cpu", wrt=(), mutates=())
+    with nullcontext() if call.device == "cpu" else OnHost(), torch.no_grad():
+        outputs = numbers_in(backend.apply(reference, host, backend.tensors(host)))
+        return [widen(to_array(each)) for each in outputs]
+
+
+def has_value(reference: Callable[..., Any], call: Call) -> bool:
+    try:
+        return all(np.isfinite(each).all() for each in outputs_on_host(reference, call))
+    except Exception:
+        return False
+
+
+def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
+    """Without grad, a solution may take another path."""
+    yield sample
+    if sample.call.wrt:
+        yield replace(sample, call=sample.call.with_wrt(()), detail=f"{sample.detail}, without grad")
+
+
+def of_inputs(problem: Problem, task: Task) -> Iterator[Sample]:
+    call, reusable = task.call, None
+    for sample in samples(problem, task):
+        yield from with_and_without_grad(sample)
+        pairs = list(zip(sample.call.arrays, call.arrays))
+        fits = all(new.shape == old.shape for new, old in pairs)
+        if reusable is None and fits and not all(np.array_equal(*pair) for pair in pairs):
+            reusable = sample
+    if reusable:
+        detail = "after the same tensors were given new values"
+        yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)

@@ -1,0 +1,91 @@
+"""Changing one thing about a sample, and keeping its layouts and dtypes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array, counterpart, dtype_named, dtype_of, round_to, widen
+from harness.model.finding import Sample
+from harness.model.layouts import is_plain, layout_of, relayout
+from harness.variants.contract import contract_of
+from harness.variants.validity import obstacle
+
+
+def like(values: Array, original: Array) -> Array:
+    """`values` in the dtype of `original`, and in its layout if their shape allows."""
+    dense = round_to(values, dtype_of(original))
+    laid_out = None if is_plain(original) else relayout(dense, layout_of(original))
+    return dense if laid_out is None else laid_out
+
+
+def free_positions(call: Call) -> list[int]:
+    """The floating inputs whose values may be changed."""
+    return [
+        position
+        for position, array in enumerate(call.arrays)
+        if dtype_of(array).inexact and array.size and position not in call.pinned
+    ]
+
+
+def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
+    """Valid other values at these positions, as far as there are any."""
+    contract, other = contract_of(task.call).kept_by(call), call
+    changes: list[Callable[[Array], Array]] = [lambda x: 0.75 * np.flip(x), lambda x: 0.75 * x, np.flip]
+    for at in positions:
+        other = next(filter(None, (contract.edited(other, [at], change) for change in changes)), other)
+    return call if obstacle(task, other) else other
+
+
+def with_values(sample: Sample, positions: Sequence[int], change: Callable[[Array], Array]) -> Sample:
+    """The sample with `change` applied, in 64 bits, to the inputs at `positions`."""
+    arrays = [
+        like(change(widen(array)), array) if position in positions else array
+        for position, array in enumerate(sample.call.arrays)
+    ]
+    return replace(sample, call=sample.call.with_arrays(arrays))
+
+
+def with_cotangents(sample: Sample, change: Callable[[Array], Array], only: int | None = None) -> Sample:
+    """The sample with `change` applied, in 64 bits, to every cotangent or to that of one output."""
+    cotangents = [
+        like(change(widen(each)), each) if each is not None and only in (None, position) else each
+        for position, each in enumerate(sample.cotangents or ())
+    ]
+    return replace(sample, cotangents=cotangents)
+
+
+def tensors_of(sample: Sample) -> list[Array | None]:
+    """The inputs, then the cotangents."""
+    return [*sample.call.arrays, *(sample.cotangents or ())]
+
+
+def with_tensors(sample: Sample, change: Callable[[int, Array], Array | None]) -> Sample:
+    """The sample with `change(position, tensor)` for each of `tensors_of`, where that is not None."""
+
+    def changed(position: int, tensor: Array) -> Array:
+        new = change(position, tensor)
+        return tensor if new is None else new
+
+    arrays = [changed(position, array) for position, array in enumerate(sample.call.arrays)]
+    cotangents = sample.cotangents and [
+        None if each is None else changed(position, each)
+        for position, each in enumerate(sample.cotangents, len(arrays))
+    ]
+    return replace(sample, call=sample.call.with_arrays(arrays), cotangents=cotangents)
+
+
+def in_layout(sample: Sample, layout: str) -> Sample:
+    return with_tensors(sample, lambda _, tensor: relayout(tensor, layout))
+
+
+def in_dtype(sample: Sample, name: str) -> Sample:
+    def recast(_: int, tensor: Array) -> Array | None:
+        if not dtype_of(tensor).inexact:
+            return None
+        dense = round_to(widen(tensor), counterpart(dtype_named(name), complex=dtype_of(tensor).complex))
+        return relayout(dense, layout_of(tensor)) if dense.size else dense
+
+    return with_tensors(sample, recast)

@@ -1,0 +1,127 @@
+"""How the work of a call grows with one size, so that no variant costs minutes or gigabytes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from harness.judge.observing import Observation, draw_cotangents
+from harness.judge.task import Task
+from harness.model.allowances import Allowance
+from harness.model.call import Call
+from harness.model.dtypes import Array, widen
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision
+from harness.variants.dimensions import largest_tensor
+from harness.variants.validity import obstacle, trying
+
+# Whole blocks, at which the work of a blocked kernel is a polynomial too.
+_MEASURED = (64, 128, 256)
+# A loop over larger blocks than 64 looks quadratic at those sizes, and linear at these.
+_FURTHER = (512, 1024)
+
+
+class _Counting(Noise):
+    """Adds no error, and notes the element count of each intermediate result."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__(0, 0.0, precision)
+        self.sizes: list[int] = []
+
+    def stored(self, result: Array, *_: Any, **__: Any) -> Array:
+        self.sizes.append(result.size)
+        return result
+
+    def as_a_whole(self, array: Array) -> Array:
+        return self.stored(array)
+
+    def grants(self, allowance: Allowance) -> bool:
+        return False
+
+
+def _extrapolated(points: dict[int, Array], size: int) -> Array:
+    """Along the parabola through the last three."""
+    curves = np.polyfit(list(points)[-3:], list(points.values())[-3:], 2).clip(min=0)
+    return np.asarray(np.array([size**2, size, 1]) @ curves)
+
+
+class Growth:
+    """Of both sides: a scan may be linear in the reference, and quadratic in the function."""
+
+    def __init__(
+        self, task: Task, precision: Precision, near: Callable[[int], Iterable[tuple[int, Call]]]
+    ) -> None:
+        """`near(size)` gives calls at about that size, each with the size that it has."""
+        self._task, self._precision, self._near = task, precision, near
+        self._measured: dict[int, tuple[int, Array] | None] = {}
+
+    def exceeds(self, size: int, elements: int, operations: int) -> bool:
+        """Whether a forward at `size` would make more elements than this, or take more operations."""
+        limits, points = np.array([elements, elements, operations, operations]), {}
+        for target in _MEASURED:
+            if point := self._at(target):
+                points[point[0]] = work = point[1]
+                if (work * (size / point[0]) ** 2 <= limits).all():
+                    return False
+                if (work > limits).any():
+                    return True
+                if len(points) == 2:
+                    # The work grows at least as fast from here on.
+                    (shorter, less), (longer, more) = points.items()
+                    if (more + (more - less) * (size - longer) / max(longer - shorter, 1) > limits).any():
+                        return True
+        if len(points) < len(_MEASURED):
+            return bool(points)
+        beyond = _extrapolated(points, size) > limits
+        for target in _FURTHER:
+            if (
+                beyond[2:].any()
+                and not beyond[:2].any()
+                and 4 * target < size
+                and (point := self._at(target))
+            ):
+                points[point[0]] = point[1]
+                beyond = _extrapolated(points, size) > limits
+        return bool(beyond.any())
+
+    def _at(self, target: int) -> tuple[int, Array] | None:
+        if target not in self._measured:
+            calls = (each for size in (target, target + 1) for each in self._near(size))
+            found = ((size, work) for size, call in calls if (work := self._work(call)) is not None)
+            self._measured[target] = next(found, None)
+        return self._measured[target]
+
+    def _work(self, call: Call) -> Array | None:
+        """Each side's elements, then each side's operations. The larger of two lines would look curved."""
+        task, noise = self._task, _Counting(self._precision)
+        if obstacle(task, call):
+            return None
+
+        def evaluate() -> list[int] | None:
+            with suppress(Exception):
+                outputs = task.oracle.evaluate(call, list(map(widen, call.arrays)), noise).outputs
+                return [*noise.sizes, largest_tensor(call), *(each.size for each in outputs)]
+            return None
+
+        if (theirs := trying(task, call, evaluate)) is None:
+            return None
+        ours, operations = self._of_the_function(call)
+        # An operation of the reference is dearer, as it is run with rounding errors too.
+        return np.array([sum(ours), sum(theirs), operations / 8, len(theirs)], float)
+
+    def _of_the_function(self, call: Call) -> tuple[list[int], int]:
+        """The sizes of the forward's results, and the count of operations with those of the backward."""
+        task = self._task
+        if not task.treatment.looks_inside:
+            return [], 0
+        from harness.variants import torch_contexts
+
+        if not torch_contexts.applies(task):
+            return [], 0
+        with torch_contexts.ResultSizes() as results:
+            seen = trying(task, call, Observation, task, call)
+            forward = list(results.sizes)
+            if seen.error is None and call.wrt and task.wants_gradients:
+                trying(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
+        return forward, len(results.sizes)

@@ -1,0 +1,62 @@
+"""Guards after each tensor's last element, which show a load or a store past its end."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of
+from harness.model.layouts import view_into
+from harness.oracles.torch_modes import ALLOCATING, Mode, op_name
+from harness.torch_private import schema_of
+from harness.variants.torch_contexts import Function, Tensors
+
+# Elements in a guard: more than a block, so that an overrun stays in our memory.
+LENGTH = 4096
+
+
+def guarded(array: Array) -> Array:
+    """A dense copy that is followed by NaN. An index stays in range, so that reading it does not crash."""
+    if not array.size:
+        return array
+    storage = np.full(array.size + LENGTH, np.nan if dtype_of(array).inexact else array.max(), array.dtype)
+    storage[: array.size] = array.reshape(-1)
+    return view_into(storage, array.shape, [math.prod(array.shape[at + 1 :]) for at in range(array.ndim)], 0)
+
+
+class Guards(Mode):
+    """Puts one after each blank tensor that the function allocates, and keeps watch on all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._watched: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        blank = (
+            op_name(func) in ALLOCATING and not schema_of(func).is_mutable and type(result) is torch.Tensor
+        )
+        if not (blank and result.is_floating_point() and result.numel() and result.is_contiguous()):
+            return result
+        if result.is_meta or len(self._watched) > 256:
+            return result
+        storage = result.new_full([result.numel() + LENGTH], math.nan)
+        storage[: result.numel()] = result.reshape(-1)
+        self._watch(f"a tensor of shape {tuple(result.shape)} that it allocated", storage[result.numel() :])
+        return result.set_(storage.untyped_storage(), 0, result.shape)
+
+    def watching_inputs(self, fn: Function, call: Call, tensors: Tensors) -> list[Any]:
+        for name, each in zip(call.names, tensors):
+            if each.untyped_storage().nbytes() == (each.numel() + LENGTH) * each.element_size():
+                self._watch(f"the input {name}", each.detach().as_strided([LENGTH], [1], each.numel()))
+        return fn(tensors)
+
+    def _watch(self, name: str, guard: torch.Tensor) -> None:
+        bits = guard.view(torch.uint8)
+        self._watched.append((name, bits, bits.clone()))
+
+    def overrun(self) -> str | None:
+        """The first tensor whose guard was written to."""
+        return next((name for name, now, before in self._watched if not torch.equal(now, before)), None)

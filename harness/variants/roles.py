@@ -1,0 +1,203 @@
+"""What the reference does with each integer input, read from the ops that it runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.oracles.protocol import Oracle
+from harness.oracles.torch_modes import ALLOCATING, MOVING, Mode, is_inexact, op_name, tensors_in
+from harness.variants.arguments import plain_arguments
+from harness.variants.contract import contract_of
+from harness.variants.resizing import partition_in
+
+USUAL_IGNORED_LABEL = -100
+# These raise for an index that is out of range. Others, such as ctc_loss, read and write wherever it points.
+_CHECKING = frozenset(
+    """embedding index index_put _index_put_impl index_select index_add index_copy index_fill index_reduce
+    gather scatter scatter_add scatter_reduce take put nll_loss_forward nll_loss2d_forward multi_margin_loss
+    multilabel_margin_loss_forward bincount repeat_interleave""".split()
+)
+# With the pointwise ops, these take an integer as a number and nothing more.
+_ARITHMETIC = frozenset(
+    """sum cumsum cumprod prod max min amax amin aminmax cummax cummin argmax argmin any all mm bmm mv dot
+    sort topk median _unique2 unique_consecutive searchsorted bucketize nonzero isin equal floor_divide
+    __lshift__ __rshift__ __and__ __or__ _int_mm""".split()
+)
+_COMPARING = frozenset("eq ne lt le gt ge".split())
+_TO_PYTHON = frozenset("tolist numpy __array__ item __int__ __index__".split())
+
+
+@dataclass
+class Role:
+    # The values that the reference singles out, also by comparing with them.
+    labels: set[int] = field(default_factory=set)
+    # Those that an op is told to ignore, such as an `ignore_index` of 255.
+    ignored: set[int] = field(default_factory=set)
+    # Those that an op forbids without checking: the blank of a CTC loss.
+    forbidden: set[int] = field(default_factory=set)
+    # Whether it is seen to be used in a way that no value can crash; and also in some other way.
+    harmless: bool = False
+    unknown: bool = False
+    # Whether it goes to Python or NumPy, where no op shows what is done with it.
+    opaque: bool = False
+    indexes: bool = False
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether a value out of range might crash the process, and not raise."""
+        return self.unknown or not (self.harmless or self.opaque)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it is only computed with, and is no index, label or length."""
+        return not (self.is_unchecked or self.opaque or self.indexes)
+
+
+class _Following(Mode):
+    """Follows each integer input through the integer tensors that are computed from it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.roles: dict[int, Role] = defaultdict(Role)
+        self.allocates = False
+        # By id: the tensor, which keeps that id its own, and the inputs that it comes from.
+        self._sources: dict[int, tuple[torch.Tensor, set[int]]] = {}
+
+    @contextmanager
+    def watching(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
+        self._sources = {id(each): (each, {at}) for at, each in enumerate(inputs) if _is_integer(each)}
+        with ExitStack() as stack:
+            stack.enter_context(_ToPython(self))
+            stack.enter_context(self)
+            yield
+
+    def sources(self, value: Any) -> set[int]:
+        return {at for each in tensors_in(value) for at in self._sources.get(id(each), (None, ()))[1]}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), op_name(func)
+        self.allocates |= name in ALLOCATING
+        sources = self.sources([args, *(kwargs or {}).values()])
+        if not sources or name in ALLOCATING:
+            return result
+        carriers = list(filter(_is_integer, tensors_in(result)))
+        for tensor in carriers:
+            self._sources[id(tensor)] = tensor, sources | self.sources(tensor)
+        known = name in _CHECKING | _ARITHMETIC | MOVING or getattr(func, "is_view", False)
+        known = known or torch.Tag.pointwise in getattr(func, "tags", ())
+        for role in (self.roles[at] for at in sources):
+            role.unknown |= not known
+            # A cast or a view may still be on its way to a kernel that torch does not see.
+            role.harmless |= name in _CHECKING or (known and not (carriers and _only_moves(func)))
+            role.indexes |= name in _CHECKING or name in _COMPARING
+            role.ignored |= _ignored(name, args)
+            role.labels |= role.ignored | _singled_out(name, args)
+        for at in self.sources(args[1]) if name == "_ctc_loss" else ():
+            self.roles[at].forbidden.add(args[4] if args[4:] else 0)
+        return result
+
+
+class _ToPython(TorchFunctionMode):
+    def __init__(self, following: _Following) -> None:
+        self._following = following
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        for at in self._following.sources(args[:1]):
+            self._following.roles[at].opaque |= name in _TO_PYTHON
+            self._following.roles[at].unknown |= name == "data_ptr"
+        return func(*args, **(kwargs or {}))
+
+
+def _is_integer(tensor: torch.Tensor) -> bool:
+    return not is_inexact(tensor) and tensor.dtype != torch.bool
+
+
+def _only_moves(func: Any) -> bool:
+    return op_name(func) in MOVING or getattr(func, "is_view", False)
+
+
+def _ignored(name: str, args: Sequence[Any]) -> set[int]:
+    if name == "embedding":
+        return {padding for padding in args[2:3] if padding >= 0}
+    return {args[4]} if name.startswith("nll_loss") else set()
+
+
+def _singled_out(name: str, args: Sequence[Any]) -> set[int]:
+    if name not in _COMPARING or type(args[1]) is not int:
+        return set()
+    if name in ("eq", "ne"):
+        return {args[1]}
+    # A test of the sign treats every negative label alike.
+    return {USUAL_IGNORED_LABEL} if args[1] == (0 if name in ("lt", "ge") else -1) else set()
+
+
+_roles: WeakKeyDictionary[Oracle, dict[int, Role]] = WeakKeyDictionary()
+
+
+def roles_of(task: Task) -> dict[int, Role]:
+    """By position, for each integer input of the example."""
+    if task.oracle not in _roles:
+        call, following = task.call, _Following()
+        integers = [
+            at for at, each in enumerate(call.arrays) if each.dtype.kind in "iu" and at not in call.pinned
+        ]
+        if integers and task.oracle.run_natively(call, following.watching):
+            found = {at: following.roles[at] for at in integers}
+            for role in found.values():
+                # With no reference, a blank tensor is made for a kernel that takes every value on trust.
+                role.unknown |= following.allocates and not (
+                    task.oracle.independent or task.oracle.checks_shapes
+                )
+        else:
+            # NumPy and JAX survive any index. The implementation, standing in for a reference, may not.
+            safe = task.oracle.independent or task.oracle.checks_shapes
+            found = {at: Role(set(task.oracle.ignored_labels), opaque=safe) for at in integers}
+        _roles[task.oracle] = found
+    return _roles[task.oracle]
+
+
+def may_crash(task: Task, call: Call) -> bool:
+    """Whether an index that nothing checks has left the range that the example shows to be safe."""
+    unchecked = [at for at, role in roles_of(task).items() if role.is_unchecked]
+    if not unchecked or len(call.arrays) != len(task.call.arrays):
+        return False
+    sizes = list(zip(_sizes(task.call), _sizes(call)))
+    for at in unchecked:
+        before, after = task.call.arrays[at], call.arrays[at]
+        if after is before and all(old == new for old, new in sizes):
+            continue
+        # Narrower integers are quantised data, and offsets are kept in step with what they divide.
+        if not (before.size and after.size) or before.itemsize < 4:
+            continue
+        if partition_in(contract_of(task.call).traits[at]):
+            continue
+        highest, reached = int(before.max()), int(after.max())
+        # It may point into any axis that it fits, or count the elements of one that it equals.
+        limits = [new - (old > highest) for old, new in sizes if old >= highest and (old > 1 or highest)]
+        if reached > min(limits, default=highest) or int(after.min()) < min(int(before.min()), 0):
+            return True
+        if any(
+            (after == value).any() and not (before == value).any() for value in roles_of(task)[at].forbidden
+        ):
+            return True
+        if _are_offsets(before) and not _are_offsets(after):
+            return True
+    return False
+
+
+def _sizes(call: Call) -> list[int]:
+    counts = [value for value in plain_arguments(call).values() if type(value) is int]
+    return [*(size for array in call.arrays for size in array.shape), *counts]
+
+
+def _are_offsets(array: Any) -> bool:
+    return bool(array.ndim == 1 and array[0] == 0 and (array[1:] >= array[:-1]).all())
