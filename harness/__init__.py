@@ -25,11 +25,12 @@ _NAMES_BY_MODULE = {
     "helpers.slices": "set_value",
     "model.call": "Call",
     "model.case": "Case Invalid cases",
-    "model.errors": "Unproved UsageError VerificationError",
+    "model.errors": "UsageError",
     "model.inputs": "Input booleans constant indices masked nonzero normal permutations positive ragged real "
     "tied uniform values with_value",
     "model.op": "op",
     "model.result": "Outcome Result",
+    "model.strictness": "Unproved VerificationError",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -8,8 +8,8 @@ import torch
 from harness.adapters import isolated
 from harness.adapters.jax import jax_check
 from harness.adapters.request import Request
+from harness.adapters.tasks import settings_for
 from harness.adapters.torch import torch_check
-from harness.adapters.torch.plan import settings_for
 from harness.failures import store
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, unknown_name

@@ -21,6 +21,8 @@ PATHS = {
     "dispatch_dump": "torch._C:_dispatch_dump",
     "dispatch_stack_length": "torch._C:_len_torch_dispatch_stack",
     "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
+    "function_stack_length": "torch._C:_len_torch_function_stack",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
     "dispatch_mode_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "get_dispatch_mode": "torch._C:_get_dispatch_mode",
@@ -120,6 +122,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
     """`isinstance(tensor, nn.Parameter)` then holds."""
     if type(tensor) is torch.Tensor:
         tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and all its views."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -60,11 +60,3 @@ def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bo
         buffers = f"; buffers were not judged, beyond being finite: {listed(unjudged)}" * bool(unjudged)
         result = replace(result, message=_ONLY_THE_DERIVATIVE + buffers)
     return replace(result, notes=notes, warnings=[*result.warnings, *ledger.shortfalls()])
-
-
-def replayed(result: Result, task: Task, has_reference: bool) -> Result:
-    """A replay asks one saved question again, and owes nothing else."""
-    if result.status == "failed":
-        return result
-    task = replace(task, ledger=Ledger(), settings=replace(task.settings, checks=(), skip=frozenset()))
-    return accounted_for(result, task, task.settings, has_reference, False)

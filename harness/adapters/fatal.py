@@ -1,14 +1,14 @@
 """The result of a check that lost its device or its process, and so has no Task left to explain it."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from harness.adapters.torch.arguments import working_dtype
+from harness.adapters.tasks import new_task
 from harness.backends.torch import TorchBackend
 from harness.failures import store
 from harness.failures.record import Record, finding_record, task_record
 from harness.helpers.saving import PathLike
 from harness.judge.crash_context import DeviceLost
-from harness.judge.task import Task
 from harness.model.finding import Finding
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
@@ -16,9 +16,7 @@ from harness.oracles.protocol import Oracle
 
 
 def record_of(finding: Finding, message: str, settings: Settings) -> Record:
-    call = finding.sample.call
-    dtype = working_dtype(call).name
-    task = Task(f"{call.op}-{dtype}-{call.device}", "", dtype, call, TorchBackend(), None, Oracle(), settings)
+    task = replace(new_task(finding.sample.call, TorchBackend(), None, Oracle(), settings), settings=settings)
     return task_record(task, message, None) | finding_record(finding) | {"backend": "torch"}
 
 

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 from harness import torch_private
 from harness.backends.torch_devices import free_bytes, reference_device
 from harness.model.errors import UsageError
-from harness.oracles import heap
 
 # A check's peak, as multiples of the float64 size of the inputs and outputs, and of the intermediate results.
 PEAK_FACTOR = 16
@@ -21,7 +20,6 @@ INTERMEDIATE_FACTOR = 8
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Below this, asking costs more than it could save.
 _SURELY_FITS = 1 << 24
-_WORTH_RESERVING, _LEAST_RESERVE = 1 << 21, 1 << 30
 
 
 class TooLarge(UsageError):
@@ -44,14 +42,6 @@ def require_room(size: int, device: str = "cpu", intermediates: int = 0) -> None
     if on_device is not None:
         _require(for_ends, for_inner, on_device, f"memory on {device}")
     _require(for_ends, for_inner if on_device is None else 0, available_bytes(), "memory")
-
-
-def reserved_for(tensors: Sequence[torch.Tensor]) -> AbstractContextManager[None]:
-    """Several times the peak, since the holes that torch leaves use up address space."""
-    size = wide_bytes([each for each in tensors if each.is_cpu])
-    return heap.reserved(
-        min(_LEAST_RESERVE + 128 * size, available_bytes() // 2) if size >= _WORTH_RESERVING else 0
-    )
 
 
 def _require(for_ends: int, for_inner: int, free: int, what: str) -> None:

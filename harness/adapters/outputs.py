@@ -42,15 +42,15 @@ def form_of(value: Any) -> Form | None:
     return Form(tuple(items), tuple(map(form_of, items.values())), absent, isinstance(value, list | tuple))
 
 
-def _paired(ours: Form, theirs: list[str | int]) -> Iterator[tuple[Form | None, str | int]]:
+def _paired(candidate: Form, reference: list[str | int]) -> Iterator[tuple[Form | None, str | int]]:
     """Their names in our order, each with our part. Those that we lack fill the places that they lack."""
-    others = (name for name in theirs if name not in ours.names or type(name) is int)
-    for name, part in zip(ours.names, ours.parts):
-        if name not in ours.absent:
-            found = name if name in theirs and type(name) is str else next(others, None)
+    others = (name for name in reference if name not in candidate.names or type(name) is int)
+    for name, part in zip(candidate.names, candidate.parts):
+        if name not in candidate.absent:
+            found = name if name in reference and type(name) is str else next(others, None)
             if found is not None:
                 yield part, found
-    yield from ((None, name) for name in theirs if name in ours.absent and type(name) is str)
+    yield from ((None, name) for name in reference if name in candidate.absent and type(name) is str)
     yield from ((None, name) for name in others)
 
 
@@ -62,17 +62,17 @@ def in_order_of(form: Form | None, value: Any) -> Any:
     return [in_order_of(part, items[name]) for part, name in _paired(form, present)]
 
 
-def disagreement(ours: Form | None, theirs: Form | None) -> str | None:
+def disagreement(candidate: Form | None, reference: Form | None) -> str | None:
     """Why a caller who reads the reference's results would not find them among the function's."""
-    if ours is None or theirs is None:
+    if candidate is None or reference is None:
         return None
-    by_name = not (ours.is_sequence or theirs.is_sequence)
+    by_name = not (candidate.is_sequence or reference.is_sequence)
     # Of sequences, another count is told as such.
-    moved = ours.names == theirs.names and len(ours.present) == len(theirs.present)
-    if (by_name or moved) and set(ours.present) != set(theirs.present):
-        return f"the outputs are {_spelt(ours)}, and the reference's are {_spelt(theirs)}"
-    parts = dict(zip(theirs.names, theirs.parts))
-    found = (disagreement(part, parts[name]) for part, name in _paired(ours, theirs.present))
+    moved = candidate.names == reference.names and len(candidate.present) == len(reference.present)
+    if (by_name or moved) and set(candidate.present) != set(reference.present):
+        return f"the outputs are {_spelt(candidate)}, and the reference's are {_spelt(reference)}"
+    parts = dict(zip(reference.names, reference.parts))
+    found = (disagreement(part, parts[name]) for part, name in _paired(candidate, reference.present))
     return next(filter(None, found), None)
 
 

@@ -14,17 +14,20 @@ def random_state_kept(devices: Sequence[str]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            if device != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
-                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        stack.enter_context(torch.random.fork_rng([]))
+        for device in filter(_has_generator, devices):
+            stack.enter_context(torch.random.fork_rng([device], device_type=torch.device(device).type))
         yield
+
+
+def _has_generator(device: str) -> bool:
+    return device != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state")
 
 
 def generator_states(device: str, generators: Sequence[torch.Generator] = ()) -> list[Any]:
     states = [torch.get_rng_state(), *(each.get_state() for each in generators)]
-    if device != "cpu" and hasattr(module := torch.get_device_module(device), "get_rng_state"):
-        states.append(module.get_rng_state(device))
+    if _has_generator(device):
+        states.append(torch.get_device_module(device).get_rng_state(device))
     _, keys, *position = np.random.get_state()
     torch_states = (state.numpy().tobytes() for state in states)
     return [*torch_states, np.asarray(keys).tobytes(), position, random.getstate()]

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from harness import torch_private
-from harness.adapters.torch.compiling import eagerly
 from harness.auditing import compiled_draws
 from harness.auditing.effects import Effects
 from harness.auditing.places import Place
@@ -32,6 +31,7 @@ from harness.backends.torch_arrays import to_tensor
 from harness.judge.elements import same_bits
 from harness.judge.observing import draw_cotangents
 from harness.model.errors import listed, one_line
+from harness.oracles.native_run import eagerly
 
 _EAGER, _RESULT = "its eager code", "result"
 _ACROSS_RANKS = ("torch.nn.parallel", "torch.distributed")

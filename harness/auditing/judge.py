@@ -8,7 +8,6 @@ from threading import current_thread
 from typing import Any
 
 from harness import torch_private
-from harness.adapters.torch.autograd_graph import Trace
 from harness.auditing.choices import Choices
 from harness.auditing.places import Place, Places
 from harness.auditing.schemas import schema_of
@@ -18,6 +17,7 @@ from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, one_line
 from harness.model.obligations import Ledger
 from harness.model.result import Result
+from harness.oracles.op_log import OpLog
 
 SKIPPED = "it is in `skip`"
 _THREAD = "harness-audit"
@@ -81,9 +81,9 @@ class Judge:
         """The Functions that it runs, and the labels of the ops and Triton kernels."""
 
         def traced() -> set[Any]:
-            with Trace() as trace, suppress(Exception):
+            with OpLog() as log, suppress(Exception):
                 fn()
-            return {schema_of(op).label for op in trace.ops if isinstance(op, torch_private.OpOverload)}
+            return {schema_of(op).label for op in log.ops if isinstance(op, torch_private.OpOverload)}
 
         self.called.clear()
         return self._thread.submit(traced).result() | self.called

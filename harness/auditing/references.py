@@ -21,7 +21,7 @@ from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_t
 from harness.model.op import Op
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
-from harness.oracles.torch_modes import Mode
+from harness.torch_private import Mode
 
 BY_PROPERTIES = "its properties"
 # The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.

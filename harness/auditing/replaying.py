@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from harness import engine
-from harness.adapters.merging import merged
+from harness.adapters.loop import merged
 from harness.adapters.randomness import random_state_kept
 from harness.auditing import clean_process, references
 from harness.auditing.recorded import Rerun

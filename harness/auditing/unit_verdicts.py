@@ -9,8 +9,8 @@ import torch
 
 from harness import engine, torch_private
 from harness.adapters.torch.backend import UsersFunction
-from harness.adapters.torch.flat_function import own_tensors
-from harness.adapters.torch.plan import Random, task_for
+from harness.adapters.torch.pair import Random
+from harness.adapters.torch.plan import task_for
 from harness.adapters.torch.probe import Probe
 from harness.auditing import probes
 from harness.auditing.recorded import NAME, RecordedUnit
@@ -25,6 +25,7 @@ from harness.model.finding import Sample
 from harness.model.op import Op
 from harness.model.result import Outcome
 from harness.model.settings import Settings
+from harness.oracles.native_run import own_tensors
 
 GIVEN, OWN = "the given reference", "its own forward"
 OTHER_DRAWS = "its reference draws other random numbers"

@@ -1,5 +1,5 @@
-"""One file per check, named after it.
+"""One module for each check, named after it.
 
-A check has `run(comparison)`, which gives an Outcome. One that derives variants lists their names in
-`VARIANTS`, and has `recheck(task, sample)` to run a single one.
+A check of the example has `run(comparison)`, which gives an Outcome. Any other has `VARIANTS`, which the
+engine runs, and perhaps `inapplicable(task)`, which gives its Outcome for a task that it cannot be run on.
 """

@@ -6,7 +6,7 @@ from harness.judge.crash_context import DEVICE_LOST
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.dtypes import widen
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import Refusal, UsageError, one_line
 from harness.model.finding import Finding, Sample
 from harness.model.result import Outcome
 
@@ -15,8 +15,8 @@ def recheck(task: Task, sample: Sample) -> Outcome:
     call = sample.call
     try:
         task.oracle.evaluate(call, [widen(array) for array in call.arrays])
-    except Exception as error:
-        expected = error
+    except Refusal as refusal:
+        expected = refusal.error
     else:
         raise UsageError(f"{task.id}: the case is marked Invalid, but the reference accepts it")
     seen, why = Observation(task, call), f"the reference raises {one_line(expected)}"

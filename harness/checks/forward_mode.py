@@ -4,7 +4,7 @@ from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.directional import Claim, Directional, run_in_float64_too
 from harness.judge.observing import output_name
-from harness.model.errors import one_line
+from harness.model.errors import Refusal, one_line, users_code
 from harness.model.result import Outcome
 from harness.variants.judging import reduced
 
@@ -15,10 +15,12 @@ def run(example: Comparison) -> Outcome:
 
 def _judge(comparison: Comparison) -> Outcome:
     task, directional = comparison.task, comparison.once(Directional)
+    call = comparison.call.with_arrays([array.copy() for array in comparison.call.arrays])
+    tangents = [tangent.copy() for tangent in directional.tangents]
     try:
-        call = comparison.call.with_arrays([array.copy() for array in comparison.call.arrays])
-        pushed = task.backend.jvp(task.fn, call, [each.copy() for each in directional.tangents])
-    except Exception as error:
+        with users_code():
+            pushed = task.backend.jvp(task.fn, call, tangents)
+    except Refusal as error:
         # Few kernels have a forward mode, and the ways in which they say so are many.
         return Outcome("unsupported", one_line(error))
     cotangents = comparison.seen.cotangents or ()

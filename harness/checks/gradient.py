@@ -16,30 +16,30 @@ _LONG_SUM = 256
 
 
 def run(comparison: Comparison) -> Outcome:
-    if obstacle := obstacle_to_gradients(comparison):
-        return obstacle
+    if skip_reason := unless_gradients_compare(comparison):
+        return skip_reason
     agreement = comparison.once(Comparison.compare_gradients)
-    if objection := comparison.objection(agreement, "gradient"):
-        return objection
-    proofs, seed = comparison.proofs(agreement), comparison.task.settings.seed
+    if failure := comparison.failure(agreement, "gradient"):
+        return failure
+    by_tensor, seed = agreement.by_subject, comparison.task.settings.seed
     # A gradient may be small by the luck of one cotangent, and random signs hide a sum that stalls.
     draws = [(seed, False)] * _may_stall(comparison) + [
         (seed + 1000 * each, True) for each in range(1, _REDRAWS + 1)
     ]
     for other_seed, signed in draws:
-        if signed and not any(each.doubt for each in proofs.values()):
+        if signed and not any(each.doubt for each in by_tensor.values()):
             break
         other = comparison.with_cotangents(
             draw_cotangents(comparison.seen.outputs, comparison.evaluation.tracked, other_seed, signed)
         )
-        if obstacle := obstacle_to_gradients(other):
-            return obstacle
+        if skip_reason := unless_gradients_compare(other):
+            return skip_reason
         agreement = other.compare_gradients()
-        if objection := other.objection(agreement, "gradient"):
-            return objection
-        proofs |= {name: each for name, each in other.proofs(agreement).items() if proofs[name].doubt}
-    accounting.tick_off_example(comparison.task, proofs)
-    outcome = verdicts.proven(proofs)
+        if failure := other.failure(agreement, "gradient"):
+            return failure
+        by_tensor |= {name: each for name, each in agreement.by_subject.items() if by_tensor[name].doubt}
+    accounting.tick_off_example(comparison.task, by_tensor)
+    outcome = verdicts.proven(by_tensor)
     if not comparison.oracle.independent:
         outcome = _confirmed(comparison, outcome)
     return outcome if outcome.status == "failed" else _state_after_backward(comparison) or outcome
@@ -51,18 +51,16 @@ def _state_after_backward(comparison: Comparison) -> Outcome | None:
     step = Comparison(task, replace(comparison.asked_as("gradient"), cotangents=None))
     if step.broken:
         return step.broken
-    if not (objection := step.objection(step.compare_outputs(), "gradient")):
+    if not (failure := step.failure(step.compare_outputs(), "gradient")):
         return None
-    assert objection.finding is not None
-    wrong = [
-        replace(each, subject=task.fn.state_names[each.position]) for each in objection.finding.mismatches
-    ]
+    assert failure.finding is not None
+    wrong = [replace(each, subject=task.fn.state_names[each.position]) for each in failure.finding.mismatches]
     lines = ["a checkpointed forward runs again during the backward, and so do its updates"]
     headline = f"after the backward, {listed([each.subject for each in wrong])} is wrong"
     return verdicts.failure(step.sample, headline, verdicts.worst_element(wrong[0]), *lines)
 
 
-def obstacle_to_gradients(comparison: Comparison) -> Outcome | None:
+def unless_gradients_compare(comparison: Comparison) -> Outcome | None:
     if comparison.broken:
         return comparison.broken
     if not comparison.differentiable:

@@ -5,17 +5,20 @@ from dataclasses import replace
 from functools import partial
 
 from harness.judge.comparison import Comparison
+from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model.dtypes import Array
 from harness.model.finding import Policy, Sample
 from harness.model.layouts import LAYOUTS, expanded, is_plain, relayout
-from harness.model.result import Outcome
-from harness.variants import judging
-from harness.variants.contract import contract_of
+from harness.model.result import Outcome, Reason
+from harness.variants.contract import example_contract
+from harness.variants.controls import compare
+from harness.variants.edits import tensors_of, with_tensors
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.validity import assumed, obstacle
+from harness.variants.judging import compare_again, reduced
+from harness.variants.validity import assumed, skip_reason
+from harness.variants.variant import LeftOut, Trial, Trials, Variant, by_name
 
-VARIANTS = LAYOUTS
 _IN_WORDS = {
     "stepped": "with gaps between its elements",
     "offset": "at a storage offset",
@@ -23,55 +26,26 @@ _IN_WORDS = {
 }
 
 
-def run(example: Comparison) -> Outcome:
-    task = example.task
-    if not task.backend.strides:
-        return Outcome("unsupported", "the backend has no strides")
-    tally = judging.Tally(task)
-    for layout in filter(tally.wants, LAYOUTS):
-        base = example.once(judging.reduced)
-        for sample in _samples(base, layout):
-            if task.assume and not assumed(task, sample.call):
-                tally.leave_out(f"{layout} ({sample.detail})", "it does not satisfy assume")
-            else:
-                tally.ask(sample, partial(_expanded if layout == "stride-0" else judging.ask_again, base))
-    return tally.outcome()
+def inapplicable(task: Task) -> Outcome | None:
+    return None if task.backend.strides else Outcome("unsupported", "the backend has no strides")
 
 
-def recheck(task: Task, sample: Sample) -> Outcome:
-    dense = [None if each is None else each.copy() for each in sample.cotangents or ()]
-    # If dense cotangents are refused as well, it is the layout of an input that is refused.
-    refuses_inputs = not dense or judging.observe(task, replace(sample, cotangents=dense)).error is not None
-    return judging.ask(
-        task, replace(sample, policy=_policy(sample.variant, refuses_inputs)), controlled=False
-    )
+def _trials(layout: str, example: Comparison) -> Trials:
+    base = example.once(reduced)
+    plain = base.sample if base.seen.gradients is not None else replace(base.sample, cotangents=None)
+    for changed, detail in _changes(plain, layout):
+        sample = with_tensors(plain, lambda at, _: changed.get(at))  # noqa: B023
+        if base.task.assume and not assumed(base.task, sample.call):
+            yield LeftOut(f"{layout} ({detail})", Reason.NOT_ASSUMED)
+        else:
+            yield Trial(sample.call, detail, sample.cotangents, base)
 
 
-def _policy(layout: str, of_inputs: bool) -> Policy:
-    """Autograd hands a backward cotangents in all of these layouts, so it may refuse none."""
-    return Policy(extreme=layout == "stride-0", backward_may_refuse=of_inputs, may_be_unimplemented=of_inputs)
-
-
-def _tensors(sample: Sample) -> list[Array | None]:
-    return [*sample.call.arrays, *(sample.cotangents or ())]
-
-
-def _with(sample: Sample, changed: dict[int, Array], variant: str, detail: str) -> Sample:
-    tensors = [changed.get(position, tensor) for position, tensor in enumerate(_tensors(sample))]
-    count = len(sample.call.arrays)
-    call = sample.call.with_arrays(tensors[:count])  # type: ignore[arg-type]
-    policy = _policy(variant, of_inputs=min(changed) < count)
-    return Sample("layout", call, sample.cotangents and tensors[count:], variant, detail, policy)
-
-
-def _samples(base: Comparison, layout: str) -> Iterator[Sample]:
-    sample, call = base.sample, base.call
-    if base.seen.gradients is None:
-        sample = replace(sample, cotangents=None)
-    tensors = {
-        at: each for at, each in enumerate(_tensors(sample)) if each is not None and at not in call.pinned
-    }
-    count, words, changed = len(call.arrays), _IN_WORDS.get(layout, layout), {}
+def _changes(sample: Sample, layout: str) -> Iterator[tuple[dict[int, Array], str]]:
+    """New tensors, by position among the inputs and cotangents."""
+    call, count, words = sample.call, len(sample.call.arrays), _IN_WORDS.get(layout, layout)
+    tensors = {at: x for at, x in enumerate(tensors_of(sample)) if x is not None and at not in call.pinned}
+    changed = {}
     for at, tensor in tensors.items():
         # An argument that is written to cannot share memory between its elements.
         pointless = is_plain(tensor) if layout == "dense" else layout == "stride-0" and at in call.mutates
@@ -80,34 +54,57 @@ def _samples(base: Comparison, layout: str) -> Iterator[Sample]:
     for of_inputs in (True, False):
         for group in groups_of([at for at in changed if (at < count) == of_inputs]):
             name = names_of(call, group) if of_inputs else "the cotangent"
-            yield _with(sample, {at: changed[at] for at in group}, layout, f"with {name} {words}")
+            yield {at: changed[at] for at in group}, f"with {name} {words}"
     if layout == "stride-0":
-        summed = {at: expanded(each) for at, each in tensors.items() if at >= count and each.size > 1}
-        if summed:
-            yield _with(sample, summed, layout, "with the fully expanded cotangent of y.sum().backward()")
+        if summed := {at: expanded(g) for at, g in tensors.items() if at >= count and g.size > 1}:
+            yield summed, "with the fully expanded cotangent of y.sum().backward()"
     # Kernels have fast paths for tensors that all share a layout.
-    if len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
-        yield _with(sample, changed, layout, f"with every tensor {words}")
+    elif len(changed) > 1 and layout in ("dense", "transposed", "channels-last"):
+        yield changed, f"with every tensor {words}"
+
+
+def _observed(task: Task, sample: Sample) -> tuple[Sample, Observation]:
+    """Autograd hands a backward cotangents in all of these layouts, so it may refuse only an input's."""
+    seen = observe(task, sample)
+    if seen.run and seen.error:
+        dense = [None if cotangent is None else cotangent.copy() for cotangent in sample.cotangents or ()]
+        if observe(task, replace(sample, cotangents=dense)).error is None:
+            policy = replace(sample.policy, backward_may_refuse=False, may_be_unimplemented=False)
+            return replace(sample, policy=policy), seen
+    return sample, seen
+
+
+def _alone(task: Task, sample: Sample) -> Outcome:
+    return compare(task, _observed(task, sample)[0], controlled=False)
+
+
+def _laid_out(base: Comparison, sample: Sample) -> Outcome:
+    return compare_again(base, *_observed(base.task, sample))
 
 
 def _expanded(base: Comparison, sample: Sample) -> Outcome:
     """Stride 0 changes the values too, so the layout is to blame only if a dense copy of them passes."""
     task = base.task
-    if any(ours is not theirs for ours, theirs in zip(sample.call.arrays, base.call.arrays)):
-        if task.treatment.infers_contract and not contract_of(task.call).holds(sample.call):
+    if any(now is not before for now, before in zip(sample.call.arrays, base.call.arrays)):
+        if task.treatment.infers_contract and not example_contract(task).holds(sample.call):
             return Outcome("skipped", "repeated values would not be an input like the example")
-        if why := obstacle(task, sample.call):
+        if why := skip_reason(task, sample.call):
             return Outcome("skipped", why)
-    dense = _with(
-        sample,
-        {at: each.copy() for at, each in enumerate(_tensors(sample)) if each is not None},
-        sample.variant,
-        f"{sample.detail}, and with a dense copy of that",
-    )
-    seen, seen_dense = (judging.observe(task, each) for each in (sample, dense))
-    if seen.repeats(seen_dense):
+    dense = replace(sample, detail=f"{sample.detail}, and with a dense copy of that")
+    dense = with_tensors(dense, lambda _, tensor: tensor.copy())
+    sample, seen = _observed(task, sample)
+    if seen.repeats(observe(task, dense)):
         return Outcome("passed")
-    outcome = judging.ask(task, sample, controlled=False)
-    if outcome.status == "failed" and (of_values := judging.ask(task, dense)).status != "passed":
+    outcome = compare(task, sample, controlled=False)
+    if outcome.status == "failed" and (of_values := compare(task, dense)).status != "passed":
         return of_values
     return outcome
+
+
+def _variant(layout: str) -> Variant:
+    repeats = layout == "stride-0"
+    rerun = _expanded if repeats else _laid_out
+    return Variant(layout, partial(_trials, layout), Policy(extreme=repeats), _alone, rerun)
+
+
+VARIANTS = by_name(*map(_variant, LAYOUTS))

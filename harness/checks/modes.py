@@ -2,191 +2,208 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from harness.judge import verdicts
-from harness.judge.comparison import Comparison, ReferenceRefuses
-from harness.judge.observing import Observation, gradient_name
+from harness.judge.comparison import Comparison
+from harness.judge.observing import Observation, gradient_name, observe
 from harness.judge.task import Task
-from harness.model import allowances
+from harness.model.call import Call
 from harness.model.dtypes import dtype_of, widen
-from harness.model.errors import listed, one_line
+from harness.model.errors import Refusal, listed, one_line
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
-from harness.variants import controls, judging, torch_contexts
-from harness.variants.contract import contract_of
+from harness.oracles.op_log import OpLog, is_stock
+from harness.torch_private import tree_map_only
+from harness.variants import excuses, torch_contexts
+from harness.variants.contract import example_contract
+from harness.variants.controls import compare
 from harness.variants.edits import free_positions, other_values
 from harness.variants.grouping import groups_of, names_of
+from harness.variants.judging import alike, compare_again, is_sound, reduced
+from harness.variants.torch_contexts import calling, modules_of
 from harness.variants.traits import Range
+from harness.variants.variant import Trial, Trials, by_name, same_values, variant
 
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.
 _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
-_POLICIES = {
-    "no-grad": Policy(forward_may_refuse=False),
-    "unused-output": Policy(backward_may_refuse=False),
-    "autocast": Policy(extreme=True),
-    "vmap": Policy(rare=True),
-}
-Question = Callable[[Comparison, Sample], Outcome]
 
 
-def run(example: Comparison) -> Outcome:
-    task, tally = example.task, judging.Tally(example.task)
-    if not torch_contexts.applies(task):
-        return Outcome("skipped", "these are modes of eager PyTorch")
-    for variant in filter(tally.wants, VARIANTS):
-        base = example.once(judging.reduced)
-        for sample in _samples(base, variant):
-            tally.ask(sample, partial(_QUESTIONS[variant], base))
-    return tally.outcome()
-
-
-def recheck(task: Task, sample: Sample) -> Outcome:
-    sample = replace(sample, policy=_POLICIES.get(sample.variant, Policy()))
-    if sample.variant == "unused-output" and sample.cotangents is None:
-        return Outcome("skipped", "there are no cotangents to leave out")
-    base = Comparison(task, sample)
-    return base.broken or _QUESTIONS[sample.variant](base, base.sample)
-
-
-def _samples(base: Comparison, variant: str) -> Iterator[Sample]:
-    call, modules = base.call, torch_contexts.modules_of(base.task.fn)
-    cotangents = None if base.seen.gradients is None else base.seen.cotangents
-    sample = Sample("modes", call, cotangents, variant, "", _POLICIES.get(variant, Policy()))
-    used = [at for at, each in enumerate(cotangents or ()) if each is not None]
-    if variant == "unfrozen" and cotangents:
-        for thawed in _frozen(base):
-            detail = f"once {names_of(call, thawed)} takes a gradient"
-            yield replace(sample, call=call.with_wrt(sorted([*call.wrt, *thawed])), detail=detail)
-    elif variant == "unused-output" and cotangents:
-        for kept in groups_of(used) if len(used) > 1 else ():
-            alone = [each if at in kept else None for at, each in enumerate(cotangents)]
-            yield replace(sample, cotangents=alone, detail=f"when only output {listed(kept)} is used")
-    elif {
-        "no-grad": True,
-        "eval": any(each.training for each in modules),
-        "updated": bool(_trained(sample)),
-        "autocast": any(each.dtype == np.float32 for each in call.arrays) and not _has_halves(base),
-        "vmap": bool(_mappable(sample)),
-    }.get(variant) or (
-        variant == "opcheck" and base.task.treatment.looks_inside and _registered_calls(base.task, sample)
-    ):
-        yield replace(sample, detail=_DETAILS[variant])
-
-
-def _has_halves(base: Comparison) -> bool:
-    return any(dtype_of(each).half for each in (*base.call.arrays, *base.seen.outputs))
+def inapplicable(task: Task) -> Outcome | None:
+    return None if torch_contexts.applies(task) else Outcome("skipped", "these are modes of eager PyTorch")
 
 
 def _no_grad(base: Comparison, sample: Sample) -> Outcome:
-    task = torch_contexts.calling(base.task, torch_contexts.without_grad)
-    seen = Observation(task, sample.call)
+    seen = Observation(calling(base.task, torch_contexts.without_grad), sample.call)
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
         return Outcome("unsupported", one_line(seen.error))
-    return judging.ask_again(base, replace(sample, cotangents=None), seen)
+    return compare_again(base, replace(sample, cotangents=None), seen)
+
+
+@variant("no-grad", Policy(forward_may_refuse=False), judge=None, rerun=_no_grad)
+def no_grad(example: Comparison) -> Trials:
+    yield same_values(example.once(reduced), "under no_grad")
 
 
 def _eval(base: Comparison, sample: Sample) -> Outcome:
     task, call = base.task, sample.call
-    ours, theirs = map(torch_contexts.modules_of, (task.fn, getattr(task.oracle, "fn", None)))
-    if not theirs and (set(call.pinned) & set(call.mutates) or task.oracle.has_many_answers):
+    references = modules_of(getattr(task.oracle, "fn", None))
+    if not references and (set(call.pinned) & set(call.mutates) or task.oracle.has_many_answers):
         return Outcome("skipped", "the module has state or is random, and the reference has no eval mode")
-    with torch_contexts.in_mode(False, *ours, *theirs):
-        if judging.observe(task, sample).repeats(base.seen) and _same_reference(base):
-            return _no_grad(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
-        sample = replace(sample, cotangents=None)
-        if (outcome := judging.ask(task, sample)).status != "passed":
-            other_form = not theirs and outcome.finding and not outcome.finding.mismatches
-            why = "the reference has no eval mode"
-            return judging.excused(outcome, allowances.MODE_UNKNOWN, why) if other_form else outcome
-        try:
-            return _no_grad(
-                Comparison(task, sample), replace(sample, detail=f"{sample.detail}, under no_grad")
-            )
-        except ReferenceRefuses as refusal:
-            return Outcome("skipped", f"the reference refuses it: {refusal}")
+    with torch_contexts.in_mode(False, *modules_of(task.fn), *references):
+        if not (observe(task, sample).repeats(base.seen) and _same_reference(base)):
+            sample = replace(sample, cotangents=None)
+            if (outcome := compare(task, sample)).status != "passed":
+                return outcome
+            base = Comparison(task, sample)
+        return _no_grad(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
 
 
 def _same_reference(base: Comparison) -> bool:
     try:
-        return controls.alike(
+        return alike(
             base.task.oracle.evaluate(base.call, base.arrays).outputs, base.evaluation.outputs, 1e-12
         )
-    except Exception:
+    except Refusal:
         return False
 
 
-def _trained(sample: Sample) -> list[int]:
+@variant("eval", judge=None, rerun=_eval, excuses=[excuses.NO_EVAL_MODE])
+def in_eval(example: Comparison) -> Trials:
+    if any(module.training for module in modules_of(example.task.fn)):
+        yield same_values(example.once(reduced), "in eval mode")
+
+
+def _trained(call: Call) -> list[int]:
     """What an optimizer would update. A frozen table may rightly be cached."""
-    call = sample.call
     return [at for at in call.wrt or free_positions(call) if 0 not in call.arrays[at].strides]
 
 
 def _updated(base: Comparison, sample: Sample) -> Outcome:
-    task, positions = base.task, _trained(sample)
+    task, positions = base.task, _trained(sample.call)
     other = other_values(task, sample.call, positions)
     there, back = (
-        torch_contexts.calling(task, torch_contexts.after_update(each, positions))
-        for each in (other, sample.call)
+        calling(task, torch_contexts.after_update(call, positions)) for call in (other, sample.call)
     )
-    outcome = judging.ask_again(base, sample, judging.observe(there, sample))
+    outcome = compare_again(base, sample, observe(there, sample))
     if outcome.status != "passed" or other is sample.call:
         return outcome
     # A cache that goes by address may hold the example's values from an earlier tensor, and be right by luck.
     reverse = replace(sample, call=other)
-    seen = judging.observe(back, reverse)
-    if seen.error or seen.repeats(judging.observe(task, reverse)):
+    seen = observe(back, reverse)
+    if seen.error or seen.repeats(observe(task, reverse)):
         return outcome
     try:
         plain = Comparison(task, reverse)
-        return judging.ask_again(plain, reverse, seen) if plain.once(judging.is_sound) else outcome
-    except ReferenceRefuses:
+        return compare_again(plain, reverse, seen) if plain.once(is_sound) else outcome
+    except Refusal:
         return outcome
 
 
+@variant("updated", judge=None, rerun=_updated)
+def updated(example: Comparison) -> Trials:
+    if _trained((base := example.once(reduced)).call):
+        yield same_values(base, "after its inputs were updated in place")
+
+
+def _with_given_cotangents(task: Task, sample: Sample) -> Outcome:
+    return (
+        compare(task, sample)
+        if sample.cotangents
+        else Outcome("skipped", "there are no cotangents to leave out")
+    )
+
+
+@variant("unused-output", Policy(backward_may_refuse=False), judge=_with_given_cotangents)
+def unused_output(example: Comparison) -> Trials:
+    base = example.once(reduced)
+    cotangents = same_values(base, "").cotangents or ()
+    used = [at for at, cotangent in enumerate(cotangents) if cotangent is not None]
+    for kept in groups_of(used) if len(used) > 1 else ():
+        alone = [cotangent if at in kept else None for at, cotangent in enumerate(cotangents)]
+        yield Trial(base.call, f"when only output {listed(kept)} is used", alone)
+
+
+def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
+    """A kernel need not offer the gradient, but one that it gives must be right."""
+    withheld: list[str] = []
+    seen = observe(calling(base.task, torch_contexts.watching_backwards(withheld)), sample)
+    absent = {at for at, g in zip(sample.call.wrt, seen.gradients or ()) if g is None or not widen(g).any()}
+    if seen.error is not None or withheld or absent - set(base.call.wrt):
+        return Outcome("unsupported", one_line(seen.error) if seen.error else "it gives no gradient for that")
+    return compare(base.task, sample)
+
+
+@variant("unfrozen", judge=None, rerun=_unfrozen, excuses=[excuses.NO_SUCH_GRADIENT])
+def unfrozen(example: Comparison) -> Trials:
+    """Each frozen input, and a module's frozen parameters together.
+
+    A mask or a table is no weight, and the gradient to a rotation is open in the directions that leave it.
+    """
+    base = example.once(reduced)
+    task, call, contract = base.task, base.call, example_contract(base.task)
+    frozen = [
+        at
+        for at, array in enumerate(call.arrays if base.seen.gradients is not None else ())
+        if at not in (*call.wrt, *call.mutates)
+        and not task.settings.waives(gradient_name(call, at))
+        and 0 < dtype_of(array).roundoff < 0.01
+        and array.size
+        and all(isinstance(trait, Range) for trait in contract.traits[at])
+        and not contract.is_related(at)
+        and np.isfinite(widen(array)).all()
+    ]
+    inputs = groups_of([at for at in frozen if at not in call.pinned and task.treatment.looks_inside])
+    for thawed in filter(None, [*inputs, [at for at in frozen if at in call.pinned]]):
+        detail = f"once {names_of(call, thawed)} takes a gradient"
+        yield same_values(base, detail, call.with_wrt(sorted([*call.wrt, *thawed])))
+
+
 def _autocast(base: Comparison, sample: Sample) -> Outcome:
-    task = torch_contexts.calling(base.task, torch_contexts.autocast)
-    seen = judging.observe(task, sample)
+    task = calling(base.task, torch_contexts.autocast)
+    seen = observe(task, sample)
     if seen.error is not None:
         return Outcome("unsupported", one_line(seen.error))
-    ours, before = (
-        [*each.outputs, *(g for g in each.gradients or () if g is not None)] for each in (seen, base.seen)
+    now, before = (
+        [*run.outputs, *(g for g in run.gradients or () if g is not None)] for run in (seen, base.seen)
     )
-    if controls.alike(ours, before, _GROSS):
+    if alike(now, before, _GROSS):
         return Outcome("passed")
     settings = replace(task.settings, precision="bfloat16", slack=task.settings.slack * _AUTOCAST_SLACK)
-    outcome = judging.ask(replace(task, settings=settings), sample)
-    if outcome.finding and all(np.mean(each.wrong) < 0.5 for each in outcome.finding.mismatches):
-        return judging.excused(outcome, allowances.AUTOCAST_CHOICE, "only a minority of elements differ")
+    outcome = compare(replace(task, settings=settings), sample)
     return Outcome("passed") if outcome.status == "passed" else outcome
 
 
-def _mappable(sample: Sample) -> list[int]:
-    return [at for at in free_positions(sample.call) if at not in sample.call.mutates]
+@variant("autocast", Policy(extreme=True), judge=None, rerun=_autocast, excuses=[excuses.AUTOCAST_CHOICE])
+def autocast(example: Comparison) -> Trials:
+    has_halves = any(dtype_of(array).half for array in (*example.call.arrays, *example.seen.outputs))
+    if any(array.dtype == np.float32 for array in example.call.arrays) and not has_halves:
+        yield same_values(example.once(reduced), "under autocast")
+
+
+def _mappable(call: Call) -> list[int]:
+    return [at for at in free_positions(call) if at not in call.mutates]
 
 
 def _vmap(base: Comparison, sample: Sample) -> Outcome:
-    every = _mappable(sample)
-    other, outcome = (
-        other_values(base.task, sample.call, every),
-        Outcome("skipped", "no input can be mapped over"),
-    )
+    every, outcome = _mappable(sample.call), Outcome("skipped", "no input can be mapped over")
+    other = other_values(base.task, sample.call, every)
     # A batching rule must heed which inputs have the batch, and where.
-    for positions, last in [(every, False), (every[:1], True), *[(every[-1:], False)] * (len(every) > 1)]:
+    for positions, last in [(every, False), (every[:1], True), (every[1:][-1:], False)][
+        : 1 + min(len(every), 2)
+    ]:
         names = names_of(sample.call, positions)
         named = replace(sample, detail=f"under vmap over the {'last' if last else 'first'} axis of {names}")
         # An entry whose slope is infinite puts NaN into a shared input's gradient, even with no cotangent.
         for beside in (other, sample.call):
-            task = torch_contexts.calling(base.task, torch_contexts.mapped(beside, positions, last))
-            answer = judging.ask_again(base, named, judging.observe(task, named))
-            if not controls.gave_no_value(answer.finding, "gradient"):
+            task = calling(base.task, torch_contexts.mapped(beside, positions, last))
+            answer = compare_again(base, named, observe(task, named))
+            if not (answer.finding and answer.finding.has_no_value("gradient")):
                 break
         if answer.status == "failed" or (answer.status != "passed" and outcome.status != "passed"):
             return answer
@@ -194,57 +211,29 @@ def _vmap(base: Comparison, sample: Sample) -> Outcome:
     return outcome
 
 
-def _frozen(base: Comparison) -> list[list[int]]:
-    """Each frozen input, and a module's frozen parameters together.
-
-    A mask or a table is no weight, and the gradient to a rotation is open in the directions that leave it.
-    """
-    call, contract = base.call, contract_of(base.task.call)
-    frozen = [
-        at
-        for at, each in enumerate(call.arrays)
-        if at not in (*call.wrt, *call.mutates)
-        and not base.task.settings.waives(gradient_name(call, at))
-        and 0 < dtype_of(each).roundoff < 0.01
-        and each.size
-        and all(isinstance(trait, Range) for trait in contract.traits[at])
-        and not contract.is_related(at)
-        and np.isfinite(widen(each)).all()
-    ]
-    parameters = [at for at in frozen if at in call.pinned]
-    inputs = groups_of([at for at in frozen if at not in call.pinned and base.task.treatment.looks_inside])
-    return inputs + [parameters] * bool(parameters)
+@variant("vmap", Policy(rare=True), judge=None, rerun=_vmap)
+def vmap(example: Comparison) -> Trials:
+    if _mappable((base := example.once(reduced)).call):
+        yield same_values(base, "under vmap")
 
 
-def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
-    """A kernel need not offer the gradient, but one that it gives must be right."""
-    withheld: list[str] = []
-    seen = judging.observe(
-        torch_contexts.calling(base.task, torch_contexts.watching_backwards(withheld)), sample
-    )
-    absent = {
-        at for at, each in zip(sample.call.wrt, seen.gradients or ()) if each is None or not widen(each).any()
-    }
-    if seen.error is not None or withheld or absent - set(base.call.wrt):
-        return Outcome("unsupported", one_line(seen.error) if seen.error else "it gives no gradient for that")
-    outcome = judging.ask(base.task, sample)
-    if outcome.finding and not any(each.expected.any() for each in outcome.finding.mismatches):
-        return judging.excused(outcome, allowances.MODE_UNKNOWN, "the reference gives no gradient for that")
-    return outcome
+def _registered_calls(task: Task, sample: Sample) -> dict[Any, Any]:
+    """The arguments of the first call of each op that is not PyTorch's own."""
+    calls: dict[Any, Any] = {}
+
+    def keep(op: Any, *arguments: Any) -> None:
+        if not is_stock(op) and op not in calls:
+            calls[op] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), arguments)
+
+    observe(torch_contexts.inside(task, OpLog(keep), forward=True), sample)
+    return calls
 
 
-def _registered_calls(task: Task, sample: Sample) -> dict[Any, tuple[Any, Any]]:
-    registered = torch_contexts.RegisteredOps()
-    judging.observe(torch_contexts.inside(task, registered, forward=True), sample)
-    return registered.calls
-
-
-def _opcheck(base: Comparison, sample: Sample) -> Outcome:
+def _opcheck(task: Task, sample: Sample) -> Outcome:
     """The schema and the fake kernel of each registered op, on which torch.compile relies."""
     outcome = Outcome("skipped", "the function calls no registered op")
-    for (op, arguments), test in itertools.product(
-        _registered_calls(base.task, sample).items(), ("test_schema", "test_faketensor")
-    ):
+    tests = {"test_schema": "schema", "test_faketensor": "fake kernel"}
+    for (op, arguments), test in itertools.product(_registered_calls(task, sample).items(), tests):
         found = torch.library.opcheck(op, *arguments, test_utils=test, raise_exception=False)[test]
         if not isinstance(found, BaseException):
             outcome = Outcome("passed")
@@ -252,29 +241,17 @@ def _opcheck(base: Comparison, sample: Sample) -> Outcome:
             # An op need not have a fake kernel.
             return Outcome("unsupported", f"{op}: {one_line(found)}")
         else:
-            what = "schema" if test == "test_schema" else "fake kernel"
             return verdicts.failure(
-                sample, f"the {what} of {op} does not match what it does", one_line(found)
+                sample, f"the {tests[test]} of {op} does not match what it does", one_line(found)
             )
     return outcome
 
 
-_QUESTIONS: dict[str, Question] = {
-    "no-grad": _no_grad,
-    "eval": _eval,
-    "updated": _updated,
-    "unused-output": lambda base, sample: judging.ask(base.task, sample),
-    "unfrozen": _unfrozen,
-    "autocast": _autocast,
-    "vmap": _vmap,
-    "opcheck": _opcheck,
-}
-_DETAILS = {
-    "no-grad": "under no_grad",
-    "eval": "in eval mode",
-    "updated": "after its inputs were updated in place",
-    "autocast": "under autocast",
-    "vmap": "under vmap",
-    "opcheck": "",
-}
-VARIANTS = tuple(_QUESTIONS)
+@variant("opcheck", judge=None, rerun=lambda base, sample: _opcheck(base.task, sample))
+def opcheck(example: Comparison) -> Trials:
+    base = example.once(reduced)
+    if base.task.treatment.looks_inside and _registered_calls(base.task, base.sample):
+        yield same_values(base, "")
+
+
+VARIANTS = by_name(no_grad, in_eval, updated, unused_output, unfrozen, autocast, vmap, opcheck)

@@ -13,13 +13,13 @@ def run(comparison: Comparison) -> Outcome:
     if comparison.broken:
         return comparison.broken
     agreement, oracle = comparison.once(Comparison.compare_outputs), comparison.oracle
-    if objection := comparison.objection(agreement, "output") or _spoilt_state(comparison):
-        return objection
+    if failure := comparison.failure(agreement, "output") or _spoilt_state(comparison):
+        return failure
     if not oracle.knows_outputs and oracle.repeats(comparison.call):
         return Outcome("skipped", "there is no reference, and no wider dtype to compare with")
-    proofs = comparison.proofs(agreement)
-    accounting.tick_off_example(comparison.task, proofs)
-    outcome = verdicts.proven(proofs)
+    by_tensor = agreement.by_subject
+    accounting.tick_off_example(comparison.task, by_tensor)
+    outcome = verdicts.proven(by_tensor)
     if not oracle.knows_outputs and outcome.status == "passed":
         outcome.message = "against the function itself in a wider dtype"
     return outcome

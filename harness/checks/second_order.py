@@ -6,7 +6,7 @@ from harness.backends.protocol import NoGraph
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.directional import Claim, Directional, run_in_float64_too
 from harness.judge.observing import output_name
-from harness.model.errors import one_line
+from harness.model.errors import Refusal, one_line, users_code
 from harness.model.result import Outcome
 from harness.variants.grouping import groups_of, names_of
 from harness.variants.judging import reduced
@@ -34,21 +34,20 @@ def _failure_of_one_input(comparison: Comparison) -> Outcome | None:
 def _judge(comparison: Comparison) -> Outcome:
     task, call, directional = comparison.task, comparison.call, comparison.once(Directional)
     cotangents = comparison.seen.cotangents or ()
+    own = call.with_arrays([array.copy() for array in call.arrays])
+    weights = [None if cotangent is None else cotangent.copy() for cotangent in cotangents]
+    tangents = [tangent.copy() for tangent in directional.tangents]
     try:
-        to_inputs, to_cotangents = task.backend.second_order(
-            task.fn,
-            call.with_arrays([array.copy() for array in call.arrays]),
-            [None if each is None else each.copy() for each in cotangents],
-            [each.copy() for each in directional.tangents],
-        )
-    except NoGraph as error:
+        with users_code():
+            to_inputs, to_cotangents = task.backend.second_order(task.fn, own, weights, tangents)
+    except Refusal as refusal:
+        if not isinstance(error := refusal.error, NoGraph):
+            wrong = None if task.backend.is_unsupported(error) else _failure_of_one_input(comparison)
+            return wrong or Outcome("unsupported", one_line(error))
         if not (task.settings.named or task.treatment.is_interactive):
             return Outcome("unsupported", str(error))
         # Whoever asks for second derivatives would be given zeros, with no error.
         to_inputs, to_cotangents = [None] * len(call.wrt), [None] * len(cotangents)
-    except Exception as error:
-        wrong = None if task.backend.is_unsupported(error) else _failure_of_one_input(comparison)
-        return wrong or Outcome("unsupported", one_line(error))
     # The Hessian is symmetric, so both are the changes of the gradients and the outputs along the tangent.
     claims = {
         index: Claim(_KIND, position, f"the second derivative in {call.names[position]}", actual)

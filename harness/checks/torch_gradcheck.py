@@ -13,7 +13,7 @@ from harness.judge.finite_differences.confirmation import confirm
 from harness.model.dtypes import FLOAT64_ROUNDOFF, dtype_of
 from harness.model.errors import one_line
 from harness.model.result import Outcome
-from harness.variants import judging
+from harness.variants.judging import smaller
 
 _MOST_ELEMENTS = 256
 # Its step is 1e-6 and its absolute tolerance 1e-5, whatever the values.
@@ -22,7 +22,7 @@ _SMALLEST, _LARGEST = 1e-3, 1e3
 
 def run(example: Comparison) -> Outcome:
     # Whoever names this check wants it run, even if only on a part of the example.
-    comparison = judging.smaller(example, _MOST_ELEMENTS) if example.task.settings.named else example
+    comparison = smaller(example, _MOST_ELEMENTS) if example.task.settings.named else example
     backend, call = comparison.task.backend, comparison.call
     if not isinstance(backend, TorchBackend):
         return Outcome("unsupported", "the backend is not PyTorch")

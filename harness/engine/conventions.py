@@ -10,6 +10,7 @@ import numpy as np
 from harness.engine.fitting import arrays_in
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of, widen
+from harness.model.errors import Refusal, users_code
 from harness.model.op import Op
 from harness.model.ragged import Ragged
 from harness.oracles.catalogue import OpOracle
@@ -49,8 +50,9 @@ def index_outputs(op: Op, call: Call, dtype: str) -> list[int]:
             [x * 1.0 if at in floating else widen(x) for at, x in enumerate(call.arrays)]
         )
         try:
-            result = op.forward(*args, **kwargs)
-        except Exception:
+            with users_code():
+                result = op.forward(*args, **kwargs)
+        except Refusal:
             continue
         outputs = result if isinstance(result, tuple | list) else [result]
         return [at for at, each in enumerate(outputs) if getattr(each, "dtype", None) == np.int64]

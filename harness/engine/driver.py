@@ -12,16 +12,18 @@ import numpy as np
 
 from harness.backends.liveness import why_dead
 from harness.backends.protocol import Backend
+from harness.engine import zeros
+from harness.engine.variant_loop import VariantLoop
 from harness.judge import accounting
-from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.comparison import Comparison
 from harness.judge.crash_context import DeviceLost, watched
 from harness.judge.task import Task
-from harness.model.errors import UsageError
+from harness.model.errors import Refusal, UsageError
 from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import CHECKS
-from harness.variants import zeros
+from harness.variants.variant import Variant
 
 # The checks of the example itself. They set the verdict; the others can only fail it.
 _OF_THE_EXAMPLE = ("output", "gradient")
@@ -31,6 +33,10 @@ _SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
 @cache
 def check_named(name: str) -> ModuleType:
     return importlib.import_module(f"harness.checks.{name.replace('-', '_')}")
+
+
+def variants_of(check: str) -> dict[str, Variant]:
+    return getattr(check_named(check), "VARIANTS", {})
 
 
 def run(task: Task) -> Result:
@@ -52,10 +58,8 @@ def run(task: Task) -> Result:
                 _run_checks(task, result.checks)
         except DeviceLost as lost:
             result.checks[lost.check] = lost.outcome
-        except ReferenceRefuses as refusal:
-            raise UsageError(
-                f"{task.id}: the reference fails on the example: {refusal}"
-            ) from refusal.__cause__
+        except Refusal as refusal:
+            raise UsageError(f"{task.id}: the reference fails on the example: {refusal}") from refusal.error
     return concluded(result)
 
 
@@ -70,15 +74,31 @@ def recheck(task: Task, sample: Sample) -> Outcome:
             return watched(task.backend, sample, _recheck, task, sample)
         except DeviceLost as lost:
             return lost.outcome
-        except ReferenceRefuses as refusal:
+        except Refusal as refusal:
             return Outcome("skipped", f"the reference refuses these inputs: {refusal}")
 
 
 def _recheck(task: Task, sample: Sample) -> Outcome:
     check = check_named(sample.check)
+    if variant := variants_of(sample.check).get(sample.variant):
+        return variant.verdict(task, replace(sample, policy=variant.policy))
     if hasattr(check, "recheck"):
         return check.recheck(task, sample)  # type: ignore[no-any-return]
-    return check.run(Comparison(replace(task, settings=replace(task.settings, named=True)), sample))  # type: ignore[no-any-return]
+    return _run_check(
+        sample.check, Comparison(replace(task, settings=replace(task.settings, named=True)), sample)
+    )
+
+
+def _run_check(name: str, example: Comparison) -> Outcome:
+    check, task = check_named(name), example.task
+    if not (variants := variants_of(name)):
+        return check.run(example)  # type: ignore[no-any-return]
+    if hasattr(check, "inapplicable") and (outcome := check.inapplicable(task)):
+        return outcome  # type: ignore[no-any-return]
+    loop = VariantLoop(task, name)
+    for variant in filter(loop.wants, variants.values()):
+        loop.run(variant, variant.make(example))
+    return loop.outcome()
 
 
 @contextmanager
@@ -103,10 +123,10 @@ def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
         elif already_wrong and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
             outcomes[name] = Outcome("skipped", "the output or gradient check already failed")
         else:
-            if hasattr(check_named(name), "VARIANTS") and task.ledger.open:
+            if variants_of(name) and task.ledger.open:
                 # While a tensor is owed, no variant can pass merely by repeating the reference's bits.
                 comparison.once(zeros.settle)
-            outcomes[name] = watched(task.backend, Sample(name, task.call), check_named(name).run, comparison)
+            outcomes[name] = watched(task.backend, Sample(name, task.call), _run_check, name, comparison)
     if task.treatment.stands_alone and _is_empty(comparison):
         for name in {*_OF_THE_EXAMPLE} & {name for name, each in outcomes.items() if each.status == "passed"}:
             outcomes[name] = Outcome("inconclusive", "the example has no elements to compare")

@@ -15,12 +15,11 @@ from harness.judge.task import DEFINED_OP, Task
 from harness.model.call import Call
 from harness.model.case import CaseSet, Invalid
 from harness.model.dtypes import dtype_named, widen
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import Refusal, UsageError, one_line, users_code
 from harness.model.op import Op
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.oracles.catalogue import OpOracle
-from harness.variants.judging import observe
 
 
 @dataclass
@@ -57,7 +56,7 @@ def case_task(
         return task
     try:
         satisfied = _satisfies(case.assumption, call)
-    except Exception as error:
+    except Refusal as error:
         raise UsageError(f"{task.id}: its assumption fails on the case: {one_line(error)}") from error
     if not satisfied:
         raise UsageError(f"{task.id}: the case itself does not satisfy its assumption")
@@ -66,7 +65,8 @@ def case_task(
 
 def _satisfies(predicate: Callable[..., Any], call: Call) -> bool:
     args, kwargs = call.bind([widen(array) for array in call.arrays])
-    return bool(predicate(*args, **kwargs))
+    with users_code():
+        return bool(predicate(*args, **kwargs))
 
 
 def op_task(
@@ -163,7 +163,7 @@ def run(task: Task) -> Result:
     result = driver.run(task)
     result.notes += declared.notes
     if result.status == "failed" and declared.may_refuse:
-        _allow_refusal(task, result, f"refused, by the declared convention {declared.may_refuse}")
+        _allow_refusal(result, f"refused, by the declared convention {declared.may_refuse}")
     if result.status == "passed" and not task.invalid and task.backend.overrides_kernels:
         with driver.session(task.backend, call.device):
             judged = call if task.wants_gradients else call.with_wrt(())
@@ -172,14 +172,11 @@ def run(task: Task) -> Result:
     return result
 
 
-def _allow_refusal(task: Task, result: Result, why: str) -> None:
+def _allow_refusal(result: Result, why: str) -> None:
     """An exception is no failure here. A wrong value still is."""
     for name, outcome in result.checks.items():
-        if outcome.finding and not outcome.finding.mismatches:
-            with driver.session(task.backend, task.call.device):
-                error = observe(task, outcome.finding.sample).error
-            if error is not None:
-                result.checks[name] = Outcome("skipped", f"{why}: {one_line(error)}")
+        if outcome.finding and outcome.finding.raised:
+            result.checks[name] = Outcome("skipped", f"{why}: {outcome.finding.raised}")
     if driver.concluded(result).status != "failed":
         result.status, result.message = "skipped", why
         result.notes.append(why)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.model.errors import UsageError, VerificationError
+from harness.model.errors import UsageError
+from harness.model.strictness import VerificationError
 
 if TYPE_CHECKING:
     from harness.failures.replaying import ReplayOptions

@@ -9,16 +9,16 @@ import numpy as np
 
 from harness import engine
 from harness.backends.protocol import Run
+from harness.engine import progress
 from harness.failures.grouping import symptom
 from harness.model.call import Call
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import copy_with_layout
 from harness.model.result import Outcome
-from harness.variants import progress
-from harness.variants.contract import contract_of
+from harness.variants.contract import example_contract
 from harness.variants.dimensions import cut_down, may_part
 from harness.variants.resizing import Group, equal_axes, resized, size_groups
-from harness.variants.validity import obstacle
+from harness.variants.validity import skip_reason
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Reruns:
         self._elements = max(budget.elements, 2 * element_count(finding.sample.call))
         self._deadline = min(time.monotonic() + budget.seconds, task.deadline)
         # What the example shows, but for what the failing variant set out to break.
-        self.contract = contract_of(task.call).kept_by(finding.sample.call)
+        self.contract = example_contract(task).kept_by(finding.sample.call)
 
     @property
     def spent(self) -> bool:
@@ -64,7 +64,7 @@ class Reruns:
         if self.spent or (self.task.treatment.infers_contract and not self.contract.holds(call)):
             return False
         with engine.session(self.task.backend, call.device):
-            return obstacle(self.task, call) is None
+            return skip_reason(self.task, call) is None
 
     def groups(self, call: Call) -> list[Group]:
         return (size_groups if may_part(self.task) else equal_axes)(call, self.contract)
@@ -77,15 +77,9 @@ class Reruns:
             return call if self.spent else cut_down(self.task, call, limit, ladder, self.contract)
 
     def ask(self, sample: Sample) -> Outcome:
-        progress.show(self.task, "explaining the failure")
-        try:
+        with progress.shown(self.task, "explaining the failure"):
             valid = self.admits(sample.call) and self._charge(sample.call)
             return engine.recheck(self.task, sample) if valid else Outcome("skipped")
-        except Exception:
-            # These inputs are our own idea, and may suit neither side.
-            return Outcome("skipped")
-        finally:
-            progress.show(self.task, "")
 
     def passes(self, sample: Sample) -> bool:
         return self.ask(sample).status == "passed"

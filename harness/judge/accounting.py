@@ -22,21 +22,21 @@ def owe_tensors(example: Comparison) -> None:
         task.ledger.owe(example.subject(index), _REMEDY, reason, task.settings)
 
 
-def tick_off(task: Task, proofs: Mapping[str, ErrorStats]) -> None:
+def tick_off(task: Task, by_tensor: Mapping[str, ErrorStats]) -> None:
     """For tensors, by name, that are within their bounds."""
-    for subject, proof in proofs.items():
-        if proof.could_have_failed:
+    for subject, stats in by_tensor.items():
+        if stats.could_have_failed:
             task.ledger.meet(subject)
 
 
-def tick_off_example(task: Task, proofs: Mapping[str, ErrorStats]) -> None:
+def tick_off_example(task: Task, by_tensor: Mapping[str, ErrorStats]) -> None:
     """What the example itself leaves in doubt stays owed, whatever a variant shows."""
-    tick_off(task, proofs)
-    for subject, proof in proofs.items() if task.treatment.stands_alone else ():
+    tick_off(task, by_tensor)
+    for subject, stats in by_tensor.items() if task.treatment.stands_alone else ():
         reasons = {
-            "it overflows its dtype": 2 * proof.overflowing > proof.size,
-            "it underflows its dtype": 2 * proof.underflowing > proof.size,
-            "a wrong one might have passed on this example": proof.doubt,
+            "it overflows its dtype": 2 * stats.overflowing > stats.size,
+            "it underflows its dtype": 2 * stats.underflowing > stats.size,
+            "a wrong one might have passed on this example": stats.doubt,
         }
         reason = next((words for words, holds in reasons.items() if holds), None)
         if reason and subject in task.ledger.subjects:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -10,80 +10,52 @@ import numpy as np
 
 from harness.backends.protocol import Arrays
 from harness.judge import verdicts
-from harness.judge.elements import ErrorStats, Excuses, exactly, remaining, within
+from harness.judge.agreement import Agreement
 from harness.judge.expectation import Expectation
-from harness.judge.nearby import judge_nearby
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
-from harness.judge.other_algorithm import room_for_rounding
 from harness.judge.task import Task
-from harness.model import allowances
 from harness.model.call import Call
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
-from harness.model.errors import one_line
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
-from harness.oracles.heap import is_large, release_free_memory
 from harness.oracles.protocol import Evaluation, Oracle
 
 Value = TypeVar("Value")
-# Counts of noisy runs of the reference. More are spent only while the agreement fails.
-_AS_NEEDED, _FROM_TWO = (0, 1, 2, 4, 16), (2, 6, 16)
-# From this many elements on a run is dear, and none is spent on an example that passes without.
-_MANY_ELEMENTS = 1 << 18
-# So far outside their bounds, so many elements are not waiting for a better estimate of the spread.
-_GROSS, _MANY_WRONG = 10.0, 16
-
-
-class ReferenceRefuses(Exception):
-    """The oracle raised on this call."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """By position among the expectation's values."""
-
-    actual: dict[int, Array]
-    proofs: dict[int, ErrorStats]
-
-    @property
-    def wrong(self) -> dict[int, Array]:
-        return {index: proof.wrong for index, proof in self.proofs.items() if proof.wrong is not None}
+# From this many bytes in one tensor on, the example's graph is not kept for a second backward.
+_MANY_BYTES = 1 << 23
 
 
 class Comparison:
-    def __init__(
-        self, task: Task, sample: Sample, seen: Observation | None = None, signed: bool = True
-    ) -> None:
-        """Unless `seen` has done so, run the implementation. The reference goes first, as it may refuse."""
-        self.task, self.sample, self.call = task, sample, sample.call
-        self.oracle = task.oracle
+    def __init__(self, task: Task, sample: Sample, seen: Observation | None = None) -> None:
+        """Runs the reference, which may raise Refusal, and then the implementation, unless `seen` has."""
+        self.task, self.sample, self.call, self.oracle = task, sample, sample.call, task.oracle
         self.arrays = [widen(array) for array in self.call.arrays]
         self._memo: dict[Callable[..., Any], Any] = {}
         try:
-            self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
-        except ReferenceRefuses:
-            # What a function raises as its own stand-in, it raises as itself.
+            self.evaluation = self.oracle.evaluate(self.call, self.arrays)
+        except Refusal:
+            # With no reference the oracle is fn in float64. If fn raises as it is too, that is its error.
             if self.oracle.independent or (seen := seen or Observation(task, self.call)).run:
                 raise
             self.evaluation = Evaluation([], lambda _: [])
         self.seen = seen or Observation(task, self.call)
         # Set if the forward raised, or gave something whose values cannot be compared.
         self.broken = self._forward_problem()
-        self.overwritten_by_forward = None if self.broken or seen else self.seen.overwritten()
-        if seen is None and not self.broken and self.differentiable:
-            tracked = self.evaluation.tracked
-            self.seen.pull(
-                sample.cotangents or draw_cotangents(self.seen.outputs, tracked, task.settings.seed, signed)
-            )
-        if (
-            seen is None
-            and not (self.broken or sample.variant)
-            and is_large([*self.arrays, *self.seen.outputs])
-        ):
-            self.seen.let_go()
-            release_free_memory(self.arrays)
+        self.overwritten_by_forward: str | None = None
+        if seen is None and not self.broken:
+            self._run_backward()
         if self.seen.cotangents is not sample.cotangents:
             self.sample = replace(sample, cotangents=self.seen.cotangents)
+
+    def _run_backward(self) -> None:
+        seen, sample, seed = self.seen, self.sample, self.task.settings.seed
+        self.overwritten_by_forward = seen.overwritten()
+        if self.differentiable:
+            tracked, signed = self.evaluation.tracked, sample.policy.signed
+            seen.pull(sample.cotangents or draw_cotangents(seen.outputs, tracked, seed, signed))
+        if not sample.variant and any(array.nbytes >= _MANY_BYTES for array in (*self.arrays, *seen.outputs)):
+            seen.let_go()
 
     def once(self, compute: Callable[["Comparison"], Value]) -> Value:
         """`compute(self)`, kept for the other checks that need it."""
@@ -98,8 +70,8 @@ class Comparison:
 
     @property
     def allowances(self) -> list[str]:
-        proofs = (proof for each in self.agreements for proof in each.proofs.values())
-        return sorted({name for proof in proofs for name in proof.allowances})
+        every = (stats for agreement in self.agreements for stats in agreement.stats.values())
+        return sorted({name for stats in every for name in stats.allowances})
 
     def asked_as(self, check: str) -> Sample:
         """The sample for a finding: the example's belongs to whichever check is asking."""
@@ -111,7 +83,7 @@ class Comparison:
         if seen.error is None:
             seen.pull(cotangents)
         sample = replace(self.sample, cotangents=cotangents)
-        # A function that stands in for its reference may have overwritten what it saved for its backward.
+        # A function that is its own reference may have overwritten what it saved for its backward.
         afresh = self.oracle.has_many_answers or not self.oracle.independent
         return Comparison(self.task, sample, seen) if afresh else self._of(sample, seen)
 
@@ -130,12 +102,6 @@ class Comparison:
         other.broken, other.overwritten_by_forward = other._forward_problem(), None
         vars(other).pop("expectation", None)
         return other
-
-    def _asking(self, ask: Callable[..., Value], *args: Any) -> Value:
-        try:
-            return ask(*args)
-        except Exception as error:
-            raise ReferenceRefuses(one_line(error)) from error
 
     @property
     def differentiable(self) -> bool:
@@ -158,7 +124,7 @@ class Comparison:
                 self.oracle = self.oracle.following(self.call, self.arrays, list(map(widen, seen.outputs)))
             except AssertionError as error:
                 return verdicts.failure(self.asked_as("output"), "the output is wrong", str(error))
-            self.evaluation = self._asking(self.oracle.evaluate, self.call, self.arrays)
+            self.evaluation = self.oracle.evaluate(self.call, self.arrays)
         return None if problem is None else verdicts.failure(self.asked_as("output"), problem)
 
     def _wrong_form(
@@ -207,17 +173,17 @@ class Comparison:
         if not any(array.dtype.kind in "fc" for array in self.arrays):
             policy = replace(policy, extreme=True)
         arguments = self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents
-        expectation = self._asking(Expectation, *arguments, self.task.settings, policy)
+        expectation = Expectation(*arguments, self.task.settings, policy)
         # In half precision a second cotangent follows, and the other tensors are small.
-        if _is_large(expectation) and not any(dtype.half for dtype in expectation.dtypes):
+        if expectation.is_large and not any(dtype.half for dtype in expectation.dtypes):
             again = partial(_pullback, self.oracle, self.call, self.arrays)
             self.evaluation = self.evaluation._replace(pullback=again)
-        release_free_memory(expectation.values)
         return expectation
 
     def compare_outputs(self) -> Agreement:
         waives, outputs = self.task.settings.waives, enumerate(self.seen.outputs)
-        return self._compare({at: each for at, each in outputs if not waives(self.subject(at))}, False)
+        actual = {index: output for index, output in outputs if not waives(self.subject(index))}
+        return Agreement(self.task, self.sample, self.expectation, actual, self.subject)
 
     def compare_gradients(self) -> Agreement:
         values, first = self.expectation.values, self.expectation.output_count
@@ -225,100 +191,7 @@ class Comparison:
             index: np.zeros_like(values[index]) if gradient is None else gradient
             for index, gradient in enumerate(self.seen.gradients or (), first)
         }
-        return self._compare(actual, gradients=True)
-
-    def _compare(self, actual: dict[int, Array], gradients: bool) -> Agreement:
-        expectation, pending = self.expectation, list(actual)
-        agreement = Agreement(actual, {})
-        for count in (0,) if all(map(expectation.is_exact, actual)) else self._sample_counts():
-            expectation.refine(count, pending)
-            agreement.proofs.update({index: self._measure(index, actual[index]) for index in pending})
-            wrong = agreement.wrong
-            if not (pending := list(wrong)):
-                return agreement
-            if count >= 4 and any(self._is_gross(index, actual[index], wrong[index]) for index in wrong):
-                break
-        may_tie = self.oracle.indices_may_tie and all(actual[index].dtype == np.int64 for index in wrong)
-        if self.oracle.exact and not (gradients or may_tie):
-            return agreement
-        judged = list(actual if gradients else wrong)
-        for roundoff in {expectation.roundoff(index) for index in wrong}:
-            alike = {index: actual[index] for index in judged if expectation.roundoff(index) == roundoff}
-            agreement.proofs.update(self._near_kinks(alike, wrong, move_inputs=gradients or may_tie))
-        wrong = agreement.wrong
-        rooms = wrong and room_for_rounding(self.task, self.sample, expectation, actual, wrong)
-        for index, room in (rooms or {}).items():
-            proof = self._measure(index, actual[index], room, np.ones_like(actual[index], bool))
-            proof.allowances |= {allowances.OTHER_ALGORITHM.name, *agreement.proofs[index].allowances}
-            agreement.proofs[index] = proof
-        return agreement
-
-    def _near_kinks(
-        self, actual: dict[int, Array], wrong: dict[int, Array], move_inputs: bool
-    ) -> dict[int, ErrorStats]:
-        self.expectation.refine(4, list(actual))
-        actual = {index: widen(each) for index, each in actual.items()}
-        settled = {index: self._settled(index, each, wrong.get(index)) for index, each in actual.items()}
-        nearby = judge_nearby(self.expectation, actual, settled, move_inputs=move_inputs)
-        # Tied elements leave the hull together. Those that also differ from the reference show it best.
-        both = {at: remaining(mask & wrong[at]) for at, mask in nearby.wrong.items() if at in wrong}
-        shown = {at: mask for at, mask in both.items() if mask is not None} or nearby.wrong
-        proofs = {}
-        for index, each in actual.items():
-            proof = proofs[index] = self._measure(index, each, nearby.room[index], np.ones_like(each, bool))
-            proof.wrong = shown.get(index)
-            proof.allowances |= nearby.allowances
-            proof.excused += int(np.count_nonzero(nearby.unreached.get(index, 0)))
-        return proofs
-
-    def _measure(
-        self, index: int, actual: Array, room: Array | None = None, accepted: Array | None = None
-    ) -> ErrorStats:
-        expectation = self.expectation
-        value, dtype = expectation.values[index], expectation.dtypes[index]
-        excuses = Excuses(self._undefined(index, actual), accepted)
-        if expectation.is_exact(index):
-            return exactly(actual, value, dtype, excuses)
-        bound = expectation.terms(index)
-        if room is not None:
-            bound = replace(bound, spread=bound.spread + room / bound.factor)
-        # A value below the reference's own rounding is zero, unless that rounding is itself large.
-        share = FLOAT64_ROUNDOFF / (expectation.roundoff(index) * expectation.slack)
-        counted = not self.sample.variant or self.task.ledger.is_open(self.subject(index))
-        zero = (share, 1e-9 * expectation.natural_size(index)) if counted else None
-        proof = within(actual, value, bound, dtype, excuses, zero)
-        proof.allowances |= expectation.widened_by(index)
-        if proof.margin * expectation.headroom > 1:
-            headroom = (
-                (allowances.HARD_VALUES, expectation.policy.extreme),
-                (allowances.OTHER_SIZES, expectation.policy.resized),
-            )
-            proof.allowances.update(allowance.name for allowance, given in headroom if given)
-        return proof
-
-    def _undefined(self, index: int, actual: Array) -> Array | None:
-        """In the outputs for the user's own inputs, even NaN must be in the right places."""
-        lenient = index >= self.expectation.output_count or self.sample.variant
-        undefined = self.expectation.undefined(index) if lenient else None
-        if undefined is None or (behind := self.expectation.behind_overflow(index)) is None:
-            return undefined
-        # An infinite result makes a gradient infinite, NaN or zero. Any other value must be the right one.
-        return remaining(undefined & ~(behind & np.isfinite(widen(actual)) & (widen(actual) != 0)))
-
-    def _settled(self, index: int, actual: Array, wrong: Array | None) -> Array:
-        """The elements that another rule than the bound has let through."""
-        expectation, undefined = self.expectation, self._undefined(index, actual)
-        settled = ~(np.abs(actual * 1.0 - expectation.values[index]) <= expectation.bound(index))
-        settled = settled if wrong is None else settled & ~wrong
-        return as_array(settled if undefined is None else settled | undefined)
-
-    def _is_gross(self, index: int, actual: Array, wrong: Array) -> bool:
-        errors = np.abs(widen(actual) * 1.0 - self.expectation.values[index])
-        gross = wrong & ~(errors <= _GROSS * self.expectation.bound(index))
-        return int(np.count_nonzero(gross)) >= _MANY_WRONG
-
-    def _sample_counts(self) -> tuple[int, ...]:
-        return _AS_NEEDED if self.sample.variant or _is_large(self.expectation) else _FROM_TWO
+        return Agreement(self.task, self.sample, self.expectation, actual, self.subject)
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count
@@ -326,7 +199,7 @@ class Comparison:
             return output_name(index, count)
         return gradient_name(self.call, self.call.wrt[index - count])
 
-    def objection(self, agreement: Agreement, check: str) -> Outcome | None:
+    def failure(self, agreement: Agreement, check: str) -> Outcome | None:
         """The outcome if something is outside its bound."""
         if not agreement.wrong:
             return None
@@ -339,13 +212,6 @@ class Comparison:
             if at >= 0 and self.seen.gradients and self.seen.gradients[at] is None:
                 more.append(f"no gradient reached {self.call.names[position]} at all")
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])
-
-    def proofs(self, agreement: Agreement) -> dict[str, ErrorStats]:
-        return {self.subject(index): proof for index, proof in agreement.proofs.items()}
-
-
-def _is_large(expectation: Expectation) -> bool:
-    return any(value.size >= _MANY_ELEMENTS for value in expectation.values)
 
 
 def _pullback(oracle: Oracle, call: Call, arrays: Sequence[Array], cotangents: Arrays) -> Sequence[Array]:

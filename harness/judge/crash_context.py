@@ -4,6 +4,7 @@ import faulthandler
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from harness.backends.liveness import why_dead
@@ -33,22 +34,22 @@ class Listener(Protocol):
     def finished(self, answer: object) -> None: ...
 
 
-_listeners: list[Listener] = []
-_running: list[Sample] = []
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+_running: ContextVar[Sample | None] = ContextVar("running", default=None)
 
 
 def current() -> Sample | None:
     """The sample that is running."""
-    return _running[-1] if _running else None
+    return _running.get()
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _listeners.append(listener)
+    token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        _listeners.reset(token)
 
 
 def watched(backend: Backend, sample: Sample, work: Callable[..., Value], *args: Any) -> Value:
@@ -61,9 +62,9 @@ def watched(backend: Backend, sample: Sample, work: Callable[..., Value], *args:
     if silent := not faulthandler.is_enabled():
         with suppress(OSError):
             faulthandler.enable(2)
-    _running.append(sample)
+    token = _running.set(sample)
     try:
-        for listener in _listeners:
+        for listener in _listeners.get():
             listener.running(sample)
         answer = _named(f"<running {describe(sample)}>")(work, args)
     except DeviceLost:
@@ -76,11 +77,11 @@ def watched(backend: Backend, sample: Sample, work: Callable[..., Value], *args:
     finally:
         if silent:
             faulthandler.disable()
-        _running.pop()
-        for listener in _listeners:
+        _running.reset(token)
+        for listener in _listeners.get():
             listener.finished(answer)
-            if _running:
-                listener.running(_running[-1])
+            if outer := current():
+                listener.running(outer)
     return answer  # type: ignore[no-any-return]
 
 

@@ -116,13 +116,13 @@ def _is_high(samples: Array) -> Array | None:
     return high if (high | low).all() and not high.all() else None
 
 
-def _of_levels(subject: str, ours: Array, theirs: Array, rounding: float) -> str | None:
+def _of_levels(subject: str, candidate: Array, reference: Array, rounding: float) -> str | None:
     """Where the reference takes one of two values, the scale needs no statistics."""
-    if _is_high(theirs) is None:
+    if _is_high(reference) is None:
         return None
-    low, high = theirs.min(0), theirs.max(0)
-    room = rounding * (np.abs(high) + np.abs(low) + np.abs(theirs).mean())
-    neither = (np.abs(ours - low) > room) & (np.abs(ours - high) > room)
+    low, high = reference.min(0), reference.max(0)
+    room = rounding * (np.abs(high) + np.abs(low) + np.abs(reference).mean())
+    neither = (np.abs(candidate - low) > room) & (np.abs(candidate - high) > room)
     wrong = np.mean(neither[:, low < high]) > 0.25
     return f"{subject} takes other values than the reference's ever does" if wrong else None
 
@@ -136,13 +136,13 @@ def _follows(sides: Sequence[tuple[Array, Array]]) -> bool | None:
         return None
     if not np.ptp(sides[1][1], axis=0).any():
         return True
-    ours, theirs = sides
-    if _covary_otherwise(ours, theirs):
+    candidate, reference = sides
+    if _covary_otherwise(candidate, reference):
         return False
     # The test counts only if it would have noticed another run's gradient in every other run.
-    mixed = ours[1].copy()
+    mixed = candidate[1].copy()
     mixed[::2] = np.roll(mixed[::2], 1, 0)
-    return _covary_otherwise((ours[0], mixed), theirs) or None
+    return _covary_otherwise((candidate[0], mixed), reference) or None
 
 
 def _share_out_of_step(outputs: Array, gradient: Array) -> float | None:
@@ -154,12 +154,12 @@ def _share_out_of_step(outputs: Array, gradient: Array) -> float | None:
     return float(np.minimum(alike, 1 - alike).mean()) if alike.size else None
 
 
-def _covary_otherwise(ours: tuple[Array, Array], theirs: tuple[Array, Array]) -> bool:
+def _covary_otherwise(candidate: tuple[Array, Array], reference: tuple[Array, Array]) -> bool:
     """Whether outputs and gradient have another covariance, in the direction that the first runs suggest."""
-    pilot = np.arange(len(ours[0])) < len(ours[0]) // 2
+    pilot = np.arange(len(candidate[0])) < len(candidate[0]) // 2
     first, signs = np.concatenate([pilot, pilot]), np.repeat([1, -1], pilot.sum())
     likeness = np.ones(1)
-    for pair in zip(ours, theirs):
+    for pair in zip(candidate, reference):
         rows = np.vstack([each - each.mean(0) for each in pair])
         rows /= np.maximum(rows.std(0), 1e-300)
         likeness = likeness * (rows[~first] @ rows[first].T)

@@ -98,36 +98,36 @@ def within(
     undefined, accepted = (None if mask is None else mask.reshape(-1) for mask in excuses)
 
     def compare(block: slice) -> ErrorStats:
-        got, wanted, proof = widen(actual[block]), expected[block], ErrorStats()
+        got, wanted, stats = widen(actual[block]), expected[block], ErrorStats()
         sizes, errors = np.abs(wanted), np.abs(got - wanted)
         limit, free = bound.at(sizes, block), False if undefined is None else undefined[block]
-        proof.size, proof.margin = wanted.size, float((errors / limit).max())
-        if not proof.margin <= 1 or undefined is not None:
+        stats.size, stats.margin = wanted.size, float((errors / limit).max())
+        if not stats.margin <= 1 or undefined is not None:
             sizes = magnitudes(wanted)
             limit = bound.at(sizes, block)
-            wrong = ~_is_right(got, wanted, limit, dtype, proof.allowances)
+            wrong = ~_is_right(got, wanted, limit, dtype, stats.allowances)
             if undefined is not None:
-                proof.excused = int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
-                proof.allowances |= {allowances.UNDEFINED.name} if (wrong & free).any() else set()
+                stats.excused = int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
+                stats.allowances |= {allowances.UNDEFINED.name} if (wrong & free).any() else set()
                 wrong &= ~free
-            proof.wrong = remaining(wrong if accepted is None else wrong & ~accepted[block])
+            stats.wrong = remaining(wrong if accepted is None else wrong & ~accepted[block])
             errors = np.where((errors <= limit) & np.logical_not(free), errors, 0.0)
-            proof.margin = float(np.where(errors > 0, errors / limit, 0.0).max())
-        if proof.wrong is None:
+            stats.margin = float(np.where(errors > 0, errors / limit, 0.0).max())
+        if stats.wrong is None:
             spare = float((limit - errors).min())
             terms = (bound.floor_by, bound.factor * bound.floor), (allowances.UNDERFLOW, bound.underflow)
-            proof.allowances.update(allowance.name for allowance, term in terms if spare < term)
+            stats.allowances.update(allowance.name for allowance, term in terms if spare < term)
             if zero:
-                _count(proof, errors, sizes, limit, free, dtype, zero)
-        return proof
+                _count(stats, errors, sizes, limit, free, dtype, zero)
+        return stats
 
-    proof = _joined(map_blocks(compare, expected), expected)
-    proof.wrong = None if proof.wrong is None else proof.wrong.reshape(shape)
-    return proof
+    stats = _joined(map_blocks(compare, expected), expected)
+    stats.wrong = None if stats.wrong is None else stats.wrong.reshape(shape)
+    return stats
 
 
 def _joined(parts: Sequence[ErrorStats], flat: Array) -> ErrorStats:
-    """From the proofs of a flat tensor's blocks."""
+    """From the figures of a flat tensor's blocks."""
     whole = ErrorStats()
     for part in parts:
         if part.wrong is not None:
@@ -146,7 +146,7 @@ def _joined(parts: Sequence[ErrorStats], flat: Array) -> ErrorStats:
 
 
 def _count(
-    proof: ErrorStats,
+    stats: ErrorStats,
     errors: Array,
     sizes: Array,
     limit: Array,
@@ -156,20 +156,20 @@ def _count(
 ) -> None:
     counted = sizes > np.minimum(limit * zero[0], zero[1]) + dtype.underflow
     if free is not False or float(sizes.max()) > dtype.largest:
-        proof.overflowing = int(np.count_nonzero(sizes > dtype.largest)) * (not dtype.quantised)
+        stats.overflowing = int(np.count_nonzero(sizes > dtype.largest)) * (not dtype.quantised)
         counted &= (sizes <= dtype.largest) & np.logical_not(free)
     strength = sizes / (limit + dtype.roundoff * sizes if dtype.quantised else limit)
     nonzero = int(np.count_nonzero(counted))
     if not nonzero:
         # Far below float16's range lies the float64 rounding of values that are really zero.
         lost = (sizes <= dtype.underflow) & (sizes > 1e-4 * dtype.underflow)
-        proof.underflowing = int(np.count_nonzero(lost))
+        stats.underflowing = int(np.count_nonzero(lost))
     if nonzero < sizes.size:
         strength = np.where(counted, strength, 0.0)
-    proof.nonzero, proof.blind = nonzero, nonzero - int(np.count_nonzero(strength > 1))
-    proof.strength = float(strength.max())
+    stats.nonzero, stats.blind = nonzero, nonzero - int(np.count_nonzero(strength > 1))
+    stats.strength = float(strength.max())
     if 0 < nonzero < _FEW:
-        proof.near = bool(((errors <= sizes / 4) | ~counted).all())
+        stats.near = bool(((errors <= sizes / 4) | ~counted).all())
 
 
 def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: set[str]) -> Array:

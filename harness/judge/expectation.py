@@ -8,20 +8,23 @@ import numpy as np
 
 from harness.backends.protocol import Arrays
 from harness.judge.bounds import Bound, floor_of, magnitudes, mean_size, sampled, typical_size
-from harness.judge.elements import remaining
 from harness.judge.spread import NoisyRun, Spread
+from harness.judge.undefined import Undefined
 from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_of, round_to, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS, Settings
-from harness.oracles.heap import release_free_memory
 from harness.oracles.protocol import Evaluation, Oracle
-from harness.oracles.rounding.native_dtypes import NativeDtypes, native_dtypes
+from harness.oracles.rounding.native_dtypes import NativeDtypes
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import Precision, coarsest, error_of
 
-_WIDEST = np.finfo(np.float64).max
+# With no reference, an output may be off by this many roundings, and in half precision by this many times
+# what rounding its inputs does. Any more is the function's own cancellation.
+_OWN_ROUNDINGS, _OWN_HALF_STEPS = 8, 4
+_MANY_ELEMENTS = 1 << 18
 
 
 class Expectation:
@@ -76,6 +79,11 @@ class Expectation:
             own, coarsest(self._pulled) * (index >= self.output_count), self.declared, FLOAT64_ROUNDOFF
         )
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a noisy run is so dear that none is spent on an example that passes without."""
+        return any(value.size >= _MANY_ELEMENTS for value in self.values)
+
     def is_exact(self, index: int) -> bool:
         dtype = self.dtypes[index]
         moved = self.oracle.exact and index < self.output_count and not dtype.quantised
@@ -108,8 +116,13 @@ class Expectation:
         spread = self._spreads.get(self.roundoff(index))
         return spread.means.get(index, 0.0) if spread else 0.0
 
+    def is_smooth(self, index: int) -> bool:
+        """Whether the noisy runs have shown that no kink leads to the tensor."""
+        spread = self._spreads.get(self.roundoff(index))
+        return bool(spread and spread.smooth)
+
     def _allowed_spread(self, index: int) -> Any:
-        """A function that stands in for its own reference must not be excused by its own cancellation."""
+        """A function that is its own reference must not be excused by its own cancellation."""
         spread = self.spread(index)
         if not (self._input_spread and index < self.output_count and np.ndim(spread)):
             return spread
@@ -117,8 +130,8 @@ class Expectation:
         terms = max(array.size for array in self.arrays) / max(value.size, 1)
         summing = Noise(0, 1.0, self.precision).summing(terms)
         # Room for other sizes on top of these roundings would hide a long sum that is kept in half precision.
-        roundings = 8 * max(error, summing) / allowances.OTHER_SIZES.factor**self.policy.resized
-        steps = 4 if error > error_of(FLOAT32_ROUNDOFF) else 1
+        roundings = _OWN_ROUNDINGS * max(error, summing) / allowances.OTHER_SIZES.factor**self.policy.resized
+        steps = _OWN_HALF_STEPS if error > error_of(FLOAT32_ROUNDOFF) else 1
         conditioning = steps * self._input_spread.means.get(index, 0.0)
         return np.minimum(spread, conditioning + roundings * (magnitudes(value) + 1))
 
@@ -186,9 +199,9 @@ class Expectation:
             # The caller may have made them for this run alone.
             del arrays
             values = list(evaluation.outputs)
-            if cotangents is not None:
+            if cotangents is not None and len(values) == self.output_count:
                 values += evaluation.pullback(cotangents)
-        except Exception:
+        except Refusal:
             return None
         shapes = [
             value.shape for value in self.values[: None if cotangents is not None else self.output_count]
@@ -197,7 +210,7 @@ class Expectation:
 
     @cached_property
     def _native(self) -> NativeDtypes | None:
-        return native_dtypes(self.oracle, self.call, self.dtypes[: self.output_count])
+        return self.oracle.native_dtypes(self.call, self.dtypes[: self.output_count])
 
     def noise(self, roundoff: float, seed: int, scale: float) -> Noise:
         """The errors that a kernel may make on the way to a tensor of this roundoff."""
@@ -241,7 +254,6 @@ class Expectation:
             or self.run(self.rounded_inputs(noises[1]), cotangents)
         )
         self._used.setdefault(roundoff, set()).update(*(each.used for each in noises))
-        release_free_memory(self.values)
         return NoisyRun(found, smooth)
 
     def _input_run(self, error: float, seed: int, scale: float) -> NoisyRun:
@@ -249,59 +261,8 @@ class Expectation:
         arrays = [noise.relative(each, error) if each.dtype.kind in "fc" else each for each in self.arrays]
         return NoisyRun(self.run(arrays, None))
 
-    def undefined(self, index: int) -> Array | None:
-        """Where the mathematics has no value in the tensor's dtype, or None if it has one everywhere."""
-        dtype = self.dtypes[index]
-        if not (dtype.inexact and allowances.UNDEFINED):
-            return None
-        if index < self.output_count:
-            return self._undefined_outputs[index]
-        # At made-up values, a slope may overflow just before a cotangent below 1 would have brought it back.
+    @cached_property
+    def undefined(self) -> Undefined:
         made_up = self.policy.extreme or self.policy.resized
-        beyond = _beyond(self.values[index], dtype.largest / 4 if made_up else _WIDEST)
-        poisoned = remaining(np.isnan(self._poisoned[index])) if self._poisoned else None
-        return poisoned if beyond is None else beyond if poisoned is None else beyond | poisoned
-
-    def behind_overflow(self, index: int) -> Array | None:
-        """Where a gradient has a value in its dtype, and is undefined only because an output is too large."""
-        if index < self.output_count or self._poisoned is None:
-            return None
-        representable = np.abs(self.values[index]) <= self.dtypes[index].largest / 4
-        return representable & ~np.isnan(self._behind_poles[index]) if self._behind_poles else representable
-
-    @cached_property
-    def _undefined_outputs(self) -> list[Array | None]:
-        """NaN, a pole or an overflow. A masked -inf has a value, and so has what saturates."""
-        masks = []
-        for value, dtype in zip(self.values, self.dtypes[: self.output_count]):
-            beyond = _beyond(value, _WIDEST if dtype.quantised else dtype.largest) if dtype.inexact else None
-            if beyond is not None and any(
-                each.dtype.kind in "fc" and np.isinf(each).any() for each in self.arrays
-            ):
-                beyond = remaining(beyond & ~np.isinf(value))
-            masks.append(beyond)
-        return masks
-
-    @cached_property
-    def _poisoned(self) -> list[Array] | None:
-        """The tensors with NaN in each gradient that depends on an undefined output."""
-        return self._depending_on(self._undefined_outputs)
-
-    @cached_property
-    def _behind_poles(self) -> list[Array] | None:
-        pairs = zip(self._undefined_outputs, self.values)
-        return self._depending_on([at if at is None else remaining(at & ~np.isfinite(y)) for at, y in pairs])
-
-    def _depending_on(self, masks: Sequence[Array | None]) -> list[Array] | None:
-        if all(mask is None for mask in masks):
-            return None
-        pairs = zip(self.cotangents or (), masks)
-        return self.run(
-            self.arrays, [g if g is None or at is None else np.where(at, np.nan, g) for g, at in pairs]
-        )
-
-
-def _beyond(value: Array, largest: float) -> Array | None:
-    if not value.size or (value.dtype.kind == "f" and -largest <= value.min() and value.max() <= largest):
-        return None
-    return remaining(~(np.abs(value) <= largest))
+        outputs, arrays = self.output_count, self.arrays
+        return Undefined(self.values, self.dtypes, outputs, arrays, self.cotangents, self.run, made_up)

@@ -85,7 +85,10 @@ class Hull:
         )
 
     def _trades_ranks(self, wrong: Array, members: Array, error: Array, bound: Array) -> bool:
-        """Trading keeps a total that counts each wrong element. Kinks at zero keep none: each moves alone."""
+        """True if the errors only move gradient among tied elements and keep its sum.
+
+        ReLU-like kinks keep no sum, so they do not qualify.
+        """
         return bool(
             (np.abs(error[wrong]) <= (self.high - self.low).max() + bound[wrong]).all()
             and any((direction[wrong] != 0).all() for direction, _, _ in self._sums_kept(members, bound))

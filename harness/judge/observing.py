@@ -11,6 +11,8 @@ from harness.judge.task import Task
 from harness.model.blocks import dense_copy
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, as_array, dtype_of, round_to, widen
+from harness.model.errors import Refusal, users_code
+from harness.model.finding import Sample
 from harness.model.layouts import aligned_copy, copy_with_layout
 from harness.oracles.rounding.noise import pattern_like
 
@@ -37,23 +39,25 @@ class Observation:
         self.is_live = True
         self._overwritten: str | None = None
         try:
-            run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
-            self.outputs = [dense_copy(as_array(output)) for output in run.outputs]
+            with users_code():
+                run = Run(*task.backend.forward(task.fn, call.with_arrays(self._inputs)))
+                self.outputs = [dense_copy(as_array(output)) for output in run.outputs]
             self.run = run
-        except Exception as error:
-            self.error = error
+        except Refusal as refusal:
+            self.error = refusal.error
 
     def pull(self, cotangents: Arrays) -> "Observation":
         assert self.run is not None
         self.cotangents, self.gradients, self.error = cotangents, None, None
         self._given = [None if each is None else self._copy(each) for each in cotangents]
         try:
-            if self.run.pullback is None:
-                raise NotImplementedError("the backend has no backward for this op")
-            self._returned = self.run.pullback(self._given)
-            self.gradients = [None if each is None else dense_copy(as_array(each)) for each in self._returned]
-        except Exception as error:
-            self.error = error
+            with users_code():
+                if self.run.pullback is None:
+                    raise NotImplementedError("the backend has no backward for this op")
+                self._returned = self.run.pullback(self._given)
+                self.gradients = [None if g is None else dense_copy(as_array(g)) for g in self._returned]
+        except Refusal as refusal:
+            self.error = refusal.error
         return self
 
     def let_go(self) -> None:
@@ -67,9 +71,9 @@ class Observation:
         """Whether this gave the very bits of `other`, for those gradients that both have."""
         if self.error or other.error or not identical(self.outputs, other.outputs):
             return False
-        theirs = dict(zip(other.call.wrt, other.gradients or ()))
-        ours = zip(self.call.wrt, self.gradients or ())
-        return all(index in theirs and _equal(gradient, theirs[index]) for index, gradient in ours)
+        others = dict(zip(other.call.wrt, other.gradients or ()))
+        own = zip(self.call.wrt, self.gradients or ())
+        return all(index in others and _equal(gradient, others[index]) for index, gradient in own)
 
     def overwritten(self) -> str | None:
         """The first tensor whose bytes have changed. Version counters would miss a raw kernel."""
@@ -95,6 +99,13 @@ class Observation:
             if _changed(now, before):
                 return gradient_name(self.call, index)
         return None
+
+
+def observe(task: Task, sample: Sample) -> Observation:
+    """The forward, and the backward too if the sample has cotangents."""
+    seen = Observation(task, sample.call)
+    wanted = seen.error is None and sample.call.wrt
+    return seen.pull(sample.cotangents) if wanted and sample.cotangents is not None else seen
 
 
 def _equal(first: Array | None, second: Array | None) -> bool:

@@ -10,8 +10,9 @@ from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Sample
-from harness.oracles.torch_modes import Watch
+from harness.oracles.op_log import OpLog
 
 # Among many made-up inputs some are unlucky, so a variant gets more room, and some in half precision too.
 _FOR_A_VARIANT, _BOUNDS_FOR_A_VARIANT = 8.0, 3.0
@@ -59,18 +60,19 @@ def _slight(sample: Sample, roundoff: float, sizes: Array, bound: Array) -> Arra
 
 def _in_float64(task: Task, sample: Sample, expectation: Expectation, roundoff: float) -> list[Array] | None:
     """None if the kernel cannot be run so, or if it casts to a narrower dtype than its inputs have."""
-    with Watch() as watch:
+    with OpLog() as log:
         seen = Observation(task, sample.call)
         if seen.error is None and sample.cotangents and expectation.cotangents:
             seen.pull(sample.cotangents)
-    if watch.roundoff > roundoff:
+    if log.roundoff > roundoff:
+        return None
+    # A kernel in another process can only be run by its backend.
+    if (wide := getattr(task.backend, "in_float64", None) or task.oracle.but_of(task.fn)) is None:
         return None
     try:
-        # A kernel in another process can only be run by its backend.
-        wide = getattr(task.backend, "in_float64", None) or task.oracle.but_of(task.fn)
         evaluation = wide.evaluate(sample.call, expectation.arrays)
         pulled = evaluation.pullback(expectation.cotangents) if expectation.cotangents else ()
-    except Exception:
+    except Refusal:
         return None
     values = [*evaluation.outputs, *pulled]
     return values if [each.shape for each in values] == [each.shape for each in expectation.values] else None

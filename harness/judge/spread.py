@@ -35,6 +35,8 @@ class Spread:
     def __init__(self, values: Mapping[int, Array], sampler: Sampler, error: float, linear: bool) -> None:
         """`values` is by position in what the sampler gives. `error` is the largest that it imitates."""
         self.count = 0
+        # Whether every run so far took only steps that have no kink, and showed no jump.
+        self.smooth = linear
         self._values = values
         self._sampler = sampler
         self._linear = linear
@@ -55,10 +57,12 @@ class Spread:
     def _changes(self, seed: int) -> dict[int, Array]:
         near, smooth = self._sampler(seed, self._scale)
         if near is None:
+            self.smooth = False
             return {}
         changes = {index: _distance(near[index], value) for index, value in self._values.items()}
         if not self._linear or (smooth and not self._beyond(changes, *_GROSS)):
             return changes
+        self.smooth = False
         if jumped := self._beyond(changes, *_SUSPECT):
             # A second step in the same direction starts beyond the kink, and shows the slope alone.
             far = self._sampler(seed, 2 * self._scale).values or near

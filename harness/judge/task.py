@@ -1,9 +1,10 @@
 """One call of one implementation, with all that is needed to judge it."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.backends.protocol import Backend
 from harness.model.call import Call
@@ -11,6 +12,8 @@ from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.oracles.protocol import Oracle
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,19 @@ class Treatment:
 
 USERS_FUNCTION = Treatment(True, True, True, True, True)
 DEFINED_OP = Treatment(False, False, False, False, False)
+
+
+@dataclass
+class Context:
+    """What one check has learnt so far. A task that is derived from another shares its context."""
+
+    started: float = field(default_factory=time.monotonic)
+    # Whether the reference runs on the CPU as well as on the example's device, once that is known.
+    runs_on_cpu: bool | None = None
+    # Whether the function has given the reference's very bits whenever that was tried.
+    repeats_reference: bool = True
+    # What `Task.once` has computed.
+    facts: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +82,14 @@ class Task:
     whole_step: "Task | None" = None
     # Is shown each valid variant before it is compared.
     on_variant: Callable[[Call], None] | None = None
+    context: Context = field(default_factory=Context)
+
+    def once(self, compute: Callable[["Task"], Value]) -> Value:
+        """`compute(self)`, for a fact about the example and its reference."""
+        key, facts = (compute, self.call, self.oracle), self.context.facts
+        if key not in facts:
+            facts[key] = compute(self)
+        return facts[key]  # type: ignore[no-any-return]
 
     def result(self, status: str, checks: dict[str, Outcome] | None = None) -> Result:
         names = self.id, self.call.op, self.case, self.dtype, self.backend.name, self.call.device
@@ -73,7 +97,7 @@ class Task:
 
     @property
     def wants_gradients(self) -> bool:
-        return "gradient" not in self.settings.skip and self.settings.checks != ("output",)
+        return self.settings.wants_gradients
 
     @property
     def needs_differences(self) -> bool:

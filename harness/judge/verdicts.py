@@ -70,13 +70,13 @@ def raised(backend: Backend, sample: Sample, error: Exception, stage: str) -> Ou
     return failed(Finding(sample, f"the {stage} raised {one_line(error)}", raised=one_line(error)))
 
 
-def proven(proofs: dict[str, ErrorStats]) -> Outcome:
+def proven(by_tensor: dict[str, ErrorStats]) -> Outcome:
     """The outcome for tensors, by name, that are all within their bounds."""
-    outcome = Outcome("passed", margin=max((each.margin for each in proofs.values()), default=0.0))
-    if nonzero := sum(each.nonzero for each in proofs.values()):
-        outcome.sensitivity = max(each.sensitivity or 0.0 for each in proofs.values())
-        outcome.blind_share = sum(each.blind for each in proofs.values()) / nonzero
-    outcome.allowances = sorted({name for each in proofs.values() for name in each.allowances})
-    if doubts := [each.doubt.replace("{}", name) for name, each in proofs.items() if each.doubt]:
+    outcome = Outcome("passed", margin=max((each.margin for each in by_tensor.values()), default=0.0))
+    if nonzero := sum(each.nonzero for each in by_tensor.values()):
+        outcome.sensitivity = max(each.sensitivity or 0.0 for each in by_tensor.values())
+        outcome.blind_share = sum(each.blind for each in by_tensor.values()) / nonzero
+    outcome.allowances = sorted({name for each in by_tensor.values() for name in each.allowances})
+    if doubts := [each.doubt.replace("{}", name) for name, each in by_tensor.items() if each.doubt]:
         outcome.status, outcome.message = "inconclusive", doubts[0]
     return outcome

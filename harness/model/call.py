@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, DType, dtype_of
 from harness.model.tree import fill, flatten_outputs
 
 
@@ -27,6 +27,16 @@ class Call:
     # (position, device) for the arrays that do not live on `device`, such as lengths on the CPU.
     elsewhere: tuple[tuple[int, str], ...] = ()
 
+    @property
+    def working_dtype(self) -> DType:
+        """That of the first input with a gradient."""
+        dtypes = [dtype_of(self.arrays[at]) for at in (*self.wrt, *range(len(self.arrays)))]
+        return next((dtype for dtype in dtypes if dtype.inexact), dtypes[0])
+
+    @property
+    def has_mixed_precision(self) -> bool:
+        return len({dtype_of(array).roundoff for array in self.arrays} - {0.0}) > 1
+
     def device_of(self, position: int) -> str:
         """A call that was moved to the CPU takes all of its arrays along."""
         return "cpu" if self.device == "cpu" else dict(self.elsewhere).get(position, self.device)
@@ -42,18 +52,7 @@ class Call:
         return flatten_outputs(fn(*args, **kwargs))
 
     def with_arrays(self, arrays: Sequence[Array]) -> "Call":
-        return Call(
-            self.op,
-            self.args,
-            self.kwargs,
-            arrays,
-            self.names,
-            self.wrt,
-            self.device,
-            self.pinned,
-            self.mutates,
-            self.elsewhere,
-        )
+        return replace(self, arrays=arrays)
 
     def with_array(self, position: int, array: Array) -> "Call":
         return self.with_arrays(

@@ -1,31 +1,49 @@
 """The ways in which the harness says no."""
 
 import difflib
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from harness.model.result import Result
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
     """The request cannot be carried out. It says nothing about any kernel."""
 
 
-class VerificationError(AssertionError):
-    """An implementation gave a wrong result."""
-
-    def __init__(self, message: str, result: "Result | None" = None) -> None:
-        super().__init__(message)
-        self.result = result
-
-
-class Unproved(VerificationError):
-    """Nothing was wrong, but something was not compared."""
-
-
 class Fault(RuntimeError):
     """What an implementation did is wrong on any input, such as killing its process: never a refusal."""
+
+
+class Refusal(Exception):
+    """The user's code raised `error`. The engine catches this and nothing broader, so its own bugs show."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+    def __str__(self) -> str:
+        return one_line(self.error)
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Around a call of a kernel, a reference or a predicate: what that raises becomes a Refusal."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Refusal) or _is_bug_in_a_mode(error):
+            raise
+        raise Refusal(error) from error
+
+
+def _is_bug_in_a_mode(error: Exception) -> bool:
+    """Our dispatch modes run inside the user's code. A RuntimeError there is torch's, about their tensors."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return (
+        not isinstance(error, RuntimeError | UsageError)
+        and str(frames[-1].f_globals.get("__name__")).startswith(("harness.oracles.", "harness.checks."))
+        and any(frame.f_code.co_name == "__torch_dispatch__" for frame in frames)
+    )
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
@@ -44,5 +62,6 @@ def listed(names: Sequence[object]) -> str:
 
 def one_line(error: BaseException) -> str:
     """An exception's class and the first line of its message."""
+    error = error.error if isinstance(error, Refusal) else error
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -19,6 +19,8 @@ class Policy:
     resized: bool = False
     # Whether it is made to bring out rounding errors, so that a small one counts.
     tests_rounding: bool = False
+    # Whether its cotangents have random signs. One sign brings out a sum that stalls.
+    signed: bool = True
     # Whether few callers have such an input, so that any other failure is reported first.
     rare: bool = False
     # Whether the kernel may decline it by raising in the forward, and in the backward.
@@ -72,6 +74,9 @@ class Mismatch:
     bound: Array
     wrong: Array
 
+    def is_within(self, bounds: float) -> bool:
+        return bool((np.abs(self.actual * 1.0 - self.expected) <= bounds * self.bound)[self.wrong].all())
+
     def on_host(self) -> "Mismatch":
         arrays = (np.asarray(each) for each in (self.actual, self.expected, self.bound, self.wrong))
         return Mismatch(self.kind, self.position, self.subject, *arrays)
@@ -94,3 +99,15 @@ class Finding:
     fatal: bool = False
     # If a variant failed: the names that `skip` must hold for its check to pass.
     waiver: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str | None:
+        """That of the first wrong tensor."""
+        return self.mismatches[0].kind if self.mismatches else None
+
+    def has_no_value(self, kind: str = "output") -> bool:
+        """Whether all that is wrong is NaN or infinity, which nobody takes for an answer, in such tensors."""
+        return bool(self.mismatches) and all(
+            mismatch.kind == kind and not np.isfinite(mismatch.actual[mismatch.wrong]).any()
+            for mismatch in self.mismatches
+        )

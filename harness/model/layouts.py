@@ -37,6 +37,9 @@ def is_plain(array: Array) -> bool:
 
 def aligned_copy(array: Array) -> Array:
     """A dense copy that starts at a multiple of ALIGNMENT."""
+    if isinstance(array, np.generic):
+        # Arithmetic on an array with no axes gives a scalar.
+        array = np.asarray(array)
     if type(array) is not np.ndarray or not array.size:
         return array.copy()
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)

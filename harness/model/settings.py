@@ -70,6 +70,10 @@ class Settings:
         if not isinstance(self.seed, int) or self.seed < 0:
             raise UsageError(f"seed must be a whole number, 0 or more, not {self.seed!r}")
 
+    @property
+    def wants_gradients(self) -> bool:
+        return "gradient" not in self.skip and self.checks != ("output",)
+
     def waives(self, subject: str) -> bool:
         """Whether `skip` names this tensor, such as "the gradient to x", or something that holds it."""
         return any(holds(skipped, subject.removeprefix("the ")) for skipped in self.skip)

@@ -3,11 +3,22 @@
 import warnings
 from dataclasses import replace
 
-from harness.model.errors import Unproved, VerificationError
 from harness.model.result import Result
 
 # Set by `pytest --harness-strict`, which overrules `strict=False`.
 everywhere = False
+
+
+class VerificationError(AssertionError):
+    """An implementation gave a wrong result."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class Unproved(VerificationError):
+    """Nothing was wrong, but something was not compared."""
 
 
 def delivered(result: Result, strict: bool) -> Result:

@@ -1,7 +1,7 @@
 """An op of the catalogue, or a user's op in the same form, as the oracle."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ import numpy as np
 from harness.backends.protocol import Arrays
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, widen
+from harness.model.errors import users_code
 from harness.model.op import Op, shaped_like
 from harness.model.tree import flatten_outputs
 from harness.model.working import in_roundoff
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding import numpy_rounding
+from harness.oracles.rounding.noise import Noise
 
 
 class OpOracle(Oracle):
@@ -27,9 +30,9 @@ class OpOracle(Oracle):
         default = getattr(op.signature.parameters.get("ignore_index"), "default", None)
         self.ignored_labels = [default] if type(default) is int else []
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         op, given, call = self.op, _guarded(arrays, noise), self.op.arranged(call)
-        with noise.in_numpy() if noise else nullcontext(), _at_precision_of(call):
+        with _running(call, noise):
             if self._actual is None:
                 args, kwargs = call.bind(given)
                 result = op.forward(*args, **kwargs)
@@ -41,7 +44,7 @@ class OpOracle(Oracle):
                 result = self._actual
 
         def pullback(cotangents: Arrays) -> list[Array]:
-            with noise.in_numpy() if noise else nullcontext(), _at_precision_of(call):
+            with _running(call, noise):
                 gradients = op.gradients(call, given, result, _guarded(cotangents, noise))
             return [widen(np.asarray(gradient)) for gradient in gradients]
 
@@ -65,14 +68,17 @@ class OpOracle(Oracle):
         return OpOracle(self.op, self.working, answer)
 
 
-def _at_precision_of(call: Call) -> AbstractContextManager[None]:
-    return in_roundoff(max((dtype_of(array).roundoff for array in call.arrays), default=0.0))
+@contextmanager
+def _running(call: Call, noise: Noise | None) -> Iterator[None]:
+    roundoff = max((dtype_of(array).roundoff for array in call.arrays), default=0.0)
+    with numpy_rounding.rounding(noise) if noise else nullcontext(), in_roundoff(roundoff), users_code():
+        yield
 
 
-def _guarded(arrays: Arrays, noise: Rounder | None) -> list[Any]:
+def _guarded(arrays: Arrays, noise: Noise | None) -> list[Any]:
     """Read-only views, so that a reference which writes into an argument fails and spoils nothing."""
     views = [None if array is None else np.asarray(array).view() for array in arrays]
     for view in views:
         if view is not None:
             view.setflags(write=False)
-    return noise.traced(views) if noise else views
+    return numpy_rounding.noisy(views) if noise else views

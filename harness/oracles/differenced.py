@@ -7,7 +7,8 @@ from typing import Any
 from harness.backends.protocol import Arrays
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.noise import Noise
 
 
 class DifferencedOracle(Oracle):
@@ -25,7 +26,7 @@ class DifferencedOracle(Oracle):
         self.has_many_answers, self.allowed_roundoff = reference.has_many_answers, reference.allowed_roundoff
         self.own_roundoff = max(reference.own_roundoff, own.own_roundoff)
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         outputs = self.reference.evaluate(call, arrays, noise).outputs
         own = cache(lambda: self._own.evaluate(call, arrays, noise))
 
@@ -34,8 +35,11 @@ class DifferencedOracle(Oracle):
 
         return Evaluation(outputs, pullback, self._tracked if len(self._tracked) == len(outputs) else None)
 
-    def run_natively(self, *args: Any) -> bool:
+    def run_natively(self, *args: Any) -> Any:
         return self.reference.run_natively(*args)
+
+    def native_dtypes(self, *args: Any) -> Any:
+        return self.reference.native_dtypes(*args)
 
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         return self.reference.output_dtypes(call, outputs)

@@ -4,7 +4,6 @@ So the numbers that the function draws in the call's own dtypes are recorded, an
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,13 +11,14 @@ import torch
 
 from harness import torch_private
 from harness.backends.protocol import Arrays
-from harness.backends.torch import TorchBackend
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to
-from harness.model.layouts import copy_with_layout
-from harness.oracles.protocol import Evaluation, Rounder
+from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import op_name, tensors_in
+from harness.oracles.protocol import Evaluation
+from harness.oracles.rounding.noise import Noise
 from harness.oracles.torch_callable import TorchOracle
-from harness.oracles.torch_modes import Mode, op_name, tensors_in
+from harness.torch_private import Mode
 
 # The random ops whose results are plain numbers. Others, such as fused attention, compute as they draw.
 _DRAWS = frozenset(
@@ -120,17 +120,11 @@ class Tapes:
 
     def record(self, fn: Any, call: Call, draws: Draws) -> Draws:
         arrays = [
-            copy_with_layout(array) if dtype_of(array) is dtype else round_to(array, dtype)
+            array if dtype_of(array) is dtype else round_to(array, dtype)
             for array, dtype in zip(call.arrays, self._dtypes)
         ]
-        backend, own = TorchBackend(), replace(call, arrays=arrays)
-        tensors = backend.tensors(own)
-        try:
-            with Replay(draws, records=True):
-                backend.apply(fn, own, tensors)
-        except Exception:
-            # The judge finds out for itself who refuses the call.
-            pass
+        # The judge finds out for itself who refuses the call.
+        NativeRun(fn, call.with_arrays(arrays)).run(Replay(draws, records=True))
         return draws
 
 
@@ -142,7 +136,7 @@ class ReplayingOracle(TorchOracle):
         super().__init__(fn, independent)
         self._tapes = tapes
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         with self._tapes.replaying(call):
             evaluation = super().evaluate(call, arrays, noise)
 

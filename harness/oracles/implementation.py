@@ -8,7 +8,9 @@ import numpy as np
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType, as_array, counterpart, dtype_of, round_to, widen
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
+from harness.model.errors import users_code
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.noise import Noise
 
 
 class ImplementationOracle(Oracle):
@@ -22,19 +24,21 @@ class ImplementationOracle(Oracle):
         self.tracked: Sequence[bool] | None = None
         self.own_roundoff = roundoff if roundoff > 2.0**-53 else 0.0
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
-        with self.backend.refusing_on_the_host(call.device):
+        with self.backend.refusing_on_the_host(call.device), users_code():
             run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
         outputs = [as_array(output) for output in run.outputs]
 
         def pullback(cotangents: Arrays) -> list[Array]:
-            if run.pullback is None:
-                raise NotImplementedError("the backend has no backward for this op")
             rounded = [g if g is None else round_to(g, dtype_of(y)) for g, y in zip(cotangents, outputs)]
+            with users_code():
+                if run.pullback is None:
+                    raise NotImplementedError("the backend has no backward for this op")
+                gradients = run.pullback(rounded)
             return [
                 np.zeros_like(arrays[index]) if gradient is None else widen(as_array(gradient), copy=True)
-                for gradient, index in zip(run.pullback(rounded), call.wrt)
+                for gradient, index in zip(gradients, call.wrt)
             ]
 
         return Evaluation([widen(output, copy=True) for output in outputs], pullback, self.tracked)

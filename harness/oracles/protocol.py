@@ -2,23 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from harness.backends.protocol import Arrays
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType
-
-
-class Rounder(Protocol):
-    """The judge's way into a reference, to give its intermediate results rounding errors."""
-
-    def in_torch(self, given: Sequence[Any]) -> AbstractContextManager[Any]:
-        """`given` holds the inputs of a forward, or the cotangents of a backward."""
-
-    def in_numpy(self) -> AbstractContextManager[Any]: ...
-
-    def traced(self, arrays: Arrays) -> list[Any]:
-        """Views of NumPy arrays whose arithmetic rounds inside `in_numpy`."""
+from harness.oracles.native_run import NativeRun
+from harness.oracles.rounding.native_dtypes import NativeDtypes
+from harness.oracles.rounding.noise import Noise
 
 
 class Evaluation(NamedTuple):
@@ -31,7 +22,7 @@ class Evaluation(NamedTuple):
 
 
 class Oracle:
-    # False for the implementation standing in for a reference: finite differences must confirm its gradient.
+    # False for a function that is its own reference: finite differences must confirm its gradient.
     independent = True
     # Whether the outputs only move or select data, and so must match bit for bit.
     exact = False
@@ -54,22 +45,24 @@ class Oracle:
         """Whether its outputs are evidence, and not just the implementation's own."""
         return self.independent
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
-        """The call on 64-bit `arrays`, which it leaves unchanged.
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        """The call on 64-bit `arrays`, which it leaves unchanged. It and its pullback may raise Refusal.
 
         `noise` rounds its intermediate results, and the pullback is then called once at most.
         """
         raise NotImplementedError
 
-    def run_natively(
-        self, call: Call, watching: Callable[[Sequence[Any]], AbstractContextManager[Any]]
-    ) -> bool:
-        """Run a torch forward in the call's own dtypes, inside `watching(inputs)`. False if there is none."""
-        return False
+    def run_natively(self, call: Call, *modes: AbstractContextManager[Any]) -> NativeRun[Any] | None:
+        """A torch forward in the call's own dtypes, inside `modes`. None if the oracle is not torch's."""
+        return None
 
-    def but_of(self, fn: Any) -> "Oracle":
-        """Another function, run in float64 in the same way."""
-        raise NotImplementedError
+    def native_dtypes(self, call: Call, outputs: Sequence[DType]) -> NativeDtypes | None:
+        """None if there is nothing to tell apart: it is not torch's, or has one dtype throughout."""
+        return None
+
+    def but_of(self, fn: Any) -> "Oracle | None":
+        """Another function, run in float64 in the same way, if this oracle can do that."""
+        return None
 
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         """The dtype that each output should have; None where any will do."""

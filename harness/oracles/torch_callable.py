@@ -1,8 +1,8 @@
 """A torch callable as the oracle: run in float64, and differentiated by autograd."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,16 @@ from harness.backends.torch_asserts import asserts_forestalled
 from harness.backends.torch_devices import OnHost, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
+from harness.model.errors import users_code
 from harness.model.layouts import aligned_copy
-from harness.oracles.dtype_constants import DtypeConstants
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
-from harness.oracles.torch_modes import Widening
+from harness.oracles.dtype_queries import DtypeQueries
+from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import OpLog
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.native_dtypes import NativeDtypes, loses_bits
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.torch_rounding import Rounding
+from harness.oracles.widening import Widening
 
 
 class TorchOracle(Oracle):
@@ -29,114 +35,100 @@ class TorchOracle(Oracle):
     def __init__(self, fn: Any, independent: bool) -> None:
         self.fn = fn
         self.independent = independent
-        # None until the first call has shown whether the function names narrower dtypes.
-        self.widens: bool | None = None
         self.attends = True
-        self.constants = DtypeConstants()
+        self.dtype_queries = DtypeQueries()
         self._backend = TorchBackend()
+        # By the call's flags, once a run has shown it: whether the function uses narrower dtypes.
+        self._widens: dict[Any, bool] = {}
         self._forms: dict[Any, list[tuple[DType, str]] | None] = {}
+        # The dtypes of inputs and outputs for which it computes in one dtype throughout.
+        self._uniform: set[tuple[DType, ...]] = set()
 
     def but_of(self, fn: Any) -> "TorchOracle":
-        """Another adapted function, run in float64 in the same way."""
         other = copy.copy(self)
-        other.fn, other.widens, other.attends, other.constants = (
-            fn.replace(eager=True),
-            None,
-            True,
-            DtypeConstants(),
-        )
+        other.fn, other._widens = fn.replace(eager=True), {}
+        other.attends, other.dtype_queries = True, DtypeQueries()
         return other
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         on_host = reference_device(call.device) != call.device
         call = replace(call, device="cpu") if on_host else call
         # Copies, since the function may write into its arguments.
         tensors = self._backend.tensors(call.with_arrays(list(map(aligned_copy, arrays))))
-        read = reader_for(arrays)
-        widening = Widening() if self.widens is not False else None
-        constants = self.constants.replaying() if self.constants.asked else nullcontext()
+        read, flags = reader_for(arrays), _flags(call)
+        widening = Widening() if self._widens.get(flags, True) else None
+        rounding = Rounding(noise) if noise else None
         with (
             OnHost() if on_host else asserts_forestalled(call.device),
-            self._in_float64(widening, noise and noise.in_torch(tensors)),
-            constants,
+            self._in_float64(widening, rounding and rounding.starting_from(tensors)),
+            self.dtype_queries.replaying(),
+            users_code(),
         ):
             outputs = self._backend.apply(self.fn, call, tensors)
-
         inputs = [tensors[index] for index in call.wrt]
 
+        def result(tensor: Any) -> Array:
+            # A function that is its own reference may hand back a buffer that its next call overwrites.
+            with users_code():
+                return widen(read(tensor), copy=not self.independent)
+
         def pullback(cotangents: Arrays) -> list[Array]:
-            weights = [None if each is None else to_tensor(each.copy(), call.device) for each in cotangents]
+            weights = [None if g is None else to_tensor(g.copy(), call.device) for g in cotangents]
             with (
                 OnHost() if on_host else nullcontext(),
-                self._in_float64(widening, noise and noise.in_torch(weights)),
+                self._in_float64(widening, rounding and rounding.starting_from(weights)),
+                users_code(),
             ):
                 gradients = differentiate(outputs, inputs, weights, repeatable=noise is None)
-            if widening and self.widens is None:
-                self.widens = widening.needed
-            # A stand-in may hand back a buffer that its next call overwrites.
-            return [
-                widen(read(torch.zeros_like(given) if each is None else each), copy=not self.independent)
-                for each, given in zip(gradients, inputs)
-            ]
+            if widening:
+                self._widens[flags] = self._widens.get(flags) or widening.needed
+            return [result(torch.zeros_like(x) if g is None else g) for g, x in zip(gradients, inputs)]
 
         if widening and widening.needed:
-            self.widens = True
+            self._widens[flags] = True
         tracked = [bool(getattr(output, "requires_grad", False)) for output in outputs]
-        return Evaluation(
-            [widen(read(each), copy=not self.independent) for each in outputs], pullback, tracked
-        )
+        return Evaluation(list(map(result, outputs)), pullback, tracked)
 
     @contextmanager
-    def _in_float64(self, widening: Widening | None, noise: Any) -> Iterator[None]:
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        try:
-            if not (self.attends or noise or widening):
-                yield
-                return
-            with (
-                # Fused attention hides its intermediate results, and reads past tensors that do not fit.
-                sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext(),
-                noise or nullcontext(),
-                widening or nullcontext(),
-            ):
-                yield
-        finally:
-            torch.set_default_dtype(default)
+    def _in_float64(self, widening: Widening | None, rounding: Rounding | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for mode in filter(None, (self._unfused(), rounding, widening and widening.with_literals())):
+                stack.enter_context(mode)
+            yield
 
-    def run_natively(
-        self, call: Call, watching: Callable[[Sequence[Any]], AbstractContextManager[Any]]
-    ) -> bool:
-        attention = sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext()
-        # A reference need not work in any dtype but float64.
-        with suppress(Exception):
-            tensors = self._backend.tensors(call.with_arrays([array.copy() for array in call.arrays]))
-            with attention, watching(tensors):
-                self._backend.apply(self.fn, call, tensors)
-        return True
+    def _unfused(self) -> AbstractContextManager[Any]:
+        """Fused attention hides its intermediate results, and reads past tensors that do not fit."""
+        return sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext()
+
+    def run_natively(self, call: Call, *modes: AbstractContextManager[Any]) -> NativeRun[Any]:
+        return NativeRun(self.fn, call).run(self._unfused(), *modes)
+
+    def native_dtypes(self, call: Call, outputs: Sequence[DType]) -> NativeDtypes | None:
+        inputs = [dtype_of(array) for array in call.arrays]
+        if (*inputs, *outputs) in self._uniform:
+            return None
+        run = self.run_natively(call, log := OpLog(loses_bits))
+        native = NativeDtypes(log, run.inputs, inputs, outputs)
+        if native.is_uniform:
+            self._uniform.add((*inputs, *outputs))
+        return None if native.is_uniform else native
 
     def repeats(self, call: Call) -> bool:
-        return not self.widens and all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+        in_float64 = all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+        return in_float64 and not self._widens.get(_flags(call))
 
-    def learn_form(self, call: Call, outputs: Sequence[Any] | None) -> None:
-        """Keep the dtypes and devices of a run in the call's own dtypes. None if there can be no such run."""
-        self._forms[_signature(call)] = outputs and [  # type: ignore[assignment]
-            (
-                dtype_of(to_array(each.new_empty(0) if torch.is_tensor(each) else each)),
-                str(getattr(each, "device", "")),
-            )
-            for each in outputs
+    def learn_form(self, run: NativeRun[Any]) -> None:
+        """Keep its outputs' dtypes and devices. A reference need not work in any dtype but float64."""
+        self._forms[_signature(run.call)] = run.outputs and [  # type: ignore[assignment]
+            (dtype_of(to_array(y.new_empty(0) if torch.is_tensor(y) else y)), str(getattr(y, "device", "")))
+            for y in run.outputs
         ]
 
     def _form(self, call: Call, count: int) -> list[tuple[DType, str]] | None:
         if not self.independent:
             return None
         if _signature(call) not in self._forms:
-            own = call.with_arrays([array.copy() for array in call.arrays])
-            try:
-                self.learn_form(call, self._backend.apply(self.fn, own, self._backend.tensors(own)))
-            except Exception:
-                self.learn_form(call, None)
+            self.learn_form(NativeRun(self.fn, call).run())
         form = self._forms[_signature(call)]
         return form if form and len(form) == count else None
 
@@ -155,7 +147,11 @@ class TorchOracle(Oracle):
         return [device or call.device for _, device in self._form(call, len(outputs)) or ()]
 
 
+def _flags(call: Call) -> tuple[bool, ...]:
+    """They may choose what is run, and what is returned."""
+    return tuple(value for value in (*call.args, *call.kwargs.values()) if type(value) is bool)
+
+
 def _signature(call: Call) -> Any:
-    """All that type promotion looks at, and the flags, which may choose what is returned."""
-    flags = tuple(each for each in (*call.args, *call.kwargs.values()) if type(each) is bool)
-    return tuple((array.dtype, array.ndim > 0) for array in call.arrays), flags
+    """The flags, and all that type promotion looks at."""
+    return tuple((array.dtype, array.ndim > 0) for array in call.arrays), _flags(call)

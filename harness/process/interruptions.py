@@ -5,6 +5,7 @@ It must not be taken for the kernel's own, and the global state that it catches 
 
 import contextlib
 import signal
+import sys
 import threading
 import traceback
 import warnings
@@ -79,7 +80,8 @@ def _close_contexts(error: BaseException | None) -> None:
 def _note_global_state(repairs: ExitStack) -> None:
     repairs.enter_context(warnings.catch_warnings())
     repairs.callback(np.seterr, **np.geterr())
-    repairs.callback(vars(torch).update, finfo=torch.finfo, rms_norm=torch.rms_norm)
+    repairs.callback(sys.settrace, sys.gettrace())
+    repairs.callback(_pop_function_modes, torch_private.function_stack_length())
     repairs.callback(torch.set_default_dtype, torch.get_default_dtype())
     repairs.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     repairs.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
@@ -98,6 +100,11 @@ def _note_global_state(repairs: ExitStack) -> None:
 def _pop_modes(length: int) -> None:
     while torch_private.dispatch_stack_length() > length:
         torch_private.pop_dispatch_mode()
+
+
+def _pop_function_modes(length: int) -> None:
+    while torch_private.function_stack_length() > length:
+        torch_private.pop_function_mode()
 
 
 def _leave_dual_levels(level: int) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from harness import engine
+from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.flat_function import FlatFunction
-from harness.adapters.torch.plan import UsersFunction
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.finding import Finding, Mismatch

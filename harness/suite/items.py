@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from harness.model.errors import VerificationError
 from harness.model.result import Result
+from harness.model.strictness import VerificationError
 from harness.report.coverage import shortfall
 from harness.suite.entries import Entry
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.model.errors import UsageError, VerificationError, one_line
+from harness.model.errors import UsageError, one_line
 from harness.model.failure import Failure
 from harness.model.result import Result
+from harness.model.strictness import VerificationError
 from harness.report.results_file import strict_json
 from harness.suite import crashes, judging, known_crashes
 from harness.suite.connection import Connection

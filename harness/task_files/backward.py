@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from harness import engine
-from harness.adapters.torch import autograd_graph
 from harness.adapters.torch.arguments import gather
-from harness.adapters.torch.captures import left_as_found
-from harness.adapters.torch.plan import UsersFunction, task_for
+from harness.adapters.torch.backend import UsersFunction
+from harness.adapters.torch.caches import left_as_found
+from harness.adapters.torch.plan import task_for
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array
 from harness.model.call import Call
@@ -22,6 +22,7 @@ from harness.model.errors import one_line
 from harness.model.result import Outcome
 from harness.model.settings import Settings
 from harness.model.tree import map_leaves
+from harness.oracles import autograd_graph
 from harness.variants.torch_contexts import watching_backwards
 
 

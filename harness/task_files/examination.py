@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from harness import engine
 from harness.adapters import fatal
+from harness.engine.variant_loop import VariantLoop
 from harness.failures.explain import explain
 from harness.judge import crash_context, verdicts
 from harness.model.finding import Finding, Sample
@@ -16,8 +16,8 @@ from harness.task_files.options import CHECKS, Options, as_flags
 from harness.task_files.remote import SolutionDied
 from harness.task_files.trials import Trial
 from harness.task_files.verdict import Verdict
-from harness.variants import judging
-from harness.variants.tally import Tally
+from harness.variants.variant import Trial as VariantTrial
+from harness.variants.variant import Variant
 
 HIDDEN_FROM_AUTOGRAD = "if the solution is not meant to have a gradient, give --forward-only"
 Hints = Callable[[Finding], Sequence[str]]
@@ -36,12 +36,17 @@ class Examination:
 
     def ask(self, trial: Trial, samples: Iterable[Sample], hints: Hints | None = None) -> bool:
         """More variants of the values check. Whether any was compared; a failure raises Failed."""
-        tally, total = Tally(trial.task), self.result.checks.setdefault("values", Outcome("skipped"))
+        loop, total = (
+            VariantLoop(trial.task, "values"),
+            self.result.checks.setdefault("values", Outcome("skipped")),
+        )
         for sample in samples:
             trial.remote.before = trial.task.call.with_wrt(()) if sample.variant == "in-place" else None
-            if tally.ask(sample, partial(judging.ask, trial.task)) == "failed":
+            if loop.wants(variant := Variant(sample.variant, lambda _: (), sample.policy)):
+                loop.run(variant, [VariantTrial(sample.call, sample.detail, sample.cotangents)])
+            if loop.outcome().finding:
                 break
-        outcome = tally.outcome()
+        outcome = loop.outcome()
         if outcome.status in ("passed", "failed"):
             total.status, total.message, total.finding = outcome.status, outcome.message, outcome.finding
         total.include(outcome)

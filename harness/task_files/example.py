@@ -13,7 +13,7 @@ from harness.task_files.examination import Examination
 from harness.task_files.options import as_flags
 from harness.task_files.problem import Problem
 from harness.task_files.trials import Trial
-from harness.variants import controls
+from harness.variants import controls, judging
 
 # An excused gradient was still compared if its error is within this share of it, or so many bounds.
 _TELLING_SHARE, _TELLING_BOUNDS = 0.1, 64
@@ -111,8 +111,8 @@ def _excuse_gradients(exam: Examination, finding: Finding, why: str) -> None:
     exam.verdict.gradient = "partial"
     for mismatch in finding.mismatches:
         key = gradients.PREFIX + finding.sample.call.names[mismatch.position]
-        near = controls.alike([mismatch.actual], [mismatch.expected], _TELLING_SHARE)
-        if near or controls.is_within(replace(finding, mismatches=[mismatch]), _TELLING_BOUNDS):
+        near = judging.alike([mismatch.actual], [mismatch.expected], _TELLING_SHARE)
+        if near or mismatch.is_within(_TELLING_BOUNDS):
             exam.ledger.meet(key)
             exam.verdict.notes.append(f"{mismatch.subject} {why}, so it was excused")
         else:

@@ -9,7 +9,6 @@ import torch
 
 from harness import engine
 from harness.adapters import memory
-from harness.adapters.torch.arguments import working_dtype
 from harness.backends.torch import TorchBackend
 from harness.model.errors import UsageError, unknown_name
 from harness.model.obligations import Ledger
@@ -63,7 +62,7 @@ def judge(task_path: Path, solution_path: Path, options: Options, alone: bool = 
 
 def _examine(exam: Examination, problem: Problem, process: Process, path: Path) -> None:
     verdict, options = exam.verdict, exam.options
-    verdict.dtype = working_dtype(problem.call).name
+    verdict.dtype = problem.call.working_dtype.name
     if options.overrides:
         verdict.notes.append(f"checked with {', '.join(options.overrides)}, not at the task's own size")
     verdict.notes += [f"{name} was waived" for name in options.skip]

@@ -14,10 +14,11 @@ from harness.backends.torch import TorchBackend
 from harness.judge import crash_context
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
-from harness.model.errors import Fault
+from harness.model.errors import Fault, Refusal
 from harness.model.finding import Sample
 from harness.model.layouts import is_plain
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.noise import Noise
 from harness.process.isolation import Died, Process, Timeout
 from harness.task_files import serving
 from harness.task_files.serving import Raised
@@ -171,11 +172,11 @@ class _InFloat64(Oracle):
     def __init__(self, remote: RemoteSolution) -> None:
         self._remote = remote
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         def run(cotangents: Arrays | None) -> Any:
             answer = self._remote.ask("in_float64", self._remote.as_sent(call), cotangents, on=call)
             if isinstance(answer, Raised):
-                raise Declined(answer.error)
+                raise Refusal(Declined(answer.error))
             return answer
 
         return Evaluation(run(None), run)

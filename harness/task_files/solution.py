@@ -19,7 +19,7 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Fault
 from harness.model.result import Outcome
 from harness.model.settings import Settings
-from harness.oracles.torch_modes import Watch
+from harness.oracles.op_log import OpLog
 from harness.task_files import backward
 from harness.task_files.outputs import Label, in_order_of
 from harness.task_files.places import Place, places_holding, tensors_of
@@ -115,14 +115,14 @@ class Solution(TorchBackend):
 
     def _restart(self) -> None:
         for name, (tensor, values) in self._start.items():
-            for home in self._held[name].homes:
+            for home in self._held[name].refs:
                 home.set(tensor)
             # Through `data`, as an earlier forward may have saved it for a backward that is still to come.
             tensor.data.copy_(values)
 
     def _now(self, name: str) -> torch.Tensor:
         """The model may have put another tensor in its place."""
-        return self._held[name].homes[0].get()  # type: ignore[no-any-return]
+        return self._held[name].refs[0].get()  # type: ignore[no-any-return]
 
     def _value(self, at: int) -> torch.Tensor:
         name, window = self._binding.places[at]
@@ -228,9 +228,9 @@ class Solution(TorchBackend):
 
     def in_float64(self, call: Call, cotangents: Arrays | None) -> list[Array]:
         """The outputs of a float64 copy of the model or, with `cotangents`, its gradients."""
-        with Watch() as watch:
+        with OpLog() as log:
             backward.reached(self, self._run_model, call)
-        if watch.roundoff > max(dtype_of(each).roundoff for each in call.arrays if each.size):
+        if log.roundoff > max(dtype_of(each).roundoff for each in call.arrays if each.size):
             raise TypeError("it computes in a narrower dtype than its inputs have")
         self._restart()
         wide = Solution(copy.deepcopy(self.model).double(), self.device)

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.variants.integers import integer_traits
@@ -104,15 +104,18 @@ def _holds(trait: Trait, array: Array) -> bool:
     return not array.size or trait.holds(np.atleast_1d(widen(array)))
 
 
-_contracts: WeakKeyDictionary[Call, Contract] = WeakKeyDictionary()
-
-
 def contract_of(example: Call) -> Contract:
-    if example not in _contracts:
-        with np.errstate(all="ignore"):
-            traits = tuple(tuple(_traits(example, at)) for at in range(len(example.arrays)))
-            _contracts[example] = Contract(traits, tuple(_relations(example)))
-    return _contracts[example]
+    with np.errstate(all="ignore"):
+        traits = tuple(tuple(_traits(example, at)) for at in range(len(example.arrays)))
+        return Contract(traits, tuple(_relations(example)))
+
+
+def example_contract(task: Task) -> Contract:
+    return task.once(_of_task)
+
+
+def _of_task(task: Task) -> Contract:
+    return contract_of(task.call)
 
 
 def _tolerance(array: Array) -> float:

@@ -9,7 +9,7 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
 from harness.oracles.protocol import Oracle
-from harness.variants.contract import Contract, contract_of
+from harness.variants.contract import Contract, example_contract
 from harness.variants.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
 from harness.variants.validity import answer, asks_the_cpu, assumed, is_valid, is_valid_on_the_cpu
 
@@ -35,7 +35,7 @@ def cut_down(
     """A valid call with its sizes cut along `ladder`, until no tensor has more than `limit` elements."""
     if largest_tensor(call) <= limit:
         return call
-    contract = contract or contract_of(task.call)
+    contract = contract or example_contract(task)
     if largest_tensor(call) > _LARGE:
         cuts = _in_one_cut(call, limit, ladder, contract)
         call = next((each for each in cuts if is_valid_on_the_cpu(task, each)), call)
@@ -98,7 +98,7 @@ def may_part(task: Task) -> bool:
 
 def near(task: Task, call: Call, sizes: Mapping[Group, int], group: Group) -> Iterator[Call]:
     """The call at these sizes, and then with `group` at the next multiple of its size that may suit."""
-    size, contract = sizes[group], contract_of(task.call)
+    size, contract = sizes[group], example_contract(task)
     # An op that splits the axis in two takes only even sizes.
     multiples = _MULTIPLES if task.assume and size else (1, 2) if size % 2 else (1,)
     affordable = (each for each in multiples if each <= 2 or each * size <= max(1024, 2 * group.size))
@@ -109,7 +109,7 @@ def near(task: Task, call: Call, sizes: Mapping[Group, int], group: Group) -> It
 def dimensions(task: Task, call: Call) -> tuple[list[Group], list[Group]]:
     """The sets of equal axes that can change together, and their smallest parts that can change alone."""
     wholes, parts = [], []
-    for group in equal_axes(call, contract_of(task.call)):
+    for group in equal_axes(call, example_contract(task)):
         # An axis of size 1 would be accepted on its own, by broadcasting.
         found = _parts(task, call, group) if may_part(task) and group.size > 1 else []
         whole = _free(task, call, group)
@@ -128,7 +128,7 @@ def _free(task: Task, call: Call, group: Group, tries: int = 2) -> Group | None:
         if any(is_valid(task, each) for each in itertools.islice(calls, tries)):
             return form
     for form in forms if tries > 1 and (group.size > 1 or not _would_broadcast(call, group, 2)) else ():
-        if is_valid(task, with_sizes(call, {form: 2 * group.size}, contract_of(task.call))):
+        if is_valid(task, with_sizes(call, {form: 2 * group.size}, example_contract(task))):
             return form
     return None
 

@@ -10,8 +10,8 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, counterpart, dtype_named, dtype_of, round_to, widen
 from harness.model.finding import Sample
 from harness.model.layouts import is_plain, layout_of, relayout
-from harness.variants.contract import contract_of
-from harness.variants.validity import obstacle
+from harness.variants.contract import example_contract
+from harness.variants.validity import skip_reason
 
 
 def like(values: Array, original: Array) -> Array:
@@ -32,11 +32,11 @@ def free_positions(call: Call) -> list[int]:
 
 def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
     """Valid other values at these positions, as far as there are any."""
-    contract, other = contract_of(task.call).kept_by(call), call
+    contract, other = example_contract(task).kept_by(call), call
     changes: list[Callable[[Array], Array]] = [lambda x: 0.75 * np.flip(x), lambda x: 0.75 * x, np.flip]
     for at in positions:
         other = next(filter(None, (contract.edited(other, [at], change) for change in changes)), other)
-    return call if obstacle(task, other) else other
+    return call if skip_reason(task, other) else other
 
 
 def with_values(sample: Sample, positions: Sequence[int], change: Callable[[Array], Array]) -> Sample:

@@ -1,21 +1,18 @@
 """What the reference does with each integer input, read from the ops that it runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.oracles.protocol import Oracle
-from harness.oracles.torch_modes import ALLOCATING, MOVING, Mode, is_inexact, op_name, tensors_in
+from harness.oracles.op_log import ALLOCATING, MOVING, Entry, OpLog, TensorInfo, is_inexact
 from harness.variants.arguments import plain_arguments
-from harness.variants.contract import contract_of
+from harness.variants.contract import example_contract
 from harness.variants.resizing import partition_in
 
 USUAL_IGNORED_LABEL = -100
@@ -61,68 +58,51 @@ class Role:
         return not (self.is_unchecked or self.opaque or self.indexes)
 
 
-class _Following(Mode):
-    """Follows each integer input through the integer tensors that are computed from it."""
+class _PythonUses(TorchFunctionMode):
+    """Logs the calls that hand a tensor's values to Python or to a raw kernel, as they dispatch no op."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.roles: dict[int, Role] = defaultdict(Role)
-        self.allocates = False
-        # By id: the tensor, which keeps that id its own, and the inputs that it comes from.
-        self._sources: dict[int, tuple[torch.Tensor, set[int]]] = {}
-
-    @contextmanager
-    def watching(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-        self._sources = {id(each): (each, {at}) for at, each in enumerate(inputs) if _is_integer(each)}
-        with ExitStack() as stack:
-            stack.enter_context(_ToPython(self))
-            stack.enter_context(self)
-            yield
-
-    def sources(self, value: Any) -> set[int]:
-        return {at for each in tensors_in(value) for at in self._sources.get(id(each), (None, ()))[1]}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), op_name(func)
-        self.allocates |= name in ALLOCATING
-        sources = self.sources([args, *(kwargs or {}).values()])
-        if not sources or name in ALLOCATING:
-            return result
-        carriers = list(filter(_is_integer, tensors_in(result)))
-        for tensor in carriers:
-            self._sources[id(tensor)] = tensor, sources | self.sources(tensor)
-        known = name in _CHECKING | _ARITHMETIC | MOVING or getattr(func, "is_view", False)
-        known = known or torch.Tag.pointwise in getattr(func, "tags", ())
-        for role in (self.roles[at] for at in sources):
-            role.unknown |= not known
-            # A cast or a view may still be on its way to a kernel that torch does not see.
-            role.harmless |= name in _CHECKING or (known and not (carriers and _only_moves(func)))
-            role.indexes |= name in _CHECKING or name in _COMPARING
-            role.ignored |= _ignored(name, args)
-            role.labels |= role.ignored | _singled_out(name, args)
-        for at in self.sources(args[1]) if name == "_ctc_loss" else ():
-            self.roles[at].forbidden.add(args[4] if args[4:] else 0)
-        return result
-
-
-class _ToPython(TorchFunctionMode):
-    def __init__(self, following: _Following) -> None:
-        self._following = following
+    def __init__(self, log: OpLog) -> None:
+        self._log = log
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        for at in self._following.sources(args[:1]):
-            self._following.roles[at].opaque |= name in _TO_PYTHON
-            self._following.roles[at].unknown |= name == "data_ptr"
+        if getattr(func, "__name__", "") in (*_TO_PYTHON, "data_ptr"):
+            self._log.add(func, args[:1], {})
         return func(*args, **(kwargs or {}))
 
 
-def _is_integer(tensor: torch.Tensor) -> bool:
+def _read_roles(log: OpLog, inputs: Sequence[TensorInfo]) -> dict[int, Role]:
+    """Follows each integer input through the integer tensors that are computed from it."""
+    roles: dict[int, Role] = defaultdict(Role)
+    # By memory: the inputs that a tensor comes from.
+    origins = {tensor.memory: {at} for at, tensor in enumerate(inputs) if _is_integer(tensor)}
+    for entry in log.entries:
+        operands = () if entry.name in ALLOCATING else entry.operands
+        sources = {at for operand in operands for at in origins.get(operand.memory, ())}
+        for result in () if entry.is_view else entry.results:
+            origins[result.memory] = sources if _is_integer(result) else set()
+        for at in sources:
+            _add_use(roles[at], entry)
+        for at in origins.get(entry.args[1].memory, ()) if entry.name == "_ctc_loss" else ():
+            roles[at].forbidden.add(entry.args[4] if entry.args[4:] else 0)
+    return roles
+
+
+def _add_use(role: Role, entry: Entry) -> None:
+    name, moves = entry.name, entry.name in MOVING or entry.is_view
+    if entry.op.__name__ in _TO_PYTHON:
+        role.opaque = True
+        return
+    known = moves or name in _CHECKING | _ARITHMETIC or torch.Tag.pointwise in getattr(entry.op, "tags", ())
+    role.unknown |= not known
+    # A cast or a view may still be on its way to a kernel that torch does not see.
+    role.harmless |= name in _CHECKING or (known and not (moves and any(map(_is_integer, entry.results))))
+    role.indexes |= name in _CHECKING or name in _COMPARING
+    role.ignored |= _ignored(name, entry.args)
+    role.labels |= role.ignored | _singled_out(name, entry.args)
+
+
+def _is_integer(tensor: TensorInfo) -> bool:
     return not is_inexact(tensor) and tensor.dtype != torch.bool
-
-
-def _only_moves(func: Any) -> bool:
-    return op_name(func) in MOVING or getattr(func, "is_view", False)
 
 
 def _ignored(name: str, args: Sequence[Any]) -> set[int]:
@@ -140,29 +120,24 @@ def _singled_out(name: str, args: Sequence[Any]) -> set[int]:
     return {USUAL_IGNORED_LABEL} if args[1] == (0 if name in ("lt", "ge") else -1) else set()
 
 
-_roles: WeakKeyDictionary[Oracle, dict[int, Role]] = WeakKeyDictionary()
-
-
 def roles_of(task: Task) -> dict[int, Role]:
     """By position, for each integer input of the example."""
-    if task.oracle not in _roles:
-        call, following = task.call, _Following()
-        integers = [
-            at for at, each in enumerate(call.arrays) if each.dtype.kind in "iu" and at not in call.pinned
-        ]
-        if integers and task.oracle.run_natively(call, following.watching):
-            found = {at: following.roles[at] for at in integers}
-            for role in found.values():
-                # With no reference, a blank tensor is made for a kernel that takes every value on trust.
-                role.unknown |= following.allocates and not (
-                    task.oracle.independent or task.oracle.checks_shapes
-                )
-        else:
-            # NumPy and JAX survive any index. The implementation, standing in for a reference, may not.
-            safe = task.oracle.independent or task.oracle.checks_shapes
-            found = {at: Role(set(task.oracle.ignored_labels), opaque=safe) for at in integers}
-        _roles[task.oracle] = found
-    return _roles[task.oracle]
+    return task.once(_roles)
+
+
+def _roles(task: Task) -> dict[int, Role]:
+    call, log, safe = task.call, OpLog(), task.oracle.independent or task.oracle.checks_shapes
+    integers = [
+        at for at, array in enumerate(call.arrays) if array.dtype.kind in "iu" and at not in call.pinned
+    ]
+    if not (integers and (run := task.oracle.run_natively(call, _PythonUses(log), log))):
+        # NumPy and JAX survive any index. A function that is its own reference may not.
+        return {at: Role(set(task.oracle.ignored_labels), opaque=safe) for at in integers}
+    roles = _read_roles(log, run.inputs)
+    for at in integers:
+        # With no reference, a blank tensor is made for a kernel that takes every value on trust.
+        roles[at].unknown |= not (safe or log.names.isdisjoint(ALLOCATING))
+    return {at: roles[at] for at in integers}
 
 
 def may_crash(task: Task, call: Call) -> bool:
@@ -178,7 +153,7 @@ def may_crash(task: Task, call: Call) -> bool:
         # Narrower integers are quantised data, and offsets are kept in step with what they divide.
         if not (before.size and after.size) or before.itemsize < 4:
             continue
-        if partition_in(contract_of(task.call).traits[at]):
+        if partition_in(example_contract(task).traits[at]):
             continue
         highest, reached = int(before.max()), int(after.max())
         # It may point into any axis that it fits, or count the elements of one that it equals.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,9 @@ from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_tensor
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.oracles.torch_modes import Mode, is_stock, op_name, tensors_in
-from harness.torch_private import schema_of, tree_leaves, tree_map_only
+from harness.oracles import autograd_graph
+from harness.oracles.op_log import op_name
+from harness.torch_private import Mode, schema_of, tree_leaves, tree_map_only
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], list[Any]]
@@ -25,6 +26,11 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def applies(task: Task) -> bool:
     return isinstance(task.backend, TorchBackend) and not task.backend.compiles
+
+
+def can_look_inside(task: Task) -> bool:
+    """Whether the function's own ops may be watched."""
+    return task.treatment.looks_inside and applies(task)
 
 
 def calling(task: Task, way: Way) -> Task:
@@ -39,10 +45,7 @@ def inside(task: Task, backward: AbstractContextManager[Any], forward: bool = Fa
     own, backend = task.backend, copy.copy(task.backend)
 
     def run_forward(fn: Any, call: Call) -> Run:
-        if forward:
-            with backward:
-                run = Run(*own.forward(fn, call))
-        else:
+        with backward if forward else nullcontext():
             run = Run(*own.forward(fn, call))
 
         def pullback(cotangents: Arrays) -> Arrays:
@@ -117,13 +120,8 @@ def watching_backwards(withheld: list[str]) -> Way:
 
     def way(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
         outputs = fn(tensors)
-        pending, seen = [getattr(each, "grad_fn", None) for each in outputs], set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in seen:
-                seen.add(node)
-                pending += [child for child, _ in node.next_functions]
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
-                    watch(node)
+        for node in filter(autograd_graph.is_custom, autograd_graph.nodes(outputs)):
+            watch(node)
         return outputs
 
     return way
@@ -166,57 +164,3 @@ class StockBackwardInFloat32(Mode):
             *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs
         )
         return tree_map_only(torch.Tensor, lambda x: x.to(dtypes[0]) if x.is_floating_point() else x, result)
-
-
-class RegisteredOps(Mode):
-    """The first call of each op that is not PyTorch's own."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: dict[Any, tuple[Any, Any]] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_stock(func) and func not in self.calls:
-            self.calls[func] = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
-class Slices(Mode):
-    """The lengths to which a function cuts the last axis of its tensors, by their lengths before."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.cuts: set[tuple[int, int]] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if op_name(func) in ("slice", "split", "split_with_sizes"):
-            self.cuts |= {(args[0].shape[-1], each.shape[-1]) for each in tree_leaves(result)}
-        return result
-
-
-class Roundings(Mode):
-    """For each call of `round`, whether it met an exact half."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.met_halves: list[bool] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op_name(func).rstrip("_") == "round":
-            self.met_halves.append(bool((args[0] % 1 == 0.5).any()))
-        return func(*args, **(kwargs or {}))
-
-
-class ResultSizes(Mode):
-    """The element count of each result that takes memory."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not getattr(func, "is_view", False):
-            self.sizes += [each.numel() for each in tensors_in(result)]
-        return result

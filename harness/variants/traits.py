@@ -189,6 +189,10 @@ def is_constant(x: Array) -> bool:
     return bool(x.size and (x.flat[:8] == x.flat[0]).all() and (x == x.flat[0]).all())
 
 
+def range_in(traits: Collection[Trait]) -> Range:
+    return next((trait for trait in traits if isinstance(trait, Range)), Range(-math.inf, math.inf))
+
+
 def has(traits: Collection[Trait], *kinds: type) -> bool:
     return any(isinstance(each, kinds) for each in traits)
 

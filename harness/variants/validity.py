@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
+from harness.backends.torch_devices import OnHost
 from harness.judge.crash_context import watched
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Sample
+from harness.model.result import Reason
 from harness.oracles.protocol import Oracle
 from harness.variants.roles import may_crash
 
 Value = TypeVar("Value")
-NOT_ASSUMED = "it does not satisfy assume"
-# By oracle: whether it runs on the CPU as well as on its device.
-_portable: WeakKeyDictionary[Oracle, bool] = WeakKeyDictionary()
 
 
 def _on_host(call: Call) -> Call:
@@ -27,11 +26,11 @@ def _on_host(call: Call) -> Call:
 def ruled_out(task: Task, call: Call) -> str | None:
     """Why neither side may be given the call."""
     if may_crash(task, call):
-        return "an index might be out of range, and nothing would refuse it"
-    with suppress(Exception):
+        return Reason.MAY_CRASH.value
+    with suppress(Refusal):
         if task.assume is None or task.assume(_on_host(call)):
             return None
-    return NOT_ASSUMED
+    return Reason.NOT_ASSUMED.value
 
 
 def assumed(task: Task, call: Call) -> bool:
@@ -43,48 +42,50 @@ def answer(oracle: Oracle, call: Call) -> Sequence[Array] | None:
     try:
         # With the call's own `wrt`, which a reference that differentiates inside itself needs.
         return oracle.evaluate(call, [widen(array) for array in call.arrays]).outputs
-    except Exception:
+    except Refusal:
         return None
 
 
-def trying(task: Task, call: Call, work: Callable[..., Value], *args: Any) -> Value:
+def probing(task: Task, call: Call, work: Callable[..., Value], *args: Any) -> Value:
     """`work(*args)`, which runs the function on a call of our making to see if it is taken."""
     return watched(task.backend, Sample("shapes", call, None, "cut-down", "on a trial input"), work, *args)
 
 
 def on_the_cpu(call: Call) -> AbstractContextManager[Any]:
     """Brings along the tensors that a reference holds on the call's device."""
-    if call.device == "cpu":
-        return nullcontext()
-    from harness.backends.torch_devices import OnHost
-
-    return OnHost()
+    return nullcontext() if call.device == "cpu" else OnHost()
 
 
 def _answer_on_the_cpu(task: Task, call: Call) -> Sequence[Array] | None:
     with on_the_cpu(call):
-        return answer(task.oracle, _on_host(call))
+        found = answer(task.oracle, _on_host(call))
+    if found is not None:
+        task.context.runs_on_cpu = True
+    return found
 
 
 def asks_the_cpu(task: Task) -> bool:
     """Whether the reference can refuse a call harmlessly. On a device, its assert would outlast the call."""
-    if task.call.device != "cpu" and task.oracle not in _portable:
-        _portable[task.oracle] = _answer_on_the_cpu(task, task.call) is not None
-    return task.call.device == "cpu" or _portable[task.oracle]
+    if task.call.device != "cpu" and task.context.runs_on_cpu is None:
+        task.context.runs_on_cpu = _answer_on_the_cpu(task, task.call) is not None
+    return task.call.device == "cpu" or bool(task.context.runs_on_cpu)
+
+
+def _may_try_the_cpu(task: Task, call: Call) -> bool:
+    return call.device != "cpu" and task.context.runs_on_cpu is not False
 
 
 def outputs_on(task: Task, call: Call | None) -> Sequence[Array] | None:
     """The reference's outputs, if the call is valid."""
     if call is None or not assumed(task, call):
         return None
-    if call.device != "cpu" and _portable.get(task.oracle, True):
-        if (found := _answer_on_the_cpu(task, call)) is not None:
-            _portable[task.oracle] = True
+    if _may_try_the_cpu(task, call):
+        found = _answer_on_the_cpu(task, call)
         if asks_the_cpu(task):
             return found
     if task.oracle.independent and call.device == "cpu":
         return answer(task.oracle, call)
-    return trying(task, call, answer, task.oracle, call)
+    return probing(task, call, answer, task.oracle, call)
 
 
 def is_valid(task: Task, call: Call | None) -> bool:
@@ -93,19 +94,14 @@ def is_valid(task: Task, call: Call | None) -> bool:
 
 def is_valid_on_the_cpu(task: Task, call: Call) -> bool:
     """As `is_valid`, but a refusal is taken at its word, and the example is not brought over to test it."""
-    if call.device == "cpu" or task.oracle in _portable:
+    if call.device == "cpu" or task.context.runs_on_cpu is not None:
         return is_valid(task, call)
-    if taken := assumed(task, call) and _answer_on_the_cpu(task, call) is not None:
-        _portable[task.oracle] = True
-    return taken
+    return assumed(task, call) and _answer_on_the_cpu(task, call) is not None
 
 
-def obstacle(task: Task, call: Call) -> str | None:
+def skip_reason(task: Task, call: Call) -> str | None:
     """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
     if why := ruled_out(task, call):
         return why
-    if call.device != "cpu" and _portable.get(task.oracle, True):
-        refused = _answer_on_the_cpu(task, call) is None
-        if refused and asks_the_cpu(task):
-            return "the reference refuses it on the CPU"
-    return None
+    refused = _may_try_the_cpu(task, call) and _answer_on_the_cpu(task, call) is None
+    return f"{Reason.REFUSED} on the CPU" if refused and asks_the_cpu(task) else None

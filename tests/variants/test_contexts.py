@@ -3,7 +3,7 @@
 import torch
 
 import harness
-from harness.variants.guards import Guards
+from harness.checks.shapes.guards import Guards
 from tests.judge.kernels import judged
 from tests.verdicts import raises_failure
 

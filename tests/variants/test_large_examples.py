@@ -3,13 +3,11 @@
 import gc
 import weakref
 
-import psutil
 import pytest
 import torch
 
 import harness
 from harness.model import objects
-from harness.oracles import heap
 from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
@@ -77,20 +75,6 @@ def test_a_second_backward_is_tried_though_the_repeat_is_waived(verdicts_only):
 def test_a_sound_function_passes_every_variant():
     outcome = check(custom(torch.sin, slope)).checks["state"]
     assert (outcome.status, outcome.not_checked, outcome.refused) == ("passed", {}, {})
-
-
-@pytest.mark.skipif(not heap._glibc, reason="only glibc's heap is reserved")
-def test_reserved_memory_is_not_resident_before_its_use_or_after():
-    def resident():
-        return psutil.Process().memory_info().rss
-
-    before = resident()
-    with heap.reserved(1 << 30):
-        assert resident() < before + (64 << 20)
-        tensors = [torch.ones(40 << 20, dtype=torch.uint8) for _ in range(8)]
-        assert resident() > before + (128 << 20)
-        del tensors
-    assert resident() < before + (64 << 20)
 
 
 def test_looking_for_tensors_does_not_keep_them():

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from harness import check
+from harness.engine import progress
 from harness.failures import store
-from harness.variants import progress
 from tests.variants import sound
 from tests.variants.checking import failure, waiver_in
 from tests.variants.sound import trained
@@ -56,7 +56,7 @@ def test_attention_over_no_keys_is_excused():
 
     options = {"checks": [*EXAMPLE, "shapes"], "skip": ["long", "very-long"]}
     result = check(kernel, *inputs, reference=functional.scaled_dot_product_attention, **options)
-    assert any("reduction over nothing" in why for why in result.checks["shapes"].excused.values())
+    assert any(why.startswith("no-answer") for why in result.checks["shapes"].excused.values())
 
 
 def in_blocks(x):

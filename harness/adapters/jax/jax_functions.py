@@ -11,24 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness import engine
-from harness.adapters.accounting import accounted_for, owe_forward, replayed
+from harness.adapters.accounting import accounted_for, owe_forward
 from harness.adapters.jax.arguments import FlatFunction, device_name, gather, with_keys
 from harness.adapters.jax.oracles import oracle_for
-from harness.adapters.merging import in_each, merged
+from harness.adapters.loop import in_each, replay_saved, usable
 from harness.adapters.outputs import disagreement
 from harness.adapters.request import Request
 from harness.adapters.signatures import positional_names
-from harness.adapters.torch.arguments import working_dtype
+from harness.adapters.tasks import assumption, new_task
 from harness.adapters.torch.flat_function import name_of
 from harness.backends.jax import JaxBackend, device_named
 from harness.failures import store
 from harness.failures.explain import explain
-from harness.failures.replaying import replay_task
 from harness.helpers.saving import PathLike
 from harness.judge.observing import gradient_name
 from harness.model.call import Call
 from harness.model.dtypes import DType, dtype_named
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import Refusal, UsageError, users_code
 from harness.model.finding import Sample
 from harness.model.op import Op
 from harness.model.result import Result
@@ -42,7 +41,7 @@ _NEEDS_VALUES = (
 )
 
 
-class UsersFunction(JaxBackend):
+class JaxFunction(JaxBackend):
     """It leaves x64 and the cache on disk as the caller has them, and keeps what it compiles."""
 
     name = "jax"
@@ -58,7 +57,7 @@ class UsersFunction(JaxBackend):
     def jit(self, fn: Any) -> Callable[[Any], Any]:
         return (lambda function: function) if fn in self.eager else super().jit(fn)
 
-    def survey(self, fn: Any, call: Call) -> None:
+    def probe(self, fn: Any, call: Call) -> None:
         def there_and_back(tensors: list[Any]) -> Any:
             def of_wanted(wanted: list[Any]) -> list[Any]:
                 varied = dict(zip(call.wrt, wanted))
@@ -68,16 +67,17 @@ class UsersFunction(JaxBackend):
             outputs, transpose = jax.vjp(of_wanted, [tensors[at] for at in call.wrt])
             return transpose(outputs)
 
-        try:
-            with jax.enable_x64(self.needs_x64(call)):
-                jax.eval_shape(there_and_back, list(call.arrays))
-        except Exception as error:
-            # Any other exception is for the checks to judge.
-            if isinstance(error, _NEEDS_VALUES):
-                self.eager.append(fn)
-                # It has yet to show the form of its result.
-                with suppress(Exception), jax.enable_x64(self.needs_x64(call)):
-                    call.apply(fn, [jnp.array(each) for each in call.arrays])
+        with jax.enable_x64(self.needs_x64(call)):
+            try:
+                with users_code():
+                    jax.eval_shape(there_and_back, list(call.arrays))
+            except Refusal as refusal:
+                # Any other exception is for the checks to judge.
+                if isinstance(refusal.error, _NEEDS_VALUES):
+                    self.eager.append(fn)
+                    # It has yet to show the form of its result.
+                    with suppress(Refusal), users_code():
+                        call.apply(fn, [jnp.array(array) for array in call.arrays])
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
@@ -91,18 +91,18 @@ def check(request: Request) -> Result:
     labels = positional_names(len(request.inputs), request.fn, request.reference)
     own = gather(name_of(request.fn), request.inputs, request.kwargs, labels)
     dtypes = request.dtypes and list(map(_dtype, request.dtypes))
-    places = [own.device] if request.devices is None else list(map(_usable, request.devices))
+    places = (
+        [own.device]
+        if request.devices is None
+        else [device_name(device_named(usable(JaxFunction(), device))) for device in request.devices]
+    )
     return in_each(request, own, dtypes, places, partial(_judge, request))
 
 
 def replay(path: PathLike, fn: Any, reference: Any) -> Result:
     saved = store.load(path)
-    device = "cpu" if UsersFunction().device_problem(saved.device) else saved.device
-    task = _task(fn, reference, replace(saved.call, device=device), saved.settings)
-    result = replay_task(task, saved)
-    if device != saved.device:
-        result.notes.append(f"it failed on {saved.device}, which this machine does not have")
-    return merged([replayed(result, task, reference is not None)])
+    make_task = partial(_task, fn, reference, settings=saved.settings)
+    return replay_saved(saved, JaxFunction(), reference is not None, make_task)
 
 
 def _judge(request: Request, call: Call, deadline: float) -> Result:
@@ -111,7 +111,7 @@ def _judge(request: Request, call: Call, deadline: float) -> Result:
     itself = request.reference is fn
     reference = None if itself and not settings.named else request.reference
     task = _task(fn, reference, call, settings)
-    task = replace(task, assume=_assumption(request.assume, task), deadline=deadline)
+    task = replace(task, assume=assumption(request.assume, task.call, _ask), deadline=deadline)
     result = engine.run(task)
     if result.status != "failed" and "output" in result.checks and task.call.wrt:
         # Under differentiation a custom rule computes the outputs, and the function's own body never runs.
@@ -136,62 +136,31 @@ def _judge(request: Request, call: Call, deadline: float) -> Result:
 
 
 def _task(fn: Any, reference: Any, call: Call, settings: Settings) -> engine.Task:
-    backend, ours = UsersFunction(), FlatFunction(fn)
-    theirs = reference if reference is None or isinstance(reference, Op) else FlatFunction(reference)
+    backend, candidate = JaxFunction(), FlatFunction(fn)
+    if not (reference is None or isinstance(reference, Op)):
+        reference = FlatFunction(reference)
     if isinstance(reference, Op) and not reference.differentiable:
         call = call.with_wrt(())
-    wants_gradients = "gradient" not in settings.skip and settings.checks != ("output",)
     call = call.with_wrt(
-        [at for at in call.wrt if wants_gradients and not settings.waives(gradient_name(call, at))]
+        [at for at in call.wrt if settings.wants_gradients and not settings.waives(gradient_name(call, at))]
     )
     with engine.session(backend, call.device):
-        backend.survey(ours, call)
-        if isinstance(theirs, FlatFunction):
-            theirs.order = ours.form
-            backend.survey(theirs, call)
-            ours.misnamed = disagreement(ours.form, theirs.form)
-        oracle = oracle_for(ours, theirs, call, backend)
-    checks = settings.checks
+        backend.probe(candidate, call)
+        if isinstance(reference, FlatFunction):
+            reference.order = candidate.form
+            backend.probe(reference, call)
+            candidate.misnamed = disagreement(candidate.form, reference.form)
+        oracle = oracle_for(candidate, reference, call, backend)
     if not settings.named:
         # JAX's arrays have no strides.
-        checks = tuple(
-            each for each in checks if each != "layout" and (each != "gradcheck" or not oracle.independent)
-        )
-    if not oracle.independent and "gradient" in checks and "gradcheck" not in (*checks, *settings.skip):
-        checks += ("gradcheck",)
-    dtype = working_dtype(call).name
-    name = f"{call.op}-{dtype}-{call.device}"
-    return engine.Task(name, "", dtype, call, backend, ours, oracle, replace(settings, checks=checks))
+        settings = replace(settings, checks=tuple(check for check in settings.checks if check != "layout"))
+    return new_task(call, backend, candidate, oracle, settings)
 
 
-def _assumption(predicate: Any, task: engine.Task) -> Callable[[Call], bool] | None:
-    if predicate is None:
-        return None
-    if not callable(predicate):
-        raise UsageError(f"assume must be a function of the inputs, not a {type(predicate).__name__}")
-    backend = UsersFunction()
-
-    def holds(call: Call) -> bool:
-        with jax.enable_x64(backend.needs_x64(call)):
-            args, kwargs = with_keys(call.bind([jnp.array(each) for each in call.arrays]))
-            answer = predicate(*args, **kwargs)
-        if answer is None:
-            raise TypeError("it returned None, not True or False")
-        return bool(np.all(np.asarray(answer)))
-
-    try:
-        satisfied = holds(task.call)
-    except Exception as error:
-        raise UsageError(f"assume fails on the example: {one_line(error)}") from error
-    if not satisfied:
-        raise UsageError("the example itself does not satisfy assume")
-    return holds
-
-
-def _usable(device: str) -> str:
-    if problem := UsersFunction().device_problem(device):
-        raise UsageError(f"device {device} cannot be used: {problem}")
-    return device_name(device_named(device))
+def _ask(predicate: Callable[..., Any], call: Call) -> Any:
+    with jax.enable_x64(JaxFunction().needs_x64(call)):
+        args, kwargs = with_keys(call.bind([jnp.array(array) for array in call.arrays]))
+        return np.all(np.asarray(predicate(*args, **kwargs)))
 
 
 def _dtype(wanted: Any) -> DType:

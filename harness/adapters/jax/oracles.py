@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.adapters.torch.arguments import working_dtype
+from harness.adapters.tasks import op_oracle
 from harness.backends.jax import JaxBackend, pull
 from harness.backends.protocol import Arrays
 from harness.engine.conventions import index_outputs, with_index_dtype
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
+from harness.model.errors import Refusal, users_code
 from harness.model.op import Op
 from harness.oracles import jaxprs
-from harness.oracles.catalogue import OpOracle
 from harness.oracles.differenced import DifferencedOracle
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Evaluation, Oracle
@@ -42,7 +42,7 @@ class JaxprOracle(Oracle):
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Any = None) -> Evaluation:
         trace, step = self._trace(call), partial(rounded, noise) if noise else jaxprs.exactly
         inputs = [jaxprs.Value(each, dtype_of(own).roundoff) for each, own in zip(arrays, call.arrays)]
-        outputs = [np.array(each.array) for each in jaxprs.evaluate(trace.forward, inputs, step)]
+        outputs = _evaluated(trace.forward, inputs, step)
 
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [
@@ -50,7 +50,7 @@ class JaxprOracle(Oracle):
                 for given, output, aval in zip(cotangents, outputs, trace.forward.out_avals)
                 if (roundoff := jaxprs.roundoff_of(aval))
             ]
-            return [np.array(each.array) for each in jaxprs.evaluate(trace.backward, inputs + weights, step)]
+            return _evaluated(trace.backward, inputs + weights, step)
 
         return Evaluation(outputs, pullback)
 
@@ -63,6 +63,12 @@ class JaxprOracle(Oracle):
         return all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
 
 
+def _evaluated(jaxpr: Any, given: Sequence[jaxprs.Value], step: jaxprs.Step) -> list[Array]:
+    """The jaxpr is the user's code, and may hold a primitive that cannot be run in float64."""
+    with users_code():
+        return [np.array(value.array) for value in jaxprs.evaluate(jaxpr, given, step)]
+
+
 class _Trace:
     def __init__(self, fn: Any, call: Call, x64: bool) -> None:
         self._fn, self._call, self._x64 = fn, call.with_arrays([]), x64
@@ -72,7 +78,7 @@ class _Trace:
         return [jnp.asarray(each) for each in self._call.apply(self._fn, tensors)]
 
     def _jaxpr(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with jax.enable_x64(self._x64):
+        with jax.enable_x64(self._x64), users_code():
             return jax.make_jaxpr(function)(*arguments)
 
     @cached_property
@@ -106,13 +112,13 @@ class OnTheHost(Oracle):
         self._fn = fn
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Any = None) -> Evaluation:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), users_code():
             outputs = call.apply(self._fn, [each.copy() for each in arrays])
             return Evaluation([widen(np.array(each)) for each in outputs], _no_pullback)
 
 
 def _no_pullback(cotangents: Arrays) -> list[Array]:
-    raise NotImplementedError("the reference has no gradient")
+    raise Refusal(NotImplementedError("the reference has no gradient"))
 
 
 def oracle_for(fn: Any, reference: Any, call: Call, backend: JaxBackend) -> Oracle:
@@ -128,11 +134,10 @@ def oracle_for(fn: Any, reference: Any, call: Call, backend: JaxBackend) -> Orac
 
 
 def _of_op(op: Op, call: Call, backend: JaxBackend) -> Oracle:
-    working = working_dtype(call)
-    if not backend.needs_x64(call) and (indices := index_outputs(op, op.arranged(call), working.name)):
+    working = call.working_dtype.name
+    if not backend.needs_x64(call) and (indices := index_outputs(op, op.arranged(call), working)):
         op = with_index_dtype(op, indices, "int32")
-    mixed = len({dtype_of(array).roundoff for array in call.arrays} - {0.0}) > 1
-    return OpOracle(op, None if mixed else working)
+    return op_oracle(op, call)
 
 
 def _widest(fn: Any, independent: bool, call: Call, backend: JaxBackend) -> Oracle | None:
@@ -158,6 +163,6 @@ def _works(oracle: Oracle, call: Call) -> bool:
         outputs, pullback, _ = oracle.evaluate(call, [widen(array) for array in call.arrays])
         if call.wrt:
             pullback([np.ones_like(each) if each.dtype.kind in "fc" else None for each in outputs])
-    except Exception:
+    except Refusal:
         return False
     return True

@@ -3,15 +3,14 @@
 import json
 from collections.abc import Iterator
 
-from harness.adapters.torch import autograd_graph
-from harness.adapters.torch.effects import effects_of, label, value_name
-from harness.adapters.torch.flat_function import positions_by_path
 from harness.adapters.torch.pair import SAY_FORWARD_ONLY
+from harness.adapters.torch.paths import label, positions_by_path, value_name
 from harness.adapters.torch.plan import Plan
-from harness.adapters.torch.probe import Probe
+from harness.adapters.torch.probe import Probe, effects_of
 from harness.adapters.torch.submodules import culprit
 from harness.model.errors import listed
 from harness.model.finding import Finding
+from harness.oracles import autograd_graph
 from harness.oracles.differenced import DifferencedOracle
 
 FORWARD_ONLY = f"the function has no backward. {SAY_FORWARD_ONLY}"
@@ -29,7 +28,10 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         written = effects_of(task.fn, call).written
         if left := [path for at, path in updated.items() if at in outputs and path not in written]:
             yield from _left_unwritten([label(path, call) for path in left if path in task.fn.written])
-    if stored := [*(held.name for held in task.fn.stored), *(label(path, call) for path in task.fn.counters)]:
+    if stored := [
+        *(captured.name for captured in task.fn.stored),
+        *(label(path, call) for path in task.fn.counters),
+    ]:
         yield f"the outputs include what it stores in {listed(stored)}"
     if not (outputs or finding.sample.variant):
         positions = positions_by_path(call)
@@ -45,8 +47,8 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
         yield from _inputs_without_a_reference_gradient(plan, finding)
     if isinstance(task.oracle, DifferencedOracle) and not outputs:
         yield "the reference gives no gradient: the finite differences are those of the reference"
-    if plan.reference and plan.reference.unlent:
-        yield f"the reference has other values than the function in {listed(plan.reference.unlent)}"
+    if plan.reference and plan.reference.own_constants:
+        yield f"the reference has other values than the function in {listed(plan.reference.own_constants)}"
     if plan.shared.replaced:
         yield f"the reference runs the same replaced kernel for {', '.join(plan.shared.replaced)}"
     if task.fn.seeds and not outputs:
@@ -63,28 +65,30 @@ def _left_unwritten(names: list[str]) -> Iterator[str]:
 
 def is_forward_only(plan: Plan) -> bool:
     """To be called inside a session."""
-    survey = Probe(plan.task.fn, plan.task.call, watched=False)
-    return bool(survey.call.wrt) and (
-        survey.lacks_backward or survey.refuses_backward or survey.overwrites_its_graph
+    probe = Probe(plan.task.fn, plan.task.call, watched=False)
+    return bool(probe.call.wrt) and (
+        probe.lacks_backward or probe.refuses_backward or probe.overwrites_its_graph
     )
 
 
 def _outputs_without_a_backward(plan: Plan) -> Iterator[str]:
     if plan.reference is not None:
-        ours, theirs = (
+        candidate, reference = (
             Probe(fn, plan.task.call, watched=False).tracked for fn in (plan.task.fn, plan.reference)
         )
-        if left := [f"output {at}" for at, pair in enumerate(zip(ours, theirs)) if pair == (False, True)]:
+        if left := [
+            f"output {at}" for at, pair in enumerate(zip(candidate, reference)) if pair == (False, True)
+        ]:
             yield f"{listed(left)} has no backward. If it is meant to have none, detach it in the reference"
 
 
 def _inputs_without_a_reference_gradient(plan: Plan, finding: Finding) -> Iterator[str]:
     if plan.reference is None or plan.reference.detached:
         return
-    survey = Probe(plan.reference, plan.task.call, watched=False)
-    reached = set(map(id, autograd_graph.leaves(survey.outputs)))
+    probe = Probe(plan.reference, plan.task.call, watched=False)
+    reached = set(map(id, autograd_graph.leaves(probe.outputs)))
     wrong = [each.position for each in finding.mismatches if each.kind == "gradient"]
-    if reached and (left := [survey.call.names[at] for at in wrong if id(survey.tensors[at]) not in reached]):
+    if reached and (left := [probe.call.names[at] for at in wrong if id(probe.tensors[at]) not in reached]):
         yield (
             f"the reference gives no gradient to {listed(left)}. If that is only because it uses NumPy "
             "or the like, put all of it under no_grad: its finite differences are then taken"

@@ -3,32 +3,29 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness.adapters import memory
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.signatures import positional_names, shared_defaults
 from harness.adapters.torch.captures import CapturedTensor, Captures
+from harness.adapters.torch.paths import STATE
 from harness.adapters.torch.recipes import Subclassed, Wrapped, passes_gradient, recipe_for
 from harness.adapters.torch.usage import reads_grads, used
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch_arrays import dtype_name, snapshot
 from harness.model import objects
 from harness.model.call import Call
-from harness.model.dtypes import DTYPES, Array, DType, counterpart, dtype_of, round_to, widen
+from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import UsageError, unknown_name
-from harness.model.layouts import is_plain, storage_of, view_into
 from harness.model.op import Op
 from harness.model.ragged import Ragged
 from harness.model.tree import Packed, Slot, fill, map_leaves, slots_in
-from harness.oracles.torch_modes import is_inexact
+from harness.oracles.op_log import is_inexact
 
-# The keyword under which a Call holds a module's parameters and buffers.
-STATE = "__module_state__"
 _IN_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 # As the caller would write it: `.weight`, or a tensor's `.grad`.
 _ATTRIBUTE = re.compile(r"\.(?:_modules|_parameters|_buffers|attributes)\['(\w+)'\]")
@@ -163,10 +160,10 @@ def gather(
     # An 8-bit float is the result of quantising, and autograd has next to no kernels for it.
     wrt = {*(marked or (at for at in inexact if tensors[at].element_size() > 1))}
     memory.require_room(memory.wide_bytes(tensors))
-    held = _state_of(fn, (args, keywords), tensors, wrt, reference)
-    state = {each.name: found.template(each.tensor, each.name) for each in held}
+    captured = _state_of(fn, (args, keywords), tensors, wrt, reference)
+    state = {each.name: found.template(each.tensor, each.name) for each in captured}
     written = _slots_of(mutates, args, state | dict(zip(labels, args)) | keywords)
-    written.update(slots_in([state[each.name] for each in held if each.role == "buffer"]))
+    written.update(slots_in([state[each.name] for each in captured if each.role == "buffer"]))
     written |= found.attached
     wrt |= {at for at in (*found.state, *slots_in(state)) if tensors[at].requires_grad}
     if not tensors:
@@ -192,10 +189,10 @@ def _state_of(
     """A module's parameters and buffers, and any others that `fn` holds and uses."""
     is_module = isinstance(fn, torch.nn.Module)
     registered = {id(each) for each in (*fn.parameters(), *fn.buffers())} if is_module else set()
-    held = [each for each in Captures(fn).tensors if each.role != "constant"]
+    captured = [each for each in Captures(fn).tensors if each.role != "constant"]
     given = registered | set(map(id, tensors))
     # A catalogue op has no parameters to take them as.
-    doubtful = [each for each in held if id(each.tensor) not in given and not isinstance(reference, Op)]
+    doubtful = [each for each in captured if id(each.tensor) not in given and not isinstance(reference, Op)]
 
     def run() -> Any:
         copies = [each.detach().clone().requires_grad_(at in wrt).clone() for at, each in enumerate(tensors)]
@@ -209,8 +206,8 @@ def _state_of(
             torch.inference_mode(False),
             warnings.catch_warnings(action="ignore"),
         ):
-            doubtful = [each for each in used(fn, held, run)[0] if each in doubtful]
-    return [each for each in held if id(each.tensor) in registered or each in doubtful]
+            doubtful = [each for each in used(fn, captured, run)[0] if each in doubtful]
+    return [each for each in captured if id(each.tensor) in registered or each in doubtful]
 
 
 def _slots_of(wanted: Sequence[int | str], args: Sequence[Any], by_name: Mapping[str, Any]) -> set[int]:
@@ -223,29 +220,3 @@ def _slots_of(wanted: Sequence[int | str], args: Sequence[Any], by_name: Mapping
         value = by_name[key] if isinstance(key, str) else args[key]
         found.update(slots_in(value))
     return found
-
-
-def working_dtype(call: Call) -> DType:
-    """That of the first input with a gradient."""
-    dtypes = [dtype_of(call.arrays[at]) for at in (*call.wrt, *range(len(call.arrays)))]
-    return next((each for each in dtypes if each.inexact), dtypes[0])
-
-
-def in_dtype(call: Call, dtype: DType) -> Call:
-    """The tensors of the working precision cast, in their layouts. Those kept in another stay so."""
-    working = working_dtype(call)
-    if dtype is working:
-        return call
-
-    def cast(array: Array) -> Array:
-        own = dtype_of(array)
-        if own.roundoff != working.roundoff and (own.roundoff >= dtype.roundoff or not own.inexact):
-            return array
-        wanted = counterpart(dtype, complex=own.complex or dtype.complex)
-        if is_plain(array):
-            return round_to(widen(array), wanted)
-        storage, strides, offset = storage_of(array)
-        return view_into(round_to(widen(storage), wanted), array.shape, strides, offset)
-
-    with np.errstate(all="ignore"):
-        return replace(call, arrays=[cast(array) for array in call.arrays])

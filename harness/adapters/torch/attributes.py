@@ -1,46 +1,47 @@
 """Results that a module leaves in plain attributes, such as an auxiliary loss."""
 
 from collections import defaultdict
-from contextlib import suppress
 
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.torch.captures import CapturedTensor, Captures
-from harness.adapters.torch.flat_function import FlatFunction, own_tensors
+from harness.adapters.torch.flat_function import FlatFunction
 from harness.model.call import Call
+from harness.oracles.native_run import NativeRun
 
 
 def with_stored_results(
-    ours: FlatFunction, theirs: FlatFunction, call: Call
+    candidate: FlatFunction, reference: FlatFunction, call: Call
 ) -> tuple[FlatFunction, FlatFunction, list[str]]:
     """Both sides, with what each stores under one name as further outputs; and what is left unpaired."""
-    expected = _stored(theirs, call) if theirs.modules else {}
-    found = _stored(ours, call) if expected else {}
+    expected = _stored(reference, call) if reference.modules else {}
+    found = _stored(candidate, call) if expected else {}
     shared = [name for name, each in expected.items() if _shapes(each) == _shapes(found.get(name, []))]
-    ours, theirs = (
-        fn.replace(stored=[held for name in shared for held in stored[name]])
-        for fn, stored in ((ours, found), (theirs, expected))
+    candidate, reference = (
+        fn.replace(stored=[captured for name in shared for captured in stored[name]])
+        for fn, stored in ((candidate, found), (reference, expected))
     )
-    return ours, theirs, [name for name in expected if name not in shared]
+    return candidate, reference, [name for name in expected if name not in shared]
 
 
 def _shapes(stored: list[CapturedTensor]) -> list[tuple[int, ...]]:
-    return [tuple(held.tensor.shape) for held in stored]
+    return [tuple(captured.tensor.shape) for captured in stored]
 
 
 def _stored(fn: FlatFunction, call: Call) -> dict[str, list[CapturedTensor]]:
     """By attribute name, the public tensors that every call replaces. A cache is filled only once."""
     stored: dict[str, list[CapturedTensor]] = defaultdict(list)
-    with suppress(Exception), fn.caches.watched() as watch, random_state_kept([call.device]):
+    with fn.caches.watched() as watch, random_state_kept([call.device]):
         watch.forgets = True
         after = Captures(fn.fn).tensors
         for _ in range(2):
-            before = {id(held.tensor): held for held in after}
-            call.apply(fn.replace(forgets=False, eager=True), own_tensors(call.with_wrt(())))
+            before = {id(captured.tensor): captured for captured in after}
+            if NativeRun(fn.replace(forgets=False), call.with_wrt(())).run().error:
+                return {}
             after = Captures(fn.fn).tensors
-            if not (new := [held for held in after if id(held.tensor) not in before]):
+            if not (new := [captured for captured in after if id(captured.tensor) not in before]):
                 break
-        for held in new:
-            name = held.name.rpartition(".")[2]
-            if name.isidentifier() and not name.startswith("_") and held.role != "buffer":
-                stored[name].append(held)
+        for captured in new:
+            name = captured.name.rpartition(".")[2]
+            if name.isidentifier() and not name.startswith("_") and captured.role != "buffer":
+                stored[name].append(captured)
     return stored

@@ -4,8 +4,9 @@ A reference must not remember: a table from its float64 run would turn up in a l
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ Changes = list[tuple[Ref, dict[Any, Any]]]
 
 class Caches:
     def __init__(self, fn: Any) -> None:
-        holdings = Captures(fn)
-        self._attributes, self._others, self._memos = holdings.attributes, holdings.tables, holdings.memos
+        captures = Captures(fn)
+        self._attributes, self._others, self._memos = captures.attributes, captures.tables, captures.memos
 
     @contextmanager
     def watched(self) -> Iterator["Watch"]:
@@ -35,7 +36,7 @@ class Caches:
 class Watch:
     """One call's changes. They are undone if `forgets` is set by the end of the call."""
 
-    def __init__(self, attributes: list[Ref], others: list[Ref], memos: list[Any]) -> None:
+    def __init__(self, attributes: list[Ref], others: list[Ref], memos: Iterable[Any]) -> None:
         self.forgets = False
         self.undone: Changes = []
         self._before = [(each, each.get(), True) for each in attributes]
@@ -43,16 +44,42 @@ class Watch:
         self._misses = [(each, each.cache_info().misses) for each in memos]
 
     def undo(self) -> None:
-        for home, before, of_module in self._before:
-            after = home.get()
+        for ref, before, of_module in self._before:
+            after = ref.get()
             new = {key: each for key, each in after.items() if key not in before or before[key] is not each}
             # A count of calls, or a kernel that was built, is left alone.
             if new and (of_module or _has_tensors([*new.values()])):
-                self.undone.append((home, new))
-                home.set(before)
+                self.undone.append((ref, new))
+                ref.set(before)
         for memo, misses in self._misses:
-            if memo.cache_info().misses != misses and _has_tensors(gc.get_referents(memo)):
-                memo.cache_clear()
+            if memo.cache_info().misses != misses:
+                _clear_of_tensors(memo)
+
+
+@contextmanager
+def left_as_found(*functions: Any) -> Iterator[None]:
+    """A function may cache what it computed, and that must not be a float64 or made-up tensor afterwards."""
+    with ExitStack() as stack:
+        for captures in map(Captures, functions):
+            for ref in captures.attributes:
+                stack.callback(ref.set, ref.get())
+            for generator in captures.generators:
+                stack.callback(generator.set_state, generator.get_state())
+            for memo, refs in captures.memos.items():
+                if not _has_tensors(gc.get_referents(memo)):
+                    stack.callback(_clear_of_tensors, memo)
+                    continue
+                # Entries cannot be put back, so the check fills an empty twin.
+                twin = lru_cache(**memo.cache_parameters())(memo.__wrapped__)
+                for ref in refs:
+                    stack.callback(ref.set, memo)
+                    ref.set(twin)
+        yield
+
+
+def _clear_of_tensors(memo: Any) -> None:
+    if _has_tensors(gc.get_referents(memo)):
+        memo.cache_clear()
 
 
 def _has_tensors(values: list[Any]) -> bool:
@@ -61,13 +88,13 @@ def _has_tensors(values: list[Any]) -> bool:
 
 def redo(stack: ExitStack, changes: Changes) -> None:
     """Until `stack` is closed: a backward may read what its forward left."""
-    for home, new in changes:
-        before = home.get()
-        stack.callback(_take_back, home, new, before)
-        home.set(before | new)
+    for ref, new in changes:
+        before = ref.get()
+        stack.callback(_take_back, ref, new, before)
+        ref.set(before | new)
 
 
-def _take_back(home: Ref, new: dict[Any, Any], before: dict[Any, Any]) -> None:
+def _take_back(ref: Ref, new: dict[Any, Any], before: dict[Any, Any]) -> None:
     """The others, such as `training`, may have been set since."""
-    others = {key: each for key, each in home.get().items() if key not in new}
-    home.set(others | {key: before[key] for key in new if key in before})
+    others = {key: each for key, each in ref.get().items() if key not in new}
+    ref.set(others | {key: before[key] for key in new if key in before})

@@ -1,4 +1,4 @@
-"""The tensors that a callable holds itself, and lending it others for the length of a call.
+"""The tensors that a callable holds itself, and swapping in others for the length of a call.
 
 They are a module's parameters and buffers, also where the module is behind a bound method, a partial, a
 closure or a global name, and tensors that are captured in the same ways.
@@ -7,7 +7,7 @@ closure or a global name, and tensors that are captured in the same ways.
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import getitem, setitem
@@ -43,7 +43,7 @@ class CapturedTensor:
     # "parameter", "buffer" or "constant". Any tensor that requires grad is a parameter.
     role: str
     # Tied weights have several.
-    homes: list[Ref] = field(default_factory=list)
+    refs: list[Ref] = field(default_factory=list)
     # False for a buffer that no checkpoint keeps: a cache or a workspace.
     persistent: bool = True
 
@@ -55,7 +55,8 @@ class Captures:
         # Where it may remember things. Each Home holds a dict: a module's attributes, or any other variables.
         self.attributes: list[Ref] = []
         self.tables: list[Ref] = []
-        self.memos: list[Any] = []
+        # Each function that `functools` caches, with the places where it was found.
+        self.memos: dict[Any, list[Ref]] = {}
         self._held: dict[int, CapturedTensor] = {}
         self._seen: dict[int, Any] = {}
         self._pending: deque[tuple[Any, str, Ref | None, int]] = deque([(fn, "", None, 0)])
@@ -75,11 +76,13 @@ class Captures:
             type(fn) is MethodType and any(type(x) is MethodType and x == fn for x in self._seen.values())
         )
 
-    def _visit(self, value: Any, name: str, home: Ref | None, steps: int) -> None:
+    def _visit(self, value: Any, name: str, ref: Ref | None, steps: int) -> None:
         kind = type(value)
+        if kind is _MEMO:
+            self.memos.setdefault(value, []).extend(filter(None, [ref]))
         if issubclass(kind, torch.Tensor):
-            if home is not None:
-                self._add(value, name, name, "parameter" if value.requires_grad else "constant", home)
+            if ref is not None:
+                self._add(value, name, name, "parameter" if value.requires_grad else "constant", ref)
         elif id(value) not in self._seen and steps < _MOST_STEPS:
             self._seen[id(value)] = value
             if issubclass(kind, torch.Generator):
@@ -87,22 +90,20 @@ class Captures:
             if isinstance(value, type) and issubclass(value, torch.autograd.Function):
                 self.generators += _generators_of(value)
             is_module = issubclass(kind, torch.nn.Module)
-            parts = list(self._module(value, name) if is_module else _parts(value, name, home))
-            if kind is _MEMO:
-                self.memos.append(value)
-            elif not (is_module or issubclass(kind, tuple | partial)):
+            parts = list(self._module(value, name) if is_module else _parts(value, name, ref))
+            if not (kind is _MEMO or is_module or issubclass(kind, tuple | partial)):
                 self.tables += _tables(value, [place for _, _, place in parts if place])
             for child, label, place in parts:
                 if type(child) not in _NUMBERS_AND_TEXT:
                     self._pending.append((child, label, place, steps + 1))
 
-    def _add(self, tensor: torch.Tensor, name: str, local: str, role: str, home: Ref) -> None:
+    def _add(self, tensor: torch.Tensor, name: str, local: str, role: str, ref: Ref) -> None:
         if id(tensor) not in self._held:
             taken = {each.name for each in self._held.values()}
             while not name or name in taken:
                 name += "'"
             self._held[id(tensor)] = CapturedTensor(name, local, tensor, role)
-        self._held[id(tensor)].homes.append(home)
+        self._held[id(tensor)].refs.append(ref)
 
     def _module(self, root: torch.nn.Module, name: str) -> Iterator[tuple[Any, str, Ref | None]]:
         # torch.compile puts the module that it was given under this name.
@@ -167,15 +168,15 @@ def _tables(value: Any, variables: list[Ref]) -> list[Ref]:
     return [_whole(each) for each in found if isinstance(each, dict) and len(each) <= _MOST_ENTRIES]
 
 
-def _in_tuple(home: Ref, index: int) -> Ref:
+def _in_tuple(ref: Ref, index: int) -> Ref:
     def put(value: Any) -> None:
-        old = home.get()
-        home.set(objects.like_tuple(old, (*old[:index], value, *old[index + 1 :])))
+        old = ref.get()
+        ref.set(objects.like_tuple(old, (*old[:index], value, *old[index + 1 :])))
 
-    return Ref(lambda: home.get()[index], put)
+    return Ref(lambda: ref.get()[index], put)
 
 
-def _parts(value: Any, name: str, home: Ref | None) -> Iterator[tuple[Any, str, Ref | None]]:
+def _parts(value: Any, name: str, ref: Ref | None) -> Iterator[tuple[Any, str, Ref | None]]:
     kind = type(value)
     if kind is MethodType:
         yield value.__self__, name, None
@@ -192,7 +193,7 @@ def _parts(value: Any, name: str, home: Ref | None) -> Iterator[tuple[Any, str, 
         yield from ((each, key, _item(value.keywords, key)) for key, each in value.keywords.items())
     elif issubclass(kind, tuple):
         for index, each in enumerate(value[:_MOST_OBJECTS]):
-            yield each, f"{name}[{index}]", home and _in_tuple(home, index)
+            yield each, f"{name}[{index}]", ref and _in_tuple(ref, index)
     elif objects.blank(kind) is not None:
         for key, each in objects.items(value)[:_MOST_OBJECTS]:
             yield each, f"{name}[{key!r}]", _item(value, key)
@@ -225,31 +226,19 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def lend(stack: ExitStack, loans: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:
+def swap_in(stack: ExitStack, substitutions: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:
     """Put other tensors in the place of held ones, until `stack` is closed."""
-    for held, tensor in loans:
+    for captured, tensor in substitutions:
         hooked = gradient_hooks(tensor)
-        if isinstance(held.tensor, torch.nn.Parameter):
+        if isinstance(captured.tensor, torch.nn.Parameter):
             mark_as_parameter(tensor)
         # A hook on a parameter is part of its gradient.
-        for hook in gradient_hooks(held.tensor) if tensor.requires_grad else ():
+        for hook in gradient_hooks(captured.tensor) if tensor.requires_grad else ():
             if hook not in hooked:
                 tensor.register_hook(hook)
-        for home in held.homes:
-            stack.callback(home.set, held.tensor)
-            home.set(tensor)
-
-
-@contextmanager
-def left_as_found(*functions: Any) -> Iterator[None]:
-    """A module may cache what it computed, and that must not be a float64 or made-up tensor afterwards."""
-    with ExitStack() as stack:
-        for holdings in map(Captures, functions):
-            for home in holdings.attributes:
-                stack.callback(home.set, home.get())
-            for generator in holdings.generators:
-                stack.callback(generator.set_state, generator.get_state())
-        yield
+        for ref in captured.refs:
+            stack.callback(ref.set, captured.tensor)
+            ref.set(tensor)
 
 
 def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:

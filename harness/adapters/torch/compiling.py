@@ -1,45 +1,33 @@
 """Functions that use `torch.compile`. Nothing here imports the compiler: without it, nothing is compiled."""
 
 import copy
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
-import torch
-
 from harness import torch_private
 from harness.adapters.torch.captures import Captures
+from harness.oracles.native_run import compiler_is_loaded
 
 # Past its limit of recompilations, which is 8, a function silently runs uncompiled.
 _LIMITS = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
-_entered: list[None] = []
-
-
-def is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
 
 
 def is_compiled(fn: Any) -> bool:
     """Whether it is, or holds, the result of `torch.compile`."""
-    if not is_loaded():
+    if not compiler_is_loaded():
         return False
-    holdings = Captures(fn)
-    wrapped = (*holdings.functions, *(each.forward for each in holdings.modules))
+    captures = Captures(fn)
+    wrapped = (*captures.functions, *(each.forward for each in captures.modules))
     return any(hasattr(each, "_torchdynamo_orig_callable") for each in wrapped) or any(
-        each._compiled_call_impl for each in holdings.modules
+        each._compiled_call_impl for each in captures.modules
     )
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """For a reference, whose ops must be seen one by one."""
-    return torch.compiler.set_stance("force_eager") if is_loaded() else nullcontext()  # type: ignore[return-value]
 
 
 def would_give_up() -> bool:
     """A function that is once called under a dispatch mode or under vmap may never be compiled again."""
-    return is_loaded() and bool(
+    return compiler_is_loaded() and bool(
         torch_private.dispatch_stack_length() or torch_private.functorch_transforms_active()
     )
 
@@ -48,9 +36,7 @@ def would_give_up() -> bool:
 def always_compiling() -> Iterator[None]:
     """Compiled code runs on every variant, and afterwards the variants count against no limit."""
     with ExitStack() as stack:
-        if is_loaded() and not _entered:
-            stack.callback(_entered.clear)
-            _entered.append(None)
+        if compiler_is_loaded() and torch_private.dynamo_config.recompile_limit != _LIMITS["recompile_limit"]:
             stack.enter_context(torch_private.dynamo_config.patch(_LIMITS))
             # A backward that reuses its saved buffers cannot be called twice.
             stack.enter_context(torch_private.functorch_config.patch(donated_buffer=False))

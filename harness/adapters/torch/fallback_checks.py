@@ -21,11 +21,11 @@ def uses_draws_otherwise(plan: Plan, result: Result) -> bool:
         return False
     seeds = Seeds(task.settings.seed + 1, task.call.device, task.fn.seeds.generators)
     with engine.session(task.backend, task.call.device):
-        ours, theirs, other = (
+        candidate, reference, other = (
             Probe(fn, task.call, watched=False).values
             for fn in (task.fn, plan.reference, plan.reference.replace(seeds=seeds))
         )
-    return 0 < share_apart(theirs, other) <= 2 * share_apart(theirs, ours)
+    return 0 < share_apart(reference, other) <= 2 * share_apart(reference, candidate)
 
 
 def with_unmatched_parameters(plan: Plan, result: Result) -> tuple[Plan, Result]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,33 +12,34 @@ import torch
 
 from harness.adapters.outputs import Form, form_of, in_order_of
 from harness.adapters.randomness import Seeds
-from harness.adapters.torch import autograd_graph, compiling, reentrant
-from harness.adapters.torch.arguments import STATE
+from harness.adapters.torch import compiling, reentrant
 from harness.adapters.torch.caches import Caches, Changes, redo
-from harness.adapters.torch.captures import CapturedTensor, Captures, lend
+from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.matching import by_name_or_order
+from harness.adapters.torch.paths import STATE, numbers_by_path, tensors_by_path
 from harness.adapters.torch.recipes import Subclassed, public_attributes, unwrapped
-from harness.backends.torch import TorchBackend
-from harness.backends.torch_arrays import to_tensor
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.errors import Fault
-from harness.model.layouts import copy_with_layout
 from harness.model.tree import flatten_outputs
+from harness.oracles import autograd_graph
+from harness.oracles.native_run import compiler_is_loaded, eagerly
 
+Swaps = list[tuple[CapturedTensor, torch.Tensor]]
 _NUMBERS = np.ndarray | np.number | int | float | complex
-# A backward may run the forward again, so it gets the forward's loans. Nothing says when a backward is over:
-# they last until the next call, or until `end_loans`.
-_during_backward = ExitStack()
+# Checkpointing reruns the forward during the backward, so the substitutions must be in place then too.
+# Nothing says when a backward is over: they stay until the next call, or until the end of the session.
+_during_backward: ContextVar[ExitStack] = ContextVar("during_backward")
 
 
-def state_path(name: str) -> str:
-    """Of a parameter or a buffer, as `tensors_by_path` has it."""
-    return f"[1][{STATE!r}][{name!r}]"
+def _backward_stack() -> ExitStack:
+    if (stack := _during_backward.get(None)) is None:
+        _during_backward.set(stack := ExitStack())
+    return stack
 
 
-def end_loans() -> None:
-    _during_backward.close()
+def end_backward() -> None:
+    _backward_stack().close()
 
 
 class FlatFunction:
@@ -56,7 +58,7 @@ class FlatFunction:
     # Buffers of its own, of which it gets copies.
     private: Sequence[CapturedTensor] = ()
     # The call's buffers for which it keeps values of its own.
-    unlent: Sequence[str] = ()
+    own_constants: Sequence[str] = ()
     # The other side's results, in whose order it gives its own.
     form: Form | None = None
     # Why its results cannot be paired with the reference's.
@@ -74,13 +76,13 @@ class FlatFunction:
     plain = False
 
     def __init__(
-        self, fn: Any, call: Call, loans: Mapping[str, Sequence[CapturedTensor]] | None = None
+        self, fn: Any, call: Call, substitutions: Mapping[str, Sequence[CapturedTensor]] | None = None
     ) -> None:
-        """`loans` says which of the function's tensors each of the call's parameters and buffers replaces."""
+        """`substitutions` has, by the name of each parameter and buffer, the tensors that it replaces."""
         self.fn = fn
-        if loans is None:
-            loans = by_name_or_order(Captures(fn).tensors, call) if STATE in call.kwargs else {}
-        self.loans = loans
+        if substitutions is None:
+            substitutions = by_name_or_order(Captures(fn).tensors, call) if STATE in call.kwargs else {}
+        self.substitutions = substitutions
         self.caches = Caches(fn)
         # The form of its first result, which every copy of it shares.
         self.forms: list[Form | None] = []
@@ -95,7 +97,7 @@ class FlatFunction:
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
-        end_loans()
+        end_backward()
         if self.detached or self.plain:
             args, kwargs = objects.copied((args, kwargs), self._stripped)
         given = tensors_by_path(args, kwargs) if self.accumulated and torch.is_grad_enabled() else {}
@@ -138,16 +140,16 @@ class FlatFunction:
         """What the function itself returns. A buffer that it rebinds is rebound in `kwargs` too."""
         state = kwargs.get(STATE, {})
         keywords = {key: value for key, value in kwargs.items() if key != STATE}
-        for name in self.unlent:
-            state[name] = self.loans[name][0].tensor.to(state[name], copy=True)
-        loans = [(held, state[name]) for name, each in self.loans.items() for held in each]
-        loans += [(held, held.tensor.clone()) for held in self.private]
+        for name in self.own_constants:
+            state[name] = self.substitutions[name][0].tensor.to(state[name], copy=True)
+        swaps = [(captured, state[name]) for name, each in self.substitutions.items() for captured in each]
+        swaps += [(captured, captured.tensor.clone()) for captured in self.private]
         undone: Changes = []
         with ExitStack() as stack:
-            if watching := self.forgets or any(held.role == "buffer" for held, _ in loans):
+            if watching := self.forgets or any(captured.role == "buffer" for captured, _ in swaps):
                 watch = stack.enter_context(self.caches.watched())
                 watch.forgets, undone = self.forgets, watch.undone
-            self._enter(stack, loans, backward=False)
+            self._enter(stack, swaps, backward=False)
             stale = self._stored()
             result = self.fn(*args, *list(state.values())[: self.trailing], **keywords)
             if not self.forms:
@@ -156,39 +158,41 @@ class FlatFunction:
             outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
             if self.counters:
                 outputs += numbers_in(list(map(numbers_by_path(args, kwargs).get, self.counters)))
-            for name, (first, *_) in self.loans.items():
-                before, state[name] = state[name], first.homes[0].get()
+            for name, (first, *_) in self.substitutions.items():
+                before, state[name] = state[name], first.refs[0].get()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
                 if watching and getattr(state[name], "shape", None) != before.shape:
                     watch.forgets = True
             # The backward finds each buffer as the forward left it.
-            loans = [(held, held.homes[0].get() if held.role == "buffer" else x) for held, x in loans]
-        if loans or undone or self.seeds or compiling.is_loaded():
+            swaps = [
+                (captured, captured.refs[0].get() if captured.role == "buffer" else x)
+                for captured, x in swaps
+            ]
+        if swaps or undone or self.seeds or compiler_is_loaded():
             for output in autograd_graph.tracked(outputs):
                 if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(partial(self._before_backward, loans, undone))
+                    output.grad_fn.register_prehook(
+                        partial(self._before_backward, _backward_stack(), swaps, undone)
+                    )
         return outputs
 
     def _stored(self) -> list[Any]:
         found = [None] * len(self.stored)
-        for at, held in enumerate(self.stored):
+        for at, captured in enumerate(self.stored):
             with suppress(KeyError, AttributeError):
-                found[at] = held.homes[0].get()
+                found[at] = captured.refs[0].get()
         return found
 
-    def _before_backward(
-        self, loans: list[tuple[CapturedTensor, torch.Tensor]], undone: Changes, _: Any
-    ) -> None:
-        end_loans()
-        redo(_during_backward, undone)
-        self._enter(_during_backward, loans, backward=True)
+    def _before_backward(self, stack: ExitStack, swaps: Swaps, undone: Changes, _: Any) -> None:
+        """It may run in autograd's own thread."""
+        stack.close()
+        redo(stack, undone)
+        self._enter(stack, swaps, backward=True)
 
-    def _enter(
-        self, stack: ExitStack, loans: list[tuple[CapturedTensor, torch.Tensor]], backward: bool
-    ) -> None:
-        lend(stack, loans)
+    def _enter(self, stack: ExitStack, swaps: Swaps, backward: bool) -> None:
+        swap_in(stack, swaps)
         if self.eager or compiling.would_give_up():
-            stack.enter_context(compiling.eagerly())
+            stack.enter_context(eagerly())
         if self.seeds:
             self.seeds.reset(backward)
 
@@ -205,33 +209,6 @@ def numbers_in(result: Any) -> list[Any]:
             inside = objects.leaves(each, torch.Tensor)
             found += [plain for path in sorted(inside) for plain in unwrapped(inside[path])]
     return found
-
-
-def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    found = objects.leaves((tuple(args), kwargs), torch.Tensor)
-    for path, tensor in list(found.items()):
-        for name, each in public_attributes(tensor).items() if type(tensor) is torch.Tensor else ():
-            found |= objects.leaves(each, torch.Tensor, f"{path}.{name}")
-    return found
-
-
-def numbers_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, int | float]:
-    return objects.leaves((tuple(args), kwargs), int | float)
-
-
-def own_tensors(call: Call) -> list[torch.Tensor]:
-    """For a run that may write into them."""
-    return TorchBackend().tensors(call.with_arrays([copy_with_layout(array) for array in call.arrays]))
-
-
-def positions_by_path(call: Call) -> dict[str, int]:
-    """The array behind each path."""
-    marks = [to_tensor(np.zeros(1, array.dtype))[0].expand(array.shape) for array in call.arrays]
-    positions = {each.untyped_storage().data_ptr(): at for at, each in enumerate(marks)}
-    return {
-        path: positions[unwrapped(each)[0].untyped_storage().data_ptr()]
-        for path, each in tensors_by_path(*call.bind(marks)).items()
-    }
 
 
 def name_of(fn: Any) -> str:

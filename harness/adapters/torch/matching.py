@@ -4,20 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from harness.adapters.torch.arguments import STATE
 from harness.adapters.torch.captures import CapturedTensor
+from harness.adapters.torch.paths import STATE
 from harness.model.call import Call
 from harness.model.errors import UsageError
 from harness.model.tree import Slot
 
-Loans = dict[str, list[CapturedTensor]]
+Substitutions = dict[str, list[CapturedTensor]]
 Rule = Callable[[CapturedTensor, CapturedTensor], bool]
 
 
-def by_name_or_order(held: Sequence[CapturedTensor], call: Call) -> Loans:
+def by_name_or_order(captured: Sequence[CapturedTensor], call: Call) -> Substitutions:
     """For the function that the call was made for or, in a replay, for its successor."""
-    named = {each.name: each for each in held}
-    own = {each.name: tuple(each.tensor.shape) for each in held if each.role != "constant"}
+    named = {each.name: each for each in captured}
+    own = {each.name: tuple(each.tensor.shape) for each in captured if each.role != "constant"}
     # A tensor of a subclass may be several arrays, of any shapes.
     given = {
         name: call.arrays[slot.index].shape if type(slot) is Slot else own.get(name)
@@ -33,30 +33,40 @@ def by_name_or_order(held: Sequence[CapturedTensor], call: Call) -> Loans:
 
 
 def counterparts(
-    ours: Mapping[str, CapturedTensor], theirs: Sequence[CapturedTensor], by_position: bool
-) -> Loans:
+    candidate: Mapping[str, CapturedTensor], reference: Sequence[CapturedTensor], by_position: bool
+) -> Substitutions:
     """The reference's tensors for the function's. With `by_position` their values need not be the same."""
-    loans = {name: same for name, held in ours.items() if (same := [x for x in theirs if _is_same(held, x)])}
-    free = [each for each in theirs if not any(each in taken for taken in loans.values())]
+    substitutions = {
+        name: same
+        for name, captured in candidate.items()
+        if (same := [x for x in reference if _is_same(captured, x)])
+    }
+    free = [each for each in reference if not any(each in taken for taken in substitutions.values())]
 
     def pair(rule: Rule) -> None:
-        for name, held in ours.items():
-            if name not in loans and (found := next((x for x in free if rule(held, x)), None)):
-                loans[name] = [found]
+        for name, captured in candidate.items():
+            if name not in substitutions and (found := next((x for x in free if rule(captured, x)), None)):
+                substitutions[name] = [found]
                 free.remove(found)
 
-    if by_position and all(any(_is_named_alike(held, x) for x in free) for held in ours.values()):
+    if by_position and all(
+        any(_is_named_alike(captured, x) for x in free) for captured in candidate.values()
+    ):
         pair(_is_named_alike)
     pair(lambda a, b: _is_named_alike(a, b) and _is_equal(a, b))
     pair(_is_equal)
     if by_position:
         pair(_is_named_alike)
         for role in ("parameter", "buffer"):
-            left = {name: held for name, held in ours.items() if name not in loans and held.role == role}
+            left = {
+                name: captured
+                for name, captured in candidate.items()
+                if name not in substitutions and captured.role == role
+            }
             spare = [each for each in free if each.role == role][: len(left)]
             if [each.tensor.shape for each in left.values()] == [each.tensor.shape for each in spare]:
-                loans |= {name: [each] for name, each in zip(left, spare)}
-    return loans
+                substitutions |= {name: [each] for name, each in zip(left, spare)}
+    return substitutions
 
 
 def _is_same(a: CapturedTensor, b: CapturedTensor) -> bool:
@@ -84,25 +94,29 @@ def _is_equal(a: CapturedTensor, b: CapturedTensor) -> bool:
     return telling and torch.equal(mine, other)
 
 
-def differing(ours: Mapping[str, CapturedTensor], loans: Mapping[str, Sequence[CapturedTensor]]) -> list[str]:
+def differing(
+    candidate: Mapping[str, CapturedTensor], substitutions: Mapping[str, Sequence[CapturedTensor]]
+) -> list[str]:
     """The tensors whose values the reference would lose by taking the function's."""
     plain = (torch.Tensor, torch.nn.Parameter)
     return [
         name
-        for name, (theirs, *_) in loans.items()
-        if theirs.tensor is not ours[name].tensor
-        and type(theirs.tensor) in plain
-        and type(ours[name].tensor) in plain
-        and not theirs.tensor.is_meta
-        and not torch.equal(ours[name].tensor.detach(), theirs.tensor.detach().to(ours[name].tensor))
+        for name, (reference, *_) in substitutions.items()
+        if reference.tensor is not candidate[name].tensor
+        and type(reference.tensor) in plain
+        and type(candidate[name].tensor) in plain
+        and not reference.tensor.is_meta
+        and not torch.equal(
+            candidate[name].tensor.detach(), reference.tensor.detach().to(candidate[name].tensor)
+        )
     ]
 
 
-def is_weight(ours: CapturedTensor, theirs: CapturedTensor) -> bool:
+def is_weight(candidate: CapturedTensor, reference: CapturedTensor) -> bool:
     """Whether training gives it its values, and not the code. A frozen parameter may be a mask or a table."""
-    if ours.tensor.requires_grad or theirs.tensor.requires_grad:
+    if candidate.tensor.requires_grad or reference.tensor.requires_grad:
         return True
-    return theirs.role == "parameter" and _is_freshly_initialised(theirs.tensor.detach())
+    return reference.role == "parameter" and _is_freshly_initialised(reference.tensor.detach())
 
 
 def _is_freshly_initialised(tensor: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from harness.adapters.torch.probe import Probe, share_apart
 from harness.judge.finite_differences.slopes import visible_roundoff
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.errors import Refusal
 from harness.oracles.draws import ReplayingOracle, Tapes
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
@@ -23,50 +24,49 @@ def _in_float64(fn: FlatFunction, independent: bool, tapes: Tapes | None) -> Tor
     return ReplayingOracle(eager, independent, tapes) if tapes else TorchOracle(eager, independent)
 
 
-def reference_oracle(survey: Probe, tapes: Tapes | None = None) -> TorchOracle:
-    oracle, call = _in_float64(survey.fn, True, tapes), survey.call
-    oracle.learn_form(call, survey.outputs)
-    oracle.constants = survey.constants
-    if survey.outputs is not None:
-        oracle.attends = survey.watch.attends
+def reference_oracle(probe: Probe, tapes: Tapes | None = None) -> TorchOracle:
+    oracle, call = _in_float64(probe.fn, True, tapes), probe.call
+    oracle.learn_form(probe)
+    oracle.dtype_queries = probe.dtype_queries
+    if probe.outputs is not None:
+        oracle.attends = probe.log.attends
         # A reference that allocates, or that leaves torch, may compute out of our sight.
-        unseen = survey.watch.allocates or survey.fn.detached or not all(map(torch.is_tensor, survey.outputs))
-        oracle.exact = survey.watch.only_moves and not unseen
-        if survey.watch.roundoff > max((dtype_of(array).roundoff for array in call.arrays), default=1.0):
-            oracle.allowed_roundoff = survey.watch.roundoff
+        unseen = probe.log.allocates or probe.fn.detached or not all(map(torch.is_tensor, probe.outputs))
+        oracle.exact = probe.log.only_moves and not unseen
+        if probe.log.roundoff > max((dtype_of(array).roundoff for array in call.arrays), default=1.0):
+            oracle.allowed_roundoff = probe.log.roundoff
     return oracle
 
 
-def self_reference(survey: Probe, tapes: Tapes | None = None) -> Oracle:
+def self_reference(probe: Probe, tapes: Tapes | None = None) -> Oracle:
     """The function itself, in the widest dtype in which it works."""
-    fn, call = survey.fn, survey.call
+    fn, call = probe.fn, probe.call
     arrays, backend = [widen(array) for array in call.arrays], UsersFunction(tapes)
     roundoff = max(dtype_of(array).roundoff for array in call.arrays)
-    native = survey.values
-    tracked = [bool(getattr(each, "requires_grad", False)) for each in survey.outputs or ()]
+    native = probe.values
+    tracked = [bool(getattr(each, "requires_grad", False)) for each in probe.outputs or ()]
     wide = _in_float64(fn, False, tapes)
-    wide.attends, wide.constants = survey.watch.attends, survey.constants
-    wide.checks_shapes = not survey.watch.allocates
+    wide.attends, wide.dtype_queries = probe.log.attends, probe.dtype_queries
+    wide.checks_shapes = not probe.log.allocates
     single = DTYPES["float32"]
-    candidates = [
-        wide,
-        *([ImplementationOracle(backend, wide.fn, single, single.roundoff)] * (roundoff > single.roundoff)),
-    ]
+    candidates: list[Oracle] = [wide]
+    if roundoff > single.roundoff:
+        candidates.append(ImplementationOracle(backend, wide.fn, single, single.roundoff))
     # A raw kernel may read any memory as float32, and give garbage rather than refuse.
-    most_apart = OTHER_DRAWS if tapes and native else 0.5 if survey.watch.allocates else 1.0
+    most_apart = OTHER_DRAWS if tapes and native else 0.5 if probe.log.allocates else 1.0
     for oracle in candidates:
         try:
             evaluation = oracle.evaluate(call, arrays)
             evaluation.pullback(
                 [np.ones_like(each) if each.dtype.kind in "fc" else None for each in evaluation.outputs]
             )
-        except Exception:
+        except Refusal:
             continue
         if most_apart < 1 and share_apart(native, evaluation.outputs) > most_apart:
             continue
         if isinstance(oracle, ImplementationOracle):
             oracle.tracked, oracle.checks_shapes = tracked, wide.checks_shapes
-        elif survey.watch.allocates and not wide.repeats(call):
+        elif probe.log.allocates and not wide.repeats(call):
             oracle.own_roundoff = _inner_roundoff(oracle, call, arrays)
         return oracle
     own = ImplementationOracle(backend, fn, None, roundoff)
@@ -80,7 +80,7 @@ def _inner_roundoff(oracle: Oracle, call: Call, arrays: list[Array]) -> float:
     filled = [np.asarray(each * (1 - 1e-11)) if each.dtype.kind in "fc" else each for each in arrays]
     try:
         outputs = oracle.evaluate(call, filled).outputs
-    except Exception:
+    except Refusal:
         outputs, filled = oracle.evaluate(call, arrays).outputs, arrays
 
     def moved(position: int, step: float) -> int:
@@ -88,7 +88,7 @@ def _inner_roundoff(oracle: Oracle, call: Call, arrays: list[Array]) -> float:
         try:
             pairs = zip(outputs, oracle.evaluate(call, nudged).outputs)
             return sum(int(np.count_nonzero(np.abs(old * 1.0 - new) > 0)) for old, new in pairs)
-        except Exception:
+        except Refusal:
             return 0
 
     visible = visible_roundoff([each for each in outputs if each.dtype.kind in "fc"])

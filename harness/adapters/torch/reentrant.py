@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from harness import torch_private
-from harness.adapters.torch import autograd_graph
 from harness.backends.torch import writable_copy
+from harness.oracles import autograd_graph
 
 
 def may_reenter(outputs: Sequence[Any] | None) -> bool:

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from harness import engine
 from harness.adapters.randomness import Seeds
-from harness.adapters.torch.arguments import working_dtype
+from harness.adapters.tasks import new_task
 from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.pair import Pair
@@ -17,7 +17,7 @@ from harness.judge import distributions
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.task import Task
 from harness.model.dtypes import Array, dtype_of, widen
-from harness.model.errors import one_line
+from harness.model.errors import Refusal, one_line
 from harness.model.result import Outcome, Result
 from harness.model.settings import PRECISIONS
 from harness.oracles.protocol import Oracle
@@ -46,7 +46,7 @@ def in_distribution(plan: Plan, result: Result) -> Result:
 def _passes_another_gradient(plan: Plan) -> bool:
     """Whether the reference's gradient is not its derivative either, as in stochastic rounding."""
     task, reference = plan.task, plan.drawing_otherwise
-    if reference.loans or reference.trailing:
+    if reference.substitutions or reference.trailing:
         return False
     settings = replace(task.settings, checks=("gradient",), named=False)
     with engine.session(task.backend, task.call.device):
@@ -54,24 +54,20 @@ def _passes_another_gradient(plan: Plan) -> bool:
     return engine.run(alone).status == "failed"
 
 
-def of_unseeded(sides: Pair) -> Result:
+def of_unseeded(pair: Pair) -> Result:
     """No call can be repeated, so each output is taken together with the gradients of its own run."""
-    call, settings = sides.call, sides.settings
-    dtype = working_dtype(call).name
-    name, fn = f"{call.op}-{dtype}-{call.device}", sides.ours.fn.replace(misnamed=sides.misnamed)
-    task = Task(name, "", dtype, call, UsersFunction(), fn, Oracle(), settings)
-    result = _judged(task, sides.theirs.fn if sides.theirs else None, _UNSEEDED, sides.notes)
-    result.warnings += sides.ledger.shortfalls() if result.status == "passed" else []
+    fn = pair.candidate.fn.replace(misnamed=pair.misnamed)
+    task = replace(new_task(pair.call, UsersFunction(), fn, Oracle(), pair.settings), settings=pair.settings)
+    result = _judged(task, pair.reference.fn if pair.reference else None, _UNSEEDED, pair.notes)
+    result.warnings += pair.ledger.shortfalls() if result.status == "passed" else []
     return result
 
 
 def _judged(task: Task, reference: FlatFunction | None, why: str, notes: list[str]) -> Result:
     """Outputs and gradients, in distribution alone."""
-    call, outcomes = task.call, _sampled(task, reference, why)
+    outcomes = _sampled(task, reference, why)
     checks = {name: outcomes.get(name, Outcome("skipped", why)) for name in task.settings.checks}
-    result = engine.concluded(
-        Result(task.id, call.op, "", task.dtype, "torch", call.device, "inconclusive", checks)
-    )
+    result = engine.concluded(task.result("inconclusive", checks))
     if result.status == "passed":
         result.notes += [*notes, f"{outcomes['output'].message}; no variant was tried"]
     return result
@@ -90,9 +86,9 @@ def _sampled(task: Task, reference: FlatFunction | None, why: str) -> dict[str, 
             if redrawn := _redrawn_in_backward(task):
                 return {"gradient": Outcome("failed", f"{redrawn}\n  {why}")}
             seeds = _seed_arguments(task, reference) if reference else {}
-            sides = [_runs(task, fn, seeds) for fn in (task.fn, reference) if fn]
-            found = distributions.compare(sides, runs, names, len(outputs), roundoff, settings.slack)
-        except Exception as error:
+            pair = [_runs(task, fn, seeds) for fn in (task.fn, reference) if fn]
+            found = distributions.compare(pair, runs, names, len(outputs), roundoff, settings.slack)
+        except Refusal as error:
             return {"output": Outcome("inconclusive", f"{why}, and sampling failed: {one_line(error)}")}
     checks = ("output", "gradient")[: 1 + (len(names) > len(outputs))]
     if found.difference:
@@ -159,7 +155,7 @@ def _seed_arguments(task: Task, reference: FlatFunction) -> dict[str, int]:
 
     found = {}
     for path, value in plain_arguments(task.call).items():
-        with suppress(Exception):
+        with suppress(Refusal):
             change = {path: value + 1} if type(value) is int else {}
             if change and not matters(reference, change) and matters(task.fn, change):
                 found[path] = value
@@ -174,7 +170,7 @@ def _runs(task: Task, fn: FlatFunction, seed_arguments: dict[str, int]) -> Itera
         if seen.error is None and call.wrt and task.wants_gradients:
             seen.pull(draw_cotangents(seen.outputs, None, task.settings.seed))
         if seen.error is not None:
-            raise seen.error
+            raise Refusal(seen.error)
         pairs = zip(call.wrt, seen.gradients or ())
         gradients = [0 * call.arrays[at] if each is None else each for at, each in pairs]
         yield [widen(each) for each in (*seen.outputs, *gradients)]

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from harness import engine, torch_private
-from harness.adapters.torch import autograd_graph, compiling
+from harness.adapters.torch import compiling
 from harness.adapters.torch.captures import Captures
 from harness.adapters.torch.probe import Probe
 from harness.judge.task import Task
-from harness.model.errors import listed
+from harness.model.errors import Refusal, listed
 from harness.model.result import Result
-from harness.oracles.torch_modes import is_stock, op_name
+from harness.oracles import autograd_graph
+from harness.oracles.op_log import OpLog, is_stock, op_name
 
 _REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+", re.MULTILINE)
 _KEYS = re.compile(r"(Autograd)?(CPU|CUDA|XPU|MPS)?|Composite\w+")
@@ -36,53 +37,55 @@ def is_same(fn: Any, reference: Any) -> bool:
     return fn is reference or (hasattr(fn, "__self__") and fn == reference)
 
 
-def is_itself(ours: Probe, theirs: Probe | None) -> bool:
+def is_itself(candidate: Probe, reference: Probe | None) -> bool:
     """Whether the reference runs the same ops as the function, by way of it or of its custom kernels."""
-    if theirs is None:
+    if reference is None:
         return False
-    fn, reference = ours.fn.fn, theirs.fn.fn
-    calls_it = not isinstance(fn, BuiltinFunctionType) and Captures(reference).reaches(fn)
+    fn = candidate.fn.fn
+    calls_it = not isinstance(fn, BuiltinFunctionType) and Captures(reference.fn.fn).reaches(fn)
     # What a compiler makes of a function is other code.
-    if theirs.outputs is None or not (calls_it or _custom(theirs)) or compiling.is_compiled(fn):
+    if reference.outputs is None or not (calls_it or _custom(reference)) or compiling.is_compiled(fn):
         return False
-    ours = Probe(ours.fn, ours.call)
-    return _custom(ours) == _custom(theirs) and _arithmetic(ours) == _arithmetic(theirs)
+    candidate = Probe(candidate.fn, candidate.call)
+    return _custom(candidate) == _custom(reference) and _arithmetic(candidate) == _arithmetic(reference)
 
 
-def _custom(survey: Probe) -> set[Any]:
-    nodes = (node for node in autograd_graph.nodes(survey.outputs) if autograd_graph.is_custom(node))
-    registered = (op for op in survey.trace.ops if not is_stock(op))
+def _custom(probe: Probe) -> set[Any]:
+    nodes = (node for node in autograd_graph.nodes(probe.outputs) if autograd_graph.is_custom(node))
+    registered = (op for op in probe.log.ops if not is_stock(op))
     return {*registered, *(type(node) for node in nodes if not autograd_graph.is_plumbing(node))}
 
 
-def _arithmetic(survey: Probe) -> dict[Any, int]:
-    ops = survey.trace.ops.items()
+def _arithmetic(probe: Probe) -> dict[Any, int]:
+    ops = probe.log.ops.items()
     copies = ("_to_copy", "clone")
     return {op: count for op, count in ops if not getattr(op, "is_view", False) and op_name(op) not in copies}
 
 
-def shared_kernels(ours: Probe, theirs: Probe | None) -> SharedKernels:
-    if theirs is None:
+def shared_kernels(candidate: Probe, reference: Probe | None) -> SharedKernels:
+    if reference is None:
         return SharedKernels()
-    kinds = {type(node) for node in autograd_graph.nodes(ours.outputs)}
+    kinds = {type(node) for node in autograd_graph.nodes(candidate.outputs)}
     common = [
-        node for node in autograd_graph.nodes(theirs.outputs) if type(node) in kinds and node.next_functions
+        node
+        for node in autograd_graph.nodes(reference.outputs)
+        if type(node) in kinds and node.next_functions
     ]
     custom = {
         type(node).__name__.removesuffix("Backward")
         for node in common
         if autograd_graph.is_custom(node) and not autograd_graph.is_plumbing(node)
     }
-    ops = _ops(theirs) if common else set(theirs.trace.ops)
+    ops = _ops(reference) if common else set(reference.log.ops)
     if replaced := set(filter(_is_replaced, ops)):
-        replaced &= _ops(Probe(ours.fn, ours.call))
+        replaced &= _ops(Probe(candidate.fn, candidate.call))
     return SharedKernels(sorted(op.name() for op in replaced), sorted(custom))
 
 
-def _ops(survey: Probe) -> set[Any]:
-    with suppress(Exception), autograd_graph.Trace() as trace:
-        autograd_graph.backward(survey.outputs, survey.tensors)
-    return {*survey.trace.ops, *trace.ops}
+def _ops(probe: Probe) -> set[Any]:
+    with suppress(Refusal), OpLog() as log:
+        autograd_graph.backward(probe.outputs, probe.tensors)
+    return {*probe.log.ops, *log.ops}
 
 
 def _is_replaced(op: Any) -> bool:

@@ -14,14 +14,16 @@ from harness.adapters.torch.arguments import gather
 from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.captures import Captures
 from harness.adapters.torch.flat_function import FlatFunction, name_of
+from harness.adapters.torch.pair import Random
 from harness.adapters.torch.plan import Plan, task_for
 from harness.adapters.torch.probe import Probe
 from harness.judge.observing import Observation, draw_cotangents
 from harness.judge.task import Task
 from harness.model.call import Call
+from harness.model.errors import UsageError
 from harness.model.finding import Finding
 from harness.model.settings import Settings
-from harness.variants.controls import natively
+from harness.variants.judging import natively
 
 _MOST_SECONDS = 10.0
 
@@ -29,13 +31,17 @@ _MOST_SECONDS = 10.0
 def culprit(plan: Plan, finding: Finding) -> str | None:
     """A line for the failure's message, if some submodule fails on its own."""
     task, call = plan.task, finding.sample.call
-    names, theirs = _modules(task.fn.fn), _modules(plan.reference and plan.reference.fn)
+    names, reference = _modules(task.fn.fn), _modules(plan.reference and plan.reference.fn)
     kinds = {each.kind for each in finding.mismatches}
     if len(names) < 2 or not kinds & {"output", "gradient"}:
         return None
     checks = ("output",) if "output" in kinds else ("gradient",)
     search = _Search(
-        names, theirs, replace(task.settings, checks=checks, named=True), task.deadline, "output" not in kinds
+        names,
+        reference,
+        replace(task.settings, checks=checks, named=True),
+        task.deadline,
+        "output" not in kinds,
     )
     if (found := search.innermost(task.fn, call, ("",))) is None:
         return None
@@ -52,13 +58,13 @@ def _modules(fn: Any) -> dict[str, torch.nn.Module]:
 class _Search:
     def __init__(
         self,
-        ours: dict[str, torch.nn.Module],
-        theirs: dict[str, torch.nn.Module],
+        candidate: dict[str, torch.nn.Module],
+        reference: dict[str, torch.nn.Module],
         settings: Settings,
         deadline: float,
         backward: bool,
     ) -> None:
-        self._ours, self._theirs, self._settings, self._backward = ours, theirs, settings, backward
+        self._ours, self._theirs, self._settings, self._backward = candidate, reference, settings, backward
         # Processor time, so that the answer does not depend on how busy the machine is.
         self._deadline, self._enough = deadline, time.thread_time() + _MOST_SECONDS
 
@@ -70,7 +76,7 @@ class _Search:
             for reference in dict.fromkeys([self._theirs.get(name), None]):
                 if time.monotonic() > self._deadline or time.thread_time() > self._enough:
                     return None
-                with suppress(Exception):
+                with suppress(UsageError, Random):
                     with engine.session(UsersFunction(), inner.device):
                         task = task_for(self._ours[name], inner, reference, self._settings)
                         if self._repeats_its_reference(task):
@@ -103,7 +109,7 @@ class _Search:
         def before(name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
             running.append(name)
             if len(running) == 1 and name not in calls:
-                with suppress(Exception):
+                with suppress(UsageError):
                     calls[name] = gather(module, args, kwargs, (), None).call(name)
 
         def after(*_: Any) -> None:

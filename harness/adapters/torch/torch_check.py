@@ -9,30 +9,31 @@ import torch
 
 from harness import engine
 from harness.adapters import fatal, memory
-from harness.adapters.accounting import accounted_for, replayed
-from harness.adapters.merging import in_each, merged
+from harness.adapters.accounting import accounted_for
+from harness.adapters.loop import in_each, replay_saved, usable
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.request import Request
+from harness.adapters.tasks import assumption
 from harness.adapters.torch import sampling
 from harness.adapters.torch.advice import FORWARD_ONLY, advice, is_forward_only
 from harness.adapters.torch.arguments import Example, gather
-from harness.adapters.torch.assuming import assumption
-from harness.adapters.torch.captures import left_as_found
+from harness.adapters.torch.backend import UsersFunction, ask_predicate
+from harness.adapters.torch.caches import left_as_found
 from harness.adapters.torch.fallback_checks import uses_draws_otherwise, with_unmatched_parameters
 from harness.adapters.torch.flat_function import name_of
-from harness.adapters.torch.plan import Plan, Random, UsersFunction, plan_for, task_for
+from harness.adapters.torch.pair import Random
+from harness.adapters.torch.plan import Plan, plan_for, task_for
 from harness.adapters.torch.shared_kernels import owe_shared
 from harness.backends.liveness import why_dead
 from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
-from harness.failures.replaying import replay_task
 from harness.helpers.saving import PathLike
 from harness.judge.crash_context import DeviceLost, watched
 from harness.judge.observing import gradient_name
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
-from harness.model.errors import UsageError
 from harness.model.finding import Sample
 from harness.model.result import Result
 from harness.model.settings import Settings
@@ -57,58 +58,56 @@ def _check(request: Request) -> Result:
     fn, reference = request.fn, request.reference
     example = gather(fn, request.inputs, request.kwargs, request.mutates, reference)
     memory.require_room(memory.wide_bytes(example.tensors), example.device)
-    places = _usable([example.device] if request.devices is None else request.devices)
+    places = [
+        usable(UsersFunction(), device)
+        for device in ([example.device] if request.devices is None else request.devices)
+    ]
     dtypes = request.dtypes and [
         dtype_named(dtype_name(each) if isinstance(each, torch.dtype) else str(each))
         for each in request.dtypes
     ]
-    with random_state_kept(places), memory.reserved_for(example.tensors):
+    with random_state_kept(places):
         return in_each(request, example.call(name_of(fn)), dtypes, places, partial(_judge, request, example))
 
 
 def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
     saved = store.load(path)
-    # A failure from a GPU is replayed on the CPU where there is none.
-    device = "cpu" if UsersFunction().device_problem(saved.device) else saved.device
-    call = replace(saved.call, device=device)
-    with random_state_kept([device]):
-        try:
-            with engine.session(UsersFunction(), device):
-                example = saved.sample or Sample("output", call)
-                task = watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
-        except DeviceLost as lost:
-            return fatal.of_lost_device(lost, saved.settings, None)
-        except Random as unseeded:
-            return sampling.of_unseeded(unseeded.sides)
-        result = replay_task(task, saved)
-    if device != saved.device:
-        result.notes.append(f"it failed on {saved.device}, which this machine does not have")
-    has_reference = reference is not None
-    return merged([replayed(result, task, has_reference)])
 
+    def make_task(call: Call) -> Task:
+        with engine.session(UsersFunction(), call.device):
+            example = saved.sample or Sample("output", call)
+            return watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
 
-def _usable(devices: Sequence[str]) -> Sequence[str]:
-    for device in devices:
-        if device != "cpu" and (problem := UsersFunction().device_problem(device)):
-            raise UsageError(f"device {device} cannot be used: {problem}")
-    return devices
+    try:
+        return replay_saved(saved, UsersFunction(), reference is not None, make_task)
+    except DeviceLost as lost:
+        return fatal.of_lost_device(lost, saved.settings, None)
+    except Random as unseeded:
+        with random_state_kept([unseeded.pair.call.device]):
+            return sampling.of_unseeded(unseeded.pair)
 
 
 def _judge(request: Request, example: Example, call: Call, deadline: float) -> Result:
-    settings, assume = request.settings, assumption(request.assume, call)
+    settings, assume = request.settings, assumption(request.assume, call, partial(ask_predicate, call.device))
 
     def attempt(
-        draws_apart: bool = False, lend_all: bool = False, writing: Sequence[Call] = ()
+        draws_apart: bool = False, share_constants: bool = False, writing: Sequence[Call] = ()
     ) -> tuple[Plan, Result]:
         asked = request.fn, call, request.reference, settings, example.wrt_is_default
         with engine.session(UsersFunction(), call.device):
             plan = watched(
-                UsersFunction(), Sample("output", call), plan_for, *asked, draws_apart, lend_all, writing
+                UsersFunction(),
+                Sample("output", call),
+                plan_for,
+                *asked,
+                draws_apart,
+                share_constants,
+                writing,
             )
         plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
         result = engine.run(plan.task if writing else replace(plan.task, on_variant=plan.late_writes))
         if plan.late_writes.calls:
-            return attempt(draws_apart, lend_all, plan.late_writes.calls)
+            return attempt(draws_apart, share_constants, plan.late_writes.calls)
         result.notes += plan.notes
         if plan.drawing_otherwise:
             result = sampling.in_distribution(plan, result)
@@ -116,9 +115,9 @@ def _judge(request: Request, example: Example, call: Call, deadline: float) -> R
 
     try:
         plan, result = attempt()
-        if result.status == "failed" and plan.reference and plan.reference.unlent:
+        if result.status == "failed" and plan.reference and plan.reference.own_constants:
             # The constants may be all that differs. If not, the failure that is left says more.
-            second = attempt(lend_all=True)
+            second = attempt(share_constants=True)
             if "output" not in second[1].failed_checks or "output" in result.failed_checks:
                 plan, result = second
         if uses_draws_otherwise(plan, result) and (second := attempt(draws_apart=True))[1].status == "passed":
@@ -126,7 +125,7 @@ def _judge(request: Request, example: Example, call: Call, deadline: float) -> R
     except DeviceLost as lost:
         return fatal.of_lost_device(lost, settings, request.error_dir)
     except Random as unseeded:
-        return sampling.of_unseeded(unseeded.sides)
+        return sampling.of_unseeded(unseeded.pair)
     if result.status != "failed" and plan.unmatched:
         plan, result = with_unmatched_parameters(plan, result)
     if result.status != "failed":

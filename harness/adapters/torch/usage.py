@@ -7,32 +7,35 @@ from typing import Any
 import torch
 
 from harness.adapters.randomness import random_state_kept
-from harness.adapters.torch import autograd_graph
 from harness.adapters.torch.caches import Caches
-from harness.adapters.torch.captures import CapturedTensor, Captures, lend
-from harness.adapters.torch.compiling import eagerly
+from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.recipes import has_grad
 from harness.model import objects
+from harness.model.errors import Refusal, users_code
+from harness.oracles import autograd_graph
+from harness.oracles.native_run import eagerly
+from harness.oracles.op_log import OpLog
 
 # Beyond this many elements, as of a whole model behind a closure, the parameters are not copied.
 _MOST_COPIED = 1 << 26
 
 
 def used(
-    fn: Any, held: Sequence[CapturedTensor], run: Callable[[], Any]
+    fn: Any, captured: Sequence[CapturedTensor], run: Callable[[], Any]
 ) -> tuple[list[CapturedTensor], bool]:
     """Those that `run`, a call of `fn`, hands to an op or a custom backward, and whether it finished."""
-    copies = sum(each.tensor.numel() for each in held) <= _MOST_COPIED
-    loans = [(each, _twin(each.tensor, copies or each.role == "buffer")) for each in held]
-    trace, finished = autograd_graph.Trace(), False
-    with suppress(Exception), Caches(fn).watched() as watch, ExitStack() as stack, eagerly():
+    copies = sum(each.tensor.numel() for each in captured) <= _MOST_COPIED
+    swaps = [(each, _twin(each.tensor, copies or each.role == "buffer")) for each in captured]
+    log, reached, finished = OpLog(), [], False
+    with suppress(Refusal), Caches(fn).watched() as watch, ExitStack() as stack, eagerly():
         watch.forgets = True
-        lend(stack, loans)
-        with trace:
+        swap_in(stack, swaps)
+        with log, users_code():
             result = run()
-        trace.operands.update(map(id, autograd_graph.leaves(objects.leaves(result, torch.Tensor).values())))
+        reached = autograd_graph.leaves(objects.leaves(result, torch.Tensor).values())
         finished = True
-    return [each for each, twin in loans if id(twin) in trace.operands], finished
+    operands = {*log.operand_ids, *map(id, reached)}
+    return [captured for captured, twin in swaps if id(twin) in operands], finished
 
 
 def reads_grads(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -51,15 +54,15 @@ def reads_grads(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool
         return twins.get(id(leaf), leaf)
 
     args, kwargs = objects.copied((tuple(args), dict(kwargs)), twin)
-    trace = autograd_graph.Trace()
+    log = OpLog()
 
     def run() -> None:
-        with trace:
+        with log:
             fn(*args, **kwargs)
 
     with random_state_kept(sorted({str(each.device) for each in twins.values()})):
         used(fn, Captures(fn).tensors, run)
-    return any(id(each) in trace.operands for each in grads)
+    return not log.operand_ids.isdisjoint(map(id, grads))
 
 
 def _twin(tensor: torch.Tensor, copy: bool) -> torch.Tensor:

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from harness.adapters.torch import autograd_graph
-from harness.adapters.torch.backend import UsersFunction
-from harness.adapters.torch.flat_function import FlatFunction, state_path, tensors_by_path
+from harness.adapters.torch.flat_function import FlatFunction
+from harness.adapters.torch.paths import state_path, tensors_by_path
 from harness.adapters.torch.recipes import unwrapped
 from harness.backends.device_array import in_place
 from harness.judge.elements import same_bits
 from harness.model.call import Call
-from harness.model.layouts import copy_with_layout
+from harness.oracles import autograd_graph
+from harness.oracles.native_run import NativeRun
 
 
 class Step(FlatFunction):
@@ -37,21 +37,15 @@ class Step(FlatFunction):
         torch.autograd.grad(roots, given, weights, allow_unused=True)
         # The backward's loans are still in place, and it may have rebound them.
         now = tensors_by_path(args, kwargs)
-        now |= {state_path(name): each[0].homes[0].get() for name, each in self.loans.items()}
+        now |= {state_path(name): each[0].refs[0].get() for name, each in self.substitutions.items()}
         return first, [unwrapped(now[path])[0].detach().clone() for path in self.paths]
 
 
 def changed_by_backward(fn: FlatFunction, call: Call, paths: Sequence[str]) -> list[str]:
     """Those of `paths` that the backward writes into or rebinds, as a recomputed forward does."""
-    states: list[list[torch.Tensor]] = []
-
-    def run(*args: Any, **kwargs: Any) -> None:
-        states.extend(Step(fn.replace(eager=True), paths).states(*args, **kwargs))
-
-    backend, own = UsersFunction(), call.with_arrays([copy_with_layout(array) for array in call.arrays])
-    try:
-        backend.apply(run, own, backend.tensors(own))
-    except Exception:
+    step = Step(fn, paths)
+    if (outputs := NativeRun(step.states, call).run().outputs) is None:
         # The checks say who is at fault.
         return []
+    states = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
     return [path for path, a, b in zip(paths, *states) if not same_bits(in_place(a), in_place(b))]

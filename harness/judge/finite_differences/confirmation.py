@@ -1,5 +1,6 @@
 """Whether finite differences of a function confirm its own gradient."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from harness.model.dtypes import (
     dtype_named,
     dtype_of,
 )
-from harness.model.errors import one_line
+from harness.model.errors import Refusal, one_line
 from harness.model.finding import Mismatch
 from harness.model.result import Outcome
 from harness.oracles.implementation import ImplementationOracle
@@ -55,7 +56,7 @@ def confirm(comparison: Comparison) -> Confirmation:
         return Confirmation(Outcome("skipped", why))
     try:
         return _confirm(comparison, Differencer(comparison, _subject(comparison)))
-    except Exception as error:
+    except Refusal as error:
         return Confirmation(
             Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}")
         )
@@ -82,11 +83,9 @@ def _subject(comparison: Comparison) -> Oracle:
     roundoff = max(dtype_of(comparison.call.arrays[index]).roundoff for index in comparison.call.wrt)
     if roundoff > (finest := _finest(comparison)).roundoff:
         wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
-        try:
+        with suppress(Refusal):
             wide.evaluate(comparison.call, comparison.arrays)
             return wide
-        except Exception:
-            pass
     return ImplementationOracle(task.backend, task.fn, None, roundoff)
 
 
@@ -115,9 +114,9 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
         not smooth
         and few
         and not comparison.oracle.independent
-        and (objection := _outside_own_hull(comparison, differencer))
+        and (failure := _outside_own_hull(comparison, differencer))
     ):
-        return Confirmation(objection)
+        return Confirmation(failure)
     for position, reading in readings:
         if reading.weak:
             why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"
@@ -171,7 +170,7 @@ def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outco
     own.refine(4)
     gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
     # Where it is infinite or NaN at a kink, the mathematics may have no value either.
-    excused = {index: mask for index in gradients if (mask := own.undefined(index)) is not None}
+    excused = {index: mask for index in gradients if (mask := own.undefined.mask(index)) is not None}
     wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False).wrong
     if not wrong:
         return None

@@ -9,13 +9,14 @@ import numpy as np
 
 from harness.judge import verdicts
 from harness.judge.bounds import Bound, magnitudes, mean, typical_size
-from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.comparison import Comparison
 from harness.judge.elements import ErrorStats, Excuses, remaining, within
 from harness.judge.finite_differences.confirmation import left_to_finer_dtype, not_a_derivative
 from harness.judge.finite_differences.slopes import Line, Slope, direction, steps_for
 from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, round_to, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome
 
@@ -54,7 +55,7 @@ def run_in_float64_too(
         outcome.finding and outcome.finding.mismatches and not any(map(_is_gross, outcome.finding.mismatches))
     )
     if near_miss and allowances.DERIVATIVE and comparison.expectation.precision.roundoff > FLOAT64_ROUNDOFF:
-        with suppress(ReferenceRefuses):
+        with suppress(Refusal):
             wide = Comparison(
                 comparison.task,
                 Sample(comparison.sample.check, comparison.call.with_arrays(comparison.arrays)),
@@ -126,12 +127,12 @@ class Directional:
                 return verdicts.failure(self.comparison.asked_as(check), problem)
         expected = {index: self._quick[index] for index in claims}
         bounds = {index: self._bound(index, expected[index]) for index in claims}
-        proofs = self._proofs(actual, expected, bounds)
-        if any(each.wrong is not None for each in proofs.values()):
+        by_tensor = self._stats(actual, expected, bounds)
+        if any(each.wrong is not None for each in by_tensor.values()):
             expectation.refine(6)
             expected, bounds = self._second_look(actual)
-            proofs = self._proofs(actual, expected, bounds)
-        if wrong := {index: each.wrong for index, each in proofs.items() if each.wrong is not None}:
+            by_tensor = self._stats(actual, expected, bounds)
+        if wrong := {index: each.wrong for index, each in by_tensor.items() if each.wrong is not None}:
             if self._is_not_derivative():
                 return Outcome("skipped", "the reference's gradient is not its derivative here")
             mismatches = [
@@ -151,22 +152,22 @@ class Directional:
             np.isfinite(each).any() for each in bounds.values()
         ):
             return Outcome("skipped", "it is not judged at a kink")
-        return verdicts.proven({claims[index].subject: each for index, each in proofs.items()})
+        return verdicts.proven({claims[index].subject: each for index, each in by_tensor.items()})
 
-    def _proofs(
+    def _stats(
         self, actual: dict[int, Array], expected: dict[int, Array], bounds: dict[int, Array]
     ) -> dict[int, ErrorStats]:
         # Differences cannot tell a slope below 1e-9 of the values from zero.
-        proofs, zero = {}, (min(1e-9 / self.expectation.precision.roundoff, 1.0), np.inf)
+        by_tensor, zero = {}, (min(1e-9 / self.expectation.precision.roundoff, 1.0), np.inf)
         for index, bound in bounds.items():
             free, dtype = as_array(~np.isfinite(bound)), self.expectation.dtypes[index]
             terms = Bound(spread=np.where(free, 0.0, bound).reshape(-1))
-            proofs[index] = within(
+            by_tensor[index] = within(
                 actual[index], as_array(expected[index]), terms, dtype, Excuses(remaining(free)), zero
             )
-            if proofs[index].margin * allowances.DERIVATIVE.factor > 1:
-                proofs[index].allowances.add(allowances.DERIVATIVE.name)
-        return proofs
+            if by_tensor[index].margin * allowances.DERIVATIVE.factor > 1:
+                by_tensor[index].allowances.add(allowances.DERIVATIVE.name)
+        return by_tensor
 
     def _second_look(self, actual: dict[int, Array]) -> tuple[dict[int, Array], dict[int, Array]]:
         """Slopes with an estimate of their error, and an infinite bound at and around kinks."""
@@ -188,7 +189,7 @@ class Directional:
             bound = self._bound(index, slope.value)
             free, undefined = (
                 slope.rough(step.roughness) & (slope.error > bound),
-                expectation.undefined(index),
+                expectation.undefined.mask(index),
             )
             free = free if undefined is None else free | undefined
             # Zero times an infinite slope at a kink is NaN, and spreads to the elements around it.

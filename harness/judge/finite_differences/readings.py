@@ -13,6 +13,7 @@ from harness.judge.expectation import Expectation
 from harness.judge.finite_differences.slopes import Line, Slope, Step, direction
 from harness.model import allowances
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
 from harness.oracles.implementation import ImplementationOracle
@@ -137,7 +138,7 @@ class Differencer:
                 rough += int(np.count_nonzero(kinked & np.isfinite(value)))
             moving += int(np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value)))
         at = self.comparison.call.wrt.index(position)
-        whole = all(ours is theirs for ours, theirs in zip(cotangents, self.cotangents))
+        whole = all(kept is given for kept, given in zip(cotangents, self.cotangents))
         gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]
         spoilt = moved & ~np.isfinite(gradient)
         if spoilt.any() and not whole:
@@ -159,8 +160,8 @@ class Differencer:
     def _outputs(self, arrays: Sequence[Array]) -> list[Array] | None:
         try:
             outputs = self.subject.evaluate(self.comparison.call, arrays).outputs
-            return [outputs[index] for index in self.used]
-        except Exception:
+            return [outputs[index] for index in self.used if index < len(outputs)]
+        except Refusal:
             return None
 
     def _line(self, position: int, displacement: Array) -> Line:

@@ -1,6 +1,5 @@
 """The rounding errors that a kernel would have, for each equation of a JAX reference."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,21 +8,14 @@ import numpy as np
 from harness.model import allowances
 from harness.oracles.jaxprs import exactly, is_in_numpy, roundoff_of, wide
 from harness.oracles.rounding.noise import Noise
-from harness.oracles.rounding.numpy_rounding import plain
-
-# Of the primitives that NumPy does not run. For the others, numpy_rounding.py has the rules.
-_EXACT = frozenset(
-    """gather scatter scatter-max scatter-min sort top_k cummax cummin round reduce_window_max
-    reduce_window_min select_and_gather_add bitcast_convert_type nextafter reduce_precision complex device_put
-    tile stack unstack optimization_barrier""".split()
-)
-_FACTORIZING = frozenset("cholesky eig eigh lu qr geqrf householder_product svd triangular_solve".split())
+from harness.oracles.rounding.numpy_rounding import noisy, plain, rounding
+from harness.oracles.rounding.rules import JAX_RULES, terms_of_equation
 
 
 def rounded(noise: Noise, equation: Any, operands: Sequence[Any], narrowest_input: float) -> Any:
     """The equation's results, each with the error of the dtype that a kernel may hold it in."""
     name, native = equation.primitive.name, max(roundoff_of(var.aval) for var in equation.outvars)
-    if not native or name in _EXACT:
+    if not native or JAX_RULES.get(name) == "exact":
         return exactly(equation, operands)
     own = noise.precision.of(narrowest_input)
     quantised = native > 2.0**-8
@@ -51,14 +43,15 @@ def _fits(array: Any, aval: Any) -> bool:
 def _in_numpy(noise: Noise, equation: Any, operands: Sequence[Any], roundoff: float) -> Any:
     usual, noise.roundoff = noise.roundoff, roundoff
     try:
-        with noise.in_numpy():
-            return plain(exactly(equation, noise.traced(list(operands))))
+        with rounding(noise):
+            return plain(exactly(equation, noisy(list(operands))))
     finally:
         noise.roundoff = usual
 
 
 def _by_jax(noise: Noise, equation: Any, operands: list[Any], roundoff: float) -> Any:
-    whole, (terms, summed) = equation.primitive.name in _FACTORIZING, _terms(equation, operands)
+    whole = JAX_RULES.get(equation.primitive.name) == "factorization"
+    terms, summed = terms_of_equation(equation, operands)
     if whole:
         operands[0] = noise.as_a_whole(operands[0])
     elif noise.is_long(terms, roundoff):
@@ -74,19 +67,3 @@ def _by_jax(noise: Noise, equation: Any, operands: list[Any], roundoff: float) -
     if equation.primitive.multiple_results:
         return list(map(stored, results, equation.outvars))
     return stored(results, equation.outvars[0])
-
-
-def _terms(equation: Any, operands: Sequence[Any]) -> tuple[float, int]:
-    """How many terms each element of the result sums, and the position of an operand that holds them."""
-    params, size = equation.params, max(equation.outvars[0].aval.size, 1)
-    match equation.primitive.name:
-        case "conv_general_dilated":
-            features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
-            return operands[1].size / max(features, 1), 0
-        case "fft":
-            return math.prod(params["fft_lengths"]), 0
-        case "reduce_window_sum":
-            return math.prod(params["window_dimensions"]), 0
-        case "scatter-add":
-            return operands[2].size / size, 2
-    return 1, 0

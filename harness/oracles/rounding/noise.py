@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,10 +13,8 @@ from harness.backends.device_array import DeviceArray
 from harness.model import allowances
 from harness.model.blocks import map_blocks
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, as_array, round_to, widen
-from harness.oracles.rounding import numpy_rounding
 from harness.oracles.rounding.native_dtypes import NativeDtypes
 from harness.oracles.rounding.precision import Precision, error_of
-from harness.oracles.rounding.torch_rounding import Rounding
 
 # Slices of one pool are much cheaper than fresh draws. A prime length does not fall in with any row length.
 _PERIOD = 65537
@@ -86,18 +83,6 @@ class Noise:
         self.peak: Array | None = None
         self.exponentiated = False
         self._starts = random.Random(seed)
-        self._mode: Rounding | None = None
-
-    def in_torch(self, given: Sequence[Any]) -> AbstractContextManager[Any]:
-        if self._mode is None:
-            self._mode, self.smooth = Rounding(self), True
-        return self._mode.starting_from(given)
-
-    def in_numpy(self) -> AbstractContextManager[Any]:
-        return numpy_rounding.rounding(self)
-
-    def traced(self, arrays: Any) -> Any:
-        return numpy_rounding.noisy(arrays)
 
     def grants(self, allowance: allowances.Allowance) -> bool:
         if allowance:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +11,15 @@ import torch
 from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 from harness.oracles.rounding.equal_terms import LEAST_REPEATS, drift_of_equal_terms, roundings_of_equal_terms
-from harness.oracles.rounding.rules import rule_of, terms_of
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.rules import NUMPY_ARITHMETIC, rule_of, terms_of
 
-if TYPE_CHECKING:
-    from harness.oracles.rounding.noise import Noise
-
-_NOISE: ContextVar["Noise"] = ContextVar("noise")
-# Unlike a ufunc, a function only moves data unless it is listed here or has a rule.
-_ARITHMETIC = frozenset("outer kron cross diff sinc interp angle i0 polyval trapezoid".split())
+_NOISE: ContextVar[Noise] = ContextVar("noise")
 _METHODS = {"reduce": "sum", "reduceat": "sum", "accumulate": "cumsum"}
 
 
 @contextmanager
-def rounding(noise: "Noise") -> Iterator[None]:
+def rounding(noise: Noise) -> Iterator[None]:
     token = _NOISE.set(noise)
     try:
         yield
@@ -80,7 +76,7 @@ class NoisyArray(np.ndarray):
             result = _each(lambda part: rounded(np.asarray(part)), result)
         elif rule not in ("exact", "once") and _is_floating(result):
             result = _computed(noise, name, function, operands, options, np.asarray(result))
-        elif name in _ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
+        elif name in NUMPY_ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
             result = _each(
                 lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result
             )
@@ -106,7 +102,7 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
 
 
-def _add_at(noise: "Noise", total: Array, index: Any, values: Array) -> None:
+def _add_at(noise: Noise, total: Array, index: Any, values: Array) -> None:
     """Values that a repeated index sends to one place are a sum like any other."""
     counts = np.zeros(total.shape, np.intp)
     np.add.at(counts, index, 1)
@@ -124,7 +120,7 @@ def _add_at(noise: "Noise", total: Array, index: Any, values: Array) -> None:
     total[...] = noise.relative(total, error * np.sqrt(counts / terms))
 
 
-def _softmax_error(noise: "Noise", quotient: Array) -> Any:
+def _softmax_error(noise: Noise, quotient: Array) -> Any:
     """A maximum, an exponential and a division, in that order, are taken for a softmax."""
     peak = noise.peak
     if peak is None or not noise.exponentiated or peak.ndim not in (0, quotient.ndim):
@@ -136,7 +132,7 @@ def _softmax_error(noise: "Noise", quotient: Array) -> Any:
 
 
 def _computed(
-    noise: "Noise", name: str, function: Callable[..., Any], operands: Any, options: Any, result: Array
+    noise: Noise, name: str, function: Callable[..., Any], operands: Any, options: Any, result: Array
 ) -> Array:
     terms, summed = terms_of(name, operands, result) if result.size else (1, None)
     if summed is not None and _is_floating(operands[summed]) and noise.is_long(terms):
@@ -147,7 +143,7 @@ def _computed(
     return noise.stored(result, terms)
 
 
-def _drifted(noise: "Noise", name: str, operands: Any, options: Any, result: Array) -> Array:
+def _drifted(noise: Noise, name: str, operands: Any, options: Any, result: Array) -> Array:
     axis = options.get("axis", operands[1] if len(operands) > 1 else None)
     if type(operands[0]) is not np.ndarray or not isinstance(axis, int | tuple | None):
         return result

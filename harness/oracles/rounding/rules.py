@@ -1,4 +1,4 @@
-"""How each operation rounds, by its name in ATen or in NumPy. Any that is not listed rounds once."""
+"""How each operation rounds, by its name in ATen, NumPy or JAX. Any that is not listed rounds once."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
-from harness.oracles.torch_modes import ALLOCATING, MOVING
+from harness.oracles.op_log import ALLOCATING, MOVING
 
 Rule = Literal[
     "exact", "sum", "scan", "product", "contraction", "scatter", "factorization", "transform", "once"
@@ -30,6 +30,23 @@ _NAMES: dict[Rule, str] = {
     "transform": "fftn ifftn rfftn irfftn _fft_c2c _fft_r2c _fft_c2r",
 }
 _RULES: dict[str, Rule] = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+# For the primitives that NumPy does not run. Some of these names mean another op in ATen.
+_JAX_NAMES: dict[Rule, str] = {
+    "exact": """gather scatter scatter-max scatter-min sort top_k cummax cummin round reduce_window_max
+        reduce_window_min select_and_gather_add bitcast_convert_type nextafter reduce_precision complex
+        device_put tile stack unstack optimization_barrier""",
+    "factorization": "cholesky eig eigh lu qr geqrf householder_product svd triangular_solve",
+}
+JAX_RULES = {name: rule for rule, names in _JAX_NAMES.items() for name in names.split()}
+# Unlike a ufunc, a function of NumPy's only moves data unless it has a rule or is one of these.
+NUMPY_ARITHMETIC = frozenset("outer kron cross diff sinc interp angle i0 polyval trapezoid".split())
+FUSED_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
+# Fused backward kernels in which terms cancel. They are decomposed, so that each term is rounded.
+DECOMPOSED = frozenset(
+    """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
+    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
+)
 _FACTORIZING = re.compile(r"_?linalg_(?!vector_norm|cross|check)|cholesky")
 # Their terms are not summed as they stand, so errors laid on them would mean something else.
 _NOT_LINEAR = frozenset("prod cumprod logcumsumexp _softmax _log_softmax _safe_softmax".split())
@@ -89,6 +106,22 @@ def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | 
     if name == "embedding_dense_backward":
         return _count(args[1]), 0
     return 1, None
+
+
+def terms_of_equation(equation: Any, operands: Sequence[Any]) -> tuple[float, int]:
+    """As `terms_of`, for an equation of a jaxpr."""
+    params, size = equation.params, max(equation.outvars[0].aval.size, 1)
+    match equation.primitive.name:
+        case "conv_general_dilated":
+            features = operands[1].shape[params["dimension_numbers"].rhs_spec[0]]
+            return operands[1].size / max(features, 1), 0
+        case "fft":
+            return math.prod(params["fft_lengths"]), 0
+        case "reduce_window_sum":
+            return math.prod(params["window_dimensions"]), 0
+        case "scatter-add":
+            return operands[2].size / size, 2
+    return 1, 0
 
 
 def _count(value: Any) -> int:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,24 +12,14 @@ from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
 from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
-from harness.oracles.heap import release_free_memory
+from harness.oracles.op_log import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
 from harness.oracles.rounding.equal_terms import drift_of_equal_terms
-from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast, memory_of
+from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast
+from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import error_of
-from harness.oracles.rounding.rules import SMOOTH, rule_of, terms_of
-from harness.oracles.torch_modes import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
-from harness.torch_private import Mode
+from harness.oracles.rounding.rules import DECOMPOSED, FUSED_NORMS, SMOOTH, rule_of, terms_of
+from harness.torch_private import Mode, memory_of
 
-if TYPE_CHECKING:
-    from harness.oracles.rounding.noise import Noise
-
-_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
-# Fused backward kernels in which terms cancel. They are taken apart, so that each term is rounded.
-_TAKEN_APART = frozenset(
-    """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
-    _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
-    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
-)
 # A float's bits, and numbers from outside torch.
 _OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
 
@@ -43,9 +34,9 @@ class _Origin(NamedTuple):
 class Rounding(Mode):
     """Gives every computed result the error that a kernel's would have."""
 
-    def __init__(self, noise: "Noise") -> None:
+    def __init__(self, noise: Noise) -> None:
         super().__init__()
-        self._noise = noise
+        self._noise, noise.smooth = noise, True
         self._origins: dict[int, _Origin] = {}
         self._keys = Keys()
         self._passes = 0
@@ -66,51 +57,58 @@ class Rounding(Mode):
         if getattr(func, "is_view", True):
             noise.smooth &= hasattr(func, "is_view") and func not in _OPAQUE_VIEWS
             return func(*args, **kwargs)
-        if name in _TAKEN_APART and func in torch_private.decomposition_table:
+        if name in DECOMPOSED and func in torch_private.decomposition_table:
             with self:
                 return torch_private.decomposition_table[func](*args, **kwargs)
-        rule, pure, given = rule_of(name), not torch_private.schema_of(func).is_mutable, args
         noise.smooth = noise.smooth and _is_smooth(name, args, kwargs)
-        if rule == "factorization" and pure:
+        pure = not torch_private.schema_of(func).is_mutable
+        if rule_of(name) == "factorization" and pure:
             result = func(self._as_a_whole(args[0]), *args[1:], **kwargs)
             result = torch_private.tree_map_only(torch.Tensor, self._as_a_whole, result)
-            self._trace(name, args, list(filter(is_inexact, tensors_in(result))))
+            self._trace(name, args, _floating(result))
             return result
+        return self._rounded(partial(func, **kwargs), name, args, pure)
+
+    def _rounded(self, op: Callable[..., Any], name: str, given: Any, pure: bool) -> Any:
+        noise, args = self._noise, given
         if name.startswith("grid_sampler") and noise.grants(allowances.COORDINATES):
             # A coordinate is rounded once it is counted from the edge, not from the centre.
             at = 2 if name.endswith("backward") else 1
             args = (*args[:at], self._blurred(args[at], noise.accumulator), *args[at + 1 :])
         # With one dtype throughout, a product's errors are known beforehand, and it need not be run twice.
-        ahead = (
-            rule == "product" and pure and noise.native is None and all(map(torch.numel, tensors_in(args)))
-        )
-        if ahead:
+        ahead = rule_of(name) == "product" and pure and noise.native is None
+        if ahead := ahead and all(map(torch.numel, tensors_in(args))):
             args = self._with_summand(args, *terms_of(name, args, None), noise.roundoff) or args
-        result = func(*args, **kwargs)
-        outputs = list(filter(is_inexact, tensors_in(result)))
+        outputs = _floating(result := op(*args))
         origin, native = self._trace(name, given, outputs)
-        # An integer may not fit the floating dtype that it is cast to.
-        exact = rule == "exact" and not (name == "_to_copy" and not is_inexact(args[0]))
-        if not (outputs and outputs[0].numel()) or (exact and not (native and native.narrowed)):
+        if (roundoff := self._roundoff_of(name, args, outputs, origin, native)) is None:
             return result
-        roundoff = own = noise.precision.of(origin.narrowest_input)
-        if origin.native > own and allowances.NARROW_REFERENCE:
-            roundoff = origin.native
-        # A mask or a table of small whole numbers loses nothing in a narrow dtype.
-        if native and not origin.narrowest_input and _fits(outputs[0], native):
-            return result
-        if roundoff > max(own, noise.roundoff):
-            noise.grants(allowances.NARROW_REFERENCE)
         terms, summed = terms_of(name, args, outputs[0])
         if pure and not ahead and (changed := self._with_summand(args, terms, summed, roundoff)):
-            result = func(*changed, **kwargs)
-            outputs = list(filter(is_inexact, tensors_in(result)))
-            self._origins.update((memory_of(each), origin) for each in outputs)
+            outputs = _floating(result := op(*changed))
+            self._origins.update((memory_of(output), origin) for output in outputs)
         extra = self._inside_fused_kernel(name, args, outputs, roundoff)
         for output in outputs:
             if output.layout == torch.strided and output.dtype in WIDER.values() and 0 not in output.stride():
                 _change(output, lambda array: noise.stored(array, terms, extra, roundoff, in_place=True))
         return result
+
+    def _roundoff_of(
+        self, name: str, args: Any, outputs: list[torch.Tensor], origin: _Origin, native: Native | None
+    ) -> float | None:
+        """What a kernel may hold the outputs in. None if they are exact."""
+        # An integer may not fit the floating dtype that it is cast to.
+        exact = rule_of(name) == "exact" and not (name == "_to_copy" and not is_inexact(args[0]))
+        if not (outputs and outputs[0].numel()) or (exact and not (native and native.narrowed)):
+            return None
+        # A mask or a table of small whole numbers loses nothing in a narrow dtype.
+        if native and not origin.narrowest_input and _fits(outputs[0], native):
+            return None
+        own = self._noise.precision.of(origin.narrowest_input)
+        roundoff = max(own, origin.native) if allowances.NARROW_REFERENCE else own
+        if roundoff > max(own, self._noise.roundoff):
+            self._noise.grants(allowances.NARROW_REFERENCE)
+        return roundoff
 
     def _with_summand(self, args: Any, terms: float, summed: int | None, roundoff: float) -> Any:
         """The arguments of a long sum, with the errors of its partial sums. None if it is no such sum."""
@@ -145,7 +143,7 @@ class Rounding(Mode):
         if drift is not None and noise.grants(allowances.EQUAL_TERMS):
             outputs[-1].copy_(self._blurred(outputs[-1], in_place(drift)))
         if (
-            name in _NORMS
+            name in FUSED_NORMS
             and len(outputs) == 3
             and outputs[1].numel()
             and noise.grants(allowances.FUSED_NORM)
@@ -160,6 +158,10 @@ class Rounding(Mode):
 
     def _as_a_whole(self, tensor: torch.Tensor) -> torch.Tensor:
         return _changed(tensor, self._noise.as_a_whole) if is_inexact(tensor) and tensor.numel() else tensor
+
+
+def _floating(result: Any) -> list[torch.Tensor]:
+    return list(filter(is_inexact, tensors_in(result)))
 
 
 def _is_smooth(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -185,7 +187,6 @@ def _change(tensor: torch.Tensor, overwrite: Callable[[Array], Array]) -> None:
     if not tensor.data_ptr():
         return
     array = overwrite(in_place(tensor))
-    release_free_memory([array])
     if tensor.is_conj() or tensor.is_neg():
         tensor.copy_(to_tensor(array, str(tensor.device)))
 

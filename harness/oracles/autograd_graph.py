@@ -1,27 +1,12 @@
-"""What a run of a torch function went through: its ops, and the nodes of its graph."""
+"""The graph that a run of a torch function recorded."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from harness.oracles.torch_modes import Mode, tensors_in
+from harness.model.errors import users_code
 from harness.torch_private import forward_class
-
-
-class Trace(Mode):
-    def __init__(self) -> None:
-        super().__init__()
-        # How often each was run.
-        self.ops: Counter[Any] = Counter()
-        # The ids of the tensors that any op was given.
-        self.operands: set[int] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops[func] += 1
-        self.operands.update(map(id, tensors_in([args, *(kwargs or {}).values()])))
-        return func(*args, **(kwargs or {}))
 
 
 def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
@@ -55,6 +40,7 @@ def leaves(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
 
 
 def backward(outputs: Iterable[Any] | None, inputs: Iterable[torch.Tensor]) -> None:
-    """Run a backward for its effects, or for its exception. The graph is kept."""
+    """Run a backward for its effects, or for its Refusal. The graph is kept."""
     if (roots := tracked(outputs)) and (wanted := tracked(inputs)):
-        torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), True, allow_unused=True)
+        with users_code():
+            torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), True, allow_unused=True)

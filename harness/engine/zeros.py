@@ -11,19 +11,20 @@ from itertools import product
 
 import numpy as np
 
-from harness.judge.comparison import Comparison, ReferenceRefuses
+from harness.judge.comparison import Comparison
 from harness.judge.observing import draw_cotangents, gradient_name, output_name
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.errors import Refusal
 from harness.model.finding import Policy, Sample
 from harness.oracles.rounding.noise import pattern
-from harness.variants import controls, judging
 from harness.variants.dimensions import may_part
 from harness.variants.indexing import MASKING
+from harness.variants.judging import has_no_value, judge, reduced
 from harness.variants.roles import Role, roles_of
 from harness.variants.traits import is_constant
-from harness.variants.validity import obstacle, outputs_on, trying
+from harness.variants.validity import outputs_on, probing, skip_reason
 
 _FILLED_SIZE = 3
 # Below this, a result of ordinary inputs is the reference's own rounding.
@@ -39,15 +40,15 @@ def settle(example: Comparison) -> None:
         return
     least = max(_ZERO, 64 * task.oracle.own_roundoff)
     live, filled = set(), {name for name in owed if named[name].size}
-    for call in _other_points(task, example.once(judging.reduced).call):
-        expected = trying(task, call, _expected, task, call)
+    for call in _other_points(task, example.once(reduced).call):
+        expected = probing(task, call, _expected, task, call)
         found = {name for name in owed & expected.keys() if (np.abs(expected[name] * 1.0) > least).any()}
         live |= found
         filled |= {name for name, tensor in expected.items() if tensor.size}
         if any(map(task.ledger.is_open, found)):
             sample = Sample("values", call, None, "zeros", "at other values", Policy(extreme=True))
-            with suppress(ReferenceRefuses):
-                trying(task, call, lambda sample: judging.judge(Comparison(task, sample)), sample)
+            with suppress(Refusal):
+                probing(task, call, lambda sample: judge(Comparison(task, sample)), sample)
     for subject in (owed & filled) - live:
         task.ledger.meet(subject)
 
@@ -97,14 +98,15 @@ def _other_integers(task: Task, at: int, array: Array) -> Iterator[Array]:
 def _expected(task: Task, call: Call) -> dict[str, Array]:
     """The reference's outputs and gradients, by name, if it has a value on this call."""
     arrays = list(map(widen, call.arrays))
-    if obstacle(task, call) or (outputs := outputs_on(task, call)) is None:
+    if skip_reason(task, call) or (outputs := outputs_on(task, call)) is None:
         return {}
-    if controls.has_no_value(arrays, outputs):
+    if has_no_value(arrays, outputs):
         return {}
-    tensors, evaluation = list(outputs), task.oracle.evaluate(call, arrays)
+    tensors = list(outputs)
     if call.wrt and task.wants_gradients:
         try:
+            evaluation = task.oracle.evaluate(call, arrays)
             tensors += evaluation.pullback(draw_cotangents(evaluation.outputs, evaluation.tracked, 0))
-        except Exception:
+        except Refusal:
             return {}
     return dict(zip(_names(call, len(outputs)), tensors))

@@ -1,4 +1,4 @@
-"""One Result for `harness.check`, from one for each dtype and device."""
+"""The loop over dtypes and devices, and the replay of a saved failure, for a function of any framework."""
 
 import math
 import time
@@ -6,11 +6,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
+
+from harness.adapters.accounting import accounted_for
+from harness.adapters.randomness import random_state_kept
 from harness.adapters.request import Request
-from harness.adapters.torch.arguments import in_dtype, working_dtype
+from harness.backends.protocol import Backend
+from harness.backends.torch import TorchBackend
+from harness.failures.record import SavedFailure
+from harness.failures.replaying import replay_task
+from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import DType
+from harness.model.dtypes import Array, DType, counterpart, dtype_of, round_to, widen
 from harness.model.errors import UsageError
+from harness.model.layouts import is_plain, storage_of, view_into
+from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 
 _WORST_FIRST = ("failed", "inconclusive", "passed", "unsupported", "skipped")
@@ -36,11 +46,48 @@ def in_each(
     return merged(results)
 
 
+def usable(backend: Backend, device: str) -> str:
+    if device != "cpu" and (problem := backend.device_problem(device)):
+        raise UsageError(f"device {device} cannot be used: {problem}")
+    return device
+
+
+def replay_saved(
+    saved: SavedFailure, backend: Backend, has_reference: bool, make_task: Callable[[Call], Task]
+) -> Result:
+    """It asks one saved question again, and owes nothing else. Where its GPU is missing, the CPU is used."""
+    device = "cpu" if backend.device_problem(saved.device) else saved.device
+    with random_state_kept([device] if isinstance(backend, TorchBackend) else []):
+        task = make_task(replace(saved.call, device=device))
+        result = replay_task(task, saved)
+    if device != saved.device:
+        result.notes.append(f"it failed on {saved.device}, which this machine does not have")
+    if result.status != "failed":
+        task = replace(task, ledger=Ledger(), settings=replace(task.settings, checks=(), skip=frozenset()))
+        result = accounted_for(result, task, task.settings, has_reference, False)
+    return merged([result])
+
+
 def _cast(call: Call, dtype: DType) -> Call:
-    working = working_dtype(call)
-    if not (dtype.inexact and working.inexact) and dtype is not working:
+    """The tensors of the working precision cast, in their layouts. Those kept in another stay so."""
+    working = call.working_dtype
+    if dtype is working:
+        return call
+    if not (dtype.inexact and working.inexact):
         raise UsageError(f"dtypes casts between floating dtypes, not from {working.name} to {dtype.name}")
-    return in_dtype(call, dtype)
+
+    def cast(array: Array) -> Array:
+        own = dtype_of(array)
+        if own.roundoff != working.roundoff and (own.roundoff >= dtype.roundoff or not own.inexact):
+            return array
+        wanted = counterpart(dtype, complex=own.complex or dtype.complex)
+        if is_plain(array):
+            return round_to(widen(array), wanted)
+        storage, strides, offset = storage_of(array)
+        return view_into(round_to(widen(storage), wanted), array.shape, strides, offset)
+
+    with np.errstate(all="ignore"):
+        return replace(call, arrays=[cast(array) for array in call.arrays])
 
 
 def merged(results: Sequence[Result]) -> Result:

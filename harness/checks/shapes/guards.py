@@ -1,23 +1,38 @@
 """Guards after each tensor's last element, which show a load or a store past its end."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from harness.checks.shapes.axes import RESIZED, Axes, resized
+from harness.judge import verdicts
+from harness.judge.comparison import Comparison
+from harness.judge.observing import observe
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of
+from harness.model.finding import Sample
 from harness.model.layouts import view_into
-from harness.oracles.torch_modes import ALLOCATING, Mode, op_name
-from harness.torch_private import schema_of
+from harness.model.result import Outcome, Reason
+from harness.oracles.op_log import ALLOCATING, op_name
+from harness.torch_private import Mode, schema_of
+from harness.variants import torch_contexts
+from harness.variants.controls import compare
+from harness.variants.edits import with_tensors
+from harness.variants.judging import compare_again, is_sound
 from harness.variants.torch_contexts import Function, Tensors
+from harness.variants.validity import is_valid
+from harness.variants.variant import Trial, Trials, variant
 
 # Elements in a guard: more than a block, so that an overrun stays in our memory.
 LENGTH = 4096
+_IN_WORDS = ", and NaN after each tensor"
 
 
-def guarded(array: Array) -> Array:
+def _followed_by_nan(array: Array) -> Array:
     """A dense copy that is followed by NaN. An index stays in range, so that reading it does not crash."""
     if not array.size:
         return array
@@ -60,3 +75,34 @@ class Guards(Mode):
     def overrun(self) -> str | None:
         """The first tensor whose guard was written to."""
         return next((name for name, now, before in self._watched if not torch.equal(now, before)), None)
+
+
+def _with_guards(task: Task, sample: Sample) -> Outcome:
+    if not torch_contexts.applies(task):
+        return Outcome("skipped", "only a torch function can be given guards")
+    # Only what the guards change is blamed on them.
+    dense = with_tensors(replace(sample, detail=sample.detail.removesuffix(_IN_WORDS)), lambda _, x: x.copy())
+    if not is_valid(task, dense.call):
+        return Outcome("skipped", Reason.REFUSED.value)
+    plain, guards = Comparison(task, dense), Guards()
+    if plain.broken or plain.seen.error:
+        return compare(task, dense)
+    sample = replace(plain.sample, detail=sample.detail)
+    sample = with_tensors(sample, lambda at, x: None if at in dense.call.pinned else _followed_by_nan(x))
+    watching = torch_contexts.inside(
+        torch_contexts.calling(task, guards.watching_inputs), guards, forward=True
+    )
+    seen = observe(watching, sample)
+    if victim := guards.overrun():
+        return verdicts.failure(replace(sample, detail=""), f"it wrote past the end of {victim}")
+    if seen.repeats(plain.seen):
+        return Outcome("passed")
+    return compare_again(plain, sample, seen) if plain.once(is_sound) else compare(task, dense)
+
+
+@variant("guarded", RESIZED, judge=_with_guards)
+def guarded(example: Comparison) -> Trials:
+    if example.task.backend.strides:
+        axes = example.once(Axes)
+        for call in filter(None, (axes.base.call, axes.together(axes.generic(axes.wholes), 7))):
+            yield Trial(call, resized(call).detail + _IN_WORDS)

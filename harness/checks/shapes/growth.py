@@ -1,7 +1,6 @@
 """How the work of a call grows with one size, so that no variant costs minutes or gigabytes."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,13 @@ from harness.judge.task import Task
 from harness.model.allowances import Allowance
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
+from harness.model.errors import Refusal
+from harness.oracles.op_log import OpLog
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import Precision
 from harness.variants.dimensions import largest_tensor
-from harness.variants.validity import obstacle, trying
+from harness.variants.torch_contexts import can_look_inside
+from harness.variants.validity import probing, skip_reason
 
 # Whole blocks, at which the work of a blocked kernel is a polynomial too.
 _MEASURED = (64, 128, 256)
@@ -95,33 +97,28 @@ class Growth:
     def _work(self, call: Call) -> Array | None:
         """Each side's elements, then each side's operations. The larger of two lines would look curved."""
         task, noise = self._task, _Counting(self._precision)
-        if obstacle(task, call):
+        if skip_reason(task, call):
             return None
 
-        def evaluate() -> list[int] | None:
-            with suppress(Exception):
-                outputs = task.oracle.evaluate(call, list(map(widen, call.arrays)), noise).outputs
-                return [*noise.sizes, largest_tensor(call), *(each.size for each in outputs)]
+        try:
+            outputs = probing(
+                task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise
+            ).outputs
+        except Refusal:
             return None
-
-        if (theirs := trying(task, call, evaluate)) is None:
-            return None
-        ours, operations = self._of_the_function(call)
+        reference = [*noise.sizes, largest_tensor(call), *(output.size for output in outputs)]
+        elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
-        return np.array([sum(ours), sum(theirs), operations / 8, len(theirs)], float)
+        return np.array([elements, sum(reference), operations / 8, len(reference)], float)
 
-    def _of_the_function(self, call: Call) -> tuple[list[int], int]:
-        """The sizes of the forward's results, and the count of operations with those of the backward."""
+    def _of_the_function(self, call: Call) -> tuple[int, int]:
+        """The elements of the forward's results, and the count of operations with those of the backward."""
         task = self._task
-        if not task.treatment.looks_inside:
-            return [], 0
-        from harness.variants import torch_contexts
-
-        if not torch_contexts.applies(task):
-            return [], 0
-        with torch_contexts.ResultSizes() as results:
-            seen = trying(task, call, Observation, task, call)
-            forward = list(results.sizes)
+        if not can_look_inside(task):
+            return 0, 0
+        with OpLog() as log:
+            seen = probing(task, call, Observation, task, call)
+            elements = sum(log.result_sizes)
             if seen.error is None and call.wrt and task.wants_gradients:
-                trying(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
-        return forward, len(results.sizes)
+                probing(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
+        return elements, len(log.result_sizes)

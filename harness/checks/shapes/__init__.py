@@ -1,0 +1,108 @@
+"""`shapes`: each size at 0, at 1, either side of a block, and long; and guards after the tensors' ends."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from harness.checks.shapes import proportions
+from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
+from harness.checks.shapes.guards import guarded
+from harness.judge.comparison import Comparison
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import dtype_of
+from harness.model.finding import Policy
+from harness.model.result import Outcome
+from harness.variants import excuses
+from harness.variants.contract import example_contract
+from harness.variants.dimensions import near
+from harness.variants.variant import LeftOut, Trials, Variant, always, by_name, variant
+
+# Axes that can only change together, and those after the first few, get just these sizes.
+_FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
+_RARE, _UNSIGNED = replace(RESIZED, rare=True), replace(RESIZED, signed=False)
+
+
+@variant("cut-down", RESIZED)
+def cut_down(example: Comparison) -> Trials:
+    if (axes := example.once(Axes)).call is not axes.base.call:
+        yield resized(axes.call)
+
+
+def _each_axis(name: str, size: int, example: Comparison) -> Trials:
+    axes = example.once(Axes)
+    for at, axis in enumerate(axes.all):
+        if size in _FEW_SIZES or (axis.group in axes.finest and at < _FULLY_VARIED):
+            yield from _at_size(name, size, axis)
+        elif axis.group in axes.finest:
+            yield LeftOut(f"other sizes ({axis.name})", f"only {_FULLY_VARIED} axes get every size")
+    if size == 65 and (several := axes.past_a_block()):
+        yield resized(several)
+
+
+def _at_size(name: str, size: int, axis: Axis) -> Trials:
+    task, positions = axis.task, [position for position, _ in axis.group.axes]
+    if axis.spelt_out:
+        yield LeftOut(axis.name, axis.spelt_out)
+        return
+    if (sizes := axis.affordable(size)) is None:
+        yield LeftOut(f"{name} ({axis.name})", "it would be too large")
+        return
+    outcome = Outcome("skipped", "no valid input has that size")
+    for call in near(task, axis.call, sizes, axis.group):
+        trial = resized(_of_one_sign(task, call) if size == LONG else call, positions)
+        trial.label, trial.is_costly = axis.name, partial(axis.is_costly, size)
+        yield trial
+        if (outcome := trial.outcome or outcome).status != "skipped":
+            break
+    if outcome.status == "skipped" and not outcome.excused:
+        yield LeftOut(f"{name} ({axis.name})", outcome)
+    elif size > LONG and outcome.status == "passed" and _may_stall(task, call):
+        policy, detail = replace(_UNSIGNED, rare=True), f"{trial.detail}, of one sign"
+        yield replace(trial, call=_of_one_sign(task, call), detail=detail, label=None, policy=policy)
+
+
+def _may_stall(task: Task, call: Call) -> bool:
+    """A user's kernel that adds up whole tiles in half precision stalls only after hundreds of them."""
+    return task.treatment.looks_inside and any(dtype_of(array).half for array in call.arrays)
+
+
+def _of_one_sign(task: Task, call: Call) -> Call:
+    """A long sum of mixed signs stays small, and hides an accumulator that is too narrow."""
+    contract = example_contract(task)
+    free = [at for at in call.wrt if at not in call.pinned and not contract.traits[at]]
+    real = [at for at in free if call.arrays[at].dtype.kind != "c"]
+    return contract.edited(call, real, lambda x: np.where(np.isfinite(x), np.abs(x), x)) or call
+
+
+def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse, **parts: Any) -> Variant:
+    return Variant(
+        name, partial(_each_axis, name, size), policy, excuses=[*more, excuses.HALVED_AXIS], **parts
+    )
+
+
+def _in_proportion(name: str, calls: Callable[[Axes], Iterable[Call]], **parts: Any) -> Variant:
+    def trials(example: Comparison) -> Trials:
+        for call in calls(axes := example.once(Axes)):
+            yield resized(
+                call, [at for at, x in enumerate(call.arrays) if x.shape != axes.call.arrays[at].shape]
+            )
+
+    return Variant(name, trials, RESIZED, **parts)
+
+
+VARIANTS = by_name(
+    cut_down,
+    *(_size(f"size-{size}", size) for size in (64, 7, 65, 63, 2, 257, 1)),
+    _size("long", LONG, _UNSIGNED),
+    _in_proportion("linked-sizes", proportions.linked),
+    _in_proportion("size-ratios", proportions.in_other_ratios),
+    _in_proportion("equal-sizes", proportions.equal),
+    _in_proportion("unequal-sizes", proportions.unequal, is_outside=always, excuses=[excuses.EQUAL_SIZES]),
+    guarded,
+    _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
+    _size("size-0", 0, _RARE, is_outside=always),
+)

@@ -1,0 +1,209 @@
+"""Which axes of the example can change, and how long each can be made at a bearable cost."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from harness.checks.shapes.growth import Growth
+from harness.judge.comparison import Comparison
+from harness.judge.crash_context import watched
+from harness.judge.observing import Observation
+from harness.model.call import Call
+from harness.model.finding import Policy, Sample
+from harness.model.result import Outcome
+from harness.oracles.op_log import PythonCalls
+from harness.variants import excuses
+from harness.variants.contract import example_contract
+from harness.variants.controls import compare
+from harness.variants.dimensions import REDUCED_SIZE, cut_down, dimensions, input_elements, near
+from harness.variants.judging import free_sizes, reduced
+from harness.variants.resizing import Group, equal_axes, with_sizes
+from harness.variants.validity import is_valid, probing
+from harness.variants.variant import Trial
+
+RESIZED = Policy(resized=True)
+LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
+# While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
+_SHORT = (3, 5, 4, 2)
+# Of one input, and of all the intermediate results of a forward; and the count of those results.
+_MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 4000
+# Above this work, the other axes are made shorter still, and sizes that add little are left out.
+_LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
+# For a function that loops along an axis in Python, as Triton's interpreter does: about two seconds' worth.
+_MOST_PYTHON_CALLS = 1_500_000
+
+
+def resized(call: Call, positions: Sequence[int] | None = None) -> Trial:
+    """Described by the shapes of the inputs at `positions`, or of all."""
+    changed = range(len(call.arrays)) if positions is None else dict.fromkeys(positions)
+    shown = [at for at in changed if at not in call.pinned][:3]
+    return Trial(
+        call, "with " + ", ".join(f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
+    )
+
+
+class Axes:
+    def __init__(self, example: Comparison) -> None:
+        self.task, self.base = example.task, example.once(reduced)
+        self.call = self.base.call
+        # A smaller copy on which the function fails is still a variant.
+        if all(a.shape == b.shape for a, b in zip(self.call.arrays, example.call.arrays)):
+            self.call = cut_down(self.task, self.call, REDUCED_SIZE)
+        same = self.call is self.base.call
+        self.wholes, parts = self.base.once(free_sizes) if same else dimensions(self.task, self.call)
+        self.finest = [
+            whole for whole in self.wholes if all(part.size != whole.size for part in parts)
+        ] + parts
+        self.all = [Axis(self, group) for group in [*self.wholes, *parts]]
+
+    def generic(self, groups: Sequence[Group]) -> list[Group]:
+        """Those that the function does not spell out."""
+        return [axis.group for axis in self.all if axis.group in groups and not axis.spelt_out]
+
+    def with_sizes(self, sizes: Mapping[Group, int]) -> Call | None:
+        return with_sizes(self.call, sizes, example_contract(self.task))
+
+    def together(self, groups: Sequence[Group], size: int) -> Call | None:
+        """As many of them near that size at once as are valid. Features stay even, and all stay unequal."""
+        kept: dict[Group, int] = {}
+        found = None
+        for at, group in enumerate(groups):
+            wanted = kept | {group: size + 2 * at + (_is_last(self.call, group) and size > 64)}
+            small = input_elements(self.call, wanted) <= _MOST_ELEMENTS // 16
+            if small and is_valid(self.task, call := self.with_sizes(wanted)):
+                kept, found = wanted, call
+        return found
+
+    def past_a_block(self) -> Call | None:
+        """The longest axes at once, since a grid of tiles may go wrong only with several each way."""
+        groups = self.generic([group for group in self.wholes if group.size > 4])
+        return self.together(sorted(groups, key=lambda group: -group.size)[:3], 65) if groups[1:] else None
+
+
+class Axis:
+    """A group of axes, to be varied while the others are short."""
+
+    def __init__(self, axes: Axes, group: Group) -> None:
+        self.task, self.call, self.group = axes.task, axes.call, group
+        self._contract, self._precision = example_contract(axes.task), axes.base.expectation.precision
+        # Only whole groups are shortened, so that sizes which are equal stay so.
+        self._others = [other for other in axes.wholes if other.size != group.size]
+        position, axis = group.axes[0]
+        self.name = f"axis {axis} of {self.call.names[position]}"
+
+    def _observed(self, sizes: Mapping[Group, int]) -> Observation | None:
+        call = with_sizes(self.call, sizes, self._contract)
+        return (
+            probing(self.task, call, Observation, self.task, call)
+            if call and is_valid(self.task, call)
+            else None
+        )
+
+    def _usable(self, sizes: Mapping[Group, int]) -> bool:
+        """The short sizes must not be the reason for a refusal, or for a failure."""
+        return (seen := self._observed(sizes)) is not None and seen.error is None
+
+    def _shortened(self, lengths: Sequence[int]) -> dict[Group, int]:
+        others = [group for group in self._others if not _may_be_components(self.call, group)]
+        sizes = {
+            group: max(size + size % 2, 4) if _is_last(self.call, group) else size
+            for group, size in zip(others, [*lengths] * len(others))
+            if size + 2 * _is_last(self.call, group) < group.size
+        }
+        if not sizes or self._usable(sizes):
+            return sizes
+        # A kernel may insist on one size, such as its head's, and take any of the others.
+        return {
+            group: size for group, size in sizes.items() if len(sizes) > 1 and self._usable({group: size})
+        }
+
+    @cached_property
+    def _short(self) -> dict[Group, int]:
+        return self._shortened(_SHORT)
+
+    @cached_property
+    def _shortest(self) -> dict[Group, int]:
+        sizes = self._short | self._shortened([2])
+        # The axes that only happen to be as long as this one.
+        rest = [
+            replace(group, axes=tuple(axis for axis in group.axes if axis not in self.group.axes))
+            for group in equal_axes(self.call, self._contract)
+            if group.size == self.group.size > 4 and group.axes != self.group.axes
+        ]
+        shorter = sizes | dict.fromkeys(rest, 4)
+        return shorter if rest and self._usable(shorter) else sizes
+
+    @cached_property
+    def spelt_out(self) -> Outcome | None:
+        """The excused failure of an axis such as x, y, z, which only the function spells out."""
+        task, size = self.task, self.group.size
+        if not (task.treatment.infers_contract and _may_be_components(self.call, self.group)):
+            return None
+        if (doubled := with_sizes(self.call, {self.group: 2 * size}, self._contract)) is None:
+            return None
+        detail = resized(doubled, [position for position, _ in self.group.axes]).detail
+        sample = Sample("shapes", doubled, None, "size-7", detail, RESIZED)
+        outcome = watched(task.backend, sample, compare, task, sample)
+        excused = excuses.excused(task, outcome, [excuses.components(size)])
+        return None if excused is outcome else excused
+
+    def affordable(self, size: int) -> dict[Group, int] | None:
+        """The sizes of every axis, with this one at `size` or as near as the cost allows."""
+        if size <= LONG and self._affords(sizes := {**self._short, self.group: size}, _LIGHT_WORK):
+            return sizes
+        lengths = VERY_LONG if size > LONG else (LONG, *_LESS_LONG) if size == LONG else (size,)
+        work = _LIGHT_WORK if size in _LESSER_SIZES else _MOST_WORK
+        plans = ({**self._shortest, self.group: length} for length in lengths)
+        return next((sizes for sizes in plans if self._affords(sizes, work)), None)
+
+    def is_costly(self, size: int) -> bool:
+        return size > 65 and self._growth.exceeds(size, _MOST_WORK, _MOST_OPERATIONS // 4)
+
+    def _affords(self, sizes: Mapping[Group, int], work: int) -> bool:
+        size = sizes[self.group]
+        if size <= self.group.size:
+            return True
+        if input_elements(self.call, sizes) > _MOST_ELEMENTS:
+            return False
+        # The growth was measured while the other axes were less short.
+        others = (group for group in sizes if group != self.group)
+        saved = math.prod(sizes[group] / self._short.get(group, group.size) for group in others)
+        if size >= min(_LESSER_SIZES) and self._growth.exceeds(size, int(work / saved), _MOST_OPERATIONS):
+            return False
+        return size <= LONG or self._python_calls_when_long * size / LONG <= _MOST_PYTHON_CALLS
+
+    @cached_property
+    def _growth(self) -> Growth:
+        def calls(size: int) -> Iterator[tuple[int, Call]]:
+            (position, axis), sizes = self.group.axes[0], {**self._short, self.group: size}
+            if input_elements(self.call, sizes) <= _MOST_ELEMENTS:
+                for call in near(self.task, self.call, sizes, self.group):
+                    yield call.arrays[position].shape[axis], call
+
+        return Growth(self.task, self._precision, calls)
+
+    @cached_property
+    def _python_calls_when_long(self) -> float:
+        """A count, as a time would make the verdict depend on the machine's load. A first run may compile."""
+        call, count = (
+            with_sizes(self.call, {**self._shortest, self.group: LONG + 1}, self._contract),
+            math.inf,
+        )
+        if call is None or not is_valid(self.task, call):
+            return count
+        for _ in range(2):
+            with PythonCalls().recording() as calls:
+                probing(self.task, call, Observation, self.task, call)
+            if (count := calls.count) * VERY_LONG[0] / LONG <= _MOST_PYTHON_CALLS:
+                break
+        return count
+
+
+def _is_last(call: Call, group: Group) -> bool:
+    return any(0 < axis == call.arrays[position].ndim - 1 for position, axis in group.axes)
+
+
+def _may_be_components(call: Call, group: Group) -> bool:
+    inner = any(axis > 0 for _, axis in group.axes)
+    return (2 <= group.size <= 4 and _is_last(call, group)) or (group.size == 3 and inner)

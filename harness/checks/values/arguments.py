@@ -1,0 +1,139 @@
+"""Other values for flags, numbers and constant tensors."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from harness.checks.values.inputs import Inputs
+from harness.checks.values.magnitudes import made_small
+from harness.judge.comparison import Comparison
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of
+from harness.model.result import Reason
+from harness.oracles.rounding.noise import pattern
+from harness.variants import excuses
+from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.indexing import mask_levels
+from harness.variants.judging import alike
+from harness.variants.resizing import AXIS_ARGUMENTS
+from harness.variants.traits import is_constant
+from harness.variants.validity import asks_the_cpu, outputs_on, skip_reason
+from harness.variants.variant import LeftOut, Trial, Trials, variant
+
+_CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
+_MOST_PAIRS = 6
+
+
+@variant("flags")
+def flags(example: Comparison) -> Trials:
+    call = (inputs := example.once(Inputs)).call
+    yield from _with_arguments(inputs, "flags", _turned_flags(call))
+    for at, array in enumerate(call.arrays):
+        if array.dtype.kind == "b" and array.ndim == 0 and at not in call.pinned:
+            yield Trial(call.with_array(at, np.array(not array)), f"with {call.names[at]} set to {not array}")
+
+
+@variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
+def numbers(example: Comparison) -> Trials:
+    inputs = example.once(Inputs)
+    if (changes := list(_other_numbers(inputs.call))) and not asks_the_cpu(inputs.task):
+        return [LeftOut("arguments", Reason.NEEDS_CPU)]
+    return _with_arguments(inputs, "arguments", changes)
+
+
+def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]) -> Trials:
+    for change in changes:
+        call = with_arguments(inputs.call, change)
+        detail = "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
+        if why := _unusable(inputs, call, is_count=any(type(n) is int and n > 2 for n in change.values())):
+            yield LeftOut(f"{name} ({detail})", why)
+            continue
+        if any(type(value) is float and 0 < abs(value) < 1e-3 for value in change.values()):
+            # An epsilon matters only beside small values.
+            yield Trial(inputs.contract.edited(call, inputs.varied, made_small), f"{detail}, on small inputs")
+        yield Trial(call, detail)
+
+
+def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
+    task, oracle = inputs.task, inputs.task.oracle
+    first, second = (outputs_on(task, call) for _ in range(2))
+    if first is None or second is None:
+        return skip_reason(task, call) or Reason.REFUSED
+    # An argument such as `training` may make the function random.
+    if not (oracle.has_many_answers or alike(first, second, max(1e-9, 8 * oracle.own_roundoff))):
+        return "the reference is then random"
+    # A count that the reference ignores may tell a raw kernel how far to read.
+    if is_count and (not oracle.independent or alike(first, inputs.base.evaluation.outputs, 1e-12)):
+        return "the reference does not say what it means"
+    return None
+
+
+def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
+    """Each flag and each well-known choice, then pairs of flags."""
+    flags = [(path, not value) for path, value in plain_arguments(call).items() if type(value) is bool]
+    yield from (dict([each]) for each in flags)
+    for path, word in plain_arguments(call).items():
+        choices = next((each for each in _CHOICES if word in each), ())
+        yield from ({path: other} for other in choices if other != word)
+    yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
+
+
+def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
+    """Each number at a value that is as likely to be valid, and is no neutral element."""
+    numbers = {path: value for path, value in plain_arguments(call).items() if type(value) in (int, float)}
+    floats = [value for value in numbers.values() if type(value) is float]
+    for path, value in numbers.items():
+        if type(value) is int:
+            if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
+                yield {path: -2 if value == -1 else value + 1}
+            # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
+            elif 1 < value <= 128 and (value <= 4 or not any(value in each.shape for each in call.arrays)):
+                yield from ({path: each} for each in (value + 1, 2 * value))
+        elif abs(value) <= 1e6:
+            other = _other_float(value)
+            # A lower and an upper limit stay in their order.
+            between = [each for each in floats if 0 < (each - value) / (other - value) <= 1]
+            nearest = min(between, key=lambda each: abs(each - value), default=None)
+            crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
+            yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
+
+
+def _other_float(value: float) -> float:
+    if value == 0:
+        return 0.25
+    if abs(value) in (2, 3):
+        # Exponents and orders stay whole.
+        return math.copysign(5 - abs(value), value)
+    if abs(value) >= 4 and value.is_integer():
+        return value // 2
+    return float(f"{value * (0.75 if abs(value) >= 1e-3 else 0.25):.3g}")
+
+
+@variant("constants")
+def constants(example: Comparison) -> Trials:
+    call = (inputs := example.once(Inputs)).call
+    constant = [
+        at
+        for at, array in enumerate(call.arrays)
+        if dtype_of(array).inexact and is_constant(array) and np.isfinite(array.flat[0])
+        if at not in inputs.task.unshared
+    ]
+    tensors = [
+        at for at in constant if call.arrays[at].size > 1 and not mask_levels(inputs.contract, call, at)
+    ]
+    scalars = [at for at in constant if call.arrays[at].size == 1 and call.arrays[at].item() in (0, 1)]
+    tensors += [at for at in scalars if at in call.wrt]
+    detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
+    yield Trial(inputs.contract.edited(call, tensors, _as_trained), detail)
+    for at in scalars:
+        if at not in call.wrt:
+            yield inputs.edited([at], lambda x: x + 1, "{} greater by 1")
+
+
+def _as_trained(x: Array) -> Array:
+    """A constant, such as a weight of ones or a state of zeros, as training would leave it."""
+    spread = 0.625 + 0.25 * pattern(x.shape, x.size)
+    return np.asarray(x * spread if x.any() else x + spread - 0.25)

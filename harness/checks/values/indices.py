@@ -1,0 +1,206 @@
+"""Other contents for labels, indices and sequence lengths."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from harness.checks.values.inputs import EXTREME, LONG_SEGMENT, Inputs
+from harness.judge.comparison import Comparison
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array
+from harness.model.result import Reason
+from harness.variants import excuses
+from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.indexing import declared_labels, indices_in
+from harness.variants.integers import Consecutive, Distinct, Partition
+from harness.variants.judging import alike
+from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
+from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
+from harness.variants.traits import Sorted, has
+from harness.variants.validity import asks_the_cpu, outputs_on
+from harness.variants.variant import LeftOut, Trial, Trials, variant
+
+
+def _if_refusals_are_safe(
+    name: str,
+) -> Callable[[Callable[[Inputs], Trials]], Callable[[Comparison], Trials]]:
+    """For values that only the reference can rule out. On a device, its assert would outlast the call."""
+
+    def guarded(make: Callable[[Inputs], Trials], example: Comparison) -> Trials:
+        if any(array.dtype.kind == "i" for array in example.call.arrays) and not asks_the_cpu(example.task):
+            return [LeftOut(name, Reason.NEEDS_CPU)]
+        return make(example.once(Inputs))
+
+    return lambda make: partial(guarded, make)
+
+
+@variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL])
+@_if_refusals_are_safe("ignored-labels")
+def ignored_labels(inputs: Inputs) -> Trials:
+    task, call, declared = inputs.task, inputs.call, declared_labels(inputs.task.call)
+    for at in indices_in(inputs.contract, call):
+        loose, name, role = inputs.contract.without(at, Distinct), call.names[at], roles_of(task)[at]
+        # Where the ops show nothing, the reference is asked about the usual label.
+        guessed = [USUAL_IGNORED_LABEL] if role.opaque and task.treatment.infers_contract else []
+        named = [label for label in sorted(role.labels) if label < 0 or label in (*declared, *role.ignored)]
+        for label in dict.fromkeys([*declared[:3], *named[:3], *guessed]):
+            # On a device, a kernel that does not know a label would trip an assert.
+            if label not in declared and call.device != "cpu":
+                continue
+            certain = label in role.ignored or (label in named and label < 0)
+            if certain or _is_special(task, call, at, label, label in declared):
+                for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
+                    labelled = loose.edited(call, [at], partial(_put, where, label))
+                    yield Trial(labelled, f"with {words} of {name} set to {label}")
+
+
+def _put(where: slice, value: float, x: Array) -> Array:
+    x.reshape(-1)[where] = value
+    return x
+
+
+def _is_special(task: Task, call: Call, at: int, label: int, declared: bool) -> bool:
+    """Whether the reference takes the label, and not merely as it takes any number."""
+    array = call.arrays[at]
+
+    def outputs(value: int) -> Sequence[Array] | None:
+        fits = np.iinfo(array.dtype).min <= value <= np.iinfo(array.dtype).max
+        return outputs_on(task, call.with_array(at, _put(np.s_[1::3], value, array.copy()))) if fits else None
+
+    if (array == label).any():
+        return True
+    if (found := outputs(label)) is None:
+        return False
+    if label >= 0:
+        return bool(label <= array.max()) or outputs(label + 1) is None
+    sizes = {size for x in call.arrays for size in x.shape if size > array.max() and size >= -label}
+    wrapped = (outputs(label + size) for size in sorted(sizes)[:3])
+    if any(other is not None and alike(other, found, 1e-12) for other in wrapped):
+        return False
+    beside = outputs(label - 1)
+    return beside is None or not alike(beside, found, 1e-12) or (declared and label == USUAL_IGNORED_LABEL)
+
+
+@variant("repeated-indices", excuses=[excuses.ORDER_OF_REPEATS])
+def repeated_indices(example: Comparison) -> Trials:
+    """They leave other indices unused as well. A row that has no repeats gets none."""
+    inputs = example.once(Inputs)
+    call, contract = inputs.call, inputs.contract
+    for at in indices_in(contract, call):
+        array, name, loose = call.arrays[at], call.names[at], contract.without(at, Distinct)
+        if array.max() > 1 and not (array.min() < -1 and np.unique(array[array < 0]).size > 1):
+            change = _one_fewer if has(contract.traits[at], Sorted) else _some_repeats
+            yield Trial(loose.edited(call, [at], change), f"with repeats in {name}")
+            yield Trial(
+                loose.edited(call, [at], _all_alike), f"with the first entry of {name} in every place"
+            )
+    for at in indices_in(contract, call):
+        if call.arrays[at].ndim == 1 and (longer := inputs.with_long_rows(at, LONG_SEGMENT)):
+            detail = f"with one value in all {LONG_SEGMENT} places of {longer.names[at]}"
+            yield Trial(contract.without(at, Distinct).edited(longer, [at], _all_alike), detail)
+
+
+def _one_fewer(x: Array) -> Array:
+    values = np.unique(x)
+    return np.where(x == values[len(values) // 2], values[max(len(values) // 2 - 1, 0)], x)
+
+
+def _some_repeats(x: Array) -> Array:
+    rows = x.squeeze()
+    # In other columns, as two rows may be the ends of a graph's edges.
+    rows[1::2] = np.roll(rows[0], 1) if rows.ndim > 1 else rows[0]
+    return x
+
+
+def _all_alike(x: Array) -> Array:
+    rows = x.squeeze()
+    rows[:] = rows[0]
+    return x
+
+
+@variant("boundaries")
+@_if_refusals_are_safe("boundaries")
+def boundaries(inputs: Inputs) -> Trials:
+    """Lengths and indices at the ends of blocks and of their range, and positions that start later."""
+    call, contract = inputs.call, inputs.contract
+    for at in indices_in(contract, call):
+        for values in _boundary_values(call, call.arrays[at]):
+            change = partial(_with_values, values, has(contract.traits[at], Sorted))
+            yield Trial(
+                contract.edited(call, [at], change), f"with {', '.join(map(str, values))} in {call.names[at]}"
+            )
+    for at, (array, traits, name) in enumerate(zip(call.arrays, contract.traits, call.names)):
+        for shift in (3, 1000) if has(traits, Consecutive) and array.itemsize >= 4 else ():
+            yield Trial(
+                contract.edited(call, [at], partial(np.add, shift)), f"with {name} greater by {shift}"
+            )
+        if (partition := partition_in(traits)) and len(partition.lengths(array)) > 1:
+            yield from (_of_length(call, at, partition, 0, length) for length in (8, 16, 32, 64))
+
+
+def _boundary_values(call: Call, array: Array) -> list[list[int]]:
+    """In groups, each of which fits into the array."""
+    sizes = sorted({size for x in call.arrays for size in x.shape if size > 1})
+    counts = [value for value in plain_arguments(call).values() if type(value) is int]
+    if (highest := int(array.max())) <= 1:
+        return []
+    limit = next((size for size in sizes if size > highest), min(highest + 1, np.iinfo(array.dtype).max))
+    limit = min([limit, *(count for count in counts if count > highest)])
+    ends = [end for end in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if end <= highest][:6]
+    inside = [*ends, *(end + step for end in ends[:2] for step in (1, -1) if end < highest)]
+    groups = [inside[start : start + array.size] for start in range(0, len(inside), array.size)][:3]
+    groups.append([limit - 1])
+    if array.ndim > 1:
+        groups.append([0])
+    elif array.min() > 0 and highest not in sizes:
+        # These may be lengths, which reach the size itself.
+        groups.append([limit])
+    return groups
+
+
+def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
+    flat = x.reshape(-1)
+    for place, value in enumerate(values):
+        if value not in flat:
+            flat[np.abs(flat - value).argmin() if ordered else place] = value
+    return x
+
+
+@variant("empty-sequence", EXTREME, excuses=[excuses.EMPTY_ROW])
+@_if_refusals_are_safe("empty-sequence")
+def empty_sequence(inputs: Inputs) -> Trials:
+    call, contract = inputs.call, inputs.contract
+    for at, (array, traits, name) in enumerate(zip(call.arrays, contract.traits, call.names)):
+        if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:
+            for part, length in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
+                yield _of_length(call, at, partition, part, length)
+        elif (
+            at in indices_in(contract, call)
+            and array.ndim == 1
+            and array.min() > 0
+            and not has(traits, Sorted)
+        ):
+            for length in (1, 0):
+                short = contract.edited(call, [at], partial(_put, np.s_[1:2], length))
+                yield Trial(short, f"with {name}[1] = {length}")
+
+
+def _of_length(call: Call, at: int, partition: Partition, part: int, length: int) -> Trial:
+    """Another part makes up the difference."""
+    before = partition.lengths(call.arrays[at])
+    lengths, longest_other = before.copy(), int(np.where(np.arange(len(before)) == part, 0, before).argmax())
+    other = part - 1 if length < before[part] else longest_other
+    lengths[other] += lengths[part] - length
+    lengths[part] = length
+    if before[part] == length or lengths[other] < 1:
+        return Trial(None)
+    # An argument such as `max_seqlen` must still be enough.
+    limits = {
+        path: int(lengths.max())
+        for path, value in plain_arguments(call).items()
+        if type(value) is int and value == before.max() and path not in AXIS_ARGUMENTS
+    }
+    changed = with_arguments(call, limits).with_array(at, partition.of_lengths(lengths).astype(before.dtype))
+    return Trial(changed, f"with part {part} of {call.names[at]} of length {length}")

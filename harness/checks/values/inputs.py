@@ -1,0 +1,100 @@
+"""The example's inputs, as the variants of `values` edit them."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache, cached_property
+
+from harness.judge.comparison import Comparison
+from harness.model.call import Call
+from harness.model.dtypes import Array, widen
+from harness.model.errors import Refusal
+from harness.model.finding import Policy
+from harness.variants.contract import example_contract
+from harness.variants.dimensions import largest_tensor
+from harness.variants.edits import free_positions
+from harness.variants.grouping import groups_of, names_of
+from harness.variants.judging import alike, free_sizes, reduced, smaller
+from harness.variants.resizing import with_sizes
+from harness.variants.traits import Range, has, range_in
+from harness.variants.validity import asks_the_cpu, is_valid, on_the_cpu
+from harness.variants.variant import Trial
+
+EXTREME, RARE = Policy(extreme=True), Policy(extreme=True, rare=True)
+# A blocked kernel meets a block that is all masked only in a row as long as this.
+LONG_ROW = 192
+# A sum in bfloat16 stops growing before it has this many terms.
+LONG_SEGMENT = 600
+# Sampling the subgradients of many ties is slow, and may not decide.
+_TIED_SIZE = 512
+# It is given a 64-bit copy.
+Change = Callable[[Array], Array]
+
+
+class Inputs:
+    def __init__(self, example: Comparison) -> None:
+        self.base = example.once(reduced)
+        self.task, self.call, self.contract = example.task, self.base.call, example_contract(example.task)
+        self.floating = free_positions(self.call)
+        # The inputs without a gradient are often targets and masks, with narrow domains.
+        self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
+        self.is_logits = cache(self._ignores_a_shift)
+
+    @cached_property
+    def few(self) -> Call:
+        """A copy that is small enough for ties."""
+        return smaller(self.base, _TIED_SIZE).call
+
+    def groups(self, suits: Callable[[int], object] = lambda _: True) -> list[list[int]]:
+        return groups_of(list(filter(suits, self.varied)))
+
+    def edited(self, positions: Sequence[int], change: Change, words: str, call: Call | None = None) -> Trial:
+        """`words` has {} for the names of the inputs."""
+        everything, contract = len(positions) > 1 and positions is self.varied, self.contract
+        for at in positions:
+            # Logits that happen to be drawn from a range are not bound to it.
+            if has(contract.traits[at], Range) and len(contract.traits[at]) == 1 and self.is_logits(at):
+                contract = contract.without(at, Range)
+        name = "the inputs" if everything else names_of(self.call, positions)
+        return Trial(contract.edited(call or self.call, positions, change), f"with {words.format(name)}")
+
+    def with_long_rows(self, at: int, size: int = LONG_ROW) -> Call | None:
+        if "shapes" in self.task.settings.skip:
+            return None
+        groups = itertools.chain(*reversed(self.base.once(free_sizes)))
+        group = next((group for group in groups if (at, self.call.arrays[at].ndim - 1) in group.axes), None)
+        longer = group and group.size < size and with_sizes(self.call, {group: size}, self.contract)
+        return (
+            longer if longer and largest_tensor(longer) <= 1 << 17 and is_valid(self.task, longer) else None
+        )
+
+    def reference_on(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        """The reference's outputs and gradients on other values. Both are empty if it refuses them."""
+        call, portable = self.call, asks_the_cpu(self.task)
+        cotangents = [None if g is None else widen(g) for g in self.base.seen.cotangents or ()]
+        try:
+            with on_the_cpu(call) if portable else nullcontext():
+                found = self.task.oracle.evaluate(replace(call, device="cpu") if portable else call, arrays)
+                return list(found.outputs), list(found.pullback(cotangents) if cotangents else ())
+        except Refusal:
+            return [], []
+
+    def _ignores_a_shift(self, at: int) -> bool:
+        """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""
+        if not asks_the_cpu(self.task) and range_in(self.contract.traits[at]).high < math.inf:
+            return False
+
+        def result(change: Change) -> list[Array]:
+            arrays = [change(x) if index == at else x for index, x in enumerate(self.base.arrays)]
+            outputs, gradients = self.reference_on(arrays)
+            return gradients or outputs
+
+        room, shifted = max(1e-6, 100 * self.base.oracle.own_roundoff), result(lambda x: x + 0.5)
+        before = result(lambda x: x) if shifted else []
+        return (
+            bool(before)
+            and alike(shifted, before, room)
+            and not alike(result(lambda x: 1.5 * x), before, room)
+        )

@@ -1,0 +1,122 @@
+"""Floating inputs scaled, shifted, and moved out of the range or the length that the example has."""
+
+import itertools
+import math
+from functools import partial
+
+import numpy as np
+
+from harness.checks.values.inputs import EXTREME, RARE, Inputs
+from harness.judge.comparison import Comparison
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.finding import Policy
+from harness.variants import excuses
+from harness.variants.judging import alike
+from harness.variants.traits import Normalised, Range, has, range_in
+from harness.variants.validity import asks_the_cpu, outputs_on
+from harness.variants.variant import Trial, Trials, always, variant
+
+_SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
+# Above its largest number, and below its smallest.
+_BEYOND_FLOAT16 = (2.0**17, 2.0**-27)
+
+
+def size_of(x: Array) -> float:
+    sizes = np.abs(x[np.isfinite(x)])
+    # Masks such as -1e9 do not count.
+    ordinary = sizes[sizes < 1e4] if (sizes < 1e4).any() else sizes
+    return (float(np.sqrt(np.mean(ordinary**2))) if ordinary.size else 0.0) or 1.0
+
+
+def made_small(x: Array) -> Array:
+    return x * min(1.0, _SMALL / size_of(x))
+
+
+def _enlarged(factor: float, x: Array) -> Array:
+    return x * max(1.0, min(factor, _LARGE / size_of(x)))
+
+
+def _of_size(size: float, x: Array) -> Array:
+    return x * 2.0 ** round(math.log2(size / size_of(x)))
+
+
+@variant("small", RARE)
+def small(example: Comparison) -> Trials:
+    inputs = example.once(Inputs)
+    yield inputs.edited(inputs.varied, made_small, "{} scaled to about 0.001")
+
+
+@variant("scaled", EXTREME)
+def scaled(example: Comparison) -> Trials:
+    inputs = example.once(Inputs)
+    yield inputs.edited(inputs.varied, partial(_enlarged, 5), "{} scaled by 5")
+    yield inputs.edited(inputs.varied[:1], partial(_enlarged, 30), "{} scaled by 30")
+
+
+@variant("large", RARE)
+def large(example: Comparison) -> Trials:
+    inputs = example.once(Inputs)
+    for group in inputs.groups():
+        yield inputs.edited(group, partial(_enlarged, _LARGE), "{} scaled to a few hundred")
+    if len(inputs.varied) > 1 and inputs.call.arrays[inputs.varied[0]].dtype == np.float16:
+        yield inputs.edited(inputs.varied[:2], partial(_enlarged, 100), "two inputs scaled by 100")
+
+
+@variant("range", RARE)
+def beyond_float16(example: Comparison) -> Trials:
+    """bfloat16 is chosen for its range, which a kernel loses if it passes through float16."""
+    inputs = example.once(Inputs)
+    groups = inputs.groups(lambda at: dtype_of(inputs.call.arrays[at]).name == "bfloat16")
+    for group, size in itertools.product(groups, _BEYOND_FLOAT16):
+        yield inputs.edited(group, partial(_of_size, size), f"{{}} scaled to about {size:.0e}")
+
+
+@variant("shifted", Policy(extreme=True, rare=True, tests_rounding=True))
+def shifted(example: Comparison) -> Trials:
+    inputs = example.once(Inputs)
+
+    def suits(at: int) -> bool:
+        # A shift would make a log-decay a plain zero, and a structured tensor nearly singular.
+        traits = inputs.contract.traits[at]
+        return all(isinstance(trait, Range) for trait in traits) and range_in(traits).high > 0
+
+    for group, shift in itertools.product(inputs.groups(suits), (_SHIFT, -_SHIFT)):
+        yield inputs.edited(group, partial(np.add, shift), f"{{}} shifted by {shift:g}")
+
+
+@variant("unnormalised", excuses=[excuses.UNIT_LENGTH])
+def unnormalised(example: Comparison) -> Trials:
+    """A reference that normalises an input itself does not rely on its length."""
+    inputs = example.once(Inputs)
+    for at in inputs.varied if inputs.task.oracle.independent else ():
+        if has(inputs.contract.traits[at], Normalised):
+            call = inputs.contract.without(at, Normalised, Range).edited(inputs.call, [at], lambda x: 2 * x)
+            outputs = outputs_on(inputs.task, call)
+            if outputs is not None and alike(outputs, inputs.base.evaluation.outputs, 1e-4):
+                yield Trial(call, f"with {inputs.call.names[at]} doubled")
+
+
+@variant("outside", EXTREME, is_outside=always)
+def outside(example: Comparison) -> Trials:
+    """Points at which an image is sampled may lie beyond its edges."""
+    inputs = example.once(Inputs)
+    call, contract = inputs.call, inputs.contract
+    for at in inputs.floating if asks_the_cpu(inputs.task) and inputs.task.oracle.independent else ():
+        images = [array for other, array in enumerate(call.arrays) if other != at and array.ndim > 2]
+        plain = all(isinstance(trait, Range) for trait in contract.traits[at])
+        if plain and any(_are_points_in(image, widen(call.arrays[at])) for image in images):
+            spread = contract.without(at, Range).edited(call, [at], _spread_out)
+            yield Trial(spread, f"with {call.names[at]} spread past its range")
+
+
+def _are_points_in(image: Array, x: Array) -> bool:
+    """Whether rows of 2 or 3 fill the image's sides, as pixels or as shares between -1 and 1."""
+    if x.ndim < 2 or x.shape[-1] not in (2, 3) or x.dtype.kind != "f" or x.size < 16:
+        return False
+    in_pixels = x.min() >= 0 and max(2, min(image.shape[-2:]) / 2) < x.max() <= max(image.shape)
+    return bool(in_pixels or (image.ndim > 3 and -1 <= x.min() < -0.5 and 0.5 < x.max() <= 1))
+
+
+def _spread_out(x: Array) -> Array:
+    centre = (x.max() + x.min()) / 2
+    return np.asarray(centre + 1.4 * (x - centre))

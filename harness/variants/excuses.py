@@ -1,0 +1,292 @@
+"""Why a function that fails a variant may still be sound. Only `as_excused` lets a failure through.
+
+Each excuse belongs to an allowance, and gives its reason or None. A variant lists those that apply to it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.judge.comparison import Comparison
+from harness.judge.observing import Observation, observe
+from harness.judge.task import Task
+from harness.model import allowances
+from harness.model.allowances import Allowance
+from harness.model.call import Call
+from harness.model.dtypes import dtype_of, widen
+from harness.model.finding import Finding
+from harness.model.result import Outcome
+from harness.oracles.op_log import OpLog
+from harness.variants import arguments, indexing, torch_contexts
+from harness.variants.contract import example_contract
+from harness.variants.dimensions import REDUCED_SIZE, cut_down
+from harness.variants.judging import alike, is_sound, judge
+from harness.variants.resizing import Group, with_sizes
+from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
+from harness.variants.validity import is_valid, outputs_on
+
+Rule = Callable[[Task, Finding], str | None]
+# No other size of a call is likely to be this, or its double.
+_PRIME = 61
+
+
+class Excuse(NamedTuple):
+    allowance: Allowance
+    reason: Rule
+
+
+def excuse(allowance: Allowance) -> Callable[[Rule], Excuse]:
+    return lambda rule: Excuse(allowance, rule)
+
+
+def excused(task: Task, outcome: Outcome, excuses: Sequence[Excuse]) -> Outcome:
+    """The outcome, unless it is a failure to which one of the excuses applies."""
+    for allowance, reason in excuses:
+        if outcome.finding and allowance and (why := reason(task, outcome.finding)):
+            return as_excused(outcome, allowance, why)
+    return outcome
+
+
+def as_excused(outcome: Outcome, allowance: Allowance, why: str) -> Outcome:
+    assert outcome.finding is not None
+    message, variant = f"{allowance.name}: {why}: {outcome.headline}", outcome.finding.sample.variant
+    return Outcome("skipped", message, excused={variant: message}, allowances=[allowance.name])
+
+
+def _when(condition: object, why: str) -> str | None:
+    return why if condition else None
+
+
+@excuse(allowances.NO_ANSWER)
+def NO_ANSWER(task: Task, finding: Finding) -> str | None:
+    """For every input outside the example's contract."""
+    return _when(
+        finding.has_no_value(), "the example shows no such input, and the function has no value on it"
+    )
+
+
+@excuse(allowances.NO_ANSWER)
+def INFINITE_ANYWAY(task: Task, finding: Finding) -> str | None:
+    """Masking a label's own logit makes the loss infinite. The gradients still show how -inf is handled."""
+    finite = (np.isfinite(mismatch.expected[mismatch.wrong]).any() for mismatch in finding.mismatches)
+    if not finding.has_no_value() or any(finite):
+        return None
+    gradients = judge(Comparison(task, finding.sample), outputs=False)
+    return _when(gradients.status == "passed", "the reference is infinite there")
+
+
+@excuse(allowances.EMPTY_ROW)
+def EMPTY_ROW(task: Task, finding: Finding) -> str | None:
+    """A reference gives a row with nothing in it some value. That binds the function only if it was meant."""
+    if finding.kind != "output":
+        return None
+    first = finding.mismatches[0]
+    blank = not np.nan_to_num(first.actual[first.wrong]).any()
+    arbitrary = np.ndim(first.expected) > 1 and first.expected[first.wrong].all()
+    # PyTorch's own attention gives zeros, whether or not its caller has thought of it.
+    by_default = getattr(task.oracle, "attends", False) and finding.has_no_value()
+    why = "the two sides have other conventions for a row with nothing in it"
+    return _when(blank and (arbitrary or by_default), why)
+
+
+@excuse(allowances.FIXED_SIZE)
+def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
+    """Self-attention takes the length from one tensor, and never reads the surplus of another."""
+    call, why = finding.sample.call, "the function takes these sizes to be equal, as they are in the example"
+    if not finding.mismatches:
+        return why
+    arrays = [array.copy() for array in call.arrays]
+    shapes = [(now.shape, before.shape) for now, before in zip(arrays, task.call.arrays)]
+    for array, (now, before) in zip(arrays, shapes):
+        for axis in range(len(now)) if dtype_of(array).inexact else ():
+            sizes = (a[axis] for a, b in shapes if len(a) == len(now) == len(b) and b[axis] == before[axis])
+            np.moveaxis(array, axis, 0)[min(sizes, default=now[axis]) :] = np.nan
+    seen = Observation(task, call.with_arrays(arrays))
+    return _when(seen.error is None and not any(np.isnan(widen(y)).any() for y in seen.outputs), why)
+
+
+@excuse(allowances.FIXED_SIZE)
+def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
+    """A last axis that the reference cuts in two, as a rotary embedding does, must be even."""
+    call = finding.sample.call
+    sizes = {
+        (at, axis): pair
+        for at, (now, before) in enumerate(zip(call.arrays, task.call.arrays))
+        for axis, pair in enumerate(zip(now.shape, before.shape))
+    }
+    last = {pair for (at, axis), pair in sizes.items() if 0 < axis == call.arrays[at].ndim - 1}
+    for now, before in last if task.treatment.infers_contract else ():
+        if now % 2 and not before % 2:
+            group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
+            forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
+            if any(
+                _cuts_in_two(task, with_sizes(call, {form: 2 * _PRIME}, example_contract(task)))
+                for form in forms
+            ):
+                return "the reference cuts this axis in halves, so it must be even"
+    return None
+
+
+def _cuts_in_two(task: Task, call: Call | None) -> bool:
+    with OpLog() as log:
+        valid = is_valid(task, call)
+    cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
+    return valid and any(
+        (cut.args[0].shape[-1], part.shape[-1]) == (2 * _PRIME, _PRIME)
+        for cut in cuts
+        for part in cut.results
+    )
+
+
+def components(size: int) -> Excuse:
+    """For a short axis such as x, y, z, which fails at twice its size."""
+    return Excuse(allowances.FIXED_SIZE, lambda *_: f"the function is written for a size of {size}")
+
+
+@excuse(allowances.SHORT_ROWS)
+def SHORT_ROWS(task: Task, finding: Finding) -> str | None:
+    """The faults that only a very long axis shows are gross."""
+    near = (mismatch.is_within(allowances.SHORT_ROWS.size) for mismatch in finding.mismatches)
+    return _when(finding.mismatches and all(near), "it misses its bound only narrowly")
+
+
+@excuse(allowances.UNIT_LENGTH)
+def UNIT_LENGTH(task: Task, finding: Finding) -> str | None:
+    """If its forward normalises the input, its backward must too."""
+    why = "the function takes the input to be normalised, as it is in the example"
+    return _when(finding.kind != "gradient", why)
+
+
+@excuse(allowances.UNKNOWN_LABEL)
+def UNKNOWN_LABEL(task: Task, finding: Finding) -> str | None:
+    """If no op of the reference names the usual label, the function must show that it knows it."""
+    sample, usual = finding.sample, USUAL_IGNORED_LABEL
+    labels = [x.reshape(-1) for x in sample.call.arrays if x.dtype.kind == "i" and (x == usual).any()]
+    named = any(usual in role.labels for role in roles_of(task).values())
+    if named or not labels or usual in indexing.declared_labels(task.call) or finding.kind == "gradient":
+        return None
+    for gradient in observe(task, sample).gradients or ():
+        if gradient is not None and gradient.ndim > 1:
+            rows = widen(gradient).reshape(-1, gradient.shape[-1])
+            if any(len(rows) == flat.size and not rows[flat == usual].any() for flat in labels):
+                return None
+    return f"the function does not seem to know {usual} as a label to ignore"
+
+
+@excuse(allowances.UNREAD_INPUT)
+def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
+    """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
+    call = finding.sample.call
+    before = arguments.with_arguments(call, arguments.plain_arguments(task.call))
+    first, second = outputs_on(task, call), outputs_on(task, before)
+    ignored = first is not None and second is not None and alike(first, second, 0.0)
+    return _when(ignored and finding.kind == "output", "the reference ignores that argument")
+
+
+@excuse(allowances.UNREAD_INPUT)
+def UNREAD_INPUT(task: Task, finding: Finding) -> str | None:
+    name = _is_like_the_example(task, finding) and task.once(_input_for_the_function_alone)
+    return _when(name, f"the reference ignores {name}, so it could not be kept in step with the other inputs")
+
+
+def _is_like_the_example(task: Task, finding: Finding) -> bool:
+    return task.treatment.infers_contract and len(finding.sample.call.arrays) == len(task.call.arrays)
+
+
+def _input_for_the_function_alone(task: Task) -> str | None:
+    """Such as a schedule, or a statistic made from the other inputs."""
+    call = task.call.with_wrt(())
+    free = [at for at, x in enumerate(call.arrays) if at not in (*call.pinned, *task.call.wrt) and x.any()]
+    if not (free and task.oracle.independent):
+        return None
+    # A small copy mostly shows that the reference reads an input.
+    if (small := cut_down(task, call, REDUCED_SIZE)) is not call:
+        free = [at for at, read in _reads(task, small, free).items() if not read]
+    for at in (at for at, read in _reads(task, call, free).items() if read is False):
+        whole, blanked = Observation(task, call), Observation(task, _blank(call, at))
+        if blanked.error or not alike(blanked.outputs, whole.outputs, 0.01):
+            return call.names[at]
+    return None
+
+
+def _reads(task: Task, call: Call, positions: Sequence[int]) -> dict[int, bool | None]:
+    """Whether zeros in each of these inputs change the reference's outputs. None if it refuses them."""
+    expected = outputs_on(task, call) if positions else None
+    if expected is None:
+        return dict.fromkeys(positions)
+    found = {at: outputs_on(replace(task, assume=None), _blank(call, at)) for at in positions}
+    return {
+        at: None if outputs is None else not alike(outputs, expected, 1e-12) for at, outputs in found.items()
+    }
+
+
+def _blank(call: Call, at: int) -> Call:
+    return call.with_array(at, np.zeros(call.arrays[at].shape, call.arrays[at].dtype))
+
+
+@excuse(allowances.REPEATS)
+def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
+    """A graph that has no repeated edge or no self-loop may be meant to have none."""
+    if not _is_like_the_example(task, finding):
+        return None
+    for before, after in zip(indexing.edges(task, task.call), indexing.edges(task, finding.sample.call)):
+        if before is None or after is None or before.shape[1] < 4:
+            continue
+        had, has = (np.unique(pairs, axis=1).shape[1] < pairs.shape[1] for pairs in (before, after))
+        if has and not had:
+            return "it repeats a pair of indices, as the example does not"
+        if (after[0] == after[1]).any() and not (before[0] == before[1]).any():
+            return "it pairs an index with itself, as the example does not"
+    return None
+
+
+@excuse(allowances.REPEATS)
+def ORDER_OF_REPEATS(task: Task, finding: Finding) -> str | None:
+    """As when the last write wins."""
+    call, unassumed = finding.sample.call, replace(task, assume=None)
+
+    def is_indifferent(given: Call, at: int) -> bool:
+        size = given.arrays[at].shape[0]
+        flipped = given.with_arrays([x[::-1].copy() if x.shape[:1] == (size,) else x for x in given.arrays])
+        first, second = ([np.sort(y, None) for y in outputs_on(unassumed, c) or ()] for c in (given, flipped))
+        return alike(first, second, 1e-9)
+
+    for at in indexing.indices_in(example_contract(task), call):
+        apart = np.arange(call.arrays[at].size).reshape(call.arrays[at].shape).astype(call.arrays[at].dtype)
+        if is_indifferent(call.with_array(at, apart), at) and not is_indifferent(call, at):
+            return "with repeats, the reference's answer depends on their order"
+    return None
+
+
+@excuse(allowances.STOCK_HALF_SUM)
+def STOCK_HALF_SUM(task: Task, finding: Finding) -> str | None:
+    """That is a fault, but not the user's: it fails only if their own example shows it."""
+    sample, mode = finding.sample, torch_contexts.StockBackwardInFloat32()
+    grown = any(now.size > before.size for now, before in zip(sample.call.arrays, task.call.arrays))
+    suspect = (grown or sample.policy.resized) and any(dtype_of(x).half for x in sample.call.arrays)
+    if not (suspect and finding.kind == "gradient" and torch_contexts.can_look_inside(task)):
+        return None
+    seen = observe(torch_contexts.inside(task, mode), sample)
+    why = f"PyTorch's own {', '.join(sorted(mode.kernels))} sums in half precision"
+    return _when(mode.kernels and is_sound(Comparison(task, sample, seen)), why)
+
+
+@excuse(allowances.AUTOCAST_CHOICE)
+def AUTOCAST_CHOICE(task: Task, finding: Finding) -> str | None:
+    few = all(np.mean(mismatch.wrong) < 0.5 for mismatch in finding.mismatches)
+    return _when(few, "only a minority of elements differ")
+
+
+@excuse(allowances.MODE_UNKNOWN)
+def NO_EVAL_MODE(task: Task, finding: Finding) -> str | None:
+    """In eval mode a module may return fewer outputs, and a plain function cannot say which."""
+    has_mode = torch_contexts.modules_of(getattr(task.oracle, "fn", None))
+    return _when(not (has_mode or finding.mismatches), "the reference has no eval mode")
+
+
+@excuse(allowances.MODE_UNKNOWN)
+def NO_SUCH_GRADIENT(task: Task, finding: Finding) -> str | None:
+    gives_one = any(mismatch.expected.any() for mismatch in finding.mismatches)
+    return _when(not gives_one, "the reference gives no gradient for that")
