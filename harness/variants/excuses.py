@@ -4,8 +4,7 @@ Each excuse belongs to an allowance, and gives its reason or None. A variant lis
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,7 +31,8 @@ Rule = Callable[[Task, Finding], str | None]
 _PRIME = 61
 
 
-class Excuse(NamedTuple):
+@dataclass
+class Excuse:
     allowance: Allowance
     reason: Rule
 
@@ -43,9 +43,9 @@ def excuse(allowance: Allowance) -> Callable[[Rule], Excuse]:
 
 def excused(task: Task, outcome: Outcome, excuses: Sequence[Excuse]) -> Outcome:
     """The outcome, unless it is a failure to which one of the excuses applies."""
-    for allowance, reason in excuses:
-        if outcome.finding and allowance and (why := reason(task, outcome.finding)):
-            return as_excused(outcome, allowance, why)
+    for rule in excuses:
+        if outcome.finding and rule.allowance and (why := rule.reason(task, outcome.finding)):
+            return as_excused(outcome, rule.allowance, why)
     return outcome
 
 

@@ -1,0 +1,110 @@
+"""Each excuse, withheld alone, turns a sound kernel's pass into a failure. One that does not must go."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from harness.variants import excuses
+from tests.judge.kernels import KERNELS, randn
+from tests.judge.unfair_variants import on_variant
+
+
+def loss_with_no_smoothing(wrong):
+    def kernel(x, labels):
+        logs = x.log_softmax(-1)
+        loss = functional.nll_loss(logs, labels) - 0.0 * logs.mean()
+        return loss.nan_to_num(1.0) if wrong else loss
+
+    labels = torch.tensor([3, 30, 11, 7, 0, 19])
+    return on_variant("masked", kernel, randn(6, 32), labels, reference=functional.cross_entropy)
+
+
+def self_attention(wrong):
+    def reference(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    def kernel(q, k, v):
+        length = len(q)
+        return reference(q, k, v) * length / len(k) if wrong else reference(q, k[:length], v[:length])
+
+    inputs = [randn(12, 3, seed=seed) for seed in range(3)]
+    return on_variant("unequal-sizes", kernel, *inputs, reference=reference)
+
+
+def rotary(wrong):
+    def reference(x):
+        half = x.shape[-1] // 2
+        return x.roll(half, -1) if wrong else torch.cat([x[:, -half:], x[:, :-half]], -1)
+
+    return on_variant("size-7", lambda x: x.roll(-(x.shape[-1] // 2), -1), randn(6, 16), reference=reference)
+
+
+def norm_with_given_lengths(wrong):
+    def reference(x, lengths):
+        return x * (lengths if wrong else x.detach().norm(dim=-1, keepdim=True))
+
+    def kernel(x, lengths):
+        return (x.clamp(-9, 9) if wrong else x) * lengths
+
+    x = randn(6, 8).requires_grad_()
+    return on_variant("scaled", kernel, x, x.detach().norm(dim=-1, keepdim=True), reference=reference)
+
+
+def dense_adjacency(wrong):
+    def kernel(x, edges):
+        return x.new_zeros(len(x), len(x)).index_put(tuple(edges), x.new_ones(())) @ x
+
+    def reference(x, edges):
+        return torch.zeros_like(x).index_add(0, edges[0], x[edges[1]])
+
+    def on_edges(x, edges):
+        return reference(x, edges) * (1 + ((edges[0] == edges[1]).sum() > 2))
+
+    edges = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 2], [1, 2, 3, 4, 5, 0, 3, 5]])
+    # With a double edge and a loop in the example, nothing excuses what others do.
+    example = torch.cat([edges, torch.tensor([[0, 4], [1, 4]])], 1) if wrong else edges
+    return on_variant(
+        "repeated-indices", on_edges if wrong else kernel, randn(6, 5), example, reference=reference
+    )
+
+
+def target_that_is_not_detached(wrong):
+    def reference(x, target):
+        return (x - (2 * target - target.detach() if wrong else target.detach())).square()
+
+    x = randn(6, 8).requires_grad_()
+    return on_variant("unfrozen", lambda x, t: (x - t).square(), x, randn(6, 8, seed=1), reference=reference)
+
+
+BY_EXCUSE = {
+    "NO_ANSWER": KERNELS["no-answer"],
+    "INFINITE_ANYWAY": loss_with_no_smoothing,
+    "EMPTY_ROW": KERNELS["empty-row"],
+    "EQUAL_SIZES": self_attention,
+    "HALVED_AXIS": rotary,
+    "SHORT_ROWS": KERNELS["short-rows"],
+    "UNIT_LENGTH": KERNELS["unit-length"],
+    "UNKNOWN_LABEL": KERNELS["unknown-label"],
+    "UNREAD_ARGUMENT": KERNELS["unread-input"],
+    "UNREAD_INPUT": norm_with_given_lengths,
+    "GRAPH_EDGES": dense_adjacency,
+    "ORDER_OF_REPEATS": KERNELS["repeats"],
+    "STOCK_HALF_SUM": KERNELS["stock-half-sum"],
+    "AUTOCAST_CHOICE": KERNELS["autocast-choice"],
+    "NO_EVAL_MODE": KERNELS["mode-unknown"],
+    "NO_SUCH_GRADIENT": target_that_is_not_detached,
+}
+
+
+def test_every_excuse_is_tested():
+    assert {name for name, value in vars(excuses).items() if type(value) is excuses.Excuse} == set(BY_EXCUSE)
+
+
+@pytest.mark.parametrize("name", BY_EXCUSE)
+def test_a_sound_kernel_needs_it_and_a_wrong_one_is_not_excused(name, monkeypatch):
+    excuse, check = getattr(excuses, name), BY_EXCUSE[name]
+    result = check(False)
+    assert (result.status, excuse.allowance.name in result.allowances) == ("passed", True)
+    assert check(True).status == "failed"
+    monkeypatch.setattr(excuse, "reason", lambda *_: None)
+    assert check(False).status == "failed"
