@@ -1,20 +1,22 @@
 """`harness.check` and `harness.replay`: the engine for one function and one example."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 
 from harness.adapters import isolated
-from harness.adapters.jax import jax_check
-from harness.adapters.request import Request
-from harness.adapters.tasks import settings_for
+from harness.adapters.request import Request, settings_for
 from harness.adapters.torch import torch_check
 from harness.failures import store
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Result
 from harness.model.strictness import delivered
+from harness.model.tree import map_leaves
 
 
 def check(
@@ -45,29 +47,21 @@ def check(
     __tracebackhide__ = True
     reference = _resolved(fn, reference)
     named = None if checks is None else _listed(checks)
-    settings = settings_for(
-        named,
-        _listed(skip),
-        order,
-        seed=seed,
-        precision=precision,
-        slack=slack,
-        strict=strict,
-        budget=budget,
-    )
+    options = {"seed": seed, "precision": precision, "slack": slack, "strict": strict, "budget": budget}
+    settings = settings_for(named, _listed(skip), order, **options)
     request = Request(
         fn,
         inputs,
         kwargs or {},
         reference,
         None if dtypes is None else _listed(dtypes),
-        None if devices is None else [str(each) for each in _listed(devices)],
+        None if devices is None else list(map(str, _listed(devices))),
         _listed(mutates),
         settings,
         error_dir,
         assume,
     )
-    door = _frontend(fn, jax_check.applies(request)).check
+    door = _frontend(fn, _uses_jax(request)).check
     return delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
 
 
@@ -90,7 +84,26 @@ def replay(
 
 def _frontend(fn: Any, is_jax: bool) -> Any:
     """What has `check` and `replay` for this function. One that `harness.sharded` made brings its own."""
-    return getattr(type(fn), "harness_frontend", jax_check if is_jax else torch_check)
+    if own := getattr(type(fn), "harness_frontend", None):
+        return own
+    return import_module("harness.adapters.jax.jax_check") if is_jax else torch_check
+
+
+def _uses_jax(request: Request) -> bool:
+    """Whether the example holds a JAX array, or JAX made the function. Only the caller imports JAX first."""
+    if (jax := sys.modules.get("jax")) is None:
+        return False
+    leaves: list[Any] = []
+
+    def visit(value: Any, _: str) -> None:
+        # JAX sorts a dict's keys, and raises if it cannot.
+        with suppress(TypeError, ValueError):
+            leaves.extend(jax.tree.leaves(value))
+
+    arguments = [list(request.inputs), dict(request.kwargs)]
+    map_leaves(visit, arguments, whole=lambda value: type(value) not in (list, tuple, dict))
+    package = type(request.fn).__module__.partition(".")[0]
+    return package in ("jax", "jaxlib") or any(isinstance(leaf, jax.Array) for leaf in leaves)
 
 
 def _resolved(fn: Any, reference: Any) -> Any:

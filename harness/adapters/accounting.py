@@ -10,6 +10,7 @@ from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 
 WAIVE_GRADIENTS = 'if that is intended, say so with skip=["gradient"]'
+NO_REFERENCE_GRADIENT = "the reference gives no gradient, so finite differences of it were taken"
 _ONLY_THE_DERIVATIVE = "with no reference, this shows only that the backward is the derivative of the forward"
 
 
@@ -18,7 +19,7 @@ def owe_forward(ledger: Ledger) -> None:
     ledger.require("forward", "the forward", remedy, "the reference is the function itself")
 
 
-def waived_tensors(task: Task, result: Result) -> list[str]:
+def _waived_tensors(task: Task, result: Result) -> list[str]:
     """The tensors in `skip`. Raises UsageError for one that the call does not have."""
     names = sorted(name for name in task.settings.skip if " " in name)
     call = task.call
@@ -34,7 +35,7 @@ def waived_tensors(task: Task, result: Result) -> list[str]:
 def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bool, marked: bool) -> Result:
     """`marked` says whether the caller asked for gradients by `requires_grad`."""
     ledger, notes = task.ledger, list(result.notes)
-    if waived := waived_tensors(task, result):
+    if waived := _waived_tensors(task, result):
         notes.append(f"waived with skip: {', '.join(waived)}")
     gradient = result.checks.get("gradient")
     # Of a function that ran, the gradient check is skipped only if nothing is differentiable.
@@ -57,6 +58,6 @@ def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bo
             ledger.require(name, f"the {name} check", f'waive it with skip=["{name}"]', reason)
     if not has_reference:
         unjudged = [task.call.names[at] for at in task.call.mutates if at in task.call.pinned]
-        buffers = f"; buffers were not judged, beyond being finite: {listed(unjudged)}" * bool(unjudged)
+        buffers = f"; buffers were not judged, beyond being finite: {listed(unjudged)}" if unjudged else ""
         result = replace(result, message=_ONLY_THE_DERIVATIVE + buffers)
     return replace(result, notes=notes, warnings=[*result.warnings, *ledger.shortfalls()])

@@ -55,7 +55,7 @@ def usable(backend: Backend, device: str) -> str:
 def replay_saved(
     saved: SavedFailure, backend: Backend, has_reference: bool, make_task: Callable[[Call], Task]
 ) -> Result:
-    """It asks one saved question again, and owes nothing else. Where its GPU is missing, the CPU is used."""
+    """Only the saved check is rerun, and no other is owed. Where its GPU is missing, the CPU is used."""
     device = "cpu" if backend.device_problem(saved.device) else saved.device
     with random_state_kept([device] if isinstance(backend, TorchBackend) else []):
         task = make_task(replace(saved.call, device=device))
@@ -92,45 +92,38 @@ def _cast(call: Call, dtype: DType) -> Call:
 
 def merged(results: Sequence[Result]) -> Result:
     """Its status is "failed", "inconclusive" or "passed". A refused dtype gets a warning."""
-    worst = min(results, key=lambda each: _WORST_FIRST.index(each.status))
+    worst = min(results, key=_rank)
     status = worst.status if worst.status in ("failed", "passed") else "inconclusive"
     if len(results) == 1 or status == "failed":
         return replace(worst, status=status)
-    labelled = {f"{each.dtype} on {each.device}": each for each in results}
-    notes = [note for each in results for note in each.notes]
-    warnings = [warning for each in results for warning in each.warnings]
-    warnings += [
-        f"{label} is {each.status}: {each.message}; leave it out of dtypes or devices"
-        for label, each in labelled.items()
-        if each.status != "passed" and each is not worst
-    ]
-    names = dict.fromkeys(name for each in results for name in each.checks)
-    checks = {
-        name: _outcome({label: each.checks[name] for label, each in labelled.items() if name in each.checks})
-        for name in names
-    }
-    dtype, device = (
-        ",".join(dict.fromkeys(getattr(each, key) for each in results)) for key in ("dtype", "device")
-    )
-    return replace(
-        worst,
-        id=f"{worst.op}-{dtype}-{device}",
-        dtype=dtype,
-        device=device,
-        status=status,
-        checks=checks,
-        notes=list(dict.fromkeys(notes)),
-        warnings=list(dict.fromkeys(warnings)),
-    )
+    warnings = [warning for result in results for warning in result.warnings]
+    outcomes: dict[str, dict[str, Outcome]] = {name: {} for result in results for name in result.checks}
+    for label, result in {f"{result.dtype} on {result.device}": result for result in results}.items():
+        if result.status != "passed" and result is not worst:
+            remedy = "leave it out of dtypes or devices"
+            warnings.append(f"{label} is {result.status}: {result.message}; {remedy}")
+        for name, outcome in result.checks.items():
+            outcomes[name][label] = outcome
+    dtype = ",".join(dict.fromkeys(result.dtype for result in results))
+    device = ",".join(dict.fromkeys(result.device for result in results))
+    total = replace(worst, id=f"{worst.op}-{dtype}-{device}", dtype=dtype, device=device, status=status)
+    total.checks = {name: _merged_outcome(by_label) for name, by_label in outcomes.items()}
+    total.notes = list(dict.fromkeys(note for result in results for note in result.notes))
+    total.warnings = list(dict.fromkeys(warnings))
+    return total
 
 
-def _outcome(outcomes: dict[str, Outcome]) -> Outcome:
-    worst = min(outcomes.values(), key=lambda each: _WORST_FIRST.index(each.status))
+def _rank(verdict: Result | Outcome) -> int:
+    return _WORST_FIRST.index(verdict.status)
+
+
+def _merged_outcome(outcomes: dict[str, Outcome]) -> Outcome:
+    worst = min(outcomes.values(), key=_rank)
     total = Outcome(worst.status, worst.message)
+    for figure in ("margin", "sensitivity", "blind_share"):
+        values = [getattr(outcome, figure) for outcome in outcomes.values()]
+        setattr(total, figure, max((value for value in values if value is not None), default=None))
     for label, outcome in outcomes.items():
-        for figure in ("margin", "sensitivity", "blind_share"):
-            figures = [getattr(each, figure) for each in (total, outcome)]
-            setattr(total, figure, max((each for each in figures if each is not None), default=None))
         total.include(outcome, f", in {label}")
         if outcome.status != worst.status and outcome.status in ("unsupported", "skipped"):
             (total.refused if outcome.status == "unsupported" else total.not_checked)[label] = outcome.message

@@ -13,6 +13,7 @@ import torch
 from harness import torch_private
 from harness.backends.torch_devices import free_bytes, reference_device
 from harness.model.errors import UsageError
+from harness.oracles.op_log import is_inexact
 
 # A check's peak, as multiples of the float64 size of the inputs and outputs, and of the intermediate results.
 PEAK_FACTOR = 16
@@ -29,7 +30,7 @@ class TooLarge(UsageError):
 
 
 def wide_bytes(tensors: Sequence[torch.Tensor]) -> int:
-    return sum(each.numel() * (16 if each.is_complex() else 8) for each in tensors)
+    return sum(tensor.numel() * (16 if tensor.is_complex() else 8) for tensor in tensors)
 
 
 def require_room(size: int, device: str = "cpu", intermediates: int = 0) -> None:
@@ -87,12 +88,12 @@ class Meter(torch_private.Mode):
         # The reference's attention is not fused: it holds the scores and the weights.
         attends = "scaled_dot_product" in func.__name__ and "backward" not in func.__name__
         unseen = 2 * 8 * math.prod(args[0].shape[:-1]) * args[1].shape[-2] if attends else 0
-        for each in result if isinstance(result, list | tuple) else [result]:
-            if type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta:
-                size = wide_bytes([each]) if each.is_floating_point() or each.is_complex() else each.nbytes
+        for output in result if isinstance(result, list | tuple) else [result]:
+            if type(output) is torch.Tensor and output.layout == torch.strided and not output.is_meta:
+                size = wide_bytes([output]) if is_inexact(output) else output.nbytes
                 size, unseen = size + unseen, 0
                 self._held += size
-                weakref.finalize(each.untyped_storage(), self._release, size)
+                weakref.finalize(output.untyped_storage(), self._release, size)
         self.peak = max(self.peak, self._held)
         # Asking is slow, so not for every op.
         if self.peak > 1.25 * self._asked:

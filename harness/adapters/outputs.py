@@ -31,7 +31,7 @@ def _items(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return {str(key): value[key] for key in sorted(value, key=str)}
     if is_dataclass(value) and not isinstance(value, type):
-        return {each.name: getattr(value, each.name) for each in fields(value)}
+        return {field.name: getattr(value, field.name) for field in fields(value)}
     return None
 
 
@@ -43,7 +43,7 @@ def form_of(value: Any) -> Form | None:
 
 
 def _paired(candidate: Form, reference: list[str | int]) -> Iterator[tuple[Form | None, str | int]]:
-    """Their names in our order, each with our part. Those that we lack fill the places that they lack."""
+    """The reference's names in the candidate's order, each with its part. Unmatched ones pair by position."""
     others = (name for name in reference if name not in candidate.names or type(name) is int)
     for name, part in zip(candidate.names, candidate.parts):
         if name not in candidate.absent:

@@ -25,7 +25,7 @@ def _has_generator(device: str) -> bool:
 
 
 def generator_states(device: str, generators: Sequence[torch.Generator] = ()) -> list[Any]:
-    states = [torch.get_rng_state(), *(each.get_state() for each in generators)]
+    states = [torch.get_rng_state(), *(generator.get_state() for generator in generators)]
     if _has_generator(device):
         states.append(torch.get_device_module(device).get_rng_state(device))
     _, keys, *position = np.random.get_state()

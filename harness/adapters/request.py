@@ -4,9 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness import engine
 from harness.helpers.saving import PathLike
+from harness.model.errors import UsageError, unknown_name
 from harness.model.op import Op
-from harness.model.settings import Settings
+from harness.model.settings import CHECKS, Settings
+
+_ONLY_IF_NAMED = ("torch-gradcheck", "errors", "forms", "second-order")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,3 +27,20 @@ class Request:
     error_dir: PathLike | None
     # A predicate with the signature of `fn`, which every input of the harness's making must satisfy.
     assume: Callable[..., Any] | None = None
+
+
+def settings_for(checks: list[str] | None, skip: list[str], order: int, **options: Any) -> Settings:
+    if order not in (1, 2):
+        raise UsageError(f"order must be 1 or 2, not {order!r}")
+    if checks == []:
+        raise UsageError("checks is empty; leave it out to run every check that applies")
+    for name in skip:
+        known = [*CHECKS, *(variant for check in CHECKS for variant in engine.variants_of(check))]
+        # The names of tensors are known only once both sides have run.
+        if name not in known and " " not in str(name):
+            raise UsageError(f"skip: {unknown_name('check or variant', name, known)}")
+    wanted = list(checks or (check for check in CHECKS if check not in _ONLY_IF_NAMED))
+    if order == 2:
+        wanted.append("second-order")
+    kept = tuple(check for check in dict.fromkeys(wanted) if check not in skip)
+    return Settings(kept, named=checks is not None, skip=frozenset(skip), **options)

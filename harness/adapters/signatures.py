@@ -16,18 +16,14 @@ def _parameters(fn: Any) -> list[inspect.Parameter]:
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):
         return []
+    if not is_function:
+        return parameters
     # `apply` takes no keywords, and no context.
-    return (
-        [each.replace(default=each.empty) for each in parameters if each.name != "ctx"]
-        if is_function
-        else parameters
-    )
+    return [param.replace(default=param.empty) for param in parameters if param.name != "ctx"]
 
 
 def positional_names(count: int, *functions: Any) -> list[str]:
-    named = (
-        [each.name for each in _parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD] for fn in functions
-    )
+    named = ([p.name for p in _parameters(fn) if p.kind <= p.POSITIONAL_OR_KEYWORD] for fn in functions)
     best = max(named, key=lambda names: min(len(names), count))
     return best[:count] + [f"input {at}" for at in range(len(best), count)]
 
@@ -36,15 +32,11 @@ def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
     """Flags and floats left at a default that both sides have, spelt out so that they are varied too."""
 
     def flags(function: Any) -> set[tuple[str, Any]]:
-        by_keyword = (
-            each
-            for at, each in enumerate(_parameters(function))
-            if at >= given or each.kind == each.KEYWORD_ONLY
-        )
         return {
-            (each.name, each.default)
-            for each in by_keyword
-            if type(each.default) in (bool, float) and each.kind != each.POSITIONAL_ONLY
+            (param.name, param.default)
+            for at, param in enumerate(_parameters(function))
+            if param.kind == param.KEYWORD_ONLY or (at >= given and param.kind != param.POSITIONAL_ONLY)
+            if type(param.default) in (bool, float)
         }
 
     return dict(sorted(flags(fn) & flags(fn if reference is None else reference)))

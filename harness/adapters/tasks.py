@@ -1,55 +1,52 @@
-"""What the Task of a user's function is in any framework: its settings, its checks, its name and `assume`."""
+"""What the Task of a user's function is in any framework: its checks, its name, its oracle and `assume`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from harness import engine
+import numpy as np
+
 from harness.backends.protocol import Backend
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.errors import Refusal, UsageError, unknown_name, users_code
+from harness.model.dtypes import dtype_of, widen
+from harness.model.errors import Refusal, UsageError, users_code
 from harness.model.op import Op
-from harness.model.settings import CHECKS, Settings
+from harness.model.settings import Settings
 from harness.oracles.catalogue import OpOracle
-from harness.oracles.protocol import Oracle
-
-_ONLY_IF_NAMED = ("torch-gradcheck", "errors", "forms", "second-order")
-
-
-def settings_for(checks: list[str] | None, skip: list[str], order: int, **options: Any) -> Settings:
-    if order not in (1, 2):
-        raise UsageError(f"order must be 1 or 2, not {order!r}")
-    if checks == []:
-        raise UsageError("checks is empty; leave it out to run every check that applies")
-    for name in skip:
-        known = [*CHECKS, *(variant for check in CHECKS for variant in engine.variants_of(check))]
-        # The names of tensors are known only once both sides have run.
-        if name not in known and " " not in str(name):
-            raise UsageError(f"skip: {unknown_name('check or variant', name, known)}")
-    wanted = list(checks or (check for check in CHECKS if check not in _ONLY_IF_NAMED))
-    if order == 2:
-        wanted.append("second-order")
-    kept = tuple(check for check in dict.fromkeys(wanted) if check not in skip)
-    return Settings(kept, named=checks is not None, skip=frozenset(skip), **options)
+from harness.oracles.protocol import Evaluation, Oracle
 
 
 def new_task(
     call: Call, backend: Backend, fn: Any, oracle: Oracle, settings: Settings, doubted: bool = False
 ) -> Task:
     """Finite differences are taken where no reference, or only a `doubted` one, vouches for the gradient."""
-    checks = settings.checks
     if oracle.independent and not settings.named:
-        checks = tuple(check for check in checks if check != "gradcheck")
-    if (
-        (doubted or not oracle.independent)
-        and "gradient" in checks
-        and "gradcheck" not in (*checks, *settings.skip)
-    ):
-        checks += ("gradcheck",)
+        settings = without_check(settings, "gradcheck")
+    unconfirmed = "gradient" in settings.checks and (doubted or not oracle.independent)
+    if unconfirmed and "gradcheck" not in (*settings.checks, *settings.skip):
+        settings = replace(settings, checks=(*settings.checks, "gradcheck"))
     dtype = call.working_dtype.name
-    name = f"{call.op}-{dtype}-{call.device}"
-    return Task(name, "", dtype, call, backend, fn, oracle, replace(settings, checks=checks))
+    return Task(f"{call.op}-{dtype}-{call.device}", "", dtype, call, backend, fn, oracle, settings)
+
+
+def without_check(settings: Settings, name: str) -> Settings:
+    return replace(settings, checks=tuple(check for check in settings.checks if check != name))
+
+
+def try_oracle(oracle: Oracle, call: Call, backward: bool = True) -> Evaluation | None:
+    """Its evaluation of the example, or None if it refuses that or its backward."""
+    with suppress(Refusal):
+        outputs, pullback, _ = evaluation = oracle.evaluate(call, [widen(array) for array in call.arrays])
+        if backward:
+            pullback([np.ones_like(output) if output.dtype.kind in "fc" else None for output in outputs])
+        return evaluation
+    return None
+
+
+def coarsest_roundoff(call: Call) -> float:
+    return max((dtype_of(array).roundoff for array in call.arrays), default=0.0)
 
 
 def op_oracle(op: Op, call: Call) -> Oracle:

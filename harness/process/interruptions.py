@@ -60,20 +60,21 @@ def _handle(handler: Any, raised: list[BaseException], number: int, frame: Any) 
     except BaseException as error:
         raised.append(error)
         # A traceback leaves out a frame that was just returning.
-        stack = (each for each, _ in traceback.walk_stack(frame))
-        inside = takewhile(lambda each: each.f_code is not signal_safe.__code__, stack)
+        stack = (outer for outer, _ in traceback.walk_stack(frame))
+        inside = takewhile(lambda outer: outer.f_code is not signal_safe.__code__, stack)
         raise _Interrupted(*inside) from error
 
 
 def _close_contexts(error: BaseException | None) -> None:
     """A context that was being entered or left would otherwise end whenever it is collected."""
     while error is not None:
-        frames = [each for each, _ in traceback.walk_tb(error.__traceback__)]
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         for frame in (*error.args, *frames) if isinstance(error, _Interrupted) else frames:
             if frame.f_code.co_filename == contextlib.__file__:
-                for each in list(frame.f_locals.values()):
+                for local in list(frame.f_locals.values()):
+                    # Most locals are no context, and closing one may run the user's code.
                     with contextlib.suppress(Exception):
-                        (each if isinstance(each, ExitStack) else each.gen).close()
+                        (local if isinstance(local, ExitStack) else local.gen).close()
         error = error.__context__ if error.__context__ is not error.__cause__ else None
 
 
@@ -81,7 +82,7 @@ def _note_global_state(repairs: ExitStack) -> None:
     repairs.enter_context(warnings.catch_warnings())
     repairs.callback(np.seterr, **np.geterr())
     repairs.callback(sys.settrace, sys.gettrace())
-    repairs.callback(_pop_function_modes, torch_private.function_stack_length())
+    _note_depth(repairs, torch_private.function_stack_length, torch_private.pop_function_mode)
     repairs.callback(torch.set_default_dtype, torch.get_default_dtype())
     repairs.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     repairs.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
@@ -93,20 +94,15 @@ def _note_global_state(repairs: ExitStack) -> None:
     flags = torch.backends.cuda
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
         repairs.callback(getattr(flags, f"enable_{kernel}_sdp"), getattr(flags, f"{kernel}_sdp_enabled")())
-    repairs.callback(_pop_modes, torch_private.dispatch_stack_length())
-    repairs.callback(_leave_dual_levels, torch_private.dual_level())
+    _note_depth(repairs, torch_private.dispatch_stack_length, torch_private.pop_dispatch_mode)
+    _note_depth(repairs, torch_private.dual_level, torch.autograd.forward_ad.exit_dual_level)
 
 
-def _pop_modes(length: int) -> None:
-    while torch_private.dispatch_stack_length() > length:
-        torch_private.pop_dispatch_mode()
+def _note_depth(repairs: ExitStack, depth: Callable[[], int], pop: Callable[[], Any]) -> None:
+    """For one of torch's stacks: whatever is pushed from now on will be popped."""
+    before = depth()
 
-
-def _pop_function_modes(length: int) -> None:
-    while torch_private.function_stack_length() > length:
-        torch_private.pop_function_mode()
-
-
-def _leave_dual_levels(level: int) -> None:
-    if torch_private.dual_level() > level:
-        torch.autograd.forward_ad.exit_dual_level()
+    @repairs.callback
+    def unwind() -> None:
+        for _ in range(depth() - before):
+            pop()

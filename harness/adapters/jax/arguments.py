@@ -32,7 +32,7 @@ def gather(op: str, inputs: Sequence[Any], kwargs: Mapping[str, Any], labels: Se
         if array.dtype.name not in DTYPES:
             raise UsageError(f"cannot check {path}, an array of {array.dtype}")
         if isinstance(tensor, jax.Array):
-            devices.append(device_name(min(tensor.devices(), key=lambda each: each.id)))
+            devices.append(device_name(min(tensor.devices(), key=lambda device: device.id)))
         arrays.append(array)
         names.append(path)
         return Slot(len(arrays) - 1)
@@ -66,7 +66,7 @@ def gather(op: str, inputs: Sequence[Any], kwargs: Mapping[str, Any], labels: Se
     if not arrays:
         raise UsageError("the example holds no array: pass the inputs after the function, as in check(fn, x)")
     wrt = tuple(at for at, array in enumerate(arrays) if dtype_of(array).inexact)
-    device = next((each for each in devices if each != "cpu"), "cpu")
+    device = next((device for device in devices if device != "cpu"), "cpu")
     return Call(op, args, keywords, arrays, tuple(names), wrt, device, tuple(pinned))
 
 
@@ -96,11 +96,20 @@ class FlatFunction:
         if self.misnamed:
             raise Fault(self.misnamed)
         self.form, result = self.form or form_of(result), in_order_of(self.order, result)
-        leaves = [leaf for each in flatten_outputs(result) for leaf in jax.tree.leaves(each)]
-        numbers = (
-            each for each in leaves if hasattr(each, "dtype") or isinstance(each, int | float | complex)
-        )
-        return [jax.random.key_data(each) if _is_key(each) else each for each in numbers]
+        leaves = jax.tree.leaves(flatten_outputs(result))
+        numbers = [x for x in leaves if hasattr(x, "dtype") or isinstance(x, int | float | complex)]
+        return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in numbers]
+
+
+def linearized(fn: Any, call: Call, tensors: Sequence[Any]) -> Any:
+    """`jax.vjp` of the floating outputs, with respect to the tensors in `call.wrt`."""
+
+    def of_wanted(wanted: list[Any]) -> list[Any]:
+        varied = dict(zip(call.wrt, wanted))
+        outputs = call.apply(fn, [varied.get(at, tensor) for at, tensor in enumerate(tensors)])
+        return [y for y in map(jnp.asarray, outputs) if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+    return jax.vjp(of_wanted, [tensors[at] for at in call.wrt])
 
 
 def _is_key(value: Any) -> bool:
@@ -114,4 +123,4 @@ def with_keys(arguments: Any) -> Any:
     def wrapped(leaf: Any, _: str) -> Any:
         return jax.random.wrap_key_data(leaf[KEY], impl=leaf["impl"]) if is_key(leaf) else leaf
 
-    return map_leaves(wrapped, arguments, "", lambda each: is_key(each) or _is_node(each))
+    return map_leaves(wrapped, arguments, "", lambda value: is_key(value) or _is_node(value))

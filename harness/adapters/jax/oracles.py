@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.adapters.tasks import op_oracle
+from harness.adapters.jax.arguments import linearized
+from harness.adapters.tasks import coarsest_roundoff, op_oracle, try_oracle
 from harness.backends.jax import JaxBackend, pull
 from harness.backends.protocol import Arrays
 from harness.engine.conventions import index_outputs, with_index_dtype
@@ -34,14 +35,14 @@ class JaxprOracle(Oracle):
         self._traces: dict[Any, _Trace] = {}
 
     def _trace(self, call: Call) -> "_Trace":
-        key = repr((call.args, call.kwargs, call.wrt)), *((each.shape, each.dtype) for each in call.arrays)
+        key = repr((call.args, call.kwargs, call.wrt)), *((array.shape, array.dtype) for array in call.arrays)
         if key not in self._traces:
             self._traces[key] = _Trace(self._fn, call, self._backend.needs_x64(call))
         return self._traces[key]
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Any = None) -> Evaluation:
         trace, step = self._trace(call), partial(rounded, noise) if noise else jaxprs.exactly
-        inputs = [jaxprs.Value(each, dtype_of(own).roundoff) for each, own in zip(arrays, call.arrays)]
+        inputs = [jaxprs.Value(wide, dtype_of(own).roundoff) for wide, own in zip(arrays, call.arrays)]
         outputs = _evaluated(trace.forward, inputs, step)
 
         def pullback(cotangents: Arrays) -> list[Array]:
@@ -60,7 +61,7 @@ class JaxprOracle(Oracle):
         return [DTYPES.get(aval.dtype.name) for aval in self._trace(call).forward.out_avals]
 
     def repeats(self, call: Call) -> bool:
-        return all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+        return coarsest_roundoff(call) <= FLOAT64_ROUNDOFF
 
 
 def _evaluated(jaxpr: Any, given: Sequence[jaxprs.Value], step: jaxprs.Step) -> list[Array]:
@@ -72,10 +73,10 @@ def _evaluated(jaxpr: Any, given: Sequence[jaxprs.Value], step: jaxprs.Step) -> 
 class _Trace:
     def __init__(self, fn: Any, call: Call, x64: bool) -> None:
         self._fn, self._call, self._x64 = fn, call.with_arrays([]), x64
-        self._inputs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in call.arrays]
+        self._inputs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in call.arrays]
 
     def _outputs(self, tensors: Sequence[Any]) -> list[Any]:
-        return [jnp.asarray(each) for each in self._call.apply(self._fn, tensors)]
+        return [jnp.asarray(output) for output in self._call.apply(self._fn, tensors)]
 
     def _jaxpr(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with jax.enable_x64(self._x64), users_code():
@@ -88,18 +89,12 @@ class _Trace:
     @cached_property
     def backward(self) -> Any:
         """From the inputs and the cotangents of the floating outputs, to the gradients."""
-        floating = [at for at, aval in enumerate(self.forward.out_avals) if jaxprs.roundoff_of(aval)]
 
         def gradients(tensors: list[Any], cotangents: list[Any]) -> Any:
-            def of_wanted(wanted: list[Any]) -> list[Any]:
-                varied = dict(zip(self._call.wrt, wanted))
-                outputs = self._outputs([varied.get(at, tensor) for at, tensor in enumerate(tensors)])
-                return [outputs[at] for at in floating]
-
-            outputs, transpose = jax.vjp(of_wanted, [tensors[at] for at in self._call.wrt])
+            outputs, transpose = linearized(self._fn, self._call, tensors)
             return pull(transpose, cotangents, outputs)
 
-        avals = [self.forward.out_avals[at] for at in floating]
+        avals = filter(jaxprs.roundoff_of, self.forward.out_avals)
         return self._jaxpr(gradients, self._inputs, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals])
 
 
@@ -113,8 +108,8 @@ class OnTheHost(Oracle):
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Any = None) -> Evaluation:
         with jax.enable_x64(True), users_code():
-            outputs = call.apply(self._fn, [each.copy() for each in arrays])
-            return Evaluation([widen(np.array(each)) for each in outputs], _no_pullback)
+            outputs = call.apply(self._fn, [array.copy() for array in arrays])
+            return Evaluation([widen(np.array(output)) for output in outputs], _no_pullback)
 
 
 def _no_pullback(cotangents: Arrays) -> list[Array]:
@@ -123,46 +118,28 @@ def _no_pullback(cotangents: Arrays) -> list[Array]:
 
 def oracle_for(fn: Any, reference: Any, call: Call, backend: JaxBackend) -> Oracle:
     if isinstance(reference, Op):
-        return _of_op(reference, call, backend)
+        working = call.working_dtype.name
+        indices = not backend.needs_x64(call) and index_outputs(reference, reference.arranged(call), working)
+        return op_oracle(with_index_dtype(reference, indices, "int32") if indices else reference, call)
     if reference is None:
-        return _widest(fn, False, call, backend) or _run_as_it_is(fn, call, backend)
+        wider = _widest(fn, False, call, backend)
+        return wider or ImplementationOracle(backend, fn, None, coarsest_roundoff(call))
     if oracle := _widest(reference, True, call, backend):
         return oracle
-    if not (call.wrt and _works(OnTheHost(reference), call.with_wrt(()))):
+    if not (call.wrt and try_oracle(OnTheHost(reference), call.with_wrt(()), backward=False)):
         return OnTheHost(reference)
     return DifferencedOracle(OnTheHost(reference), oracle_for(fn, None, call, backend), ())
 
 
-def _of_op(op: Op, call: Call, backend: JaxBackend) -> Oracle:
-    working = call.working_dtype.name
-    if not backend.needs_x64(call) and (indices := index_outputs(op, op.arranged(call), working)):
-        op = with_index_dtype(op, indices, "int32")
-    return op_oracle(op, call)
-
-
 def _widest(fn: Any, independent: bool, call: Call, backend: JaxBackend) -> Oracle | None:
     """By its jaxpr or, if that holds a kernel or depends on values, by running it in a wider dtype."""
-    if _works(oracle := JaxprOracle(fn, independent, backend), call):
+    if try_oracle(oracle := JaxprOracle(fn, independent, backend), call, backward=bool(call.wrt)):
         return oracle
-    own = max(dtype_of(array).roundoff for array in call.arrays)
     # A kernel may take float64 and still compute in float32. A reference is trusted not to.
     for dtype in (DTYPES["float64"], DTYPES["float32"])[not independent :]:
         wider = ImplementationOracle(backend, fn, dtype, dtype.roundoff)
         wider.independent = independent
-        if (independent or dtype.roundoff < own) and _works(wider, call):
+        is_wider = independent or dtype.roundoff < coarsest_roundoff(call)
+        if is_wider and try_oracle(wider, call, backward=bool(call.wrt)):
             return wider
     return None
-
-
-def _run_as_it_is(fn: Any, call: Call, backend: JaxBackend) -> Oracle:
-    return ImplementationOracle(backend, fn, None, max(dtype_of(array).roundoff for array in call.arrays))
-
-
-def _works(oracle: Oracle, call: Call) -> bool:
-    try:
-        outputs, pullback, _ = oracle.evaluate(call, [widen(array) for array in call.arrays])
-        if call.wrt:
-            pullback([np.ones_like(each) if each.dtype.kind in "fc" else None for each in outputs])
-    except Refusal:
-        return False
-    return True

@@ -3,18 +3,17 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
 
 from harness.adapters import memory
-from harness.adapters.randomness import random_state_kept
 from harness.adapters.signatures import positional_names, shared_defaults
-from harness.adapters.torch.captures import CapturedTensor, Captures
+from harness.adapters.torch.captures import CapturedTensor, Captures, registered
 from harness.adapters.torch.paths import STATE
 from harness.adapters.torch.recipes import Subclassed, Wrapped, passes_gradient, recipe_for
-from harness.adapters.torch.usage import reads_grads, used
+from harness.adapters.torch.usage import Trial, reads_grads
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch_arrays import dtype_name, snapshot
 from harness.model import objects
@@ -35,37 +34,31 @@ _ATTRIBUTE = re.compile(r"\.(?:_modules|_parameters|_buffers|attributes)\['(\w+)
 class Example:
     """The caller's own tensors, before any is copied."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    # The Call, still without its name, its arrays and their devices.
+    template: Call
     tensors: list[torch.Tensor]
-    names: list[str]
-    pinned: tuple[int, ...]
-    mutates: tuple[int, ...]
-    wrt: tuple[int, ...]
     # Whether `wrt` is every floating input, because the caller marked none.
     wrt_is_default: bool
     # The names of those that require grad, and whose class lets none be taken.
-    opaque: Sequence[str] = ()
+    opaque: Sequence[str]
 
     def call(self, op: str) -> Call:
         arrays = list(map(_copy_in_place if stays_on_device(self.tensors) else snapshot, self.tensors))
         device, places = self.device, [str(tensor.device) for tensor in self.tensors]
-        return Call(
-            op,
-            self.args,
-            self.kwargs,
-            arrays,
-            tuple(self.names),
-            self.wrt,
-            device,
-            self.pinned,
-            self.mutates,
-            tuple((at, place) for at, place in enumerate(places) if place != device),
-        )
+        elsewhere = tuple((at, place) for at, place in enumerate(places) if place != device)
+        return replace(self.template, op=op, arrays=arrays, device=device, elsewhere=elsewhere)
+
+    @property
+    def wrt(self) -> tuple[int, ...]:
+        return self.template.wrt
+
+    @property
+    def pinned(self) -> tuple[int, ...]:
+        return self.template.pinned
 
     @property
     def device(self) -> str:
-        return next((str(each.device) for each in self.tensors if each.device.type != "cpu"), "cpu")
+        return next((str(tensor.device) for tensor in self.tensors if tensor.device.type != "cpu"), "cpu")
 
 
 def _copy_in_place(tensor: torch.Tensor) -> Array:
@@ -128,9 +121,9 @@ class _Gatherer:
         if not parts and getattr(getattr(value, "__dataclass_params__", None), "frozen", False):
             return value
         if isinstance(value, Subclassed):
-            self.attached.update(each.index for each in parts[1:])
+            self.attached.update(slot.index for slot in parts[1:])
         if not (_is_record(value) or (isinstance(value, Subclassed) and len(parts) == 1)):
-            self.pinned.update(each.index for each in parts)
+            self.pinned.update(slot.index for slot in parts)
         return Packed(prototype, tuple(parts))
 
 
@@ -153,61 +146,42 @@ def gather(
     args = tuple(found.template(value, label) for value, label in zip(inputs, labels))
     keywords = {key: found.template(value, key) for key, value in kwargs.items()}
     tensors, count = found.tensors, len(found.tensors)
-    inexact = [
-        at for at, each in enumerate(tensors) if is_inexact(each) and at not in found.state | found.attached
-    ]
+    state_slots = found.state | found.attached
+    inexact = [at for at, tensor in enumerate(tensors) if is_inexact(tensor) and at not in state_slots]
     marked = [at for at in inexact if tensors[at].requires_grad]
     # An 8-bit float is the result of quantising, and autograd has next to no kernels for it.
     wrt = {*(marked or (at for at in inexact if tensors[at].element_size() > 1))}
     memory.require_room(memory.wide_bytes(tensors))
     captured = _state_of(fn, (args, keywords), tensors, wrt, reference)
-    state = {each.name: found.template(each.tensor, each.name) for each in captured}
+    state = {held.name: found.template(held.tensor, held.name) for held in captured}
     written = _slots_of(mutates, args, state | dict(zip(labels, args)) | keywords)
-    written.update(slots_in([state[each.name] for each in captured if each.role == "buffer"]))
+    written.update(slots_in([state[held.name] for held in captured if held.role == "buffer"]))
     written |= found.attached
     wrt |= {at for at in (*found.state, *slots_in(state)) if tensors[at].requires_grad}
     if not tensors:
         raise UsageError(
             "the example holds no torch tensor: pass the inputs after the function, as in check(fn, x)"
         )
-    return Example(
-        args,
-        shared_defaults(fn, reference, len(args)) | keywords | ({STATE: state} if state else {}),
-        tensors,
-        found.names,
-        tuple(sorted({*found.pinned, *range(count, len(tensors))})),
-        tuple(sorted(written)),
-        tuple(sorted(wrt)),
-        not marked,
-        found.opaque,
-    )
+    keywords = shared_defaults(fn, reference, len(args)) | keywords | ({STATE: state} if state else {})
+    pinned = tuple(sorted({*found.pinned, *range(count, len(tensors))}))
+    names, overwritten = tuple(found.names), tuple(sorted(written))
+    template = Call("", args, keywords, (), names, tuple(sorted(wrt)), pinned=pinned, mutates=overwritten)
+    return Example(template, tensors, not marked, found.opaque)
 
 
 def _state_of(
     fn: Any, arguments: Any, tensors: Sequence[torch.Tensor], wrt: set[int], reference: Any
 ) -> list[CapturedTensor]:
     """A module's parameters and buffers, and any others that `fn` holds and uses."""
-    is_module = isinstance(fn, torch.nn.Module)
-    registered = {id(each) for each in (*fn.parameters(), *fn.buffers())} if is_module else set()
-    captured = [each for each in Captures(fn).tensors if each.role != "constant"]
-    given = registered | set(map(id, tensors))
+    captured = [held for held in Captures(fn).tensors if held.role != "constant"]
+    own, given = set(registered(fn, captured)), set(map(id, tensors))
+    others = {held for held in captured if held not in own and id(held.tensor) not in given}
     # A catalogue op has no parameters to take them as.
-    doubtful = [each for each in captured if id(each.tensor) not in given and not isinstance(reference, Op)]
-
-    def run() -> Any:
-        copies = [each.detach().clone().requires_grad_(at in wrt).clone() for at, each in enumerate(tensors)]
-        args, kwargs = fill(arguments, copies)
-        return fn(*args, **kwargs)
-
-    devices = {str(each.device) for each in tensors}
-    if doubtful:
-        with (
-            random_state_kept(sorted(devices)),
-            torch.inference_mode(False),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            doubtful = [each for each in used(fn, captured, run)[0] if each in doubtful]
-    return [each for each in captured if id(each.tensor) in registered or each in doubtful]
+    if others and not isinstance(reference, Op):
+        with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+            copies = [x.detach().clone().requires_grad_(at in wrt).clone() for at, x in enumerate(tensors)]
+            own |= others.intersection(Trial(fn, captured, fill(arguments, copies)).used)
+    return [held for held in captured if held in own]
 
 
 def _slots_of(wanted: Sequence[int | str], args: Sequence[Any], by_name: Mapping[str, Any]) -> set[int]:

@@ -9,7 +9,7 @@ import torch
 
 from harness.adapters.torch.compiling import always_compiling
 from harness.adapters.torch.flat_function import end_backward
-from harness.adapters.torch.paths import STATE
+from harness.adapters.torch.paths import STATE, without_state
 from harness.backends.device_array import DeviceArray
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend
@@ -23,10 +23,9 @@ from harness.oracles.draws import Tapes
 
 class UsersFunction(TorchBackend):
     name = "torch"
-    # Set for a random function, which in other dtypes than the example's must still draw the same numbers.
-    tapes: Tapes | None = None
 
     def __init__(self, tapes: Tapes | None = None) -> None:
+        # For a random function, which in other dtypes than the example's must still draw the same numbers.
         self.tapes = tapes
 
     @contextmanager
@@ -70,7 +69,6 @@ def ask_predicate(device: str, predicate: Callable[..., Any], call: Call) -> boo
     stays = any(isinstance(array, DeviceArray) for array in arrays)
     call = replace(call, arrays=arrays, wrt=(), device=call.device if stays else "cpu")
     args, kwargs = call.bind(TorchBackend().tensors(call))
-    kwargs.pop(STATE, None)
     with OnHost() if call.device != device else nullcontext():
-        answer = predicate(*args, **kwargs)
+        answer = predicate(*args, **without_state(kwargs))
     return bool(torch.as_tensor(answer).all())

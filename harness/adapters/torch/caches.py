@@ -4,7 +4,7 @@ A reference must not remember: a table from its float64 run would turn up in a l
 """
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -18,35 +18,20 @@ from harness.model import objects
 Changes = list[tuple[Ref, dict[Any, Any]]]
 
 
-class Caches:
-    def __init__(self, fn: Any) -> None:
-        captures = Captures(fn)
-        self._attributes, self._others, self._memos = captures.attributes, captures.tables, captures.memos
-
-    @contextmanager
-    def watched(self) -> Iterator["Watch"]:
-        watch = Watch(self._attributes, self._others, self._memos)
-        try:
-            yield watch
-        finally:
-            if watch.forgets:
-                watch.undo()
-
-
 class Watch:
-    """One call's changes. They are undone if `forgets` is set by the end of the call."""
+    """The changes since it was made. They are undone if `forgets` is set when `watching` ends."""
 
-    def __init__(self, attributes: list[Ref], others: list[Ref], memos: Iterable[Any]) -> None:
-        self.forgets = False
+    def __init__(self, captures: Captures, forgets: bool) -> None:
+        self.forgets = forgets
         self.undone: Changes = []
-        self._before = [(each, each.get(), True) for each in attributes]
-        self._before += [(each, each.get(), False) for each in others]
-        self._misses = [(each, each.cache_info().misses) for each in memos]
+        self._before = [(ref, ref.get(), True) for ref in captures.attributes]
+        self._before += [(ref, ref.get(), False) for ref in captures.tables]
+        self._misses = [(memo, memo.cache_info().misses) for memo in captures.memos]
 
     def undo(self) -> None:
         for ref, before, of_module in self._before:
             after = ref.get()
-            new = {key: each for key, each in after.items() if key not in before or before[key] is not each}
+            new = {key: after[key] for key in after if key not in before or before[key] is not after[key]}
             # A count of calls, or a kernel that was built, is left alone.
             if new and (of_module or _has_tensors([*new.values()])):
                 self.undone.append((ref, new))
@@ -54,6 +39,16 @@ class Watch:
         for memo, misses in self._misses:
             if memo.cache_info().misses != misses:
                 _clear_of_tensors(memo)
+
+
+@contextmanager
+def watching(captures: Captures, forgets: bool = True) -> Iterator[Watch]:
+    watch = Watch(captures, forgets)
+    try:
+        yield watch
+    finally:
+        if watch.forgets:
+            watch.undo()
 
 
 @contextmanager
@@ -96,5 +91,5 @@ def redo(stack: ExitStack, changes: Changes) -> None:
 
 def _take_back(ref: Ref, new: dict[Any, Any], before: dict[Any, Any]) -> None:
     """The others, such as `training`, may have been set since."""
-    others = {key: each for key, each in ref.get().items() if key not in new}
+    others = {key: value for key, value in ref.get().items() if key not in new}
     ref.set(others | {key: before[key] for key in new if key in before})

@@ -47,12 +47,16 @@ class CapturedTensor:
     # False for a buffer that no checkpoint keeps: a cache or a workspace.
     persistent: bool = True
 
+    def current(self) -> Any:
+        """What is in its place now."""
+        return self.refs[0].get()
+
 
 class Captures:
     def __init__(self, fn: Any) -> None:
         self.modules: list[torch.nn.Module] = []
         self.generators: list[torch.Generator] = []
-        # Where it may remember things. Each Home holds a dict: a module's attributes, or any other variables.
+        # Where it may remember things. Each Ref holds a dict: a module's attributes, or any other variables.
         self.attributes: list[Ref] = []
         self.tables: list[Ref] = []
         # Each function that `functools` caches, with the places where it was found.
@@ -68,7 +72,7 @@ class Captures:
 
     @property
     def functions(self) -> list[FunctionType]:
-        return [each for each in self._seen.values() if type(each) is FunctionType]
+        return [value for value in self._seen.values() if type(value) is FunctionType]
 
     def reaches(self, fn: Any) -> bool:
         """Each look at a method, such as `Op.apply`, makes a new object."""
@@ -99,7 +103,7 @@ class Captures:
 
     def _add(self, tensor: torch.Tensor, name: str, local: str, role: str, ref: Ref) -> None:
         if id(tensor) not in self._held:
-            taken = {each.name for each in self._held.values()}
+            taken = {captured.name for captured in self._held.values()}
             while not name or name in taken:
                 name += "'"
             self._held[id(tensor)] = CapturedTensor(name, local, tensor, role)
@@ -108,15 +112,14 @@ class Captures:
     def _module(self, root: torch.nn.Module, name: str) -> Iterator[tuple[Any, str, Ref | None]]:
         # torch.compile puts the module that it was given under this name.
         named = [
-            (at.replace("_orig_mod.", "").removesuffix("_orig_mod"), each)
-            for at, each in root.named_modules()
+            (path.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip("."), module)
+            for path, module in root.named_modules()
+            if module is root or id(module) not in self._seen
         ]
-        named = [(at.rstrip("."), each) for at, each in named if each is root or id(each) not in self._seen]
-        self._seen |= {id(each): each for _, each in named}
-        self.modules += [each for _, each in named]
-        for _, each in named:
-            tables = (vars(each), each._buffers)
-            self.attributes += [_whole(table) for table in tables if isinstance(table, dict)]
+        for _, module in named:
+            self._seen[id(module)] = module
+            self.modules.append(module)
+            self.attributes += [_whole(x) for x in (vars(module), module._buffers) if isinstance(x, dict)]
         for role in ("parameter", "buffer"):
             for prefix, module in named:
                 table = getattr(module, f"_{role}s")
@@ -131,11 +134,17 @@ class Captures:
                     yield value, _joined(name, prefix, key), _item(vars(module), key)
 
 
+def registered(fn: Any, captured: list[CapturedTensor]) -> list[CapturedTensor]:
+    """Those that are the parameters and buffers of `fn`, if that is a module."""
+    own = set(map(id, (*fn.parameters(), *fn.buffers()))) if isinstance(fn, torch.nn.Module) else ()
+    return [held for held in captured if id(held.tensor) in own]
+
+
 def _generators_of(kind: type) -> list[torch.Generator]:
     """Those that an autograd.Function keeps on its class, or that its forward names."""
     forward = getattr(kind, "forward", None)
     named = [value for value, _, _ in _variables(forward, "")] if type(forward) is FunctionType else []
-    return [each for each in (*vars(kind).values(), *named) if type(each) is torch.Generator]
+    return [value for value in (*vars(kind).values(), *named) if type(value) is torch.Generator]
 
 
 def _joined(*names: str) -> str:
@@ -158,14 +167,14 @@ def _tables(value: Any, variables: list[Ref]) -> list[Ref]:
     if type(value) is FunctionType:
 
         def put(values: dict[int, Any]) -> None:
-            for at, each in values.items():
-                variables[at].set(each)
+            for at, new in values.items():
+                variables[at].set(new)
 
-        return [Ref(lambda: {at: each.get() for at, each in enumerate(variables)}, put)] * bool(variables)
+        return [Ref(lambda: {at: ref.get() for at, ref in enumerate(variables)}, put)] if variables else []
     if objects.blank(type(value)) is None:
         return []
     found = [value if type(value) in objects.CONTAINERS else None, getattr(value, "__dict__", None)]
-    return [_whole(each) for each in found if isinstance(each, dict) and len(each) <= _MOST_ENTRIES]
+    return [_whole(table) for table in found if isinstance(table, dict) and len(table) <= _MOST_ENTRIES]
 
 
 def _in_tuple(ref: Ref, index: int) -> Ref:
@@ -190,16 +199,16 @@ def _parts(value: Any, name: str, ref: Ref | None) -> Iterator[tuple[Any, str, R
 
         yield value.func, name, None
         yield value.args, _joined(name, "args"), Ref(lambda: value.args, put)
-        yield from ((each, key, _item(value.keywords, key)) for key, each in value.keywords.items())
+        yield from ((part, key, _item(value.keywords, key)) for key, part in value.keywords.items())
     elif issubclass(kind, tuple):
-        for index, each in enumerate(value[:_MOST_OBJECTS]):
-            yield each, f"{name}[{index}]", ref and _in_tuple(ref, index)
+        for index, part in enumerate(value[:_MOST_OBJECTS]):
+            yield part, f"{name}[{index}]", ref and _in_tuple(ref, index)
     elif objects.blank(kind) is not None:
-        for key, each in objects.items(value)[:_MOST_OBJECTS]:
-            yield each, f"{name}[{key!r}]", _item(value, key)
-        for key, each in objects.attributes(value).items():
+        for key, part in objects.items(value)[:_MOST_OBJECTS]:
+            yield part, f"{name}[{key!r}]", _item(value, key)
+        for key, part in objects.attributes(value).items():
             place = Ref(partial(getattr, value, key), partial(objects.set_attribute, value, key))
-            yield each, _joined(name, key), place
+            yield part, _joined(name, key), place
 
 
 def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Ref | None]]:

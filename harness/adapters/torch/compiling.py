@@ -19,10 +19,9 @@ def is_compiled(fn: Any) -> bool:
     if not compiler_is_loaded():
         return False
     captures = Captures(fn)
-    wrapped = (*captures.functions, *(each.forward for each in captures.modules))
-    return any(hasattr(each, "_torchdynamo_orig_callable") for each in wrapped) or any(
-        each._compiled_call_impl for each in captures.modules
-    )
+    functions = (*captures.functions, *(module.forward for module in captures.modules))
+    wrapped = any(hasattr(function, "_torchdynamo_orig_callable") for function in functions)
+    return wrapped or any(module._compiled_call_impl for module in captures.modules)
 
 
 def would_give_up() -> bool:

@@ -1,45 +1,39 @@
 """Which of the arguments, buffers and caches that either side changes are compared as further outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
+from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.captures import CapturedTensor
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.paths import STATE, label, positions_by_path, state_path, value_name
-from harness.adapters.torch.probe import Effects, effects_of
-from harness.adapters.torch.references import unshared
+from harness.adapters.torch.probe import Effects, Probe, effects_of
 from harness.backends.torch_arrays import snapshot
 from harness.model.call import Call
 from harness.model.errors import UsageError, listed
-from harness.model.settings import Settings
 from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
+from harness.variants.arguments import plain_arguments
 
 # Owes a subject, given how to supply it and why it is not compared.
 Owe = Callable[[str, str, str], None]
 # It only counts calls, and few fused norms keep it.
 _COUNTER = "num_batches_tracked"
+# The ops with which Python code branches on a tensor's values.
+_READING = ("_local_scalar_dense", "is_nonzero", "equal")
 
 
 def with_effects(
-    candidate: FlatFunction,
-    reference: FlatFunction | None,
-    call: Call,
-    alone: bool,
-    settings: Settings,
-    owe: Owe,
-    writing: Sequence[Call],
+    candidate: FlatFunction, reference: FlatFunction | None, attempt: Attempt, owe: Owe
 ) -> tuple[FlatFunction, FlatFunction | None, Call]:
-    """Both sides, with what they change as further outputs. `reference` is None too for a catalogue op.
-
-    `writing` are variants on which they change more than on the example.
-    """
+    """Both sides, with what they change as further outputs. `reference` is None too for a catalogue op."""
+    call, settings = attempt.call, attempt.settings
     for name in _own_updates(reference, call) if reference else ():
         owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
-    expected = _effects_on_any(reference, call, writing) if reference else Effects()
+    expected = _effects_on_any(reference, attempt) if reference else Effects()
     counters = [path for path in expected.counted if not settings.waives(value_name(label(path, call)))]
     if not (call.mutates or _packed_in(call) or expected.changed or counters):
         return candidate, reference, call
-    writes = _Writes(call, _effects_on_any(candidate, call, writing), expected, alone, settings, owe)
+    writes = _Writes(attempt, _effects_on_any(candidate, attempt), expected, owe)
     written, written_too = writes.arguments()
     kept = writes.state(candidate, reference)
     shapes = [call.arrays[writes.positions[path]].shape for path in written]
@@ -54,9 +48,8 @@ def with_effects(
 class _Writes:
     """The candidate's `actual` effects beside the reference's."""
 
-    def __init__(
-        self, call: Call, actual: Effects, expected: Effects, alone: bool, settings: Settings, owe: Owe
-    ) -> None:
+    def __init__(self, attempt: Attempt, actual: Effects, expected: Effects, owe: Owe) -> None:
+        call, settings, alone = attempt.call, attempt.settings, attempt.reference is None
         self._call, self._alone, self._owe = call, alone, owe
         self._actual, self._expected = actual, actual if alone else expected
         positions = self.positions = positions_by_path(call)
@@ -68,13 +61,10 @@ class _Writes:
         meant = [path for path in expected.written if path in actual.written or self._is_meant(path)]
         agreed = {positions[path] for path in meant if positions[path] not in state or path in actual.written}
         agreed -= packed
-        both_return = (
-            path for path in expected.written if path in actual.returned and path in expected.returned
-        )
+        both_return = set(expected.written) & set(actual.returned) & set(expected.returned)
         compared = {*call.mutates, *(agreed - {positions[path] for path in both_return})} - state
-        self._declared = [
-            path for path, at in positions.items() if at in compared and path not in self._waived
-        ]
+        unwaived = [path for path in positions if path not in self._waived]
+        self._declared = [path for path in unwaived if positions[path] in compared]
         overwritten = {positions[path] for path in self._expected.written} & (self._stateful - state)
         self.mutates = {*call.mutates, *agreed, *overwritten}
 
@@ -111,17 +101,14 @@ class _Writes:
 
     def state(self, candidate: FlatFunction, reference: FlatFunction | None) -> list[str]:
         """Paths of the buffers and caches that are read after both calls. The candidate's others are owed."""
-        lacking = set(map(state_path, unshared(reference, self._call) if reference else ()))
+        lacking = set(map(state_path, reference.unshared(self._call) if reference else ()))
         shared = set(map(state_path, reference.substitutions if reference else ()))
         updated = self._updated(self._actual)
         kept = [path for path in self._updated(self._expected) if path not in lacking]
         kept = list(dict.fromkeys([*kept, *(path for path in updated if path in shared)]))
-        scratch = [state_path(name) for name, own in candidate.substitutions.items() if not _is_state(own[0])]
-        left = [
-            label(path, self._call)
-            for path in updated
-            if path not in (*kept, *self._expected.returned, *scratch)
-        ]
+        scratch = [state_path(name) for name, own in candidate.captured.items() if not _is_state(own)]
+        settled = {*kept, *self._expected.returned, *scratch}
+        left = [label(path, self._call) for path in updated if path not in settled]
         for name in left:
             reason = f"the function updates {listed(left)}, and the reference does not"
             self._owe(value_name(name), "give a reference that does", reason)
@@ -133,9 +120,34 @@ class _Writes:
         return [path for path in (*written, *effects.rebound) if path not in elsewhere]
 
 
-def _effects_on_any(fn: FlatFunction, call: Call, others: Sequence[Call]) -> Effects:
-    total = effects_of(fn, call)
-    for effects in (effects_of(fn, other) for other in others):
+class LateWrites:
+    """Finds the variants on which a side changes more than on the example, as a running maximum may."""
+
+    def __init__(self, candidate: Probe, reference: Probe | None) -> None:
+        self.calls: list[Call] = []
+        self._example = candidate.call
+        # For each side that is watched, the paths that it is known to change.
+        self._known: dict[FlatFunction, set[str] | None] = {}
+        if reference is None:
+            return
+        has_flags = any(type(value) is bool for value in plain_arguments(candidate.call).values())
+        if any(captured.role == "buffer" for captured in reference.fn.captured.values()):
+            self._known = {reference.fn: None, candidate.fn: None}
+        elif has_flags or not reference.log.names.isdisjoint(_READING):
+            # A write of the function's alone into an input is a failure already.
+            self._known = {reference.fn: None}
+
+    def __call__(self, call: Call) -> None:
+        for fn, known in self._known.items():
+            known = set(effects_of(fn, self._example).changed) if known is None else known
+            self._known[fn] = known.union(effects_of(fn, call).changed)
+            if self._known[fn] != known:
+                self.calls.append(call)
+
+
+def _effects_on_any(fn: FlatFunction, attempt: Attempt) -> Effects:
+    total = effects_of(fn, attempt.call)
+    for effects in (effects_of(fn, variant) for variant in attempt.writing):
         total.written = list(dict.fromkeys([*total.written, *effects.written]))
         total.rebound = list(dict.fromkeys([*total.rebound, *effects.rebound]))
     return total
@@ -151,11 +163,8 @@ def _own_updates(reference: FlatFunction, call: Call) -> list[str]:
     if not own:
         return []
     slots = {name: Slot(at) for at, name in enumerate(own, len(call.arrays))}
-    extended = replace(
-        call,
-        kwargs=call.kwargs | {STATE: call.kwargs.get(STATE, {}) | slots},
-        arrays=[*call.arrays, *(snapshot(buffer.tensor) for buffer in own.values())],
-    )
+    arrays = [*call.arrays, *(snapshot(buffer.tensor) for buffer in own.values())]
+    extended = replace(call, kwargs=call.kwargs | {STATE: call.kwargs.get(STATE, {}) | slots}, arrays=arrays)
     private = [buffer for buffer in reference.private if buffer not in own.values()]
     substitutions = {**reference.substitutions, **{name: [buffer] for name, buffer in own.items()}}
     effects = effects_of(reference.replace(substitutions=substitutions, private=private), extended)

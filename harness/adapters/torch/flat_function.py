@@ -13,10 +13,10 @@ import torch
 from harness.adapters.outputs import Form, form_of, in_order_of
 from harness.adapters.randomness import Seeds
 from harness.adapters.torch import compiling, reentrant
-from harness.adapters.torch.caches import Caches, Changes, redo
+from harness.adapters.torch.caches import Changes, redo, watching
 from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.matching import by_name_or_order
-from harness.adapters.torch.paths import STATE, numbers_by_path, tensors_by_path
+from harness.adapters.torch.paths import STATE, numbers_by_path, tensors_by_path, without_state
 from harness.adapters.torch.recipes import Subclassed, public_attributes, unwrapped
 from harness.model import objects
 from harness.model.call import Call
@@ -43,53 +43,65 @@ def end_backward() -> None:
 
 
 class FlatFunction:
-    """Its outputs are the numbers that the function returns, then the arguments in `written` and `kept`."""
+    """A function with its result as a flat list. The attributes below are set with `replace`."""
 
-    # Paths of arguments, as `tensors_by_path` has them, that are read after the call. The latter are state,
-    # through which no gradient is taken.
-    written: Sequence[str] = ()
-    kept: Sequence[str] = ()
-    # Plain attributes in which it leaves results. They follow those that it returns.
+    # Its outputs are the numbers that it returns, in the order of the other side's results, and then:
+    order: Form | None = None
+    # 1. Plain attributes in which it leaves results.
     stored: Sequence[CapturedTensor] = ()
-    # Paths of plain numbers inside its arguments, such as a count of steps. They follow those.
+    # 2. Plain numbers inside its arguments, such as a count of steps. These and the next are paths.
     counters: Sequence[str] = ()
-    # Whether the call's parameters and buffers follow the inputs, and how many of them.
+    # 3. Arguments that it overwrites.
+    written: Sequence[str] = ()
+    # 4. State that it updates, through which no gradient is taken.
+    kept: Sequence[str] = ()
+
+    # It raises with this reason, if its results cannot be paired with the reference's.
+    misnamed: str | None = None
+    # It raises unless its results fit these arguments, which the function under test fills.
+    fills: Sequence[str] = ()
+
+    # What a reference is given. How many of the call's parameters and buffers follow the inputs:
     trailing = 0
     # Buffers of its own, of which it gets copies.
     private: Sequence[CapturedTensor] = ()
     # The call's buffers for which it keeps values of its own.
     own_constants: Sequence[str] = ()
-    # The other side's results, in whose order it gives its own.
-    form: Form | None = None
-    # Why its results cannot be paired with the reference's.
-    misnamed: str | None = None
-    # Paths of the arguments whose gradients arrive in `.grad`.
+    # Whether it is given tensors that need no gradient, and tensors without their subclass.
+    detached = False
+    plain = False
+
+    # How it is run. Paths of the arguments whose gradients arrive in `.grad`:
     accumulated: Sequence[str] = ()
-    # Paths of the arguments that the function under test fills with what this one returns.
-    fills: Sequence[str] = ()
     seeds: Seeds | None = None
     # Whether each call's changes to attributes and caches are undone.
     forgets = False
     eager = False
-    # Whether it is given tensors that need no gradient, and tensors without their subclass.
-    detached = False
-    plain = False
 
     def __init__(
         self, fn: Any, call: Call, substitutions: Mapping[str, Sequence[CapturedTensor]] | None = None
     ) -> None:
         """`substitutions` has, by the name of each parameter and buffer, the tensors that it replaces."""
-        self.fn = fn
+        self.fn, self.captures = fn, Captures(fn)
         if substitutions is None:
-            substitutions = by_name_or_order(Captures(fn).tensors, call) if STATE in call.kwargs else {}
+            substitutions = by_name_or_order(self.captures.tensors, call) if STATE in call.kwargs else {}
         self.substitutions = substitutions
-        self.caches = Caches(fn)
         # The form of its first result, which every copy of it shares.
         self.forms: list[Form | None] = []
 
     @property
     def modules(self) -> list[torch.nn.Module]:
         return Captures(self.fn).modules
+
+    @property
+    def captured(self) -> dict[str, CapturedTensor]:
+        """Its own tensor for each of the call's parameters and buffers that it is given."""
+        return {name: tied[0] for name, tied in self.substitutions.items()}
+
+    def unshared(self, call: Call) -> list[str]:
+        """The call's parameters and buffers that it is not given."""
+        names = list(call.kwargs.get(STATE, ()))[self.trailing :]
+        return [name for name in names if name not in self.substitutions]
 
     def replace(self, **changes: Any) -> "FlatFunction":
         other = copy.copy(self)
@@ -101,7 +113,7 @@ class FlatFunction:
         if self.detached or self.plain:
             args, kwargs = objects.copied((args, kwargs), self._stripped)
         given = tensors_by_path(args, kwargs) if self.accumulated and torch.is_grad_enabled() else {}
-        leaves = {id(each): each for path, each in given.items() if path in self.accumulated}
+        leaves = {id(tensor): tensor for path, tensor in given.items() if path in self.accumulated}
         if not autograd_graph.tracked(leaves.values()):
             return self._outputs(args, kwargs)
 
@@ -127,60 +139,59 @@ class FlatFunction:
             raise Fault(self.misnamed)
         if self.fills:
             given = tensors_by_path(args, kwargs)
-            if [given[path].shape for path in self.fills] != [each.shape for each in outputs]:
+            if [given[path].shape for path in self.fills] != [output.shape for output in outputs]:
                 raise ValueError("the results do not have the shapes of the arguments that are to hold them")
         if self.written or self.kept:
             after = tensors_by_path(args, kwargs)
-            outputs += [each for path in self.written if path in after for each in unwrapped(after[path])]
-            state = (each for path in self.kept if path in after for each in unwrapped(after[path]))
-            outputs += [each.detach().clone() for each in state]
+            outputs += [tensor for path in self.written if path in after for tensor in unwrapped(after[path])]
+            state = (tensor for path in self.kept if path in after for tensor in unwrapped(after[path]))
+            outputs += [tensor.detach().clone() for tensor in state]
         return outputs
 
     def returned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """What the function itself returns. A buffer that it rebinds is rebound in `kwargs` too."""
         state = kwargs.get(STATE, {})
-        keywords = {key: value for key, value in kwargs.items() if key != STATE}
         for name in self.own_constants:
             state[name] = self.substitutions[name][0].tensor.to(state[name], copy=True)
-        swaps = [(captured, state[name]) for name, each in self.substitutions.items() for captured in each]
+        swaps = [(captured, state[name]) for name, tied in self.substitutions.items() for captured in tied]
         swaps += [(captured, captured.tensor.clone()) for captured in self.private]
-        undone: Changes = []
+        watch = None
         with ExitStack() as stack:
-            if watching := self.forgets or any(captured.role == "buffer" for captured, _ in swaps):
-                watch = stack.enter_context(self.caches.watched())
-                watch.forgets, undone = self.forgets, watch.undone
+            if self.forgets or any(captured.role == "buffer" for captured, _ in swaps):
+                watch = stack.enter_context(watching(self.captures, self.forgets))
             self._enter(stack, swaps, backward=False)
-            stale = self._stored()
-            result = self.fn(*args, *list(state.values())[: self.trailing], **keywords)
-            if not self.forms:
-                self.forms.append(form_of(result))
-            outputs = numbers_in(in_order_of(self.form, result))
-            outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
-            if self.counters:
-                outputs += numbers_in(list(map(numbers_by_path(args, kwargs).get, self.counters)))
-            for name, (first, *_) in self.substitutions.items():
-                before, state[name] = state[name], first.refs[0].get()
+            outputs = self._run(args, kwargs)
+            for name, captured in self.captured.items():
+                before, state[name] = state[name], captured.current()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
-                if watching and getattr(state[name], "shape", None) != before.shape:
+                if watch and getattr(state[name], "shape", None) != before.shape:
                     watch.forgets = True
             # The backward finds each buffer as the forward left it.
-            swaps = [
-                (captured, captured.refs[0].get() if captured.role == "buffer" else x)
-                for captured, x in swaps
-            ]
+            swaps = [(held, held.current() if held.role == "buffer" else tensor) for held, tensor in swaps]
+        undone = watch.undone if watch else []
         if swaps or undone or self.seeds or compiler_is_loaded():
+            hook = partial(self._before_backward, _backward_stack(), swaps, undone)
             for output in autograd_graph.tracked(outputs):
                 if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(
-                        partial(self._before_backward, _backward_stack(), swaps, undone)
-                    )
+                    output.grad_fn.register_prehook(hook)
+        return outputs
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        stale, trailing = self._stored(), list(kwargs.get(STATE, {}).values())[: self.trailing]
+        result = self.fn(*args, *trailing, **without_state(kwargs))
+        if not self.forms:
+            self.forms.append(form_of(result))
+        outputs = numbers_in(in_order_of(self.order, result))
+        outputs += numbers_in([new for new, old in zip(self._stored(), stale) if new is not old])
+        if self.counters:
+            outputs += numbers_in(list(map(numbers_by_path(args, kwargs).get, self.counters)))
         return outputs
 
     def _stored(self) -> list[Any]:
         found = [None] * len(self.stored)
         for at, captured in enumerate(self.stored):
             with suppress(KeyError, AttributeError):
-                found[at] = captured.refs[0].get()
+                found[at] = captured.current()
         return found
 
     def _before_backward(self, stack: ExitStack, swaps: Swaps, undone: Changes, _: Any) -> None:
@@ -200,13 +211,13 @@ class FlatFunction:
 def numbers_in(result: Any) -> list[Any]:
     """The tensors and numbers in nested containers, and the tensors in other objects, such as caches."""
     found: list[Any] = []
-    for each in flatten_outputs(result):
-        if isinstance(each, _NUMBERS):
-            found.append(each)
-        elif isinstance(each, torch.Tensor):
-            found += unwrapped(each)
+    for part in flatten_outputs(result):
+        if isinstance(part, _NUMBERS):
+            found.append(part)
+        elif isinstance(part, torch.Tensor):
+            found += unwrapped(part)
         else:
-            inside = objects.leaves(each, torch.Tensor)
+            inside = objects.leaves(part, torch.Tensor)
             found += [plain for path in sorted(inside) for plain in unwrapped(inside[path])]
     return found
 

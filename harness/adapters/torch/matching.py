@@ -16,8 +16,8 @@ Rule = Callable[[CapturedTensor, CapturedTensor], bool]
 
 def by_name_or_order(captured: Sequence[CapturedTensor], call: Call) -> Substitutions:
     """For the function that the call was made for or, in a replay, for its successor."""
-    named = {each.name: each for each in captured}
-    own = {each.name: tuple(each.tensor.shape) for each in captured if each.role != "constant"}
+    named = {held.name: held for held in captured}
+    own = {held.name: tuple(held.tensor.shape) for held in captured if held.role != "constant"}
     # A tensor of a subclass may be several arrays, of any shapes.
     given = {
         name: call.arrays[slot.index].shape if type(slot) is Slot else own.get(name)
@@ -36,12 +36,9 @@ def counterparts(
     candidate: Mapping[str, CapturedTensor], reference: Sequence[CapturedTensor], by_position: bool
 ) -> Substitutions:
     """The reference's tensors for the function's. With `by_position` their values need not be the same."""
-    substitutions = {
-        name: same
-        for name, captured in candidate.items()
-        if (same := [x for x in reference if _is_same(captured, x)])
-    }
-    free = [each for each in reference if not any(each in taken for taken in substitutions.values())]
+    same = {name: [x for x in reference if _is_same(held, x)] for name, held in candidate.items()}
+    substitutions = {name: found for name, found in same.items() if found}
+    free = [held for held in reference if not any(held in found for found in same.values())]
 
     def pair(rule: Rule) -> None:
         for name, captured in candidate.items():
@@ -49,31 +46,28 @@ def counterparts(
                 substitutions[name] = [found]
                 free.remove(found)
 
-    if by_position and all(
-        any(_is_named_alike(captured, x) for x in free) for captured in candidate.values()
-    ):
+    if by_position and all(any(_is_named_alike(held, x) for x in free) for held in candidate.values()):
         pair(_is_named_alike)
     pair(lambda a, b: _is_named_alike(a, b) and _is_equal(a, b))
     pair(_is_equal)
     if by_position:
         pair(_is_named_alike)
         for role in ("parameter", "buffer"):
-            left = {
-                name: captured
-                for name, captured in candidate.items()
-                if name not in substitutions and captured.role == role
-            }
-            spare = [each for each in free if each.role == role][: len(left)]
-            if [each.tensor.shape for each in left.values()] == [each.tensor.shape for each in spare]:
-                substitutions |= {name: [each] for name, each in zip(left, spare)}
+            left = [name for name in candidate if name not in substitutions and candidate[name].role == role]
+            spare = [held for held in free if held.role == role][: len(left)]
+            if [candidate[name].tensor.shape for name in left] == [held.tensor.shape for held in spare]:
+                substitutions |= {name: [held] for name, held in zip(left, spare)}
     return substitutions
+
+
+def _are_plain(*captured: CapturedTensor) -> bool:
+    return all(type(held.tensor) in (torch.Tensor, torch.nn.Parameter) for held in captured)
 
 
 def _is_same(a: CapturedTensor, b: CapturedTensor) -> bool:
     if a.tensor is b.tensor:
         return True
-    plain = all(type(each.tensor) in (torch.Tensor, torch.nn.Parameter) for each in (a, b))
-    return plain and _is_alike(a, b) and a.tensor.is_cpu and a.tensor.is_set_to(b.tensor)
+    return _are_plain(a, b) and _is_alike(a, b) and a.tensor.is_cpu and a.tensor.is_set_to(b.tensor)
 
 
 def _is_alike(a: CapturedTensor, b: CapturedTensor) -> bool:
@@ -94,22 +88,12 @@ def _is_equal(a: CapturedTensor, b: CapturedTensor) -> bool:
     return telling and torch.equal(mine, other)
 
 
-def differing(
-    candidate: Mapping[str, CapturedTensor], substitutions: Mapping[str, Sequence[CapturedTensor]]
-) -> list[str]:
-    """The tensors whose values the reference would lose by taking the function's."""
-    plain = (torch.Tensor, torch.nn.Parameter)
-    return [
-        name
-        for name, (reference, *_) in substitutions.items()
-        if reference.tensor is not candidate[name].tensor
-        and type(reference.tensor) in plain
-        and type(candidate[name].tensor) in plain
-        and not reference.tensor.is_meta
-        and not torch.equal(
-            candidate[name].tensor.detach(), reference.tensor.detach().to(candidate[name].tensor)
-        )
-    ]
+def differs(candidate: CapturedTensor, reference: CapturedTensor) -> bool:
+    """Whether the reference would lose its values by taking the function's."""
+    given, own = candidate.tensor, reference.tensor
+    if own is given or own.is_meta or not _are_plain(candidate, reference):
+        return False
+    return not torch.equal(given.detach(), own.detach().to(given))
 
 
 def is_weight(candidate: CapturedTensor, reference: CapturedTensor) -> bool:

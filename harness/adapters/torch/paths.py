@@ -21,6 +21,10 @@ def state_path(name: str) -> str:
     return f"[1][{STATE!r}][{name!r}]"
 
 
+def without_state(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key != STATE}
+
+
 def tensors_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     found = objects.leaves((tuple(args), kwargs), torch.Tensor)
     for path, tensor in list(found.items()):

@@ -44,13 +44,11 @@ class Probe(NativeRun[FlatFunction]):
         """Whether it works, and either records no graph or raises when its inputs ask for one."""
         if self.outputs is not None:
             return not any(self.tracked)
-        wide = _in_float64(self.call)
-        for call in (self.call, wide):
-            if call is wide and (other := NativeRun(self.fn, wide).run()).outputs is not None:
-                return not any(other.tracked)
-            if NativeRun(self.fn, call.with_wrt(())).run().outputs is not None:
-                return True
-        return False
+        if run_forward(self.fn, self.call).outputs is not None:
+            return True
+        if (wide := NativeRun(self.fn, _in_float64(self.call)).run()).outputs is not None:
+            return not any(wide.tracked)
+        return run_forward(self.fn, wide.call).outputs is not None
 
     @property
     def overwrites_its_graph(self) -> bool:
@@ -59,6 +57,12 @@ class Probe(NativeRun[FlatFunction]):
             return False
         custom = any(map(autograd_graph.is_custom, autograd_graph.nodes(self.outputs)))
         return not custom and "modified by an inplace operation" in str(self.backward_error)
+
+    @property
+    def is_forward_only(self) -> bool:
+        """Whether a gradient is asked for, and it cannot give one."""
+        wanted = bool(self.call.wrt)
+        return wanted and (self.lacks_backward or self.refuses_backward or self.overwrites_its_graph)
 
     def with_gradients_returned(self) -> "Probe":
         """This one or, if its backward leaves the gradients in `.grad`, one that collects them from there."""
@@ -82,6 +86,11 @@ class Probe(NativeRun[FlatFunction]):
         first = self.values
         runs = 8 if sum(output.size for output in first) < 256 else 1
         return bool(first) and any(share_apart(first, self.again().values) > 0.01 for _ in range(runs))
+
+
+def run_forward(fn: FlatFunction, call: Call, **changes: Any) -> NativeRun[FlatFunction]:
+    """One run in which no input asks for a gradient."""
+    return NativeRun(fn.replace(**changes), call.with_wrt(())).run()
 
 
 def _may_write(op: Any) -> bool:

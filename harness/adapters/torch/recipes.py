@@ -81,16 +81,13 @@ def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
     """A wrapper's tensors, the rest of its state, and whether it is just one tensor in a wrapping."""
     names, context = tensor.__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
-    return (
-        inner,
-        context,
-        [(each.shape, each.dtype) for each in inner.values()] == [(tensor.shape, tensor.dtype)],
-    )
+    single = [(part.shape, part.dtype) for part in inner.values()] == [(tensor.shape, tensor.dtype)]
+    return inner, context, single
 
 
 def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """Such as a weight's `main_grad`. Libraries mark tensors for their own ends with private names."""
-    return {name: each for name, each in vars(tensor).items() if not name.startswith("_")}
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
 def passes_gradient(tensor: torch.Tensor) -> bool:
@@ -123,11 +120,11 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
         inner, context, single = _inner(value)
         if _is_jagged(kind):
             # The others only cache the longest and the shortest length, in their shapes.
-            inner = {name: each for name, each in inner.items() if "seqlen" not in name}
+            inner = {name: part for name, part in inner.items() if "seqlen" not in name}
         marked = value.requires_grad and passes_gradient(value)
         inner = {
-            name: each.detach().requires_grad_(marked and (single or name == "_values"))
-            for name, each in inner.items()
+            name: part.detach().requires_grad_(marked and (single or name == "_values"))
+            for name, part in inner.items()
         }
         return Wrapped(kind, inner, context, None if single else (tuple(value.shape), value.stride()))
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -135,9 +132,8 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
             f"{path} is a {kind.__name__}, which has no __tensor_flatten__ to take it apart with: "
             "pass its plain tensors, and wrap them inside the function"
         )
-    return Subclassed(
-        kind, value.as_subclass(torch.Tensor).detach().requires_grad_(value.requires_grad), dict(vars(value))
-    )
+    data = value.as_subclass(torch.Tensor).detach().requires_grad_(value.requires_grad)
+    return Subclassed(kind, data, dict(vars(value)))
 
 
 def unwrapped(tensor: Any) -> list[torch.Tensor]:
@@ -147,11 +143,9 @@ def unwrapped(tensor: Any) -> list[torch.Tensor]:
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor.as_subclass(torch.Tensor)]
     if _is_jagged(type(tensor)):
-        return [each for each in (tensor.values(), tensor.offsets(), tensor.lengths()) if each is not None]
+        return [part for part in (tensor.values(), tensor.offsets(), tensor.lengths()) if part is not None]
     inner, _, single = _inner(tensor)
     if not single:
-        return [plain for each in inner.values() for plain in unwrapped(each)]
+        return [plain for part in inner.values() for plain in unwrapped(part)]
     [name] = inner
-    return unwrapped(
-        _Rewrapping.apply(tensor, lambda x: getattr(x, name).detach(), lambda gradient: gradient)
-    )
+    return unwrapped(_Rewrapping.apply(tensor, lambda x: getattr(x, name).detach(), lambda grad: grad))

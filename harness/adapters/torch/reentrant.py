@@ -30,13 +30,12 @@ class _Accumulating(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Any, *tensors: torch.Tensor) -> tuple[Any, ...]:
         # Even a frozen one: a checkpoint whose inputs need no gradient gives none to its parameters either.
-        ctx.leaves = [each.detach().requires_grad_() for each in tensors]
+        ctx.leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         with torch.enable_grad():
-            ctx.outputs = run(
-                [new if old.is_leaf else writable_copy(new) for new, old in zip(ctx.leaves, tensors)]
-            )
+            inputs = [new if old.is_leaf else writable_copy(new) for new, old in zip(ctx.leaves, tensors)]
+            ctx.outputs = run(inputs)
         ctx.set_materialize_grads(False)
-        outputs = [each.detach() if torch.is_tensor(each) else each for each in ctx.outputs]
+        outputs = [output.detach() if torch.is_tensor(output) else output for output in ctx.outputs]
         ctx.mark_non_differentiable(
             *(new for new, old in zip(outputs, ctx.outputs) if torch.is_tensor(old) and not old.requires_grad)
         )

@@ -1,4 +1,4 @@
-"""A torch reference, made to take the parameters and buffers of the function that it is the reference of."""
+"""A torch reference, made to take the function's parameters and buffers, and what it keeps in attributes."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -7,52 +7,58 @@ import torch
 
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.signatures import accepts
-from harness.adapters.torch.caches import redo
-from harness.adapters.torch.captures import CapturedTensor, Captures
+from harness.adapters.torch.caches import redo, watching
+from harness.adapters.torch.captures import CapturedTensor, Captures, registered
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.matching import counterparts
-from harness.adapters.torch.paths import STATE
-from harness.adapters.torch.usage import used
+from harness.adapters.torch.paths import without_state
+from harness.adapters.torch.probe import run_forward
+from harness.adapters.torch.usage import Trial
 from harness.judge.elements import same_bits
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.dtypes import Array
-from harness.oracles.native_run import NativeRun, own_tensors
-from harness.oracles.widening import Widening
+from harness.oracles.native_run import own_tensors
 
 
 def adapt_reference(reference: Any, candidate: FlatFunction, call: Call) -> FlatFunction:
-    own = {name: each[0] for name, each in candidate.substitutions.items()}
-    captured = Captures(reference).tensors
-    is_module = isinstance(reference, torch.nn.Module)
-    shares = any(each.tensor is other.tensor for each in own.values() for other in captured)
-    trailing = 0 if is_module else _trailing(reference, call, own, _is_module(candidate.fn) and not shares)
+    own, captured = candidate.captured, Captures(reference).tensors
+    trailing = _trailing(reference, captured, candidate, call)
     substitutions = {}
     if own and not trailing:
-        registered = (
-            {id(each) for each in (*reference.parameters(), *reference.buffers())} if is_module else ()
-        )
-        by_position = _is_module(candidate.fn, method=True)
-        substitutions = counterparts(
-            own, [each for each in captured if id(each.tensor) in registered], by_position
-        )
+        by_position = isinstance(getattr(candidate.fn, "__self__", candidate.fn), torch.nn.Module)
+        substitutions = counterparts(own, registered(reference, captured), by_position)
         if len(substitutions) < len(own):
             substitutions = counterparts(own, _in_use(reference, captured, call), by_position) | substitutions
-    lent = [each for same in substitutions.values() for each in same]
-    private = [each for each in captured if each.role == "buffer" and each not in lent]
-    adapted = FlatFunction(reference, call, substitutions).replace(
-        trailing=trailing, private=private, eager=True, forgets=True
-    )
-    return adapted.replace(plain=_works_on_plain_tensors(adapted, call))
+    replaced = [held for tied in substitutions.values() for held in tied]
+    private = [held for held in captured if held.role == "buffer" and held not in replaced]
+    adapted = FlatFunction(reference, call, substitutions)
+    adapted = adapted.replace(trailing=trailing, private=private, eager=True, forgets=True)
+    # A subclass may reroute ops to the very kernels under test, so the reference does without if it can.
+    kinds = objects.leaves((call.args, call.kwargs), type).values()
+    has_subclass = any(issubclass(kind, torch.Tensor) for kind in kinds)
+    return adapted.replace(plain=has_subclass and run_forward(adapted, call, plain=True).error is None)
 
 
-def unshared(reference: FlatFunction, call: Call) -> list[str]:
-    """The call's parameters and buffers that the reference is not given."""
-    return [
-        name
-        for name in list(call.kwargs.get(STATE, ()))[reference.trailing :]
-        if name not in reference.substitutions
-    ]
+def _trailing(reference: Any, captured: list[CapturedTensor], candidate: FlatFunction, call: Call) -> int:
+    """A plain function takes the parameters, and perhaps the buffers, after the inputs, in their order."""
+    if isinstance(reference, torch.nn.Module):
+        return 0
+    own, keywords = candidate.captured.values(), list(without_state(call.kwargs))
+    shares = any(mine.tensor is held.tensor for mine in own for held in captured)
+    counts = len(own), sum(held.role == "parameter" for held in own)
+    preferred = (*counts, 0) if isinstance(candidate.fn, torch.nn.Module) and not shares else (0, *counts)
+    fitting = (count for count in preferred if accepts(reference, len(call.args) + count, keywords))
+    return next(fitting, preferred[0])
+
+
+def _in_use(reference: Any, captured: list[CapturedTensor], call: Call) -> list[CapturedTensor]:
+    # Its own weights may have another dtype than the call, and then it runs only if they are widened.
+    for widened in (False, True) if captured else ():
+        args, kwargs = call.bind([tensor.clone() for tensor in own_tensors(call.with_wrt(()))])
+        if (trial := Trial(reference, captured, (args, without_state(kwargs)), widened)).finished:
+            return trial.used
+    return captured
 
 
 def carries_state(reference: FlatFunction, call: Call) -> bool:
@@ -60,46 +66,48 @@ def carries_state(reference: FlatFunction, call: Call) -> bool:
 
     def run() -> list[Array]:
         with random_state_kept([call.device]):
-            return NativeRun(reference.replace(forgets=False), call.with_wrt(())).run().values
+            return run_forward(reference, call, forgets=False).values
 
     if not reference.modules:
         return False
-    with reference.caches.watched() as watch, ExitStack() as stack:
-        watch.forgets, first = True, run()
+    with watching(reference.captures) as watch, ExitStack() as stack:
+        first = run()
         watch.undo()
         redo(stack, watch.undone)
         return bool(watch.undone) and not all(map(same_bits, first, run()))
 
 
-def _is_module(fn: Any, method: bool = False) -> bool:
-    return isinstance(getattr(fn, "__self__", fn) if method else fn, torch.nn.Module)
+def with_stored_results(
+    candidate: FlatFunction, reference: FlatFunction, call: Call
+) -> tuple[FlatFunction, FlatFunction, list[str]]:
+    """Both sides, with what each stores under one name as further outputs; and what is left unpaired."""
+    expected = _stored(reference, call) if reference.modules else {}
+    found = _stored(candidate, call) if expected else {}
+    shared = [name for name in expected if _shapes(expected[name]) == _shapes(found.get(name, []))]
+    candidate = candidate.replace(stored=[held for name in shared for held in found[name]])
+    reference = reference.replace(stored=[held for name in shared for held in expected[name]])
+    return candidate, reference, [name for name in expected if name not in shared]
 
 
-def _trailing(reference: Any, call: Call, own: dict[str, CapturedTensor], by_default: bool) -> int:
-    """A plain function takes the parameters, and perhaps the buffers, after the inputs, in their order."""
-    keywords = [key for key in call.kwargs if key != STATE]
-    parameters = sum(each.role == "parameter" for each in own.values())
-    counts = (0, len(own), parameters) if not by_default else (len(own), parameters, 0)
-    fitting = (count for count in counts if accepts(reference, len(call.args) + count, keywords))
-    return next(fitting, counts[0])
+def _shapes(stored: list[CapturedTensor]) -> list[tuple[int, ...]]:
+    return [tuple(captured.tensor.shape) for captured in stored]
 
 
-def _in_use(reference: Any, captured: list[CapturedTensor], call: Call) -> list[CapturedTensor]:
-    def run() -> Any:
-        args, kwargs = call.bind([each.clone() for each in own_tensors(call.with_wrt(()))])
-        # Its own weights may have another dtype than the call.
-        with Widening() if widened else torch.enable_grad():
-            return reference(*args, **{key: value for key, value in kwargs.items() if key != STATE})
-
-    for widened in (False, True) if captured else ():  # noqa: B007
-        found, finished = used(reference, captured, run)
-        if finished:
-            return found
-    return captured
-
-
-def _works_on_plain_tensors(reference: FlatFunction, call: Call) -> bool:
-    """A subclass may reroute ops to the very kernels under test, so the reference does without if it can."""
-    kinds = objects.leaves((call.args, call.kwargs), type).values()
-    has_subclass = any(issubclass(kind, torch.Tensor) for kind in kinds)
-    return has_subclass and NativeRun(reference.replace(plain=True), call.with_wrt(())).run().error is None
+def _stored(fn: FlatFunction, call: Call) -> dict[str, list[CapturedTensor]]:
+    """By attribute name, the public tensors that every call replaces, such as an auxiliary loss."""
+    with watching(fn.captures), random_state_kept([call.device]):
+        after = Captures(fn.fn).tensors
+        # Twice, since a cache is filled only once.
+        for _ in range(2):
+            before = {id(captured.tensor): captured for captured in after}
+            if run_forward(fn, call, forgets=False).error:
+                return {}
+            after = Captures(fn.fn).tensors
+            if not (new := [captured for captured in after if id(captured.tensor) not in before]):
+                break
+    stored: dict[str, list[CapturedTensor]] = {}
+    for captured in new:
+        name = captured.name.rpartition(".")[2]
+        if name.isidentifier() and not name.startswith("_") and captured.role != "buffer":
+            stored.setdefault(name, []).append(captured)
+    return stored

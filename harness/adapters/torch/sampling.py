@@ -12,7 +12,7 @@ from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.pair import Pair
 from harness.adapters.torch.plan import Plan, task_for
-from harness.adapters.torch.probe import share_apart
+from harness.adapters.torch.probe import Probe, share_apart
 from harness.judge import distributions
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.task import Task
@@ -27,8 +27,24 @@ _OTHER_DRAWS = "the reference draws other random numbers than the function"
 _UNSEEDED = "the function is random whatever the seed"
 _REMEDY = "draw from torch's generator as the reference does, or pass the mask or the noise in as an input"
 _SAME_DRAWS = "every call draws the same numbers until the seed is set again, unlike the reference"
+_TOO_NOISY = "the example is too small, or its runs vary too much, for statistics"
 # A comparison that would miss an error of this share proves too little.
 _LEAST_POWER = 0.25
+
+
+def uses_draws_otherwise(plan: Plan, result: Result) -> bool:
+    """Whether an output that failed is as far from the reference's as that is from its own on another seed.
+
+    One side may keep an element if `u > p`, and the other if `u < 1 - p`.
+    """
+    task, output = plan.task, result.checks.get("output")
+    if not (task.fn.seeds and plan.reference and output and output.finding and output.finding.mismatches):
+        return False
+    seeds = Seeds(task.settings.seed + 1, task.call.device, task.fn.seeds.generators)
+    functions = task.fn, plan.reference, plan.reference.replace(seeds=seeds)
+    with engine.session(task.backend, task.call.device):
+        candidate, reference, other = (Probe(fn, task.call, watched=False).values for fn in functions)
+    return 0 < share_apart(reference, other) <= 2 * share_apart(reference, candidate)
 
 
 def in_distribution(plan: Plan, result: Result) -> Result:
@@ -39,7 +55,8 @@ def in_distribution(plan: Plan, result: Result) -> Result:
             return result
         return _judged(task, plan.drawing_otherwise, _OTHER_DRAWS, plan.notes)
     outcomes = _sampled(replace(task, call=task.call.with_wrt(())), plan.drawing_otherwise, _OTHER_DRAWS)
-    result.notes += [outcomes["output"].message] * (outcomes["output"].status == "passed")
+    if outcomes["output"].status == "passed":
+        result.notes.append(outcomes["output"].message)
     return engine.concluded(replace(result, checks=result.checks | outcomes))
 
 
@@ -49,9 +66,7 @@ def _passes_another_gradient(plan: Plan) -> bool:
     if reference.substitutions or reference.trailing:
         return False
     settings = replace(task.settings, checks=("gradient",), named=False)
-    with engine.session(task.backend, task.call.device):
-        alone = task_for(reference.fn, task.call, None, settings)
-    return engine.run(alone).status == "failed"
+    return engine.run(task_for(reference.fn, task.call, None, settings)).status == "failed"
 
 
 def of_unseeded(pair: Pair) -> Result:
@@ -75,14 +90,14 @@ def _judged(task: Task, reference: FlatFunction | None, why: str, notes: list[st
 
 def _sampled(task: Task, reference: FlatFunction | None, why: str) -> dict[str, Outcome]:
     call, settings = task.call, task.settings
-    roundoffs = [dtype_of(each).roundoff for each in call.arrays if each.itemsize > 1]
+    roundoffs = [dtype_of(array).roundoff for array in call.arrays if array.itemsize > 1]
     roundoff = settings.slack * max([PRECISIONS.get(settings.precision or "", 0.0), *roundoffs])
     with engine.session(task.backend, call.device):
         try:
             outputs = Observation(task, call).outputs
             names = [output_name(at, len(outputs)) for at in range(len(outputs))]
             names += [gradient_name(call, at) for at in call.wrt if task.wants_gradients]
-            runs = distributions.runs_for(sum(each.size for each in (*call.arrays, *outputs)))
+            runs = distributions.runs_for(sum(array.size for array in (*call.arrays, *outputs)))
             if redrawn := _redrawn_in_backward(task):
                 return {"gradient": Outcome("failed", f"{redrawn}\n  {why}")}
             seeds = _seed_arguments(task, reference) if reference else {}
@@ -95,11 +110,7 @@ def _sampled(task: Task, reference: FlatFunction | None, why: str) -> dict[str, 
         outcome = Outcome("failed", f"over {runs} runs, {found.difference}\n  {why}")
         return {checks[found.of_a_gradient]: outcome}
     if found.sensitivity > _LEAST_POWER:
-        lacks = (
-            "there is no reference"
-            if reference is None
-            else "the example is too small, or its runs vary too much, for statistics"
-        )
+        lacks = _TOO_NOISY if reference else "there is no reference"
         return dict.fromkeys(checks, Outcome("inconclusive", f"{why}, and {lacks}; {_REMEDY}"))
     message = f"{why}, so the two were compared in distribution, over {runs} runs"
     return {name: Outcome("passed", message, sensitivity=found.sensitivity) for name in checks}
@@ -126,9 +137,8 @@ def on_the_next_call(plan: Plan, result: Result) -> Result:
     with engine.session(task.backend, task.call.device):
         if not _never_advances(task, reference):
             return result
-    return engine.concluded(
-        replace(result, checks=result.checks | {"output": Outcome("failed", _SAME_DRAWS)})
-    )
+    checks = result.checks | {"output": Outcome("failed", _SAME_DRAWS)}
+    return engine.concluded(replace(result, checks=checks))
 
 
 def _never_advances(task: Task, reference: FlatFunction) -> bool:
@@ -172,5 +182,5 @@ def _runs(task: Task, fn: FlatFunction, seed_arguments: dict[str, int]) -> Itera
         if seen.error is not None:
             raise Refusal(seen.error)
         pairs = zip(call.wrt, seen.gradients or ())
-        gradients = [0 * call.arrays[at] if each is None else each for at, each in pairs]
-        yield [widen(each) for each in (*seen.outputs, *gradients)]
+        gradients = [0 * call.arrays[at] if array is None else array for at, array in pairs]
+        yield [widen(array) for array in (*seen.outputs, *gradients)]

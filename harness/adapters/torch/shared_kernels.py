@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from types import BuiltinFunctionType
 from typing import Any
@@ -27,9 +28,9 @@ _KEYS = re.compile(r"(Autograd)?(CPU|CUDA|XPU|MPS)?|Composite\w+")
 @dataclass(frozen=True)
 class SharedKernels:
     # ATen ops whose kernel is not PyTorch's own.
-    replaced: list[str] = field(default_factory=list)
+    replaced: Sequence[str] = ()
     # `autograd.Function`s and registered ops.
-    custom: list[str] = field(default_factory=list)
+    custom: Sequence[str] = ()
 
 
 def is_same(fn: Any, reference: Any) -> bool:
@@ -51,9 +52,13 @@ def is_itself(candidate: Probe, reference: Probe | None) -> bool:
 
 
 def _custom(probe: Probe) -> set[Any]:
-    nodes = (node for node in autograd_graph.nodes(probe.outputs) if autograd_graph.is_custom(node))
     registered = (op for op in probe.log.ops if not is_stock(op))
-    return {*registered, *(type(node) for node in nodes if not autograd_graph.is_plumbing(node))}
+    return {*registered, *_custom_kinds(autograd_graph.nodes(probe.outputs))}
+
+
+def _custom_kinds(nodes: list[Any]) -> set[type]:
+    custom = filter(autograd_graph.is_custom, nodes)
+    return {type(node) for node in custom if not autograd_graph.is_plumbing(node)}
 
 
 def _arithmetic(probe: Probe) -> dict[Any, int]:
@@ -66,16 +71,9 @@ def shared_kernels(candidate: Probe, reference: Probe | None) -> SharedKernels:
     if reference is None:
         return SharedKernels()
     kinds = {type(node) for node in autograd_graph.nodes(candidate.outputs)}
-    common = [
-        node
-        for node in autograd_graph.nodes(reference.outputs)
-        if type(node) in kinds and node.next_functions
-    ]
-    custom = {
-        type(node).__name__.removesuffix("Backward")
-        for node in common
-        if autograd_graph.is_custom(node) and not autograd_graph.is_plumbing(node)
-    }
+    common = [node for node in autograd_graph.nodes(reference.outputs) if type(node) in kinds]
+    common = [node for node in common if node.next_functions]
+    custom = {kind.__name__.removesuffix("Backward") for kind in _custom_kinds(common)}
     ops = _ops(reference) if common else set(reference.log.ops)
     if replaced := set(filter(_is_replaced, ops)):
         replaced &= _ops(Probe(candidate.fn, candidate.call))
@@ -115,10 +113,7 @@ def owe_shared(shared: SharedKernels, task: Task, result: Result) -> None:
         settings = replace(task.settings, checks=("gradcheck",), named=True)
         outcome = engine.run(replace(task, settings=settings)).checks["gradcheck"]
         if outcome.status != "passed":
-            why = outcome.headline
-            task.ledger.require(
-                "shared backward",
-                f"the backward of {listed(shared.custom)}",
-                'if it is on purpose not the derivative, say so with skip=["gradcheck"]',
-                f"both sides share the backward, and finite differences do not confirm it ({why})",
-            )
+            remedy = 'if it is on purpose not the derivative, say so with skip=["gradcheck"]'
+            why = "both sides share the backward, and finite differences do not confirm it"
+            why += f" ({outcome.headline})"
+            task.ledger.require("shared backward", f"the backward of {listed(shared.custom)}", remedy, why)

@@ -1,6 +1,6 @@
 """Checking and replaying a torch function or module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,14 +15,15 @@ from harness.adapters.randomness import random_state_kept
 from harness.adapters.request import Request
 from harness.adapters.tasks import assumption
 from harness.adapters.torch import sampling
-from harness.adapters.torch.advice import FORWARD_ONLY, advice, is_forward_only
+from harness.adapters.torch.advice import FORWARD_ONLY, advice
 from harness.adapters.torch.arguments import Example, gather
+from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.backend import UsersFunction, ask_predicate
 from harness.adapters.torch.caches import left_as_found
-from harness.adapters.torch.fallback_checks import uses_draws_otherwise, with_unmatched_parameters
 from harness.adapters.torch.flat_function import name_of
 from harness.adapters.torch.pair import Random
 from harness.adapters.torch.plan import Plan, plan_for, task_for
+from harness.adapters.torch.probe import Probe
 from harness.adapters.torch.shared_kernels import owe_shared
 from harness.backends.liveness import why_dead
 from harness.backends.torch_arrays import dtype_name
@@ -34,6 +35,7 @@ from harness.judge.observing import gradient_name
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
+from harness.model.errors import listed
 from harness.model.finding import Sample
 from harness.model.result import Result
 from harness.model.settings import Settings
@@ -55,79 +57,30 @@ def _guarded(work: Callable[[], Result], *functions: Any) -> Result:
 
 
 def _check(request: Request) -> Result:
-    fn, reference = request.fn, request.reference
-    example = gather(fn, request.inputs, request.kwargs, request.mutates, reference)
+    example = gather(request.fn, request.inputs, request.kwargs, request.mutates, request.reference)
     memory.require_room(memory.wide_bytes(example.tensors), example.device)
-    places = [
-        usable(UsersFunction(), device)
-        for device in ([example.device] if request.devices is None else request.devices)
-    ]
-    dtypes = request.dtypes and [
-        dtype_named(dtype_name(each) if isinstance(each, torch.dtype) else str(each))
-        for each in request.dtypes
-    ]
-    with random_state_kept(places):
-        return in_each(request, example.call(name_of(fn)), dtypes, places, partial(_judge, request, example))
-
-
-def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
-    saved = store.load(path)
-
-    def make_task(call: Call) -> Task:
-        with engine.session(UsersFunction(), call.device):
-            example = saved.sample or Sample("output", call)
-            return watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
-
-    try:
-        return replay_saved(saved, UsersFunction(), reference is not None, make_task)
-    except DeviceLost as lost:
-        return fatal.of_lost_device(lost, saved.settings, None)
-    except Random as unseeded:
-        with random_state_kept([unseeded.pair.call.device]):
-            return sampling.of_unseeded(unseeded.pair)
+    wanted = [example.device] if request.devices is None else request.devices
+    devices = [usable(UsersFunction(), device) for device in wanted]
+    names = (dtype_name(x) if isinstance(x, torch.dtype) else str(x) for x in request.dtypes or ())
+    dtypes = request.dtypes and list(map(dtype_named, names))
+    with random_state_kept(devices):
+        call = example.call(name_of(request.fn))
+        return in_each(request, call, dtypes, devices, partial(_judge, request, example))
 
 
 def _judge(request: Request, example: Example, call: Call, deadline: float) -> Result:
-    settings, assume = request.settings, assumption(request.assume, call, partial(ask_predicate, call.device))
-
-    def attempt(
-        draws_apart: bool = False, share_constants: bool = False, writing: Sequence[Call] = ()
-    ) -> tuple[Plan, Result]:
-        asked = request.fn, call, request.reference, settings, example.wrt_is_default
-        with engine.session(UsersFunction(), call.device):
-            plan = watched(
-                UsersFunction(),
-                Sample("output", call),
-                plan_for,
-                *asked,
-                draws_apart,
-                share_constants,
-                writing,
-            )
-        plan = replace(plan, task=replace(plan.task, assume=assume, deadline=deadline))
-        result = engine.run(plan.task if writing else replace(plan.task, on_variant=plan.late_writes))
-        if plan.late_writes.calls:
-            return attempt(draws_apart, share_constants, plan.late_writes.calls)
-        result.notes += plan.notes
-        if plan.drawing_otherwise:
-            result = sampling.in_distribution(plan, result)
-        return plan, sampling.on_the_next_call(plan, result)
-
+    """The verdict in one dtype on one device."""
+    assume = assumption(request.assume, call, partial(ask_predicate, call.device))
+    settings = request.settings
+    attempt = Attempt(request.fn, call, request.reference, settings, assume, deadline, example.wrt_is_default)
     try:
-        plan, result = attempt()
-        if result.status == "failed" and plan.reference and plan.reference.own_constants:
-            # The constants may be all that differs. If not, the failure that is left says more.
-            second = attempt(share_constants=True)
-            if "output" not in second[1].failed_checks or "output" in result.failed_checks:
-                plan, result = second
-        if uses_draws_otherwise(plan, result) and (second := attempt(draws_apart=True))[1].status == "passed":
-            plan, result = second
+        plan, result = _run_with_retries(attempt)
     except DeviceLost as lost:
         return fatal.of_lost_device(lost, settings, request.error_dir)
     except Random as unseeded:
         return sampling.of_unseeded(unseeded.pair)
     if result.status != "failed" and plan.unmatched:
-        plan, result = with_unmatched_parameters(plan, result)
+        plan, result = _with_unmatched_parameters(plan, result)
     if result.status != "failed":
         return _qualified(plan, result, settings, example)
     if result.finding:
@@ -138,6 +91,54 @@ def _judge(request: Request, example: Example, call: Call, deadline: float) -> R
     return result
 
 
+def _run_with_retries(attempt: Attempt) -> tuple[Plan, Result]:
+    """A failure may only mean that the two sides hold other constants, or use random numbers otherwise."""
+    plan, result = _run(attempt)
+    if result.status == "failed" and plan.reference and plan.reference.own_constants:
+        # The constants may be all that differs. If not, the failure that is left says more.
+        second = _run(replace(attempt, share_constants=True))
+        if "output" not in second[1].failed_checks or "output" in result.failed_checks:
+            plan, result = second
+    if sampling.uses_draws_otherwise(plan, result):
+        second = _run(replace(attempt, draws_apart=True))
+        if second[1].status == "passed":
+            return second
+    return plan, result
+
+
+def _run(attempt: Attempt) -> tuple[Plan, Result]:
+    plan = watched(UsersFunction(), Sample("output", attempt.call), plan_for, attempt)
+    result = engine.run(plan.task if attempt.writing else replace(plan.task, on_variant=plan.late_writes))
+    if plan.late_writes.calls:
+        return _run(replace(attempt, writing=plan.late_writes.calls))
+    result.notes += plan.notes
+    if plan.drawing_otherwise:
+        result = sampling.in_distribution(plan, result)
+    return plan, sampling.on_the_next_call(plan, result)
+
+
+def _with_unmatched_parameters(plan: Plan, result: Result) -> tuple[Plan, Result]:
+    """Gradients to parameters that the reference has in another form, such as two weights packed in one.
+
+    They are checked as without a reference. If that fails, its plan and result are given instead.
+    """
+    task, call = plan.task, plan.task.call.with_wrt(plan.unmatched)
+    lacking = f"the reference has no tensor for {listed([call.names[at] for at in call.wrt])}"
+    if "gradcheck" not in task.settings.skip:
+        settings = replace(task.settings, checks=("gradient",), named=False)
+        alone = plan_for(Attempt(task.fn.fn, call, None, settings, task.assume, task.deadline))
+        own = engine.run(alone.task)
+        if own.status == "failed":
+            own.remark(lacking)
+            return alone, own
+        if own.status == "passed" and not alone.task.ledger.open:
+            result.notes.append(f"{lacking}, so finite differences confirmed the gradient to that")
+            return plan, result
+    for at in call.wrt:
+        task.ledger.owe(gradient_name(call, at), "give a reference that has it", lacking, task.settings)
+    return plan, result
+
+
 def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) -> Result:
     """A result that did not fail, with all that it leaves unproven."""
     task = plan.task
@@ -146,13 +147,28 @@ def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) ->
         owe_shared(plan.shared, task, result)
     elif has_reference:
         with engine.session(task.backend, result.device):
-            result.message += f"; {FORWARD_ONLY}" * is_forward_only(plan)
+            if Probe(task.fn, task.call, watched=False).is_forward_only:
+                result.message += f"; {FORWARD_ONLY}"
     for name in example.opaque if "gradient" in asked.checks else ():
-        remedy = "pass those, and wrap them inside the function"
-        task.ledger.owe(
-            f"the gradient to {name}", remedy, "its class holds several tensors", asked, ("opaque", name)
-        )
+        remedy, reason = "pass those, and wrap them inside the function", "its class holds several tensors"
+        task.ledger.owe(f"the gradient to {name}", remedy, reason, asked, ("opaque", name))
     # A parameter that an optimizer updates requires grad, but not of the step.
     wanted = [at for at in example.wrt if not asked.waives(gradient_name(task.call, at))]
     marked = not (example.wrt_is_default or set(wanted) <= set(task.call.mutates))
     return accounted_for(result, task, asked, has_reference, marked)
+
+
+def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
+    saved = store.load(path)
+
+    def make_task(call: Call) -> Task:
+        example = saved.sample or Sample("output", call)
+        return watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
+
+    try:
+        return replay_saved(saved, UsersFunction(), reference is not None, make_task)
+    except DeviceLost as lost:
+        return fatal.of_lost_device(lost, saved.settings, None)
+    except Random as unseeded:
+        with random_state_kept([unseeded.pair.call.device]):
+            return sampling.of_unseeded(unseeded.pair)
