@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from harness.model.errors import UsageError
 from harness.model.finding import Finding, Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
+from harness.process.forking import require_fork
 from harness.process.isolation import STARTING_SECONDS, Child, Died, Process, Timeout
 
 __all__ = ["check", "is_fatal", "replay"]
@@ -32,6 +32,7 @@ def check(
     """`door(request)` in another process. A number for `isolate` is the seconds that one step may take."""
     if not (isinstance(isolate, int | float) and 0 < isolate < math.inf):
         raise UsageError(f"isolate must be True, False or a positive number of seconds, not {isolate!r}")
+    require_fork("isolate")
     limit = None if isolate is True else float(isolate)
     functions = request.fn, request.reference
     return _apart(partial(door, request), functions, request.settings, request.error_dir, limit)
@@ -52,52 +53,36 @@ def _apart(
     limit: float | None = None,
 ) -> Result:
     # A function's module may register the ops that it calls, and a lambda travels without its module.
-    modules = [str(getattr(each, "__module__", "")) for each in functions]
+    modules = [str(getattr(fn, "__module__", "")) for fn in functions]
     try:
         with Process(modules) as process:
-            return process.call(_run, work, _TorchState.here(), settings, limit, timeout=STARTING_SECONDS)
+            return process.call(_run, _in_this_state(work), settings, limit, timeout=STARTING_SECONDS)
     except Died as death:
         return _of_death(death, name_of(functions[0]), error_dir)
 
 
-@dataclass(frozen=True)
-class _TorchState:
-    """What a function may depend on besides its arguments."""
+def _in_this_state(work: Callable[[], Result]) -> Callable[[], Result]:
+    """`work`, after setting torch's global state as it is here: a function may depend on it."""
+    dtype, threads, generator = torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
 
-    dtype: torch.dtype
-    threads: int
-    generator: torch.Tensor
-    deterministic: tuple[bool, bool]
-    autocast: dict[str, torch.dtype]
+    def over_there() -> Result:
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        torch.set_rng_state(generator)
+        if deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        for autocast in autocasts:
+            torch.autocast(*autocast).__enter__()
+        return work()
 
-    @classmethod
-    def here(cls) -> "_TorchState":
-        kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
-        return cls(
-            torch.get_default_dtype(),
-            torch.get_num_threads(),
-            torch.get_rng_state(),
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
-            {kind: torch.get_autocast_dtype(kind) for kind in kinds},
-        )
-
-    def apply(self) -> None:
-        torch.set_default_dtype(self.dtype)
-        torch.set_num_threads(self.threads)
-        torch.set_rng_state(self.generator)
-        if self.deterministic[0]:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
-        for kind, dtype in self.autocast.items():
-            torch.autocast(kind, dtype).__enter__()
+    return over_there
 
 
-def _run(
-    child: Child, work: Callable[[], Result], state: _TorchState, settings: Settings, limit: float | None
-) -> Result:
-    state.apply()
+def _run(child: Child, work: Callable[[], Result], settings: Settings, limit: float | None) -> Result:
     with crash_context.listening(_Witness(child, settings, limit)):
         return work()
 
@@ -106,13 +91,13 @@ class _Witness:
     """Keeps what is running on the disk, and the first failure, as the process may end at any moment."""
 
     def __init__(self, child: Child, settings: Settings, limit: float | None) -> None:
-        self._child, self._settings, self._patience = child, settings, Timeout(limit)
+        self._child, self._settings, self._timeout = child, settings, Timeout(limit)
         self._stored: Sample | None = None
         self._failed = False
         self._since = time.monotonic()
 
     def running(self, sample: Sample) -> None:
-        self._patience.took(time.monotonic() - self._since)
+        self._timeout.took(time.monotonic() - self._since)
         self._child.allow(STARTING_SECONDS)
         # Most steps share the example's inputs, which may be large.
         stored, self._stored = self._stored, sample
@@ -122,7 +107,7 @@ class _Witness:
             )
         step = {"check": sample.check, "variant": sample.variant, "detail": sample.detail}
         self._child.note("step", (step, crash_context.describe(sample)))
-        self._child.allow(self._patience.seconds(sample.call, bool(sample.variant)))
+        self._child.allow(self._timeout.seconds(sample.call, bool(sample.variant)))
         self._since = time.monotonic()
 
     def finished(self, answer: object) -> None:

@@ -1,19 +1,22 @@
 """Stock PyTorch's CPU kernels, in a process where nobody has overridden them."""
 
-import atexit
-import os
-import pickle
 import re
-import subprocess
 import sys
+import warnings
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness import torch_private
-from harness.auditing import clean_server
+from harness.process.forking import Template, after_fork
+from harness.process.isolation import Child, Died, Process
 
+# This module must import nothing that registers a kernel, and torch must not load a vendor's plug-in.
+_TEMPLATE = Template(__name__, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+_STDERR = 2
 _FOREIGN = re.compile(r"^(CPU|Composite\w+\[alias\]): registered at (?!.*(ATen|csrc.jit))", re.MULTILINE)
 
 
@@ -32,43 +35,48 @@ def _has_overrides(*_what_registers_kernels: Any) -> bool:
 
 def call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`op(*args, **kwargs)`, with what it overwrites copied back."""
-    process, schema = _process(os.getpid()), torch_private.schema_of(op)
-    keys = [at if at < len(args) else each.name for at, each in enumerate(schema.arguments) if each.is_write]
-    assert process.stdin and process.stdout
+    schema = torch_private.schema_of(op)
+    keys = [at if at < len(args) else arg.name for at, arg in enumerate(schema.arguments) if arg.is_write]
+    sent = str(op), *_elements((args, kwargs)), keys, torch.get_default_dtype()
     try:
-        process.stdin.write(clean_server.packed((str(op), args, kwargs, keys, torch.get_default_dtype())))
-        process.stdin.flush()
-        error, result, written = clean_server.Unpickler(process.stdout).load()
-    except (OSError, EOFError, pickle.UnpicklingError):
+        error, result, written = _process().call(_run, *sent, timeout=None)
+    except Died:
+        _process().close()
         _process.cache_clear()
         raise RuntimeError(f"the clean process died in {op}") from None
     if error:
         raise RuntimeError(error)
-    own = [
-        ours.resize_(theirs.shape).copy_(theirs)
-        for ours, theirs in zip(clean_server.tensors_at(keys, args, kwargs), written)
-    ]
-    if own and schema.returns and all(each.alias_info for each in schema.returns):
+    own = [old.resize_(new.shape).copy_(new) for old, new in zip(_tensors_at(keys, args, kwargs), written)]
+    if own and schema.returns and all(returned.alias_info for returned in schema.returns):
         return own[0] if len(own) == 1 else tuple(own)
     return result
 
 
 @cache
-def _process(_owner: int) -> "subprocess.Popen[bytes]":
-    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    pipe = subprocess.PIPE
-    # In a session of its own, Ctrl-C does not reach it. It ends when its input does.
-    process = subprocess.Popen(
-        [sys.executable, "-P", clean_server.__file__],
-        stdin=pipe,
-        stdout=pipe,
-        env=environment,
-        start_new_session=True,
-    )
-    atexit.register(_stop, process)
-    return process
+def _process() -> Process:
+    return Process(stdout=_STDERR, stderr=_STDERR, template=_TEMPLATE)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    with process:
-        process.kill()
+after_fork(_process.cache_clear)
+
+
+def _run(_: Child, name: str, args: Any, kwargs: Any, keys: list[Any], default_dtype: torch.dtype) -> Any:
+    """Over there: the op's error, its result, and what it overwrote."""
+    torch.set_default_dtype(default_dtype)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            result = attrgetter(name)(torch.ops)(*args, **kwargs)
+        return None, *_elements((result, _tensors_at(keys, args, kwargs)))
+    except Exception as error:
+        return str(error) or type(error).__name__, None, None
+
+
+def _elements(tree: Any) -> Any:
+    """Plain, dense copies. A view would take its whole buffer along, and a subclass its module."""
+    return tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()), tree)
+
+
+def _tensors_at(keys: list[Any], args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Those in the arguments of these positions and keywords."""
+    arguments = dict(enumerate(args)) | kwargs
+    return [tensor for tensor in tree_leaves([arguments.get(key) for key in keys]) if tensor is not None]

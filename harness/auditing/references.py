@@ -22,6 +22,7 @@ from harness.model.op import Op
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
 from harness.oracles.torch_modes import Mode
+from harness.process.forking import require_fork
 
 BY_PROPERTIES = "its properties"
 # The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.
@@ -76,6 +77,7 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
         reference = _InTorch(form, torch_private.decomposition_table[schema.op])
         oracle = reference.oracle(form.call)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
+    require_fork(f"judging {schema.label} in a clean process")
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
 
 

@@ -1,6 +1,10 @@
 """Fresh processes that need not import torch: each is forked from a template that has done nothing else.
 
 The template is started, not forked, so it holds none of the caller's memory, kernels or device.
+multiprocessing's own fork server would run the user's script again in every process.
+
+The template forks a keeper, and the keeper forks the process. Only a parent learns an exit code, so the
+keeper reports it. It also ends the process and deletes its folder, even if the caller is killed.
 """
 
 import atexit
@@ -8,151 +12,160 @@ import importlib
 import json
 import os
 import pkgutil
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+from harness.model.errors import UsageError
 
 # The path comes first, as it may be what finds this package.
-_BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
-# The first backward imports the last of these, which takes a second.
-_PRELOADED = ("harness.process.isolation", "torch.fx.experimental.symbolic_shapes")
-_LONGEST_PATH = 4096
+_BOOT = (
+    "import json, pkgutil, sys; main, arguments, *sys.path[:] = sys.argv[1:]; "
+    "pkgutil.resolve_name(main)(*json.loads(arguments))"
+)
+_REQUEST_BYTES = 4096
 # On macOS a forked process cannot use Metal, so there it starts Python afresh.
 _MUST_EXEC = sys.platform != "linux"
-_AFRESH = (
-    "import pathlib, pkgutil, sys; main, folder, line, *sys.path[:] = sys.argv[1:]; "
-    "pkgutil.resolve_name(main)(pathlib.Path(folder), int(line))"
-)
+_CAN_FORK = hasattr(os, "fork") and hasattr(os, "register_at_fork") and hasattr(socket, "send_fds")
 
 
-class _Template:
-    def __init__(self, environment: Mapping[str, str], log: int) -> None:
-        self.environment = environment
-        self.requests, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+def require_fork(feature: str) -> None:
+    if not _CAN_FORK:
+        raise UsageError(f"{feature} needs a system that can fork, such as Linux, macOS or WSL")
+
+
+def after_fork(forget: Callable[[], Any]) -> None:
+    """A forked copy of the caller must start processes of its own."""
+    if _CAN_FORK:
+        os.register_at_fork(after_in_child=forget)
+
+
+class Template:
+    """It imports `modules`, with `variables` added to the environment. It starts when it is first needed."""
+
+    def __init__(self, *modules: str, **variables: str) -> None:
+        self._modules, self._variables = modules, variables
+        self._server: subprocess.Popen[bytes] | None = None
+        self._environment: dict[str, str] = {}
+        self._lock = threading.RLock()
+        atexit.register(self.end)
+
+    def fork(self, main: str, folder: str, descriptors: Sequence[int]) -> Connection:
+        """Start a process that calls `main(folder, line)`. `descriptors` are that line, stdout and stderr.
+
+        Returns the line to its keeper, which takes signals to pass on, and sends back the exit code.
+        """
+        keeper, far_end = Pipe()
+        request = json.dumps([main, folder, _MUST_EXEC]).encode().ljust(_REQUEST_BYTES)
+        with self._lock, far_end:
+            # Libraries read the environment when they are imported, so another one needs another template.
+            # In a forked caller it is no child, and so counts as ended.
+            environment = _environment() | self._variables
+            if not self._server or self._server.poll() is not None or environment != self._environment:
+                self._start(environment, stderr=descriptors[-1])
+            socket.send_fds(self._requests, [request], [far_end.fileno(), *descriptors])
+        return keeper
+
+    def _start(self, environment: dict[str, str], stderr: int) -> None:
+        self.end()
+        self._environment = environment
+        self._requests, far_end = socket.socketpair()
+        with far_end:
+            self._server = subprocess.Popen(
+                _command(f"{__name__}:serve", far_end.fileno(), self._modules),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
+                stderr=stderr,
+                pass_fds=[far_end.fileno()],
+                # So that Ctrl-C reaches the caller alone.
                 start_new_session=True,
             )
 
-
-_templates: list[_Template] = []
-_lock = threading.RLock()
-# A forked caller starts its own.
-os.register_at_fork(after_in_child=_templates.clear)
-
-
-@atexit.register
-def _end_template() -> None:
-    while _templates:
-        template = _templates.pop()
-        template.requests.close()
-        template.process.kill()
-        template.process.wait()
+    def end(self) -> None:
+        """The processes that it has forked live on."""
+        server, self._server = self._server, None
+        if server:
+            with server, self._requests:
+                server.kill()
 
 
-def _template(environment: Mapping[str, str], log: int) -> _Template:
-    """Libraries read the environment when they are imported, so another one needs another template."""
-    lasting = {name: value for name, value in environment.items() if name != "PYTEST_CURRENT_TEST"}
-    if not (_templates and _templates[0].environment == lasting and _templates[0].process.poll() is None):
-        _end_template()
-        _templates.append(_Template(lasting, log))
-    return _templates[0]
+def _environment() -> dict[str, str]:
+    """JAX must share the GPU with this process, and must not narrow the float64 arrays that it is sent."""
+    lasting = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    jax = sys.modules.get("jax")
+    x64 = {"JAX_ENABLE_X64": str(bool(jax.config.jax_enable_x64))} if jax else {}
+    return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **lasting, **x64}
 
 
-class Fork:
-    """A process, in a session of its own, that calls the function named `main` with `folder` and `line`.
-
-    `descriptors` are that line, its stdout and its stderr.
-    """
-
-    def __init__(
-        self, main: str, folder: Path, descriptors: Sequence[int], environment: Mapping[str, str]
-    ) -> None:
-        request = folder / "request.json"
-        request.write_text(json.dumps([main, _MUST_EXEC, os.getcwd(), list(map(str, sys.path))]))
-        # Over this come its id and then its exit code, a line each.
-        self._status, theirs = socket.socketpair()
-        self._heard, self._closed = b"", False
-        with _lock, theirs:
-            message = os.fsencode(request).ljust(_LONGEST_PATH, b"\0")
-            requests = _template(environment, descriptors[-1]).requests
-            socket.send_fds(requests, [message], [theirs.fileno(), *descriptors])
-
-    def _listen(self, flags: int = socket.MSG_DONTWAIT) -> list[int]:
-        with suppress(BlockingIOError):
-            while not self._closed:
-                more = self._status.recv(64, flags)
-                self._heard, self._closed = self._heard + more, not more
-        return list(map(int, self._heard.split()))
-
-    def poll(self) -> int | None:
-        """Its exit code, once it has ended."""
-        heard = self._listen()
-        return (heard[1] if heard[1:] else -signal.SIGKILL) if self._closed else None
-
-    def kill(self) -> None:
-        """With all that it started. One that has not begun will find its line closed."""
-        with self._status:
-            if heard := self._listen():
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(heard[0], signal.SIGKILL)
-                self._listen(flags=0)
+def _command(main: str, *arguments: Any) -> list[str]:
+    return [sys.executable, "-u", "-P", "-c", _BOOT, main, json.dumps(arguments), *map(str, sys.path)]
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, modules: Sequence[str]) -> None:
     """The template's whole life."""
-    for module in _PRELOADED:
+    for module in modules:
         importlib.import_module(module)
     requests = socket.socket(fileno=descriptor)
+    requests.setblocking(True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while (received := socket.recv_fds(requests, _LONGEST_PATH, 4))[0]:
-        message, descriptors, *_ = received
+    while (received := socket.recv_fds(requests, _REQUEST_BYTES, 4))[0]:
+        request, descriptors, *_ = received
         if not os.fork():
             requests.close()
-            _keep(Path(os.fsdecode(message.rstrip(b"\0"))), *descriptors)
-        for each in descriptors:
-            os.close(each)
+            _keep(Connection(descriptors[0]), descriptors[1:], *json.loads(request))
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
-def _keep(request: Path, status: int, *descriptors: int) -> NoReturn:
-    """Only a parent learns an exit code, so each process has one that does nothing but wait for it."""
+def _keep(caller: Connection, descriptors: Sequence[int], main: str, folder: str, must_exec: bool) -> None:
+    """The keeper's whole life. It ends by killing its own group, and so all that the process started."""
+
+    def report_exit() -> None:
+        with suppress(ConnectionError):
+            caller.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+    def pass_on(number: int) -> None:
+        # Once it has been waited for, its id may be another's.
+        if waiting.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    os.setsid()
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if pid := os.fork():
-            os.write(status, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        else:
-            _run(request, status, *descriptors)
+        if not (pid := os.fork()):
+            caller.close()
+            _run(main, folder, must_exec, *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        waiting = threading.Thread(target=report_exit)
+        waiting.start()
+        with suppress(EOFError, OSError):
+            while (number := caller.recv()) != signal.SIGKILL:
+                pass_on(number)
+        pass_on(signal.SIGKILL)
+        waiting.join()
     finally:
-        os._exit(0)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
 
 
-def _run(request: Path, status: int, line: int, stdout: int, stderr: int) -> NoReturn:
+def _run(main: str, folder: str, must_exec: bool, line: int, stdout: int, stderr: int) -> NoReturn:
     try:
-        os.setsid()
-        os.write(status, b"%d\n" % os.getpid())
-        os.close(status)
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        main, must_exec, directory, sys.path[:] = json.loads(request.read_text())
-        os.chdir(directory)
         if must_exec:
-            arguments = main, str(request.parent), str(line), *sys.path
-            os.execv(sys.executable, [sys.executable, "-u", "-P", "-c", _AFRESH, *arguments])
-        importlib.invalidate_caches()
-        pkgutil.resolve_name(main)(request.parent, line)
+            os.execv(sys.executable, _command(main, folder, line))
+        pkgutil.resolve_name(main)(folder, line)
     except SystemExit as leaving:
         os._exit(leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None))
     except BaseException:

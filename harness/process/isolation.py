@@ -7,40 +7,70 @@ import faulthandler
 import importlib
 import importlib.util
 import os
-import socket
+import shutil
+import signal
 import sys
+import tempfile
+import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.machinery import ModuleSpec
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from harness.model.call import Call
-from harness.model.crash_logs import LOG_NAME, cause_of_death, read_log
 from harness.model.errors import UsageError, one_line
 from harness.process import pickling
-from harness.process.forking import Fork
+from harness.process.crash_logs import LOG_NAME, cause_of_death, read_log, read_stack, stack_text
+from harness.process.forking import Template, require_fork
 
 Value = TypeVar("Value")
 # For imports and the like. A caller's limit is for its own work.
 STARTING_SECONDS = 300.0
-_POLL_SECONDS = 0.05
+_MESSAGE_LINES = 12
+# The first backward imports the second of these, which takes a second.
+_TEMPLATE = Template(__name__, "torch.fx.experimental.symbolic_shapes")
 
 
 class Died(Exception):
     """The other process ended without an answer."""
 
-    def __init__(self, cause: str, timed_out: bool, lines: list[str], notes: dict[str, Any]) -> None:
-        super().__init__(cause)
-        self.cause, self.timed_out = cause, timed_out
-        # The end of its stderr, and its stack.
-        self.lines = lines
+    def __init__(self, code: int, folder: Path) -> None:
+        self.code, self.stack = code, stack_text(read_stack(folder))
         # The last that it left under each name.
-        self.notes = notes
+        self.notes = {path.stem: pickling.read(path) for path in folder.glob("*.note")}
+        # The lines are the end of its stderr, and its stack.
+        self.timed_out, _, self.lines = read_log(folder)
+        seconds = self.notes.pop("seconds", STARTING_SECONDS)
+        self.cause = f"it hung: still running after {seconds:g} s" if self.timed_out else cause_of_death(code)
+        super().__init__(self.cause)
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception in the other process, where it may be of a class that cannot be pickled."""
+
+    summary: str
+    # The user's frames, and then what the summary leaves out of the message.
+    stack: str
+    not_implemented: bool
+    # What to raise in its place.
+    error: Exception
+
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        rest = "".join(f"{line}\n" for line in str(error).strip().splitlines()[1:_MESSAGE_LINES])
+        stack = stack_text(traceback.extract_tb(error.__traceback__)) + rest
+        copy = RuntimeError("".join(["in the other process:\n", *traceback.format_exception(error)]))
+        portable = error if isinstance(error, UsageError) else copy
+        return cls(one_line(error), stack, isinstance(error, NotImplementedError), portable)
 
 
 class Child:
@@ -49,10 +79,11 @@ class Child:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._log = os.open(folder / LOG_NAME, os.O_WRONLY | os.O_APPEND)
-        self._seconds = 0.0
+        self._seconds = STARTING_SECONDS
         # Kept from one call to the next.
         self.state: Any = None
         faulthandler.enable(self._log)
+        faulthandler.register(signal.SIGUSR1, self._log)
 
     def allow(self, seconds: float) -> None:
         """End this process as hung, unless it calls again or finishes within `seconds`."""
@@ -67,59 +98,99 @@ class Child:
 
 
 class Process:
-    """Another Python process, which lasts as long as the `with` block, as does all that it starts.
+    """Another Python process, which lasts until it is closed, as does all that it starts.
 
-    It first imports the modules in `imports`. What it prints goes to `stdout`, a descriptor.
+    It first imports the modules in `imports`. `stdout` and `stderr` are descriptors. Without a `stderr`,
+    what it prints there is held back until it answers, and is quoted if it dies.
     """
 
-    def __init__(self, imports: Sequence[str] = (), stdout: int | None = None) -> None:
-        self._imports, self._stdout = imports, stdout
+    def __init__(
+        self,
+        imports: Sequence[str] = (),
+        stdout: int = 1,
+        stderr: int | None = None,
+        template: Template = _TEMPLATE,
+    ) -> None:
+        require_fork("running in another process")
+        # Another template's processes get only what they ask for.
+        imports = [*_device_modules(), *imports] if template is _TEMPLATE else imports
+        self.folder = Path(tempfile.mkdtemp(prefix="harness-"))
+        pickling.write(self.folder / "start", (Surroundings(), imports))
+        # Work and answers go in files. This line only tells that one is there.
+        self._bell, far_end = Pipe()
+        with far_end, (self.folder / LOG_NAME).open("ab") as log:
+            descriptors = far_end.fileno(), stdout, stderr or log.fileno()
+            self._keeper = template.fork(f"{__name__}:serve", str(self.folder), descriptors)
+        self._used = False
 
     def __enter__(self) -> "Process":
-        with ExitStack() as stack:
-            name = stack.enter_context(TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True))
-            self._folder = Path(name)
-            pickling.write(self._folder / "setting", (_module_files(), [*_device_modules(), *self._imports]))
-            self._bell, theirs = map(stack.enter_context, socket.socketpair())
-            self._bell.settimeout(_POLL_SECONDS)
-            self._log = stack.enter_context((self._folder / LOG_NAME).open("ab"))
-            descriptors = theirs.fileno(), 1 if self._stdout is None else self._stdout, self._log.fileno()
-            self._process = Fork(f"{__name__}:serve", self._folder, descriptors, _environment())
-            stack.callback(self._process.kill)
-            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+        self.close()
 
-    def call(self, work: Callable[..., Value], *args: Any, timeout: float) -> Value:
+    def close(self) -> None:
+        with self._bell, self._keeper, suppress(EOFError, OSError):
+            self._keeper.send(signal.SIGKILL)
+            # The keeper hangs up when all is gone. For an unused process, the template may be importing yet.
+            while self._used:
+                self._keeper.recv()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def call(self, work: Callable[..., Value], *args: Any, timeout: float | None) -> Value:
         """`work(child, *args)` over there: its value, or its exception. Raises Died if it has neither."""
         try:
-            pickling.write(self._folder / "work", (work, args, timeout))
+            self.send(work, *args, timeout=timeout)
         except Exception as error:
             raise _cannot_send(error) from error
-        self._bell.sendall(b"!")
-        while not self._has_answered():
-            # Asked, and not read off the socket, which a process that the kernel forked would hold open.
-            if (code := self._process.poll()) is not None:
-                raise self._death(code)
-        sys.stderr.write((self._folder / LOG_NAME).read_text(errors="replace"))
-        self._log.truncate(0)
-        value, raised = pickling.read(self._folder / "answer")
-        if raised is not None:
-            raise raised
-        return value  # type: ignore[no-any-return]
+        answer = self.receive()
+        if isinstance(answer, Raised | Died):
+            raise answer.error if isinstance(answer, Raised) else answer
+        return answer  # type: ignore[no-any-return]
 
-    def _has_answered(self) -> bool:
-        with suppress(TimeoutError):
-            return bool(self._bell.recv(1))
-        return False
+    def send(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> None:
+        """The first half of `call`. It raises whatever pickling does."""
+        pickling.write(self.folder / "work", (work, args, timeout))
+        self._used = True
+        with suppress(ConnectionError):
+            self._bell.send_bytes(b"")
 
-    def _death(self, code: int) -> Died:
-        notes = {path.stem: pickling.read(path) for path in self._folder.glob("*.note")}
-        log, seconds = read_log(self._folder), notes.pop("seconds", STARTING_SECONDS)
-        cause = f"it hung: still running after {seconds:g} s" if log.timed_out else cause_of_death(code)
-        return Died(cause, log.timed_out, log.lines, notes)
+    def receive(self) -> Any:
+        """The second half: the value, a Raised or a Died."""
+        # Not the bell alone, which a process that the kernel forked would hold open.
+        if "_death" in vars(self) or self._bell not in wait([self._bell, self._keeper]):
+            return self._death
+        try:
+            self._bell.recv_bytes()
+        except (EOFError, ConnectionError):
+            return self._death
+        if printed := (self.folder / LOG_NAME).read_text(errors="replace"):
+            sys.stderr.write(printed)
+            os.truncate(self.folder / LOG_NAME, 0)
+        return pickling.read(self.folder / "answer")
+
+    def stack_now(self) -> str:
+        """Where it is busy."""
+        with suppress(ConnectionError):
+            self._keeper.send(signal.SIGUSR1)
+        # The outermost frames are written last.
+        deadline = time.monotonic() + 2.0
+        while time.monotonic() < deadline and all(at.name != "serve" for at in read_stack(self.folder)):
+            time.sleep(0.01)
+        return stack_text(read_stack(self.folder))
+
+    @cached_property
+    def _death(self) -> Died:
+        code = -signal.SIGKILL
+        with suppress(EOFError, ConnectionError):
+            code = self._keeper.recv()
+        return Died(code, self.folder)
+
+
+def answered(processes: Sequence[Process], timeout: float | None) -> list[Process]:
+    """Those that have answered or died, as soon as there is one."""
+    ready = wait([line for process in processes for line in (process._bell, process._keeper)], timeout)
+    return [process for process in processes if process._bell in ready or process._keeper in ready]
 
 
 class Timeout:
@@ -148,18 +219,10 @@ def _cannot_send(error: Exception) -> UsageError:
     )
 
 
-def _environment() -> dict[str, str]:
-    """JAX must share the GPU with this process, and must not narrow the float64 arrays that it is sent."""
-    jax = sys.modules.get("jax")
-    x64 = {"JAX_ENABLE_X64": str(bool(jax.config.jax_enable_x64))} if jax else {}
-    return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **x64}
-
-
-def _module_files() -> dict[str, str]:
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
-    }
-    return {name: file for name, file in files.items() if isinstance(file, str) and name != "__main__"}
+def loaded_modules() -> dict[str, dict[str, Any]]:
+    """The globals of each. Not by getattr, which would wake a lazily imported module."""
+    modules = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)]
+    return {name: object.__getattribute__(module, "__dict__") for name, module in modules}
 
 
 def _device_modules() -> list[str]:
@@ -169,46 +232,63 @@ def _device_modules() -> list[str]:
     return [getattr(module, "__name__", type(module).__module__)] if module else []
 
 
-class _ParentsModules:
-    """Finds what the parent loaded from a file that is not on the path, as pytest may load a test."""
+class Surroundings:
+    """Where this process finds files and modules, for another one to adopt."""
 
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self._files = files
+    def __init__(self) -> None:
+        self._directory, self._path = os.getcwd(), list(map(str, sys.path))
+        files = {
+            name: found.get("__file__") for name, found in loaded_modules().items() if name != "__main__"
+        }
+        self.files = {name: file for name, file in files.items() if isinstance(file, str)}
+
+    def adopt(self) -> None:
+        os.chdir(self._directory)
+        sys.path[:] = self._path
+        sys.meta_path[:] = [*(old for old in sys.meta_path if not isinstance(old, Surroundings)), self]
+        importlib.invalidate_caches()
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name in self._files:
-            return importlib.util.spec_from_file_location(name, self._files[name])
-        is_package = any(each.startswith(f"{name}.") for each in self._files)
+        """Finds what was loaded from a file that is not on the path, as pytest may load a test."""
+        if name in self.files:
+            return importlib.util.spec_from_file_location(name, self.files[name])
+        is_package = any(module.startswith(f"{name}.") for module in self.files)
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
-def serve(folder: Path, descriptor: int) -> NoReturn:
+def serve(folder_name: str, descriptor: int) -> NoReturn:
     """The other process's whole life."""
-    bell = socket.socket(fileno=descriptor)
-    child = Child(folder)
-    files, imports = pickling.read(folder / "setting")
-    sys.meta_path.append(_ParentsModules(files))
-    while bell.recv(1):
-        child.allow(STARTING_SECONDS)
-        answer = _answer(child, folder, [module for module in imports if module in files])
-        pickling.write(folder / "answer", answer)
-        faulthandler.cancel_dump_traceback_later()
-        bell.sendall(b"!")
+    os.set_inheritable(descriptor, False)
+    folder, bell = Path(folder_name), Connection(descriptor)
+    # The caller may be gone before this has begun.
+    with suppress(EOFError, ConnectionError):
+        bell.recv_bytes()
+        child = Child(folder)
+        surroundings, imports = pickling.read(folder / "start")
+        surroundings.adopt()
+        while True:
+            try:
+                answer = _answer(child, folder, [name for name in imports if name in surroundings.files])
+                pickling.write(folder / "answer", answer)
+            except Exception as error:
+                pickling.write(folder / "answer", Raised.of(error))
+            faulthandler.cancel_dump_traceback_later()
+            bell.send_bytes(b"")
+            bell.recv_bytes()
     # A dead device, or a thread that the kernel left behind, may hang a normal exit.
     os._exit(0)
 
 
-def _answer(child: Child, folder: Path, imports: list[str]) -> tuple[Any, Exception | None]:
+def _answer(child: Child, folder: Path, imports: list[str]) -> Any:
+    child.allow(STARTING_SECONDS)
     try:
         for module in imports:
             importlib.import_module(module)
         work, args, timeout = pickling.read(folder / "work")
     except Exception as error:
-        return None, _cannot_send(error)
-    child.allow(timeout)
-    try:
-        return work(child, *args), None
-    except UsageError as error:
-        return None, error
-    except Exception:
-        return None, RuntimeError(f"in the other process:\n{traceback.format_exc()}")
+        return replace(Raised.of(error), error=_cannot_send(error))
+    if timeout is None:
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        child.allow(timeout)
+    return work(child, *args)

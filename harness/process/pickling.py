@@ -1,11 +1,14 @@
 """Carrying a user's functions and tensors to another process of ours, in a file."""
 
 import importlib
+import marshal
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -27,8 +30,27 @@ def read(path: Path) -> Any:
     return torch.load(path, weights_only=False)
 
 
+@contextmanager
+def module_sent_along(fn: Any) -> Iterator[None]:
+    """Meanwhile the module that defines `fn` is pickled by value, unless it is on the path."""
+    # Through a partial, or a bound method such as a Function's `apply`.
+    defined = getattr(fn, "func", fn)
+    name = getattr(getattr(defined, "__self__", defined), "__module__", None) or "__main__"
+    by_value = name == "__main__" or name in cloudpickle.list_registry_pickle_by_value()
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    on_the_path = any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
+    with ExitStack() as stack:
+        if name in sys.modules and not (by_value or on_the_path):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            # cloudpickle drops the name of a lambda's file, which a stack should show.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             # Such as torch.ops and torch.backends.cudnn.
             return pkgutil.resolve_name, (value.__name__,)

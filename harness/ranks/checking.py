@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from harness.adapters.torch.flat_function import name_of
 from harness.failures import store
 from harness.helpers.saving import PathLike
 from harness.model.errors import Fault, UsageError, one_line
+from harness.model.failure import Failure
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.ranks import shares
@@ -71,8 +72,7 @@ def _check(request: Request) -> Result:
     module = whole if isinstance(whole, torch.nn.Module) else None
     example = place(declaration, request.inputs, request.kwargs, module)[1]
     for size in sizes:
-        for each in example:
-            shares.require_fit(each.name, each.tensor.shape, each.placement, size, declaration.uneven)
+        declaration.require_fit(example, size)
     # The ranks are other processes already.
     settings = replace(request.settings, isolate=False, skip=request.settings.skip | _OUT_OF_REACH)
 
@@ -92,8 +92,8 @@ def _check(request: Request) -> Result:
         _account_for_the_ranks(result, session, settings)
         # A suggested waiver repeats what is skipped already, and these are not the caller's.
         if result.failure:
-            ours = _OUT_OF_REACH - request.settings.skip
-            result.amend(waiver=[name for name in result.failure.waiver if name not in ours])
+            added = _OUT_OF_REACH - request.settings.skip
+            result.amend(waiver=[name for name in result.failure.waiver if name not in added])
         return result
 
     results = {}
@@ -111,29 +111,28 @@ def _check(request: Request) -> Result:
 
 
 def _replay(path: PathLike, whole: Any, reference: Any) -> Result:
+    # A saved failure has no field for the world size, but the function's name ends with it.
     saved = re.search(r"-(\d+)-ranks$", store.load(path).call.op)
     size = int(saved[1]) if saved else world_sizes(whole.declaration)[0]
     if (group := current_group()) and group.size != size:
         raise UsageError(f"it failed on {size} ranks, and this group has {group.size}")
-    return _on_each_replica(
-        whole, reference, size, lambda _, fn, theirs: torch_check.replay(path, fn, theirs)
-    )
+    return _on_each_replica(whole, reference, size, lambda _, *sides: torch_check.replay(path, *sides))
 
 
 def _is_even(session: Session, example: Sequence[Placed], variant: Sequence[Placed]) -> bool:
     """Any axis that the ranks divide in the example may be split, in an output or inside the function."""
-    shapes = {each.name: each.tensor.shape for each in example}
+    shapes = {arg.name: arg.tensor.shape for arg in example}
     size, outputs = session.size, session.output_lengths or ()
-    for each in variant:
-        shape, before = each.tensor.shape, shapes.get(each.name, each.tensor.shape)
+    for arg in variant:
+        shape, before = arg.tensor.shape, shapes.get(arg.name, arg.tensor.shape)
         if len(shape) != len(before):
             return False
         steps = [1 if length % size else size for length in before]
-        if isinstance(each.placement, Shard):
-            length = before[each.placement.dim]
+        if isinstance(arg.placement, Shard):
+            length = before[arg.placement.dim]
             # As in a reduce-scatter, a whole output may be as long as one shard, and be split again.
             again = length % size**2 == 0 and length // size in outputs and length not in outputs
-            steps[each.placement.dim] = size**2 if again else size
+            steps[arg.placement.dim] = size**2 if again else size
         if not session.declaration.uneven and any(length % step for length, step in zip(shape, steps)):
             return False
     return True
@@ -150,29 +149,27 @@ def _on_each_replica(whole: Any, reference: Any, size: int, judge: Callable[...,
             try:
                 results.append(judge(session, fn, fn if reference is whole else reference))
             except _Misuse as misuse:
-                clear_up(session, only_lost=True)
+                session.leave_nothing(only_if_lost=True)
                 raise misuse.args[0] from None
             _account_for_errors(results[-1], session)
             if results[-1].status == "failed":
                 break
-    result = next((each for each in reversed(results) if each.status != "passed"), results[0])
+    result = next((found for found in reversed(results) if found.status != "passed"), results[0])
     if result.status == "failed" and result.finding and (clues := rank_clues(session, fn, result.finding)):
         result.amend(place=[*clues, *(result.failure.place if result.failure else ())])
         result.hint = "; ".join(filter(None, [*clues[1:], result.hint])) or None
     if result.status != "passed" and session.errors:
-        clear_up(session, only_lost=False)
-    return replace(result, warnings=list(dict.fromkeys(text for each in results for text in each.warnings)))
+        session.leave_nothing(only_if_lost=False)
+    return replace(result, warnings=_distinct(found.warnings for found in results))
 
 
 def _account_for_the_ranks(result: Result, session: Session, settings: Settings) -> None:
     """What only the ranks can see, as each has copies of its own."""
     watches_writes = "state" in settings.checks and "mutation" not in settings.skip
     if session.wrote_cotangent and watches_writes and result.status != "failed":
-        message = (
-            "the backward overwrote the cotangent, which autograd may share with another node\n"
-            '  reduce a clone; if no other node ever gets it, waive that with skip=["mutation"]'
-        )
-        result.checks["state"] = Outcome("failed", message)
+        headline = "the backward overwrote the cotangent, which autograd may share with another node"
+        advice = 'reduce a clone; if no other node ever gets it, waive that with skip=["mutation"]'
+        result.checks["state"] = Outcome.failed(Failure(headline, remarks=[advice]))
         engine.concluded(result)
     if session.strays and "gradient" in settings.checks:
         result.warnings.append(
@@ -184,43 +181,35 @@ def _account_for_the_ranks(result: Result, session: Session, settings: Settings)
 def _account_for_errors(result: Result, session: Session) -> None:
     """Add the ranks' stacks to a failure. A fault fails even in a run that was only a probe."""
     if result.status != "failed":
-        if fault := next((each for each in session.errors if isinstance(each, Fault)), None):
-            message = str(fault).replace("\n", "\n  ")
-            result.checks["ranks"] = Outcome("failed", message)
-            result.status, result.message = "failed", f"{result.id}: {message}"
+        if fault := next((error for error in session.errors if isinstance(error, Fault)), None):
+            headline, *stacks = str(fault).splitlines()
+            result.checks["ranks"] = Outcome.failed(Failure(headline, stacks))
+            result.fail(Failure(headline, stacks, result.id))
         return
     raised = result.finding and result.finding.raised
-    if error := next((each for each in session.errors if one_line(each) == raised), None):
+    if error := next((error for error in session.errors if one_line(error) == raised), None):
         result.amend(place=str(error).splitlines()[1:])
-
-
-def clear_up(session: Session, only_lost: bool) -> None:
-    for ranks in session.used:
-        if not (only_lost and ranks.running):
-            ranks.leave_nothing()
 
 
 def _merged(name: str, results: Mapping[int, Result]) -> Result:
     """The least proven of results of which none failed, with what the others left out."""
-    worst = min(results.values(), key=lambda each: (each.status == "passed", -(each.margin or 0.0)))
+    worst = min(results.values(), key=lambda result: (result.status == "passed", -(result.margin or 0.0)))
     if len(results) == 1:
         return worst
-    checks = {
-        check: replace(each, refused={}, not_checked={}, excused={}) for check, each in worst.checks.items()
-    }
+    checks = {key: replace(own, refused={}, not_checked={}, excused={}) for key, own in worst.checks.items()}
     for size, result in results.items():
         for check, outcome in result.checks.items():
             total = checks.setdefault(check, Outcome(outcome.status, outcome.message))
             total.include(outcome, f", on {size} ranks")
     op = f"{name}-{','.join(map(str, results))}-ranks"
-    return replace(
-        worst,
-        id=worst.id.replace(worst.op, op, 1),
-        op=op,
-        checks=checks,
-        notes=list(dict.fromkeys(note for each in results.values() for note in each.notes)),
-        warnings=list(dict.fromkeys(warning for each in results.values() for warning in each.warnings)),
-    )
+    notes = _distinct(result.notes for result in results.values())
+    warnings = _distinct(result.warnings for result in results.values())
+    title = f"{op}-{worst.dtype}-{worst.device}"
+    return replace(worst, id=title, op=op, checks=checks, notes=notes, warnings=warnings)
+
+
+def _distinct(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(lists)))
 
 
 def _led_by_rank_0(whole: Any, judge: Callable[[], Result]) -> Result:
@@ -236,8 +225,8 @@ def _led_by_rank_0(whole: Any, judge: Callable[[], Result]) -> Result:
     try:
         result = judge()
     except Exception as error:
-        ours = isinstance(error, UsageError)
-        group.dismiss(UsageError(str(error)) if ours else RuntimeError(f"rank 0 raised {one_line(error)}"))
+        usage = isinstance(error, UsageError)
+        group.dismiss(UsageError(str(error)) if usage else RuntimeError(f"rank 0 raised {one_line(error)}"))
         raise
     group.dismiss(result.to_json())
     return result

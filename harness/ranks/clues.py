@@ -12,6 +12,7 @@ from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.plan import UsersFunction
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.errors import UsageError
 from harness.model.finding import Finding, Mismatch
 from harness.model.layouts import copy_with_layout
 from harness.ranks import shares
@@ -27,11 +28,11 @@ def rank_clues(session: Session, fn: Any, finding: Finding) -> list[str]:
     if not finding.mismatches:
         return []
     mismatch, clues = finding.mismatches[0], []
-    # These runs are our own idea. If one goes wrong, the failure stands without its clue.
-    with suppress(Exception), engine.session(UsersFunction(), finding.sample.call.device):
+    # If the ranks raise or do not fit on these extra runs, the failure stands without its clue.
+    with suppress(RuntimeError, UsageError), engine.session(UsersFunction(), finding.sample.call.device):
         outputs, gradients = _rerun(session, fn, finding.sample.call, finding.sample.cotangents)
         candidates = {"output": outputs, "gradient": gradients}.get(mismatch.kind, [])
-        joined = next((each for each in candidates if _is(each, mismatch)), None)
+        joined = next((joined for joined in candidates if _is(joined, mismatch)), None)
         if joined is None:
             return _where_unrepeated(session, candidates, mismatch)
         clues.append(_where(joined, mismatch, session.size))
@@ -61,9 +62,8 @@ def _rerun(
 
 
 def _is(joined: Joined, mismatch: Mismatch) -> bool:
-    return joined.whole.shape == mismatch.actual.shape and not _outside(
-        joined.whole, mismatch.actual, mismatch.bound
-    )
+    whole = joined.whole
+    return whole.shape == mismatch.actual.shape and not _outside(whole, mismatch.actual, mismatch.bound)
 
 
 def _outside(values: Array, wanted: Array, bound: Array) -> bool:
@@ -78,6 +78,10 @@ def _explains(values: Array, guess: Array, rival: Array, bound: Array) -> bool:
     return bool(np.abs(values - rival).max() > _CLEAR * np.abs(values - guess).max())
 
 
+def _replicas_differ(joined: Joined, mismatch: Mismatch) -> bool:
+    return any(_outside(part, mismatch.actual, 2 * mismatch.bound) for part in joined.parts)
+
+
 def _shards(joined: Joined, array: Array) -> list[Array]:
     axis = joined.placement.dim  # type: ignore[attr-defined]
     return shares.cut(array, axis, [p.shape[axis] for p in joined.parts])
@@ -89,31 +93,29 @@ def _where(joined: Joined, mismatch: Mismatch, size: int) -> str:
         reduction = "mean" if shares.is_average(joined.placement) else "sum"
         return f"in the {reduction} over all {size} ranks ({placement})"
     if isinstance(joined.placement, Shard):
-        wrong = [bool(each.any()) for each in _shards(joined, mismatch.wrong)]
+        wrong = [bool(shard.any()) for shard in _shards(joined, mismatch.wrong)]
     else:
         # Only where the judge objected: elsewhere it may have let a tie through.
         bound = np.where(mismatch.wrong, mismatch.bound, np.finfo(float).max)
         wrong = [_outside(part, mismatch.expected, bound) for part in joined.parts]
-        if any(_outside(part, mismatch.actual, 2 * mismatch.bound) for part in joined.parts):
+        if _replicas_differ(joined, mismatch):
             placement += ", but the replicas differ"
     return f"on {ranks_in_words(np.flatnonzero(wrong))} of {size} ({placement})"
 
 
 def _where_unrepeated(session: Session, candidates: Sequence[Joined], mismatch: Mismatch) -> list[str]:
     """For values that a plain run does not give again: a second backward's, say, or a missing gradient."""
-    joined = next((each for each in candidates if each.name == mismatch.subject), None)
+    joined = next((joined for joined in candidates if joined.name == mismatch.subject), None)
     if joined is None:
         lost = mismatch.kind == "gradient" and not mismatch.actual.any()
-        return [f"on {ranks_in_words(range(session.size))} of {session.size}"] * lost
+        return [f"on {ranks_in_words(range(session.size))} of {session.size}"] if lost else []
     if isinstance(joined.placement, Replicate):
         return [f"on rank {session.replica} of {session.size}, and perhaps on others"]
-    return [_where(joined, mismatch, session.size)]
+    return [_where(joined, mismatch, session.size)] if joined.whole.shape == mismatch.actual.shape else []
 
 
 def _unreduced(joined: Joined, mismatch: Mismatch) -> str | None:
-    if not isinstance(joined.placement, Replicate) or not any(
-        _outside(part, mismatch.actual, 2 * mismatch.bound) for part in joined.parts
-    ):
+    if not isinstance(joined.placement, Replicate) or not _replicas_differ(joined, mismatch):
         return None
     total, size = np.sum([widen(part) for part in joined.parts], axis=0), len(joined.parts)
     for word, op, reduced in (("sum", "sum", total), ("mean", "avg", total / size)):
@@ -140,11 +142,11 @@ def _misplaced(joined: Joined, mismatch: Mismatch) -> str | None:
     if not isinstance(joined.placement, Shard):
         return None
     actual, expected, bound, wrong = (
-        _shards(joined, np.broadcast_to(each, joined.whole.shape))
-        for each in (mismatch.actual, mismatch.expected, mismatch.bound, mismatch.wrong)
+        _shards(joined, np.broadcast_to(array, joined.whole.shape))
+        for array in (mismatch.actual, mismatch.expected, mismatch.bound, mismatch.wrong)
     )
     found = []
-    for rank in (rank for rank, each in enumerate(wrong) if each.any()):
+    for rank in (rank for rank, shard in enumerate(wrong) if shard.any()):
         owners = (
             other
             for other in range(len(actual))
@@ -161,20 +163,19 @@ def _never_crosses(
 ) -> str | None:
     """Whether the others' outputs depend on rank 0's shard, while their cotangents never reach it."""
     # A replicated output's cotangent is whole on every rank, so nothing need cross.
-    if not isinstance(gradient.placement, Shard) or any(
-        each.tracked and isinstance(each.placement, Replicate) for each in outputs
-    ):
+    replicated = any(output.tracked and isinstance(output.placement, Replicate) for output in outputs)
+    if replicated or not isinstance(gradient.placement, Shard):
         return None
     call, position = finding.sample.call, finding.mismatches[0].position
     _, gradients = _rerun(session, fn, call, finding.sample.cotangents, muted=[0])
-    if next(each for each in gradients if each.name == gradient.name).parts[0].any():
+    again = next((joined for joined in gradients if joined.name == gradient.name), None)
+    if again is None or again.parts[0].any():
         return None
     moved = widen(call.arrays[position], copy=True)
     shard = _shards(gradient, moved)[0]
     shard *= np.random.default_rng(0).uniform(0.25, 1.0, shard.shape)
-    others, _ = _rerun(
-        session, fn, call.with_array(position, round_to(moved, dtype_of(call.arrays[position])))
-    )
+    moved = round_to(moved, dtype_of(call.arrays[position]))
+    others, _ = _rerun(session, fn, call.with_array(position, moved))
     if not any(
         before.tracked and shares.apart(old, new)
         for before, after in zip(outputs, others)

@@ -9,9 +9,10 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from harness.model.errors import UsageError, unknown_name
+from harness.model.objects import Hole
 from harness.model.tree import map_leaves
-from harness.ranks.shares import describe, is_average
-from harness.ranks.templates import taken_apart, template_of
+from harness.ranks.shares import describe, is_average, require_fit
+from harness.ranks.templates import filled, taken_apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,10 @@ class Declaration:
             return inspect.signature(self.fn.forward if isinstance(self.fn, torch.nn.Module) else self.fn)
         except (TypeError, ValueError):
             return inspect.signature(lambda *args, **kwargs: None)
+
+    def require_fit(self, inputs: Sequence["Placed"], size: int) -> None:
+        for arg in inputs:
+            require_fit(arg.name, arg.tensor.shape, arg.placement, size, self.uneven)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,18 +68,15 @@ def place(
     """The arguments, keywords and module state with a Hole for each tensor, and those tensors."""
     parameters = dict(module.named_parameters()) if module is not None else {}
     state = parameters | dict(module.named_buffers()) if module is not None else {}
-    labels = [
-        name
-        for name, each in declaration.signature.parameters.items()
-        if each.kind <= each.POSITIONAL_OR_KEYWORD
-    ][: len(args)]
+    formal = declaration.signature.parameters.values()
+    labels = [arg.name for arg in formal if arg.kind <= arg.POSITIONAL_OR_KEYWORD][: len(args)]
     labels += [f"input {at}" for at in range(len(labels), len(args))]
     arguments = [*zip(labels, args), *kwargs.items(), *state.items()]
-    names, counts = [name for name, _ in arguments], [len(taken_apart(value)[1]) for _, value in arguments]
+    names, apart = [name for name, _ in arguments], [taken_apart(value, name) for name, value in arguments]
     given = len(args) + len(kwargs)
     # What a list of placements may stand for: plain arguments, keywords and parameters can be left out.
-    holding = [at for at in range(len(args)) if counts[at]]
-    keywords = [at for at in range(len(args), given) if counts[at]]
+    holding = [at for at in range(len(args)) if apart[at][1]]
+    keywords = [at for at in range(len(args), given) if apart[at][1]]
     readings = [
         [*positional, *named, *own]
         for positional in (holding, range(len(args)))
@@ -84,29 +86,24 @@ def place(
     inputs = _by_argument("inputs", declaration.inputs, names, readings)
     gradients = _by_argument("gradients", declaration.gradients, names, readings)
     placed: list[Placed] = []
-    positions: dict[Any, int] = {}
+    holes: dict[Any, Hole] = {}
 
-    def take(at: int) -> Any:
-        placements = iter(_for_each(f"tensors in {names[at]}", "inputs", inputs.get(at), counts[at]))
-        wanted = iter(_for_each(f"tensors in {names[at]}", "gradients", gradients.get(at), counts[at]))
+    def hole(path: str, tensor: torch.Tensor, declared: Placement | None, wanted: Placement | None) -> Hole:
+        placement = declared or Replicate()
+        gradient = _gradient_placement(path, tensor.ndim, placement, wanted)
+        # One tensor passed twice, and placed alike, stays one tensor.
+        if (key := (id(tensor), placement, gradient)) not in holes:
+            holes[key] = Hole(len(placed))
+            placed.append(Placed(path, tensor, placement, gradient))
+        return holes[key]
 
-        def position(leaf: torch.Tensor, path: str) -> int:
-            placement = next(placements) or Replicate()
-            gradient = _gradient_placement(path, leaf.ndim, placement, next(wanted))
-            # One tensor passed twice, and placed alike, stays one tensor.
-            if (key := (id(leaf), placement, gradient)) not in positions:
-                positions[key] = len(placed)
-                placed.append(Placed(path, leaf, placement, gradient))
-            return positions[key]
-
-        return template_of(arguments[at][1], position, names[at])
-
-    taken = [take(at) for at in range(len(arguments))]
-    return (
-        taken[: len(args)],
-        dict(zip(kwargs, taken[len(args) :])),
-        dict(zip(state, taken[given:])),
-    ), placed
+    taken = []
+    for at, (template, tensors) in enumerate(apart):
+        declared = _for_each(f"tensors in {names[at]}", "inputs", inputs.get(at), len(tensors))
+        wanted = _for_each(f"tensors in {names[at]}", "gradients", gradients.get(at), len(tensors))
+        taken.append(filled(template, [hole(*found, *own) for found, *own in zip(tensors, declared, wanted)]))
+    templates = taken[: len(args)], dict(zip(kwargs, taken[len(args) :])), dict(zip(state, taken[given:]))
+    return templates, placed
 
 
 def output_placements(declaration: Declaration, count: int) -> list[Placement]:
@@ -144,9 +141,7 @@ def _gradient_placement(name: str, axes: int, placement: Placement, wanted: Plac
         if isinstance(placement, Partial):
             return Partial("sum") if is_average(placement) else Replicate()
         return placement
-    first, second = (
-        each.dim % (axes or 1) if isinstance(each, Shard) else None for each in (placement, wanted)
-    )
+    first, second = (one.dim % (axes or 1) if isinstance(one, Shard) else None for one in (placement, wanted))
     if first != second:
         raise UsageError(
             f"gradients: {describe(wanted)} does not fit {name}, which is {describe(placement)}: "

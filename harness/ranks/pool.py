@@ -1,38 +1,51 @@
 """Ranks that the harness starts on this machine, and keeps between checks."""
 
-import atexit
 import os
-import pickle
-import re
-import signal
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from traceback import FrameSummary
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from harness.model.errors import UsageError
-from harness.ranks.errors import Died, Raised, Silence, Waiting, error_for
-from harness.ranks.launcher import Launcher, Load, Start
-from harness.ranks.pickling import pickled
-from harness.ranks.worker import Job, Program, Reply
+from harness.model.errors import Fault, UsageError, one_line
+from harness.process import pickling
+from harness.process.forking import Template, after_fork, require_fork
+from harness.process.isolation import (
+    STARTING_SECONDS,
+    Child,
+    Died,
+    Process,
+    Raised,
+    Surroundings,
+    answered,
+    loaded_modules,
+)
+from harness.ranks.errors import RankError, Waiting, error_for
+from harness.ranks.worker import Job, Program, Reply, Worker
 
 # Seconds that the others get once one rank has raised or died. They are most likely waiting for it.
 _GRACE = 0.5
-# Seconds to join the group and import the user's modules.
-_LOADING = 300.0
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    # Any other way of counting the GPUs would leave CUDA unusable after a fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+_TEMPLATE = Template(__name__, **_ENVIRONMENT)
+_STDERR = 2
 
 _pools: dict[tuple[int, str], "Pool"] = {}
-_launchers: list[Launcher] = []
 _lock = threading.RLock()
+after_fork(_pools.clear)
+
+
+def pool_of(size: int, device_type: str) -> "Pool":
+    return _pools.setdefault((size, device_type), Pool(size, device_type))
 
 
 class Pool:
@@ -41,151 +54,127 @@ class Pool:
         # How often the ranks were stopped, and their graphs lost.
         self.generation = 0
         self.released: list[int] = []
-        self._ranks: list[tuple[Start, int, Connection]] = []
+        self._ranks: list[Process] = []
         self._program: Program | None = None
-        self._modules: dict[str, Any] = {}
-
-    @property
-    def running(self) -> bool:
-        return bool(self._ranks)
+        self._specs: dict[str, Any] = {}
 
     def run(self, program: Program, jobs: Sequence[Job], stage: str, timeout: float) -> list[Reply]:
         with _lock:
             # An idle rank has nothing to say, unless it was killed.
-            if any(line.poll() for *_, line in self._ranks):
-                self.stop()
+            if answered(self._ranks, 0):
+                self._stop()
             if program is not self._program:
                 self._load(program)
-            return self._ask(jobs, stage, timeout)
+            return self._ask(_answer, [(job,) for job in jobs], stage, timeout)
 
     def _load(self, program: Program) -> None:
-        load = Load(pickled(program, program.fn), list(map(str, sys.path)), os.getcwd(), dict(os.environ))
         # A module that was reloaded here would stay as it was on the ranks.
-        modules = {name: _spec(each) for name, each in list(sys.modules.items())}
-        if any(self._modules.get(name, spec) is not spec for name, spec in modules.items()):
-            self.stop()
-        self._modules |= modules
+        specs = {name: found.get("__spec__") for name, found in loaded_modules().items()}
+        if any(self._specs.get(name, spec) is not spec for name, spec in specs.items()):
+            self._stop()
+        self._specs |= specs
         if not self._ranks:
             self._start()
+        # The ranks meet in a file, which opens no port.
+        store, threads = self._ranks[0].folder / "store", max(1, torch.get_num_threads() // self.size)
+        shared = self.size, self.device_type, threads, store, Surroundings(), dict(os.environ)
+        stage = "import of the function"
         try:
-            self._ask([load] * self.size, "import of the function", _LOADING)
-        except RuntimeError as error:
-            self.stop()
+            self._ask(_join, [(rank, *shared) for rank in range(self.size)], stage, STARTING_SECONDS)
+            with pickling.module_sent_along(program.fn):
+                self._ask(_take, [(program,)] * self.size, stage, STARTING_SECONDS)
+        except (RankError, Fault) as error:
+            self._stop()
             raise UsageError(f"the ranks could not be set up: {error}") from None
         self._program = program
 
     def _start(self) -> None:
+        require_fork("starting the ranks of harness.sharded")
         if self.device_type == "cuda" and torch.cuda.device_count() < self.size:
             raise UsageError(
                 f"{self.size} ranks need a GPU each, and torch finds {torch.cuda.device_count()}; "
                 "with the example on the CPU they use gloo"
             )
-        if not (_launchers and _launchers[0].alive):
-            stop_all()
-            _launchers.append(Launcher())
-        folder = Path(tempfile.mkdtemp(dir=_launchers[0].folder))
-        for rank in range(self.size):
-            start = Start(
-                rank, self.size, self.device_type, max(1, torch.get_num_threads() // self.size), folder
-            )
-            self._ranks.append((start, *_launchers[0].start(start)))
+        self._ranks = [Process(stderr=_STDERR, template=_TEMPLATE) for _ in range(self.size)]
 
-    def _ask(self, messages: Sequence[Any], stage: str, timeout: float) -> list[Any]:
-        payloads = [pickled(each) for each in messages]
+    def _ask(self, work: Callable[..., Any], arguments: Sequence[Any], stage: str, timeout: float) -> Any:
+        """The replies of the ranks, each to `work` with its own arguments."""
         try:
-            replies = self._exchange(payloads, timeout)
+            self._send(work, arguments)
+            replies = self._receive(timeout)
         except BaseException:
-            self.stop()
+            self._stop()
             raise
         error = error_for(replies, stage, timeout, recoverable=True)
         if error is None:
             return replies
         # Only ranks that all raised at the same line are sure to have no collective half done.
-        if not all(isinstance(each, Raised) and each.stack == replies[0].stack for each in replies):
-            self.stop()
+        if not all(isinstance(reply, Raised) and reply.stack == replies[0].stack for reply in replies):
+            self._stop()
         raise error
 
-    def _exchange(self, payloads: Sequence[bytes], timeout: float) -> list[Any]:
-        pending = {line: start.rank for start, _, line in self._ranks}
-        for line, payload in zip(pending, payloads):
-            with suppress(OSError):
-                line.send_bytes(payload)
-        replies: dict[int, Any] = {}
+    def _send(self, work: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        try:
+            for rank, own in zip(self._ranks, arguments):
+                rank.send(work, *own)
+        except Exception as error:
+            raise UsageError(
+                f"the function or an argument cannot be sent to the ranks: {one_line(error)}. "
+                "Make process groups and meshes inside the function"
+            ) from error
+
+    def _receive(self, timeout: float) -> list[Any]:
+        replies: dict[Process, Any] = {}
         deadline = time.monotonic() + timeout
-        while pending and (ready := wait(list(pending), max(0.0, deadline - time.monotonic()))):
-            for line in [each for each in pending if each in ready]:
-                rank = pending.pop(line)
-                try:
-                    replies[rank] = pickle.loads(line.recv_bytes())
-                except (EOFError, ConnectionError):
-                    replies[rank] = self._death(rank)
-                if isinstance(replies[rank], Silence):
+        while pending := [rank for rank in self._ranks if rank not in replies]:
+            ready = answered(pending, max(0.0, deadline - time.monotonic()))
+            for rank in ready or pending:
+                replies[rank] = rank.receive() if ready else Waiting(rank.stack_now())
+                if isinstance(replies[rank], Raised | Died):
                     deadline = min(deadline, time.monotonic() + _GRACE)
-        replies |= {rank: Waiting.at(self._stack_now(rank)) for rank in pending.values()}
-        return [replies[rank] for rank in range(self.size)]
+        return [replies[rank] for rank in self._ranks]
 
-    def _death(self, rank: int) -> Died:
-        start, pid, line = self._ranks[rank]
-        line.close()
-        return Died.of(_launchers[0].end(pid), _frames(start.stack_file))
-
-    def _stack_now(self, rank: int) -> list[FrameSummary]:
-        start, pid, _ = self._ranks[rank]
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGUSR1)
-        deadline = time.monotonic() + 2.0
-        while time.monotonic() < deadline and not any(
-            each.name == "serve" for each in _frames(start.stack_file)
-        ):
-            time.sleep(0.01)
-        return _frames(start.stack_file)
-
-    def stop(self) -> None:
+    def _stop(self) -> None:
         ranks, self._ranks, self._program = self._ranks, [], None
         self.generation += bool(ranks)
-        for _, pid, line in ranks:
-            if not line.closed:
-                line.close()
-                _launchers[0].end(pid)
+        for rank in ranks:
+            rank.close()
 
-    def leave_nothing(self) -> None:
-        """Stop the ranks, and the launcher too unless another pool needs it."""
+    def leave_nothing(self, only_if_lost: bool) -> None:
+        """Stop the ranks, and their template too unless another pool needs it."""
         with _lock:
-            self.stop()
-            if not any(each.running for each in _pools.values()):
-                stop_all()
+            if not only_if_lost:
+                self._stop()
+            if not any(pool._ranks for pool in _pools.values()):
+                _TEMPLATE.end()
 
 
-def pool_of(size: int, device_type: str) -> Pool:
-    return _pools.setdefault((size, device_type), Pool(size, device_type))
+def _join(
+    child: Child,
+    rank: int,
+    size: int,
+    device_type: str,
+    threads: int,
+    store: Path,
+    surroundings: Surroundings,
+    environment: dict[str, str],
+) -> None:
+    """On a rank: take on the caller's present surroundings, and join the group unless it has."""
+    surroundings.adopt()
+    os.environ.clear()
+    os.environ.update(environment | _ENVIRONMENT, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    child.state = child.state or Worker()
+    if not dist.is_initialized():
+        torch.set_num_threads(threads)
+        if device_type == "cuda":
+            torch.cuda.set_device(rank)
+        backend = "gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, store=dist.FileStore(str(store), size), rank=rank, world_size=size)
 
 
-@atexit.register
-def stop_all() -> None:
-    for pool in _pools.values():
-        pool.stop()
-    while _launchers:
-        _launchers.pop().close()
+def _take(child: Child, program: Program) -> None:
+    child.state.program = program
 
 
-def _forget() -> None:
-    """A forked child starts ranks of its own."""
-    _pools.clear()
-    _launchers.clear()
-
-
-os.register_at_fork(after_in_child=_forget)
-
-
-def _spec(module: Any) -> Any:
-    # Not getattr, which would wake a lazily imported module.
-    return (
-        object.__getattribute__(module, "__dict__").get("__spec__") if isinstance(module, type(sys)) else None
-    )
-
-
-def _frames(file: Path) -> list[FrameSummary]:
-    """Of the main thread, which faulthandler writes last, outermost first."""
-    text = file.read_text(errors="replace") if file.exists() else ""
-    found = _FRAME.findall(text.rpartition("most recent call first")[2])
-    return [FrameSummary(path, int(line), name) for path, line, name in reversed(found)]
+def _answer(child: Child, job: Job) -> Any:
+    return child.state.answer(job)

@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +24,7 @@ from harness.ranks.pool import Pool, pool_of
 from harness.ranks.shares import Share
 from harness.ranks.templates import filled
 from harness.ranks.torchrun import Group, current_group
-from harness.ranks.worker import Input, Job, Modes, Program, Reply, Value, with_state
+from harness.ranks.worker import Job, Modes, Program, Reply, with_state
 
 _keys = itertools.count()
 # How far the caller's generator moves when the ranks draw: no reference should happen to draw as many.
@@ -68,7 +67,7 @@ class Session:
         # Set if nothing else will judge those.
         self.compares_replicas = True
         self.errors: list[Exception] = []
-        self.used: set[Pool | Group] = set()
+        self._used: set[Pool | Group] = set()
         self.strays: list[tuple[int, ...]] = []
         self.wrote_cotangent = False
         # Of the axes along which the first call's outputs were sharded.
@@ -82,48 +81,32 @@ class Session:
 
     @property
     def stuck(self) -> RanksStuck | None:
-        return next((each for each in self.errors if isinstance(each, RanksStuck)), None)
+        return next((error for error in self.errors if isinstance(error, RanksStuck)), None)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], module: torch.nn.Module | None) -> Any:
         template, inputs = place(self.declaration, args, kwargs, module)
-        for each in inputs:
-            shares.require_fit(
-                each.name, each.tensor.shape, each.placement, self.size, self.declaration.uneven
-            )
-            if forward_ad.unpack_dual(each.tensor).tangent is not None:
-                raise NotImplementedError("forward mode is not carried across ranks")
-        device = next((each.tensor.device for each in inputs if not each.tensor.is_cpu), torch.device("cpu"))
+        self.declaration.require_fit(inputs, self.size)
+        if any(forward_ad.unpack_dual(arg.tensor).tangent is not None for arg in inputs):
+            raise NotImplementedError("forward mode is not carried across ranks")
+        device = next((arg.tensor.device for arg in inputs if not arg.tensor.is_cpu), torch.device("cpu"))
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"ranks run on the CPU or on CUDA, not on {device.type}")
         ranks = current_group() or pool_of(self.size, device.type)
-        training = [] if module is None else [each.training for each in module.modules()]
+        training = [] if module is None else [submodule.training for submodule in module.modules()]
         given = {
-            at: _inputs(shares.split(snapshot(each.tensor), each.placement, self.size), each.tensor)
-            for at, each in enumerate(inputs)
+            at: _shares(shares.split(snapshot(arg.tensor), arg.placement, self.size), arg.tensor)
+            for at, arg in enumerate(inputs)
         }
         jobs = self._jobs(ranks, device.type, given, template=template, training=training)
         replies = self._run(ranks, jobs, "forward")
         self.strays = self.strays or replies[0].strays
-        if len(counts := {len(each.values) for each in replies}) > 1:
-            raise self._noted(Fault(f"the ranks return different numbers of tensors: {sorted(counts)}"))
-        count = counts.pop()
-        outputs = {
-            at: self._join(output_name(at, count), [each.values[at] for each in replies], placement)
-            for at, placement in enumerate(output_placements(self.declaration, count))
-        }
-        if self.output_lengths is None:
-            self.output_lengths = {
-                each.whole.shape[each.placement.dim]
-                for each in outputs.values()
-                if isinstance(each.placement, Shard)
-            }
-        self._compare_plain_values([each.template for each in replies])
-        written = self._written(inputs, given, replies)
-        outputs |= {count + at: each for at, each in written.items()}
+        outputs, written = self._outputs(replies), self._written(inputs, jobs, replies)
+        count = len(outputs)
+        outputs |= {count + at: joined for at, joined in written.items()}
         # The graph must lead to a tensor as it was before it is overwritten.
         before = [
-            replace(each, tensor=each.tensor.clone()) if at in written and not each.tensor.is_leaf else each
-            for at, each in enumerate(inputs)
+            replace(arg, tensor=arg.tensor.clone()) if at in written and not arg.tensor.is_leaf else arg
+            for at, arg in enumerate(inputs)
         ]
         tensors = self._attached(_Graph(ranks, str(device), before, outputs, jobs, ranks.generation))
         for at in written:
@@ -131,69 +114,75 @@ class Session:
             _overwrite(target, tensors[count + at].detach() if target.is_leaf else tensors[count + at])
         return filled(replies[self.replica].template, [tensors[at] for at in range(count)])
 
+    def _outputs(self, replies: Sequence[Reply]) -> dict[int, Joined]:
+        if len(counts := {len(reply.values) for reply in replies}) > 1:
+            raise self._noted(Fault(f"the ranks return different numbers of tensors: {sorted(counts)}"))
+        count = counts.pop()
+        outputs = [
+            self._join(output_name(at, count), [reply.values[at] for reply in replies], placement)
+            for at, placement in enumerate(output_placements(self.declaration, count))
+        ]
+        if self.output_lengths is None:
+            self.output_lengths = {
+                out.whole.shape[out.placement.dim] for out in outputs if isinstance(out.placement, Shard)
+            }
+        # Results that are no tensors must agree too.
+        plain = [repr(reply.template) for reply in replies]
+        self.dissenters |= {rank for rank, text in enumerate(plain) if text != plain[self.replica]}
+        return dict(enumerate(outputs))
+
     def pull(self, graph: _Graph, cotangents: Mapping[int, torch.Tensor]) -> list[torch.Tensor | None]:
-        given = {}
+        # For second derivatives the backward is one more sharded function, of the inputs and the cotangents.
+        given, inputs = {}, list(graph.inputs)
         for at, cotangent in cotangents.items():
             output = graph.outputs[at]
-            parts = shares.split_cotangent(
-                snapshot(cotangent), output.placement, [p.shape for p in output.parts]
-            )
+            shapes = [part.shape for part in output.parts]
+            parts = shares.split_cotangent(snapshot(cotangent), output.placement, shapes)
             parts = [np.zeros_like(part) if rank in self.muted else part for rank, part in enumerate(parts)]
-            given[at] = _inputs(parts, cotangent)
+            given[at] = _shares(parts, cotangent)
+            inputs.append(Placed(f"the cotangent of {output.name}", cotangent, Replicate(), output.placement))
         ranks, first = graph.ranks, graph.jobs[0]
         if graph.generation != ranks.generation:
             self._run(ranks, graph.jobs, "forward")
             graph.generation = ranks.generation
         jobs = self._jobs(ranks, first.modes.device_type, given, of=first.key)
         replies = self._run(ranks, jobs, "backward")
-        self.wrote_cotangent |= any(each.wrote_cotangent for each in replies)
+        self.wrote_cotangent |= any(reply.wrote_cotangent for reply in replies)
         gradients = {}
-        for at, each in enumerate(graph.inputs):
+        for at, arg in enumerate(graph.inputs):
             values = [reply.values[at] for reply in replies]
-            if each.tensor.requires_grad and any(values):
-                values = self._with_zeros(values, each)
-                gradients[at] = self._join(f"the gradient to {each.name}", values, each.gradient)
+            if arg.tensor.requires_grad and any(values):
+                values = self._with_zeros(values, arg)
+                gradients[at] = self._join(f"the gradient to {arg.name}", values, arg.gradient)
         if first.of is None:
-            originals = {at: [job.inputs[at] for job in graph.jobs] for at in first.inputs}
-            for at, joined in self._written(graph.inputs, originals, replies).items():
+            for at, joined in self._written(graph.inputs, graph.jobs, replies).items():
                 _overwrite(graph.inputs[at].tensor, to_tensor(joined.whole))
-        # For second derivatives the backward is one more sharded function, of the inputs and the cotangents.
-        inputs = graph.inputs + [
-            Placed(
-                f"the cotangent of {graph.outputs[at].name}", each, Replicate(), graph.outputs[at].placement
-            )
-            for at, each in cotangents.items()
-        ]
         tensors = self._attached(_Graph(ranks, graph.device, inputs, gradients, jobs, ranks.generation))
         return [tensors.get(at) for at in range(len(graph.inputs))]
 
+    def leave_nothing(self, only_if_lost: bool) -> None:
+        for ranks in self._used:
+            ranks.leave_nothing(only_if_lost)
+
     def _jobs(
-        self, ranks: Pool | Group, device_type: str, given: Mapping[int, list[Input]], **rest: Any
+        self, ranks: Pool | Group, device_type: str, given: Mapping[int, list[Share]], **rest: Any
     ) -> list[Job]:
-        modes = Modes(
-            device_type,
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
-            torch.get_default_dtype(),
-            torch.are_deterministic_algorithms_enabled(),
-            zlib.crc32(torch.get_rng_state().numpy().tobytes()),
-        )
-        key, released = next(_keys), [ranks.released.pop() for _ in range(len(ranks.released))]
+        modes, key = Modes.here(device_type), next(_keys)
+        released = [ranks.released.pop() for _ in range(len(ranks.released))]
         return [
-            Job(modes, {at: each[rank] for at, each in given.items()}, key, released, **rest)
+            Job(modes, {at: parts[rank] for at, parts in given.items()}, key, released, **rest)
             for rank in range(self.size)
         ]
 
     def _run(self, ranks: Pool | Group, jobs: Sequence[Job], stage: str) -> list[Reply]:
         if self.stuck:
             raise self.stuck
-        self.used.add(ranks)
+        self._used.add(ranks)
         try:
             replies = ranks.run(self.program, jobs, stage, self.declaration.timeout)
         except (RankError, Fault) as error:
             raise self._noted(type(error)(str(error))) from None
-        if any(each.drew_random_numbers for each in replies):
+        if any(reply.drew_random_numbers for reply in replies):
             if is_replaying():
                 raise NotImplementedError("random numbers that a rank draws cannot be replayed")
             # That is how `check` sees a random function, and it gives the next call another seed.
@@ -206,30 +195,26 @@ class Session:
 
     def _attached(self, graph: _Graph) -> dict[int, torch.Tensor]:
         weakref.finalize(graph, graph.ranks.released.append, graph.jobs[0].key)
-        return dict(zip(graph.outputs, _OnRanks.apply(self, graph, *(each.tensor for each in graph.inputs))))
+        return dict(zip(graph.outputs, _OnRanks.apply(self, graph, *(arg.tensor for arg in graph.inputs))))
 
-    def _written(
-        self, inputs: Sequence[Placed], given: Mapping[int, list[Input]], replies: Sequence[Reply]
-    ) -> dict[int, Joined]:
-        def values(at: int) -> list[Value | None]:
-            return [
-                reply.written.get(at) or Value(own.share.array(), own.share.on_gpu, False, False)
-                for reply, own in zip(replies, given[at])
-            ]
+    def _written(self, inputs: list[Placed], jobs: list[Job], replies: list[Reply]) -> dict[int, Joined]:
+        """The inputs of these forward jobs that any rank overwrote."""
+        written = {}
+        for at in sorted({at for reply in replies for at in reply.written}):
+            values = [reply.written.get(at, job.inputs[at]) for reply, job in zip(replies, jobs)]
+            written[at] = self._join(inputs[at].name, values, inputs[at].placement)
+        return written
 
-        positions = sorted({at for reply in replies for at in reply.written})
-        return {at: self._join(inputs[at].name, values(at), inputs[at].placement) for at in positions}
-
-    def _with_zeros(self, gradients: Sequence[Value | None], of: Placed) -> list[Value | None]:
+    def _with_zeros(self, gradients: Sequence[Share | None], of: Placed) -> list[Share | None]:
         """A rank that no gradient reached has a zero one."""
         if all(gradients):
             return list(gradients)
         zeros = shares.split(np.zeros_like(snapshot(of.tensor)), of.gradient, self.size)
-        return [each or Value(zero, of.tensor.is_cuda, False, False) for each, zero in zip(gradients, zeros)]
+        return [gradient or Share.of(zero, of.tensor.is_cuda) for gradient, zero in zip(gradients, zeros)]
 
-    def _join(self, name: str, found: Sequence[Value | None], placement: Placement) -> Joined:
-        values = [each for each in found if each is not None]
-        placement, parts = Replicate() if values[0].whole else placement, [each.array for each in values]
+    def _join(self, name: str, found: Sequence[Share | None], placement: Placement) -> Joined:
+        values = [share for share in found if share is not None]
+        placement, parts = Replicate() if values[0].whole else placement, [share.array for share in values]
         whole = shares.join(name, parts, placement, self.replica)
         for rank, part in enumerate(parts) if isinstance(placement, Replicate) else ():
             if not same_bits(part, whole):
@@ -237,15 +222,11 @@ class Session:
                 if self.compares_replicas and (apart := shares.apart(whole, part)):
                     between = f"differs between ranks {self.replica} and {rank} of {self.size}"
                     raise self._noted(Fault(f"{name} is declared Replicate(), but {between}: {apart}"))
-        joined = Joined(name, placement, parts, whole, values[0].on_gpu, any(each.tracked for each in values))
+        tracked = any(share.requires_grad for share in values)
+        joined = Joined(name, placement, parts, whole, values[0].on_gpu, tracked)
         if self.log is not None:
             self.log.append(joined)
         return joined
-
-    def _compare_plain_values(self, templates: Sequence[Any]) -> None:
-        for rank, template in enumerate(templates):
-            if repr(template) != repr(templates[self.replica]):
-                self.dissenters.add(rank)
 
 
 class _OnRanks(torch.autograd.Function):
@@ -253,14 +234,14 @@ class _OnRanks(torch.autograd.Function):
     def forward(ctx: Any, session: Session, graph: _Graph, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.session, ctx.graph = session, graph
         outputs = list(graph.outputs.values())
-        tensors = [to_tensor(each.whole.copy(), graph.device if each.on_gpu else "cpu") for each in outputs]
-        ctx.mark_non_differentiable(*(tensor for tensor, each in zip(tensors, outputs) if not each.tracked))
+        tensors = [to_tensor(out.whole.copy(), graph.device if out.on_gpu else "cpu") for out in outputs]
+        ctx.mark_non_differentiable(*(tensor for tensor, out in zip(tensors, outputs) if not out.tracked))
         ctx.set_materialize_grads(False)
         return tuple(tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        given = {at: each for at, each in zip(ctx.graph.outputs, cotangents) if each is not None}
+        given = {at: tensor for at, tensor in zip(ctx.graph.outputs, cotangents) if tensor is not None}
         return None, None, *ctx.session.pull(ctx.graph, given)
 
 
@@ -273,8 +254,8 @@ def program_of(declaration: Declaration) -> Program:
     return Program(fn, declaration.prepare)
 
 
-def _inputs(parts: Sequence[Array], whole: torch.Tensor) -> list[Input]:
-    return [Input(Share.of(part, whole.is_cuda), whole.requires_grad, whole.is_leaf) for part in parts]
+def _shares(parts: Sequence[Array], of: torch.Tensor) -> list[Share]:
+    return [Share.of(part, of.is_cuda, requires_grad=of.requires_grad, leaf=of.is_leaf) for part in parts]
 
 
 def _overwrite(target: torch.Tensor, values: torch.Tensor) -> None:

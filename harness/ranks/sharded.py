@@ -78,7 +78,7 @@ class Whole:
         try:
             return session.call(args, kwargs, self._module)
         except Exception:
-            checking.clear_up(session, only_lost=True)
+            session.leave_nothing(only_if_lost=True)
             raise
 
 

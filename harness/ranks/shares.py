@@ -4,7 +4,7 @@ It is all done in NumPy, out of sight of the dispatch modes that watch a functio
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,17 +26,25 @@ class Share:
     strides: tuple[int, ...]
     offset: int
     on_gpu: bool
+    requires_grad: bool = False
+    # Of an input. Autograd lets a function write only into what is not a leaf.
+    leaf: bool = True
+    # Of a result. A DTensor knows its own placement, and is sent whole.
+    whole: bool = False
 
     @classmethod
-    def of(cls, array: Array, on_gpu: bool) -> "Share":
+    def of(cls, array: Array, on_gpu: bool, **flags: bool) -> "Share":
         storage, strides, offset = storage_of(array)
-        return cls(storage, array.shape, strides, offset, on_gpu)
+        return cls(storage, array.shape, strides, offset, on_gpu, **flags)
 
+    @property
     def array(self) -> Array:
-        return view_into(self.storage.copy(), self.shape, self.strides, self.offset)
+        return view_into(self.storage, self.shape, self.strides, self.offset)
 
     def tensor(self) -> torch.Tensor:
-        return to_tensor(self.array(), "cuda" if self.on_gpu else "cpu")
+        """With memory of its own."""
+        array = replace(self, storage=self.storage.copy()).array
+        return to_tensor(array, "cuda" if self.on_gpu else "cpu").requires_grad_(self.requires_grad)
 
 
 def describe(placement: Placement) -> str:
@@ -103,9 +111,9 @@ def _shards(array: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
     if storage_of(array)[2] or not array.transpose(order).flags.c_contiguous:
         return shards
     if array.flags.c_contiguous:
-        return [each.copy() for each in shards]
-    ordered = (each.transpose(order) for each in shards)
-    return [each.flatten().reshape(each.shape).transpose(np.argsort(order)) for each in ordered]
+        return [shard.copy() for shard in shards]
+    ordered = (shard.transpose(order) for shard in shards)
+    return [shard.flatten().reshape(shard.shape).transpose(np.argsort(order)) for shard in ordered]
 
 
 def _terms(array: Array, size: int, average: bool) -> list[Array]:
@@ -159,7 +167,7 @@ def apart(first: Array, second: Array) -> str | None:
     a, b = widen(first), widen(second)
     # A float64 result may have been through float32.
     roundoff = max(dtype_of(first).roundoff, FLOAT32_ROUNDOFF) if dtype_of(first).inexact else 0.0
-    room = np.sqrt(roundoff) * max(magnitudes(each * 1.0).max(initial=0) for each in (a, b))
+    room = np.sqrt(roundoff) * max(magnitudes(side * 1.0).max(initial=0) for side in (a, b))
     differs = ~np.isclose(a, b, rtol=0, atol=room, equal_nan=True)
     if not differs.any():
         return None

@@ -1,4 +1,7 @@
-"""Arguments and results without their tensors, which travel apart and are split or joined."""
+"""Arguments and results without their tensors, which travel apart and are split or joined.
+
+torch's pytrees would not do: they do not look inside the user's own objects.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,20 +19,16 @@ def _replaced(kind: type, change: Callable[[Any, str], Any], value: Any, path: s
     return map_leaves(lambda leaf, at: copied(leaf, visit, at), value, path)
 
 
-def template_of(value: Any, position: Callable[[torch.Tensor, str], int], path: str = "") -> Any:
-    """Each tensor, in containers or in objects, is replaced by a Hole at `position(tensor, path)`."""
-    return _replaced(torch.Tensor, lambda tensor, at: Hole(position(tensor, at)), value, path)
+def taken_apart(value: Any, path: str = "") -> tuple[Any, list[tuple[str, torch.Tensor]]]:
+    """`value` with a numbered Hole for each tensor, and those tensors with their paths."""
+    found: list[tuple[str, torch.Tensor]] = []
+
+    def hole(tensor: torch.Tensor, at: str) -> Hole:
+        found.append((at, tensor))
+        return Hole(len(found) - 1)
+
+    return _replaced(torch.Tensor, hole, value, path), found
 
 
-def taken_apart(value: Any) -> tuple[Any, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-
-    def position(tensor: torch.Tensor, _: str) -> int:
-        tensors.append(tensor)
-        return len(tensors) - 1
-
-    return template_of(value, position), tensors
-
-
-def filled(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
+def filled(template: Any, tensors: Sequence[Any]) -> Any:
     return _replaced(Hole, lambda hole, _: tensors[hole], template)

@@ -16,11 +16,13 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from harness.process.crash_logs import stack_text
+from harness.process.isolation import Raised
 from harness.ranks.errors import RanksStuck, Waiting, error_for
 from harness.ranks.worker import Job, Program, Reply, Worker
 
 # The other ranks wait here for as long as rank 0 judges.
-_PATIENCE = timedelta(days=1)
+_IDLE_TIMEOUT = timedelta(days=1)
 _SECONDS_AT_EXIT = 10
 
 
@@ -40,13 +42,13 @@ def _group_of(world: Any) -> "Group":
 
 
 class Group:
-    generation, running = 0, True
+    generation = 0
 
     def __init__(self) -> None:
         self.size, self.rank = dist.get_world_size(), dist.get_rank()
         self.released: list[int] = []
         # A group of our own still works when the function has left the default one stuck.
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._control = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
         self._worker = Worker()
         self._stuck: RanksStuck | None = None
 
@@ -70,13 +72,13 @@ class Group:
     def dismiss(self, verdict: Any) -> None:
         self._scattered([verdict] * self.size)
 
-    def leave_nothing(self) -> None:
+    def leave_nothing(self, only_if_lost: bool) -> None:
         """These processes are not ours to stop."""
 
     def _scattered(self, messages: Sequence[Any]) -> Any:
         received: list[Any] = [None]
-        sent = [cloudpickle.dumps(each) for each in messages] if self.rank == 0 else None
-        _undisturbed(lambda: dist.scatter_object_list(received, sent, src=0, group=self._control))
+        sent = [cloudpickle.dumps(message) for message in messages] if self.rank == 0 else None
+        _unwatched(lambda: dist.scatter_object_list(received, sent, src=0, group=self._control))
         return pickle.loads(received[0])
 
     def _exchange(self, program: Program, job: Job, timeout: float) -> list[Any]:
@@ -85,8 +87,11 @@ class Group:
         answers: list[Any] = []
 
         def work() -> None:
-            with torch.cuda.device(device):
-                answers.append(self._worker.answer(job))
+            try:
+                with torch.cuda.device(device):
+                    answers.append(self._worker.answer(job))
+            except Exception as error:
+                answers.append(Raised.of(error))
 
         # A collective cannot be interrupted, but a thread can be left behind in one.
         thread = threading.Thread(target=work, daemon=True)
@@ -96,13 +101,13 @@ class Group:
             # It wakes when another rank exits, and aborts this process if Python is shutting down by then.
             atexit.register(thread.join, _SECONDS_AT_EXIT)
         frame = sys._current_frames().get(thread.ident or 0)
-        own = answers[0] if answers else Waiting.at(traceback.extract_stack(frame) if frame else [])
+        own = answers[0] if answers else Waiting(stack_text(traceback.extract_stack(frame)) if frame else "")
         replies: list[Any] = [None] * self.size
-        _undisturbed(lambda: dist.all_gather_object(replies, cloudpickle.dumps(own), group=self._control))
+        _unwatched(lambda: dist.all_gather_object(replies, cloudpickle.dumps(own), group=self._control))
         return list(map(pickle.loads, replies))
 
 
-def _undisturbed(collective: Any) -> None:
+def _unwatched(collective: Any) -> None:
     """In a thread, which has none of the dispatch modes that watch the function on rank 0."""
     with ThreadPoolExecutor(1) as executor:
         executor.submit(collective).result()

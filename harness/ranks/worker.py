@@ -1,8 +1,8 @@
 """What a rank does: the forward and the backward, on its own shares."""
 
 import copy
-import traceback
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,6 @@ from harness.backends.torch import TorchBackend, full_precision, writable_copy
 from harness.backends.torch_arrays import to_array
 from harness.judge.elements import same_bits
 from harness.model.dtypes import Array
-from harness.ranks.errors import Raised
 from harness.ranks.shares import Share
 from harness.ranks.templates import filled, taken_apart
 
@@ -39,6 +38,18 @@ class Modes:
     default_dtype: torch.dtype
     poisoned_memory: bool
     seed: int
+
+    @classmethod
+    def here(cls, device_type: str) -> "Modes":
+        return cls(
+            device_type,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+            torch.get_default_dtype(),
+            torch.are_deterministic_algorithms_enabled(),
+            zlib.crc32(torch.get_rng_state().numpy().tobytes()),
+        )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -67,18 +78,10 @@ class Modes:
 
 
 @dataclass(frozen=True)
-class Input:
-    share: Share
-    requires_grad: bool
-    # Autograd lets a function write only into what is not a leaf.
-    leaf: bool = True
-
-
-@dataclass(frozen=True)
 class Job:
     modes: Modes
     # By position: the forward's tensors, or the cotangents of those outputs that have one.
-    inputs: Mapping[int, Input]
+    inputs: Mapping[int, Share]
     # The key under which this job's graph is kept, and those of graphs that are no longer needed.
     key: int
     released: Sequence[int]
@@ -89,21 +92,12 @@ class Job:
     of: int | None = None
 
 
-@dataclass(frozen=True)
-class Value:
-    array: Array
-    on_gpu: bool
-    tracked: bool
-    # A DTensor knows its own placement, and is sent whole.
-    whole: bool
-
-
 @dataclass
 class Reply:
     # A forward's outputs, or a backward's gradients.
-    values: list[Value | None]
+    values: list[Share | None]
     # The forward's inputs that were overwritten, by position.
-    written: dict[int, Value] = field(default_factory=dict)
+    written: dict[int, Share] = field(default_factory=dict)
     template: Any = None
     drew_random_numbers: bool = False
     wrote_cotangent: bool = False
@@ -121,11 +115,11 @@ class _Graph:
     # A data parallel wrapper takes its hooks with it when it is freed.
     owner: Any
 
-    def written(self) -> dict[int, Value]:
+    def written(self) -> dict[int, Share]:
         changed = {}
         for at, (tensor, before) in enumerate(self.watched):
             if not same_bits(to_array(tensor), before):
-                changed[at] = _value(tensor, whole=False)
+                changed[at] = _share(tensor, whole=False)
                 self.watched[at] = tensor, changed[at].array
         return changed
 
@@ -135,23 +129,20 @@ class Worker:
         self.program = Program(None, None)
         self._graphs: dict[int, _Graph] = {}
 
-    def answer(self, job: Job) -> Reply | Raised:
+    def answer(self, job: Job) -> Reply:
         for key in job.released:
             self._graphs.pop(key, None)
-        try:
-            with job.modes.applied():
-                before = [each.get_state() for each in job.modes.generators()]
-                reply = self._forward(job) if job.of is None else self._backward(job, self._graphs[job.of])
-                after = [each.get_state() for each in job.modes.generators()]
-                reply.drew_random_numbers = not all(map(torch.equal, before, after))
-                return reply
-        except Exception as error:
-            return Raised.of(error, traceback.extract_tb(error.__traceback__))
+        with job.modes.applied():
+            before = [generator.get_state() for generator in job.modes.generators()]
+            reply = self._forward(job) if job.of is None else self._backward(job, self._graphs[job.of])
+            after = [generator.get_state() for generator in job.modes.generators()]
+        reply.drew_random_numbers = not all(map(torch.equal, before, after))
+        return reply
 
     def _forward(self, job: Job) -> Reply:
         inputs = list(job.inputs.values())
-        leaves = [each.share.tensor().requires_grad_(each.requires_grad) for each in inputs]
-        given = [leaf if each.leaf else writable_copy(leaf) for leaf, each in zip(leaves, inputs)]
+        leaves = [share.tensor() for share in inputs]
+        given = [leaf if share.leaf else writable_copy(leaf) for leaf, share in zip(leaves, inputs)]
         fn, (args, kwargs, state) = self.program.fn, job.template
         added = []
         if isinstance(fn, torch.nn.Module):
@@ -164,8 +155,9 @@ class Worker:
                     leaves[state[name]] = parameter
                 elif parameter.requires_grad and not any(parameter is leaf for leaf in leaves):
                     added.append(tuple(parameter.shape))
-        template, outputs = taken_apart(fn(*filled(args, given), **filled(kwargs, given)))
-        watched = [(tensor, each.share.array()) for tensor, each in zip(given, inputs)]
+        template, found = taken_apart(fn(*filled(args, given), **filled(kwargs, given)))
+        outputs = [tensor for _, tensor in found]
+        watched = [(tensor, share.array) for tensor, share in zip(given, inputs)]
         reply = self._kept(job, _Graph(leaves, outputs, watched, fn))
         reply.template = template
         # A prepared module may compute with gathered copies of its parameters, which are no strays.
@@ -176,7 +168,7 @@ class Worker:
         if self.program.prepare is None:
             return module
         # A data parallel wrapper refuses a module with nothing to train, so that is frozen once wrapped.
-        frozen = not any(each.requires_grad for each in module.parameters())
+        frozen = not any(parameter.requires_grad for parameter in module.parameters())
         for parameter in module.parameters() if frozen else ():
             parameter.requires_grad_(parameter.is_floating_point())
         prepared = self.program.prepare(module, init_device_mesh(device_type, (dist.get_world_size(),)))
@@ -185,9 +177,7 @@ class Worker:
         return module if prepared is None else prepared
 
     def _backward(self, job: Job, graph: _Graph) -> Reply:
-        cotangents = {
-            at: each.share.tensor().requires_grad_(each.requires_grad) for at, each in job.inputs.items()
-        }
+        cotangents = {at: share.tensor() for at, share in job.inputs.items()}
         reached = [at for at in cotangents if getattr(graph.outputs[at], "requires_grad", False)]
         try:
             # Not autograd.grad, which runs none of the hooks in which data parallel code reduces.
@@ -204,41 +194,41 @@ class Worker:
         leaves = [*graph.leaves, *cotangents.values()]
         reply = self._kept(job, replace(graph, leaves=leaves, outputs=gradients))
         reply.wrote_cotangent = any(
-            not same_bits(to_array(cotangents[at]), job.inputs[at].share.array()) for at in reached
+            not same_bits(to_array(cotangents[at]), job.inputs[at].array) for at in reached
         )
         return reply
 
     def _kept(self, job: Job, graph: _Graph) -> Reply:
-        local = [each.full_tensor() if isinstance(each, DTensor) else each for each in graph.outputs]
+        local = [out.full_tensor() if isinstance(out, DTensor) else out for out in graph.outputs]
         if job.modes.grad:
             self._graphs[job.key] = replace(graph, outputs=[*local, *(tensor for tensor, _ in graph.watched)])
         values = [
-            None if each is None else _value(each, isinstance(result, DTensor))
-            for each, result in zip(local, graph.outputs)
+            None if tensor is None else _share(tensor, isinstance(result, DTensor))
+            for tensor, result in zip(local, graph.outputs)
         ]
         return Reply(values, graph.written())
 
 
-def _value(tensor: torch.Tensor, whole: bool) -> Value:
+def _share(tensor: torch.Tensor, whole: bool) -> Share:
     # The copy waits for an asynchronous collective, and leaves a plain tensor.
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     plain.copy_(tensor.detach().to_dense())
-    return Value(to_array(plain), tensor.is_cuda, tensor.requires_grad, whole)
+    return Share.of(to_array(plain), tensor.is_cuda, requires_grad=tensor.requires_grad, whole=whole)
 
 
 def with_state(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
     """A copy of the module, with these parameters and buffers."""
-    memo: dict[int, Any] = {id(each): state[name] for name, each in module.named_buffers()}
+    memo: dict[int, Any] = {id(buffer): state[name] for name, buffer in module.named_buffers()}
     for name, old in module.named_parameters():
         memo[id(old)] = torch.nn.Parameter(state[name], state[name].requires_grad)
         vars(memo[id(old)]).update(vars(old))
     for submodule in module.modules():
-        memo |= {id(each): each for each in vars(submodule).values() if isinstance(each, dist.ProcessGroup)}
+        memo |= {id(held): held for held in vars(submodule).values() if isinstance(held, dist.ProcessGroup)}
     return copy.deepcopy(module, memo)
 
 
 def _strays(outputs: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
-    known, pending, seen, found = set(map(id, leaves)), [each.grad_fn for each in outputs], set(), []
+    known, pending, seen, found = set(map(id, leaves)), [out.grad_fn for out in outputs], set(), []
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

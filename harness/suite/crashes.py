@@ -1,7 +1,7 @@
 """How a worker's end is told: from its log, or from a result that has killed its device."""
 
-from harness.model.crash_logs import LOG_NAME, Watchdog, cause_of_death, read_log
 from harness.model.result import Result
+from harness.process.crash_logs import LOG_NAME, Watchdog, cause_of_death, read_log
 
 __all__ = ["LOG_NAME", "Watchdog", "cause_of_death", "poisoning", "read_log"]
 

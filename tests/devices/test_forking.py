@@ -1,14 +1,19 @@
 """Each isolated process is fresh, though all are forked from one template."""
 
+import multiprocessing
 import os
+import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 import torch
 
-from harness.process import forking
+from harness.auditing import clean_process
+from harness.process import forking, isolation
 from harness.process.isolation import Died, Process
+from tests.auditing.planting import overridden
 
 slow = pytest.mark.slow
 
@@ -51,8 +56,8 @@ def test_another_environment_or_a_lost_template_gets_a_new_one(monkeypatch):
     first = template()
     monkeypatch.setenv("HARNESS_TEST_WORD", "new")
     assert apart(lambda: os.environ["HARNESS_TEST_WORD"]) == "new" and not first.is_running()
-    forking._templates[0].process.kill()
-    forking._templates[0].process.wait()
+    isolation._TEMPLATE._server.kill()
+    isolation._TEMPLATE._server.wait()
     assert apart(lambda: 1) == 1
 
 
@@ -60,6 +65,59 @@ def test_another_environment_or_a_lost_template_gets_a_new_one(monkeypatch):
 def test_where_a_fork_is_unsafe_python_starts_afresh(monkeypatch):
     monkeypatch.setattr(forking, "_MUST_EXEC", True)
     with Process() as process:
-        assert process.call(lambda _: "resolve_name" in psutil.Process().cmdline()[4], timeout=60)
+        assert process.call(
+            lambda _: "harness.process.isolation:serve" in psutil.Process().cmdline(), timeout=60
+        )
         with pytest.raises(Died, match="code 3"):
             process.call(lambda _: os._exit(3), timeout=60)
+
+
+def test_a_process_that_has_died_says_so_each_time():
+    with Process() as process:
+        for _ in range(2):
+            with pytest.raises(Died, match="code 3"):
+                process.call(lambda _: os._exit(3) if os.fork() else time.sleep(600), timeout=60)
+
+
+@slow
+def test_a_forked_caller_gets_a_template_of_its_own():
+    first = template()
+    caller = multiprocessing.get_context("fork").Process(target=lambda: os._exit(template() == first))
+    caller.start()
+    caller.join()
+    assert caller.exitcode == 0 and template() == first
+
+
+def test_the_clean_process_has_none_of_the_callers_kernels_or_modules():
+    x = torch.ones(3)
+    with overridden("neg", torch.clone):
+        assert clean_process.call(torch.ops.aten.neg.default, (x,), {}).tolist() == [-1] * 3
+    assert clean_process.call(torch.ops.aten.mul_.Scalar, (x, 2), {}) is x and x.tolist() == [2] * 3
+    modules = clean_process._process().call(lambda _: list(sys.modules), timeout=60)
+    assert not [name for name in modules if name.startswith(("tests", "harness.backends", "harness.judge"))]
+
+
+WITHOUT_POSIX = """
+import os, signal, socket
+# These make their own arrangements for a system, by its name.
+import pytest, torch, torch.distributed.tensor, torch._dynamo
+del os.fork, os.register_at_fork, os.killpg, os.setsid, socket.MSG_DONTWAIT, socket.send_fds
+del signal.SIGKILL, signal.SIGUSR1, signal.SIGCHLD
+import harness
+
+x = torch.randn(1, 4, 4, requires_grad=True)
+assert harness.check(torch.tanh, x, reference=torch.tanh).status == "passed"
+with pytest.raises(harness.UsageError, match="isolate needs a system that can fork"):
+    harness.check(torch.tanh, x, isolate=True)
+with pytest.raises(harness.UsageError, match="sharded needs a system that can fork"):
+    harness.check(harness.sharded(torch.tanh, None, torch.distributed.tensor.Replicate()), x)
+with pytest.raises(harness.UsageError, match="clean process needs a system that can fork"):
+    with harness.audit():
+        torch.nn.functional.avg_pool2d(x, 2).square().sum().backward()
+"""
+
+
+@slow
+def test_without_posix_a_plain_check_works_and_the_rest_says_what_it_needs():
+    finished = subprocess.run([sys.executable, "-c", WITHOUT_POSIX], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr

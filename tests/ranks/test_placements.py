@@ -29,7 +29,7 @@ def fails(pattern):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_shard_keeps_the_layout_of_the_whole(layout):
     whole = relayout(np.arange(4 * 3 * 4 * 5.0).reshape(4, 3, 4, 5), layout)
-    parts = [shares.Share.of(each, False).array() for each in shares.split(whole, Shard(0), 2)]
+    parts = [shares.Share.of(each, False).array for each in shares.split(whole, Shard(0), 2)]
     assert [layout_of(each) for each in parts] == [layout] * 2
     assert np.array_equal(np.concatenate(parts), whole)
 
@@ -58,7 +58,7 @@ def test_partial_terms_and_cotangents_keep_the_layout_of_the_whole(layout, op):
     whole = relayout(np.arange(4 * 3 * 4 * 5.0).reshape(4, 3, 4, 5), layout)
     terms = shares.split(whole, Partial(op), 2)
     cotangents = shares.split_cotangent(whole, Partial(op), [whole.shape] * 2)
-    assert [layout_of(shares.Share.of(each, False).array()) for each in terms + cotangents] == [layout] * 4
+    assert [layout_of(shares.Share.of(each, False).array) for each in terms + cotangents] == [layout] * 4
     assert np.array_equal(shares.join("x", terms, Partial(op), 0), whole)
     assert np.array_equal(cotangents[1], whole / 2 if op == "avg" else whole)
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import harness
 from tests.ranks.layers import kept, paired, summed
+from tests.suite.project import wait_for
 
 ROOT = Path(__file__).parents[2]
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
@@ -29,7 +30,7 @@ def pids(size=2):
 
 
 @pytest.fixture(autouse=True)
-def launcher_kept():
+def template_kept():
     """The ranks of another world size keep torch imported."""
     pids(1)
 
@@ -59,7 +60,7 @@ def transposed(x):
 def test_the_ranks_are_kept_and_listen_on_loopback_alone():
     ranks = pids()
     assert pids() == ranks
-    processes = [*map(psutil.Process, ranks), psutil.Process(ranks[0]).parent()]
+    processes = [*map(psutil.Process, ranks), *psutil.Process(ranks[0]).parents()[:2]]
     addresses = {each.laddr.ip for process in processes for each in process.net_connections()}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 
@@ -67,8 +68,7 @@ def test_the_ranks_are_kept_and_listen_on_loopback_alone():
 def test_an_idle_rank_that_was_killed_is_replaced():
     victim = psutil.Process(pids()[1])
     victim.kill()
-    while victim.status() != psutil.STATUS_ZOMBIE or victim.num_threads() > 1:
-        pass
+    victim.wait(60)
     assert victim.pid not in pids()
 
 
@@ -132,6 +132,11 @@ def test_a_function_from_a_file_that_is_not_on_the_path_is_sent_whole(tmp_path, 
     assert torch.equal(harness.sharded(module.fn, [Shard(0)], [Shard(0)])(X), 2 * X)
 
 
+def test_a_result_that_cannot_be_sent_back_is_the_ranks_error():
+    with pytest.raises(RuntimeError, match="ranks 0 and 1 of 2 raised TypeError: cannot pickle"):
+        harness.sharded(lambda x: (x, (row for row in x)), [Shard(0)], [Shard(0)])(X)
+
+
 @pytest.mark.slow
 def test_the_ranks_end_with_a_caller_that_is_killed_while_they_hang(tmp_path):
     script = """
@@ -149,10 +154,12 @@ harness.sharded(hang, [Replicate()], [], timeout=600)(torch.ones(1))
         caller.kill()
         # The pipe closes with the last process that holds it.
         caller.communicate(timeout=60)
-    assert len(family) == 3 and not list(tmp_path.glob("harness-ranks-*"))
-    for process in family[1:]:
+    # The template, and each rank with its keeper.
+    assert len(family) == 5
+    for process in family:
         with suppress(psutil.NoSuchProcess):
-            assert process.status() == psutil.STATUS_ZOMBIE
+            wait_for(lambda process=process: process.status() == psutil.STATUS_ZOMBIE)
+    assert not list(tmp_path.glob("harness-*"))
 
 
 @pytest.mark.slow

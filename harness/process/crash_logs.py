@@ -4,13 +4,18 @@ import faulthandler
 import os
 import re
 import signal
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from traceback import FrameSummary, format_list
 from typing import NamedTuple
 
 LOG_NAME = "stderr"
 _LOG_BYTES = 1 << 16
 _OUTPUT_LINES = 6
 _STACK_LINES = 10
+_MOST_FRAMES = 12
+_HARNESS = str(Path(__file__).parents[1]) + os.sep
 
 
 class Watchdog:
@@ -52,7 +57,7 @@ def cause_of_death(exit_code: int | None) -> str:
         return f"the process exited with code {exit_code}"
     if -exit_code == signal.SIGKILL:
         return "the process was killed (SIGKILL), most likely for running out of memory"
-    name = next((each.name for each in signal.Signals if each == -exit_code), f"signal {-exit_code}")
+    name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
     return f"the process died of {name} ({signal.strsignal(-exit_code)})"
 
 
@@ -65,30 +70,50 @@ class Log(NamedTuple):
 
 
 def read_log(folder: Path) -> Log:
-    try:
-        with (folder / LOG_NAME).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-            text = file.read().decode(errors="replace")
-    except OSError:
-        return Log(False, "", [])
-    output, marker, dump = [
-        *re.split(r"(Fatal Python error: |Timeout \([\d:.]+\)!)", text, maxsplit=1),
-        "",
-        "",
-    ][:3]
+    output, marker, dump = _read(folder)
     lines = [f"stderr: {line[:300]}" for line in output.splitlines() if line.strip()][-_OUTPUT_LINES:]
-    if frames := _kernel_frames(dump):
-        lines += ["stack, most recent call first:", *(f"  {frame}" for frame in frames)]
+    frames = [frame for frame in _users_frames(_frames(dump)) if "<frozen" not in frame.filename]
+    if frames:
+        lines.append("stack, most recent call first:")
+    for frame in frames[::-1][:_STACK_LINES]:
+        lines.append(f'  File "{frame.filename}", line {frame.lineno} in {frame.name}')
     fatal_error = dump.partition("\n")[0] if marker.startswith("Fatal") else ""
     return Log(marker.startswith("Timeout"), fatal_error, lines)
 
 
-def _kernel_frames(dump: str) -> list[str]:
-    """The frames of the thread that died, or else of the one that ran the check, down to the harness's."""
-    threads, ours = dump.split("\n\n"), str(Path(__file__).parents[1]) + os.sep
-    chosen = [each for each in threads if "Current thread" in each and "File" in each]
+def read_stack(folder: Path) -> list[FrameSummary]:
+    """The stack that was dumped into the log, outermost first."""
+    return _frames("".join(_read(folder)))
+
+
+def _read(folder: Path) -> list[str]:
+    """The end of the log in three parts: the output, the words with which a dump begins, and that dump."""
+    text = ""
+    with suppress(OSError), (folder / LOG_NAME).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
+        text = file.read().decode(errors="replace")
+    return [*re.split(r"(Fatal Python error: |Timeout \([\d:.]+\)!)", text, maxsplit=1), "", ""][:3]
+
+
+def _frames(dump: str) -> list[FrameSummary]:
+    """Of the thread that died, or else of the one that ran the check."""
+    threads = dump.split("\n\n")
+    chosen = [thread for thread in threads if "Current thread" in thread and "File" in thread]
     # The main thread comes last. It waits there while an accelerator's backward runs on another.
-    chosen += [each for each in reversed(threads) if ours in each]
-    frames = re.findall(r"^ +(File .*)", chosen[0], re.MULTILINE) if chosen else []
-    first_of_ours = next((index for index, frame in enumerate(frames) if ours in frame), len(frames))
-    return [frame for frame in frames[: first_of_ours or 1] if "<frozen" not in frame][:_STACK_LINES]
+    chosen += [thread for thread in reversed(threads) if _HARNESS in thread]
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', chosen[0]) if chosen else []
+    return [FrameSummary(path, int(line), name) for path, line, name in reversed(found)]
+
+
+def _users_frames(frames: Sequence[FrameSummary]) -> list[FrameSummary]:
+    """Those below the harness's own, or else the last."""
+    own = [at for at, frame in enumerate(frames) if frame.filename.startswith(_HARNESS)]
+    return list((frames[own[-1] + 1 :] if own else frames) or frames[-1:])
+
+
+def stack_text(frames: Sequence[FrameSummary]) -> str:
+    """The user's frames, as a traceback shows them."""
+    shown = _users_frames(frames)
+    del shown[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
+    # From tuples, which leave out the carets under each line.
+    return "".join(format_list([(at.filename, at.lineno or 0, at.name, at.line) for at in shown]))
