@@ -37,7 +37,7 @@ def call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`op(*args, **kwargs)`, with what it overwrites copied back."""
     schema = torch_private.schema_of(op)
     keys = [at if at < len(args) else arg.name for at, arg in enumerate(schema.arguments) if arg.is_write]
-    sent = str(op), *_elements((args, kwargs)), keys, torch.get_default_dtype()
+    sent = str(op), *tree_map_only(torch.Tensor, _Elements, (args, kwargs)), keys, torch.get_default_dtype()
     try:
         error, result, written = _process().call(_run, *sent, timeout=None)
     except Died:
@@ -66,14 +66,26 @@ def _run(_: Child, name: str, args: Any, kwargs: Any, keys: list[Any], default_d
     try:
         with warnings.catch_warnings(action="ignore"):
             result = attrgetter(name)(torch.ops)(*args, **kwargs)
-        return None, *_elements((result, _tensors_at(keys, args, kwargs)))
+        return None, *tree_map_only(torch.Tensor, _Elements, (result, _tensors_at(keys, args, kwargs)))
     except Exception as error:
         return str(error) or type(error).__name__, None, None
 
 
-def _elements(tree: Any) -> Any:
-    """Plain, dense copies. A view would take its whole buffer along, and a subclass its module."""
-    return tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()), tree)
+class _Elements:
+    """Unpickles as a plain, dense tensor. A view would take its whole buffer, and a subclass its module."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+    def __reduce__(self) -> Any:
+        # As bytes: torch's own pickling asks torch.finfo, which is patched while a reference runs.
+        return _tensor, (self._dense.view(-1).view(torch.uint8).numpy(), self._dense.dtype, self._dense.shape)
+
+
+def _tensor(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(data))
+    return tensor
 
 
 def _tensors_at(keys: list[Any], args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -62,7 +62,8 @@ def cause_of_death(exit_code: int | None) -> str:
 
 
 class Log(NamedTuple):
-    timed_out: bool
+    # The seconds after which it was ended as hung, or 0.
+    timed_out: float
     # Python's own word for the signal, for a host that cannot tell how its process ended.
     fatal_error: str
     # The end of stderr, and the stack.
@@ -78,7 +79,8 @@ def read_log(folder: Path) -> Log:
     for frame in frames[::-1][:_STACK_LINES]:
         lines.append(f'  File "{frame.filename}", line {frame.lineno} in {frame.name}')
     fatal_error = dump.partition("\n")[0] if marker.startswith("Fatal") else ""
-    return Log(marker.startswith("Timeout"), fatal_error, lines)
+    clock = re.findall(r"[\d.]+", marker)
+    return Log(sum(float(part) * unit for part, unit in zip(clock, (3600, 60, 1))), fatal_error, lines)
 
 
 def read_stack(folder: Path) -> list[FrameSummary]:

@@ -5,7 +5,6 @@ This guards against accidents. It is no sandbox: the other process has all the r
 
 import faulthandler
 import importlib
-import importlib.util
 import os
 import shutil
 import signal
@@ -17,10 +16,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -30,6 +27,7 @@ from harness.model.errors import UsageError, one_line
 from harness.process import pickling
 from harness.process.crash_logs import LOG_NAME, cause_of_death, read_log, read_stack, stack_text
 from harness.process.forking import Template, require_fork
+from harness.process.surroundings import Surroundings
 
 Value = TypeVar("Value")
 # For imports and the like. A caller's limit is for its own work.
@@ -47,9 +45,9 @@ class Died(Exception):
         # The last that it left under each name.
         self.notes = {path.stem: pickling.read(path) for path in folder.glob("*.note")}
         # The lines are the end of its stderr, and its stack.
-        self.timed_out, _, self.lines = read_log(folder)
-        seconds = self.notes.pop("seconds", STARTING_SECONDS)
-        self.cause = f"it hung: still running after {seconds:g} s" if self.timed_out else cause_of_death(code)
+        seconds, _, self.lines = read_log(folder)
+        self.timed_out = bool(seconds)
+        self.cause = f"it hung: still running after {seconds:g} s" if seconds else cause_of_death(code)
         super().__init__(self.cause)
 
 
@@ -79,7 +77,6 @@ class Child:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._log = os.open(folder / LOG_NAME, os.O_WRONLY | os.O_APPEND)
-        self._seconds = STARTING_SECONDS
         # Kept from one call to the next.
         self.state: Any = None
         faulthandler.enable(self._log)
@@ -87,14 +84,13 @@ class Child:
 
     def allow(self, seconds: float) -> None:
         """End this process as hung, unless it calls again or finishes within `seconds`."""
-        if seconds != self._seconds:
-            self._seconds = seconds
-            self.note("seconds", seconds)
         # This timer is a thread in C, so it also ends native code that holds the GIL.
         faulthandler.dump_traceback_later(seconds, exit=True, file=self._log)
 
     def note(self, name: str, value: Any) -> None:
-        pickling.write(self._folder / f"{name}.note", value)
+        """Whole or not at all."""
+        pickling.write(self._folder / "part", value)
+        (self._folder / "part").replace(self._folder / f"{name}.note")
 
 
 class Process:
@@ -116,7 +112,7 @@ class Process:
         imports = [*_device_modules(), *imports] if template is _TEMPLATE else imports
         self.folder = Path(tempfile.mkdtemp(prefix="harness-"))
         pickling.write(self.folder / "start", (Surroundings(), imports))
-        # Work and answers go in files. This line only tells that one is there.
+        # Work and answers go in files. This line tells that one is there, and the time allowed.
         self._bell, far_end = Pipe()
         with far_end, (self.folder / LOG_NAME).open("ab") as log:
             descriptors = far_end.fileno(), stdout, stderr or log.fileno()
@@ -144,16 +140,18 @@ class Process:
         except Exception as error:
             raise _cannot_send(error) from error
         answer = self.receive()
-        if isinstance(answer, Raised | Died):
-            raise answer.error if isinstance(answer, Raised) else answer
+        if isinstance(answer, Died):
+            raise answer
+        if isinstance(answer, Raised):
+            raise answer.error
         return answer  # type: ignore[no-any-return]
 
     def send(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> None:
         """The first half of `call`. It raises whatever pickling does."""
-        pickling.write(self.folder / "work", (work, args, timeout))
+        pickling.write(self.folder / "work", (work, args))
         self._used = True
         with suppress(ConnectionError):
-            self._bell.send_bytes(b"")
+            self._bell.send(timeout)
 
     def receive(self) -> Any:
         """The second half: the value, a Raised or a Died."""
@@ -219,12 +217,6 @@ def _cannot_send(error: Exception) -> UsageError:
     )
 
 
-def loaded_modules() -> dict[str, dict[str, Any]]:
-    """The globals of each. Not by getattr, which would wake a lazily imported module."""
-    modules = [(name, module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)]
-    return {name: object.__getattribute__(module, "__dict__") for name, module in modules}
-
-
 def _device_modules() -> list[str]:
     """A device from another package exists only once that package is imported."""
     accelerator = torch.accelerator.current_accelerator()
@@ -232,63 +224,36 @@ def _device_modules() -> list[str]:
     return [getattr(module, "__name__", type(module).__module__)] if module else []
 
 
-class Surroundings:
-    """Where this process finds files and modules, for another one to adopt."""
-
-    def __init__(self) -> None:
-        self._directory, self._path = os.getcwd(), list(map(str, sys.path))
-        files = {
-            name: found.get("__file__") for name, found in loaded_modules().items() if name != "__main__"
-        }
-        self.files = {name: file for name, file in files.items() if isinstance(file, str)}
-
-    def adopt(self) -> None:
-        os.chdir(self._directory)
-        sys.path[:] = self._path
-        sys.meta_path[:] = [*(old for old in sys.meta_path if not isinstance(old, Surroundings)), self]
-        importlib.invalidate_caches()
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        """Finds what was loaded from a file that is not on the path, as pytest may load a test."""
-        if name in self.files:
-            return importlib.util.spec_from_file_location(name, self.files[name])
-        is_package = any(module.startswith(f"{name}.") for module in self.files)
-        return ModuleSpec(name, None, is_package=True) if is_package else None
-
-
 def serve(folder_name: str, descriptor: int) -> NoReturn:
     """The other process's whole life."""
     os.set_inheritable(descriptor, False)
     folder, bell = Path(folder_name), Connection(descriptor)
-    # The caller may be gone before this has begun.
+    child = Child(folder)
+    surroundings, imports = pickling.read(folder / "start")
+    surroundings.adopt()
+    imports = [name for name in imports if name in surroundings.files]
     with suppress(EOFError, ConnectionError):
-        bell.recv_bytes()
-        child = Child(folder)
-        surroundings, imports = pickling.read(folder / "start")
-        surroundings.adopt()
         while True:
+            timeout = bell.recv()
             try:
-                answer = _answer(child, folder, [name for name in imports if name in surroundings.files])
-                pickling.write(folder / "answer", answer)
+                pickling.write(folder / "answer", _answer(child, folder, imports, timeout))
             except Exception as error:
                 pickling.write(folder / "answer", Raised.of(error))
             faulthandler.cancel_dump_traceback_later()
-            bell.send_bytes(b"")
-            bell.recv_bytes()
+            bell.send_bytes(b"!")
     # A dead device, or a thread that the kernel left behind, may hang a normal exit.
     os._exit(0)
 
 
-def _answer(child: Child, folder: Path, imports: list[str]) -> Any:
-    child.allow(STARTING_SECONDS)
+def _answer(child: Child, folder: Path, imports: list[str], timeout: float | None) -> Any:
+    if timeout:
+        child.allow(STARTING_SECONDS)
     try:
         for module in imports:
             importlib.import_module(module)
-        work, args, timeout = pickling.read(folder / "work")
+        work, args = pickling.read(folder / "work")
     except Exception as error:
         return replace(Raised.of(error), error=_cannot_send(error))
-    if timeout is None:
-        faulthandler.cancel_dump_traceback_later()
-    else:
+    if timeout:
         child.allow(timeout)
     return work(child, *args)

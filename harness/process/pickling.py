@@ -2,6 +2,7 @@
 
 import importlib
 import marshal
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator
@@ -19,10 +20,11 @@ from harness.model.layouts import is_plain, storage_of, view_into
 
 
 def write(path: Path, value: Any) -> None:
-    """Whole or not at all. Unlike plain pickle, torch keeps together the tensors that share memory."""
-    partial = path.with_suffix(".part")
-    torch.save(value, partial, SimpleNamespace(__name__=__name__, Pickler=_Pickler), pickle_protocol=5)
-    partial.replace(path)
+    """Unlike plain pickle, torch keeps together the tensors that share memory."""
+    # In place: a file system takes many times longer to replace or empty a file.
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        torch.save(value, file, SimpleNamespace(__name__=__name__, Pickler=_Pickler), pickle_protocol=5)
+        file.truncate()
 
 
 def read(path: Path) -> Any:

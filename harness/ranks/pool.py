@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +13,8 @@ import torch.distributed as dist
 from harness.model.errors import Fault, UsageError, one_line
 from harness.process import pickling
 from harness.process.forking import Template, after_fork, require_fork
-from harness.process.isolation import (
-    STARTING_SECONDS,
-    Child,
-    Died,
-    Process,
-    Raised,
-    Surroundings,
-    answered,
-    loaded_modules,
-)
+from harness.process.isolation import STARTING_SECONDS, Child, Died, Process, Raised, answered
+from harness.process.surroundings import Surroundings, loaded_modules
 from harness.ranks.errors import RankError, Waiting, error_for
 from harness.ranks.worker import Job, Program, Reply, Worker
 
@@ -65,7 +56,7 @@ class Pool:
                 self._stop()
             if program is not self._program:
                 self._load(program)
-            return self._ask(_answer, [(job,) for job in jobs], stage, timeout)
+            return self._ask(_answer, jobs, stage, timeout)
 
     def _load(self, program: Program) -> None:
         # A module that was reloaded here would stay as it was on the ranks.
@@ -75,14 +66,11 @@ class Pool:
         self._specs |= specs
         if not self._ranks:
             self._start()
-        # The ranks meet in a file, which opens no port.
-        store, threads = self._ranks[0].folder / "store", max(1, torch.get_num_threads() // self.size)
-        shared = self.size, self.device_type, threads, store, Surroundings(), dict(os.environ)
         stage = "import of the function"
         try:
-            self._ask(_join, [(rank, *shared) for rank in range(self.size)], stage, STARTING_SECONDS)
+            self._ask(self._joining(), range(self.size), stage, STARTING_SECONDS)
             with pickling.module_sent_along(program.fn):
-                self._ask(_take, [(program,)] * self.size, stage, STARTING_SECONDS)
+                self._ask(_take, [program] * self.size, stage, STARTING_SECONDS)
         except (RankError, Fault) as error:
             self._stop()
             raise UsageError(f"the ranks could not be set up: {error}") from None
@@ -97,8 +85,29 @@ class Pool:
             )
         self._ranks = [Process(stderr=_STDERR, template=_TEMPLATE) for _ in range(self.size)]
 
+    def _joining(self) -> Callable[[Child, int], None]:
+        """What makes a rank take on the caller's present surroundings, and join the group unless it has."""
+        size, on_gpu, threads = self.size, self.device_type == "cuda", torch.get_num_threads()
+        surroundings, environment = Surroundings(), os.environ | _ENVIRONMENT
+        # The ranks meet in a file, which opens no port.
+        meeting = str(self._ranks[0].folder / "store")
+
+        def join(child: Child, rank: int) -> None:
+            surroundings.adopt()
+            os.environ.clear()
+            os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+            child.state = child.state or Worker()
+            if not dist.is_initialized():
+                torch.set_num_threads(max(1, threads // size))
+                if on_gpu:
+                    torch.cuda.set_device(rank)
+                backend, store = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", dist.FileStore(meeting, size)
+                dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+        return join
+
     def _ask(self, work: Callable[..., Any], arguments: Sequence[Any], stage: str, timeout: float) -> Any:
-        """The replies of the ranks, each to `work` with its own arguments."""
+        """The replies of the ranks, each to `work` with its own argument."""
         try:
             self._send(work, arguments)
             replies = self._receive(timeout)
@@ -116,7 +125,7 @@ class Pool:
     def _send(self, work: Callable[..., Any], arguments: Sequence[Any]) -> None:
         try:
             for rank, own in zip(self._ranks, arguments):
-                rank.send(work, *own)
+                rank.send(work, own)
         except Exception as error:
             raise UsageError(
                 f"the function or an argument cannot be sent to the ranks: {one_line(error)}. "
@@ -147,29 +156,6 @@ class Pool:
                 self._stop()
             if not any(pool._ranks for pool in _pools.values()):
                 _TEMPLATE.end()
-
-
-def _join(
-    child: Child,
-    rank: int,
-    size: int,
-    device_type: str,
-    threads: int,
-    store: Path,
-    surroundings: Surroundings,
-    environment: dict[str, str],
-) -> None:
-    """On a rank: take on the caller's present surroundings, and join the group unless it has."""
-    surroundings.adopt()
-    os.environ.clear()
-    os.environ.update(environment | _ENVIRONMENT, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    child.state = child.state or Worker()
-    if not dist.is_initialized():
-        torch.set_num_threads(threads)
-        if device_type == "cuda":
-            torch.cuda.set_device(rank)
-        backend = "gloo" if device_type == "cpu" else "cpu:gloo,cuda:nccl"
-        dist.init_process_group(backend, store=dist.FileStore(str(store), size), rank=rank, world_size=size)
 
 
 def _take(child: Child, program: Program) -> None:
