@@ -130,8 +130,11 @@ def _keep(caller: Connection, descriptors: Sequence[int], main: str, folder: str
     """The keeper's whole life. It ends by killing its own group, and so all that the process started."""
 
     def report_exit() -> None:
-        with suppress(ConnectionError):
-            caller.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with suppress(OSError), socket.socket(fileno=descriptors[0]) as line:
+            caller.send(code)
+            # Closing would not do, as a process that the kernel forked holds it open.
+            line.shutdown(socket.SHUT_RDWR)
 
     def pass_on(number: int) -> None:
         # Once it has been waited for, its id may be another's.
@@ -145,8 +148,6 @@ def _keep(caller: Connection, descriptors: Sequence[int], main: str, folder: str
         if not (pid := os.fork()):
             caller.close()
             _run(main, folder, must_exec, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
         waiting = threading.Thread(target=report_exit)
         waiting.start()
         with suppress(EOFError, OSError):

@@ -6,6 +6,7 @@ This guards against accidents. It is no sandbox: the other process has all the r
 import faulthandler
 import importlib
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -16,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -82,15 +83,15 @@ class Child:
         faulthandler.enable(self._log)
         faulthandler.register(signal.SIGUSR1, self._log)
 
-    def allow(self, seconds: float) -> None:
+    def allow(self, seconds: float | None) -> None:
         """End this process as hung, unless it calls again or finishes within `seconds`."""
-        # This timer is a thread in C, so it also ends native code that holds the GIL.
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._log)
+        faulthandler.cancel_dump_traceback_later()
+        if seconds:
+            # This timer is a thread in C, so it also ends native code that holds the GIL.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=self._log)
 
     def note(self, name: str, value: Any) -> None:
-        """Whole or not at all."""
-        pickling.write(self._folder / "part", value)
-        (self._folder / "part").replace(self._folder / f"{name}.note")
+        pickling.write(self._folder / f"{name}.note", value)
 
 
 class Process:
@@ -112,8 +113,8 @@ class Process:
         imports = [*_device_modules(), *imports] if template is _TEMPLATE else imports
         self.folder = Path(tempfile.mkdtemp(prefix="harness-"))
         pickling.write(self.folder / "start", (Surroundings(), imports))
-        # Work and answers go in files. This line tells that one is there, and the time allowed.
-        self._bell, far_end = Pipe()
+        # It is ready when the process has answered or died.
+        self.line, far_end = Pipe()
         with far_end, (self.folder / LOG_NAME).open("ab") as log:
             descriptors = far_end.fileno(), stdout, stderr or log.fileno()
             self._keeper = template.fork(f"{__name__}:serve", str(self.folder), descriptors)
@@ -126,7 +127,7 @@ class Process:
         self.close()
 
     def close(self) -> None:
-        with self._bell, self._keeper, suppress(EOFError, OSError):
+        with self.line, self._keeper, suppress(EOFError, OSError):
             self._keeper.send(signal.SIGKILL)
             # The keeper hangs up when all is gone. For an unused process, the template may be importing yet.
             while self._used:
@@ -148,24 +149,21 @@ class Process:
 
     def send(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> None:
         """The first half of `call`. It raises whatever pickling does."""
-        pickling.write(self.folder / "work", (work, args))
-        self._used = True
-        with suppress(ConnectionError):
-            self._bell.send(timeout)
+        message, self._used = pickling.dumps((work, args)), True
+        with suppress(OSError):
+            self.line.send(timeout)
+            self.line.send_bytes(message)
 
     def receive(self) -> Any:
         """The second half: the value, a Raised or a Died."""
-        # Not the bell alone, which a process that the kernel forked would hold open.
-        if "_death" in vars(self) or self._bell not in wait([self._bell, self._keeper]):
-            return self._death
         try:
-            self._bell.recv_bytes()
-        except (EOFError, ConnectionError):
+            answer = self.line.recv_bytes()
+        except (EOFError, OSError):
             return self._death
-        if printed := (self.folder / LOG_NAME).read_text(errors="replace"):
-            sys.stderr.write(printed)
-            os.truncate(self.folder / LOG_NAME, 0)
-        return pickling.read(self.folder / "answer")
+        if (log := self.folder / LOG_NAME).stat().st_size:
+            sys.stderr.write(log.read_text(errors="replace"))
+            os.truncate(log, 0)
+        return pickle.loads(answer)
 
     def stack_now(self) -> str:
         """Where it is busy."""
@@ -183,12 +181,6 @@ class Process:
         with suppress(EOFError, ConnectionError):
             code = self._keeper.recv()
         return Died(code, self.folder)
-
-
-def answered(processes: Sequence[Process], timeout: float | None) -> list[Process]:
-    """Those that have answered or died, as soon as there is one."""
-    ready = wait([line for process in processes for line in (process._bell, process._keeper)], timeout)
-    return [process for process in processes if process._bell in ready or process._keeper in ready]
 
 
 class Timeout:
@@ -227,33 +219,32 @@ def _device_modules() -> list[str]:
 def serve(folder_name: str, descriptor: int) -> NoReturn:
     """The other process's whole life."""
     os.set_inheritable(descriptor, False)
-    folder, bell = Path(folder_name), Connection(descriptor)
+    folder, line = Path(folder_name), Connection(descriptor)
     child = Child(folder)
     surroundings, imports = pickling.read(folder / "start")
     surroundings.adopt()
     imports = [name for name in imports if name in surroundings.files]
     with suppress(EOFError, ConnectionError):
         while True:
-            timeout = bell.recv()
-            try:
-                pickling.write(folder / "answer", _answer(child, folder, imports, timeout))
-            except Exception as error:
-                pickling.write(folder / "answer", Raised.of(error))
-            faulthandler.cancel_dump_traceback_later()
-            bell.send_bytes(b"!")
+            line.send_bytes(_answer(child, imports, line))
     # A dead device, or a thread that the kernel left behind, may hang a normal exit.
     os._exit(0)
 
 
-def _answer(child: Child, folder: Path, imports: list[str], timeout: float | None) -> Any:
-    if timeout:
-        child.allow(STARTING_SECONDS)
+def _answer(child: Child, imports: list[str], line: Connection) -> bytes:
+    timeout, message, loaded = line.recv(), line.recv_bytes(), False
     try:
+        child.allow(timeout and STARTING_SECONDS)
         for module in imports:
             importlib.import_module(module)
-        work, args = pickling.read(folder / "work")
-    except Exception as error:
-        return replace(Raised.of(error), error=_cannot_send(error))
-    if timeout:
+        work, args = pickle.loads(message)
+        # It may be large.
+        del message
+        loaded = True
         child.allow(timeout)
-    return work(child, *args)
+        return pickling.dumps(work(child, *args))
+    except Exception as error:
+        raised = Raised.of(error)
+        return pickling.dumps(raised if loaded else replace(raised, error=_cannot_send(error)))
+    finally:
+        child.allow(None)

@@ -1,15 +1,16 @@
-"""Carrying a user's functions and tensors to another process of ours, in a file."""
+"""Carrying a user's functions and tensors to another process of ours."""
 
 import importlib
+import io
 import marshal
-import os
+import pickle
 import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -19,17 +20,21 @@ import torch
 from harness.model.layouts import is_plain, storage_of, view_into
 
 
+def dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
 def write(path: Path, value: Any) -> None:
-    """Unlike plain pickle, torch keeps together the tensors that share memory."""
-    # In place: a file system takes many times longer to replace or empty a file.
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        torch.save(value, file, SimpleNamespace(__name__=__name__, Pickler=_Pickler), pickle_protocol=5)
-        file.truncate()
+    """Whole or not at all."""
+    partial = path.with_suffix(".part")
+    partial.write_bytes(dumps(value))
+    partial.replace(path)
 
 
 def read(path: Path) -> Any:
     """Runs whatever the file says."""
-    return torch.load(path, weights_only=False)
+    return pickle.loads(path.read_bytes())
 
 
 @contextmanager
@@ -58,6 +63,12 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (value.__name__,)
         if type(value) in (torch.Tensor, torch.nn.Parameter) and _on_accelerator(value):
             return _by_way_of_the_host(value)
+        if type(value) is torch.TypedStorage:
+            # Each tensor wraps its memory anew. Pickling what is inside keeps together those that share it.
+            return _typed, (value._untyped_storage, value.dtype)
+        if type(value) is torch.UntypedStorage:
+            # Torch cannot unpickle one that has no dtype.
+            return _typed(value, torch.uint8).__reduce__()
         if type(value) is np.ndarray and not (is_plain(value) or value.dtype.hasobject):
             # NumPy would make it contiguous.
             storage, strides, offset = storage_of(value)
@@ -91,6 +102,11 @@ def _is_wrapper(value: Any) -> bool:
 
 def _global(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
+
+
+def _typed(memory: Any, dtype: torch.dtype) -> Any:
+    untyped = getattr(memory, "_untyped_storage", memory)
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def _on_accelerator(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from harness.model.errors import Fault, UsageError, one_line
 from harness.process import pickling
 from harness.process.forking import Template, after_fork, require_fork
-from harness.process.isolation import STARTING_SECONDS, Child, Died, Process, Raised, answered
+from harness.process.isolation import STARTING_SECONDS, Child, Died, Process, Raised
 from harness.process.surroundings import Surroundings, loaded_modules
 from harness.ranks.errors import RankError, Waiting, error_for
 from harness.ranks.worker import Job, Program, Reply, Worker
@@ -52,7 +53,7 @@ class Pool:
     def run(self, program: Program, jobs: Sequence[Job], stage: str, timeout: float) -> list[Reply]:
         with _lock:
             # An idle rank has nothing to say, unless it was killed.
-            if answered(self._ranks, 0):
+            if any(rank.line.poll() for rank in self._ranks):
                 self._stop()
             if program is not self._program:
                 self._load(program)
@@ -134,14 +135,14 @@ class Pool:
 
     def _receive(self, timeout: float) -> list[Any]:
         replies: dict[Process, Any] = {}
+        pending: dict[Any, Process] = {rank.line: rank for rank in self._ranks}
         deadline = time.monotonic() + timeout
-        while pending := [rank for rank in self._ranks if rank not in replies]:
-            ready = answered(pending, max(0.0, deadline - time.monotonic()))
-            for rank in ready or pending:
-                replies[rank] = rank.receive() if ready else Waiting(rank.stack_now())
+        while pending and (ready := wait(pending, max(0.0, deadline - time.monotonic()))):
+            for rank in map(pending.pop, ready):
+                replies[rank] = rank.receive()
                 if isinstance(replies[rank], Raised | Died):
                     deadline = min(deadline, time.monotonic() + _GRACE)
-        return [replies[rank] for rank in self._ranks]
+        return [replies[rank] if rank in replies else Waiting(rank.stack_now()) for rank in self._ranks]
 
     def _stop(self) -> None:
         ranks, self._ranks, self._program = self._ranks, [], None

@@ -12,10 +12,10 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
+from harness.process import pickling
 from harness.process.crash_logs import stack_text
 from harness.process.isolation import Raised
 from harness.ranks.errors import RanksStuck, Waiting, error_for
@@ -77,7 +77,7 @@ class Group:
 
     def _scattered(self, messages: Sequence[Any]) -> Any:
         received: list[Any] = [None]
-        sent = [cloudpickle.dumps(message) for message in messages] if self.rank == 0 else None
+        sent = [pickling.dumps(message) for message in messages] if self.rank == 0 else None
         _unwatched(lambda: dist.scatter_object_list(received, sent, src=0, group=self._control))
         return pickle.loads(received[0])
 
@@ -103,7 +103,7 @@ class Group:
         frame = sys._current_frames().get(thread.ident or 0)
         own = answers[0] if answers else Waiting(stack_text(traceback.extract_stack(frame)) if frame else "")
         replies: list[Any] = [None] * self.size
-        _unwatched(lambda: dist.all_gather_object(replies, cloudpickle.dumps(own), group=self._control))
+        _unwatched(lambda: dist.all_gather_object(replies, pickling.dumps(own), group=self._control))
         return list(map(pickle.loads, replies))
 
 

@@ -72,6 +72,16 @@ def test_where_a_fork_is_unsafe_python_starts_afresh(monkeypatch):
             process.call(lambda _: os._exit(3), timeout=60)
 
 
+def test_tensors_that_share_memory_still_do_over_there():
+    def overwritten():
+        whole.detach().zero_()
+        return row.tolist(), bits.tolist(), narrow.tolist(), whole.requires_grad
+
+    whole = torch.ones(2, 2, requires_grad=True)
+    row, bits, narrow = whole.detach()[1], whole.view(torch.int32)[0], whole.view(torch.uint16)[0, :2]
+    assert apart(overwritten) == ([0, 0], [0, 0], [0, 0], True)
+
+
 def test_a_process_that_has_died_says_so_each_time():
     with Process() as process:
         for _ in range(2):

@@ -67,8 +67,10 @@ def test_the_ranks_are_kept_and_listen_on_loopback_alone():
 
 def test_an_idle_rank_that_was_killed_is_replaced():
     victim = psutil.Process(pids()[1])
+    keeper = victim.parent()
     victim.kill()
-    victim.wait(60)
+    # Its second thread ends when it has reported the death.
+    wait_for(lambda: keeper.num_threads() == 1)
     assert victim.pid not in pids()
 
 
