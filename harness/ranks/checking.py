@@ -169,7 +169,7 @@ def _account_for_the_ranks(result: Result, session: Session, settings: Settings)
     if session.wrote_cotangent and watches_writes and result.status != "failed":
         headline = "the backward overwrote the cotangent, which autograd may share with another node"
         advice = 'reduce a clone; if no other node ever gets it, waive that with skip=["mutation"]'
-        result.checks["state"] = Outcome.failed(Failure(headline, remarks=[advice]))
+        result.checks["state"] = Outcome.failed(Failure(headline, [advice]))
         engine.concluded(result)
     if session.strays and "gradient" in settings.checks:
         result.warnings.append(

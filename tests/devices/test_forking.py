@@ -116,7 +116,7 @@ del signal.SIGKILL, signal.SIGUSR1, signal.SIGCHLD
 import harness
 
 x = torch.randn(1, 4, 4, requires_grad=True)
-assert harness.check(torch.tanh, x, reference=torch.tanh).status == "passed"
+assert harness.check(lambda x: x.tanh(), x, reference=torch.tanh).status == "passed"
 with pytest.raises(harness.UsageError, match="isolate needs a system that can fork"):
     harness.check(torch.tanh, x, isolate=True)
 with pytest.raises(harness.UsageError, match="sharded needs a system that can fork"):
