@@ -1,11 +1,16 @@
-"""Carrying a user's functions and tensors to another process of ours, in a file."""
+"""Carrying a user's functions and tensors to another process of ours."""
 
 import importlib
+import io
+import marshal
+import pickle
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,25 +20,55 @@ import torch
 from harness.model.layouts import is_plain, storage_of, view_into
 
 
+def dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
 def write(path: Path, value: Any) -> None:
-    """Whole or not at all. Unlike plain pickle, torch keeps together the tensors that share memory."""
+    """Whole or not at all."""
     partial = path.with_suffix(".part")
-    torch.save(value, partial, SimpleNamespace(__name__=__name__, Pickler=_Pickler), pickle_protocol=5)
+    partial.write_bytes(dumps(value))
     partial.replace(path)
 
 
 def read(path: Path) -> Any:
     """Runs whatever the file says."""
-    return torch.load(path, weights_only=False)
+    return pickle.loads(path.read_bytes())
+
+
+@contextmanager
+def module_sent_along(fn: Any) -> Iterator[None]:
+    """Meanwhile the module that defines `fn` is pickled by value, unless it is on the path."""
+    # Through a partial, or a bound method such as a Function's `apply`.
+    defined = getattr(fn, "func", fn)
+    name = getattr(getattr(defined, "__self__", defined), "__module__", None) or "__main__"
+    by_value = name == "__main__" or name in cloudpickle.list_registry_pickle_by_value()
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    on_the_path = any(finder.find_spec(name.partition(".")[0], None) for finder in finders)
+    with ExitStack() as stack:
+        if name in sys.modules and not (by_value or on_the_path):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            # cloudpickle drops the name of a lambda's file, which a stack should show.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             # Such as torch.ops and torch.backends.cudnn.
             return pkgutil.resolve_name, (value.__name__,)
         if type(value) in (torch.Tensor, torch.nn.Parameter) and _on_accelerator(value):
             return _by_way_of_the_host(value)
+        if type(value) is torch.TypedStorage:
+            # Each tensor wraps its memory anew. Pickling what is inside keeps together those that share it.
+            return _typed, (value._untyped_storage, value.dtype)
+        if type(value) is torch.UntypedStorage:
+            # Torch cannot unpickle one that has no dtype.
+            return _typed(value, torch.uint8).__reduce__()
         if type(value) is np.ndarray and not (is_plain(value) or value.dtype.hasobject):
             # NumPy would make it contiguous.
             storage, strides, offset = storage_of(value)
@@ -67,6 +102,11 @@ def _is_wrapper(value: Any) -> bool:
 
 def _global(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
+
+
+def _typed(memory: Any, dtype: torch.dtype) -> Any:
+    untyped = getattr(memory, "_untyped_storage", memory)
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def _on_accelerator(tensor: torch.Tensor) -> bool:
