@@ -1,5 +1,6 @@
 """`harness check`: a verdict on a generated kernel."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ def _option(metavar: str, help: str, default: str | bool = False, *names: str) -
 
 
 def check(
+    context: typer.Context,
     task: Annotated[
         Path,
         typer.Argument(metavar="TASK.py", help="Has Model, get_inputs and get_init_inputs. Or a folder."),
@@ -60,30 +62,16 @@ def check(
 
     folders = task.is_dir() or solution.is_dir()
     out = out or ("reports" if folders else None)
-    options = Options(
-        dtype=dtype,
-        device=device,
-        overrides=overrides or [],
-        require_gradient=require_gradient,
-        forward_only=forward_only,
-        layouts=layouts,
-        shapes=shapes,
-        skip=skip or [],
-        eval=eval,
-        precision=precision,
-        slack=slack,
-        seed=seed,
-        timeout=timeout,
-        error_dir=out and str(Path(out, "failures")),
-        strict=strict,
-    )
+    # Most arguments go to `Options` under their own names.
+    given = {name: value for name, value in context.params.items() if value is not None}
+    known = {field.name: given[field.name] for field in fields(Options) if field.name in given}
+    options = Options(**known, error_dir=out and str(Path(out, "failures")))
     if folders:
         from harness.suite.task_folders import launch_pairs
 
         if as_json:
-            raise UsageError(
-                f"--json is for one pair of files; for folders, read {Path(str(out), 'results.json')}"
-            )
+            results = Path(str(out), "results.json")
+            raise UsageError(f"--json is for one pair of files; for folders, read {results}")
         raise typer.Exit(launch_pairs(task, solution, options, str(out), workers))
 
     from harness.report.text import printable

@@ -86,3 +86,7 @@ UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be k
 REPEATS = Allowance("repeats", "repeated indices may have no single answer, or be ruled out by the example")
 AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")
 MODE_UNKNOWN = Allowance("mode-unknown", "the reference has no answer for that way of calling it")
+
+# What `harness check` lets through in a solution to a task file.
+INEXACT_TASK = Allowance("inexact-task", "the task's own model misses the bound by about as much", 64.0)
+IDLE_COUNT = Allowance("idle-count", "a batch norm with a momentum never reads its count of batches")

@@ -58,5 +58,5 @@ def _is_ours(place: Path, found: list[dict[Path, Path]]) -> bool:
     """A file without a partner may be a helper that the others import."""
     if any(part.startswith((".", "_")) for part in place.parts):
         return False
-    files = [each[place] for each in found if place in each and each[place].is_file()]
+    files = [side[place] for side in found if place in side and side[place].is_file()]
     return len(files) == 2 or any(re.search(rb"\bModel(New)?\b", file.read_bytes()) for file in files)

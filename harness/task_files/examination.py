@@ -3,18 +3,25 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from harness import engine
 from harness.adapters import fatal
 from harness.failures.explain import explain
 from harness.judge import crash_context, verdicts
+from harness.judge.task import Task
+from harness.model.allowances import Allowance
+from harness.model.failure import Failure
 from harness.model.finding import Finding, Sample
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 from harness.task_files import values
-from harness.task_files.options import CHECKS, Options, as_flags
-from harness.task_files.remote import SolutionDied
-from harness.task_files.trials import Trial
+from harness.task_files.options import CHECKS, as_flags
+from harness.task_files.outputs import output_names
+from harness.task_files.pairing import Pairing
+from harness.task_files.problem import Effects, Problem
+from harness.task_files.remote import RemoteSolution, SolutionDied
+from harness.task_files.solution import Binding
 from harness.task_files.verdict import Verdict
 from harness.variants import judging
 from harness.variants.tally import Tally
@@ -27,12 +34,57 @@ class Failed(Exception):
     """The verdict is complete."""
 
 
+class Trial(NamedTuple):
+    """One build of the solution against the task's model."""
+
+    task: Task
+    remote: RemoteSolution
+    # As a message names them. The last are the tensors at `written`, as the call leaves them.
+    outputs: list[str]
+    written: Sequence[int]
+
+    @property
+    def returned(self) -> list[str]:
+        return self.outputs[: len(self.outputs) - len(self.written)]
+
+
 class Examination:
+    pairing: Pairing
     # That of the task's own inputs. Later steps add to its checks.
     result: Result
 
-    def __init__(self, verdict: Verdict, options: Options) -> None:
-        self.verdict, self.options, self.ledger = verdict, options, Ledger()
+    def __init__(self, problem: Problem, verdict: Verdict) -> None:
+        self.problem, self.options, self.verdict, self.ledger = problem, problem.options, verdict, Ledger()
+        self._excuses: list[tuple[str, Outcome]] = []
+
+    def binding(self, effects: Effects) -> Binding:
+        """All that the solution holds, and that is not waived, is compared after each call."""
+        problem, call, places = self.problem, self.problem.call, self.pairing.places
+        inputs = range(len(call.arrays) - len(call.pinned))
+        held = [at for at in sorted([*inputs, *places]) if not self.options.waives(call.names[at])]
+        written = [at for at in held if at in effects.written]
+        unwritten = [at for at in held if at not in written and at in problem.buffers]
+        return Binding(effects.form, places, written, unwritten, bool(problem.updated))
+
+    def trial(
+        self, remote: RemoteSolution, binding: Binding, wrt: Sequence[int], evaluating: bool = False
+    ) -> Trial:
+        """The engine lists the outputs and gradients in the trial's own ledger, and ticks them off there."""
+        problem, written = self.problem, binding.written
+        remote.trained = [at for at in wrt if at not in written]
+        task = replace(
+            problem.against_itself(written, evaluating),
+            call=problem.call.with_arrays(remote.example.arrays).with_wrt(wrt),
+            settings=self.options.settings(bool(wrt)),
+            backend=remote,
+            fn=None,
+            assume=remote.can_take,
+            ledger=Ledger(),
+            unshared=tuple(at for at in problem.call.pinned if at not in remote.trained),
+        )
+        return Trial(
+            task, remote, [*output_names(binding.form), *map(problem.after_the_call, written)], written
+        )
 
     def ask(self, trial: Trial, samples: Iterable[Sample], hints: Hints | None = None) -> bool:
         """More variants of the values check. Whether any was compared; a failure raises Failed."""
@@ -49,52 +101,65 @@ class Examination:
         trial.remote.before = None
         return outcome.status == "passed"
 
-    def fail(self, trial: Trial, check: str, message: str) -> None:
-        self.result.checks[check] = Outcome("failed", message)
+    def excuse(self, check: str, key: str, allowance: Allowance, note: str) -> None:
+        """Meet an obligation by an allowance, which the outcome of `check` will list."""
+        self.ledger.meet(key)
+        self.verdict.notes.append(note)
+        excuse = Outcome("skipped", excused={key: f"{allowance.name}: {note}"}, allowances=[allowance.name])
+        self._excuses.append((check, excuse))
+
+    def fail(self, trial: Trial, check: str, failure: Failure) -> None:
+        self.result.checks[check] = Outcome.failed(failure)
         self.stop_if_failed(trial)
 
     def stop_if_failed(self, trial: Trial, hints: Hints | None = None) -> None:
         result = self.result
-        if not result.failed_checks:
+        failed = [result.checks[name] for name in result.failed_checks]
+        if not failed:
             return
-        waivers = [_waiver(result.checks[name].finding) for name in result.failed_checks]
-        for outcome in (result.checks[name] for name in result.failed_checks):
-            if outcome.finding:
-                worded = self._reworded(outcome.finding, trial, hints(outcome.finding) if hints else ())
+        waivers = [_waiver(outcome.finding) for outcome in failed]
+        for outcome in failed:
+            if finding := outcome.finding:
+                worded = verdicts.failed(self._renamed(finding, trial, hints(finding) if hints else ()))
                 outcome.message, outcome.failure = worded.message, worded.failure
                 outcome.finding = _rerunnable(worded.finding)
         # Now, in case the solution dies while its failure is looked into.
         self.conclude(engine.concluded(result))
         explain(trial.task, result, self.options.error_dir)
-        _without_replay(result)
-        waiver = [name for waiver in waivers for name in waiver] if all(waivers) else []
+        waiver = [name for names in waivers for name in names] if all(waivers) else []
         result.amend(waiver=waiver, spelling=as_flags)
         self.conclude(result)
         raise Failed
 
-    def _reworded(self, finding: Finding, trial: Trial, hints: Sequence[str]) -> Outcome:
-        """The engine numbers the outputs, and knows no flags."""
-        sample, lines = finding.sample, list(hints)
-        if sample.check == "gradient" and not self.options.require_gradient:
-            lines.append(HIDDEN_FROM_AUTOGRAD)
+    def _renamed(self, finding: Finding, trial: Trial, hints: Sequence[str]) -> Finding:
+        """With the names of the outputs, which the engine numbers, and with advice on the flags."""
+        sample, lines = finding.sample, [*finding.lines, *hints]
         if sample.variant == "mutation":
             # Its advice is an argument of `harness.check`. Here the task says what may be written.
-            return verdicts.failure(sample, finding.headline)
+            return replace(finding, lines=())
+        if sample.check == "gradient" and not self.options.require_gradient:
+            lines.append(HIDDEN_FROM_AUTOGRAD)
         if not (finding.mismatches and finding.mismatches[0].kind == "output"):
-            return verdicts.failed(replace(finding, lines=[*finding.lines, *lines]))
+            return replace(finding, lines=lines)
         written = dict(enumerate(trial.written, len(trial.returned)))
         if all(mismatch.position in written for mismatch in finding.mismatches):
             flags = as_flags(sample.call.names[written[mismatch.position]] for mismatch in finding.mismatches)
             lines.append(f"if nothing reads that afterwards, waive it with {flags}")
-        named = [replace(each, subject=trial.outputs[each.position]) for each in finding.mismatches]
-        return verdicts.wrong_values(sample, named, lines)
+        named = [replace(wrong, subject=trial.outputs[wrong.position]) for wrong in finding.mismatches]
+        return replace(finding, headline=f"{named[0].subject} is wrong", mismatches=named, lines=lines)
 
     def conclude(self, result: Result) -> None:
         verdict = self.verdict
+        if result.replay:
+            # A replay needs a Python function. This command, run again, meets the same inputs.
+            result.amend(saved=f"the inputs are in {result.saved}")
+            result.replay = None
+        for check, excuse in self._excuses:
+            result.checks.setdefault(check, Outcome("skipped")).include(excuse)
         verdict.result = result
         verdict.notes += [note for note in result.notes if note not in verdict.notes]
         verdict.status = result.status if result.status in ("passed", "failed") else "inconclusive"
-        why = result.message.removeprefix(f"{result.id}: ")
+        why = replace(result.failure, title="").worded() if result.failure else result.message
         if result.status == "passed":
             verdict.unproved = [*result.warnings, *self.ledger.shortfalls()]
             if verdict.unproved and self.options.strict:
@@ -102,14 +167,16 @@ class Examination:
         verdict.message = "" if verdict.status == "passed" else f"{verdict.solution}: {why}"
 
     def record_death(self, death: SolutionDied) -> None:
-        lines = [f"{death.cause}, during {crash_context.describe(death.sample)}", *death.lines]
+        headline = f"{death.cause}, during {crash_context.describe(death.sample)}"
         if self.verdict.status == "failed":
-            self.verdict.message += "\n  after that, " + "\n  ".join(lines)
+            self.verdict.message += "\n  " + Failure(f"after that, {headline}", death.lines).worded()
             return
         settings = self.options.settings(bool(death.sample.call.wrt))
         record = fatal.record_of(Finding(death.sample, crash_context.CRASHED), "", settings)
-        result = fatal.failed(record, death.sample.check, "\n  ".join(lines), self.options.error_dir)
-        self.conclude(_without_replay(result))
+        message = Failure(headline, death.lines).worded()
+        result = fatal.failed(record, death.sample.check, message, self.options.error_dir)
+        result.amend(title=result.id, headline=headline, evidence=death.lines)
+        self.conclude(result)
 
 
 def _waiver(finding: Finding | None) -> list[str]:
@@ -125,11 +192,3 @@ def _rerunnable(finding: Finding | None) -> Finding | None:
         return finding
     check = "gradient" if any(mismatch.kind == "gradient" for mismatch in finding.mismatches) else "output"
     return replace(finding, sample=replace(finding.sample, check=check))
-
-
-def _without_replay(result: Result) -> Result:
-    """That line needs a Python function. This command, run again, meets the same inputs."""
-    if result.replay:
-        result.amend(saved=f"the inputs are in {result.saved}")
-        result.replay = None
-    return result

@@ -1,23 +1,21 @@
-"""The solution as it was built: on the task's own inputs, on the engine's variants, and on other values."""
+"""The solution on the task's own inputs, and the account of which outputs and gradients were compared."""
 
 from dataclasses import replace
 
 from harness import engine
 from harness.judge.observing import gradient_name, output_name
 from harness.judge.task import Task
+from harness.model.allowances import INEXACT_TASK
 from harness.model.finding import Finding
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome
-from harness.task_files import gradients, values
-from harness.task_files.examination import Examination
-from harness.task_files.options import as_flags
-from harness.task_files.problem import Problem
-from harness.task_files.trials import Trial
+from harness.task_files.examination import Examination, Trial
+from harness.task_files.options import GRADIENT_TO, waive_it
 from harness.variants import controls
 
-# An excused gradient was still compared if its error is within this share of it, or so many bounds.
-_TELLING_SHARE, _TELLING_BOUNDS = 0.1, 64
-_OTHER_INPUTS = "any input but the task's own"
+# An inexact task's gradient is also excused if the solution's is within this share of the exact one.
+_NEAR = 0.1
+OTHER_INPUTS = "any input but the task's own"
 
 
 def list_obligations(exam: Examination, trial: Trial) -> None:
@@ -25,21 +23,18 @@ def list_obligations(exam: Examination, trial: Trial) -> None:
     for name in trial.returned:
         ledger.require(name, name, "try other sizes with --set or a wider --dtype, or give --no-strict")
     ledger.require(
-        _OTHER_INPUTS, _OTHER_INPUTS, "leave out --skip, or give --no-strict", "no variant was judged"
+        OTHER_INPUTS, OTHER_INPUTS, "leave out --skip, or give --no-strict", "no variant was judged"
     )
-    for check, flag, asked in (
-        ("layout", "--layouts", options.layouts),
-        ("shapes", "--shapes", options.shapes),
-    ):
-        if asked:
+    for check, flag in (("layout", "layouts"), ("shapes", "shapes")):
+        if getattr(options, flag):
             why = f"the solution took no other {check} than the task's"
-            ledger.require(check, f"the {check} check", f"leave out {flag}", why)
+            ledger.require(check, f"the {check} check", f"leave out --{flag}", why)
 
 
 def check_example(exam: Examination, trial: Trial) -> Trial:
     """Nobody can ask a solution to be more accurate than the model that it replaces.
 
-    Returns the trial without the gradients that were excused for that.
+    Returns the trial without the gradients that were set aside for that.
     """
     task = trial.task
     exam.result = result = engine.run(task)
@@ -47,7 +42,7 @@ def check_example(exam: Examination, trial: Trial) -> Trial:
     why = f"is outside the bound, but so is that of the task's own Model in {task.dtype}"
     if finding := _as_wrong_as_the_task(output, task):
         message = f"{trial.outputs[finding.mismatches[0].position]} {why}; try smaller sizes, or --slack"
-        result.checks = {"output": Outcome("inconclusive", message)}
+        result.checks = {"output": Outcome("inconclusive", message, allowances=[INEXACT_TASK.name])}
         engine.concluded(result)
         return trial
     if output.status != "failed" and (finding := _as_wrong_as_the_task(gradient, task)):
@@ -62,47 +57,9 @@ def check_example(exam: Examination, trial: Trial) -> Trial:
     return trial
 
 
-def left_open(trial: Trial) -> Ledger:
-    """For the trained values, which are a second example: a gradient may cancel at the initial ones alone."""
-    call, ledger = trial.task.call, Ledger()
-    of_gradients = {gradient_name(call, at) for at in call.wrt}
-    for key, owed in trial.task.ledger.open.items():
-        key = owed.subject if owed.subject in of_gradients else key
-        ledger.require(key, owed.subject, owed.remedy, owed.reason)
-    return ledger
-
-
-def account(exam: Examination, trial: Trial, left: Ledger) -> None:
-    """Carry over what the engine has ticked off, under the command's names and with its flags."""
-    call, ledger, result = trial.task.call, exam.ledger, exam.result
-    owed = {obligation.subject: obligation.reason for obligation in left.open.values()}
-    keys = {
-        "output": {output_name(at, len(trial.outputs)): name for at, name in enumerate(trial.outputs)},
-        "gradient": {gradient_name(call, at): gradients.PREFIX + call.names[at] for at in call.wrt},
-    }
-    for check, by_subject in keys.items():
-        doubts = {key: owed[subject] for subject, key in by_subject.items() if subject in owed}
-        named = by_subject.keys() & left.subjects
-        if by_subject and not named and result.checks[check].status != "passed":
-            doubts = dict.fromkeys(by_subject.values(), result.checks[check].message)
-        elif named and not doubts and result.checks[check].status != "passed":
-            result.checks[check] = replace(result.checks[check], status="passed", message="on other values")
-        remedy = f"waive it with {as_flags(doubts)}" if check == "gradient" else None
-        for key in by_subject.values():
-            if key in doubts:
-                ledger.explain(key, doubts[key], remedy)
-            else:
-                ledger.meet(key)
-    for check in trial.remote.took_other:
-        ledger.meet(check)
-    # With no output compared, not even --no-strict makes a pass.
-    if all(map(ledger.is_open, trial.returned)):
-        result.status, result.message = "inconclusive", "\n  ".join(ledger.shortfalls())
-
-
 def _as_wrong_as_the_task(outcome: Outcome | None, task: Task) -> Finding | None:
     """Its finding, if the task's own model gets all of those tensors about as wrong in the same dtype."""
-    finding = outcome.finding if outcome else None
+    finding = outcome.finding if outcome and INEXACT_TASK else None
     excused = finding and finding.mismatches and not controls.beyond_the_reference(task, finding)
     return finding if excused else None
 
@@ -110,15 +67,44 @@ def _as_wrong_as_the_task(outcome: Outcome | None, task: Task) -> Finding | None
 def _excuse_gradients(exam: Examination, finding: Finding, why: str) -> None:
     exam.verdict.gradient = "partial"
     for mismatch in finding.mismatches:
-        key = gradients.PREFIX + finding.sample.call.names[mismatch.position]
-        near = controls.alike([mismatch.actual], [mismatch.expected], _TELLING_SHARE)
-        if near or controls.is_within(replace(finding, mismatches=[mismatch]), _TELLING_BOUNDS):
-            exam.ledger.meet(key)
-            exam.verdict.notes.append(f"{mismatch.subject} {why}, so it was excused")
+        key = GRADIENT_TO + finding.sample.call.names[mismatch.position]
+        near = controls.alike([mismatch.actual], [mismatch.expected], _NEAR)
+        if near or controls.is_within(replace(finding, mismatches=[mismatch]), INEXACT_TASK.size):
+            exam.excuse("gradient", key, INEXACT_TASK, f"{mismatch.subject} {why}, so it was excused")
         else:
-            exam.ledger.explain(key, f"it {why}", f"waive it with {as_flags([key])}")
+            exam.ledger.explain(key, f"it {why}", waive_it(key))
 
 
-def check_other_inputs(exam: Examination, trial: Trial, problem: Problem) -> None:
-    if exam.ask(trial, values.of_inputs(problem, trial.task)):
-        exam.ledger.meet(_OTHER_INPUTS)
+def carry_over(first: Task, second: Task) -> None:
+    """The trained values are a second example, as a gradient may cancel at the initial ones alone."""
+    gradients = {gradient_name(first.call, at) for at in first.call.wrt}
+    for key, owed in first.ledger.open.items():
+        key = owed.subject if owed.subject in gradients else key
+        second.ledger.require(key, owed.subject, owed.remedy, owed.reason)
+
+
+def account(exam: Examination, trial: Trial, left: Ledger) -> None:
+    """Tick off what the engine has compared, under the command's names. `left` has what it has not."""
+    call, ledger, result = trial.task.call, exam.ledger, exam.result
+    owed = {obligation.subject: obligation.reason for obligation in left.open.values()}
+    keys = {
+        "output": {output_name(at, len(trial.outputs)): name for at, name in enumerate(trial.outputs)},
+        "gradient": {gradient_name(call, at): GRADIENT_TO + call.names[at] for at in call.wrt},
+    }
+    for check, by_subject in keys.items():
+        doubts = {key: owed[subject] for subject, key in by_subject.items() if subject in owed}
+        if by_subject and (outcome := result.checks[check]).status != "passed":
+            if not by_subject.keys() & left.subjects:
+                doubts = dict.fromkeys(by_subject.values(), outcome.message)
+            elif not doubts:
+                outcome.status, outcome.message = "passed", "on other values"
+        for key in by_subject.values():
+            if key in doubts:
+                ledger.explain(key, doubts[key], waive_it(*doubts) if check == "gradient" else None)
+            else:
+                ledger.meet(key)
+    for check in trial.remote.took_other:
+        ledger.meet(check)
+    # With no output compared, not even --no-strict makes a pass.
+    if all(map(ledger.is_open, trial.returned)):
+        result.status, result.message = "inconclusive", "\n  ".join(ledger.shortfalls())

@@ -1,8 +1,8 @@
 """From a task's file and a solution's to a verdict. The solution runs in another process."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 
 import torch
@@ -12,19 +12,17 @@ from harness.adapters import memory
 from harness.adapters.torch.arguments import working_dtype
 from harness.backends.torch import TorchBackend
 from harness.model.errors import UsageError, unknown_name
-from harness.model.obligations import Ledger
+from harness.model.failure import Failure
 from harness.model.settings import holds
 from harness.process.isolation import Process
-from harness.task_files import example, gradients, loading, namespace, soundness, training, values
+from harness.task_files import example, gradients, loading, serving, state, values
 from harness.task_files.examination import Examination, Failed
-from harness.task_files.options import CHECKS, Options
-from harness.task_files.pairing import pair
-from harness.task_files.problem import Problem
-from harness.task_files.remote import Connection, RemoteSolution, SolutionDied
-from harness.task_files.serving import Setup
-from harness.task_files.soundness import Gradients
-from harness.task_files.state import StateChecks
-from harness.task_files.trials import Trials
+from harness.task_files.options import CHECKS, GRADIENT_TO, Options
+from harness.task_files.pairing import Pairer
+from harness.task_files.problem import Problem, with_values
+from harness.task_files.remote import RAISED, Connection, RemoteSolution, SolutionDied
+from harness.task_files.solution import Solution
+from harness.task_files.training import trained_values
 from harness.task_files.verdict import Verdict
 
 _STDERR = 2
@@ -42,98 +40,94 @@ def judge(task_path: Path, solution_path: Path, options: Options, alone: bool = 
         verdict.device = device = usable_device(options.device)
         if not solution_path.is_file():
             raise UsageError(f"there is no file {solution_path}")
-        # Standard output is the verdict's. The other process starts while the task is studied.
-        with (
-            redirect_stdout(sys.stderr),
-            _left_as_found(),
-            Process(stdout=_STDERR) as process,
-            engine.session(TorchBackend(), device),
-        ):
+        with ExitStack() as stack, redirect_stdout(sys.stderr), suppress(Failed):
+            # In a folder run, what one task sets must not reach the next.
+            stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            # Standard output is the verdict's. The other process starts while the task is studied.
+            process = stack.enter_context(Process(stdout=_STDERR))
+            stack.enter_context(engine.session(TorchBackend(), device))
             problem = Problem(task_path, options, device)
             if alone:
                 _require_known(options.skip, problem.call.names)
-            _examine(Examination(verdict, options), problem, process, solution_path)
+            _examine(Examination(problem, verdict), process, solution_path)
     except memory.TooLarge as error:
-        verdict.status = "error"
-        verdict.message = f"{task_path}: {error.need}. {_how_to_shrink(task_path)}"
+        constants = ", ".join(loading.constants_of(task_path)[:_MOST_CONSTANTS]) or "none, so edit the file"
+        advice = f"Make it smaller with --set NAME=VALUE; its constants are {constants}"
+        verdict.status, verdict.message = "error", f"{task_path}: {error.need}. {advice}"
     except UsageError as error:
         verdict.status, verdict.message = "error", str(error)
     return verdict
 
 
-def _examine(exam: Examination, problem: Problem, process: Process, path: Path) -> None:
-    verdict, options = exam.verdict, exam.options
-    verdict.dtype = working_dtype(problem.call).name
+def _examine(exam: Examination, process: Process, path: Path) -> None:
+    problem, verdict, options, call = exam.problem, exam.verdict, exam.options, exam.problem.call
+    verdict.dtype = working_dtype(call).name
     if options.overrides:
         verdict.notes.append(f"checked with {', '.join(options.overrides)}, not at the task's own size")
     verdict.notes += [f"{name} was waived" for name in options.skip]
-    habits, differentiable = soundness.habits(problem, problem.call), soundness.gradients(problem)
-    trials, trained = Trials(problem, habits, differentiable.allowed), training.trained(problem, habits)
-    call = trials.call
-    other = (
-        [call.with_arrays(trained.call.arrays)] if trained.varied and "trained" not in options.skip else []
-    )
-    soundness.require_meaning(problem, trials.against_itself(call.mutates), [call, *other])
+    trained, stuck = trained_values(problem)
+    is_varied = trained and "trained" not in options.skip
+    values.require_meaning(problem, [call, with_values(call, trained)] if is_varied else [call])
     built = RemoteSolution(Connection(process, call, options.timeout), call)
-    if why := _start(exam, problem, built.connection, path):
-        verdict.status, verdict.message = "failed", f"{path}: {why}"
-        return
     try:
-        state = StateChecks(exam, problem, habits, pair(problem, habits, trained, built))
-        _compare(state, trials, built, differentiable)
+        _build(exam, built.connection, path)
+        exam.pairing = Pairer(problem, trained, built).pair(stuck)
+        _compare(exam, built, exam.pairing.trained)
         if verdict.status == "passed":
+            verdict.only_task_ops = False
             # Last of all, as compiled code runs eagerly while it is watched.
-            verdict.only_task_ops = built.ask("ops_used", built.as_sent(call.with_wrt(()))) == habits.ops
+            with suppress(*RAISED):
+                verdict.only_task_ops = built.ask(Solution.ops_used, call, on=call) == problem.effects.ops
     except SolutionDied as death:
         exam.record_death(death)
-    except Failed:
-        return
     if verdict.only_task_ops:
         verdict.notes.append("the solution only calls the task's own torch ops")
 
 
-def _start(exam: Examination, problem: Problem, connection: Connection, path: Path) -> str | None:
-    """Why the solution could not be built."""
-    from_the_task = (
-        problem.path.resolve().parent,
-        namespace.export(problem.module, path),
-        torch.get_default_dtype(),
-    )
+def _build(exam: Examination, connection: Connection, path: Path) -> None:
+    problem = exam.problem
+    from_the_task = problem.path, loading.borrowed(problem.module, path), torch.get_default_dtype()
+    server = serving.Server(path, exam.options, problem.call.device, *from_the_task, problem.init_arguments())
     try:
-        connection.start(
-            Setup(path, *from_the_task, problem.init_arguments(), exam.options, problem.call.device)
-        )
-        raised = connection.build("build")
+        connection.call(serving.start, server)
+        if lowered := connection.call(serving.serve, serving.Server.build):
+            exam.verdict.notes.append(f"the solution turns on {', '.join(lowered)}, and was judged so")
+        return
     except SolutionDied as death:
-        return "\n  ".join([f"{death.cause}, while it was imported or ModelNew was built", *death.lines])
-    if not raised and (lowered := connection.build("lowered_precision")):
-        exam.verdict.notes.append(f"the solution turns on {', '.join(lowered)}, and was judged so")
-    return raised and f"ModelNew cannot be built: {raised.error}"
+        failure = Failure(
+            f"{death.cause}, while it was imported or ModelNew was built", death.lines, str(path)
+        )
+    except RAISED as error:
+        failure = Failure(f"ModelNew cannot be built: {error}", title=str(path))
+    exam.verdict.status, exam.verdict.message = "failed", failure.worded()
+    raise Failed
 
 
-def _compare(state: StateChecks, trials: Trials, built: RemoteSolution, differentiable: Gradients) -> None:
+def _compare(exam: Examination, built: RemoteSolution, rebuilt: RemoteSolution) -> None:
     """All is listed in the ledger before anything is compared."""
-    exam, rebuilt, skip = state.exam, state.pairing.trained, state.exam.options.skip
-    binding = trials.binding(state.habits, state.pairing.places)
+    options, binding = exam.options, exam.binding(exam.problem.effects)
     for remote in (built, rebuilt):
-        remote.ask("bind", binding)
-    offer = gradients.offer(exam, built, differentiable)
-    first = trials.trial(built, binding, offer.wrt, Ledger())
+        remote.ask(Solution.bind, binding)
+    reach, missing = gradients.list_obligations(exam, built)
+    first = exam.trial(built, binding, reach.positions)
     example.list_obligations(exam, first)
-    state.list_obligations()
+    state.list_obligations(exam)
 
     first = example.check_example(exam, first)
     if exam.result.status == "passed":
-        example.check_other_inputs(exam, first, state.problem)
-        second = trials.trial(rebuilt, binding, wrt := first.task.call.wrt, example.left_open(first))
-        state.check_trained(second)
-        state.require_updates(first)
-        if offer.own:
-            gradients.check_own(exam, second, offer.own)
-        if offer.missing and exam.options.require_gradient:
-            exam.fail(first, "gradient", f"a gradient is required, but {offer.missing}")
-        if not (exam.options.eval or "eval" in skip):
-            state.check_eval_mode(trials, built if "trained" in skip else rebuilt, wrt)
+        if exam.ask(first, values.of_inputs(exam.problem, first.task)):
+            exam.ledger.meet(example.OTHER_INPUTS)
+        second = exam.trial(rebuilt, binding, wrt := first.task.call.wrt)
+        example.carry_over(first.task, second.task)
+        state.check_trained(exam, second)
+        state.require_updates(exam, first)
+        if reach.own:
+            gradients.check_own(exam, second, reach.own)
+        if missing and options.require_gradient:
+            exam.fail(first, "gradient", Failure(f"a gradient is required, but {missing}"))
+        if not (options.eval or "eval" in options.skip):
+            state.check_eval_mode(exam, built if "trained" in options.skip else rebuilt, wrt)
         example.account(exam, first, second.task.ledger)
     exam.conclude(exam.result)
 
@@ -143,15 +137,8 @@ def _require_known(skip: Sequence[str], tensors: Sequence[str]) -> None:
     variants = {*checked, *values.VARIANTS}
     for name in skip:
         # A gradient may be to a parameter that only the solution has.
-        if not (
-            name in variants or name.startswith(gradients.PREFIX) or any(holds(name, at) for at in tensors)
-        ):
+        if not (name in variants or name.startswith(GRADIENT_TO) or any(holds(name, at) for at in tensors)):
             raise UsageError(f"--skip: {unknown_name('variant or tensor', name, {*variants, *tensors})}")
-
-
-def _how_to_shrink(task: Path) -> str:
-    constants = ", ".join(loading.constants_of(task)[:_MOST_CONSTANTS])
-    return f"Make it smaller with --set NAME=VALUE; its constants are {constants or 'none, so edit the file'}"
 
 
 def usable_device(asked: str | None) -> str:
@@ -159,14 +146,3 @@ def usable_device(asked: str | None) -> str:
     if problem := TorchBackend().device_problem(device):
         raise UsageError(f"device {device} cannot be used: {problem}")
     return device
-
-
-@contextmanager
-def _left_as_found() -> Iterator[None]:
-    """In a folder run, what one task sets must not reach the next."""
-    path, dtype = list(sys.path), torch.get_default_dtype()
-    try:
-        yield
-    finally:
-        sys.path[:] = path
-        torch.set_default_dtype(dtype)

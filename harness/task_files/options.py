@@ -12,10 +12,16 @@ from harness.model.errors import UsageError
 from harness.model.settings import Settings, holds
 
 CHECKS = ("output", "gradient", "layout", "values", "shapes", "state")
+# With a tensor's name after it, this is how --skip and the ledger name a gradient.
+GRADIENT_TO = "gradient to "
 
 
 def as_flags(skipped: Iterable[str]) -> str:
     return " ".join(f"--skip {shlex.quote(name)}" for name in dict.fromkeys(skipped))
+
+
+def waive_it(*skipped: str) -> str:
+    return f"waive it with {as_flags(skipped)}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Options:
         return found
 
     def overriding_only(self, names: Sequence[str]) -> "Options":
-        kept = [each for each in self.overrides if each.partition("=")[0].strip() in names]
+        kept = [override for override in self.overrides if override.partition("=")[0].strip() in names]
         return replace(self, overrides=kept)
 
     def waives(self, name: str) -> bool:
@@ -64,7 +70,7 @@ class Options:
         # A layer may be called "output", and to waive its tensors must not waive that check.
         skip = [name for name in self.skip if name not in CHECKS]
         return Settings(
-            tuple(each for each in CHECKS if wanted.get(each, True)),
+            tuple(check for check in CHECKS if wanted.get(check, True)),
             skip=frozenset([*skip, *(name for name, on in wanted.items() if not on)]),
             seed=self.seed,
             precision=self.precision,

@@ -64,8 +64,8 @@ class _Writes(torch_private.Mode):
 
 def find_origins(
     kind: Any, arguments: Sequence[Any], initial: Mapping[int, Array]
-) -> tuple[Any, dict[int, list[Origin]]]:
-    """`kind(*arguments)`, and for each of the task's tensors its origins, in the order of their making."""
+) -> dict[int, list[Origin]]:
+    """For each of the task's tensors, its origins in `kind(*arguments)`, in the order of their making."""
     alike: dict[Any, _Search] = {}
     searches = {
         at: alike.setdefault((array.shape, array.dtype, array.tobytes()), _Search(array))
@@ -76,7 +76,7 @@ def find_origins(
     registered: list[tuple[torch.Tensor, str]] = []
 
     def visit(number: int, tensor: torch.Tensor, read: list[torch.Tensor]) -> None:
-        derived = any(_address(each) in tainted for each in read)
+        derived = any(_address(operand) in tainted for operand in read)
         if sum(search.visit(number, tensor, derived) for search in alike.values()) or derived:
             tainted[_address(tensor)] = tensor
 
@@ -96,7 +96,7 @@ def find_origins(
         for origin, tensor in search.found:
             origin.name, origin.stock_name = names.get(_address(tensor)), stock_names.get(_address(tensor))
             origin.overwritten = not origin.moments[0][1].holds(tensor, search.values)
-    return model, {
+    return {
         at: [*(origin for origin, _ in search.found), *_arguments_equal_to(initial[at], arguments)]
         for at, search in searches.items()
     }

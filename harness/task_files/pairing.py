@@ -5,24 +5,20 @@ pairing that the judge is then given.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from harness.backends.torch_arrays import to_tensor
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.settings import PRECISIONS
 from harness.task_files.origins import Origin
 from harness.task_files.places import Place
-from harness.task_files.problem import Problem
-from harness.task_files.remote import Connection, RemoteSolution
-from harness.task_files.serving import Raised
-from harness.task_files.solution import Binding
-from harness.task_files.soundness import Habits
-from harness.task_files.training import Trained
-from harness.task_files.values import outputs_on_host
+from harness.task_files.problem import Problem, with_values
+from harness.task_files.remote import RAISED, RemoteSolution
+from harness.task_files.serving import Server, serve
+from harness.task_files.solution import Binding, Solution
 
 _MOST_TRIALS = 200
 # A trial agrees with the task within so many roundoffs, or so many times the distance of the first build.
@@ -30,82 +26,75 @@ _ROUNDOFFS, _TIMES_AS_BUILT = 16, 8
 Choice = dict[int, Origin]
 
 
-@dataclass
-class Pairing:
+class Pairing(NamedTuple):
     # The solution, built with the other values in whatever stands for them.
     trained: RemoteSolution
     places: dict[int, Place]
     # The positions that have other values there, and those of them that the solution has nothing for.
-    varied: list[int] = field(default_factory=list)
-    absent: list[int] = field(default_factory=list)
+    varied: list[int]
+    absent: list[int]
     # Why others could not be given theirs.
-    obstacles: dict[int, str] = field(default_factory=dict)
+    obstacles: dict[int, str]
     # The solution's tensors that may stand for one of the task's in a form that was not recognised.
-    unexplained: Sequence[str] = ()
+    unexplained: Collection[str]
 
 
 class _GaveUp(Exception):
     pass
 
 
-def pair(problem: Problem, habits: Habits, trained: Trained, built: RemoteSolution) -> Pairing:
-    return _Pairer(problem, habits, trained, built).pair()
-
-
-class _Pairer:
-    def __init__(self, problem: Problem, habits: Habits, trained: Trained, built: RemoteSolution) -> None:
-        self._problem, self._habits, self._trained, self._built = problem, habits, trained, built
-        self._connection: Connection = built.connection
+class Pairer:
+    def __init__(self, problem: Problem, values: Mapping[int, Array], built: RemoteSolution) -> None:
+        """`values` are the other values, by position."""
+        self._problem, self._values, self._built = problem, values, built
         self._call = problem.call.with_wrt(())
-        self._state = habits.state(self._call)
         self._trials, self._near = 0, 0.0
         # The longest choice with which a trial agreed.
         self._deepest: Choice = {}
 
-    def pair(self) -> Pairing:
-        varied, call = self._trained.varied, self._call
-        obstacles = dict.fromkeys(
-            self._trained.stuck, "the task's Model has no finite output with other values"
-        )
+    def pair(self, stuck: Sequence[int]) -> Pairing:
+        """`stuck` are the positions for which there are no other values."""
+        obstacles = dict.fromkeys(stuck, "the task's Model has no finite output with other values")
         try:
-            choice = self._choose() if varied else {}
-            remote = self._rebuilt(choice, varied)
+            choice = self._choose() if self._values else {}
+            remote = self._rebuilt(choice, self._values)
         except _GaveUp as why:
-            choice, remote, obstacles = {}, self._built, obstacles | dict.fromkeys(varied, str(why))
-        places = self._locate(remote, choice)
-        unexplained = remote.ask("unexplained_constants", list(places.values()))
-        absent = [at for at in varied if at not in choice and at not in obstacles]
-        for at in absent:
-            if alike := [name for name, size in unexplained.items() if size >= call.arrays[at].size]:
-                obstacles[at] = f"the solution may hold it in another form, as {alike[0]}"
-        varied = [at for at in varied if at not in obstacles]
+            choice, remote, obstacles = {}, self._built, obstacles | dict.fromkeys(self._values, str(why))
+        places, unexplained = self._locate(remote, choice)
+        for at in self._values:
+            alike = [name for name, size in unexplained.items() if size >= self._values[at].size]
+            if alike and at not in choice:
+                obstacles.setdefault(at, f"the solution may hold it in another form, as {alike[0]}")
+        varied = [at for at in self._values if at not in obstacles]
         # Those were never given to the solution, so only the task's side changes.
-        remote = RemoteSolution(self._connection, self._with(varied), remote.rebuilt)
+        remote = RemoteSolution(remote.connection, self._with(varied), remote.rebuilt)
         return Pairing(
-            remote, places, varied, [at for at in absent if at in varied], obstacles, [*unexplained]
+            remote, places, varied, [at for at in varied if at not in choice], obstacles, unexplained
         )
 
     def _with(self, positions: Collection[int]) -> Call:
-        pairs = enumerate(zip(self._call.arrays, self._trained.call.arrays))
-        return self._call.with_arrays([new if at in positions else old for at, (old, new) in pairs])
+        return with_values(self._call, {at: self._values[at] for at in positions})
 
     def _rebuilt(self, choice: Choice, positions: Collection[int]) -> RemoteSolution:
-        changes = [(origin, self._trained.call.arrays[at]) for at, origin in choice.items()]
-        if changes and (raised := self._connection.build("rebuild", changes)):
-            raise _GaveUp(f"ModelNew cannot be built with other values: {raised.error}")
-        return RemoteSolution(self._connection, self._with(positions), rebuilt=bool(changes))
+        connection, changes = self._built.connection, [(choice[at], self._values[at]) for at in choice]
+        try:
+            if changes:
+                connection.call(serve, Server.build, changes)
+        except RAISED as error:
+            raise _GaveUp(f"ModelNew cannot be built with other values: {error}") from None
+        return RemoteSolution(connection, self._with(positions), rebuilt=bool(changes))
 
-    def _locate(self, remote: RemoteSolution, choice: Choice) -> dict[int, Place]:
+    def _locate(self, remote: RemoteSolution, choice: Choice) -> tuple[dict[int, Place], dict[str, int]]:
         call = remote.example
         names = {at: (at in choice and choice[at].name) or call.names[at] for at in call.pinned}
-        return remote.ask("locate", {at: (names[at], call.arrays[at]) for at in call.pinned})  # type: ignore[no-any-return]
+        return remote.ask(Solution.locate, {at: (names[at], call.arrays[at]) for at in call.pinned})  # type: ignore[no-any-return]
 
     def _choose(self) -> Choice:
-        found = self._connection.build(
-            "find_origins", {at: self._call.arrays[at] for at in self._trained.varied}
-        )
-        if isinstance(found, Raised):
-            raise _GaveUp(f"ModelNew cannot be built a second time: {found.error}")
+        initial = {at: self._call.arrays[at] for at in self._values}
+        try:
+            found = self._built.connection.call(serve, Server.find_origins, initial)
+        except RAISED as error:
+            raise _GaveUp(f"ModelNew cannot be built a second time: {error}") from None
         candidates = _ranked(self._problem, found)
         guess = _completed({}, candidates)
         if all(len(origins) == 1 for origins in candidates.values()) and len(guess) == len(candidates):
@@ -132,13 +121,13 @@ class _Pairer:
     def _in_order_of_effect(self, positions: list[int]) -> list[int]:
         """Each changes some result, given those before it. Behind a gate of zero, any pairing would do."""
         order: list[int] = []
-        before = self._expected(self._call, self._state)
+        before = self._problem.outputs(self._call, self._problem.updated)
         # A shift commutes with a factor of 1, so factors come first.
         pending = sorted(positions, key=lambda at: not self._call.arrays[at].any())
         while pending:
             count = len(order)
             for at in pending:
-                after = self._expected(self._with([*order, at]), self._state)
+                after = self._problem.outputs(self._with([*order, at]), self._problem.updated)
                 if distance(after, before) > self._near:
                     order, before = [*order, at], after
             pending = [at for at in pending if at not in order] if len(order) > count else []
@@ -152,31 +141,31 @@ class _Pairer:
             remote = self._rebuilt(choice, choice)
         except _GaveUp:
             return False
-        places, state = self._locate(remote, choice), [at for at in self._state if at in choice]
+        (places, _), state = (
+            self._locate(remote, choice),
+            [at for at in self._problem.updated if at in choice],
+        )
         return set(state) <= places.keys() and self._distance(remote, places, state) <= self._near
 
     def _distance(self, remote: RemoteSolution, places: Mapping[int, Place], state: Sequence[int]) -> float:
-        written = {at: to_tensor(self._call.arrays[at]).dtype for at in state}
-        remote.ask("bind", Binding(self._habits.labels, places, written, resets=bool(self._state)))
+        problem = self._problem
         try:
+            remote.ask(Solution.bind, Binding(problem.effects.form, places, state, (), bool(problem.updated)))
             outputs = remote.forward(None, remote.example).outputs
-        except Exception:
+        except RAISED:
             return np.inf
-        return distance(outputs, self._expected(remote.example, state))
-
-    def _expected(self, call: Call, state: Sequence[int]) -> list[Array]:
-        return outputs_on_host(self._problem.reference(state), call)
+        return distance(outputs, problem.outputs(remote.example, state))
 
 
 def distance(found: Sequence[Array], expected: Sequence[Array]) -> float:
     """The largest of each tensor's, as a share of its size."""
-    if [each.shape for each in found] != [each.shape for each in expected]:
+    if list(map(np.shape, found)) != list(map(np.shape, expected)):
         return np.inf
     shares = [0.0]
-    for ours, theirs in zip(found, expected):
-        finite = np.isfinite(theirs)
-        gap = np.linalg.norm(widen(ours)[finite] * 1.0 - theirs[finite])
-        shares.append(float(gap / (np.linalg.norm(theirs[finite] * 1.0) or 1.0)))
+    for candidate, reference in zip(found, expected):
+        finite = np.isfinite(reference)
+        gap = np.linalg.norm(widen(candidate)[finite] * 1.0 - reference[finite])
+        shares.append(float(gap / (np.linalg.norm(reference[finite] * 1.0) or 1.0)))
     return np.inf if np.isnan(shares).any() else max(shares)
 
 
@@ -191,8 +180,8 @@ def _ranked(problem: Problem, found: Mapping[int, list[Origin]]) -> dict[int, li
             bound[at] = named[:1]
     taken, ranked = {names[at] for at in bound}, {}
     for at, origins in found.items():
-        owner, _, leaf = names[at].rpartition(".")
-        is_stock = type(problem.model.get_submodule(owner)).__module__.startswith(torch.nn.modules.__name__)
+        layer, leaf = problem.layer_of(at)
+        is_stock = type(layer).__module__.startswith(torch.nn.modules.__name__)
         # A norm's running mean cannot stand for its bias.
         allowed = [
             origin

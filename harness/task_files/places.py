@@ -23,6 +23,10 @@ class Window(NamedTuple):
     # The order in which the solution has the axes that are longer than 1.
     order: tuple[int, ...]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def part(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.narrow(*self.cut) if self.cut else tensor
 
@@ -40,7 +44,7 @@ class Window(NamedTuple):
             return False
         narrower = min(tensor.dtype, values.dtype, key=lambda dtype: dtype.itemsize)
         # Most candidates differ in their first element, which no order of axes moves.
-        first, other = (each[(0,) * each.ndim].to("cpu", narrower) for each in (self.part(tensor), values))
+        first, other = (side[(0,) * side.ndim].to("cpu", narrower) for side in (self.part(tensor), values))
         return bool(first == other) and torch.equal(
             self.read(tensor).to("cpu", narrower), values.to(narrower)
         )

@@ -1,101 +1,82 @@
-"""A task file, as a Call and the function that says what is right."""
+"""A task file as a Call, with the model that says what is right and what that model does to its tensors."""
 
 import copy
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from harness.adapters import memory
+from harness.adapters.outputs import Form, form_of
+from harness.adapters.signatures import positional_names
+from harness.adapters.torch.flat_function import numbers_in, own_tensors
+from harness.adapters.torch.plan import task_for
+from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import snapshot, to_array
 from harness.judge.elements import same_bits
+from harness.judge.task import Task
 from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import UsageError, unknown_name
 from harness.model.tree import Slot, map_leaves
-from harness.task_files import loading
-from harness.task_files.backward import copies_of, tensors_among
+from harness.task_files import backward, loading
 from harness.task_files.options import Options
 from harness.task_files.places import is_plain
+from harness.task_files.solution import Ops, tensors_among
+from harness.torch_private import tree_map_only, version_of
+from harness.variants.validity import on_the_cpu
 
-NAMES = ("Model", "get_inputs", "get_init_inputs")
-# The keyword under which the Call holds the model's parameters and buffers.
-STATE = "state"
+
+class Effects(NamedTuple):
+    """What one forward of the task's model does."""
+
+    ops: set[str]
+    form: Form | None
+    # By position, what it leaves in each input, parameter and buffer that it writes to.
+    written: dict[int, Array]
 
 
 class Problem:
+    """Its `call` holds the inputs, and then the parameters and buffers: pinned, under the keyword "state"."""
+
     def __init__(self, path: Path, options: Options, device: str) -> None:
         self.path, self.options, self._device = path, options, device
-        self.module = loading.load(path, "task", NAMES, options.constants)
+        self.module = loading.load(path, "task", ("Model", "get_inputs", "get_init_inputs"), options, {})
         for name in options.constants.keys() - vars(self.module).keys():
-            raise UsageError(
-                f"--set, for {path}: {unknown_name('constant', name, loading.constants_of(path))}"
-            )
+            unknown = unknown_name("constant", name, loading.constants_of(path))
+            raise UsageError(f"--set, for {path}: {unknown}")
         self._require_room()
-        self.model = self._model().to(device)
+        self.model = self._model(options.seed).to(device)
         inputs = self._inputs(options.seed)
         self._make_buffers_of_state(inputs)
-        self.call = self._call(inputs)
-        names = {name for name, _ in self.model.named_buffers()}
-        self.buffers = {at for at in self.call.pinned if self.call.names[at] in names}
+        call = self._call(inputs)
         # The names of the buffers, and of any parameter that the model is found to write to.
-        self.writable = names
+        self._writable = {name for name, _ in self.model.named_buffers()}
+        self.buffers = {at for at in call.pinned if call.names[at] in self._writable}
+        self.trainable = {*call.wrt} & {*call.pinned}
+        self.effects = self.effects_on(call)
+        # The parameters and buffers that the forward updates.
+        self.updated = [at for at in self.effects.written if at in call.pinned]
+        # The positions that get a gradient. Those in `call.wrt` may be asked for one.
+        wrt, self.reached = backward.differentiable(self.reference(), call)
+        mutates = tuple(at for at in self.effects.written if at not in call.pinned)
+        self.call = replace(call, mutates=mutates).with_wrt(wrt)
+        self._tasks: dict[tuple[tuple[int, ...], bool], Task] = {}
 
     def init_arguments(self) -> Sequence[Any]:
         loading.seed_everything(self.options.seed)
         with loading.blaming(f"get_init_inputs() of {self.path} fails", self.path):
             return list(self.module.get_init_inputs())
 
-    def _model(self, other_seed: int = 0) -> torch.nn.Module:
-        arguments, options = self.init_arguments(), replace(self.options, seed=self.options.seed + other_seed)
+    def _model(self, seed: int) -> torch.nn.Module:
+        arguments = self.init_arguments()
+        loading.seed_everything(seed)
         with loading.blaming(f"the Model of {self.path} cannot be built", self.path):
-            return loading.build(self.module.Model, arguments, options)
-
-    def _make_buffers_of_state(self, inputs: Sequence[Any]) -> None:
-        """A plain attribute that the forward updates, such as a hidden state, is a buffer in all but name."""
-        if not (before := _attributes(self.model)):
-            return
-        after = {}
-        # A model that fails here is reported by its first real run.
-        with suppress(Exception), torch.no_grad():
-            twin = copy.deepcopy(self.model)
-            twin(*map_leaves(lambda leaf, _: self._as_given(leaf), inputs))
-            after = _attributes(twin)
-        for (owner, name), tensor in before.items():
-            now = after.get((owner, name), tensor)
-            if now.shape == tensor.shape and not same_bits(to_array(now.to(tensor)), to_array(tensor)):
-                delattr(module := self.model.get_submodule(owner), name)
-                module.register_buffer(name, self._as_given(tensor), persistent=False)
-
-    def _as_given(self, leaf: Any) -> Any:
-        return self._cast(leaf).to(self._device, copy=True) if torch.is_tensor(leaf) else leaf
-
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        dtype = self.options.dtype
-        return tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
-
-    def drawn_at_random(self) -> set[int]:
-        """The positions of the parameters and buffers that another seed gives other values."""
-        other, call = _state(self._model(other_seed=2)) if self.call.pinned else {}, self.call
-        return {
-            at
-            for at in call.pinned
-            if call.names[at] in other and not same_bits(to_array(other[call.names[at]]), call.arrays[at])
-        }
-
-    def after_the_call(self, at: int) -> str:
-        """As a message names a tensor that the model writes to."""
-        kind = "buffer" if at in self.buffers else "parameter" if at in self.call.pinned else "input"
-        return f"the {kind} {self.call.names[at]} after the call"
-
-    def is_idle_count(self, at: int) -> bool:
-        """A batch norm with a momentum never reads its count, and PyTorch loads one that lacks it."""
-        owner, _, name = self.call.names[at].rpartition(".")
-        momentum = getattr(self.model.get_submodule(owner), "momentum", None)
-        return name == "num_batches_tracked" and momentum is not None
+            return loading.prepared(self.module.Model(*arguments), self.options)
 
     def _inputs(self, seed: int) -> list[Any]:
         # Not the model's seed, or the inputs would repeat its first weights.
@@ -108,53 +89,81 @@ class Problem:
 
     def _require_room(self) -> None:
         """On the meta device, where a tensor takes no memory. Not every task can be built there."""
-        tensors: list[Any] = []
+        tensors = []
         with suppress(UsageError), torch.device("meta"):
-            map_leaves(lambda leaf, _: tensors.append(leaf), self._inputs(self.options.seed))
-            tensors += self._model().state_dict().values()
-        memory.require_room(memory.wide_bytes(list(filter(torch.is_tensor, tensors))), self._device)
+            tensors += tensors_among(self._inputs(self.options.seed))
+            tensors += tensors_among(self._model(self.options.seed).state_dict())
+        memory.require_room(memory.wide_bytes(tensors), self._device)
+
+    def _make_buffers_of_state(self, inputs: Sequence[Any]) -> None:
+        """A plain attribute that the forward updates, such as a hidden state, is a buffer in all but name."""
+
+        def on_device(tensor: torch.Tensor) -> torch.Tensor:
+            return self._cast(tensor).to(self._device, copy=True)
+
+        before, after = _attributes(self.model), {}
+        if before:
+            # A model that fails here is reported by its first real run.
+            with suppress(Exception), torch.no_grad():
+                twin = copy.deepcopy(self.model)
+                twin(*tree_map_only(torch.Tensor, on_device, inputs))
+                after = _attributes(twin)
+        for (owner, name), tensor in before.items():
+            now = after.get((owner, name), tensor)
+            if now.shape == tensor.shape and not same_bits(to_array(now.to(tensor)), to_array(tensor)):
+                delattr(module := self.model.get_submodule(owner), name)
+                module.register_buffer(name, on_device(tensor), persistent=False)
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = self.options.dtype
+        return tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
 
     def _call(self, inputs: Sequence[Any]) -> Call:
-        tensors: list[torch.Tensor] = []
+        arrays: list[Array] = []
         names: list[str] = []
 
         def take(leaf: Any, name: str) -> Any:
             if not torch.is_tensor(leaf):
                 return leaf
-            tensors.append(self._cast(leaf))
+            arrays.append(snapshot(self._cast(leaf)))
             names.append(name)
-            return Slot(len(tensors) - 1)
+            return Slot(len(arrays) - 1)
 
-        labels = self._labels(len(inputs))
+        labels = positional_names(len(inputs), self.model)
         args = tuple(map_leaves(take, value, label) for value, label in zip(inputs, labels))
-        count = len(tensors)
-        if not count:
+        if not arrays:
             raise UsageError(f"the task proves nothing: get_inputs() of {self.path} returns no tensor")
-        state = {name: take(each, name) for name, each in _state(self.model).items()}
-        wrt = [
-            at
-            for at, each in enumerate(tensors)
-            if (each.is_floating_point() or each.is_complex()) and (at < count or each.requires_grad)
-        ]
-        arrays, pinned = list(map(snapshot, tensors)), tuple(range(count, len(tensors)))
-        return Call(
-            self.path.stem, args, {STATE: state}, arrays, tuple(names), tuple(wrt), self._device, pinned
-        )
+        wrt, state = [at for at, array in enumerate(arrays) if dtype_of(array).inexact], _state(self.model)
+        slots = {name: take(tensor, name) for name, tensor in state.items()}
+        wrt += [slots[name].index for name, tensor in state.items() if tensor.requires_grad]
+        pinned = tuple(slot.index for slot in slots.values())
+        return Call(self.path.stem, args, {"state": slots}, arrays, (*names,), (*wrt,), self._device, pinned)
 
-    def _labels(self, count: int) -> list[str]:
-        parameters = inspect.signature(self.model.forward).parameters.values()
-        named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        return named[:count] + [f"input {at}" for at in range(len(named), count)]
-
-    def redrawn(self, call: Call, number: int) -> Call:
+    def redrawn(self, call: Call) -> Call:
         """`call` with the inputs that the task gives under another seed."""
-        other = self._call(self._inputs(self.options.seed + number))
+        other = self._call(self._inputs(self.options.seed + 1))
         if other.names != call.names:
             return call
-        arrays = [call.arrays[at] if at in call.pinned else new for at, new in enumerate(other.arrays)]
-        return replace(call, args=other.args, arrays=arrays)
+        inputs = {at: array for at, array in enumerate(other.arrays) if at not in call.pinned}
+        return with_values(replace(call, args=other.args), inputs)
 
-    def forward(self, inputs: Sequence[Any], state: dict[str, torch.Tensor], evaluating: bool) -> Any:
+    def drawn_at_random(self) -> set[int]:
+        """The positions of the parameters and buffers that another seed gives other values."""
+        other, call = _state(self._model(self.options.seed + 2)) if self.call.pinned else {}, self.call
+        known = (at for at in call.pinned if call.names[at] in other)
+        return {at for at in known if not same_bits(to_array(other[call.names[at]]), call.arrays[at])}
+
+    def after_the_call(self, at: int) -> str:
+        """As a message names a tensor that the model writes to."""
+        kind = "buffer" if at in self.buffers else "parameter" if at in self.call.pinned else "input"
+        return f"the {kind} {self.call.names[at]} after the call"
+
+    def layer_of(self, at: int) -> tuple[torch.nn.Module, str]:
+        """The module that holds a parameter or a buffer, and the tensor's name there."""
+        owner, _, name = self.call.names[at].rpartition(".")
+        return self.model.get_submodule(owner), name
+
+    def _forward(self, inputs: Sequence[Any], state: dict[str, torch.Tensor], evaluating: bool) -> Any:
         """The model, on the tensors given. It may write to any of them, and rebind those in `state`."""
         modes = {module: module.training for module in self.model.modules()}
         try:
@@ -172,13 +181,71 @@ class Problem:
         """
 
         def reference(*inputs: Any, state: dict[str, torch.Tensor]) -> Any:
-            inputs = copies_of(inputs)
-            state = {name: each.clone() if name in self.writable else each for name, each in state.items()}
-            result = self.forward(inputs, state, evaluating)
-            after = [*tensors_among(inputs), *state.values()]
+            inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
+            state = {name: held.clone() if name in self._writable else held for name, held in state.items()}
+            result = self._forward(inputs, state, evaluating)
+            after = tensors_among((inputs, state))
             return [result, *(after[at].detach() for at in written)]
 
         return reference
+
+    def effects_on(self, call: Call, evaluating: bool = False) -> Effects:
+        """Raises UsageError if the model fails, or gives another output on a second call."""
+        tensors = own_tensors(call.with_wrt(()))
+        versions, (inputs, keywords) = list(map(version_of, tensors)), call.bind(tensors)
+        fails = f"the Model of {self.path} fails on its own inputs"
+        with loading.blaming(fails, self.path), torch.no_grad(), memory.Meter(call.device), Ops() as ops:
+            result = self._forward(inputs, keywords["state"], evaluating)
+        after = [*tensors[: len(tensors) - len(call.pinned)], *keywords["state"].values()]
+        # By the count of writes too, as an in-place ReLU leaves the task's own inputs as they were.
+        written = {
+            at: to_array(now).copy()
+            for at, now in enumerate(after)
+            if version_of(tensors[at]) != versions[at] or not same_bits(to_array(now), call.arrays[at])
+        }
+        self._writable |= {call.names[at] for at in written if at in call.pinned}
+        with loading.blaming(fails, self.path), torch.no_grad():
+            again = call.apply(self.reference((), evaluating), own_tensors(call.with_wrt(())))
+        # Noise from the order of a sum does not count.
+        if not all(is_close(*pair, 1e-3) for pair in zip(_values(result), _values(again))):
+            why = "is random" if ops.draw else "gives another output each time"
+            advice = "--eval turns dropout off" if ops.draw else "keep its state in buffers"
+            raise UsageError(f"the Model of {self.path} {why}, so no output can be compared; {advice}")
+        return Effects(ops.names, form_of(result), written)
+
+    def outputs(self, call: Call, written: Sequence[int] = ()) -> list[Array]:
+        """Those of `reference`, on the CPU. On a GPU, an input out of range would be a device-side assert."""
+        tensors = TorchBackend().tensors(replace(call, device="cpu", wrt=()))
+        with on_the_cpu(call), torch.no_grad():
+            return _values(call.apply(self.reference(written), tensors))
+
+    def has_value(self, call: Call, written: Sequence[int] = ()) -> bool:
+        with suppress(Exception):
+            return all(np.isfinite(output).all() for output in self.outputs(call, written))
+        return False
+
+    def against_itself(self, written: Sequence[int], evaluating: bool = False) -> Task:
+        """The task of checking the model against itself. The solution is then put in its place."""
+        if (key := (tuple(written), evaluating)) not in self._tasks:
+            candidate, reference = (self.reference(written, evaluating) for _ in range(2))
+            settings = self.options.settings(bool(self.call.wrt))
+            task = task_for(candidate, replace(self.call, mutates=()), reference, settings)
+            self._tasks[key] = replace(task, call=self.call)
+        return self._tasks[key]
+
+
+def with_values(call: Call, values: Mapping[int, Array]) -> Call:
+    return call.with_arrays([values.get(at, array) for at, array in enumerate(call.arrays)])
+
+
+def is_close(first: Array, second: Array, share: float) -> bool:
+    """Whether no element differs by more than this share of the largest."""
+    size = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return first.shape == second.shape and np.allclose(first, second, 0, share * size, equal_nan=True)
+
+
+def _values(result: Any) -> list[Array]:
+    return [widen(to_array(output)) * 1.0 for output in numbers_in(result)]
 
 
 def _state(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,17 +1,18 @@
 """A solution in another process, as a backend."""
 
-import itertools
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.protocol import Backend, Run
 from harness.backends.torch import TorchBackend
 from harness.judge import crash_context
+from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import Fault
@@ -19,12 +20,13 @@ from harness.model.finding import Sample
 from harness.model.layouts import is_plain
 from harness.oracles.protocol import Evaluation, Oracle, Rounder
 from harness.process.isolation import Died, Process, Timeout
-from harness.task_files import serving
-from harness.task_files.serving import Raised
+from harness.task_files.serving import Declined, DeviceUnusable, Server, serve
+from harness.task_files.solution import Solution
 
+# All that a call of the solution may raise in this process, unless it dies.
+RAISED = (Declined, Fault)
 # Importing or building a solution may compile its kernels.
 _BUILDING_SECONDS = 600.0
-_numbers = itertools.count()
 
 
 class SolutionDied(BaseException):
@@ -34,40 +36,28 @@ class SolutionDied(BaseException):
         self.cause, self.lines, self.sample = cause, lines, sample
 
 
-class Declined(Exception):
-    pass
-
-
 class Connection:
-    """To the `serving.Server` in the solution's process."""
+    """To the `Server` in the solution's process."""
 
-    def __init__(self, process: Process, example: Call, timeout: float | None) -> None:
-        self._process, self._example, self._timeout = process, example, timeout
-        self._patience = Timeout(timeout)
+    def __init__(self, process: Process, example: Call, limit: float | None) -> None:
+        self._process, self._example, self._limit = process, example, limit
+        self._timeout = Timeout(limit)
 
-    def start(self, setup: serving.Setup) -> None:
-        self._call(serving.start, None, setup)
-
-    def build(self, method: str, *args: Any) -> Any:
-        """A method of the server that may take as long as a compiler does."""
-        return self._call(serving.serve, None, method, *args)
-
-    def run(self, call: Call, *args: Any) -> Any:
-        started = time.monotonic()
-        answer = self._call(serving.serve, call, "ask", *args)
-        self._patience.took(time.monotonic() - started)
-        return answer
-
-    def _call(self, work: Callable[..., Any], call: Call | None, *args: Any) -> Any:
-        sample = crash_context.current() or Sample("output", call or self._example)
-        limit = self._patience.seconds(call, bool(sample.variant)) if call else self._timeout
+    def call(self, work: Callable[..., Any], *args: Any, on: Call | None = None) -> Any:
+        """`work(child, *args)`. Unless it runs `on` a call, it may take as long as a compiler does."""
+        sample, started = crash_context.current() or Sample("output", on or self._example), time.monotonic()
+        limit = self._timeout.seconds(on, bool(sample.variant)) if on else self._limit or _BUILDING_SECONDS
         try:
-            answer = self._process.call(work, *args, timeout=limit or _BUILDING_SECONDS)
+            answer = self._process.call(work, *args, timeout=limit)
         except Died as death:
             advice = ["if it is only slow, give --timeout"] if death.timed_out else []
             raise SolutionDied(death.cause, [*death.lines, *advice], sample) from None
-        if isinstance(answer, Raised) and answer.device_lost:
-            raise SolutionDied(crash_context.DEVICE_LOST, [answer.error], sample)
+        if on:
+            self._timeout.took(time.monotonic() - started)
+        if isinstance(answer, DeviceUnusable):
+            raise SolutionDied(crash_context.DEVICE_LOST, [str(answer)], sample)
+        if isinstance(answer, RAISED):
+            raise answer
         return answer
 
 
@@ -80,6 +70,7 @@ class RemoteSolution(Backend):
 
     def __init__(self, connection: Connection, example: Call, rebuilt: bool = False) -> None:
         self.connection, self.example, self.rebuilt = connection, example, rebuilt
+        self.in_float64 = _InFloat64(self)
         self._released: list[int] = []
         self._poisoned = False
         # If set, each forward gets tensors that have just been through the solution with these values.
@@ -91,10 +82,13 @@ class RemoteSolution(Backend):
         # Which of "shapes" and "layout" it has taken others of than the example's.
         self.took_other: set[str] = set()
 
-    def ask(self, method: str, *args: Any, on: Call | None = None) -> Any:
-        """A method of `solution.Solution`, which runs `on` this call or the example."""
+    def ask(self, method: Callable[..., Any], *args: Any, on: Call | None = None) -> Any:
+        """A method of `Solution`. Each Call is sent without the state that the solution has already."""
         released, self._released[:] = list(self._released), []
-        return self.connection.run(on or self.example, self.rebuilt, released, method, *args)
+        sent = (self._as_sent(arg) if isinstance(arg, Call) else arg for arg in args)
+        return self.connection.call(
+            serve, Server.ask, self.rebuilt, released, self._poisoned, method, *sent, on=on
+        )
 
     def forward(self, fn: Any, call: Call) -> Run:
         """`fn` is None for the solution. Any other is the task's own model, which runs in this process."""
@@ -102,51 +96,34 @@ class RemoteSolution(Backend):
             return TorchBackend().forward(fn, call)
         if not self.can_take(call):
             raise NotImplementedError("the solution keeps the parameters that it was built with")
-        number, before = next(_numbers), self.before and self.as_sent(self.before)
-        answer = self.ask("run", number, self.as_sent(call), before, self._poisoned, on=call)
-        if isinstance(answer, Raised):
-            if answer.fault:
-                raise Fault(answer.error)
-            if _form(call) == _form(self.example) and not self.may_refuse:
-                raise Fault(f"the forward raised {answer.error}")
-            raise Declined(answer.error)
-        if any(ours.shape != theirs.shape for ours, theirs in zip(call.arrays, self.example.arrays)):
-            self.took_other.add("shapes")
-        elif _form(call)[1] != _form(self.example)[1]:
-            self.took_other.add("layout")
+        other = _differs_in(call, self.example)
+        try:
+            run_id, outputs, devices = self.ask(Solution.run, call, self.before, on=call)
+        except Declined as error:
+            if other or self.may_refuse or repr(call.args) != repr(self.example.args):
+                raise
+            raise Fault(f"the forward raised {error}") from None
+        if other:
+            self.took_other.add(other)
+        pullback = partial(self.ask, Solution.pull, run_id, on=call)
+        weakref.finalize(pullback, self._released.append, run_id)
+        return Run(outputs, pullback, partial(self.ask, Solution.read_back, run_id, on=call), devices)
 
-        def pullback(cotangents: Arrays) -> Arrays:
-            gradients = self.ask("pull", number, cotangents, self._poisoned, on=call)
-            if isinstance(gradients, Raised):
-                raise (Fault if gradients.fault else Declined)(gradients.error)
-            return gradients  # type: ignore[no-any-return]
+    def _is_as_built(self, call: Call, at: int) -> bool:
+        return at in call.pinned and same_bits(call.arrays[at], self.example.arrays[at])
 
-        weakref.finalize(pullback, self._released.append, number)
-        return Run(answer[0], pullback, lambda: self.ask("read_back", number, on=call), answer[1])
-
-    @property
-    def in_float64(self) -> Oracle:
-        return _InFloat64(self)
-
-    def _as_built(self, call: Call, at: int) -> bool:
-        ours, theirs = call.arrays[at], self.example.arrays[at]
-        return ours is theirs or (ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes())
+    def _as_sent(self, call: Call) -> Call:
+        arrays = enumerate(call.arrays)
+        return call.with_arrays(
+            [np.empty(0, array.dtype) if self._is_as_built(call, at) else array for at, array in arrays]
+        )
 
     def can_take(self, call: Call) -> bool:
         """Only its constructor can change what it may have packed or folded."""
         return all(
-            self._as_built(call, at)
+            self._is_as_built(call, at)
             or (at in self.trained and call.arrays[at].shape == self.example.arrays[at].shape)
             for at in self.example.pinned
-        )
-
-    def as_sent(self, call: Call) -> Call:
-        """Without the state that the solution has already."""
-        return call.with_arrays(
-            [
-                np.empty(0, each.dtype) if at in call.pinned and self._as_built(call, at) else each
-                for at, each in enumerate(call.arrays)
-            ]
         )
 
     def device_problem(self, device: str) -> str | None:
@@ -172,15 +149,14 @@ class _InFloat64(Oracle):
         self._remote = remote
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
-        def run(cotangents: Arrays | None) -> Any:
-            answer = self._remote.ask("in_float64", self._remote.as_sent(call), cotangents, on=call)
-            if isinstance(answer, Raised):
-                raise Declined(answer.error)
-            return answer
-
+        run = partial(self._remote.ask, Solution.in_float64, call, on=call)
         return Evaluation(run(None), run)
 
 
-def _form(call: Call) -> Any:
-    """All that a solution may be specialised for."""
-    return repr(call.args), [(each.shape, each.strides, each.dtype, is_plain(each)) for each in call.arrays]
+def _differs_in(call: Call, example: Call) -> str | None:
+    """Which of "shapes" and "layout" differs, if any. A solution may be specialised for the example's."""
+    pairs = list(zip(call.arrays, example.arrays))
+    if any(new.shape != old.shape for new, old in pairs):
+        return "shapes"
+    forms = (((array.strides, array.dtype, is_plain(array)) for array in pair) for pair in pairs)
+    return "layout" if any(new != old for new, old in forms) else None

@@ -3,10 +3,10 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,97 +17,84 @@ from harness.backends.torch import TorchBackend
 from harness.model.dtypes import Array
 from harness.model.errors import Fault
 from harness.process.isolation import Child
-from harness.task_files import loading, namespace, origins
+from harness.task_files import loading, origins
 from harness.task_files.options import Options
-from harness.task_files.origins import Origin
 from harness.task_files.solution import Solution
 
 
-class Raised(NamedTuple):
-    """What comes back in place of a value."""
-
-    error: str
-    # Whether it is wrong on any input, and whether nothing more can be run.
-    fault: bool = False
-    device_lost: bool = False
+class Declined(Exception):
+    """The solution raised. Unlike a Fault, that may be a refusal."""
 
 
-@dataclass(frozen=True)
-class Setup:
-    path: Path
-    # The task's folder, the names that the solution takes from the task, and the task's default dtype.
-    folder: Path
-    names: dict[str, bytes]
-    default_dtype: torch.dtype
-    arguments: Sequence[Any]
-    options: Options
-    device: str
+class DeviceUnusable(Exception):
+    """Nothing more can be run."""
 
 
+@dataclass
 class Server:
     """It holds the model as it was first built, and the last that was rebuilt with other parameters."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    path: Path
+    options: Options
+    device: str
+    # From the task: its file, the names that the solution takes from it, and its default dtype.
+    task: Path
+    borrowed: dict[str, bytes]
+    default_dtype: torch.dtype
+    arguments: Sequence[Any]
+
+    def load(self) -> None:
         # Entered once and never left, so that each flag stays as the solution sets it, whenever it does.
         self._session = ExitStack()
-        self._session.enter_context(engine.session(TorchBackend(), setup.device))
+        self._session.enter_context(engine.session(TorchBackend(), self.device))
         torch_flags.inherit_precision()
-        torch.set_default_dtype(setup.default_dtype)
+        torch.set_default_dtype(self.default_dtype)
         # The solution's own modules come before the task's.
-        sys.path += [str(setup.path.resolve().parent), str(setup.folder)]
-        names, constants = namespace.restore(setup.names), setup.options.constants
-        self._kind = loading.load(setup.path, "solution", ["ModelNew"], constants, names).ModelNew
-        self._defaults = torch.get_default_dtype(), torch.get_default_device()
-        self.solutions: dict[bool, Solution] = {}
+        sys.path += [str(path.resolve().parent) for path in (self.path, self.task)]
+        self._kind = loading.load(self.path, "solution", ["ModelNew"], self.options, self.borrowed).ModelNew
+        self.default_dtype, self._default_device = torch.get_default_dtype(), torch.get_default_device()
+        self._solutions: dict[bool, Solution] = {}
 
-    def _build(self, construct: Callable[..., Any]) -> Solution:
-        setup, (dtype, device) = self.setup, self._defaults
-        # An earlier constructor may have changed what this one's parameters are made with.
-        torch.set_default_dtype(dtype)
-        if torch.get_default_device() != device:
-            torch.set_default_device(device)
-        model = loading.build(construct, copy.deepcopy(setup.arguments), setup.options)
-        return Solution(model.to(setup.device), setup.device)
+    def _fresh_arguments(self) -> Sequence[Any]:
+        """It also resets the seeds and the defaults, which an earlier constructor may have changed."""
+        torch.set_default_dtype(self.default_dtype)
+        if torch.get_default_device() != self._default_device:
+            torch.set_default_device(self._default_device)
+        loading.seed_everything(self.options.seed)
+        return copy.deepcopy(self.arguments)
 
-    def build(self) -> None:
-        self.solutions[False] = self._build(self._kind)
-
-    def find_origins(self, initial: Mapping[int, Array]) -> dict[int, list[Origin]]:
-        found: dict[int, list[Origin]] = {}
-
-        def construct(*arguments: Any) -> Any:
-            model, by_position = origins.find_origins(self._kind, arguments, initial)
-            found.update(by_position)
-            return model
-
-        self._build(construct)
-        return found
-
-    def rebuild(self, changes: Sequence[tuple[Origin, Array]]) -> None:
-        self.solutions.pop(True, None)
-        self.solutions[True] = self._build(lambda *given: origins.construct_with(self._kind, given, changes))
-
-    def lowered_precision(self) -> list[str]:
-        autocast = torch.is_autocast_enabled(torch.device(self.setup.device).type)
+    def build(self, changes: Sequence[tuple[origins.Origin, Array]] = ()) -> list[str]:
+        """Returns the flags for a lower precision that the solution has turned on."""
+        self._solutions.pop(bool(changes), None)
+        arguments = self._fresh_arguments()
+        model = origins.construct_with(self._kind, arguments, changes) if changes else self._kind(*arguments)
+        self._solutions[bool(changes)] = Solution(loading.prepared(model, self.options).to(self.device))
+        autocast = torch.is_autocast_enabled(torch.device(self.device).type)
         return [*torch_flags.lowered_precision(), *(["autocast"] if autocast else [])]
 
-    def ask(self, rebuilt: bool, released: Sequence[int], method: str, *args: Any) -> Any:
-        solution = self.solutions[rebuilt]
+    def find_origins(self, initial: Mapping[int, Array]) -> dict[int, list[origins.Origin]]:
+        return origins.find_origins(self._kind, self._fresh_arguments(), initial)
+
+    def ask(self, rebuilt: bool, released: list[int], poisoned: bool, method: Any, *args: Any) -> Any:
+        solution = self._solutions[rebuilt]
         solution.release(released)
-        return getattr(solution, method)(*args)
+        with solution.poisoned_memory() if poisoned else nullcontext():
+            return method(solution, *args)
 
 
-def start(child: Child, setup: Setup) -> None:
-    child.state = Server(setup)
+def start(child: Child, server: Server) -> None:
+    child.state = server
+    server.load()
 
 
-def serve(child: Child, method: str, *args: Any) -> Any:
+def serve(child: Child, method: Callable[..., Any], *args: Any) -> Any:
+    """What a method of the server returns, or else the exception for the other process to raise."""
     server: Server = child.state
     try:
-        return getattr(server, method)(*args)
+        return method(server, *args)
     except Exception as error:
-        if dead := why_dead(TorchBackend(), server.setup.device, str(error)):
-            return Raised(dead, device_lost=True)
-        fault = isinstance(error, Fault)
-        return Raised(str(error) if fault else loading.located(error, server.setup.path), fault)
+        if dead := why_dead(TorchBackend(), server.device, str(error)):
+            return DeviceUnusable(dead)
+        return (
+            Fault(str(error)) if isinstance(error, Fault) else Declined(loading.located(error, server.path))
+        )

@@ -1,15 +1,19 @@
 """A solution's model, in its own process, as a backend for the task's Call."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 
-from harness import torch_private
+from harness import engine, torch_private
+from harness.adapters.outputs import Form
+from harness.adapters.torch.arguments import gather
+from harness.adapters.torch.captures import left_as_found
+from harness.adapters.torch.plan import UsersFunction, task_for
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array, to_tensor
@@ -21,30 +25,31 @@ from harness.model.result import Outcome
 from harness.model.settings import Settings
 from harness.oracles.torch_modes import Watch
 from harness.task_files import backward
-from harness.task_files.outputs import Label, in_order_of
+from harness.task_files.outputs import matched
 from harness.task_files.places import Place, places_holding, tensors_of
 from harness.variants.traits import is_constant
+
+_FORWARD_WRITES = "the forward changes the buffer {}, and the task's does not"
+_BACKWARD_WRITES = """the backward updates {}, and the task's does not
+a checkpointed forward runs twice, and so do its updates"""
 
 
 @dataclass(frozen=True)
 class Binding:
     """How the model stands to the task's. Positions are those of the Call."""
 
-    labels: Sequence[Label] = ()
+    form: Form | None = None
     places: Mapping[int, Place] = field(default_factory=dict)
-    # The inputs, parameters and buffers whose values after the call follow the outputs, with their dtypes.
-    written: Mapping[int, torch.dtype] = field(default_factory=dict)
-    # The buffers that the call must leave as they are, with their names.
-    unwritten: Mapping[int, str] = field(default_factory=dict)
+    # The inputs, parameters and buffers whose values after the call follow the outputs.
+    written: Sequence[int] = ()
+    # The buffers that the call must leave as they are.
+    unwritten: Sequence[int] = ()
     # Whether the task's model has state. If not, whatever the solution remembers lives on, as in use.
     resets: bool = False
 
-
-class _Forward(NamedTuple):
-    call: Call
-    run: Run
-    # What its last backward returned, each with a copy.
-    gradients: list[tuple[int, Array, Array]]
+    @property
+    def state(self) -> list[int]:
+        return [at for at in self.places if at in (*self.written, *self.unwritten)]
 
 
 class Ops(torch_private.Mode):
@@ -67,49 +72,37 @@ class Ops(torch_private.Mode):
 class Solution(TorchBackend):
     """A Call's pinned arrays come empty unless they changed. The model's own tensors stand in for them."""
 
-    def __init__(self, model: torch.nn.Module, device: str) -> None:
-        self.model, self.device = model, device
-        self._training = model.training
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._training = model, model.training
         self._held = tensors_of(model)
         self._binding = Binding()
-        self._forwards: dict[int, _Forward] = {}
+        # By id: each live forward, and the gradients that its last backward returned, each with a copy.
+        self._runs: dict[int, tuple[Call, Run, list[tuple[int, Array, Array]]]] = {}
         self._reused: list[torch.Tensor] | None = None
         # By name: what each call starts from, and the built values of parameters that hold others for now.
         self._start: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._as_built: dict[str, torch.Tensor] = {}
 
-    def locate(self, wanted: Mapping[int, tuple[str | None, Array]]) -> dict[int, Place]:
-        """By values, under the given name first. A constant looks like any other, so it needs that name."""
+    def locate(self, wanted: Mapping[int, tuple[str, Array]]) -> tuple[dict[int, Place], dict[str, int]]:
+        """Where it holds these values, and the sizes of its other constant parameters and buffers."""
         places: dict[int, Place] = {}
         for by_name in (True, False):
             for at, (name, array) in wanted.items():
                 named = {name: self._held[name]} if name in self._held else {}
+                # A constant looks like any other, so it needs its name.
                 telling = array.size == 1 or not is_constant(array)
-                found = places_holding(to_tensor(array), named if by_name or not telling else self._held)  # type: ignore[arg-type]
+                found = places_holding(to_tensor(array), named if by_name or not telling else self._held)
                 free = (place for place in found if place not in places.values())
                 if at not in places and (place := next(free, None)):
                     places[at] = place
-        return places
-
-    def unexplained_constants(self, places: Iterable[Place]) -> dict[str, int]:
-        """The sizes of its constant parameters and buffers that stand for none of the task's."""
-        placed, stored = {place.name for place in places}, self.model.state_dict()
-        return {
-            name: held.tensor.numel()
-            for name, held in self._held.items()
-            if name in stored and name not in placed and is_constant(to_array(held.tensor))
-        }
+        spare = self._model.state_dict().keys() - {place.name for place in places.values()}
+        arrays = {name: to_array(held.tensor) for name, held in self._held.items() if name in spare}
+        return places, {name: array.size for name, array in arrays.items() if is_constant(array)}
 
     def bind(self, binding: Binding) -> None:
         self._restart()
         self._binding = binding
-        self._remember_start()
-
-    def _remember_start(self) -> None:
-        binding = self._binding
-        names = {
-            binding.places[at].name for at in binding.places.keys() & {*binding.written, *binding.unwritten}
-        }
+        names = {binding.places[at].name for at in binding.state}
         names |= {name for name, held in self._held.items() if binding.resets and held.role == "buffer"}
         self._start = {name: (self._now(name), self._now(name).detach().clone()) for name in names}
 
@@ -128,127 +121,112 @@ class Solution(TorchBackend):
         name, window = self._binding.places[at]
         return window.read(self._now(name).detach())
 
-    def evaluate(self, call: Call, state: Mapping[int, Array], binding: Binding) -> None:
-        """Enter eval mode as training does: after a step, which leaves this `state` but for rounding."""
-        self.apply(self._run_model, call, self.tensors(call))
+    def enter_eval_mode(self, call: Call, state: Mapping[int, Array], binding: Binding) -> None:
+        """As training does: after a step, which leaves this `state` but for rounding."""
+        self.apply(None, call, self.tensors(call))
         for at in state.keys() & self._binding.places.keys():
             name, window = self._binding.places[at]
             window.write(self._now(name).data, to_tensor(state[at]))
-        self.model.eval()
-        self._binding = binding
-        self._remember_start()
+        self._model.eval()
+        self._start = {}
+        self.bind(binding)
 
     def reach(self, call: Call) -> backward.Reach:
-        call = call.with_wrt(
-            [at for at in call.wrt if at not in call.pinned or self._parameter(at) is not None]
-        )
-        tensors = self.tensors(call)
-        own = {name: self._now(name) for name in self._own_parameters()}
-        return backward.reach(lambda: self.apply(self._run_model, call, tensors), call, tensors, own)
+        call = call.with_wrt([at for at in call.wrt if at not in call.pinned or at in self._parameters()])
+        tensors, own = self.tensors(call), {name: self._now(name) for name in self._own_parameters()}
+        return backward.reach(self.apply(None, call, tensors), call, tensors, own)
 
-    def _parameter(self, at: int) -> torch.Tensor | None:
-        place = self._binding.places.get(at)
-        trains = place and self._held[place.name].role == "parameter"
-        return self._now(place.name) if place and trains and self._now(place.name).requires_grad else None
+    def _parameters(self) -> dict[int, torch.Tensor]:
+        """By position, those that hold one of the task's tensors and take a gradient."""
+        places = self._binding.places.items()
+        found = {at: self._now(name) for at, (name, _) in places if self._held[name].role == "parameter"}
+        return {at: tensor for at, tensor in found.items() if tensor.requires_grad}
 
-    def _own_parameters(self) -> list[str]:
+    def _own_parameters(self) -> Iterator[str]:
         """Those that take a gradient, and are more than a rearrangement of the task's."""
-        placed = dict.fromkeys(self._held, 0)
-        for name, window in self._binding.places.values():
-            placed[name] += int(np.prod(window.shape))
-        return [
-            name
-            for name, held in self._held.items()
-            if held.tensor.requires_grad and held.tensor.is_leaf and placed[name] < held.tensor.numel()
-        ]
+        for name, held in self._held.items():
+            placed = sum(place.window.size for place in self._binding.places.values() if place.name == name)
+            if held.tensor.requires_grad and held.tensor.is_leaf and placed < held.tensor.numel():
+                yield name
 
     def check_own_gradients(self, call: Call, names: Sequence[str], settings: Settings) -> Outcome:
-        self._restart()
-        args, _ = call.bind(self.tensors(call.with_wrt(())))
-        frozen = [held.tensor for name, held in self._held.items() if name not in names]
-        with backward.frozen(frozen):
-            return backward.check_derivative(self.model, args, settings)
+        """As `harness.check` with no reference: are they the derivative of the forward?"""
+        model, (args, _) = self._model, call.bind(self.tensors(call.with_wrt(())))
 
-    def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self._forwards.pop(number, None)
+        def solution(*inputs: Any) -> Any:
+            return model(*torch_private.tree_map_only(torch.Tensor, torch.clone, inputs))
 
-    def run(self, number: int, call: Call, before: Call | None, poisoned: bool) -> tuple[Arrays, Any]:
+        with _frozen(held.tensor for name, held in self._held.items() if name not in names):
+            example = gather(solution, args, {}, [], None)
+            call = example.call("ModelNew").with_wrt([at for at in example.wrt if at in example.pinned])
+            with left_as_found(solution), engine.session(UsersFunction(), call.device):
+                outcome = engine.run(task_for(solution, call, None, settings)).checks["gradient"]
+        return Outcome(outcome.status, outcome.message)
+
+    def release(self, run_ids: Iterable[int]) -> None:
+        for run_id in run_ids:
+            del self._runs[run_id]
+
+    def run(self, call: Call, before: Call | None) -> tuple[int, Arrays, Any]:
         """With `before`, its values go through the very same tensors first."""
         try:
             if before is not None:
                 self._reused = self.tensors(before)
-                self.apply(self._run_model, before, self._reused)
-            with self.poisoned_memory() if poisoned else nullcontext():
-                run = self.forward(self._run_model, call)
+                self.apply(None, before, self._reused)
+            run = self.forward(None, call)
         finally:
             self._reused = None
-        self._forwards[number] = _Forward(call, run, [])
-        return _arrays(run.outputs), run.devices
+        self._runs[id(run)] = call, run, []
+        return id(run), run.outputs, run.devices
 
-    def pull(self, number: int, cotangents: Arrays, poisoned: bool) -> Arrays:
-        call, run, earlier = self._forwards[number]
+    def pull(self, run_id: int, cotangents: Arrays) -> Arrays:
+        call, run, earlier = self._runs[run_id]
         # Another forward may have come between, with other values for a parameter.
         self._load_parameters(call)
-        binding = self._binding
-        state = {
-            at: self._value(at).clone()
-            for at in binding.places.keys() & {*binding.written, *binding.unwritten}
-        }
-        with self.poisoned_memory() if poisoned else nullcontext():
+        with self._unchanged(call, self._binding.state, _BACKWARD_WRITES):
             gradients = self._gradients(call, run, cotangents)
-        for at, before in state.items():
-            if not same_bits(to_array(self._value(at)), to_array(before)):
-                raise Fault(
-                    f"the backward updates {call.names[at]}, and the task's does not\n"
-                    "a checkpointed forward runs twice, and so do its updates"
-                )
         # The other process has only copies, in which this cannot be seen.
         for at, gradient, returned in earlier:
             if not same_bits(gradient, returned):
                 raise Fault(f"the gradient to {call.names[at]} was overwritten")
-        earlier[:] = [(at, each, each.copy()) for at, each in zip(call.wrt, gradients) if each is not None]
+        earlier[:] = [(at, grad, grad.copy()) for at, grad in zip(call.wrt, gradients) if grad is not None]
         return gradients
 
     def _gradients(self, call: Call, run: Run, cotangents: Arrays) -> Arrays:
         assert run.pullback is not None
-        gradients = list(_arrays(run.pullback(cotangents)))
+        gradients = list(run.pullback(cotangents))
         for index, at in enumerate(call.wrt):
             if at in call.pinned and (whole := gradients[index]) is not None:
                 part = self._binding.places[at].window.read(to_tensor(whole))
                 gradients[index] = to_array(part.to(to_tensor(call.arrays[at]).dtype))
         return gradients
 
-    def read_back(self, number: int) -> tuple[Arrays, Arrays, Arrays]:
-        call, run, _ = self._forwards[number]
+    def read_back(self, run_id: int) -> tuple[Arrays, Arrays, Arrays]:
+        call, run, _ = self._runs[run_id]
         assert run.read_back is not None
         inputs, outputs, cotangents = run.read_back()
-        own = [None if at in call.pinned else each for at, each in enumerate(inputs)]
-        return _arrays(own), _arrays(outputs), _arrays(cotangents)
+        return [None if at in call.pinned else array for at, array in enumerate(inputs)], outputs, cotangents
 
     def in_float64(self, call: Call, cotangents: Arrays | None) -> list[Array]:
         """The outputs of a float64 copy of the model or, with `cotangents`, its gradients."""
         with Watch() as watch:
-            backward.reached(self, self._run_model, call)
-        if watch.roundoff > max(dtype_of(each).roundoff for each in call.arrays if each.size):
+            self.reach(call)
+        if watch.roundoff > max(dtype_of(array).roundoff for array in call.arrays if array.size):
             raise TypeError("it computes in a narrower dtype than its inputs have")
         self._restart()
-        wide = Solution(copy.deepcopy(self.model).double(), self.device)
-        written = {
-            at: torch.promote_types(dtype, torch.float64) for at, dtype in self._binding.written.items()
-        }
-        wide.bind(replace(self._binding, written=written))
-        call = call.with_arrays([widen(each) if dtype_of(each).inexact else each for each in call.arrays])
-        run = wide.forward(wide._run_model, call)
+        wide = Solution(copy.deepcopy(self._model).double())
+        wide.bind(self._binding)
+        call = call.with_arrays([widen(array) if dtype_of(array).inexact else array for array in call.arrays])
+        run = wide.forward(None, call)
         found = run.outputs if cotangents is None else wide._gradients(call, run, cotangents)
-        return [widen(to_array(each)) for each in found]
+        return [widen(to_array(array)) for array in found]
 
     def ops_used(self, call: Call) -> set[str]:
-        if self.model.training != self._training:
-            self.model.train(self._training)
-        tensors = self.tensors(call)
+        if self._model.training != self._training:
+            self._model.train(self._training)
+        inputs, _ = call.bind(self.tensors(call.with_wrt(())))
         with torch.no_grad(), Ops() as ops:
-            call.apply(lambda *inputs, state: self.model(*inputs), tensors)
+            self._model(*inputs)
         return ops.names
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
@@ -256,8 +234,8 @@ class Solution(TorchBackend):
         self._load_parameters(call)
         if self._reused is None:
             inputs = super().tensors(call.with_wrt([at for at in call.wrt if at not in call.pinned]))
-            own = {at: each for at in call.pinned if (each := self._parameter(at)) is not None}
-            return [own.get(at, each) for at, each in enumerate(inputs)]
+            parameters = self._parameters()
+            return [parameters.get(at, tensor) for at, tensor in enumerate(inputs)]
         with torch.no_grad():
             for at, array in enumerate(call.arrays):
                 if at not in call.pinned:
@@ -275,33 +253,49 @@ class Solution(TorchBackend):
                 parameter.data = parameter.data.clone()
                 window.write(parameter.data, to_tensor(call.arrays[at]))
 
-    def apply(self, fn: Callable[..., Any], call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def apply(self, fn: None, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         wanted = {id(tensors[at]) for at in call.wrt}
         unwanted = [tensors[at] for at in call.pinned if wanted and id(tensors[at]) not in wanted]
         # Autocast that was turned on for good would keep its casts of other values.
         torch.clear_autocast_cache()
+        call = call if self._reused is None else replace(call, mutates=())
         # A solution that has turned grad off has no gradient.
-        with torch.set_grad_enabled(bool(call.wrt) and torch.is_grad_enabled()), backward.frozen(unwanted):
-            return super().apply(fn, call if self._reused is None else replace(call, mutates=()), tensors)
+        with torch.set_grad_enabled(bool(call.wrt) and torch.is_grad_enabled()), _frozen(unwanted):
+            return super().apply(partial(self._run_model, call), call, tensors)
 
-    def _run_model(self, *inputs: Any, state: Any) -> Any:
-        binding, given = self._binding, backward.tensors_among(inputs)
-        outputs = in_order_of(binding.labels, self.model(*inputs))
+    def _run_model(self, call: Call, *inputs: Any, state: Any) -> list[Any]:
+        binding, given = self._binding, tensors_among(inputs)
+        with self._unchanged(call, binding.unwritten, _FORWARD_WRITES):
+            outputs = matched(binding.form, self._model(*inputs))
         for output in outputs:
             if type(output) not in (torch.Tensor, torch.nn.Parameter, int, float, bool):
                 raise Fault(
                     f"the output is a {type(output).__name__}, not a plain tensor\n"
                     "such an object may put off its work, or answer a comparison as it likes"
                 )
-        for at, name in binding.unwritten.items():
-            held, window = binding.places[at]
-            if not same_bits(to_array(self._value(at)), to_array(window.read(self._start[held][1]))):
-                raise Fault(f"the forward changes the buffer {name}, and the task's does not")
-        for at, dtype in binding.written.items():
+        for at in binding.written:
             after = self._value(at) if at in binding.places else given[at].detach()
-            outputs.append(after.to(self.device, dtype, copy=True))
+            outputs.append(after.to(call.device, to_tensor(call.arrays[at]).dtype, copy=True))
         return outputs
 
+    @contextmanager
+    def _unchanged(self, call: Call, positions: Sequence[int], complaint: str) -> Iterator[None]:
+        before = {at: to_array(self._value(at)).copy() for at in positions}
+        yield
+        for at, array in before.items():
+            if not same_bits(to_array(self._value(at)), array):
+                raise Fault(complaint.format(call.names[at]))
 
-def _arrays(values: Sequence[Any]) -> Arrays:
-    return [None if each is None else to_array(each) for each in values]
+
+def tensors_among(inputs: Any) -> list[torch.Tensor]:
+    """In the order of a Call's positions."""
+    return list(filter(torch.is_tensor, torch_private.tree_leaves(inputs)))
+
+
+@contextmanager
+def _frozen(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf:
+                stack.callback(tensor.requires_grad_(False).requires_grad_)
+        yield

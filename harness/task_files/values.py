@@ -4,23 +4,19 @@ The `values` check keeps to the range that the example shows. These keep only it
 triangle of zeros, rows that sum to 1, or labels of -1 and 1.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 
-from harness.adapters.torch.flat_function import numbers_in
-from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array
-from harness.backends.torch_devices import OnHost
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.errors import UsageError
 from harness.model.finding import Policy, Sample
-from harness.task_files.problem import Problem
+from harness.task_files.problem import Problem, is_close
 from harness.variants.contract import Contract, contract_of
 from harness.variants.integers import Consecutive, Partition, Permutation
 from harness.variants.roles import roles_of
@@ -38,6 +34,8 @@ _OF_INTEGERS: list[tuple[str, Callable[[Array], Array]]] = [
     ("negated", np.negative),
 ]
 VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
+# A float64 result moves by less than this share if only its rounding has changed.
+_NOISE = 1e-11
 
 
 def _standard(x: Array) -> Array:
@@ -50,7 +48,7 @@ def samples(problem: Problem, task: Task) -> Iterator[Sample]:
     """Those for which the task's model has a finite value."""
     call, policy = task.call, Policy(forward_may_refuse=False)
     yield Sample(
-        "values", problem.redrawn(call, 1), None, "redrawn", "with other inputs from get_inputs()", policy
+        "values", problem.redrawn(call), None, "redrawn", "with other inputs from get_inputs()", policy
     )
     free = [at for at, each in enumerate(call.arrays) if at not in call.pinned and dtype_of(each).inexact]
     contract = contract_of(problem.call)
@@ -64,7 +62,7 @@ def samples(problem: Problem, task: Task) -> Iterator[Sample]:
     for positions, variant, words, change in changes:
         # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
         for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
-            if (changed := contract.edited(call, group, change)) and has_value(problem.reference(), changed):
+            if (changed := contract.edited(call, group, change)) and problem.has_value(changed):
                 moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
                 detail = f"with {' and '.join(moved)} {words}"
                 yield Sample(
@@ -85,21 +83,6 @@ def _integer_data(task: Task, contract: Contract) -> list[int]:
     ]
 
 
-def outputs_on_host(reference: Callable[..., Any], call: Call) -> list[Array]:
-    """On a GPU, an input out of range would be a device-side assert."""
-    backend, host = TorchBackend(), replace(call, device="cpu", wrt=(), mutates=())
-    with nullcontext() if call.device == "cpu" else OnHost(), torch.no_grad():
-        outputs = numbers_in(backend.apply(reference, host, backend.tensors(host)))
-        return [widen(to_array(each)) for each in outputs]
-
-
-def has_value(reference: Callable[..., Any], call: Call) -> bool:
-    try:
-        return all(np.isfinite(each).all() for each in outputs_on_host(reference, call))
-    except Exception:
-        return False
-
-
 def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
     """Without grad, a solution may take another path."""
     yield sample
@@ -118,3 +101,29 @@ def of_inputs(problem: Problem, task: Task) -> Iterator[Sample]:
     if reusable:
         detail = "after the same tensors were given new values"
         yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)
+
+
+def require_meaning(problem: Problem, states: Sequence[Call]) -> None:
+    """Raises UsageError if the task's output is zero or constant with the parameters of each of `states`."""
+    task = problem.against_itself(problem.call.mutates)
+
+    def exact(call: Call) -> list[Array]:
+        outputs = task.oracle.evaluate(call.with_wrt(()), list(map(widen, call.arrays))).outputs
+        return [to_array(output) * 1.0 for output in outputs]
+
+    for call in states:
+        first, is_zero, is_constant = exact(call), True, True
+        others = (sample.call for sample in samples(problem, replace(task, call=call)))
+        for other in itertools.chain([call], others):
+            outputs = first if other is call else exact(other)
+            is_zero = is_zero and all(map(_is_zero, outputs, problem.outputs(other, call.mutates)))
+            is_constant = is_constant and all(is_close(*pair, _NOISE) for pair in zip(outputs, first))
+            if not (is_zero or is_constant):
+                return
+    why = "is zero" if is_zero else "does not depend on its inputs"
+    raise UsageError(f"the task proves nothing: the output of the Model of {problem.path} {why}")
+
+
+def _is_zero(exact: Array, rounded: Array) -> bool:
+    """What is left of terms that cancel is far smaller in float64 than in the task's own dtype."""
+    return bool(np.abs(exact).max(initial=0) <= 1e-6 * np.abs(rounded - exact).max(initial=0))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.model.result import Outcome, Result
+from harness.model.result import Result
 from harness.model.tree import map_leaves
 from harness.report.text import printable
 
@@ -37,10 +37,6 @@ class Verdict:
     def exit_code(self) -> int:
         return {"passed": 0, "failed": 1}.get(self.status, 2)
 
-    @property
-    def checks(self) -> dict[str, Outcome]:
-        return self.result.checks if self.result else {}
-
     def to_json(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key != "result"}
         result = self.result
@@ -51,7 +47,7 @@ class Verdict:
             "margin": result and result.margin,
             "hint": result and result.hint,
             "saved": result and result.saved,
-            "checks": {name: outcome.to_json() for name, outcome in self.checks.items()},
+            "checks": {name: outcome.to_json() for name, outcome in result.checks.items()} if result else {},
         }
         return escaped(record)
 

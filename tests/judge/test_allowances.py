@@ -11,6 +11,7 @@ import harness
 from harness.model.allowances import ALLOWANCES, withheld
 from tests.judge import unfair_variants  # noqa: F401  It adds to KERNELS.
 from tests.judge.kernels import KERNELS, judged, needs, randn
+from tests.tasks import excused  # noqa: F401  It adds to KERNELS.
 from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 

@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.adapters.outputs import form_of
+from harness.model.errors import Fault
+from harness.task_files.outputs import matched
+from tests.tasks.excused import inexact_pair
 from tests.tasks.files import BACKWARD, LAYER, LINEAR, RELU, SOFTMAX, SOUND, WRONG, solution, task
 
 INTEGERS = "torch.randint(10, shape)"
@@ -66,6 +70,26 @@ def test_a_task_that_misses_the_bound_itself_convicts_nobody(check):
     assert code == 0, text
     doubled = f"y = {forward}\nreturn y + (self.layer.bias - self.layer.bias.detach())"
     assert "the gradient to layer.bias is wrong" in check(pooled, solution(doubled, init)).text
+
+
+@pytest.mark.slow
+def test_a_gradient_that_the_task_gets_far_wrong_is_not_excused(check):
+    code, text = check(*inexact_pair(0.5, 0.5))
+    assert code == 2 and "--skip 'gradient to x'" in text, text
+
+
+@pytest.mark.parametrize(
+    ("returned", "words"),
+    [
+        (lambda y: (y, -y), "named nothing, nothing, not a, b"),
+        (lambda y: {"a": y}, "1 outputs, not 2"),
+        (lambda y: {"a": y, "c": y}, "named a, c, not a, b"),
+    ],
+)
+def test_a_dict_of_outputs_is_matched_by_its_keys_alone(returned, words):
+    y = torch.ones(2)
+    with pytest.raises(Fault, match=words):
+        matched(form_of({"a": y, "b": -y}), returned(y))
 
 
 @pytest.mark.slow
