@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.adapters import memory
-from harness.adapters.torch import autograd_graph
 from harness.backends.torch import TorchBackend, differentiate
 from harness.model.call import Call
 from harness.model.errors import one_line
+from harness.oracles import autograd_graph
 from harness.variants.torch_contexts import watching_backwards
 
 

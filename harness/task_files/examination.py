@@ -1,30 +1,29 @@
 """A verdict in the making: what must still be compared, and the first failure, in the command's own words."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from harness import engine
 from harness.adapters import fatal
+from harness.engine.variant_loop import VariantLoop
 from harness.failures.explain import explain
 from harness.judge import crash_context, verdicts
 from harness.judge.task import Task
 from harness.model.allowances import Allowance
 from harness.model.failure import Failure
-from harness.model.finding import Finding, Sample
+from harness.model.finding import Finding
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
-from harness.task_files import values
 from harness.task_files.options import CHECKS, as_flags
 from harness.task_files.outputs import output_names
 from harness.task_files.pairing import Pairing
 from harness.task_files.problem import Effects, Problem
 from harness.task_files.remote import RemoteSolution, SolutionDied
 from harness.task_files.solution import Binding
+from harness.task_files.values import VARIANTS
 from harness.task_files.verdict import Verdict
-from harness.variants import judging
-from harness.variants.tally import Tally
+from harness.variants.variant import Trials
 
 HIDDEN_FROM_AUTOGRAD = "if the solution is not meant to have a gradient, give --forward-only"
 Hints = Callable[[Finding], Sequence[str]]
@@ -34,7 +33,7 @@ class Failed(Exception):
     """The verdict is complete."""
 
 
-class Trial(NamedTuple):
+class Stage(NamedTuple):
     """One build of the solution against the task's model."""
 
     task: Task
@@ -66,10 +65,10 @@ class Examination:
         unwritten = [at for at in held if at not in written and at in problem.buffers]
         return Binding(effects.form, places, written, unwritten, bool(problem.updated))
 
-    def trial(
+    def stage(
         self, remote: RemoteSolution, binding: Binding, wrt: Sequence[int], evaluating: bool = False
-    ) -> Trial:
-        """The engine lists the outputs and gradients in the trial's own ledger, and ticks them off there."""
+    ) -> Stage:
+        """The engine lists the outputs and gradients in the stage's own ledger, and ticks them off there."""
         problem, written = self.problem, binding.written
         remote.trained = [at for at in wrt if at not in written]
         task = replace(
@@ -82,23 +81,21 @@ class Examination:
             ledger=Ledger(),
             unshared=tuple(at for at in problem.call.pinned if at not in remote.trained),
         )
-        return Trial(
+        return Stage(
             task, remote, [*output_names(binding.form), *map(problem.after_the_call, written)], written
         )
 
-    def ask(self, trial: Trial, samples: Iterable[Sample], hints: Hints | None = None) -> bool:
-        """More variants of the values check. Whether any was compared; a failure raises Failed."""
-        tally, total = Tally(trial.task), self.result.checks.setdefault("values", Outcome("skipped"))
-        for sample in samples:
-            trial.remote.before = trial.task.call.with_wrt(()) if sample.variant == "in-place" else None
-            if tally.ask(sample, partial(judging.ask, trial.task)) == "failed":
-                break
-        outcome = tally.outcome()
+    def ask(self, stage: Stage, variants: Mapping[str, Trials], hints: Hints | None = None) -> bool:
+        """More trials for the values check, by variant. Whether any was compared; a failure raises Failed."""
+        loop = VariantLoop(stage.task, "values")
+        for name, trials in variants.items():
+            if not loop.outcome().finding and loop.wants(VARIANTS[name]):
+                loop.run(VARIANTS[name], trials)
+        outcome, total = loop.outcome(), self.result.checks.setdefault("values", Outcome("skipped"))
         if outcome.status in ("passed", "failed"):
             total.status, total.message, total.finding = outcome.status, outcome.message, outcome.finding
         total.include(outcome)
-        self.stop_if_failed(trial, hints)
-        trial.remote.before = None
+        self.stop_if_failed(stage, hints)
         return outcome.status == "passed"
 
     def excuse(self, check: str, key: str, allowance: Allowance, note: str) -> None:
@@ -108,11 +105,11 @@ class Examination:
         excuse = Outcome("skipped", excused={key: f"{allowance.name}: {note}"}, allowances=[allowance.name])
         self._excuses.append((check, excuse))
 
-    def fail(self, trial: Trial, check: str, failure: Failure) -> None:
+    def fail(self, stage: Stage, check: str, failure: Failure) -> None:
         self.result.checks[check] = Outcome.failed(failure)
-        self.stop_if_failed(trial)
+        self.stop_if_failed(stage)
 
-    def stop_if_failed(self, trial: Trial, hints: Hints | None = None) -> None:
+    def stop_if_failed(self, stage: Stage, hints: Hints | None = None) -> None:
         result = self.result
         failed = [result.checks[name] for name in result.failed_checks]
         if not failed:
@@ -120,18 +117,18 @@ class Examination:
         waivers = [_waiver(outcome.finding) for outcome in failed]
         for outcome in failed:
             if finding := outcome.finding:
-                worded = verdicts.failed(self._renamed(finding, trial, hints(finding) if hints else ()))
+                worded = verdicts.failed(self._renamed(finding, stage, hints(finding) if hints else ()))
                 outcome.message, outcome.failure = worded.message, worded.failure
                 outcome.finding = _rerunnable(worded.finding)
         # Now, in case the solution dies while its failure is looked into.
         self.conclude(engine.concluded(result))
-        explain(trial.task, result, self.options.error_dir)
+        explain(stage.task, result, self.options.error_dir)
         waiver = [name for names in waivers for name in names] if all(waivers) else []
         result.amend(waiver=waiver, spelling=as_flags)
         self.conclude(result)
         raise Failed
 
-    def _renamed(self, finding: Finding, trial: Trial, hints: Sequence[str]) -> Finding:
+    def _renamed(self, finding: Finding, stage: Stage, hints: Sequence[str]) -> Finding:
         """With the names of the outputs, which the engine numbers, and with advice on the flags."""
         sample, lines = finding.sample, [*finding.lines, *hints]
         if sample.variant == "mutation":
@@ -139,13 +136,13 @@ class Examination:
             return replace(finding, lines=())
         if sample.check == "gradient" and not self.options.require_gradient:
             lines.append(HIDDEN_FROM_AUTOGRAD)
-        if not (finding.mismatches and finding.mismatches[0].kind == "output"):
+        if finding.kind != "output":
             return replace(finding, lines=lines)
-        written = dict(enumerate(trial.written, len(trial.returned)))
+        written = dict(enumerate(stage.written, len(stage.returned)))
         if all(mismatch.position in written for mismatch in finding.mismatches):
             flags = as_flags(sample.call.names[written[mismatch.position]] for mismatch in finding.mismatches)
             lines.append(f"if nothing reads that afterwards, waive it with {flags}")
-        named = [replace(wrong, subject=trial.outputs[wrong.position]) for wrong in finding.mismatches]
+        named = [replace(wrong, subject=stage.outputs[wrong.position]) for wrong in finding.mismatches]
         return replace(finding, headline=f"{named[0].subject} is wrong", mismatches=named, lines=lines)
 
     def conclude(self, result: Result) -> None:
@@ -188,7 +185,7 @@ def _waiver(finding: Finding | None) -> list[str]:
 
 def _rerunnable(finding: Finding | None) -> Finding | None:
     """The values check knows only its own variants. These are rerun as an example, to look for a cause."""
-    if finding is None or finding.sample.variant not in values.VARIANTS:
+    if finding is None or finding.sample.variant not in VARIANTS:
         return finding
     check = "gradient" if any(mismatch.kind == "gradient" for mismatch in finding.mismatches) else "output"
     return replace(finding, sample=replace(finding.sample, check=check))

@@ -7,7 +7,7 @@ from harness.model.failure import Failure
 from harness.model.result import Outcome
 from harness.model.settings import Settings
 from harness.task_files.backward import Reach
-from harness.task_files.examination import HIDDEN_FROM_AUTOGRAD, Examination, Trial
+from harness.task_files.examination import HIDDEN_FROM_AUTOGRAD, Examination, Stage
 from harness.task_files.options import GRADIENT_TO, waive_it
 from harness.task_files.remote import RAISED, RemoteSolution
 from harness.task_files.solution import Solution
@@ -60,16 +60,16 @@ def list_obligations(exam: Examination, remote: RemoteSolution) -> tuple[Reach, 
     return found._replace(own=own), missing
 
 
-def check_own(exam: Examination, trial: Trial, names: Sequence[str]) -> None:
+def check_own(exam: Examination, stage: Stage, names: Sequence[str]) -> None:
     """The task has no gradient to a folded parameter. It must be the derivative of the solution's forward."""
-    remote, options = trial.remote, exam.options
+    remote, options = stage.remote, exam.options
     settings = Settings(("gradient",), seed=options.seed, precision=options.precision, slack=options.slack)
     try:
         outcome = remote.ask(Solution.check_own_gradients, remote.example, names, settings)
     except RAISED as error:
         outcome = Outcome("inconclusive", str(error))
     if outcome.status == "failed":
-        exam.fail(trial, "gradient", Failure(outcome.message, [HIDDEN_FROM_AUTOGRAD]))
+        exam.fail(stage, "gradient", Failure(outcome.message, [HIDDEN_FROM_AUTOGRAD]))
     for name in names:
         if outcome.status == "passed":
             exam.ledger.meet(GRADIENT_TO + name)

@@ -9,7 +9,6 @@ import torch
 
 from harness import engine
 from harness.adapters import memory
-from harness.adapters.torch.arguments import working_dtype
 from harness.backends.torch import TorchBackend
 from harness.model.errors import UsageError, unknown_name
 from harness.model.failure import Failure
@@ -62,7 +61,7 @@ def judge(task_path: Path, solution_path: Path, options: Options, alone: bool = 
 
 def _examine(exam: Examination, process: Process, path: Path) -> None:
     problem, verdict, options, call = exam.problem, exam.verdict, exam.options, exam.problem.call
-    verdict.dtype = working_dtype(call).name
+    verdict.dtype = call.working_dtype.name
     if options.overrides:
         verdict.notes.append(f"checked with {', '.join(options.overrides)}, not at the task's own size")
     verdict.notes += [f"{name} was waived" for name in options.skip]
@@ -110,15 +109,14 @@ def _compare(exam: Examination, built: RemoteSolution, rebuilt: RemoteSolution) 
     for remote in (built, rebuilt):
         remote.ask(Solution.bind, binding)
     reach, missing = gradients.list_obligations(exam, built)
-    first = exam.trial(built, binding, reach.positions)
+    first = exam.stage(built, binding, reach.positions)
     example.list_obligations(exam, first)
     state.list_obligations(exam)
 
     first = example.check_example(exam, first)
     if exam.result.status == "passed":
-        if exam.ask(first, values.of_inputs(exam.problem, first.task)):
-            exam.ledger.meet(example.OTHER_INPUTS)
-        second = exam.trial(rebuilt, binding, wrt := first.task.call.wrt)
+        example.check_other_inputs(exam, first)
+        second = exam.stage(rebuilt, binding, wrt := first.task.call.wrt)
         example.carry_over(first.task, second.task)
         state.check_trained(exam, second)
         state.require_updates(exam, first)
@@ -133,8 +131,7 @@ def _compare(exam: Examination, built: RemoteSolution, rebuilt: RemoteSolution) 
 
 
 def _require_known(skip: Sequence[str], tensors: Sequence[str]) -> None:
-    checked = (name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ()))
-    variants = {*checked, *values.VARIANTS}
+    variants = {*values.VARIANTS, *(name for check in CHECKS for name in engine.variants_of(check))}
     for name in skip:
         # A gradient may be to a parameter that only the solution has.
         if not (name in variants or name.startswith(GRADIENT_TO) or any(holds(name, at) for at in tensors)):

@@ -16,7 +16,7 @@ from torch.nn.modules import module as hooks
 from harness import torch_private
 from harness.backends.torch_arrays import to_tensor
 from harness.model.dtypes import Array
-from harness.oracles.torch_modes import ALLOCATING, op_name, tensors_in
+from harness.oracles.op_log import ALLOCATING, op_name, tensors_in
 from harness.task_files.places import Window, is_plain, tensors_of, windows
 
 # These overwrite their first argument without reading it.

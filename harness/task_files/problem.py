@@ -13,7 +13,7 @@ import torch
 from harness.adapters import memory
 from harness.adapters.outputs import Form, form_of
 from harness.adapters.signatures import positional_names
-from harness.adapters.torch.flat_function import numbers_in, own_tensors
+from harness.adapters.torch.flat_function import numbers_in
 from harness.adapters.torch.plan import task_for
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import snapshot, to_array
@@ -21,12 +21,14 @@ from harness.judge.elements import same_bits
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
-from harness.model.errors import UsageError, unknown_name
+from harness.model.errors import Refusal, UsageError, unknown_name, users_code
 from harness.model.tree import Slot, map_leaves
+from harness.oracles.native_run import own_tensors
+from harness.oracles.op_log import OpLog
 from harness.task_files import backward, loading
 from harness.task_files.options import Options
 from harness.task_files.places import is_plain
-from harness.task_files.solution import Ops, tensors_among
+from harness.task_files.solution import computing_ops, tensors_among
 from harness.torch_private import tree_map_only, version_of
 from harness.variants.validity import on_the_cpu
 
@@ -194,7 +196,7 @@ class Problem:
         tensors = own_tensors(call.with_wrt(()))
         versions, (inputs, keywords) = list(map(version_of, tensors)), call.bind(tensors)
         fails = f"the Model of {self.path} fails on its own inputs"
-        with loading.blaming(fails, self.path), torch.no_grad(), memory.Meter(call.device), Ops() as ops:
+        with loading.blaming(fails, self.path), torch.no_grad(), memory.Meter(call.device), OpLog() as log:
             result = self._forward(inputs, keywords["state"], evaluating)
         after = [*tensors[: len(tensors) - len(call.pinned)], *keywords["state"].values()]
         # By the count of writes too, as an in-place ReLU leaves the task's own inputs as they were.
@@ -208,19 +210,20 @@ class Problem:
             again = call.apply(self.reference((), evaluating), own_tensors(call.with_wrt(())))
         # Noise from the order of a sum does not count.
         if not all(is_close(*pair, 1e-3) for pair in zip(_values(result), _values(again))):
-            why = "is random" if ops.draw else "gives another output each time"
-            advice = "--eval turns dropout off" if ops.draw else "keep its state in buffers"
+            draws = any(torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in log.ops)
+            why = "is random" if draws else "gives another output each time"
+            advice = "--eval turns dropout off" if draws else "keep its state in buffers"
             raise UsageError(f"the Model of {self.path} {why}, so no output can be compared; {advice}")
-        return Effects(ops.names, form_of(result), written)
+        return Effects(computing_ops(log), form_of(result), written)
 
     def outputs(self, call: Call, written: Sequence[int] = ()) -> list[Array]:
         """Those of `reference`, on the CPU. On a GPU, an input out of range would be a device-side assert."""
         tensors = TorchBackend().tensors(replace(call, device="cpu", wrt=()))
-        with on_the_cpu(call), torch.no_grad():
+        with on_the_cpu(call), torch.no_grad(), users_code():
             return _values(call.apply(self.reference(written), tensors))
 
     def has_value(self, call: Call, written: Sequence[int] = ()) -> bool:
-        with suppress(Exception):
+        with suppress(Refusal):
             return all(np.isfinite(output).all() for output in self.outputs(call, written))
         return False
 

@@ -15,10 +15,11 @@ from harness.judge import crash_context
 from harness.judge.elements import same_bits
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
-from harness.model.errors import Fault
+from harness.model.errors import Fault, users_code
 from harness.model.finding import Sample
 from harness.model.layouts import is_plain
-from harness.oracles.protocol import Evaluation, Oracle, Rounder
+from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.rounding.noise import Noise
 from harness.process.isolation import Died, Process, Timeout
 from harness.task_files.serving import Declined, DeviceUnusable, Server, serve
 from harness.task_files.solution import Solution
@@ -148,8 +149,8 @@ class _InFloat64(Oracle):
     def __init__(self, remote: RemoteSolution) -> None:
         self._remote = remote
 
-    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Rounder | None = None) -> Evaluation:
-        run = partial(self._remote.ask, Solution.in_float64, call, on=call)
+    def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
+        run = users_code()(partial(self._remote.ask, Solution.in_float64, call, on=call))
         return Evaluation(run(None), run)
 
 

@@ -12,8 +12,9 @@ import torch
 from harness import engine, torch_private
 from harness.adapters.outputs import Form
 from harness.adapters.torch.arguments import gather
-from harness.adapters.torch.captures import left_as_found
-from harness.adapters.torch.plan import UsersFunction, task_for
+from harness.adapters.torch.backend import UsersFunction
+from harness.adapters.torch.caches import left_as_found
+from harness.adapters.torch.plan import task_for
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_arrays import to_array, to_tensor
@@ -23,7 +24,7 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Fault
 from harness.model.result import Outcome
 from harness.model.settings import Settings
-from harness.oracles.torch_modes import Watch
+from harness.oracles.op_log import OpLog
 from harness.task_files import backward
 from harness.task_files.outputs import matched
 from harness.task_files.places import Place, places_holding, tensors_of
@@ -50,23 +51,6 @@ class Binding:
     @property
     def state(self) -> list[int]:
         return [at for at in self.places if at in (*self.written, *self.unwritten)]
-
-
-class Ops(torch_private.Mode):
-    """The names of the ops that a function computes with."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-        # Whether any may draw random numbers.
-        self.draw = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__.partition(".")[0].removesuffix("_")
-        if not getattr(func, "is_view", False) and name not in ("clone", "_to_copy", "_unsafe_view"):
-            self.names.add(name)
-        self.draw |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        return func(*args, **(kwargs or {}))
 
 
 class Solution(TorchBackend):
@@ -108,14 +92,14 @@ class Solution(TorchBackend):
 
     def _restart(self) -> None:
         for name, (tensor, values) in self._start.items():
-            for home in self._held[name].homes:
-                home.set(tensor)
+            for ref in self._held[name].refs:
+                ref.set(tensor)
             # Through `data`, as an earlier forward may have saved it for a backward that is still to come.
             tensor.data.copy_(values)
 
     def _now(self, name: str) -> torch.Tensor:
         """The model may have put another tensor in its place."""
-        return self._held[name].homes[0].get()  # type: ignore[no-any-return]
+        return self._held[name].refs[0].get()  # type: ignore[no-any-return]
 
     def _value(self, at: int) -> torch.Tensor:
         name, window = self._binding.places[at]
@@ -209,9 +193,9 @@ class Solution(TorchBackend):
 
     def in_float64(self, call: Call, cotangents: Arrays | None) -> list[Array]:
         """The outputs of a float64 copy of the model or, with `cotangents`, its gradients."""
-        with Watch() as watch:
+        with OpLog() as log:
             self.reach(call)
-        if watch.roundoff > max(dtype_of(array).roundoff for array in call.arrays if array.size):
+        if log.roundoff > max(dtype_of(array).roundoff for array in call.arrays if array.size):
             raise TypeError("it computes in a narrower dtype than its inputs have")
         self._restart()
         wide = Solution(copy.deepcopy(self._model).double())
@@ -225,9 +209,9 @@ class Solution(TorchBackend):
         if self._model.training != self._training:
             self._model.train(self._training)
         inputs, _ = call.bind(self.tensors(call.with_wrt(())))
-        with torch.no_grad(), Ops() as ops:
+        with torch.no_grad(), OpLog() as log:
             self._model(*inputs)
-        return ops.names
+        return computing_ops(log)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
         self._restart()
@@ -285,6 +269,10 @@ class Solution(TorchBackend):
         for at, array in before.items():
             if not same_bits(to_array(self._value(at)), array):
                 raise Fault(complaint.format(call.names[at]))
+
+
+def computing_ops(log: OpLog) -> set[str]:
+    return {entry.name for entry in log.entries if not entry.is_view} - {"clone", "_to_copy", "_unsafe_view"}
 
 
 def tensors_among(inputs: Any) -> list[torch.Tensor]:

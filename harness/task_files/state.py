@@ -1,20 +1,20 @@
 """The solution's parameters and buffers: other values for them, their updates, and eval mode."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from harness.model.allowances import IDLE_COUNT
 from harness.model.errors import UsageError, listed
 from harness.model.failure import Failure
-from harness.model.finding import Finding, Policy, Sample
+from harness.model.finding import Finding
 from harness.task_files import gradients, values
-from harness.task_files.examination import Examination, Trial
+from harness.task_files.examination import Examination, Stage
 from harness.task_files.options import waive_it
 from harness.task_files.pairing import distance
 from harness.task_files.problem import with_values
 from harness.task_files.remote import RAISED, RemoteSolution
 from harness.task_files.solution import Solution
+from harness.variants.variant import Trial
 
 # A guess at the cause must come this many times nearer to the solution's values than the task does.
 _CLEAR = 30.0
@@ -30,26 +30,29 @@ def list_obligations(exam: Examination) -> None:
         exam.ledger.require(at, f"other values for {names[at]}", waive_it("trained"), why)
 
 
-def check_trained(exam: Examination, trial: Trial) -> None:
-    varied, call = exam.pairing.varied, trial.task.call
+def check_trained(exam: Examination, stage: Stage) -> None:
+    varied, call = exam.pairing.varied, stage.task.call
     detail = f"with other values for {listed([call.names[at] for at in varied])}"
-    first = Sample("values", call, None, "trained", detail, Policy(forward_may_refuse=False))
-    if not (varied and exam.ask(trial, values.with_and_without_grad(first), partial(_hints, exam, trial))):
+    trained = {"trained": values.with_and_without_grad([Trial(call, detail)])}
+    if not (varied and exam.ask(stage, trained, partial(_hints, exam, stage))):
         return
     # A gate of zero may have hidden a whole branch from every variant so far.
-    others = values.samples(exam.problem, trial.task)
-    exam.ask(trial, (replace(sample, detail=f"{sample.detail}, and {detail}") for sample in others))
+    others = {
+        name: (Trial(trial.call, f"{trial.detail}, and {detail}") for trial in trials)
+        for name, trials in values.of_inputs(exam.problem, stage.task).items()
+    }
+    exam.ask(stage, others)
     for at in varied:
         exam.ledger.meet(at)
-        if at in trial.written:
+        if at in stage.written:
             exam.ledger.meet(exam.problem.after_the_call(at))
 
 
-def _hints(exam: Examination, trial: Trial, finding: Finding) -> list[str]:
+def _hints(exam: Examination, stage: Stage, finding: Finding) -> list[str]:
     """Names the tensors that, put back as they were built, make the task give what the solution gave."""
     problem, call, absent = exam.problem, finding.sample.call, exam.pairing.absent
     wrong = finding.mismatches[0] if finding.mismatches else None
-    if wrong and wrong.kind == "output" and wrong.position < len(trial.returned):
+    if wrong and wrong.kind == "output" and wrong.position < len(stage.returned):
         ignored: list[str] = []
         gaps = [distance([wrong.actual], [wrong.expected])]
         for at in exam.pairing.varied:
@@ -62,7 +65,7 @@ def _hints(exam: Examination, trial: Trial, finding: Finding) -> list[str]:
     return [f"the solution has nothing for {listed([call.names[at] for at in absent])}"] if absent else []
 
 
-def require_updates(exam: Examination, trial: Trial) -> None:
+def require_updates(exam: Examination, stage: Stage) -> None:
     """Of what the task's forward updates, and the solution was not found to hold."""
     problem = exam.problem
     for at in problem.updated:
@@ -71,7 +74,7 @@ def require_updates(exam: Examination, trial: Trial) -> None:
             problem.after_the_call(at),
             problem.layer_of(at),
         )
-        if at in trial.written or exam.options.waives(name):
+        if at in stage.written or exam.options.waives(name):
             continue
         if IDLE_COUNT and leaf == "num_batches_tracked" and getattr(layer, "momentum", None) is not None:
             exam.excuse("output", subject, IDLE_COUNT, f"the solution keeps no {name}, which nothing reads")
@@ -79,7 +82,7 @@ def require_updates(exam: Examination, trial: Trial) -> None:
             exam.ledger.explain(subject, "nothing in the solution was recognised as that")
         else:
             headline = f"the task updates {name}, and the solution does not keep it"
-            exam.fail(trial, "output", Failure(headline, [f"if nothing reads it, {waive_it(name)}"]))
+            exam.fail(stage, "output", Failure(headline, [f"if nothing reads it, {waive_it(name)}"]))
 
 
 def check_eval_mode(exam: Examination, before: RemoteSolution, wrt: Sequence[int]) -> None:
@@ -97,6 +100,5 @@ def check_eval_mode(exam: Examination, before: RemoteSolution, wrt: Sequence[int
     else:
         remote = RemoteSolution(before.connection, call, before.rebuilt)
         remote.may_refuse = True
-        trial = exam.trial(remote, binding, wrt and gradients.reach(remote, wrt).positions, evaluating=True)
-        sample = Sample("values", trial.task.call, None, "eval", "in eval mode")
-        exam.ask(trial, values.with_and_without_grad(sample))
+        stage = exam.stage(remote, binding, wrt and gradients.reach(remote, wrt).positions, evaluating=True)
+        exam.ask(stage, {"eval": values.with_and_without_grad([Trial(stage.task.call, "in eval mode")])})

@@ -5,7 +5,7 @@ triangle of zeros, rows that sum to 1, or labels of -1 and 1.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,25 +15,27 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import UsageError
-from harness.model.finding import Policy, Sample
+from harness.model.finding import Policy
 from harness.task_files.problem import Problem, is_close
 from harness.variants.contract import Contract, contract_of
 from harness.variants.integers import Consecutive, Partition, Permutation
 from harness.variants.roles import roles_of
 from harness.variants.traits import Normalised, Range, has
+from harness.variants.variant import Trial, Variant
 
-_CHANGES: list[tuple[str, str, Callable[[Array], Array]]] = [
-    ("signed", "centred on zero", lambda x: _standard(x)),
-    ("signed", "negated", np.negative),
-    ("wide", "spread to about +-10", lambda x: 10 * _standard(x)),
-    ("wide", "spread to a few hundred", lambda x: 200 * _standard(x)),
-    ("wide", "spread to tens of thousands", lambda x: 1e4 * _standard(x)),
-]
-_OF_INTEGERS: list[tuple[str, Callable[[Array], Array]]] = [
-    ("centred on zero", lambda x: x - int(np.median(x))),
-    ("negated", np.negative),
-]
-VARIANTS = ("redrawn", "signed", "wide", "in-place", "trained", "eval")
+# Their trials come from the task's file, so they are handed to the loop and not made from a Comparison.
+VARIANTS = {
+    name: Variant(name, lambda _: (), Policy(extreme=name == "wide", forward_may_refuse=name == "eval"))
+    for name in ("redrawn", "signed", "wide", "in-place", "trained", "eval")
+}
+Changes = Mapping[str, Callable[[Array], Array]]
+_SIGNED: Changes = {"centred on zero": lambda x: _standard(x), "negated": np.negative}
+_SIGNED_INTEGERS: Changes = {"centred on zero": lambda x: x - int(np.median(x)), "negated": np.negative}
+_WIDE: Changes = {
+    "spread to about +-10": lambda x: 10 * _standard(x),
+    "spread to a few hundred": lambda x: 200 * _standard(x),
+}
+_HUGE: Changes = {"spread to tens of thousands": lambda x: 1e4 * _standard(x)}
 # A float64 result moves by less than this share if only its rounding has changed.
 _NOISE = 1e-11
 
@@ -44,32 +46,37 @@ def _standard(x: Array) -> Array:
     return np.where(x != 0, (x - others.mean()) / others.std(), 0) if others.size and others.std() else x
 
 
-def samples(problem: Problem, task: Task) -> Iterator[Sample]:
-    """Those for which the task's model has a finite value."""
-    call, policy = task.call, Policy(forward_may_refuse=False)
-    yield Sample(
-        "values", problem.redrawn(call), None, "redrawn", "with other inputs from get_inputs()", policy
-    )
-    free = [at for at, each in enumerate(call.arrays) if at not in call.pinned and dtype_of(each).inexact]
-    contract = contract_of(problem.call)
+def of_inputs(problem: Problem, task: Task) -> dict[str, Iterable[Trial]]:
+    """By variant, the trials for which the task's model has a finite value."""
+    call, contract = task.call, contract_of(problem.call)
+    free = [at for at, array in enumerate(call.arrays) if at not in call.pinned and dtype_of(array).inexact]
     for at in free:
         if not has(contract.traits[at], Normalised):
             contract = contract.without(at, Range)
+
+    def edited(positions: list[int], changes: Changes) -> Iterator[Trial]:
+        for words, change in changes.items():
+            # All at once. Failing that, one at a time, as a loss's target has a narrow domain.
+            for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
+                if (changed := contract.edited(call, group, change)) and problem.has_value(changed):
+                    moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
+                    yield Trial(changed, f"with {' and '.join(moved)} {words}")
+                    if group is positions:
+                        break
+
     # In half precision, the squares of huge values overflow.
     narrow = any(dtype_of(call.arrays[at]).largest < 1e30 for at in free)
-    changes = [(free, *each) for each in _CHANGES[: -1 if narrow else None]]
-    changes += [(_integer_data(task, contract), "signed", *each) for each in _OF_INTEGERS]
-    for positions, variant, words, change in changes:
-        # All at once. Failing that, one at a time, as a loss's target has a narrower domain than its input.
-        for group in [positions, *([[at] for at in positions] if positions[1:] else [])]:
-            if (changed := contract.edited(call, group, change)) and problem.has_value(changed):
-                moved = [call.names[at] for at in group if changed.arrays[at] is not call.arrays[at]]
-                detail = f"with {' and '.join(moved)} {words}"
-                yield Sample(
-                    "values", changed, None, variant, detail, replace(policy, extreme=variant == "wide")
-                )
-                if group is positions:
-                    break
+    return {
+        "redrawn": [Trial(problem.redrawn(call), "with other inputs from get_inputs()")],
+        "signed": itertools.chain(
+            edited(free, _SIGNED), edited(_integer_data(task, contract), _SIGNED_INTEGERS)
+        ),
+        "wide": edited(free, _WIDE if narrow else {**_WIDE, **_HUGE}),
+    }
+
+
+def other_calls(problem: Problem, task: Task) -> Iterator[Call]:
+    return (trial.call for trials in of_inputs(problem, task).values() for trial in trials if trial.call)
 
 
 def _integer_data(task: Task, contract: Contract) -> list[int]:
@@ -83,24 +90,12 @@ def _integer_data(task: Task, contract: Contract) -> list[int]:
     ]
 
 
-def with_and_without_grad(sample: Sample) -> Iterator[Sample]:
+def with_and_without_grad(trials: Iterable[Trial]) -> Iterator[Trial]:
     """Without grad, a solution may take another path."""
-    yield sample
-    if sample.call.wrt:
-        yield replace(sample, call=sample.call.with_wrt(()), detail=f"{sample.detail}, without grad")
-
-
-def of_inputs(problem: Problem, task: Task) -> Iterator[Sample]:
-    call, reusable = task.call, None
-    for sample in samples(problem, task):
-        yield from with_and_without_grad(sample)
-        pairs = list(zip(sample.call.arrays, call.arrays))
-        fits = all(new.shape == old.shape for new, old in pairs)
-        if reusable is None and fits and not all(np.array_equal(*pair) for pair in pairs):
-            reusable = sample
-    if reusable:
-        detail = "after the same tensors were given new values"
-        yield replace(reusable, call=reusable.call.with_wrt(()), variant="in-place", detail=detail)
+    for trial in trials:
+        yield trial
+        if trial.call and trial.call.wrt:
+            yield Trial(trial.call.with_wrt(()), f"{trial.detail}, without grad")
 
 
 def require_meaning(problem: Problem, states: Sequence[Call]) -> None:
@@ -113,8 +108,7 @@ def require_meaning(problem: Problem, states: Sequence[Call]) -> None:
 
     for call in states:
         first, is_zero, is_constant = exact(call), True, True
-        others = (sample.call for sample in samples(problem, replace(task, call=call)))
-        for other in itertools.chain([call], others):
+        for other in itertools.chain([call], other_calls(problem, replace(task, call=call))):
             outputs = first if other is call else exact(other)
             is_zero = is_zero and all(map(_is_zero, outputs, problem.outputs(other, call.mutates)))
             is_constant = is_constant and all(is_close(*pair, _NOISE) for pair in zip(outputs, first))
