@@ -107,7 +107,9 @@ def _compare(exam: Examination, built: RemoteSolution, rebuilt: RemoteSolution) 
     """All is listed in the ledger before anything is compared."""
     options, binding = exam.options, exam.binding(exam.problem.effects)
     for remote in (built, rebuilt):
-        remote.ask(Solution.bind, binding)
+        # If its state cannot be reset, the first forward meets the same error, and fails for it.
+        with suppress(*RAISED):
+            remote.ask(Solution.bind, binding)
     reach, missing = gradients.list_obligations(exam, built)
     first = exam.stage(built, binding, reach.positions)
     example.list_obligations(exam, first)
