@@ -14,8 +14,9 @@ def matched(wanted: Form | None, result: Any) -> list[Any]:
     labels, wanted_labels = list(_labels(found)), list(_labels(wanted))
     if len(labels) != len(wanted_labels):
         raise Fault(f"there are {len(labels)} outputs, not {len(wanted_labels)}")
-    # A solution replaces the task for its callers, and they cannot unpack a dict by position.
-    if any(form and not form.is_sequence for form in (found, wanted)) and {*labels} != {*wanted_labels}:
+    # A solution replaces the task for its callers, who use its names, and cannot unpack a dict by position.
+    by_name = any(form and not form.is_sequence for form in (found, wanted))
+    if (by_name or (any(labels) and any(wanted_labels))) and {*labels} != {*wanted_labels}:
         words = (", ".join(label or "nothing" for label in side) for side in (labels, wanted_labels))
         raise Fault("the outputs are named {}, not {}".format(*words))
     if why := disagreement(found, wanted):
