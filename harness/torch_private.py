@@ -48,7 +48,6 @@ PATHS = {
     "custom_op_definitions": "torch._library.custom_ops:OPDEFS",
     "ProfilerConfig": "torch._C._profiler:_ExperimentalConfig",
     # Autograd.
-    "functorch_transforms_active": "torch._C:_are_functorch_transforms_active",
     "current_autograd_node": "torch._C:_current_autograd_node",
     "current_graph_task_id": "torch._C:_current_graph_task_id",
     "next_sequence_nr": "torch.autograd:_get_sequence_nr",

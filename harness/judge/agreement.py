@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.judge.elements import ErrorStats, Excuses, exactly, remaining, within
+from harness.judge.elements import ErrorStats, exactly, remaining, within
 from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.other_algorithm import room_for_rounding
@@ -38,8 +38,11 @@ class Agreement:
         # How much a variant's pass proves is worked out only for a tensor that nothing has proved yet.
         self._counted = {at for at in actual if not sample.variant or task.ledger.is_open(self.subjects[at])}
         gross = self._by_the_bound()
-        if not (wrong := self.wrong):
-            return
+        if self.wrong:
+            self._by_the_other_rules(task, sample, gross)
+
+    def _by_the_other_rules(self, task: Task, sample: Sample, gross: bool) -> None:
+        expectation, actual, wrong = self._expectation, self.actual, self.wrong
         oracle, gradients = expectation.oracle, min(actual) >= expectation.output_count
         may_tie = oracle.indices_may_tie and all(actual[index].dtype == np.int64 for index in wrong)
         if oracle.exact and not (gradients or may_tie):
@@ -76,7 +79,7 @@ class Agreement:
     def _has_no_kink(self, index: int) -> bool:
         """In half precision or at extreme values, even a smooth step may saturate, and so jump."""
         expectation = self._expectation
-        fine = expectation.largest_error(expectation.roundoff(index)) <= error_of(FLOAT32_ROUNDOFF)
+        fine = expectation.noisy_runs.largest_error(expectation.roundoff(index)) <= error_of(FLOAT32_ROUNDOFF)
         return fine and not expectation.policy.extreme and expectation.is_smooth(index)
 
     def _allow_for_kinks(self, indices: list[int], wrong: dict[int, Array], move_inputs: bool) -> None:
@@ -101,23 +104,21 @@ class Agreement:
             self.stats[index] = stats
 
     def _measure(self, index: int, room: Array | None = None) -> ErrorStats:
-        """With `room`, another rule has accepted the elements, and only the figures are wanted."""
+        """With `room`, another rule has judged the elements, and only the figures are wanted."""
         expectation, actual = self._expectation, self.actual[index]
-        value, dtype, policy = expectation.values[index], expectation.dtypes[index], expectation.policy
-        excuses = Excuses(self._undefined(index), None if room is None else np.ones_like(actual, bool))
+        value, dtype, undefined = expectation.values[index], expectation.dtypes[index], self._undefined(index)
         if expectation.is_exact(index):
-            return exactly(actual, value, dtype, excuses)
+            return exactly(actual, value, dtype, undefined)
         bound = expectation.terms(index)
         if room is not None:
             bound = replace(bound, spread=bound.spread + room / bound.factor)
         # A value below the reference's own rounding is zero, unless that rounding is itself large.
         share = FLOAT64_ROUNDOFF / (expectation.roundoff(index) * expectation.slack)
         zero = (share, 1e-9 * expectation.natural_size(index)) if index in self._counted else None
-        stats = within(actual, value, bound, dtype, excuses, zero)
+        stats = within(actual, value, bound, dtype, undefined, zero, accepted=room is not None)
         stats.allowances |= expectation.widened_by(index)
         if stats.margin * expectation.headroom > 1:
-            headroom = (allowances.HARD_VALUES, policy.extreme), (allowances.OTHER_SIZES, policy.resized)
-            stats.allowances.update(allowance.name for allowance, given in headroom if given)
+            stats.allowances.update(allowance.name for allowance in expectation.headroom_by)
         return stats
 
     def _undefined(self, index: int) -> Array | None:

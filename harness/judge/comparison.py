@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +13,14 @@ from harness.judge import verdicts
 from harness.judge.agreement import Agreement
 from harness.judge.expectation import Expectation
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
+from harness.judge.reference_run import ReferenceRun
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Mismatch, Policy, Sample
 from harness.model.result import Outcome
-from harness.oracles.protocol import Evaluation, Oracle
+from harness.oracles.protocol import Evaluation
 
 Value = TypeVar("Value")
 # From this many bytes in one tensor on, the example's graph is not kept for a second backward.
@@ -66,7 +67,7 @@ class Comparison:
     @property
     def agreements(self) -> list[Agreement]:
         """The comparisons made so far."""
-        return [each for each in self._memo.values() if isinstance(each, Agreement)]
+        return [kept for kept in self._memo.values() if isinstance(kept, Agreement)]
 
     @property
     def allowances(self) -> list[str]:
@@ -107,11 +108,8 @@ class Comparison:
     def differentiable(self) -> bool:
         tracked = self.evaluation.tracked
         floating = (output.dtype.kind in "fc" for output in self.evaluation.outputs)
-        return (
-            bool(self.call.wrt)
-            and self.task.wants_gradients
-            and any(floating if tracked is None else tracked)
-        )
+        carries_gradient = any(floating if tracked is None else tracked)
+        return bool(self.call.wrt) and self.task.wants_gradients and carries_gradient
 
     def _forward_problem(self) -> Outcome | None:
         seen, expected = self.seen, self.evaluation.outputs
@@ -139,29 +137,17 @@ class Comparison:
                 return f"{name} has shape {got.shape}, not {wanted.shape}"
             if got.dtype.kind == "O" or (got.dtype != dtype.numpy if dtype else _kind(got) != _kind(wanted)):
                 return f"{name} has dtype {got.dtype}, not {dtype.name if dtype else _kind(wanted)}"
-        for index, (device, wanted_device) in enumerate(
-            zip(devices, self.oracle.output_devices(self.call, expected))
-        ):
+        wanted_devices = self.oracle.output_devices(self.call, expected)
+        for index, (device, wanted_device) in enumerate(zip(devices, wanted_devices)):
             if device and not _same_device(device, wanted_device):
                 return f"{output_name(index, len(actual))} is on {device}, not {wanted_device}"
         return None
 
     def backward_problem(self) -> Outcome | None:
         """Set if the backward raised, or gave something whose values cannot be compared."""
-        seen, call = self.seen, self.seen.call
-        if seen.error is not None:
-            return verdicts.raised(self.task.backend, self.asked_as("gradient"), seen.error, "backward")
-        gradients = seen.gradients or []
-        problem = (
-            None
-            if len(gradients) == len(call.wrt)
-            else f"there are {len(gradients)} gradients, not {len(call.wrt)}"
-        )
-        for index, got in zip(call.wrt, gradients):
-            wanted = call.arrays[index]
-            if got is not None and (got.shape != wanted.shape or got.dtype != wanted.dtype):
-                found, due = (f"{each.dtype} of shape {each.shape}" for each in (got, wanted))
-                problem = problem or f"the gradient to {call.names[index]} is {found}, not {due}"
+        if self.seen.error is not None:
+            return verdicts.raised(self.task.backend, self.asked_as("gradient"), self.seen.error, "backward")
+        problem = _wrong_form_of_gradients(self.seen.call, self.seen.gradients or [])
         return None if problem is None else verdicts.failure(self.asked_as("gradient"), problem)
 
     @cached_property
@@ -172,12 +158,11 @@ class Comparison:
         # Integers that NumPy makes into floats are rounded on the way, which the noise does not imitate.
         if not any(array.dtype.kind in "fc" for array in self.arrays):
             policy = replace(policy, extreme=True)
-        arguments = self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents
-        expectation = Expectation(*arguments, self.task.settings, policy)
-        # In half precision a second cotangent follows, and the other tensors are small.
+        reference = ReferenceRun(self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents)
+        expectation = Expectation(reference, self.task.settings, policy)
+        # Free the reference's graph, unless a second cotangent will need it, as in half precision.
         if expectation.is_large and not any(dtype.half for dtype in expectation.dtypes):
-            again = partial(_pullback, self.oracle, self.call, self.arrays)
-            self.evaluation = self.evaluation._replace(pullback=again)
+            self.evaluation = self.evaluation.without_graph(self.oracle, self.call, self.arrays)
         return expectation
 
     def compare_outputs(self) -> Agreement:
@@ -199,30 +184,39 @@ class Comparison:
             return output_name(index, count)
         return gradient_name(self.call, self.call.wrt[index - count])
 
+    def mismatch(self, index: int, actual: Array, expected: Array, bound: Array, wrong: Array) -> Mismatch:
+        at = index - self.expectation.output_count
+        kind, position = ("output", index) if at < 0 else ("gradient", self.call.wrt[at])
+        return Mismatch(kind, position, self.subject(index), actual, expected, bound, wrong)
+
     def failure(self, agreement: Agreement, check: str) -> Outcome | None:
         """The outcome if something is outside its bound."""
         if not agreement.wrong:
             return None
         expectation, mismatches, more = self.expectation, [], []
         for index, wrong in agreement.wrong.items():
-            at = index - expectation.output_count
-            kind, position = ("output", index) if at < 0 else ("gradient", self.call.wrt[at])
             tensors = widen(agreement.actual[index]), expectation.values[index], expectation.bound(index)
-            mismatches.append(Mismatch(kind, position, self.subject(index), *tensors, wrong))
+            mismatches.append(self.mismatch(index, *tensors, wrong))
+            at = index - expectation.output_count
             if at >= 0 and self.seen.gradients and self.seen.gradients[at] is None:
-                more.append(f"no gradient reached {self.call.names[position]} at all")
+                more.append(f"no gradient reached {self.call.names[self.call.wrt[at]]} at all")
         return verdicts.wrong_values(self.asked_as(check), mismatches, more[:1])
 
 
-def _pullback(oracle: Oracle, call: Call, arrays: Sequence[Array], cotangents: Arrays) -> Sequence[Array]:
-    """With a forward of its own, so that the reference's intermediate results need not be kept."""
-    return oracle.evaluate(call, arrays).pullback(cotangents)
+def _wrong_form_of_gradients(call: Call, gradients: Arrays) -> str | None:
+    if len(gradients) != len(call.wrt):
+        return f"there are {len(gradients)} gradients, not {len(call.wrt)}"
+    for index, got in zip(call.wrt, gradients):
+        wanted = call.arrays[index]
+        if got is not None and (got.shape != wanted.shape or got.dtype != wanted.dtype):
+            found, due = (f"{array.dtype} of shape {array.shape}" for array in (got, wanted))
+            return f"{gradient_name(call, index)} is {found}, not {due}"
+    return None
 
 
 def _kind(array: Array) -> str:
-    return {"b": "a boolean", "i": "an integer", "u": "an integer", "c": "a complex"}.get(
-        array.dtype.kind, "a floating"
-    ) + " one"
+    kinds = {"b": "a boolean", "i": "an integer", "u": "an integer", "c": "a complex"}
+    return f"{kinds.get(array.dtype.kind, 'a floating')} one"
 
 
 def _same_device(found: str, wanted: str) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,16 +16,26 @@ from harness.model.dtypes import Array
 Runs = Iterator[Sequence[Array]]
 # By chance, a difference of this many standard errors turns up about once in a billion tests.
 _STANDARD_ERRORS = 7
-# Each with the least share by which it must differ. A fused kernel may draw its mask from 8 bits.
-_MOMENTS: dict[str, tuple[Callable[[Array], Array], float]] = {
-    "mean": (lambda y: y, 0.01),
-    "mean square": (lambda y: y * y, 0.02),
-    "share of zeros": (lambda y: (y == 0) * 1.0, 1 / 256),
-}
 # Both sides run in the example's dtypes, so their values may differ by this many roundoffs, or this share.
 _ROUNDOFFS, _LEAST_SHARE = 16, 1e-3
 # Of each tensor, so many leading elements are kept from every run.
 _KEPT = 1 << 12
+
+
+class _Moment(NamedTuple):
+    name: str
+    of: Callable[[Array], Array]
+    # It grows as this power of the tensor's scale.
+    power: int
+    # The least share by which it must differ. A fused kernel may draw its mask from 8 bits.
+    share: float
+
+
+_MOMENTS = (
+    _Moment("mean", lambda y: y, 1, 0.01),
+    _Moment("mean square", lambda y: y * y, 2, 0.02),
+    _Moment("share of zeros", lambda y: (y == 0) * 1.0, 0, 1 / 256),
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,7 @@ def compare(
     The first runs choose in which direction each element is expected to differ, and the others test that.
     """
     pilots = [_mean(islice(side, count // 4)) for side in sides]
-    if [each.shape for each in pilots[0]] != [each.shape for each in pilots[-1]]:
+    if [moment.shape for moment in pilots[0]] != [moment.shape for moment in pilots[-1]]:
         return Verdict("the outputs have other shapes than the reference's")
     weights = [(np.sign(a - b), np.sign(b)) for a, b in zip(pilots[0], pilots[-1])]
     sums, kept = zip(*(_gathered(islice(side, count * 3 // 4), weights) for side in sides))
@@ -56,16 +67,17 @@ def compare(
     sensitivities = []
     for at, name in enumerate(names) if len(sides) > 1 else ():
         moments = slice(at * len(_MOMENTS), (at + 1) * len(_MOMENTS))
-        own = [each[:, moments] for each in sums]
+        own = [side[:, moments] for side in sums]
         found, sensitivity = _of_moments(name, own, pilots[1][moments], _ROUNDOFFS * roundoff, slack)
         if found := found or _of_levels(name, kept[0][at], kept[1][at], rounding):
             return Verdict(found, at >= outputs)
         sensitivities.append(sensitivity)
     for at in range(outputs, len(names)):
-        follows = _follows([(np.hstack(each[:outputs]), each[at]) for each in kept])
+        follows = _follows([(np.hstack(side[:outputs]), side[at]) for side in kept])
         if follows is False:
             return Verdict(f"{names[at]} does not go with the numbers that its forward drew", True)
-        sensitivities += [math.inf] * (follows is None)
+        if follows is None:
+            sensitivities.append(math.inf)
     return Verdict(sensitivity=max(sensitivities, default=math.inf) if len(sides) > 1 else math.inf)
 
 
@@ -74,7 +86,7 @@ def _gathered(runs: Runs, weights: Sequence[tuple[Array, Array]]) -> tuple[Array
     sums, kept = [], []
     for run in runs:
         sums.append(_sums(run, weights))
-        kept.append([np.asarray(_finite(each.reshape(-1)[:_KEPT])) for each in run])
+        kept.append([np.asarray(_finite(tensor.reshape(-1)[:_KEPT])) for tensor in run])
     return np.array(sums), list(map(np.stack, zip(*kept)))
 
 
@@ -82,31 +94,33 @@ def _of_moments(
     subject: str, sums: Sequence[Array], pilots: Sequence[Array], rounding: float, slack: float
 ) -> tuple[str | None, float]:
     """A difference that chance does not explain, and the least that would have shown."""
-    varies = [bool(np.ptp(each, axis=0).any()) for each in sums]
+    varies = [bool(np.ptp(side, axis=0).any()) for side in sums]
     sensitivity = math.inf
-    for at, ((name, (_, share)), pilot) in enumerate(zip(_MOMENTS.items(), pilots)):
-        scale = pilot.size if name == "share of zeros" else float(np.abs(pilot).sum())
-        (aimed, plain), (their_aimed, their_plain) = (each[:, at].T for each in sums)
-        power = 1 + (name == "mean square")
-        least = max(slack * share, power * rounding * (name != "share of zeros")) * scale
+    for at, ((name, _, power, share), pilot) in enumerate(zip(_MOMENTS, pilots)):
+        scale = float(np.abs(pilot).sum()) if power else pilot.size
+        least = max(slack * share, power * rounding) * scale
+        # Sums that are aimed along the pilots' difference, and along the reference's signs.
+        (aimed, candidate), (aimed_reference, reference) = (side[:, at].T for side in sums)
         if varies[0] == varies[1]:
-            reach = max(_STANDARD_ERRORS * _error(plain, their_plain), least)
-            apart = _apart(plain, their_plain, least) or _apart(aimed, their_aimed, least)
+            reach = max(_STANDARD_ERRORS * _error(candidate, reference), least)
+            apart = _apart(candidate, reference, least) or _apart(aimed, aimed_reference, least)
         else:
             # A side that takes its seed from elsewhere gives one sample, however often it runs.
-            fixed, others = (their_plain, plain) if varies[0] else (plain, their_plain)
+            fixed, others = (reference, candidate) if varies[0] else (candidate, reference)
             reach = max(_STANDARD_ERRORS * others.std(ddof=1), float(np.ptp(others)), least)
             apart = abs(fixed[0] - others.mean()) > reach
         if apart:
-            ratio = f": {plain.mean() / their_plain.mean():.3g} times it in all" if their_plain.mean() else ""
+            ratio = f": {candidate.mean() / reference.mean():.3g} times it in all" if reference.mean() else ""
             return f"the {name} of {subject} is not the reference's{ratio}", sensitivity
-        if name != "share of zeros":
+        if power:
             sensitivity = min(sensitivity, reach / (power * scale) if scale else 0.0)
-        spreads = [np.abs(each - each.mean()) for each in (plain, their_plain)]
-        least = max(min(each.mean() for each in spreads) / 2, 2 * least / max(pilot.size, 1) ** 0.5)
-        if all(varies) and name == "mean" and _apart(spreads[0], spreads[1], least):
-            how = "more" if spreads[0].mean() > spreads[1].mean() else "less"
-            return f"the elements of {subject} vary {how} in step than the reference's", sensitivity
+        if power == 1 and all(varies):
+            # A sum varies more from run to run if its elements move together.
+            spreads = [np.abs(side - side.mean()) for side in (candidate, reference)]
+            least = max(min(spread.mean() for spread in spreads) / 2, 2 * least / max(pilot.size, 1) ** 0.5)
+            if _apart(spreads[0], spreads[1], least):
+                how = "more" if spreads[0].mean() > spreads[1].mean() else "less"
+                return f"the elements of {subject} vary {how} in step than the reference's", sensitivity
     return None, sensitivity
 
 
@@ -160,7 +174,7 @@ def _covary_otherwise(candidate: tuple[Array, Array], reference: tuple[Array, Ar
     first, signs = np.concatenate([pilot, pilot]), np.repeat([1, -1], pilot.sum())
     likeness = np.ones(1)
     for pair in zip(candidate, reference):
-        rows = np.vstack([each - each.mean(0) for each in pair])
+        rows = np.vstack([side - side.mean(0) for side in pair])
         rows /= np.maximum(rows.std(0), 1e-300)
         likeness = likeness * (rows[~first] @ rows[first].T)
     own, other = np.split(likeness @ signs, 2)
@@ -172,18 +186,19 @@ def _finite(tensor: Array) -> Array:
 
 
 def _moments(run: Sequence[Array]) -> list[Array]:
-    return [moment(each) for each in map(_finite, run) for moment, _ in _MOMENTS.values()]
+    return [moment.of(tensor) for tensor in map(_finite, run) for moment in _MOMENTS]
 
 
 def _mean(runs: Runs) -> list[Array]:
     totals, count = _moments(next(runs)), 1
     for run in runs:
         totals, count = [a + b for a, b in zip(totals, _moments(run), strict=True)], count + 1
-    return [each / count for each in totals]
+    return [total / count for total in totals]
 
 
 def _sums(run: Sequence[Array], weights: Sequence[tuple[Array, Array]]) -> list[list[float]]:
-    return [[float((values * each).sum()) for each in pair] for values, pair in zip(_moments(run), weights)]
+    pairs = zip(_moments(run), weights)
+    return [[float((values * weight).sum()) for weight in both] for values, both in pairs]
 
 
 def _error(first: Array, second: Array) -> float:

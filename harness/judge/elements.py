@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,6 @@ from harness.model.dtypes import Array, DType, as_array, round_to, widen
 
 # Below this count, elements may all be near zero by chance.
 _FEW = 8
-
-
-class Excuses(NamedTuple):
-    """Masks in the tensor's shape. None means no element."""
-
-    # Nothing is demanded of these, so they prove nothing.
-    undefined: Array | None = None
-    # These have been found right by another rule.
-    accepted: Array | None = None
 
 
 @dataclass
@@ -63,20 +54,17 @@ class ErrorStats:
         blind = self.blind >= 0.99 * self.nonzero or (self.blind >= 0.9 * self.nonzero and self.strength < 2)
         # A sum that happens to land near zero is still confirmed if the kernel got its leading digit.
         lucky = self.nonzero < _FEW and self.near and self.strength >= 1e-3
-        return (
-            "the bound on {} is so wide that zero would have passed"
-            if self.nonzero and blind and not lucky
-            else None
-        )
+        if self.nonzero and blind and not lucky:
+            return "the bound on {} is so wide that zero would have passed"
+        return None
 
 
-def exactly(actual: Array, expected: Array, dtype: DType, excuses: Excuses) -> ErrorStats:
+def exactly(actual: Array, expected: Array, dtype: DType, undefined: Array | None) -> ErrorStats:
     """For integers, and for floats that were only moved."""
     wrong = widen(actual) != expected
     if dtype.inexact and wrong.any():
         wrong &= ~(np.isnan(widen(actual)) & np.isnan(expected))
-    for mask in excuses:
-        wrong = wrong if mask is None else wrong & ~mask
+    wrong = wrong if undefined is None else wrong & ~undefined
     return ErrorStats(
         actual.size, remaining(wrong), strength=math.inf, nonzero=int(np.count_nonzero(expected))
     )
@@ -87,15 +75,18 @@ def within(
     expected: Array,
     bound: Bound,
     dtype: DType,
-    excuses: Excuses,
-    zero: tuple[float, float] | None,
+    undefined: Array | None = None,
+    zero: tuple[float, float] | None = None,
+    accepted: bool = False,
 ) -> ErrorStats:
-    """Compare in blocks. Without `zero`, only the verdict and the margin are worked out.
+    """Compare in blocks. Nothing is demanded of the `undefined` elements, so they prove nothing.
 
-    A reference value counts as zero up to the first of `zero` times its bound, and the second at most.
+    Without `zero`, only the verdict and the margin are worked out. With it, a reference value counts as zero
+    up to its first number times the bound, and its second at most. If another rule has `accepted` the
+    tensor, no element is wrong, and only the figures are wanted.
     """
     shape, actual, expected = actual.shape, actual.reshape(-1), expected.reshape(-1)
-    undefined, accepted = (None if mask is None else mask.reshape(-1) for mask in excuses)
+    undefined = None if undefined is None else undefined.reshape(-1)
 
     def compare(block: slice) -> ErrorStats:
         got, wanted, stats = widen(actual[block]), expected[block], ErrorStats()
@@ -108,9 +99,10 @@ def within(
             wrong = ~_is_right(got, wanted, limit, dtype, stats.allowances)
             if undefined is not None:
                 stats.excused = int(np.count_nonzero(free & (wrong | np.isnan(wanted))))
-                stats.allowances |= {allowances.UNDEFINED.name} if (wrong & free).any() else set()
+                if (wrong & free).any():
+                    stats.allowances.add(allowances.UNDEFINED.name)
                 wrong &= ~free
-            stats.wrong = remaining(wrong if accepted is None else wrong & ~accepted[block])
+            stats.wrong = None if accepted else remaining(wrong)
             errors = np.where((errors <= limit) & np.logical_not(free), errors, 0.0)
             stats.margin = float(np.where(errors > 0, errors / limit, 0.0).max())
         if stats.wrong is None:
@@ -156,7 +148,7 @@ def _count(
 ) -> None:
     counted = sizes > np.minimum(limit * zero[0], zero[1]) + dtype.underflow
     if free is not False or float(sizes.max()) > dtype.largest:
-        stats.overflowing = int(np.count_nonzero(sizes > dtype.largest)) * (not dtype.quantised)
+        stats.overflowing = 0 if dtype.quantised else int(np.count_nonzero(sizes > dtype.largest))
         counted &= (sizes <= dtype.largest) & np.logical_not(free)
     strength = sizes / (limit + dtype.roundoff * sizes if dtype.quantised else limit)
     nonzero = int(np.count_nonzero(counted))
@@ -173,9 +165,7 @@ def _count(
 
 
 def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: set[str]) -> Array:
-    right = (
-        (np.abs(actual - expected) <= limit) | (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    )
+    right = (np.abs(actual - expected) <= limit) | equal_or_both_nan(actual, expected)
     may_overflow = np.abs(expected) + limit > dtype.largest
     if dtype.complex:
         overflowed = ~np.isfinite(actual) & (may_overflow | ~np.isfinite(expected))
@@ -186,13 +176,17 @@ def _is_right(actual: Array, expected: Array, limit: Array, dtype: DType, used: 
         # Casts either saturate or give NaN, as most of these dtypes have no infinity.
         overflowed |= may_overflow & (np.isnan(actual) | (actual == np.copysign(dtype.largest, expected)))
         ends = (np.clip(expected + side * limit, -dtype.largest, dtype.largest) for side in (-1, 1))
-        low, high = (widen(round_to(each, dtype)) for each in ends)
+        low, high = (widen(round_to(end, dtype)) for end in ends)
         rules.append((allowances.QUANTISATION, (low <= actual) & (actual <= high)))
     for allowance, excused in rules:
         if allowance and (excused & ~right).any():
             used.add(allowance.name)
             right |= excused
     return right
+
+
+def equal_or_both_nan(first: Array, second: Array) -> Array:
+    return (first == second) | (np.isnan(first) & np.isnan(second))  # type: ignore[no-any-return]
 
 
 def remaining(wrong: Array) -> Array | None:
@@ -210,6 +204,6 @@ def same_bits(first: Array | None, second: Array | None) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.itemsize <= 8 and (first.size > 4096 or hasattr(first, "tensor")):
-        a, b = (each.view(f"i{first.itemsize}").reshape(-1) for each in (first, second))
+        a, b = (array.view(f"i{first.itemsize}").reshape(-1) for array in (first, second))
         return all(map_blocks(lambda block: bool(np.array_equal(a[block], b[block])), a))
     return first.tobytes() == second.tobytes()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from harness.judge.totals import weights_of_totals
 from harness.model import allowances
 from harness.model.dtypes import Array
 
@@ -25,10 +26,14 @@ class Hull:
         self.count = 0
         self._point = point
         self._inner_hits = np.zeros_like(like, np.int8)
-        # Moving all tied elements alike, or all in magnitude alike, keeps them tied.
-        self._directions = () if point is None else (np.ones_like(point), np.sign(np.nan_to_num(point)))
-        self._projections = [[0.0] * len(self._directions)] * holds_reference
-        self._jumps: list[tuple[Array, Array]] | None = [(np.zeros(0, int), np.zeros(0))] * holds_reference
+        self._directions = [] if point is None else weights_of_totals(point)
+        # Each jump's total along each direction.
+        self._projections: list[list[float]] = []
+        # Each jump's places and values, until too many elements have moved.
+        self._jumps: list[tuple[Array, Array]] | None = []
+        if holds_reference:
+            self._projections.append([0.0] * len(self._directions))
+            self._jumps.append((np.zeros(0, int), np.zeros(0)))
 
     def add(self, jump: Array, bound: Array) -> None:
         self.count += 1
@@ -72,10 +77,9 @@ class Hull:
         tied, counts = np.unique(np.abs(point[varied]), return_counts=True)
         # A reference that splits the gradient evenly moves every tied element, by its small share.
         shared = 16 * width[wrong].max() < width.max() and any(self._sums_kept(varied, room))
-        # Among so many, the samples give an element one rank of a top k, and not each.
-        ranked = np.isin(np.abs(point[wrong]), tied[counts >= _CROWD]).all() and self._trades_ranks(
-            wrong, self.moved | wrong | (near > 0), error, bound
-        )
+        # In a crowded top k, the samples give each element one rank, and not every rank that it may have.
+        crowded = np.isin(np.abs(point[wrong]), tied[counts >= _CROWD]).all()
+        ranked = crowded and self._trades_ranks(wrong, self.moved | wrong | (near > 0), error, bound)
         if (wrong & varied).any() and not (shared or ranked):
             return False
         return bool(
@@ -108,6 +112,7 @@ class Hull:
         return wrong, not wrong.any() and (residual is not None or self._jumps is None)
 
     def _residual(self, members: Array, error: Array, bound: Array) -> Array | None:
+        """The members whose error leaves the span of the jumps. None if the samples are too few to tell."""
         if self._jumps is None:
             return None
         members = np.flatnonzero(members)

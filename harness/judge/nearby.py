@@ -5,19 +5,19 @@ its real size brings about.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from harness.judge.bounds import magnitudes, mean, typical_size
-from harness.judge.elements import remaining
+from harness.judge.elements import equal_or_both_nan, remaining
 from harness.judge.expectation import Expectation
 from harness.judge.kinks import Hull
 from harness.judge.spread import LINEAR_STEP
-from harness.judge.totals import totals_of
+from harness.judge.totals import Totals
 from harness.model import allowances
-from harness.model.dtypes import Array, as_array, dtype_of
-from harness.oracles.rounding.noise import RealRounding
+from harness.model.dtypes import Array, as_array
+from harness.oracles.rounding.noise import Noise, RealRounding
 from harness.oracles.rounding.precision import error_of
 
 # Samples come in opposite pairs, so that one of each pair crosses a kink.
@@ -29,7 +29,7 @@ _RAMPS = 2
 _ZERO_NUDGE = 2.0**-40
 # Some samples stay closer still, inside any epsilon that guards a division by zero.
 _CLOSEST_ZERO_NUDGE = 2.0**-80
-# This many wrong elements cannot all be waiting for a lucky sample.
+# From this many wrong elements on, the search gives up sooner: more samples will not explain them all.
 _MANY = 16
 
 
@@ -37,12 +37,12 @@ _MANY = 16
 class Nearby:
     """By the tensor's index."""
 
-    wrong: dict[int, Array] = field(default_factory=dict)
+    wrong: dict[int, Array]
     # What near kinks add to the bound, flat.
-    room: dict[int, Array] = field(default_factory=dict)
+    room: dict[int, Array]
     # Elements of wide ties, which no sample confirmed.
-    unreached: dict[int, Array] = field(default_factory=dict)
-    allowances: set[str] = field(default_factory=set)
+    unreached: dict[int, Array]
+    allowances: set[str]
 
 
 def judge_nearby(
@@ -58,64 +58,90 @@ def judge_nearby(
     `holds_reference` is False if the reference's own value is in doubt.
     """
     points = _Neighbourhood(expectation, list(actual), move_inputs, holds_reference)
-    bound, centre = points.bound, points.centre
-    measured = points.flat([actual[index] for index in actual])
+    measured = points.flat(list(actual.values()))
     free = points.flat([np.broadcast_to(settled.get(at, False), actual[at].shape) for at in actual]) != 0
-    free |= ~np.isfinite(centre) & ((measured == centre) | np.isnan(measured) & np.isnan(centre))
-    error, live = np.where(free, 0, measured - centre), ~free & np.isfinite(centre)
-    points.live = live
-    hull, near = Hull(error, holds_reference, points.inputs), np.zeros_like(error)
-    wrong = ~(np.abs(error) <= bound)
-    counts, wide = [np.count_nonzero(wrong)], False
-    if holds_reference and allowances.NEAR_KINK and (change := points.when_rounded()) is not None:
+    free |= ~np.isfinite(points.centre) & equal_or_both_nan(measured, points.centre)
+    points.live &= ~free
+    search = _Search(points, np.where(free, 0, measured - points.centre))
+    search.run()
+    return search.conclusion()
+
+
+class _Search:
+    """Samples nearby points until they explain every wrong element, or stop explaining more."""
+
+    def __init__(self, points: "_Neighbourhood", error: Array) -> None:
+        self._points, self._bound, self._error = points, points.bound, error
+        self._hull = Hull(error, points.holds_reference, points.inputs)
+        # How far each element is outside the hull, and what near kinks add to its bound.
+        self._excess, self._near = np.abs(error), np.zeros_like(error)
+        self._wrong = self._beyond_bound = ~(self._excess <= self._bound)
+        # The count of wrong elements at the start, and after each round.
+        self._counts = [np.count_nonzero(self._wrong)]
+        self._is_wide_tie = False
+
+    def run(self) -> None:
         # Among many kinks, chance does not find each one that real rounding crosses.
-        near = np.where(wrong & live & (np.abs(error - change) <= bound), np.abs(change), 0.0)
-        wrong &= near == 0
-    excess = np.abs(error)
-    for pair in range(_PAIRS if wrong.any() or not near.any() else 0):
+        if allowances.NEAR_KINK and (change := self._points.when_rounded()) is not None:
+            explained = self._wrong & self._points.live & (np.abs(self._error - change) <= self._bound)
+            self._near = np.where(explained, np.abs(change), 0.0)
+            self._wrong = self._wrong & (self._near == 0)
+            if self._near.any() and not self._wrong.any():
+                return
+        for pair in range(_PAIRS):
+            self._sample(pair)
+            if (pair + 1) % _PAIRS_PER_ROUND == 0 and self._ends_after_round():
+                return
+
+    def _sample(self, pair: int) -> None:
+        """A pair of nudges, which find ties, and then a pair of real-sized errors, which find near kinks."""
+        points, hull, error, live = self._points, self._hull, self._error, self._points.live
         # Pushing the wrong elements apart reaches the corners of a wide tie sooner than chance does.
-        push = np.where(wrong & np.isfinite(error), np.sign(hull.excess(error)), 0.0) * (pair % 4 != 0)
+        push = np.where(self._wrong & np.isfinite(error), np.sign(hull.excess(error)), 0.0) * (pair % 4 != 0)
         jumps: list[Array | float] = [0.0, 0.0]
         if allowances.TIE and (pair < _PAIRS_PER_ROUND or hull.moved.any()):
             for side, sign in enumerate((1, -1)):
                 if (jump := points.jump(pair, sign, push)) is not None:
-                    jumps[side] = jump = np.where(live, jump, 0.0)
-                    hull.add(jump, bound + points.smooth)
-        excess = np.abs(hull.excess(error)) - hull.moved * points.smooth
-        wrong = ~(excess <= bound + near)
-        if wrong.any() and allowances.NEAR_KINK and points.rounds and pair >= _RAMPS:
+                    jumps[side] = jump
+                    hull.add(jump, self._bound + points.smooth)
+        self._excess = np.abs(hull.excess(error)) - hull.moved * points.smooth
+        self._wrong = ~(self._excess <= self._bound + self._near)
+        if self._wrong.any() and allowances.NEAR_KINK and points.rounds and pair >= _RAMPS:
             crossed, lost = points.crossing(pair, push, jumps)
-            near = np.fmax(near, allowances.NEAR_KINK.size * crossed * live)
+            self._near = np.fmax(self._near, allowances.NEAR_KINK.size * crossed * live)
             # Where rounding takes the reference out of its domain, it may take the kernel too.
             error[lost & live & ~np.isfinite(error)] = 0
-            wrong = ~(excess <= bound + near) & (error != 0)
-        if (pair + 1) % _PAIRS_PER_ROUND:
-            continue
-        counts.append(np.count_nonzero(wrong))
-        if not counts[-1]:
-            wrong, is_settled = hull.disagreeing(error, bound + near)
-            if is_settled:
-                break
-        else:
-            wide = hull.is_wide_tie(wrong, error, bound, near)
-            stuck = counts[-1] > 0.9 * counts[-2] and len(counts) > (1 if counts[-1] >= _MANY else 3)
-            if stuck and (wide or not hull.may_reach(wrong) or (counts[-1] >= _MANY and len(counts) > 3)):
-                break
-    wide = wide and bool(counts[-1])
-    if (wide or not wrong.any()) and (broken := points.broken_totals(error)).any():
-        wrong, wide = broken, False
-    beyond = ~(np.abs(np.where(free, 0, measured - centre)) <= bound)
-    needed = (
-        (allowances.TIE, (beyond & hull.moved).any()),
-        (allowances.NEAR_KINK, (beyond & ~wrong & (~(excess <= bound) | (error == 0))).any()),
-        (allowances.WIDE_TIE, wide),
-    )
-    return Nearby(
-        {} if wide else points.masks(wrong),
-        {at: np.abs(part).reshape(-1) for at, part in zip(actual, points.split(near))},
-        points.masks(wrong) if wide else {},
-        {allowance.name for allowance, used in needed if used},
-    )
+            self._wrong = ~(self._excess <= self._bound + self._near) & (error != 0)
+
+    def _ends_after_round(self) -> bool:
+        hull, before, count = self._hull, self._counts[-1], np.count_nonzero(self._wrong)
+        self._counts.append(count)
+        if not count:
+            # Each element is in its own range. Together they must also be a mixture of the samples.
+            self._is_wide_tie = False
+            self._wrong, is_settled = hull.disagreeing(self._error, self._bound + self._near)
+            return is_settled
+        self._is_wide_tie = hull.is_wide_tie(self._wrong, self._error, self._bound, self._near)
+        many, late = count >= _MANY, len(self._counts) > 3
+        stuck = count > 0.9 * before and (many or late)
+        return bool(stuck and (self._is_wide_tie or not hull.may_reach(self._wrong) or (many and late)))
+
+    def conclusion(self) -> Nearby:
+        points, wrong, wide = self._points, self._wrong, self._is_wide_tie
+        if (wide or not wrong.any()) and (broken := points.broken_totals(self._error)).any():
+            wrong, wide = broken, False
+        outside_hull = ~(self._excess <= self._bound) | (self._error == 0)
+        needed = (
+            (allowances.TIE, (self._beyond_bound & self._hull.moved).any()),
+            (allowances.NEAR_KINK, (self._beyond_bound & ~wrong & outside_hull).any()),
+            (allowances.WIDE_TIE, wide),
+        )
+        return Nearby(
+            wrong={} if wide else points.masks(wrong),
+            room={at: np.abs(part).reshape(-1) for at, part in zip(points.indices, points.split(self._near))},
+            unreached=points.masks(wrong) if wide else {},
+            allowances={allowance.name for allowance, used in needed if used},
+        )
 
 
 class _Neighbourhood:
@@ -124,29 +150,33 @@ class _Neighbourhood:
     def __init__(
         self, expectation: Expectation, indices: Sequence[int], move_inputs: bool, holds_reference: bool
     ) -> None:
-        self._holds_reference = holds_reference
-        self._expectation, self._indices, self._move_inputs = expectation, indices, move_inputs
+        self._expectation, self._reference = expectation, expectation.reference
+        self.indices, self._move_inputs, self.holds_reference = indices, move_inputs, holds_reference
         self._values = [expectation.values[index] for index in indices]
         self._backward = indices[0] >= expectation.output_count
         self._roundoff = max(map(expectation.roundoff, indices))
-        self._error = expectation.largest_error(self._roundoff)
+        self._error = expectation.noisy_runs.largest_error(self._roundoff)
         # A function that computes in a narrow dtype would round a smaller nudge away.
         self._scale = 1.0 if expectation.oracle.own_roundoff else LINEAR_STEP / self._error
         # Whether real rounding errors are larger than the nudges.
         self.rounds = self._scale < 1
         self.centre = self.flat(self._values)
-        self.bound = self.flat([expectation.bound(index) for index in indices])
-        self._spread = self.flat(
-            [np.broadcast_to(expectation.spread(at), expectation.values[at].size) for at in indices]
-        )
-        # The most that a nudge moves each element without a kink.
-        self.smooth = self.flat([self._rounding(index) for index in indices]) + 6 * self._scale * self._spread
-        inputs = [np.real(expectation.arrays[index]) for index in expectation.call.wrt]
-        self.inputs = self.flat(inputs) if self._backward else None
-        own = [inputs[index - expectation.output_count] for index in indices] if self._backward else []
-        self._totals = totals_of(own, self.split(self.bound), holds_reference)
         # The elements that are being judged.
         self.live = np.isfinite(self.centre)
+        self.bound = self.flat([expectation.bound(index) for index in indices])
+        spreads = [np.broadcast_to(expectation.spread(at), expectation.values[at].size) for at in indices]
+        self._spread = self.flat(spreads)
+        # The most that a nudge moves each element without a kink.
+        self.smooth = self.flat([self._rounding(index) for index in indices]) + 6 * self._scale * self._spread
+        inputs = [np.real(self._reference.arrays[index]) for index in self._reference.call.wrt]
+        self.inputs = self.flat(inputs) if self._backward else None
+        own = [inputs[index - expectation.output_count] for index in indices] if self._backward else []
+        # By position, for the real gradients.
+        self._totals = {
+            at: Totals(point, bound, holds_reference)
+            for at, (point, bound) in enumerate(zip(own, self.split(self.bound)))
+            if bound.dtype.kind == "f" and point.shape == bound.shape
+        }
 
     def _record(self, change: Array, bounds: float) -> None:
         parts = self.split(np.where(self.live, change, 0.0)) if self._totals else []
@@ -172,24 +202,17 @@ class _Neighbourhood:
         if change is None:
             return None
         self._record(change, 0.25 if self.rounds else 1.0)
-        return np.where(
-            np.isfinite(change) & (np.abs(change) > np.maximum(self.smooth, self.bound / 8)), change, 0.0
-        )
+        jumped = np.isfinite(change) & (np.abs(change) > np.maximum(self.smooth, self.bound / 8))
+        return np.where(jumped & self.live, change, 0.0)
 
     def when_rounded(self) -> Array | None:
         """What changes when each step of the reference is really rounded."""
-        expectation = self._expectation
-        if not (self.rounds and expectation.oracle.independent):
+        if not (self.holds_reference and self.rounds and self._reference.oracle.independent):
             return None
-        noise = expectation.noise(self._roundoff, 0, 1.0)
-        cotangents = expectation.cotangents if self._backward else None
-        found = expectation.run(
-            expectation.arrays, cotangents, RealRounding(0, 1.0, noise.precision, noise.native)
-        )
-        if found is None:
-            return None
-        change = self.flat([found[index] for index in self._indices]) - self.centre
-        self._record(change, 2.0)
+        noise = self._expectation.noisy_runs.noise(self._roundoff, 0, 1.0)
+        change = self._change_at(self._reference.arrays, RealRounding(0, 1.0, noise.precision, noise.native))
+        if change is not None:
+            self._record(change, 2.0)
         return change
 
     def crossing(self, pair: int, push: Array, jumps: Sequence[Array | float]) -> tuple[Array, Array]:
@@ -208,40 +231,43 @@ class _Neighbourhood:
             lost |= ~np.isfinite(change)
             crossed = np.fmax(crossed, np.where(change > 3 * size * self.bound, change, 0.0))
         # The spread exceeds the bound only in a function that stands in for its reference, and cancels badly.
-        crossed = np.where(
-            np.isfinite(crossed) & (self._spread * self._expectation.headroom <= self.bound), crossed, 0.0
-        )
-        trusted = self._backward or self._expectation.oracle.independent
-        return crossed, lost & trusted
+        stable = self._spread * self._expectation.headroom <= self.bound
+        trusted = self._backward or self._reference.oracle.independent
+        return np.where(np.isfinite(crossed) & stable, crossed, 0.0), lost & trusted
 
     def _change(self, pair: int, scale: float, push: Array) -> Array | None:
-        expectation = self._expectation
-        noise, arrays = expectation.noise(self._roundoff, 1000 + pair, scale), list(expectation.arrays)
-        pushes = dict(zip(expectation.call.wrt, self.split(push))) if self._backward else {}
+        """At one point of a pair. `scale` is signed, and 1 for errors of their real size."""
+        noise = self._expectation.noisy_runs.noise(self._roundoff, 1000 + pair, scale)
+        arrays = self._moved_inputs(pair, noise, push) if self._move_inputs else self._reference.arrays
         is_ramp = pair < _RAMPS and self._move_inputs
-        for at, array in enumerate(arrays if self._move_inputs else ()):
-            if array.dtype.kind in "fc":
-                unit = (
-                    np.linspace(0.5, 1, array.size)[:: 1 - 2 * pair].reshape(array.shape)
-                    if is_ramp
-                    else noise.draw_without_period(array)
-                )
-                if at in pushes and not is_ramp:
-                    unit = np.where(pushes[at] != 0, (2 * pushes[at] + unit) / 3, unit)
-                error = error_of(noise.precision.of(dtype_of(expectation.call.arrays[at]).roundoff))
-                error = self._error if noise.native and noise.native.narrowed(at) else error
-                # Zeros in masks and targets have no kink that a gradient could see.
-                zero = (_CLOSEST_ZERO_NUDGE if pair % 8 == 7 else _ZERO_NUDGE) * typical_size([array])
-                zero *= at in expectation.call.wrt or not self._backward
-                sizes = magnitudes(array)
-                arrays[at] = as_array(
-                    array + unit * np.where(sizes > 0, sizes * (scale * error), np.sign(scale) * zero)
-                )
-        cotangents = expectation.cotangents if self._backward else None
         # A function's own backward may look for its output among its inputs, which noise would part.
-        found = None if is_ramp or not self._holds_reference else expectation.run(arrays, cotangents, noise)
-        found = found or expectation.run(arrays, cotangents)
-        return None if found is None else self.flat([found[index] for index in self._indices]) - self.centre
+        change = self._change_at(arrays, noise) if self.holds_reference and not is_ramp else None
+        return self._change_at(arrays) if change is None else change
+
+    def _change_at(self, arrays: Sequence[Array], noise: Noise | None = None) -> Array | None:
+        found = self._reference.at(arrays, self._reference.cotangents if self._backward else None, noise)
+        return None if found is None else self.flat([found[index] for index in self.indices]) - self.centre
+
+    def _moved_inputs(self, pair: int, noise: Noise, push: Array) -> list[Array]:
+        call, arrays = self._reference.call, list(self._reference.arrays)
+        pushes = dict(zip(call.wrt, self.split(push))) if self._backward else {}
+        for at, (array, dtype) in enumerate(zip(arrays, call.dtypes)):
+            if not dtype.inexact:
+                continue
+            if pair < _RAMPS:
+                unit = np.linspace(0.5, 1, array.size)[:: -1 if pair else 1].reshape(array.shape)
+            else:
+                unit = noise.draw_without_period(array)
+                if at in pushes:
+                    unit = np.where(pushes[at] != 0, (2 * pushes[at] + unit) / 3, unit)
+            error = self._error if noise.narrowed(at) else error_of(noise.precision.of(dtype.roundoff))
+            zero = (_CLOSEST_ZERO_NUDGE if pair % 8 == 7 else _ZERO_NUDGE) * typical_size([array])
+            # Zeros in masks and targets have no kink that a gradient could see.
+            zero = 0.0 if self._backward and at not in call.wrt else zero
+            sizes = magnitudes(array)
+            reach = np.where(sizes > 0, sizes * (noise.scale * error), np.sign(noise.scale) * zero)
+            arrays[at] = as_array(array + unit * reach)
+        return arrays
 
     def flat(self, parts: Sequence[Array]) -> Array:
         """One real vector. A complex tensor takes two places an element; what is real about it fills both."""
@@ -267,4 +293,4 @@ class _Neighbourhood:
 
     def masks(self, flat: Array) -> dict[int, Array]:
         masks = (remaining(part != 0) for part in self.split(flat * 1.0))
-        return {index: mask for index, mask in zip(self._indices, masks) if mask is not None}
+        return {index: mask for index, mask in zip(self.indices, masks) if mask is not None}

@@ -1,7 +1,6 @@
 """Running the implementation on private copies, and keeping what it gave."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from harness.judge.elements import identical, same_bits
 from harness.judge.task import Task
 from harness.model.blocks import dense_copy
 from harness.model.call import Call
-from harness.model.dtypes import DTYPES, Array, DType, as_array, dtype_of, round_to, widen
+from harness.model.dtypes import DTYPES, Array, as_array, dtype_of, map_present, round_to, widen
 from harness.model.errors import Refusal, users_code
 from harness.model.finding import Sample
 from harness.model.layouts import aligned_copy, copy_with_layout
@@ -30,9 +29,8 @@ class Observation:
         self.gradients: list[Array | None] | None = None
         self.error: Exception | None = None
         self.run: Run | None = None
-        copy = copy_with_layout if task.backend.strides else aligned_copy
-        self._copy = copy
-        self._inputs = [copy(array) for array in call.arrays]
+        self._copy = copy_with_layout if task.backend.strides else aligned_copy
+        self._inputs = list(map(self._copy, call.arrays))
         self._given: Arrays = ()
         self._returned: Arrays = ()
         # Whether it still has the graph and the implementation's own tensors; if not, what they last showed.
@@ -49,7 +47,7 @@ class Observation:
     def pull(self, cotangents: Arrays) -> "Observation":
         assert self.run is not None
         self.cotangents, self.gradients, self.error = cotangents, None, None
-        self._given = [None if each is None else self._copy(each) for each in cotangents]
+        self._given = map_present(self._copy, cotangents)
         try:
             with users_code():
                 if self.run.pullback is None:
@@ -110,14 +108,9 @@ def observe(task: Task, sample: Sample) -> Observation:
 
 def _equal(first: Array | None, second: Array | None) -> bool:
     """As `same_bits`, but for the sign of a zero."""
-    if same_bits(first, second):
-        return True
-    return (
-        first is not None
-        and second is not None
-        and first.dtype == second.dtype
-        and np.array_equal(first, second)
-    )
+    if first is None or second is None:
+        return first is second
+    return same_bits(first, second) or (first.dtype == second.dtype and np.array_equal(first, second))
 
 
 def _changed(now: Array | None, before: Array | None) -> bool:
@@ -136,35 +129,29 @@ def draw_cotangents(
     outputs: Sequence[Array], tracked: Sequence[bool] | None, seed: int, signed: bool = True
 ) -> list[Array | None]:
     """Between 0.5 and 2 in size, so that no output is hidden, with random signs."""
-    drawn: list[Array | None] = []
-    for index, output in enumerate(outputs):
-        dtype = dtype_of(output)
-        if not dtype.inexact or (tracked is not None and not tracked[index]):
-            drawn.append(None)
-            continue
-        start = 7919 * seed + 10007 * index + 101
-        if dtype.complex:
-            real, imaginary = (
-                _away_from_zero(pattern_like(output, start + each), signed) for each in (0, 30011)
-            )
-            if _may_be_complex32(output):
-                real, imaginary = (widen(round_to(each, _FLOAT16)) for each in (real, imaginary))
-            drawn.append(round_to(real + 1j * imaginary, dtype))
-        else:
-            drawn.append(pattern_like(output, start, partial(_cotangent, signed=signed, dtype=dtype)))  # type: ignore[misc]
-    return drawn
+    return [
+        _cotangent(output, 7919 * seed + 10007 * index + 101, signed)
+        if dtype_of(output).inexact and (tracked is None or tracked[index])
+        else None
+        for index, output in enumerate(outputs)
+    ]
+
+
+def _cotangent(output: Array, start: int, signed: bool) -> Array:
+    def away_from_zero(unit: Array) -> Array:
+        values = 1.5 * unit + np.copysign(0.5, unit)
+        return values if signed else np.abs(values)
+
+    dtype = dtype_of(output)
+    if not dtype.complex:
+        return pattern_like(output, start, lambda unit: round_to(away_from_zero(unit), dtype))
+    parts = [away_from_zero(pattern_like(output, start + shift)) for shift in (0, 30011)]
+    if _may_be_complex32(output):
+        parts = [widen(round_to(part, _FLOAT16)) for part in parts]
+    return round_to(parts[0] + 1j * parts[1], dtype)
 
 
 def _may_be_complex32(output: Array) -> bool:
     """NumPy has no such dtype, so it arrives as complex64. Autograd would round a finer cotangent."""
     parts = output.real, output.imag
-    return output.dtype == np.complex64 and all((round_to(each, _FLOAT16) == each).all() for each in parts)
-
-
-def _cotangent(unit: Array, signed: bool, dtype: DType) -> Array:
-    return round_to(_away_from_zero(unit, signed), dtype)
-
-
-def _away_from_zero(unit: Array, signed: bool) -> Array:
-    values = 1.5 * unit + np.copysign(0.5, unit)
-    return values if signed else np.abs(values)
+    return output.dtype == np.complex64 and all((round_to(part, _FLOAT16) == part).all() for part in parts)

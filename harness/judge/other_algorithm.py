@@ -1,5 +1,6 @@
 """Telling the rounding of another algorithm from a wrong formula, by running the kernel in float64."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from harness.judge.bounds import magnitudes, mean
 from harness.judge.expectation import Expectation
 from harness.judge.observing import Observation
+from harness.judge.reference_run import ReferenceRun
 from harness.judge.task import Task
 from harness.model import allowances
-from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
-from harness.model.errors import Refusal
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, widen
 from harness.model.finding import Sample
 from harness.oracles.op_log import OpLog
 
@@ -30,17 +31,16 @@ def room_for_rounding(
         return None
     if any(map(expectation.is_exact, wrong)):
         return None
-    roundoff = max((dtype_of(each).roundoff for each in sample.call.arrays), default=0.0)
     rooms = {}
     for index, mask in wrong.items():
         value, bound = expectation.values[index], expectation.bound(index)
-        room = _slight(sample, roundoff, magnitudes(value), bound)
+        room = _slight(sample, magnitudes(value), bound)
         errors = np.abs(widen(actual[index]) - value)
-        # What is wrong though within its bound is so with the rest of its tie, and not by rounding.
+        # An element that is wrong though within its bound breaks a tie's total, which is no rounding.
         if (mask & ~((bound < errors) & (errors <= room))).any():
             return None
         rooms[index] = (room - bound).reshape(-1)
-    values = _in_float64(task, sample, expectation, roundoff)
+    values = _in_float64(task, sample, expectation.reference)
     if values is None:
         return None
     for index, mask in wrong.items():
@@ -50,29 +50,27 @@ def room_for_rounding(
     return rooms
 
 
-def _slight(sample: Sample, roundoff: float, sizes: Array, bound: Array) -> Array:
-    share = allowances.OTHER_ALGORITHM.size * roundoff * (roundoff <= FLOAT32_ROUNDOFF)
+def _slight(sample: Sample, sizes: Array, bound: Array) -> Array:
+    """The largest errors that may still be rounding."""
+    roundoff = sample.call.roundoff
+    share = allowances.OTHER_ALGORITHM.size * roundoff if roundoff <= FLOAT32_ROUNDOFF else 0.0
     if sample.variant:
-        share *= _FOR_A_VARIANT * (not sample.policy.tests_rounding)
+        share = 0.0 if sample.policy.tests_rounding else share * _FOR_A_VARIANT
         bound = _BOUNDS_FOR_A_VARIANT * bound
     return np.maximum(bound, share * (sizes + mean(sizes * sizes) ** 0.5))
 
 
-def _in_float64(task: Task, sample: Sample, expectation: Expectation, roundoff: float) -> list[Array] | None:
+def _in_float64(task: Task, sample: Sample, reference: ReferenceRun) -> list[Array] | None:
     """None if the kernel cannot be run so, or if it casts to a narrower dtype than its inputs have."""
     with OpLog() as log:
         seen = Observation(task, sample.call)
-        if seen.error is None and sample.cotangents and expectation.cotangents:
+        if seen.error is None and sample.cotangents and reference.cotangents:
             seen.pull(sample.cotangents)
-    if log.roundoff > roundoff:
+    if log.roundoff > sample.call.roundoff:
         return None
     # A kernel in another process can only be run by its backend.
     if (wide := getattr(task.backend, "in_float64", None) or task.oracle.but_of(task.fn)) is None:
         return None
-    try:
-        evaluation = wide.evaluate(sample.call, expectation.arrays)
-        pulled = evaluation.pullback(expectation.cotangents) if expectation.cotangents else ()
-    except Refusal:
-        return None
-    values = [*evaluation.outputs, *pulled]
-    return values if [each.shape for each in values] == [each.shape for each in expectation.values] else None
+    kernel = copy.copy(reference)
+    kernel.oracle, kernel.call = wide, sample.call
+    return kernel.at(reference.arrays, reference.cotangents)

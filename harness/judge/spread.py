@@ -70,7 +70,7 @@ class Spread:
                 changes[index] = np.minimum(changes[index], _distance(far[index], near[index]))
             # Two of many tied elements may part only at that second step, once float64 can tell them apart.
             if jumped := self._beyond(changes, *_GROSS):
-                first, second = (self._sampler(seed, each * self._scale).values for each in (16, 17))
+                first, second = (self._sampler(seed, steps * self._scale).values for steps in (16, 17))
                 if first and second:
                     for index in jumped:
                         changes[index] = np.minimum(changes[index], _distance(second[index], first[index]))

@@ -4,11 +4,17 @@ Which totals are kept is read from the reference's gradients at nearby points: t
 axis, of each trailing block, and of a whole tensor. Everything is measured from the reference's own value.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from harness.model.dtypes import Array
+
+
+def weights_of_totals(point: Array) -> list[Array]:
+    """A maximum keeps the gradient's plain total. A maximum of magnitudes weights it by the input's sign."""
+    return [np.ones_like(point), np.sign(np.nan_to_num(point))]
 
 
 class Totals:
@@ -17,12 +23,8 @@ class Totals:
     def __init__(self, point: Array, bound: Array, holds_reference: bool) -> None:
         """`point` is the input that it is the gradient to."""
         long = [axis for axis, size in enumerate(point.shape) if size > 1]
-        groupings = dict.fromkeys(
-            [*((axis,) for axis in long), *(tuple(long[at:]) for at in range(len(long)))]
-        )
-        # A maximum of magnitudes keeps the total of the gradient times the input's sign.
-        weights = [np.ones_like(point), np.sign(np.nan_to_num(point))]
-        self._kinds = [(weight, axes) for weight in weights for axes in groupings]
+        rows, blocks = [(axis,) for axis in long], [tuple(long[at:]) for at in range(len(long))]
+        self._kinds = list(itertools.product(weights_of_totals(point), dict.fromkeys([*rows, *blocks])))
         self._bound, self._rooms = bound, list(self._sums(bound, signed=False))
         self._first = [np.zeros_like(room) for room in self._rooms] if holds_reference else None
         # How far each total has been from that; infinite once it is seen not to be kept.
@@ -40,9 +42,8 @@ class Totals:
         self._traded |= np.abs(change) > self._bound
         for at, (total, first, room) in enumerate(zip(sums, self._first, self._rooms)):
             distance = np.abs(total - first)
-            self._reaches[at] = np.maximum(
-                self._reaches[at], np.where(distance <= bounds * room, distance, np.inf)
-            )
+            reach = np.where(distance <= bounds * room, distance, np.inf)
+            self._reaches[at] = np.maximum(self._reaches[at], reach)
 
     def broken(self, error: Array) -> Array:
         """The elements to blame for a total that every nearby point keeps, and this error does not."""
@@ -51,12 +52,3 @@ class Totals:
         for at, (total, first, count) in enumerate(zip(totals, self._first or (), traders)):
             wrong |= (count > 1) & (np.abs(total - first) > self._rooms[at] + self._reaches[at])
         return wrong & (self._traded | (np.abs(error) > self._bound))
-
-
-def totals_of(points: Sequence[Array], bounds: Sequence[Array], holds_reference: bool) -> dict[int, Totals]:
-    """By position, for the real gradients."""
-    return {
-        at: Totals(point, bound, holds_reference)
-        for at, (point, bound) in enumerate(zip(points, bounds))
-        if bound.dtype.kind == "f" and point.shape == bound.shape
-    }

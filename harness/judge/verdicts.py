@@ -15,13 +15,13 @@ from harness.model.result import Outcome
 
 def failed(finding: Finding) -> Outcome:
     """The one place in which evidence becomes a Failure."""
-    sample, mismatches = finding.sample.on_host(), [each.on_host() for each in finding.mismatches]
+    sample, mismatches = finding.sample.on_host(), [wrong.on_host() for wrong in finding.mismatches]
     extent, evidence = [], list(finding.lines)
     if mismatches and finding.complete:
         extent = [f"{np.count_nonzero(mismatches[0].wrong)} of {mismatches[0].wrong.size} elements"]
         evidence.insert(0, worst_element(mismatches[0]))
     if mismatches[1:]:
-        evidence.append(f"also wrong: {', '.join(each.subject for each in mismatches[1:7])}")
+        evidence.append(f"also wrong: {', '.join(mismatch.subject for mismatch in mismatches[1:7])}")
     if sample.variant:
         evidence.append(f'found by the {sample.check} check, in its variant "{sample.variant}"')
     parts = Failure(f"{finding.headline} {sample.detail}".rstrip(), evidence, extent=extent)
@@ -39,12 +39,11 @@ def wrong_values(sample: Sample, mismatches: Sequence[Mismatch], more: Sequence[
 
 def worst_element(mismatch: Mismatch) -> str:
     places = np.flatnonzero(mismatch.wrong)
-    actual, expected, bound = (
-        np.ravel(each)[places] for each in (mismatch.actual, mismatch.expected, mismatch.bound)
-    )
+    arrays = mismatch.actual, mismatch.expected, mismatch.bound
+    actual, expected, bound = (np.ravel(array)[places] for array in arrays)
     shares = np.abs(actual * 1.0 - expected) / np.where(bound > 0, bound, 1.0)
     worst = int(np.argmax(np.where(np.isnan(shares), np.inf, shares)))
-    index = [int(each) for each in np.unravel_index(places[worst], np.shape(mismatch.wrong))]
+    index = [int(at) for at in np.unravel_index(places[worst], np.shape(mismatch.wrong))]
     got, wanted = _told_apart(actual[worst], expected[worst])
     room = f" +- {bound[worst]:.1g}" if bound[worst] else ""
     return f"{f'worst at {index}: ' if index else ''}got {got}, expected {wanted}{room}"
@@ -72,11 +71,12 @@ def raised(backend: Backend, sample: Sample, error: Exception, stage: str) -> Ou
 
 def proven(by_tensor: dict[str, ErrorStats]) -> Outcome:
     """The outcome for tensors, by name, that are all within their bounds."""
-    outcome = Outcome("passed", margin=max((each.margin for each in by_tensor.values()), default=0.0))
-    if nonzero := sum(each.nonzero for each in by_tensor.values()):
-        outcome.sensitivity = max(each.sensitivity or 0.0 for each in by_tensor.values())
-        outcome.blind_share = sum(each.blind for each in by_tensor.values()) / nonzero
-    outcome.allowances = sorted({name for each in by_tensor.values() for name in each.allowances})
-    if doubts := [each.doubt.replace("{}", name) for name, each in by_tensor.items() if each.doubt]:
+    tensors = by_tensor.values()
+    outcome = Outcome("passed", margin=max((stats.margin for stats in tensors), default=0.0))
+    if nonzero := sum(stats.nonzero for stats in tensors):
+        outcome.sensitivity = max(stats.sensitivity or 0.0 for stats in tensors)
+        outcome.blind_share = sum(stats.blind for stats in tensors) / nonzero
+    outcome.allowances = sorted({name for stats in tensors for name in stats.allowances})
+    if doubts := [stats.doubt.replace("{}", name) for name, stats in by_tensor.items() if stats.doubt]:
         outcome.status, outcome.message = "inconclusive", doubts[0]
     return outcome

@@ -24,17 +24,17 @@ def map_blocks(work: Callable[[slice], T], array: NDArray[Any], step: int = BLOC
         return list(map(work, blocks))
     import torch
 
-    def each(share: Sequence[slice]) -> list[T]:
+    def work_on(share: Sequence[slice]) -> list[T]:
         return list(map(work, share))
 
     size = -(-len(blocks) // min(torch.get_num_threads(), len(blocks) // _LEAST_BLOCKS, _MOST_THREADS))
     with ThreadPoolExecutor(_MOST_THREADS) as pool:
         # The context holds `np.errstate`.
         others = [
-            pool.submit(contextvars.copy_context().run, each, blocks[start : start + size])
+            pool.submit(contextvars.copy_context().run, work_on, blocks[start : start + size])
             for start in range(size, len(blocks), size)
         ]
-        return each(blocks[:size]) + [result for share in others for result in share.result()]
+        return work_on(blocks[:size]) + [result for share in others for result in share.result()]
 
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:

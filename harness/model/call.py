@@ -28,6 +28,15 @@ class Call:
     elsewhere: tuple[tuple[int, str], ...] = ()
 
     @property
+    def dtypes(self) -> list[DType]:
+        return list(map(dtype_of, self.arrays))
+
+    @property
+    def roundoff(self) -> float:
+        """That of the narrowest input, or zero if none is floating."""
+        return max((dtype.roundoff for dtype in self.dtypes), default=0.0)
+
+    @property
     def working_dtype(self) -> DType:
         """That of the first input with a gradient."""
         dtypes = [dtype_of(self.arrays[at]) for at in (*self.wrt, *range(len(self.arrays)))]
@@ -35,7 +44,7 @@ class Call:
 
     @property
     def has_mixed_precision(self) -> bool:
-        return len({dtype_of(array).roundoff for array in self.arrays} - {0.0}) > 1
+        return len({dtype.roundoff for dtype in self.dtypes} - {0.0}) > 1
 
     def device_of(self, position: int) -> str:
         """A call that was moved to the CPU takes all of its arrays along."""
@@ -55,9 +64,7 @@ class Call:
         return replace(self, arrays=arrays)
 
     def with_array(self, position: int, array: Array) -> "Call":
-        return self.with_arrays(
-            [array if index == position else old for index, old in enumerate(self.arrays)]
-        )
+        return self.with_arrays([array if at == position else old for at, old in enumerate(self.arrays)])
 
     def with_wrt(self, wrt: Sequence[int]) -> "Call":
         return replace(self, wrt=tuple(wrt))

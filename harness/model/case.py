@@ -28,21 +28,20 @@ class Case:
 
     def only(self, *dtypes: str) -> Self:
         """This case, in just those of the op's dtypes."""
-        narrowed = copy.copy(self)
-        narrowed.dtypes = tuple(dtype_named(name).name for name in dtypes)
-        return narrowed
+        return self._with(dtypes=tuple(dtype_named(name).name for name in dtypes))
 
     def not_derivative(self, reason: str) -> Self:
         """This case, whose gradient is on purpose not the derivative, so finite differences leave it out."""
-        marked = copy.copy(self)
-        marked.not_derivative_reason = reason
-        return marked
+        return self._with(not_derivative_reason=reason)
 
     def assuming(self, predicate: Callable[..., Any]) -> Self:
         """This case, with only the variants that satisfy `predicate`, which takes the op's arguments."""
-        limited = copy.copy(self)
-        limited.assumption = predicate
-        return limited
+        return self._with(assumption=predicate)
+
+    def _with(self, **attributes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        return changed
 
 
 class Invalid(Case):
@@ -88,9 +87,7 @@ class CaseSet:
         args, kwargs = self.op.arrange(case.args, case.kwargs)
         args = [map_leaves(draw, arg, path) for arg, path in zip(args, self.op.argument_names(len(args)))]
         kwargs = {key: map_leaves(draw, value, key) for key, value in kwargs.items()}
-        mutates = tuple(
-            index for index, path in enumerate(names) if path.partition("[")[0] in self.op.mutates
-        )
+        mutates = tuple(at for at, path in enumerate(names) if path.partition("[")[0] in self.op.mutates)
         return Call(self.op.name, tuple(args), kwargs, arrays, tuple(names), tuple(wrt), device, (), mutates)
 
 

@@ -1,5 +1,6 @@
 """Dtypes by name, and what each one can represent."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,6 +96,11 @@ def widen(array: Array, *, copy: bool = False) -> Array:
 def as_array(value: Any) -> Array:
     """`np.asarray`, but an array that lives on a device stays there."""
     return value if hasattr(value, "tensor") else np.asarray(value)
+
+
+def map_present(change: Callable[[Array], Array], arrays: Iterable[Array | None]) -> list[Array | None]:
+    """For cotangents and gradients, any of which may be None."""
+    return [None if array is None else change(array) for array in arrays]
 
 
 def round_to(values: Any, dtype: DType) -> Array:

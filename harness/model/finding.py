@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.model.call import Call
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, map_present
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,12 @@ class Sample:
 
     def on_host(self) -> "Sample":
         """With NumPy arrays in place of any that live on a device."""
-        if all(
-            each is None or type(each) is np.ndarray for each in (*self.call.arrays, *(self.cotangents or ()))
-        ):
+        arrays = *self.call.arrays, *(self.cotangents or ())
+        if all(array is None or type(array) is np.ndarray for array in arrays):
             return self
-        cotangents = self.cotangents and [
-            None if each is None else np.asarray(each) for each in self.cotangents
-        ]
+        call = self.call.with_arrays(list(map(np.asarray, self.call.arrays)))
         return replace(
-            self, call=self.call.with_arrays(list(map(np.asarray, self.call.arrays))), cotangents=cotangents
+            self, call=call, cotangents=self.cotangents and map_present(np.asarray, self.cotangents)
         )
 
 
@@ -78,7 +75,7 @@ class Mismatch:
         return bool((np.abs(self.actual * 1.0 - self.expected) <= bounds * self.bound)[self.wrong].all())
 
     def on_host(self) -> "Mismatch":
-        arrays = (np.asarray(each) for each in (self.actual, self.expected, self.bound, self.wrong))
+        arrays = map(np.asarray, (self.actual, self.expected, self.bound, self.wrong))
         return Mismatch(self.kind, self.position, self.subject, *arrays)
 
 

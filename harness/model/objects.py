@@ -38,7 +38,7 @@ def blank(kind: type) -> Any:
         return None
     if issubclass(kind, Enum) or hasattr(kind, "__del__"):
         return None
-    base: Any = next((each for each in CONTAINERS if issubclass(kind, each)), object)
+    base: Any = next((known for known in CONTAINERS if issubclass(kind, known)), object)
     try:
         return base.__new__(kind)
     except TypeError:
@@ -64,14 +64,14 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
 
 
 def _members(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:
-    for each in kind.__mro__:
-        if "__slots__" in vars(each) or each is defaultdict:
-            yield from (pair for pair in vars(each).items() if isinstance(pair[1], MemberDescriptorType))
+    for base in kind.__mro__:
+        if "__slots__" in vars(base) or base is defaultdict:
+            yield from (pair for pair in vars(base).items() if isinstance(pair[1], MemberDescriptorType))
 
 
 def add_item(container: Any, key: Any, item: Any) -> None:
     """To a dict, or to the end of a list."""
-    base: Any = next(each for each in CONTAINERS if isinstance(container, each))
+    base: Any = next(known for known in CONTAINERS if isinstance(container, known))
     if isinstance(container, dict):
         base.__setitem__(container, key, item)
     else:

@@ -1,10 +1,10 @@
 """What a verdict must have compared, listed before anything is, and ticked off as comparisons meet it."""
 
-import json
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from harness.model.errors import listed
+from harness.model.failure import as_skip
 from harness.model.settings import Settings
 
 
@@ -32,10 +32,8 @@ class Ledger:
 
     def owe(self, subject: str, remedy: str, reason: str, settings: Settings, key: Hashable = None) -> None:
         """Require what `skip` can waive by name, such as "gradient to x". By default it is its own key."""
-        obligation = Obligation(
-            subject, remedy, reason, settings.waives(subject), subject.removeprefix("the ")
-        )
-        self._obligations.setdefault(key or subject, obligation)
+        waived, waiver = settings.waives(subject), subject.removeprefix("the ")
+        self._obligations.setdefault(key or subject, Obligation(subject, remedy, reason, waived, waiver))
 
     def meet(self, key: Hashable) -> None:
         """Only for a comparison that could have failed, or for the user's own waiver."""
@@ -61,11 +59,11 @@ class Ledger:
     def shortfalls(self) -> list[str]:
         """A sentence for each reason and remedy, as `Result.warnings` holds them."""
         groups: dict[tuple[str, str], dict[str, str | None]] = {}
-        for each in self.open.values():
-            groups.setdefault((each.reason, each.remedy), {})[each.subject] = each.waiver
+        for owed in self.open.values():
+            groups.setdefault((owed.reason, owed.remedy), {})[owed.subject] = owed.waiver
         sentences = []
         for (reason, remedy), subjects in groups.items():
             if waivers := list(filter(None, subjects.values())):
-                remedy += f", or waive it with skip={json.dumps(waivers, ensure_ascii=False)}"
+                remedy += f", or waive it with {as_skip(waivers)}"
             sentences.append(f"not compared: {listed(list(subjects))}, as {reason}; {remedy}")
         return sentences

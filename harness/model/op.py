@@ -44,17 +44,17 @@ class Op:
         self.follow_rule: Callable[..., Any] | None = None
         self.__doc__ = forward.__doc__
         parameters = self.signature.parameters.values()
-        self._positional = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-        self._variadic = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), None)
-        self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-        named = [each.name for each in parameters if each.kind != each.VAR_KEYWORD]
+        self._positional = [arg.name for arg in parameters if arg.kind == arg.POSITIONAL_OR_KEYWORD]
+        self._variadic = next((arg.name for arg in parameters if arg.kind == arg.VAR_POSITIONAL), None)
+        self._defaults = {arg.name: arg.default for arg in parameters if arg.default is not arg.empty}
+        named = [arg.name for arg in parameters if arg.kind != arg.VAR_KEYWORD]
         self._keywords = frozenset(named) - {*self._positional}
         self.spellings = [Spelling(", ".join(named), self.signature)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._is_arranged(args, kwargs):
-            leading, rest = self.arrange(args, kwargs)
-            return self.forward(*leading, **rest)
+            leading, kwargs = self.arrange(args, kwargs)
+            args = tuple(leading)
         return self.forward(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -95,9 +95,8 @@ class Op:
         return self._is_arranged(call.args, call.kwargs)
 
     def _is_arranged(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        return bool(self._variadic) or (
-            len(args) <= len(self._positional) and kwargs.keys() <= self._keywords
-        )
+        fits = len(args) <= len(self._positional) and kwargs.keys() <= self._keywords
+        return fits or bool(self._variadic)
 
     def arranged(self, call: Call) -> Call:
         """`call` with its arguments as a backend gets them, however they were spelled."""
@@ -131,9 +130,8 @@ class Op:
         args, kwargs = self.all_arguments(call, arrays)
         returned = self.vjp_rule(shaped_like(result, cotangents), result, *args, **kwargs)
         if not isinstance(returned, dict):
-            returned = dict(
-                zip(self.signature.parameters, returned if isinstance(returned, tuple) else [returned])
-            )
+            in_order = returned if isinstance(returned, tuple) else [returned]
+            returned = dict(zip(self.signature.parameters, in_order))
         templates = dict(zip(self._positional, call.args)) | call.kwargs
         if self._variadic:
             templates[self._variadic] = call.args[len(self._positional) :]
@@ -148,7 +146,7 @@ def in_pytorch(*parameters: str) -> Callable[[Op], Op]:
 
     def spell(made: Op) -> Op:
         own = made.spellings[-1]
-        made.spellings[:0] = [Spelling(each, made.signature) for each in parameters]
+        made.spellings[:0] = [Spelling(text, made.signature) for text in parameters]
         # A keyword means the same in whichever order the arguments before it come.
         own.renamed, own.fixed = made.spellings[0].renamed, made.spellings[0].fixed
         return made

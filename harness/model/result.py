@@ -138,7 +138,7 @@ class Result:
     @property
     def failed_checks(self) -> list[str]:
         """In the order in which they ran, but with those that only a rare input fails last."""
-        failed = {name: each.finding for name, each in self.checks.items() if each.status == "failed"}
+        failed = {name: check.finding for name, check in self.checks.items() if check.status == "failed"}
         rare = {name for name, finding in failed.items() if finding and finding.sample.policy.rare}
         return sorted(failed, key=rare.__contains__)
 
@@ -150,7 +150,7 @@ class Result:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Result":
-        checks = {name: Outcome(**_own_fields(Outcome, each)) for name, each in record["checks"].items()}
+        checks = {name: Outcome(**_own_fields(Outcome, check)) for name, check in record["checks"].items()}
         given: dict[str, Any] = {"case": "", **_own_fields(cls, record), "checks": checks}
         return cls(**given)
 
@@ -167,7 +167,7 @@ class Result:
 
 
 def _own_fields(kind: type, record: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: record[each.name] for each in fields(kind) if each.name in record}
+    return {own.name: record[own.name] for own in fields(kind) if own.name in record}
 
 
 def _proof(outcome: Outcome) -> str:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 class Spelling:
     """A list of parameters, such as "input, dim, _stacklevel=..., dtype=None", mapped onto an op's own.
 
-    `theirs:ours` renames one, and `input` is the op's `x`. A parameter that the op lacks comes with the one
+    `name:own` renames one, and `input` is the op's `x`. A parameter that the op lacks comes with the one
     value at which the op has the same meaning, or with `...` if it never changes the result.
     """
 
@@ -20,10 +20,10 @@ class Spelling:
         self.fixed: dict[str, Any] = {}
         for entry in filter(None, text.replace(" ", "").split(",")):
             names, _, value = entry.partition("=")
-            name, _, ours = names.partition(":")
+            name, _, own = names.partition(":")
             self.names.append(name)
-            if ours:
-                self.renamed[name] = ours
+            if own:
+                self.renamed[name] = own
             if value:
                 self.fixed[name] = ast.literal_eval(value)
 
@@ -38,10 +38,10 @@ class Spelling:
                     raise TypeError(
                         f"the catalogue op takes {name} only as {self.fixed[name]}, not {value!r}"
                     )
-            elif (ours := self.renamed.get(name, name)) in bound:
+            elif (own := self.renamed.get(name, name)) in bound:
                 raise TypeError(f"multiple values for argument {name!r}")
             else:
-                bound[ours] = value
+                bound[own] = value
         self.signature.bind(**bound)
         return bound
 

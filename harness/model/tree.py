@@ -43,9 +43,7 @@ def map_leaves(
         return visit(value, path)
     if isinstance(value, list | tuple):
         items = [map_leaves(visit, item, f"{path}[{index}]", whole) for index, item in enumerate(value)]
-        if isinstance(value, list):
-            return items
-        return like_tuple(value, items)
+        return items if isinstance(value, list) else like_tuple(value, items)
     if isinstance(value, Mapping):
         return {key: map_leaves(visit, item, f"{path}[{key!r}]", whole) for key, item in value.items()}
     if isinstance(value, Ragged):

@@ -10,11 +10,11 @@ from harness.torch_private import forward_class
 
 
 def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
-    return [each for each in outputs or () if getattr(each, "requires_grad", False)]
+    return [output for output in outputs or () if getattr(output, "requires_grad", False)]
 
 
 def nodes(outputs: Iterable[Any] | None) -> list[Any]:
-    pending = [each.grad_fn for each in tracked(outputs)]
+    pending = [output.grad_fn for output in tracked(outputs)]
     seen: dict[Any, None] = {}
     while pending:
         node = pending.pop()

@@ -53,8 +53,7 @@ class OpOracle(Oracle):
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> list[DType | None]:
         working = self.working
         if working and not working.inexact:
-            floating = (dtype for dtype in map(dtype_of, call.arrays) if dtype.inexact)
-            working = next(floating, DTYPES["float32"])
+            working = next((dtype for dtype in call.dtypes if dtype.inexact), DTYPES["float32"])
         kinds = map(dtype_of, outputs)
         return [(working and counterpart(working, complex=k.complex)) if k.inexact else k for k in kinds]
 
@@ -70,8 +69,7 @@ class OpOracle(Oracle):
 
 @contextmanager
 def _running(call: Call, noise: Noise | None) -> Iterator[None]:
-    roundoff = max((dtype_of(array).roundoff for array in call.arrays), default=0.0)
-    with numpy_rounding.rounding(noise) if noise else nullcontext(), in_roundoff(roundoff), users_code():
+    with numpy_rounding.rounding(noise) if noise else nullcontext(), in_roundoff(call.roundoff), users_code():
         yield
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from harness.backends.protocol import Arrays
 from harness.model.call import Call
 from harness.model.dtypes import Array, DType
 from harness.oracles.protocol import Evaluation, Oracle
@@ -29,11 +28,8 @@ class DifferencedOracle(Oracle):
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
         outputs = self.reference.evaluate(call, arrays, noise).outputs
         own = cache(lambda: self._own.evaluate(call, arrays, noise))
-
-        def pullback(cotangents: Arrays) -> Sequence[Array]:
-            return own().pullback(cotangents)
-
-        return Evaluation(outputs, pullback, self._tracked if len(self._tracked) == len(outputs) else None)
+        tracked = self._tracked if len(self._tracked) == len(outputs) else None
+        return Evaluation(outputs, lambda cotangents: own().pullback(cotangents), tracked)
 
     def run_natively(self, *args: Any) -> Any:
         return self.reference.run_natively(*args)

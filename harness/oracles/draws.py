@@ -3,7 +3,7 @@
 So the numbers that the function draws in the call's own dtypes are recorded, and handed to every wider run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -61,23 +61,14 @@ class Replay(Mode):
         return func(*args, **kwargs)
 
     def _draw(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        device = torch.device(kwargs.get("device") or next((x.device for x in tensors_in(args)), "cpu"))
-        generator = kwargs.get("generator")
-        if generator is not None:
-            get, put = generator.get_state, generator.set_state
-        elif device.type == "cpu":
-            get, put = torch.get_rng_state, torch.set_rng_state
-        else:
-            module = torch.get_device_module(device)
-            get, put = lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+        get, put = _generator_state(args, kwargs)
         before, result = get().numpy().tobytes(), func(*args, **kwargs)
         drawn = result[1] if name == "native_dropout" else result
         # The first tensor of most only gives the shape. Any other holds probabilities or means.
-        shaping = (
-            op_name(func).endswith("_like") or name == "native_dropout" or (args[:1] and args[0] is drawn)
-        )
-        conditional = any(torch.is_tensor(each) for each in args[1 if shaping else 0 :])
-        parameters = tuple(each for each in args if isinstance(each, int | float))
+        in_place = bool(args) and args[0] is drawn
+        shaping = in_place or op_name(func).endswith("_like") or name == "native_dropout"
+        conditional = any(torch.is_tensor(arg) for arg in args[1 if shaping else 0 :])
+        parameters = tuple(arg for arg in args if isinstance(arg, int | float))
         key = conditional, before, name, tuple(drawn.shape), parameters
         if key not in self._draws:
             if self._records:
@@ -91,10 +82,21 @@ class Replay(Mode):
         return result
 
 
+def _generator_state(args: Any, kwargs: dict[str, Any]) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """The getter and the setter of the state that a random op draws from."""
+    if (generator := kwargs.get("generator")) is not None:
+        return generator.get_state, generator.set_state
+    device = torch.device(kwargs.get("device") or next((x.device for x in tensors_in(args)), "cpu"))
+    if device.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(device)
+    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
+
+
 def is_replaying() -> bool:
     """Whether a run in wider dtypes is under way, which must draw recorded numbers."""
     modes = torch_private.dispatch_mode_stack()
-    return any(isinstance(each, Replay) and not each._records for each in modes)
+    return any(isinstance(mode, Replay) and not mode._records for mode in modes)
 
 
 class Tapes:
@@ -102,11 +104,11 @@ class Tapes:
 
     def __init__(self, fn: Any, reference: Any, example: Call) -> None:
         self._fn, self._reference = fn, reference
-        self._dtypes = [dtype_of(array) for array in example.arrays]
+        self._dtypes = example.dtypes
         self._draws: WeakKeyDictionary[Call, Draws] = WeakKeyDictionary()
 
     def is_recast(self, call: Call) -> bool:
-        return [dtype_of(array) for array in call.arrays] != self._dtypes
+        return call.dtypes != self._dtypes
 
     def replaying(self, call: Call) -> Replay:
         if call not in self._draws:

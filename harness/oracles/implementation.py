@@ -25,7 +25,7 @@ class ImplementationOracle(Oracle):
         self.own_roundoff = roundoff if roundoff > 2.0**-53 else 0.0
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
-        given = [round_to(array, self._dtype_for(dtype_of(own))) for array, own in zip(arrays, call.arrays)]
+        given = [round_to(array, self._dtype_for(own)) for array, own in zip(arrays, call.dtypes)]
         with self.backend.refusing_on_the_host(call.device), users_code():
             run = Run(*self.backend.forward(self.fn, call.with_arrays(given)))
         outputs = [as_array(output) for output in run.outputs]
@@ -44,7 +44,7 @@ class ImplementationOracle(Oracle):
         return Evaluation([widen(output, copy=True) for output in outputs], pullback, self.tracked)
 
     def repeats(self, call: Call) -> bool:
-        return all(self._dtype_for(dtype) is dtype for dtype in map(dtype_of, call.arrays))
+        return all(self._dtype_for(dtype) is dtype for dtype in call.dtypes)
 
     def _dtype_for(self, own: DType) -> DType:
         return counterpart(self.dtype, complex=own.complex) if self.dtype and own.inexact else own

@@ -181,14 +181,13 @@ def by_jax(equation: Any, operands: Sequence[Any]) -> Any:
     name, params = equation.primitive.name, dict(equation.params)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         if name in _OF_BITS:
-            own = [np.asarray(each).astype(var.aval.dtype) for each, var in zip(operands, equation.invars)]
+            own = [np.asarray(x).astype(var.aval.dtype) for x, var in zip(operands, equation.invars)]
             return equation.primitive.bind(*own, **params)
         if name.startswith("scatter") and (name != "scatter" or params["update_jaxpr"] is None):
             options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
             return getattr(lax, name.replace("-", "_"))(*operands, params["dimension_numbers"], **options)
-        if any(word in name for word in ("callback", "ffi", "custom")) or any(
-            "jaxpr" in key for key in params
-        ):
+        is_opaque = any(word in name for word in ("callback", "ffi", "custom"))
+        if is_opaque or any("jaxpr" in key for key in params):
             raise NotImplementedError(f"{name} cannot be run in float64")
         if "preferred_element_type" in params:
             params["preferred_element_type"] = None

@@ -40,7 +40,7 @@ def exactly(equation: Any, operands: Sequence[Any], narrowest_input: float = 0.0
 
 
 def is_in_numpy(equation: Any, operands: Sequence[Any]) -> bool:
-    return equation.primitive.name in IN_NUMPY and all(isinstance(each, np.ndarray) for each in operands)
+    return equation.primitive.name in IN_NUMPY and all(isinstance(x, np.ndarray) for x in operands)
 
 
 def roundoff_of(aval: Any) -> float:
@@ -59,7 +59,7 @@ def wide(value: Any, aval: Any) -> Any:
 def evaluate(jaxpr: Any, given: Sequence[Value], step: Step = exactly) -> list[Value]:
     """`jaxpr` may be open or closed."""
     constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    known = {var: Value(wide(each, var.aval)) for var, each in zip(jaxpr.constvars, constants)}
+    known = {var: Value(wide(constant, var.aval)) for var, constant in zip(jaxpr.constvars, constants)}
     known |= dict(zip(jaxpr.invars, given, strict=True))
 
     def read(var: Any) -> Value:
@@ -74,8 +74,8 @@ def evaluate(jaxpr: Any, given: Sequence[Value], step: Step = exactly) -> list[V
         elif not equation.outvars:
             continue
         else:
-            narrowest = max((each.narrowest_input for each in operands), default=0.0)
-            arrays = step(equation, [each.array for each in operands], narrowest)
+            narrowest = max((operand.narrowest_input for operand in operands), default=0.0)
+            arrays = step(equation, [operand.array for operand in operands], narrowest)
             pairs = zip(arrays if equation.primitive.multiple_results else [arrays], equation.outvars)
             results = [Value(wide(x, var.aval), narrowest * is_inexact(var.aval.dtype)) for x, var in pairs]
         known.update(zip(equation.outvars, results, strict=True))
@@ -101,14 +101,14 @@ def _scan(equation: Any, operands: list[Value], step: Step) -> list[Value]:
     carry, sequences = operands[len(constants) :][:count], operands[len(constants) + count :]
     order, rows = slice(None, None, -1 if params["reverse"] else 1), []
     for index in range(params["length"])[order]:
-        current = [each._replace(array=each.array[index, ...]) for each in sequences]
+        current = [sequence._replace(array=sequence.array[index, ...]) for sequence in sequences]
         results = evaluate(params["jaxpr"], [*constants, *carry, *current], step)
         carry = results[:count]
         rows.append(results[count:])
     if not rows:
         return carry + [Value(wide(np.zeros(var.aval.shape), var.aval)) for var in equation.outvars[count:]]
     return carry + [
-        Value(np.stack([each.array for each in column]), max(each.narrowest_input for each in column))
+        Value(np.stack([row.array for row in column]), max(row.narrowest_input for row in column))
         for column in zip(*rows[order])
     ]
 

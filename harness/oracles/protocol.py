@@ -20,6 +20,10 @@ class Evaluation(NamedTuple):
     # Whether each output is meant to carry a gradient. None means all that are floating.
     tracked: Sequence[bool] | None = None
 
+    def without_graph(self, oracle: "Oracle", call: Call, arrays: Sequence[Array]) -> "Evaluation":
+        """The same outputs. Each backward runs a forward of its own."""
+        return self._replace(pullback=lambda cotangents: oracle.evaluate(call, arrays).pullback(cotangents))
+
 
 class Oracle:
     # False for a function that is its own reference: finite differences must confirm its gradient.

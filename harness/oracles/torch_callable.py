@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -60,7 +60,7 @@ class TorchOracle(Oracle):
         rounding = Rounding(noise) if noise else None
         with (
             OnHost() if on_host else asserts_forestalled(call.device),
-            self._in_float64(widening, rounding and rounding.starting_from(tensors)),
+            self._in_float64(widening, rounding, tensors),
             self.dtype_queries.replaying(),
             users_code(),
         ):
@@ -74,11 +74,8 @@ class TorchOracle(Oracle):
 
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [None if g is None else to_tensor(g.copy(), call.device) for g in cotangents]
-            with (
-                OnHost() if on_host else nullcontext(),
-                self._in_float64(widening, rounding and rounding.starting_from(weights)),
-                users_code(),
-            ):
+            placing = OnHost() if on_host else nullcontext()
+            with placing, self._in_float64(widening, rounding, weights), users_code():
                 gradients = differentiate(outputs, inputs, weights, repeatable=noise is None)
             if widening:
                 self._widens[flags] = self._widens.get(flags) or widening.needed
@@ -90,10 +87,10 @@ class TorchOracle(Oracle):
         return Evaluation(list(map(result, outputs)), pullback, tracked)
 
     @contextmanager
-    def _in_float64(self, widening: Widening | None, rounding: Rounding | None) -> Iterator[None]:
-        with ExitStack() as stack:
-            for mode in filter(None, (self._unfused(), rounding, widening and widening.with_literals())):
-                stack.enter_context(mode)
+    def _in_float64(self, widening: Widening | None, rounding: Rounding | None, given: Any) -> Iterator[None]:
+        """Around the forward, which is `given` the inputs, or a backward, which is given the cotangents."""
+        noisy = rounding.starting_from(given) if rounding else nullcontext()
+        with self._unfused(), noisy, widening.with_literals() if widening else nullcontext():
             yield
 
     def _unfused(self) -> AbstractContextManager[Any]:
@@ -104,18 +101,16 @@ class TorchOracle(Oracle):
         return NativeRun(self.fn, call).run(self._unfused(), *modes)
 
     def native_dtypes(self, call: Call, outputs: Sequence[DType]) -> NativeDtypes | None:
-        inputs = [dtype_of(array) for array in call.arrays]
-        if (*inputs, *outputs) in self._uniform:
+        if (dtypes := (*call.dtypes, *outputs)) in self._uniform:
             return None
         run = self.run_natively(call, log := OpLog(loses_bits))
-        native = NativeDtypes(log, run.inputs, inputs, outputs)
+        native = NativeDtypes(log, run.inputs, call.dtypes, outputs)
         if native.is_uniform:
-            self._uniform.add((*inputs, *outputs))
+            self._uniform.add(dtypes)
         return None if native.is_uniform else native
 
     def repeats(self, call: Call) -> bool:
-        in_float64 = all(dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
-        return in_float64 and not self._widens.get(_flags(call))
+        return call.roundoff <= FLOAT64_ROUNDOFF and not self._widens.get(_flags(call))
 
     def learn_form(self, run: NativeRun[Any]) -> None:
         """Keep its outputs' dtypes and devices. A reference need not work in any dtype but float64."""
@@ -137,7 +132,7 @@ class TorchOracle(Oracle):
         if form is None:
             return super().output_dtypes(call, outputs)
         # A reference that casts to float64 does so for its own accuracy, and asks it of nobody.
-        given = any(0 < dtype_of(array).roundoff <= FLOAT64_ROUNDOFF for array in call.arrays)
+        given = any(0 < dtype.roundoff <= FLOAT64_ROUNDOFF for dtype in call.dtypes)
         return [
             None if not device or (0 < dtype.roundoff <= FLOAT64_ROUNDOFF and not given) else dtype
             for dtype, device in form

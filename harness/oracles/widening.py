@@ -105,19 +105,18 @@ def _made_by_default(op: Any, args: Any) -> torch.dtype | None:
 def _promotes(op: Any, kinds: tuple[Any, ...], rounding_mode: str | None) -> bool:
     """Whether a pointwise op gives floats for these integer dtypes and Python types, tried on ones."""
     with torch_private.disable_current_modes():
-        ones = [
-            torch.ones(1, dtype=kind, device="cpu")
-            if isinstance(kind, torch.dtype)
-            else kind(1)
-            if kind in (bool, int, float, complex)
-            else None
-            for kind in kinds
-        ]
+        ones = list(map(_one, kinds))
         try:
             result = op(*ones, **({"rounding_mode": rounding_mode} if rounding_mode else {}))
         except RuntimeError:
             return False
     return any(map(is_inexact, tensors_in(result)))
+
+
+def _one(kind: Any) -> Any:
+    if isinstance(kind, torch.dtype):
+        return torch.ones(1, dtype=kind, device="cpu")
+    return kind(1) if kind in (bool, int, float, complex) else None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from harness.judge.bounds import Bound
-from harness.judge.elements import Excuses, within
+from harness.judge.elements import within
 from harness.model.dtypes import DTYPES
 from tests.judge.kernels import judged, randn, with_backward_times
 
@@ -89,6 +89,6 @@ def test_one_element_decides_wherever_it_is(size, place, share):
     expected, at = np.linspace(1, 2, size), int(size * place)
     actual = expected.copy()
     actual[at] *= 1 + share * 1e-6
-    proof = within(actual, expected, Bound(relative=1e-6), DTYPES["float64"], Excuses(), None)
+    proof = within(actual, expected, Bound(relative=1e-6), DTYPES["float64"])
     wrong = [] if proof.wrong is None else list(np.flatnonzero(proof.wrong))
     assert wrong == ([] if share < 1 else [at])

@@ -5,20 +5,20 @@ import pytest
 import torch
 
 import harness
-from harness.judge.expectation import Expectation
+from harness.judge.noisy_runs import NoisyRuns
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import Precision
 from tests.verdicts import raises_failure
 
 
 def scales_of_runs(monkeypatch, fn, reference, *inputs):
-    scales, run = set(), Expectation._rounded_run
+    scales, run = set(), NoisyRuns.of_every_step
 
     def noted(self, *arguments):
         scales.add(arguments[-1])
         return run(self, *arguments)
 
-    monkeypatch.setattr(Expectation, "_rounded_run", noted)
+    monkeypatch.setattr(NoisyRuns, "of_every_step", noted)
     harness.check(fn, *inputs, reference=reference, checks=["output", "gradient"])
     return scales
 

@@ -28,7 +28,7 @@ def is_compiled(fn: Any) -> bool:
 def would_give_up() -> bool:
     """A function that is once called under a dispatch mode or under vmap may never be compiled again."""
     return compiler_is_loaded() and bool(
-        torch_private.dispatch_stack_length() or torch_private.functorch_transforms_active()
+        torch_private.dispatch_stack_length() or torch_private.functorch_is_active()
     )
 
 

@@ -11,18 +11,10 @@ from harness.judge.finite_differences.locating import locate
 from harness.judge.finite_differences.readings import Differencer, Reading
 from harness.judge.finite_differences.slopes import Step, steps_for
 from harness.judge.nearby import judge_nearby
+from harness.judge.observing import gradient_name
 from harness.model import allowances
-from harness.model.dtypes import (
-    DTYPES,
-    FLOAT32_ROUNDOFF,
-    FLOAT64_ROUNDOFF,
-    Array,
-    DType,
-    dtype_named,
-    dtype_of,
-)
-from harness.model.errors import Refusal, one_line
-from harness.model.finding import Mismatch
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_named
+from harness.model.errors import Refusal
 from harness.model.result import Outcome
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
@@ -42,11 +34,12 @@ def left_to_finer_dtype(comparison: Comparison) -> Outcome | None:
     """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
     task, finest = comparison.task, _finest(comparison)
     if (
-        not (task.treatment.stands_alone or task.settings.named)
-        and dtype_named(task.dtype).roundoff > finest.roundoff
+        task.treatment.stands_alone
+        or task.settings.named
+        or dtype_named(task.dtype).roundoff <= finest.roundoff
     ):
-        return Outcome("skipped", f"left to {finest.name}")
-    return None
+        return None
+    return Outcome("skipped", f"left to {finest.name}")
 
 
 def confirm(comparison: Comparison) -> Confirmation:
@@ -57,9 +50,7 @@ def confirm(comparison: Comparison) -> Confirmation:
     try:
         return _confirm(comparison, Differencer(comparison, _subject(comparison)))
     except Refusal as error:
-        return Confirmation(
-            Outcome("unsupported", f"the function refuses finite differences: {one_line(error)}")
-        )
+        return Confirmation(Outcome("unsupported", f"the function refuses finite differences: {error}"))
 
 
 def not_a_derivative(comparison: Comparison) -> str | None:
@@ -69,10 +60,8 @@ def not_a_derivative(comparison: Comparison) -> str | None:
 
 
 def _finest(comparison: Comparison) -> DType:
-    offered = (DTYPES[name] for name in comparison.task.backend.dtypes)
-    return min(
-        (each for each in offered if each.inexact), key=lambda each: each.roundoff, default=DTYPES["float64"]
-    )
+    floating = (DTYPES[name] for name in comparison.task.backend.dtypes if DTYPES[name].inexact)
+    return min(floating, key=lambda dtype: dtype.roundoff, default=DTYPES["float64"])
 
 
 def _subject(comparison: Comparison) -> Oracle:
@@ -80,7 +69,7 @@ def _subject(comparison: Comparison) -> Oracle:
     task = comparison.task
     if not task.oracle.independent:
         return task.oracle
-    roundoff = max(dtype_of(comparison.call.arrays[index]).roundoff for index in comparison.call.wrt)
+    roundoff = max(comparison.call.dtypes[index].roundoff for index in comparison.call.wrt)
     if roundoff > (finest := _finest(comparison)).roundoff:
         wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
         with suppress(Refusal):
@@ -109,27 +98,14 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
                 return Confirmation(locate(comparison, differencer, reading))
             if main:
                 readings.append((position, reading))
-    few = sum(comparison.arrays[position].size for position in comparison.call.wrt) <= _MOST_TIED
-    if (
-        not smooth
-        and few
-        and not comparison.oracle.independent
-        and (failure := _outside_own_hull(comparison, differencer))
-    ):
+    if not smooth and (failure := _outside_own_hull(comparison, differencer)):
         return Confirmation(failure)
     for position, reading in readings:
         if reading.weak:
             why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"
-            message = (
-                f"finite differences cannot confirm the gradient to {comparison.call.names[position]}: {why}"
-            )
+            message = f"finite differences cannot confirm {gradient_name(comparison.call, position)}: {why}"
             return Confirmation(Outcome("inconclusive", message))
-    outcome = Outcome("passed", _how(differencer.roundoff))
-    outcome.margin = max((min(each.margin, 1.0) for _, each in readings), default=0.0)
-    outcome.sensitivity = max((each.sensitivity for _, each in readings if not each.is_zero), default=None)
-    if any(each.relative_error > 1e-10 for _, each in readings) and differencer.roundoff <= FLOAT64_ROUNDOFF:
-        outcome.allowances = [allowances.APPROXIMATION.name]
-    return Confirmation(outcome, smooth)
+    return Confirmation(_passed([reading for _, reading in readings], differencer.roundoff), smooth)
 
 
 def _is_overruled(comparison: Comparison, differencer: Differencer) -> bool:
@@ -144,28 +120,32 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
     readings: list[Reading] = []
     for attempt in range(4):
         steps = steps_for(differencer.roundoff)
+        against = [earlier for earlier in readings if earlier.disagrees]
+        if attempt >= len(steps) and not against:
+            break
         step = (
             steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
         )
-        against = [each for each in readings if each.disagrees]
-        if attempt >= len(steps) and not against:
-            break
         reading = differencer.read(position, moved, step, wary=bool(against))
         readings.append(reading)
         if reading.disagrees and against:
-            return min(
-                against[0], reading, key=lambda each: (each.coverage > reading.coverage, each.sensitivity)
-            ), False
-        clears = all(reading.sensitivity < each.relative_error / 2 for each in against)
+            # Prefer the later one if it left out more kinks, or is more sensitive.
+            first = against[0]
+            is_clearer = first.coverage > reading.coverage or reading.sensitivity < first.sensitivity
+            return reading if is_clearer else first, False
+        clears = all(reading.sensitivity < earlier.relative_error / 2 for earlier in against)
         if not reading.disagrees and reading.is_sharp and clears:
             break
-    agreeing = [each for each in readings if not each.disagrees]
-    best = min(agreeing, key=lambda each: (each.weak, each.sensitivity))
-    return best, any(each.coverage < 1 for each in readings[:2])
+    agreeing = [reading for reading in readings if not reading.disagrees]
+    best = min(agreeing, key=lambda reading: (reading.weak, reading.sensitivity))
+    return best, any(reading.coverage < 1 for reading in readings[:2])
 
 
 def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:
     """At a kink, the gradient must lie between the function's own gradients at nearby points."""
+    size = sum(comparison.arrays[position].size for position in comparison.call.wrt)
+    if comparison.oracle.independent or size > _MOST_TIED:
+        return None
     own = differencer.expectation
     own.refine(4)
     gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
@@ -176,23 +156,21 @@ def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outco
         return None
     nearby = differencer.nearby_values()
     mismatches = [
-        Mismatch(
-            "gradient",
-            comparison.call.wrt[index - own.output_count],
-            comparison.subject(index),
-            own.values[index],
-            np.asarray(nearby[index]),
-            own.bound(index),
-            mask,
-        )
+        comparison.mismatch(index, own.values[index], np.asarray(nearby[index]), own.bound(index), mask)
         for index, mask in wrong.items()
     ]
     why = "this is at a kink or a tie, and is no subgradient; the expected value is that of a nearby point"
     return verdicts.wrong_values(comparison.asked_as("gradcheck"), mismatches, [why])
 
 
-def _how(roundoff: float) -> str:
-    if roundoff <= FLOAT64_ROUNDOFF:
-        return "by finite differences in float64"
-    precision = "float32" if roundoff <= FLOAT32_ROUNDOFF else "half precision"
-    return f"by finite differences in {precision} only, which miss small and local errors"
+def _passed(readings: list[Reading], roundoff: float) -> Outcome:
+    outcome = Outcome("passed", "by finite differences in float64")
+    if roundoff > FLOAT64_ROUNDOFF:
+        precision = "float32" if roundoff <= FLOAT32_ROUNDOFF else "half precision"
+        outcome.message = f"by finite differences in {precision} only, which miss small and local errors"
+    elif any(reading.relative_error > 1e-10 for reading in readings):
+        outcome.allowances = [allowances.APPROXIMATION.name]
+    outcome.margin = max((min(reading.margin, 1.0) for reading in readings), default=0.0)
+    sensitivities = (reading.sensitivity for reading in readings if not reading.is_zero)
+    outcome.sensitivity = max(sensitivities, default=None)
+    return outcome

@@ -10,7 +10,7 @@ import numpy as np
 from harness.judge import verdicts
 from harness.judge.bounds import Bound, magnitudes, mean, typical_size
 from harness.judge.comparison import Comparison
-from harness.judge.elements import ErrorStats, Excuses, remaining, within
+from harness.judge.elements import ErrorStats, remaining, within
 from harness.judge.finite_differences.confirmation import left_to_finer_dtype, not_a_derivative
 from harness.judge.finite_differences.slopes import Line, Slope, direction, steps_for
 from harness.model import allowances
@@ -35,6 +35,9 @@ class Claim:
     subject: str
     actual: Array | None
 
+    def mismatch(self, *arrays: Array) -> Mismatch:
+        return Mismatch(self.kind, self.position, self.subject, *arrays)
+
 
 def run_in_float64_too(
     example: Comparison, reduced: Callable[[Comparison], Comparison], judge: Callable[[Comparison], Outcome]
@@ -48,18 +51,15 @@ def run_in_float64_too(
         return finer
     comparison = example.once(reduced)
     sizes = [magnitudes(comparison.arrays[index]) for index in comparison.call.wrt]
-    if any(((each > _EXTREME) | ((each > 0) & (each < 1 / _EXTREME))).any() for each in sizes):
+    if any(((size > _EXTREME) | ((size > 0) & (size < 1 / _EXTREME))).any() for size in sizes):
         return Outcome("skipped", "powers of such extreme values would overflow")
     outcome = judge(comparison)
-    near_miss = (
-        outcome.finding and outcome.finding.mismatches and not any(map(_is_gross, outcome.finding.mismatches))
-    )
+    mismatches = outcome.finding.mismatches if outcome.finding else ()
+    near_miss = mismatches and not any(map(_is_gross, mismatches))
     if near_miss and allowances.DERIVATIVE and comparison.expectation.precision.roundoff > FLOAT64_ROUNDOFF:
+        sample = Sample(comparison.sample.check, comparison.call.with_arrays(comparison.arrays))
         with suppress(Refusal):
-            wide = Comparison(
-                comparison.task,
-                Sample(comparison.sample.check, comparison.call.with_arrays(comparison.arrays)),
-            )
+            wide = Comparison(comparison.task, sample)
             if not (wide.broken or wide.backward_problem()) and judge(wide).status == "passed":
                 why = f"right in float64, but in this dtype {outcome.message}"
                 return Outcome("inconclusive", why, allowances=[allowances.DERIVATIVE.name])
@@ -88,6 +88,8 @@ def _tangent_scale(call: Call) -> float:
 
 
 class Directional:
+    """Differences of the reference's tensors along `tangents`, against which claims are judged."""
+
     def __init__(self, comparison: Comparison) -> None:
         self.comparison, self.expectation = comparison, comparison.expectation
         self._roundoff = max(FLOAT64_ROUNDOFF, comparison.oracle.own_roundoff)
@@ -96,12 +98,13 @@ class Directional:
         self.tangents = tangents_for(comparison.call, comparison.task.settings.seed, self._roundoff)
         # How far the line's unit of distance goes along the tangents.
         self._unit = self._step.size * self._scale
-        displacement = {at: self._unit * widen(each) for at, each in zip(comparison.call.wrt, self.tangents)}
-        function = partial(self.expectation.run, cotangents=self.expectation.cotangents)
-        self._line = Line(function, comparison.arrays, self.expectation.values, displacement)
+        displacement = {at: self._unit * widen(t) for at, t in zip(comparison.call.wrt, self.tangents)}
+        reference = self.expectation.reference
+        function = partial(reference.at, cotangents=reference.cotangents)
+        self._line = Line(function, comparison.arrays, reference.values, displacement)
 
     def _central(self, origin: Sequence[Array]) -> list[Array]:
-        return [each / self._unit for each in replace(self._line, origin=origin).central()]
+        return [slope / self._unit for slope in replace(self._line, origin=origin).central()]
 
     @cached_property
     def _quick(self) -> list[Array]:
@@ -109,8 +112,7 @@ class Directional:
 
     def _bound(self, index: int, slope: Array) -> Array:
         expectation, sizes = self.expectation, magnitudes(slope)
-        error = expectation.largest_error(expectation.precision.roundoff)
-        relative = error * expectation.slack + allowances.APPROXIMATION.size
+        relative = expectation.largest_error * expectation.slack + allowances.APPROXIMATION.size
         own = magnitudes(expectation.values[index])
         differencing = 4 * self._roundoff / self._step.size * (own + mean(own))
         rounding = relative * (sizes + mean(sizes)) + (expectation.bound(index) + differencing) / self._scale
@@ -128,31 +130,22 @@ class Directional:
         expected = {index: self._quick[index] for index in claims}
         bounds = {index: self._bound(index, expected[index]) for index in claims}
         by_tensor = self._stats(actual, expected, bounds)
-        if any(each.wrong is not None for each in by_tensor.values()):
+        if any(stats.wrong is not None for stats in by_tensor.values()):
             expectation.refine(6)
             expected, bounds = self._second_look(actual)
             by_tensor = self._stats(actual, expected, bounds)
-        if wrong := {index: each.wrong for index, each in by_tensor.items() if each.wrong is not None}:
+        if wrong := {index: stats.wrong for index, stats in by_tensor.items() if stats.wrong is not None}:
             if self._is_not_derivative():
                 return Outcome("skipped", "the reference's gradient is not its derivative here")
             mismatches = [
-                Mismatch(
-                    claims[index].kind,
-                    claims[index].position,
-                    claims[index].subject,
-                    actual[index],
-                    expected[index],
-                    bounds[index],
-                    mask,
-                )
+                claims[index].mismatch(actual[index], expected[index], bounds[index], mask)
                 for index, mask in wrong.items()
             ]
             return verdicts.wrong_values(self.comparison.asked_as(check), mismatches)
-        if any(each.size for each in bounds.values()) and not any(
-            np.isfinite(each).any() for each in bounds.values()
-        ):
+        is_empty = not any(bound.size for bound in bounds.values())
+        if not (is_empty or any(np.isfinite(bound).any() for bound in bounds.values())):
             return Outcome("skipped", "it is not judged at a kink")
-        return verdicts.proven({claims[index].subject: each for index, each in by_tensor.items()})
+        return verdicts.proven({claims[index].subject: stats for index, stats in by_tensor.items()})
 
     def _stats(
         self, actual: dict[int, Array], expected: dict[int, Array], bounds: dict[int, Array]
@@ -162,55 +155,51 @@ class Directional:
         for index, bound in bounds.items():
             free, dtype = as_array(~np.isfinite(bound)), self.expectation.dtypes[index]
             terms = Bound(spread=np.where(free, 0.0, bound).reshape(-1))
-            by_tensor[index] = within(
-                actual[index], as_array(expected[index]), terms, dtype, Excuses(remaining(free)), zero
-            )
-            if by_tensor[index].margin * allowances.DERIVATIVE.factor > 1:
-                by_tensor[index].allowances.add(allowances.DERIVATIVE.name)
+            stats = within(actual[index], as_array(expected[index]), terms, dtype, remaining(free), zero)
+            if stats.margin * allowances.DERIVATIVE.factor > 1:
+                stats.allowances.add(allowances.DERIVATIVE.name)
+            by_tensor[index] = stats
         return by_tensor
 
     def _second_look(self, actual: dict[int, Array]) -> tuple[dict[int, Array], dict[int, Array]]:
         """Slopes with an estimate of their error, and an infinite bound at and around kinks."""
-        expectation, step = self.expectation, self._step
-        careful = [
-            Slope(each.value / self._unit, each.error / self._unit)
-            for each in self._line.slopes(self._roundoff)[0]
-        ]
-        swing: dict[int, Array] = {index: np.zeros(each.shape) for index, each in actual.items()}
-        for seed in range(_NEARBY_PAIRS if expectation.precision.roundoff > FLOAT64_ROUNDOFF else 0):
-            for scale in (1.0, -1.0):
-                noise = expectation.noise(expectation.precision.roundoff, seed, scale)
-                moved = self._central(expectation.rounded_inputs(noise))
-                for index in actual:
-                    swing[index] = np.fmax(swing[index], np.abs(moved[index] - self._quick[index]))
-        bounds = {}
+        slopes, _ = self._line.slopes(self._roundoff)
+        careful = [Slope(slope.value / self._unit, slope.error / self._unit) for slope in slopes]
+        swings, bounds = self._swings(actual), {}
         for index in actual:
             slope = careful[index]
             bound = self._bound(index, slope.value)
-            free, undefined = (
-                slope.rough(step.roughness) & (slope.error > bound),
-                expectation.undefined.mask(index),
-            )
-            free = free if undefined is None else free | undefined
+            free = slope.rough(self._step.roughness) & (slope.error > bound)
+            if (undefined := self.expectation.undefined.mask(index)) is not None:
+                free = free | undefined
             # Zero times an infinite slope at a kink is NaN, and spreads to the elements around it.
             free |= ~np.isfinite(actual[index]) & self._touches_singularity(careful)
-            bounds[index] = np.where(
-                free, np.inf, bound + allowances.DERIVATIVE.factor * (slope.error + swing[index])
-            )
+            uncertainty = allowances.DERIVATIVE.factor * (slope.error + swings[index])
+            bounds[index] = np.where(free, np.inf, bound + uncertainty)
         return {index: careful[index].value for index in actual}, bounds
+
+    def _swings(self, actual: dict[int, Array]) -> dict[int, Array]:
+        """How far the slopes move when the inputs are rounded."""
+        runs, roundoff = self.expectation.noisy_runs, self.expectation.precision.roundoff
+        swings: dict[int, Array] = {index: np.zeros(array.shape) for index, array in actual.items()}
+        for seed in range(_NEARBY_PAIRS if roundoff > FLOAT64_ROUNDOFF else 0):
+            for scale in (1.0, -1.0):
+                moved = self._central(runs.rounded_inputs(runs.noise(roundoff, seed, scale)))
+                for index in swings:
+                    swings[index] = np.fmax(swings[index], np.abs(moved[index] - self._quick[index]))
+        return swings
 
     def _touches_singularity(self, careful: Sequence[Slope]) -> bool:
         tensors = [*self.comparison.arrays, *self.expectation.values]
-        infinite = any(each.dtype.kind in "fc" and not np.isfinite(each).all() for each in tensors)
-        return infinite or any(each.rough(0.1).any() for each in careful)
+        infinite = any(tensor.dtype.kind in "fc" and not np.isfinite(tensor).all() for tensor in tensors)
+        return infinite or any(slope.rough(0.1).any() for slope in careful)
 
     def _is_not_derivative(self) -> bool:
         """As for a straight-through estimator, whose outputs do not move as its gradient says."""
-        expectation = self.expectation
-        count = expectation.output_count
-        pairs = zip(expectation.cotangents or (), self._quick)
+        reference = self.expectation.reference
+        pairs = zip(reference.cotangents or (), self._quick)
         measured = np.concatenate([np.ravel(np.conj(g) * slope).real for g, slope in pairs if g is not None])
-        gradients = zip(expectation.values[count:], self.tangents)
+        gradients = zip(reference.values[reference.output_count :], self.tangents)
         predicted = np.concatenate([np.ravel(np.conj(gradient) * widen(t)).real for gradient, t in gradients])
         room = self._step.roughness * 100 * (np.linalg.norm(measured) + np.linalg.norm(predicted)) + 1e-9
         return bool(abs(measured.sum() - predicted.sum()) > room)

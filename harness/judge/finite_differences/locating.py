@@ -6,11 +6,12 @@ from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.readings import Differencer, Reading
 from harness.model.dtypes import Array
-from harness.model.finding import Finding, Mismatch
+from harness.model.finding import Finding
 from harness.model.result import Outcome
 
 # Up to this many elements, each is differenced on its own.
 _FEW = 256
+_SOURCE = "expected values are finite differences of the function itself"
 
 
 def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -> Outcome:
@@ -21,26 +22,23 @@ def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -
         expected.flat[place], bound.flat[place] = _difference(differencer, reading, int(place))
     wrong = np.zeros(gradient.shape, bool)
     wrong.flat[places] = (~(np.abs(gradient - expected) <= bound) & np.isfinite(expected)).flat[places]
-    subject = f"the gradient to {comparison.call.names[reading.position]}"
-    sample, source = (
-        comparison.asked_as("gradcheck"),
-        "expected values are finite differences of the function itself",
-    )
+    index = comparison.expectation.output_count + comparison.call.wrt.index(reading.position)
+    sample, headline = comparison.asked_as("gradcheck"), f"{comparison.subject(index)} is wrong"
     if not wrong.any():
         line = (
             f"along a random direction it predicts a change of {reading.predicted:.6g}, "
             f"and the function changes by {reading.measured:.6g} +- {reading.tolerance:.1g}"
         )
-        return verdicts.failure(sample, f"{subject} is wrong", line)
-    mismatch = Mismatch("gradient", reading.position, subject, gradient, expected, bound, wrong)
+        return verdicts.failure(sample, headline, line)
+    mismatch = comparison.mismatch(index, gradient, expected, bound, wrong)
     if places is moved:
-        return verdicts.wrong_values(sample, [mismatch], [source])
+        return verdicts.wrong_values(sample, [mismatch], [_SOURCE])
     lines = [
         f"one of {gradient.size} elements was located by bisection; others may be wrong too",
         verdicts.worst_element(mismatch).removeprefix("worst "),
-        source,
+        _SOURCE,
     ]
-    return verdicts.failed(Finding(sample, f"{subject} is wrong", [mismatch], lines, complete=False))
+    return verdicts.failed(Finding(sample, headline, [mismatch], lines, complete=False))
 
 
 def _only(reading: Reading, places: Array | int) -> Array:
@@ -66,11 +64,8 @@ def _difference(differencer: Differencer, reading: Reading, place: int) -> tuple
     """One element's gradient, and how far off that may be."""
     value: complex = 0.0
     bound, displacement = 0.0, _only(reading, place)
-    parts = (
-        (displacement.real + 0j, 1j * displacement.imag)
-        if displacement.dtype.kind == "c"
-        else (displacement,)
-    )
+    is_complex = displacement.dtype.kind == "c"
+    parts = [displacement.real + 0j, 1j * displacement.imag] if is_complex else [displacement]
     for part in parts:
         found = differencer.along(reading, part)
         value += found.measured / np.conj(part.flat[place])

@@ -11,8 +11,9 @@ from harness.judge.bounds import magnitudes, typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.expectation import Expectation
 from harness.judge.finite_differences.slopes import Line, Slope, Step, direction
+from harness.judge.reference_run import ReferenceRun
 from harness.model import allowances
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, map_present, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
@@ -74,54 +75,47 @@ class Reading:
 
 
 class Differencer:
+    """Reads the gradients of `subject`, which is the implementation in the widest dtype that it takes."""
+
     def __init__(self, comparison: Comparison, subject: Oracle) -> None:
         self.comparison, self.subject = comparison, subject
+        call, arrays, expectation = comparison.call, comparison.arrays, comparison.expectation
         settings = comparison.task.settings
         if comparison.task.autocast and not isinstance(subject, ImplementationOracle):
             settings = replace(settings, precision=None)
         self._settings = settings
-        own = subject is comparison.oracle
-        self.evaluation = (
-            comparison.evaluation if own else subject.evaluate(comparison.call, comparison.arrays)
-        )
-        self.cotangents = [None if each is None else widen(each) for each in comparison.seen.cotangents or ()]
-        expected = comparison.expectation
-        self.gradients = (
-            expected.values[expected.output_count :] if own else self.evaluation.pullback(self.cotangents)
-        )
+        self.cotangents = map_present(widen, comparison.seen.cotangents or ())
+        self.used = [index for index, cotangent in enumerate(self.cotangents) if cotangent is not None]
+        if subject is comparison.oracle:
+            evaluation = comparison.evaluation
+            self.gradients: Sequence[Array] = expectation.values[expectation.output_count :]
+        else:
+            evaluation = subject.evaluate(call, arrays)
+            self.gradients = evaluation.pullback(self.cotangents)
         # A fused loss may scale what it saved in place, so each further backward gets a forward of its own.
-        self.evaluation = self.evaluation._replace(
-            pullback=lambda weights: subject.evaluate(comparison.call, comparison.arrays).pullback(weights)
-        )
-        self.used = [index for index, each in enumerate(self.cotangents) if each is not None]
+        self.evaluation = evaluation.without_graph(subject, call, arrays)
         declared = PRECISIONS.get(settings.precision or "", 0.0)
         self.roundoff = max(
             FLOAT64_ROUNDOFF, subject.own_roundoff, declared, comparison.oracle.allowed_roundoff
         )
-        self._approximation = (
-            max(
-                allowances.APPROXIMATION.size * bool(allowances.APPROXIMATION),
-                comparison.expectation.precision.roundoff * (settings.slack > 1),
-            )
-            * settings.slack
-        )
+        iterative = allowances.APPROXIMATION.size if allowances.APPROXIMATION else 0.0
+        approximate = expectation.precision.roundoff if settings.slack > 1 else 0.0
+        self._approximation = max(iterative, approximate) * settings.slack
 
     @cached_property
     def expectation(self) -> Expectation:
         """The subject's own gradients, with bounds for its own precision."""
-        comparison, outputs = self.comparison, self.evaluation.outputs
-        call = (
-            comparison.call if self.subject.own_roundoff else comparison.call.with_arrays(comparison.arrays)
-        )
-        dtypes = [dtype_of(output) for output in outputs]
-        arguments = self.subject, call, comparison.arrays, self.evaluation, dtypes, self.cotangents
-        return Expectation(*arguments, self._settings, Policy(extreme=True), self.roundoff)
+        call, arrays = self.comparison.call, self.comparison.arrays
+        call = call if self.subject.own_roundoff else call.with_arrays(arrays)
+        dtypes = [dtype_of(output) for output in self.evaluation.outputs]
+        own = ReferenceRun(self.subject, call, arrays, self.evaluation, dtypes, self.cotangents)
+        return Expectation(own, self._settings, Policy(extreme=True), self.roundoff)
 
     def nearby_values(self) -> Sequence[Array]:
         noise, arrays = Noise(0, 2**10, self.expectation.precision), list(self.comparison.arrays)
         for at in self.comparison.call.wrt:
             arrays[at] = noise.absolute(arrays[at], self.roundoff * typical_size([arrays[at]]))
-        return self.expectation.run(arrays, self.cotangents) or self.expectation.values
+        return self.expectation.reference.at(arrays, self.cotangents) or self.expectation.values
 
     def read(self, position: int, moved: Array, step: Step, wary: bool) -> Reading:
         """`wary` spends more calls on finding kinks."""
@@ -181,7 +175,7 @@ class Differencer:
         last_find = 0
         for draw in range(1, _MOST_SPLITS):
             part = self._direction(position, step, draw) * (displacement != 0)
-            halves = (self._line(position, each).central() for each in (part, displacement - part))
+            halves = (self._line(position, half).central() for half in (part, displacement - part))
             for index, (slope, first, second) in enumerate(zip(found, *halves)):
                 gap = Slope(slope.value, np.abs(first + second - slope.value))
                 new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
@@ -192,6 +186,8 @@ class Differencer:
         return [Slope(slope.value, error) for slope, error in zip(found, errors)]
 
     def _measured(self, reading: Reading, found: Sequence[Slope]) -> Reading:
+        """`reading` with its figures, from the slopes of the outputs along its displacement."""
+        # Over all outputs: the change, its error, its size for ordinary luck, and the outputs' rounding.
         measured = noise = size = level = 0.0
         for index, slope in zip(self.used, found):
             weights = as_array(reading.cotangents[index])
@@ -209,9 +205,8 @@ class Differencer:
         claimed = _norm(magnitudes(terms))
         norm = max(size, claimed)
         tolerance = _DEVIATIONS * noise + max(self._approximation, 16 * self.roundoff) * norm
-        reading = replace(
-            reading, measured=measured, predicted=float(terms.sum()), tolerance=tolerance, norm=norm
-        )
+        predicted = float(terms.sum())
+        reading = replace(reading, measured=measured, predicted=predicted, tolerance=tolerance, norm=norm)
         rounding_of_gradient = 64 * reading.step.size * level
         if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
             # The gradient has rounding errors of its own, which matter where it cancels to about zero.

@@ -67,9 +67,9 @@ class Line:
         for position, displacement in self.displacement.items():
             arrays[position] = as_array(arrays[position] + distance * displacement)
         found = self.function(arrays)
-        if found is None or [each.shape for each in found] != [each.shape for each in self.centre]:
-            return [each * np.nan for each in self.centre]
-        return [each if each.dtype.kind in "fc" else each * 1.0 for each in found]
+        if found is None or [y.shape for y in found] != [y.shape for y in self.centre]:
+            return [y * np.nan for y in self.centre]
+        return [y if y.dtype.kind in "fc" else y * 1.0 for y in found]
 
     def central(self) -> list[Array]:
         return [(ahead - behind) / 2 for ahead, behind in zip(self.at(1), self.at(-1))]
@@ -92,10 +92,8 @@ class Line:
 
 def visible_roundoff(tensors: Sequence[Array]) -> float:
     """That of a narrower dtype, if every value fits in it: the function rounds inside."""
-    values = np.concatenate(
-        [np.real(np.asarray(each.flat[:: each.size // 64 + 1].copy(order="C"))) for each in tensors]
-        or [np.empty(0)]
-    )
+    samples = [np.asarray(tensor.flat[:: tensor.size // 64 + 1].copy(order="C")) for tensor in tensors]
+    values = np.concatenate([np.real(sample) for sample in samples] or [np.empty(0)])
     values = values[np.isfinite(values) & (values != np.rint(values))]
     if not values.size or (values.astype(np.float32) != values).any():
         return 0.0

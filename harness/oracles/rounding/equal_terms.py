@@ -11,7 +11,8 @@ import torch
 
 from harness.backends.device_array import in_place
 from harness.model import allowances
-from harness.model.dtypes import Array
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
+from harness.oracles.rounding.noise import Noise
 
 # The `long-sum` allowance covers terms that recur less often.
 LEAST_REPEATS = 64
@@ -20,17 +21,28 @@ _MOST_SORTED = 1 << 17
 _SAME = 2.0**-26
 
 
-def drift_of_equal_terms(name: str, args: Any, result: torch.Tensor, roundoff: float) -> torch.Tensor | None:
-    """The absolute error that such terms may leave in each element of an op's last result."""
+def drift_of_equal_terms(noise: Noise, name: str, args: Any, result: torch.Tensor, roundoff: float) -> Any:
+    """The absolute error that such terms may leave in each element of an op's last result, or None."""
     axes = _summed_axes(name, args)
     if not axes or not args[0].is_floating_point() or args[0].numel() < LEAST_REPEATS * result.numel():
         return None
     first = _terms_of_one_sum(args[0], axes)
-    if not (steps := roundings_of_equal_terms(in_place(first))):
+    steps = roundings_of_equal_terms(in_place(first))
+    if not (share := relative_drift(noise, steps, roundoff)):
         return None
-    typical = float(args[0].abs().nan_to_num(0, 0, 0).mean()) / (first.numel() if name == "mean" else 1)
-    partial_sums = result.abs().nan_to_num(0, 0, 0) + steps * typical
-    return min(steps * roundoff, allowances.EQUAL_TERMS.size) * partial_sums
+    typical = float(finite_sizes(args[0]).mean()) / (first.numel() if name == "mean" else 1)
+    partial_sums = finite_sizes(result) + steps * typical
+    return in_place(share * partial_sums)
+
+
+def relative_drift(noise: Noise, steps: float, roundoff: float) -> float:
+    """The error of so many roundings that all go one way. A half-precision kernel sums in float32."""
+    granted = steps and noise.grants(allowances.EQUAL_TERMS)
+    return min(steps * min(roundoff, FLOAT32_ROUNDOFF), allowances.EQUAL_TERMS.size) if granted else 0.0
+
+
+def finite_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs().nan_to_num(0, 0, 0)
 
 
 def roundings_of_equal_terms(terms: Array) -> float:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from harness.model import allowances
 from harness.oracles.jaxprs import exactly, is_in_numpy, roundoff_of, wide
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.numpy_rounding import noisy, plain, rounding
@@ -17,9 +16,6 @@ def rounded(noise: Noise, equation: Any, operands: Sequence[Any], narrowest_inpu
     name, native = equation.primitive.name, max(roundoff_of(var.aval) for var in equation.outvars)
     if not native or JAX_RULES.get(name) == "exact":
         return exactly(equation, operands)
-    own = noise.precision.of(narrowest_input)
-    quantised = native > 2.0**-8
-    roundoff = native if native > own and allowances.NARROW_REFERENCE and not quantised else own
     is_cast = name in ("convert_element_type", "iota")
     if is_cast or not narrowest_input:
         result, aval = exactly(equation, operands), equation.outvars[0].aval
@@ -27,8 +23,8 @@ def rounded(noise: Noise, equation: Any, operands: Sequence[Any], narrowest_inpu
         widening = is_cast and operands and 0 < native <= roundoff_of(equation.invars[0].aval)
         if widening or (not equation.primitive.multiple_results and _fits(wide(result, aval), aval)):
             return result
-    if roundoff > max(own, noise.roundoff):
-        noise.grants(allowances.NARROW_REFERENCE)
+    quantised = native > 2.0**-8
+    roundoff = noise.held_in(narrowest_input, 0.0 if quantised else native)
     if is_cast:
         return noise.stored(wide(result, aval), roundoff=roundoff)
     if is_in_numpy(equation, operands):

@@ -44,9 +44,8 @@ def is_cast(name: str, args: Sequence[Any]) -> bool:
 
 def loses_bits(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """The note that an OpLog takes for NativeDtypes: whether a cast changes any element."""
-    if (name := op_name(op)) not in ("_to_copy", "copy") or not torch.is_tensor(
-        source := args[name == "copy"]
-    ):
+    name = op_name(op)
+    if name not in ("_to_copy", "copy") or not torch.is_tensor(source := args[name == "copy"]):
         return False
     dtype = args[0].dtype if name == "copy" else kwargs.get("dtype", source.dtype)
     narrows = is_inexact(source) and ROUNDOFFS.get(dtype, 0.0) > ROUNDOFFS.get(source.dtype, 0.0)
@@ -86,8 +85,3 @@ class NativeDtypes:
     def is_uniform(self) -> bool:
         """Whether there is nothing to tell apart. In half precision, what depends on no input still is."""
         return len(self._ends | self.roundoffs) == 1 and max(self._ends, default=1.0) <= FLOAT32_ROUNDOFF
-
-    def narrowed(self, position: int) -> float:
-        """The roundoff of the dtype that an input is cast down to, if it is."""
-        native = self.inputs[position]
-        return native.roundoff if native.narrowed else 0.0

@@ -89,6 +89,18 @@ class Noise:
             self.used.add(allowance.name)
         return bool(allowance)
 
+    def held_in(self, narrowest_input: float, native: float) -> float:
+        """The roundoff of a result in a kernel, given that of its narrowest input and in the reference."""
+        own = self.precision.of(narrowest_input)
+        if native > max(own, self.roundoff):
+            self.grants(allowances.NARROW_REFERENCE)
+        return max(own, native) if allowances.NARROW_REFERENCE else own
+
+    def narrowed(self, position: int) -> float:
+        """The roundoff of the dtype that the reference casts an input down to, or zero if it does not."""
+        native = self.native.inputs[position] if self.native else None
+        return native.roundoff if native and native.narrowed else 0.0
+
     def draw(self, like: Array) -> Array:
         real = pattern_like(like, self._starts.getrandbits(30))
         return real + 1j * self.draw(real) if like.dtype.kind == "c" else real
@@ -102,11 +114,8 @@ class Noise:
     def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
         """`array` with a random relative error of up to `error`."""
         large = type(array) is np.ndarray and array.size > _PERIOD and array.flags.c_contiguous
-        if (
-            large
-            and array.dtype.kind == "f"
-            and (not np.ndim(error) or error.shape == (*array.shape[:-1], 1))
-        ):
+        one_error_a_row = not np.ndim(error) or error.shape == (*array.shape[:-1], 1)
+        if large and array.dtype.kind == "f" and one_error_a_row:
             product = array if in_place else np.empty_like(array)
             _multiply_in_blocks(array, self._starts.getrandbits(30), self.scale * error, product)
             return product
@@ -128,7 +137,10 @@ class Noise:
         """An intermediate result, each element a sum of `terms`, as a kernel would hold it."""
         roundoff = roundoff or self.roundoff
         error = self.summing(terms) if self.is_long(terms, roundoff) else error_of(roundoff)
-        noisy = self.relative(result, error + extra, in_place)
+        return self._rounded(result, roundoff, error + extra, in_place)
+
+    def _rounded(self, result: Array, roundoff: float, error: Any, in_place: bool) -> Array:
+        noisy = self.relative(result, error, in_place)
         if roundoff == _FLOAT16.roundoff:
             noisy[...] = self.absolute(noisy, (noisy != 0) * (0.75 * _FLOAT16.underflow))
         return noisy
@@ -169,15 +181,8 @@ class RealRounding(Noise):
     def draw(self, like: Array) -> Array:
         return np.zeros_like(like)
 
-    def stored(
-        self,
-        result: Array,
-        terms: float = 1,
-        extra: Any = 0.0,
-        roundoff: float | None = None,
-        in_place: bool = False,
-    ) -> Array:
-        dtype = _NARROW.get(roundoff or self.roundoff)
+    def _rounded(self, result: Array, roundoff: float, error: Any, in_place: bool) -> Array:
+        dtype = _NARROW.get(roundoff)
         if dtype is None or result.dtype.kind != "f":
             return result
         rounded = result if in_place else result.copy()

@@ -10,7 +10,7 @@ import torch
 
 from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
-from harness.oracles.rounding.equal_terms import LEAST_REPEATS, drift_of_equal_terms, roundings_of_equal_terms
+from harness.oracles.rounding import equal_terms
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.rules import NUMPY_ARITHMETIC, rule_of, terms_of
 
@@ -36,10 +36,9 @@ class NoisyArray(np.ndarray):
         return noise.absolute(constants, error * (constants != 0))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        operands = [each.view(np.ndarray) if type(each) is NoisyArray else each for each in inputs]
+        operands = [x.view(np.ndarray) if type(x) is NoisyArray else x for x in inputs]
         targets = options.get("out")
-        if options:
-            options = {key: plain(value) for key, value in options.items()}
+        options = {key: plain(value) for key, value in options.items()}
         name, noise = ufunc.__name__, _NOISE.get()
         function = getattr(ufunc, method)
         if (name, method) == ("add", "at") and _is_floating(operands[2]):
@@ -73,28 +72,30 @@ class NoisyArray(np.ndarray):
         elif rule == "factorization" and _is_floating(operands[0]):
             result = function(noise.as_a_whole(operands[0]), *operands[1:], **options)
             rounded = noise.stored if name.endswith("det") else noise.as_a_whole
-            result = _each(lambda part: rounded(np.asarray(part)), result)
+            result = _map_parts(lambda part: rounded(np.asarray(part)), result)
         elif rule not in ("exact", "once") and _is_floating(result):
             result = _computed(noise, name, function, operands, options, np.asarray(result))
         elif name in NUMPY_ARITHMETIC or function.__module__.startswith(("numpy.linalg", "numpy.fft")):
-            result = _each(
-                lambda part: noise.stored(np.asarray(part)) if _is_floating(part) else part, result
-            )
+            result = _map_floating(noise.stored, result)
         return noisy(result)
 
 
 def noisy(value: Any) -> Any:
-    return _each(lambda part: np.asarray(part).view(NoisyArray) if _is_floating(part) else part, value)
+    return _map_floating(lambda array: array.view(NoisyArray), value)
 
 
 def plain(value: Any) -> Any:
-    return _each(lambda part: part.view(np.ndarray) if type(part) is NoisyArray else part, value)
+    return _map_parts(lambda part: part.view(np.ndarray) if type(part) is NoisyArray else part, value)
 
 
-def _each(change: Callable[[Any], Any], value: Any) -> Any:
+def _map_floating(change: Callable[[Array], Array], value: Any) -> Any:
+    return _map_parts(lambda part: change(np.asarray(part)) if _is_floating(part) else part, value)
+
+
+def _map_parts(change: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return change(value)
-    parts = [_each(change, part) for part in value]
+    parts = [_map_parts(change, part) for part in value]
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 
 
@@ -111,12 +112,11 @@ def _add_at(noise: Noise, total: Array, index: Any, values: Array) -> None:
         return np.add.at(total, index, values)
     np.add.at(total, index, noise.summand(np.asarray(values), terms))
     error = noise.summing(terms)
-    if terms >= LEAST_REPEATS and total.dtype.kind == "f":
+    if terms >= equal_terms.LEAST_REPEATS and total.dtype.kind == "f":
         places = np.arange(total.size).reshape(total.shape)[index]
         longest = np.broadcast_to(values, places.shape)[places == counts.argmax()]
-        steps = roundings_of_equal_terms(longest)
-        if steps and noise.grants(allowances.EQUAL_TERMS):
-            error += min(steps * min(noise.roundoff, FLOAT32_ROUNDOFF), allowances.EQUAL_TERMS.size)
+        steps = equal_terms.roundings_of_equal_terms(longest)
+        error += equal_terms.relative_drift(noise, steps, noise.roundoff)
     total[...] = noise.relative(total, error * np.sqrt(counts / terms))
 
 
@@ -148,6 +148,5 @@ def _drifted(noise: Noise, name: str, operands: Any, options: Any, result: Array
     if type(operands[0]) is not np.ndarray or not isinstance(axis, int | tuple | None):
         return result
     args = torch.from_numpy(operands[0].copy()), (axis,) if isinstance(axis, int) else axis
-    drift = drift_of_equal_terms(name, args, torch.tensor(result), min(noise.roundoff, FLOAT32_ROUNDOFF))
-    granted = drift is not None and noise.grants(allowances.EQUAL_TERMS)
-    return noise.absolute(result, np.asarray(drift)) if granted else result
+    drift = equal_terms.drift_of_equal_terms(noise, name, args, torch.tensor(result), noise.roundoff)
+    return result if drift is None else noise.absolute(result, drift)

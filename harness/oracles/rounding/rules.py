@@ -85,7 +85,7 @@ def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | 
         # Either operand holds every term, and the smaller is cheaper to change.
         return args[left].shape[-1], min(left, left + 1, key=lambda at: _count(args[at]))
     if rule == "contraction":
-        first, *others = (at for at, each in enumerate(args) if hasattr(each, "shape"))
+        first, *others = (at for at, arg in enumerate(args) if hasattr(arg, "shape"))
         terms = _count(args[first]) / count
         return math.sqrt(terms * _count(args[others[0]])) if others else terms, first
     if rule == "scatter":

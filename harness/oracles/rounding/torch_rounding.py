@@ -11,9 +11,9 @@ from harness import torch_private
 from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
 from harness.model import allowances
-from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
+from harness.model.dtypes import Array
 from harness.oracles.op_log import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
-from harness.oracles.rounding.equal_terms import drift_of_equal_terms
+from harness.oracles.rounding.equal_terms import drift_of_equal_terms, finite_sizes
 from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import error_of
@@ -46,9 +46,9 @@ class Rounding(Mode):
         self._passes += 1
         if (native := self._noise.native) is not None:
             if self._passes == 1:
-                origins = list(map(_Origin, native.given, (each.roundoff for each in native.inputs)))
+                origins = list(map(_Origin, native.given, (own.roundoff for own in native.inputs)))
             else:
-                origins = [_Origin(each, each) for each in native.cotangents]
+                origins = [_Origin(roundoff, roundoff) for roundoff in native.cotangents]
             self._origins |= {memory_of(t): origin for t, origin in zip(given, origins) if t is not None}
         return self
 
@@ -76,8 +76,8 @@ class Rounding(Mode):
             at = 2 if name.endswith("backward") else 1
             args = (*args[:at], self._blurred(args[at], noise.accumulator), *args[at + 1 :])
         # With one dtype throughout, a product's errors are known beforehand, and it need not be run twice.
-        ahead = rule_of(name) == "product" and pure and noise.native is None
-        if ahead := ahead and all(map(torch.numel, tensors_in(args))):
+        is_product = rule_of(name) == "product" and all(map(torch.numel, tensors_in(args)))
+        if ahead := is_product and pure and noise.native is None:
             args = self._with_summand(args, *terms_of(name, args, None), noise.roundoff) or args
         outputs = _floating(result := op(*args))
         origin, native = self._trace(name, given, outputs)
@@ -104,11 +104,7 @@ class Rounding(Mode):
         # A mask or a table of small whole numbers loses nothing in a narrow dtype.
         if native and not origin.narrowest_input and _fits(outputs[0], native):
             return None
-        own = self._noise.precision.of(origin.narrowest_input)
-        roundoff = max(own, origin.native) if allowances.NARROW_REFERENCE else own
-        if roundoff > max(own, self._noise.roundoff):
-            self._noise.grants(allowances.NARROW_REFERENCE)
-        return roundoff
+        return self._noise.held_in(origin.narrowest_input, origin.native)
 
     def _with_summand(self, args: Any, terms: float, summed: int | None, roundoff: float) -> Any:
         """The arguments of a long sum, with the errors of its partial sums. None if it is no such sum."""
@@ -123,12 +119,12 @@ class Rounding(Mode):
         if dtypes is None or not outputs:
             return _Origin(self._noise.precision.roundoff), None
         operands = () if name in ALLOCATING else filter(is_inexact, tensors_in(args))
-        origins = [self._origins.get(memory_of(each), _Origin()) for each in operands]
+        origins = [self._origins.get(memory_of(operand), _Origin()) for operand in operands]
         origin, native = _Origin(*map(max, zip(_Origin(), _Origin(), *origins))), None
         if self._passes == 1 and not is_cast(name, args):
             native = dtypes.results.get(self._keys.next(name, outputs[0]))
             origin = origin._replace(native=native.roundoff) if native else origin
-        self._origins.update((memory_of(each), origin) for each in outputs)
+        self._origins.update((memory_of(output), origin) for output in outputs)
         return origin, native
 
     def _inside_fused_kernel(self, name: str, args: Any, outputs: list[torch.Tensor], roundoff: float) -> Any:
@@ -139,18 +135,12 @@ class Rounding(Mode):
         if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
             output, size = cancelling
             output.copy_(self._blurred(output, size * noise.accumulator))
-        drift = drift_of_equal_terms(name, args, outputs[-1], min(roundoff, FLOAT32_ROUNDOFF))
-        if drift is not None and noise.grants(allowances.EQUAL_TERMS):
-            outputs[-1].copy_(self._blurred(outputs[-1], in_place(drift)))
-        if (
-            name in FUSED_NORMS
-            and len(outputs) == 3
-            and outputs[1].numel()
-            and noise.grants(allowances.FUSED_NORM)
-        ):
-            outputs[0].copy_(
-                self._blurred(outputs[0], in_place(_shifts(name, *outputs)) * error_of(roundoff))
-            )
+        if (drift := drift_of_equal_terms(noise, name, args, outputs[-1], roundoff)) is not None:
+            outputs[-1].copy_(self._blurred(outputs[-1], drift))
+        gives_its_mean = name in FUSED_NORMS and len(outputs) == 3 and outputs[1].numel()
+        if gives_its_mean and noise.grants(allowances.FUSED_NORM):
+            error = in_place(_shifts(name, *outputs)) * error_of(roundoff)
+            outputs[0].copy_(self._blurred(outputs[0], error))
         return 0.0
 
     def _blurred(self, tensor: torch.Tensor, error: Any) -> torch.Tensor:
@@ -198,22 +188,22 @@ def _fits(tensor: torch.Tensor, native: Native) -> bool:
 
 def _cancelling_terms(name: str, args: Any, outputs: list[torch.Tensor]) -> tuple[torch.Tensor, Any] | None:
     """An output of a fused kernel that keeps the rounding of larger terms, and the size of those."""
-
-    def typical(tensor: torch.Tensor) -> float:
-        return float(tensor.abs().nan_to_num(0, 0, 0).mean())
-
     if "upsample" in name and "nearest" not in name:
-        return outputs[0], max(*args[0].shape[2:], *outputs[0].shape[2:]) * typical(outputs[0])
+        return outputs[0], max(*args[0].shape[2:], *outputs[0].shape[2:]) * _mean_size(outputs[0])
     if name.startswith("grid_sampler") and name.endswith("backward"):
         cotangent, image = args[:2]
         reach = max(image.shape[2:]) * math.sqrt(image.shape[1])
-        return outputs[-1], reach * typical(cotangent) * typical(image)
+        return outputs[-1], reach * _mean_size(cotangent) * _mean_size(image)
     return None
+
+
+def _mean_size(tensor: torch.Tensor) -> float:
+    return float(finite_sizes(tensor).mean())
 
 
 def _shifts(name: str, output: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     """The size of what a fused norm subtracts from each element. A kernel rounds that on its own."""
-    shifts = (mean * scale).abs().nan_to_num(0, 0, 0)
+    shifts = finite_sizes(mean * scale)
     if name == "native_layer_norm":
         return shifts
     if name == "native_group_norm":
