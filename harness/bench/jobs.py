@@ -11,12 +11,14 @@ from harness import engine
 from harness.backends.loading import implementation
 from harness.backends.protocol import Backend
 from harness.backends.torch_flags import tf32_allowed
-from harness.bench.passes import Passes, ProtocolPasses, ResidentPasses, keeps_tensors
+from harness.bench.passes import ProtocolPasses, ResidentPasses, keeps_tensors
 from harness.bench.timing import Step, Timing, measure
 from harness.failures.explain import explain
 from harness.model.call import Call
 from harness.model.case import CaseSet
 from harness.model.errors import one_line
+from harness.model.failure import Failure
+from harness.model.finding import Sample
 from harness.model.result import Result
 from harness.model.settings import LEVELS, Settings
 
@@ -33,6 +35,8 @@ class Bench:
     device: str
     error_dir: Path
     replay_options: Sequence[str]
+    # What the first failure of each group shrank to.
+    shrunk: dict[str, Sample | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -60,9 +64,7 @@ class Job:
             del self.call
             on_done(self.row)
 
-        timings = [
-            partial(time, phase) for phase in PHASES for time in (self._time_backend, self._time_torch)
-        ]
+        timings = [partial(self._time, phase, eager) for phase in PHASES for eager in (False, True)]
         return [verify, *timings, finish]
 
     def _verify(self) -> None:
@@ -72,38 +74,30 @@ class Job:
         )
         result = engine.run(task)
         if result.status == "failed":
-            explain(task, result, bench.error_dir, bench.replay_options)
+            explain(task, result, bench.error_dir, bench.replay_options, bench.shrunk)
         for outcome in result.checks.values():
             outcome.finding = None
         self.call: Call = task.call
         self.row = Row(result, [list(array.shape) for array in task.call.arrays])
 
-    def _wanted(self, phase: str) -> bool:
-        """A forward can pass on a backend that has no backward for it."""
-        result = self.row.result
+    def _time(self, phase: str, eager: bool, benchmark: Any) -> None:
+        row, result = self.row, self.row.result
+        # A forward can pass on a backend that has no backward for it.
         outcome = result.checks.get("output" if phase == "forward" else "gradient")
-        return result.status == "passed" and outcome is not None and outcome.status == "passed"
-
-    def _time_backend(self, phase: str, benchmark: Any) -> None:
-        if not self._wanted(phase):
+        if result.status != "passed" or outcome is None or outcome.status != "passed":
             return
+        times, backend = (row.torch_times, self.bench.eager) if eager else (row.times, self.bench.backend)
         try:
-            self.row.times[phase] = self._time(self.bench.backend, phase, benchmark)
+            times[phase] = self._measure(backend, phase, benchmark)
         except Exception as error:
-            result = self.row.result
-            result.status = "failed"
-            result.message = f"{result.id}: the {phase} passed once, then raised {one_line(error)}"
-            self.row.times, self.row.torch_times = {}, {}
+            if eager:
+                result.notes.append(f"eager torch has no {phase} time: {one_line(error)}")
+            else:
+                headline = f"the {phase} passed once, then raised {one_line(error)}"
+                result.fail(Failure(headline, title=result.id))
+                row.times, row.torch_times = {}, {}
 
-    def _time_torch(self, phase: str, benchmark: Any) -> None:
-        if not self._wanted(phase):
-            return
-        try:
-            self.row.torch_times[phase] = self._time(self.bench.eager, phase, benchmark)
-        except Exception as error:
-            self.row.result.notes.append(f"eager torch has no {phase} time: {one_line(error)}")
-
-    def _time(self, backend: Backend, phase: str, benchmark: Any) -> Timing:
+    def _measure(self, backend: Backend, phase: str, benchmark: Any) -> Timing:
         fn = implementation(backend, self.op)
         if fn is None:
             raise NotImplementedError("PyTorch has no op of this name")
@@ -112,7 +106,6 @@ class Job:
         # A kernel that declares TF32 is timed beside a torch that may use it too.
         tf32 = backend is self.bench.eager and self.bench.backend.precision.get(self.op) == "tf32"
         with backend.session(self.bench.device), tf32_allowed() if tf32 else nullcontext():
-            passes: Passes = kind(backend, fn, self.call)
-            return measure(
-                benchmark, passes.prepare_backward if phase == "backward" else lambda: passes.forward
-            )
+            passes = kind(backend, fn, self.call)
+            prepare = passes.prepare_backward if phase == "backward" else lambda: passes.forward
+            return measure(benchmark, prepare)

@@ -11,10 +11,9 @@ from rich.text import Text
 
 from harness.bench.jobs import PHASES, Job, Row
 from harness.bench.timing import Timing
-from harness.helpers.saving import write_atomically
-from harness.model.errors import UsageError
+from harness.report.files import write_text
 from harness.report.matrix import tally
-from harness.report.overview import describe, reason
+from harness.report.messages import describe, reason
 from harness.report.results_file import strict_json
 from harness.report.terminal import plain_console, show
 from harness.report.text import printable, single_line
@@ -60,7 +59,7 @@ class Table:
         self.say(f"\n{tally(Counter(row.result.status for row in self.rows))}", "bold")
 
     def _notes(self) -> Iterator[str]:
-        timings = [each for row in self.rows for each in (*row.times.values(), *row.torch_times.values())]
+        timings = [timing for row in self.rows for timing in (*row.times.values(), *row.torch_times.values())]
         if timings:
             yield "Times are medians. A ratio under 1 is faster than eager torch."
         if any(map(_noisy, timings)):
@@ -85,19 +84,13 @@ def _cells(own: Timing | None, eager: Timing | None) -> str:
 def _duration(timing: Timing | None) -> str:
     if timing is None:
         return "-"
-    return f"{'~' * _noisy(timing)}{timing.median * 1e3:.{3 if timing.median < 0.1 else 0}f} ms"
+    return f"{'~' if _noisy(timing) else ''}{timing.median * 1e3:.{3 if timing.median < 0.1 else 0}f} ms"
 
 
-def to_json(environment: dict[str, Any], rows: Sequence[Row], partial: bool) -> dict[str, Any]:
+def write(environment: dict[str, Any], rows: Sequence[Row], partial: bool, folder: Path) -> None:
     results = [
         row.result.to_json() | {key: value for key, value in asdict(row).items() if key != "result"}
         for row in rows
     ]
-    return {"format": FORMAT, "environment": environment, "partial": partial, "results": results}
-
-
-def write(document: dict[str, Any], folder: Path) -> None:
-    try:
-        write_atomically(folder / NAME, lambda file: file.write(f"{strict_json(document)}\n".encode()))
-    except OSError as error:
-        raise UsageError(f"cannot write {folder / NAME}: {error.strerror}") from None
+    document = {"format": FORMAT, "environment": environment, "partial": partial, "results": results}
+    write_text(folder / NAME, f"{strict_json(document)}\n")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +12,6 @@ from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_devices import wait
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to
-
-
-class Passes(Protocol):
-    def forward(self) -> Any: ...
-
-    def prepare_backward(self) -> Callable[[], Any]:
-        """Run a forward, and return its backward."""
 
 
 def keeps_tensors(backend: Backend) -> bool:
@@ -41,9 +34,10 @@ class ResidentPasses:
         return outputs
 
     def prepare_backward(self) -> Callable[[], Any]:
+        """Run a forward, and return its backward."""
         outputs, inputs = self.forward(), [self.tensors[index] for index in self.call.wrt]
         self.cotangents = self.cotangents or [
-            torch.randn_like(each) if getattr(each, "requires_grad", False) else None for each in outputs
+            torch.randn_like(out) if getattr(out, "requires_grad", False) else None for out in outputs
         ]
         self.wait()
 
@@ -71,8 +65,8 @@ class ProtocolPasses:
             raise NotImplementedError("the forward gives no pullback")
         rng = np.random.default_rng(0)
         self.cotangents = self.cotangents or [
-            round_to(rng.normal(size=each.shape), dtype_of(each)) if dtype_of(each).inexact else None
-            for each in outputs
+            round_to(rng.normal(size=out.shape), dtype_of(out)) if dtype_of(out).inexact else None
+            for out in outputs
         ]
         return lambda: [np.asarray(gradient) for gradient in pullback(self.cotangents)]
 

@@ -1,8 +1,6 @@
 """A bench run, from its options to its exit code."""
 
 import os
-import platform
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,8 @@ from harness.bench.selection import select
 from harness.bench.timing import run_steps
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
+from harness.report.files import require_writable
+from harness.report.results_file import platform_versions
 from harness.report.text import counted
 
 INTERRUPTED = 130
@@ -40,7 +40,7 @@ def run_bench(
     bench = Bench(backend, load_backend("torch"), device, out / "failures", replay_options)
     jobs, remarks = select(bench, ops, dtypes, case_file, everything)
     self_check(backend, device, {job.dtype for job in jobs})
-    _require_writable(out)
+    require_writable(out, f"cannot write in {out}")
 
     table, environment = output.Table(jobs), _environment(bench)
     threads = counted(environment["torch_threads"], "thread")
@@ -55,7 +55,7 @@ def run_bench(
         interrupted = True
         table.say(" interrupted")
     table.close(remarks)
-    output.write(output.to_json(environment, table.rows, interrupted), out)
+    output.write(environment, table.rows, interrupted, out)
     table.say(f"Written to {out / output.NAME}")
     if interrupted:
         return INTERRUPTED
@@ -72,18 +72,8 @@ def _usable_device(backend: Backend, asked: str | None) -> str:
     raise UsageError(f"cannot run on {' or '.join(candidates)}: {problem}")
 
 
-def _require_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"cannot write in {folder}: {error.strerror}") from None
-
-
 def _environment(bench: Bench) -> dict[str, Any]:
-    return {
-        "python": platform.python_version(),
-        "platform": platform.platform(),
+    return platform_versions() | {
         "cpus": os.cpu_count(),
         "versions": bench.eager.versions() | bench.backend.versions(),
         "torch_threads": torch.get_num_threads(),

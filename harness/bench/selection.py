@@ -16,7 +16,7 @@ def select(
     """The jobs, and remarks on what was left out."""
     backend, remarks = bench.backend, []
     case_sets = _cases_in(case_file) if case_file else list(model_sized_cases().values())
-    sized = {each.op.name for each in case_sets}
+    sized = {case_set.op.name for case_set in case_sets}
     for name in ops:
         if name not in sized and name not in backend.ops:
             raise unknown_name("op", name, sized)
@@ -33,10 +33,10 @@ def select(
                 f"These are {len(common)} common ops of {len(names)}; --all or --op times the others."
             )
             names = common
-    chosen = sorted((each for each in case_sets if each.op.name in names), key=lambda each: each.op.name)
     jobs = [
         Job(bench, case_set, name, dtype)
-        for case_set in chosen
+        for case_set in sorted(case_sets, key=lambda case_set: case_set.op.name)
+        if case_set.op.name in names
         for name, case in case_set.cases.items()
         if not isinstance(case, Invalid)
         for dtype in _dtypes(case_set.dtypes(name), dtypes)

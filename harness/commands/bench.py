@@ -5,27 +5,21 @@ from typing import Annotated
 
 import typer
 
+from harness.commands.options import Names, option
+
 
 def bench(
     backend: Annotated[
-        str, typer.Option(metavar="B", help="A built-in name, file.py:Class, module:Class or an entry point.")
+        str, option("B", "A built-in name, file.py:Class, module:Class or an entry point.", True)
     ] = "torch",
-    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this op. May repeat.")] = None,
-    dtype: Annotated[
-        list[str] | None, typer.Option(metavar="T", help="May repeat.", show_default="float32")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="D", help="Where to run.", show_default="a GPU if there is one")
-    ] = None,
-    cases: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Time this file's cases: your own sizes or ops.")
-    ] = None,
+    op: Annotated[Names, option("NAME", "Only this op. May repeat.")] = None,
+    dtype: Annotated[Names, option("T", "May repeat.", "float32")] = None,
+    device: Annotated[str | None, option("D", "Where to run.", "a GPU if there is one")] = None,
+    cases: Annotated[Path | None, option("FILE", "Time this file's cases: your own sizes or ops.")] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="On a backend with many ops, time all and not just the common ones.")
     ] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For bench.json and saved failures.")] = Path(
-        "reports"
-    ),
+    out: Annotated[Path, option("DIR", "For bench.json and saved failures.", True)] = Path("reports"),
 ) -> None:
     """Time forward and backward at model-like sizes, beside eager torch.
 

@@ -25,7 +25,7 @@ def list_ops(
 
     modules = map(case_files.load, case_files.find(paths or []).values())
     # One set of cases may be imported into several files.
-    case_sets = {id(each): each for module in modules for each in case_files.case_sets(module)}
+    case_sets = {id(cases): cases for module in modules for cases in case_files.case_sets(module)}
     counts = Counter["Op"]()
     for case_set in case_sets.values():
         counts[case_set.op] += len(case_set.cases)
@@ -36,7 +36,7 @@ def list_ops(
 
 
 def _row(op: "Op", cases: int) -> dict[str, Any]:
-    parameters = [each.replace(annotation=each.empty) for each in op.signature.parameters.values()]
+    parameters = [part.replace(annotation=part.empty) for part in op.signature.parameters.values()]
     return {
         "op": op.name,
         "family": op.family,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from harness.commands.options import option
 from harness.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -22,13 +23,11 @@ def replay(
         Path, typer.Argument(metavar="FILE_OR_DIR", help="A saved failure, or a folder of them.")
     ],
     backend: Annotated[
-        str | None, typer.Option(metavar="B", help="Needed unless the failure was on a built-in backend.")
+        str | None, option("B", "Needed unless the failure was on a built-in backend.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="D", help="In place of the device that failed.")
-    ] = None,
+    device: Annotated[str | None, option("D", "In place of the device that failed.")] = None,
     cases: Annotated[
-        list[Path] | None, typer.Option(metavar="PATH", help="The file or folder that defines your own op.")
+        list[Path] | None, option("PATH", "The file or folder that defines your own op.")
     ] = None,
     script: Annotated[
         bool,
@@ -54,27 +53,22 @@ def replay(
     if not files:
         raise UsageError(f"{path} holds no saved failure (T_*.pt)")
 
+    from harness.failures import store
     from harness.failures.replaying import ReplayOptions
+    from harness.failures.script import script_for
 
-    target = ReplayOptions(backend, device, [str(each) for each in cases or ()], timeout)
+    target = ReplayOptions(backend, device, [str(file) for file in cases or ()], timeout)
     target.validate()
     if not faulthandler.is_enabled() and sys.__stderr__:
         faulthandler.enable(sys.__stderr__)
     if script:
-        _print_script(path, target)
+        saved = store.load(path)
+        typer.echo(script_for(target.task(saved), saved, path))
         return
     counts = (
         _replay_folder(files, target, prune) if path.is_dir() else Counter([_replay(path, target, prune)])
     )
     raise typer.Exit(1 if counts.keys() & _FAILING else 0 if set(counts) == {"passed"} else 2)
-
-
-def _print_script(file: Path, target: "ReplayOptions") -> None:
-    from harness.failures import store
-    from harness.failures.script import script_for
-
-    saved = store.load(file)
-    typer.echo(script_for(target.task(saved), saved, file))
 
 
 def _replay_folder(files: list[Path], target: "ReplayOptions", prune: bool) -> Counter[str]:
@@ -95,6 +89,7 @@ def _replay_folder(files: list[Path], target: "ReplayOptions", prune: bool) -> C
 def _replay(file: Path, target: "ReplayOptions", prune: bool) -> str:
     from harness.failures import store
     from harness.failures.replaying import replay_file
+    from harness.report.files import os_errors_as
 
     saved = store.load(file)
     if saved.backend == "audit":
@@ -105,16 +100,12 @@ def _replay(file: Path, target: "ReplayOptions", prune: bool) -> str:
         result = replay_file(file, saved, target)
     typer.echo(f"{result.status.upper()} {result.message or result.id}")
     if prune and result.status == "passed":
-        # To pass somewhere else is not to be fixed.
-        if (result.backend, result.device.partition(":")[0]) != (
-            saved.backend,
-            saved.device.partition(":")[0],
-        ):
-            typer.echo(f"  kept: it failed on {saved.backend} and {saved.device}, which this did not run")
-        else:
-            try:
+        same_device = result.device.partition(":")[0] == saved.device.partition(":")[0]
+        # A pass on another backend or device does not show that it is fixed.
+        if result.backend == saved.backend and same_device:
+            with os_errors_as(f"cannot prune {file}"):
                 file.unlink()
-            except OSError as error:
-                raise UsageError(f"cannot prune {file}: {error.strerror}") from None
             typer.echo("  pruned")
+        else:
+            typer.echo(f"  kept: it failed on {saved.backend} and {saved.device}, which this did not run")
     return result.status

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from harness.commands.options import option
 from harness.model.errors import UsageError
 
 
@@ -13,14 +14,9 @@ def report(
         list[Path], typer.Argument(metavar="RESULTS...", help="Results files, or the folders that hold them.")
     ],
     baseline: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="RESULTS", help="An earlier results file to compare with.", show_default="the best run"
-        ),
+        Path | None, option("RESULTS", "An earlier results file to compare with.", "the best run")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where to write the reports.", show_default="reports")
-    ] = None,
+    out: Annotated[Path | None, option("DIR", "Where to write the reports.", "reports")] = None,
 ) -> None:
     """Merge results files, compare them with a baseline, and write the reports.
 
@@ -28,9 +24,10 @@ def report(
     nothing was verified.
     """
     from harness.backends.known_issues import settle_stale
-    from harness.report import results_file, saved_files
+    from harness.report import results_file
     from harness.report.merging import merge
     from harness.report.overview import Overview
+    from harness.report.saved_files import gather
     from harness.report.terminal import print_summary
     from harness.report.text import counted
     from harness.report.writing import write_reports
@@ -40,18 +37,19 @@ def report(
     records = [results_file.read(path) for path in paths]
     earlier = results_file.read(baseline) if baseline else None
     out_dir = _output_folder(out, paths, baseline)
-    lost = sum(saved_files.gather(each.results, path.parent, out_dir) for path, each in zip(paths, records))
+    lost = sum(gather(record.results, path.parent, out_dir) for path, record in zip(paths, records))
     merged = merge(list(zip(map(str, paths), records)))
     settle_stale(merged.results)
     options = merged.environment.get("options")
     if earlier is None and len(paths) == 1 and isinstance(options, dict):
         earlier = Checkpoints(paths[0].parent, options, merged.shard).best()
-    write_reports(merged, out_dir, earlier)
-    print_summary(merged, earlier)
+    overview = Overview(merged, earlier)
+    write_reports(overview, out_dir)
+    print_summary(overview)
     if lost:
         typer.echo(f"{counted(lost, 'saved failure')} not found: keep failures/ beside each results file")
     typer.echo(f"Reports are in {out_dir}")
-    raise typer.Exit(Overview(merged).exit_code)
+    raise typer.Exit(overview.exit_code)
 
 
 def _output_folder(out: Path | None, inputs: list[Path], baseline: Path | None) -> Path:

@@ -1,15 +1,11 @@
 """`harness run`: the suite."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-Names = list[str] | None
-
-
-def _option(metavar: str, help: str, default: str | bool = False) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=default)
+from harness.commands.options import Names, option
 
 
 def run(
@@ -18,19 +14,19 @@ def run(
         Names, typer.Argument(metavar="PATH", help="Your own case files, in place of the catalogue.")
     ] = None,
     backend: Annotated[
-        Names, _option("B", "A built-in name, file.py:Class, module:Class or an entry point.", "torch")
+        Names, option("B", "A built-in name, file.py:Class, module:Class or an entry point.", "torch")
     ] = None,
-    device: Annotated[Names, _option("D", "A device that must be present.", "each one that is")] = None,
-    dtype: Annotated[Names, _option("T", "Only this dtype.")] = None,
-    op: Annotated[Names, _option("NAME", "Only this op.")] = None,
-    check: Annotated[Names, _option("NAME", "Only this check.")] = None,
-    level: Annotated[str | None, _option("L", "quick, standard or thorough.", "the backend's")] = None,
-    known: Annotated[Names, _option("FILE", "A known-issues file, beside the backend's own.")] = None,
+    device: Annotated[Names, option("D", "A device that must be present.", "each one that is")] = None,
+    dtype: Annotated[Names, option("T", "Only this dtype.")] = None,
+    op: Annotated[Names, option("NAME", "Only this op.")] = None,
+    check: Annotated[Names, option("NAME", "Only this check.")] = None,
+    level: Annotated[str | None, option("L", "quick, standard or thorough.", "the backend's")] = None,
+    known: Annotated[Names, option("FILE", "A known-issues file, beside the backend's own.")] = None,
     draft_known: Annotated[
-        str | None, _option("FILE", "Add an entry to FILE for each failure, with the reason left to you.")
+        str | None, option("FILE", "Add an entry to FILE for each failure, with the reason left to you.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "The seed of the inputs.", "0")] = None,
-    out: Annotated[str | None, _option("DIR", "For reports and saved failures.", "reports")] = None,
+    seed: Annotated[int | None, option("N", "The seed of the inputs.", "0")] = None,
+    out: Annotated[str | None, option("DIR", "For reports and saved failures.", "reports")] = None,
     strict: Annotated[
         bool | None,
         typer.Option(
@@ -38,12 +34,11 @@ def run(
             "compared. --no-strict lets even your own ops go uncompared."
         ),
     ] = None,
-    timeout: Annotated[float | None, _option("SECONDS", "The limit for one item; 0 is none.", "300")] = None,
-    shard: Annotated[str | None, _option("I/N", "Run the I-th of N parts, from 1.")] = None,
+    timeout: Annotated[float | None, option("SECONDS", "The limit for one item; 0 is none.", "300")] = None,
+    shard: Annotated[str | None, option("I/N", "Run the I-th of N parts, from 1.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint.")] = False,
     workers: Annotated[
-        str | None,
-        typer.Option("-n", "--workers", metavar="N", help="Processes: a number or auto.", show_default="1"),
+        str | None, option("N", "Processes: a number or auto.", "1", "-n", "--workers")
     ] = None,
 ) -> None:
     """Check the catalogue's cases, or your own, on a backend.

@@ -53,9 +53,8 @@ def _tagged(value: Any) -> tuple[str, Any]:
         case slice() | range():
             return type(value).__name__, encode([value.start, value.stop, value.step])
         case np.ndarray() | np.generic() if value.dtype.name in DTYPES:
-            return "array" if isinstance(value, np.ndarray) else "scalar", to_tensor(
-                np.array(value, order="C")
-            )
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return kind, to_tensor(np.array(value, order="C"))
         case complex():
             return "complex", [value.real, value.imag]
         case bytes():

@@ -36,17 +36,17 @@ _BLOCK = 128
 def layout_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     sample = finding.sample
     tensors = tensors_of(sample)
-    strided = {at: each for at, each in enumerate(tensors) if each is not None and not is_plain(each)}
+    strided = {at: tensor for at, tensor in enumerate(tensors) if tensor is not None and not is_plain(tensor)}
     if not strided:
         other = in_layout(sample, "stepped")
-        varied = any(each is not None and not is_plain(each) for each in tensors_of(other))
+        varied = any(tensor is not None and not is_plain(tensor) for tensor in tensors_of(other))
         if reruns.task.backend.strides and varied and _passes_twice(reruns, other):
             return Clue("layout", "only when dense: the same values pass with gaps between them")
         return None
     if not _passes_twice(reruns, in_layout(sample, "dense")):
         return None
     for position, tensor in strided.items():
-        alone = with_tensors(sample, lambda at, each, kept=position: None if at == kept else each.copy())  # type: ignore[misc]
+        alone = with_tensors(sample, lambda at, array, kept=position: None if at == kept else array.copy())  # type: ignore[misc]
         if len(strided) == 1 or reruns.fails(alone):
             name = sample.call.names[position] if position < len(sample.call.names) else "the cotangent"
             layout = _LAYOUT_WORDS.get(layout_of(tensor), layout_of(tensor))
@@ -92,7 +92,7 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
     yield _Suspect(
         "large",
         "only at large values of {}: it passes when scaled down",
-        lambda each: _peak(each) >= 8,
+        lambda values: _peak(values) >= 8,
         _to_unit_scale,
     )
     yield _Suspect(
@@ -155,10 +155,10 @@ def block_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     sample, call = finding.sample, finding.sample.call
 
     def at_size(group: Group, size: int) -> Iterator[Sample]:
-        return (reshaped(reruns, sample, each) for each in reruns.resized(call, group, size)[:2])
+        return (reshaped(reruns, sample, resized) for resized in reruns.resized(call, group, size)[:2])
 
-    groups = sorted((each for each in reruns.groups(call) if each.size % _BLOCK), key=lambda each: -each.size)
-    for group in groups[:4]:
+    uneven = [group for group in reruns.groups(call) if group.size % _BLOCK]
+    for group in sorted(uneven, key=lambda group: -group.size)[:4]:
         whole = -(-group.size // _BLOCK) * _BLOCK
         # Several axes of one tensor may grow together, as those of a square filter do.
         rank = max(sum(at == position for at, _ in group.axes) for position, _ in group.axes)
@@ -180,7 +180,7 @@ def dtype_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """A wider dtype has a tighter bound, so a pass there is evidence. A pass in a narrower one is not."""
     call = finding.sample.call
     dtypes = [dtype_of(array) for array in call.arrays if dtype_of(array).inexact]
-    narrowest = max(dtypes, key=lambda each: each.roundoff, default=None)
+    narrowest = max(dtypes, key=lambda dtype: dtype.roundoff, default=None)
     if narrowest is None or narrowest.name in ("float64", "complex128"):
         return None
     wider = "float32" if narrowest.half else "float64"

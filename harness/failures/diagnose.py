@@ -1,7 +1,6 @@
 """The likely cause of a failure, where the evidence shows one. A wrong hint is worse than none."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -35,25 +34,26 @@ def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
         return [pattern] if pattern else []
     if unstable := _unstable_clue(reruns, reduced):
         return [unstable]
-    layout = _first_clue(reruns, reduced, layout_clue)
     # Misread memory can look like anything, and the layout is then all that there is to say.
-    if layout:
+    if layout := layout_clue(reruns, reduced):
         return [layout]
-    how = pattern or _first_clue(reruns, reduced, cotangent_clue, accumulation_clue)
-    how = how or _first_clue(reruns, finding, tf32_clue, partial(_tail_clue, reduced))
-    when = _first_clue(reruns, reduced, values_clue, *(() if how else (block_clue,)), dtype_clue)
-    return [clue for clue in (how, when) if clue]
+    how = (
+        pattern
+        or cotangent_clue(reruns, reduced)
+        or _unless_refused(accumulation_clue, reruns, reduced)
+        or _unless_refused(tf32_clue, reruns, finding)
+        or _tail_clue(reruns, finding, reduced)
+    )
+    when = values_clue(reruns, reduced) or (None if how else block_clue(reruns, reduced))
+    return [clue for clue in (how, when or dtype_clue(reruns, reduced)) if clue]
 
 
-def _first_clue(reruns: Reruns, finding: Finding, *experiments: Experiment) -> Clue | None:
-    for experiment in experiments:
-        try:
-            if clue := experiment(reruns, finding):
-                return clue
-        except Exception:
-            # The implementation may refuse what an experiment asks of it. That proves nothing.
-            continue
-    return None
+def _unless_refused(experiment: Experiment, reruns: Reruns, finding: Finding) -> Clue | None:
+    """For an experiment that calls the kernel itself. If that raises, nothing is proved."""
+    try:
+        return experiment(reruns, finding)
+    except Exception:
+        return None
 
 
 def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
@@ -63,18 +63,15 @@ def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
         if outcome.status == "passed":
             return Clue("unstable", "it differs between runs: the same inputs passed when run again")
         after = reruns.mismatch_in(outcome.finding)
-        if (
-            before
-            and after
-            and np.any(np.abs(after.actual * 1.0 - before.actual) > _CLEAR_OF_BOUND * before.bound)
-        ):
-            return Clue(
-                "unstable", "it differs between runs on the same inputs (a race, or unwritten memory?)"
-            )
+        if not (before and after):
+            continue
+        if np.any(np.abs(after.actual * 1.0 - before.actual) > _CLEAR_OF_BOUND * before.bound):
+            hint = "it differs between runs on the same inputs (a race, or unwritten memory?)"
+            return Clue("unstable", hint)
     return None
 
 
-def _tail_clue(reduced: Finding, reruns: Reruns, finding: Finding) -> Clue | None:
+def _tail_clue(reruns: Reruns, finding: Finding, reduced: Finding) -> Clue | None:
     """Errors that belong to a place stay there when the values are reversed. Others move with them."""
     tail = tail_of(finding.mismatches[0].wrong) if finding.mismatches else None
     if tail is None:
@@ -84,4 +81,4 @@ def _tail_clue(reduced: Finding, reruns: Reruns, finding: Finding) -> Clue | Non
     if not (again and tail.holds(again.wrong)):
         return None
     # State that is lost after some chunks spoils a tail too, but then whole blocks do not pass.
-    return tail.clue(tail.follows_whole_blocks and _first_clue(reruns, reduced, block_clue) is not None)
+    return tail.clue(tail.follows_whole_blocks and block_clue(reruns, reduced) is not None)

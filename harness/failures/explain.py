@@ -5,12 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from harness import engine
-from harness.backends.protocol import Backend
 from harness.failures import diagnose, shrink, store
 from harness.failures.grouping import group_of
 from harness.failures.heatmap import heatmap
@@ -24,21 +22,20 @@ from harness.model.finding import Finding, Sample
 from harness.model.result import Result
 from harness.variants.edits import in_dtype
 
-# By backend, then by device and group: what the group's first failure shrank to, if anything.
-_shrunk: WeakKeyDictionary[Backend, dict[tuple[str, str], Sample | None]] = WeakKeyDictionary()
-
 
 def explain(
     task: engine.Task,
     result: Result,
     error_dir: PathLike | None,
     replay_options: Sequence[str] | None = None,
-    claim: Callable[[str], bool] | None = None,
+    earlier: dict[str, Sample | None] | None = None,
+    may_shrink: Callable[[str], bool] | None = None,
 ) -> None:
     """Rewrite a failed `result` in place. A step that goes wrong is noted, and the others still run.
 
     `replay_options` follow the path in the replay command. They are None for `harness.check`.
-    `claim` is given a key for the failure's group before it is shrunk, and may forbid that.
+    A caller with many results keeps `earlier`, which holds what each group's first failure shrank to.
+    `may_shrink` is asked first, with the same key for the group.
     """
     finding, shrunk = result.finding, None
     if finding is not None:
@@ -52,10 +49,11 @@ def explain(
                 reduced = shrink.reduced(reruns, finding)
                 _add_clues(result, finding, diagnose.diagnose(reruns, finding, reduced))
             with _step(result, "shrink"):
-                if claim is None or claim(f"{task.backend.name} {task.call.device} {result.group}"):
-                    shrunk = _shrink(task, result, finding, reduced, once=replay_options is not None)
+                key = f"{task.backend.name} {task.call.device} {result.group}"
+                if may_shrink is None or may_shrink(key):
+                    shrunk = _shrink(task, finding, reduced, {} if earlier is None else earlier, key)
                 if shrunk:
-                    result.remark(f"{still_fails(shrunk.sample, finding.sample)}")
+                    result.remark(still_fails(shrunk.sample, finding.sample))
     if error_dir is not None:
         with _step(result, "save"):
             record = task_record(task, result.message, replay_options)
@@ -70,7 +68,7 @@ def explain(
 
 def _waiver(task: engine.Task, result: Result) -> list[str]:
     """All that `skip` must hold for the result to pass, if only variants failed."""
-    findings = [each.finding for each in result.checks.values() if each.status == "failed"]
+    findings = [outcome.finding for outcome in result.checks.values() if outcome.status == "failed"]
     waivers = [finding.waiver if finding else () for finding in findings]
     if not (waivers and all(waivers)):
         return []
@@ -89,7 +87,9 @@ def _step(result: Result, verb: str) -> Iterator[None]:
 
 def _add_clues(result: Result, finding: Finding, clues: list[Clue]) -> None:
     result.group = group_of(finding, [clue.cause for clue in clues])
-    clues = [*_forward_clues(result, finding), *clues]
+    if finding.mismatches and _forward_is_wrong_too(result):
+        advice = "the forward is already wrong: fix it before the gradient, which fails too"
+        clues = [Clue("forward", advice), *clues]
     result.hint = "; ".join(clue.text for clue in clues) or None
     for clue in clues:
         if clue.cause == "tail" and result.failure and result.failure.extent:
@@ -98,21 +98,17 @@ def _add_clues(result: Result, finding: Finding, clues: list[Clue]) -> None:
             result.remark(clue.text)
 
 
-def _forward_clues(result: Result, finding: Finding) -> list[Clue]:
+def _forward_is_wrong_too(result: Result) -> bool:
     findings = [outcome.finding for outcome in result.checks.values() if outcome.finding]
-    kinds = [mismatch.kind for each in findings for mismatch in each.mismatches]
-    if finding.mismatches and kinds[0] == "output" and "gradient" in kinds:
-        return [Clue("forward", "the forward is already wrong: fix it before the gradient, which fails too")]
-    return []
+    kinds = [mismatch.kind for finding in findings for mismatch in finding.mismatches]
+    return kinds[:1] == ["output"] and "gradient" in kinds
 
 
 def _shrink(
-    task: engine.Task, result: Result, finding: Finding, reduced: Finding, once: bool
+    task: engine.Task, finding: Finding, reduced: Finding, earlier: dict[str, Sample | None], key: str
 ) -> Finding | None:
-    """With `once`, only a group's first failure is searched. The others try what it found, in one call."""
+    """Only a group's first failure is searched. The others try what it found, in one call."""
     reruns = Reruns(task, finding, shrink.BUDGET)
-    earlier = _shrunk.setdefault(task.backend, {}) if once else {}
-    key = (task.call.device, result.group or result.id)
     if key not in earlier:
         earlier[key] = None
         found = shrink.shrink(reruns, reduced)

@@ -1,5 +1,6 @@
 """Where the errors lie, at a size that a report can draw."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,20 @@ MAX_ROWS, MAX_COLUMNS = 24, 64
 CEILING = 1e6
 
 
+def _error_ratio(mismatch: Mismatch) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(np.abs(mismatch.actual * 1.0 - mismatch.expected * 1.0) / mismatch.bound)
+
+
+def worst_error(mismatches: Sequence[Mismatch]) -> float | None:
+    """As a multiple of its bound. None if it is infinite or NaN, or has a bound of zero."""
+    worst = np.max([_error_ratio(mismatch)[mismatch.wrong].max(initial=0) for mismatch in mismatches])
+    return float(worst) if np.isfinite(worst) else None
+
+
 def severity(mismatch: Mismatch) -> Array:
     """Each error as a multiple of its bound: finite, and above 1 exactly where the element is wrong."""
-    with np.errstate(all="ignore"):
-        ratio = np.abs(mismatch.actual * 1.0 - mismatch.expected * 1.0) / mismatch.bound
+    ratio = _error_ratio(mismatch)
     wrong = np.fmax(np.fmin(ratio, CEILING), 1.01)
     return np.where(mismatch.wrong, wrong, np.where(np.isfinite(ratio), np.minimum(ratio, 1.0), 0.0))
 
@@ -33,17 +44,13 @@ def heatmap(mismatch: Mismatch) -> dict[str, Any] | None:
     for axis, limit in ((1, MAX_COLUMNS), (0, MAX_ROWS)):
         count = min(cells.shape[axis], limit)
         cells = np.maximum.reduceat(cells, np.arange(count) * cells.shape[axis] // count, axis)
-    with np.errstate(all="ignore"):
-        shares = np.asarray(np.abs(mismatch.actual * 1.0 - mismatch.expected * 1.0) / mismatch.bound)
-        worst = float(shares[mismatch.wrong].max(initial=0))
+    worst, indices = worst_error([mismatch]), np.nonzero(mismatch.wrong) if shape else ()
     return {
         "subject": mismatch.subject,
         "shape": list(shape),
         "cells": cells.round(2).tolist(),
-        # Cells stop at CEILING. None stands for an error that is infinite or NaN, or has a bound of zero.
-        "worst": float(f"{worst:.2g}") if np.isfinite(worst) else None,
+        # Unlike the cells, it does not stop at CEILING.
+        "worst": worst and float(f"{worst:.2g}"),
         # The lowest wrong index along each axis.
-        "starts": [int(each.min()) for each in np.nonzero(mismatch.wrong)]
-        if shape and mismatch.wrong.any()
-        else [],
+        "starts": [int(along.min()) for along in indices if along.size],
     }

@@ -21,7 +21,7 @@ def cotangent_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     sample, before = finding.sample, reruns.mismatch_in(finding)
     if before is None or before.kind != "gradient" or not sample.cotangents:
         return None
-    used = [position for position, each in enumerate(sample.cotangents) if each is not None and each.size]
+    used = [position for position, array in enumerate(sample.cotangents) if array is not None and array.size]
 
     def response(only: int | None) -> Mismatch | None:
         found = reruns.fails(with_cotangents(sample, lambda values: -2 * values, only))
@@ -49,7 +49,7 @@ def cotangent_clue(reruns: Reruns, finding: Finding) -> Clue | None:
 def accumulation_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     """Of the outputs that use a wrong element, one gives it the right amount and the others give nothing."""
     sample, mismatch = finding.sample, reruns.mismatch_in(finding)
-    used = [position for position, each in enumerate(sample.cotangents or ()) if each is not None]
+    used = [position for position, array in enumerate(sample.cotangents or ()) if array is not None]
     if mismatch is None or mismatch.kind != "gradient" or len(used) != 1 or not sample.cotangents:
         return None
     cotangent = sample.cotangents[used[0]]
@@ -59,8 +59,8 @@ def accumulation_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     if not repeated and mismatch.actual.size >= cotangent.size:
         return None
     ranked = np.where(mismatch.wrong & (mismatch.actual != 0), severity(mismatch), 0).reshape(-1)
-    elements = [int(each) for each in np.argsort(-ranked)[:_ELEMENTS_TRACED] if ranked[each]]
-    if not elements or not all(_has_one_source(reruns, sample, mismatch, used[0], each) for each in elements):
+    elements = [int(at) for at in np.argsort(-ranked)[:_ELEMENTS_TRACED] if ranked[at]]
+    if not elements or not all(_has_one_source(reruns, sample, mismatch, used[0], at) for at in elements):
         return None
     over = f"repeats in {repeated}" if repeated else "the broadcast"
     return Clue(

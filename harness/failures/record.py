@@ -1,25 +1,23 @@
 """The stored form of a failure: a dict of tensors and plain data. docs/failures.md lists its keys."""
 
 import hashlib
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.failures.arguments import decode, encode
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of
 from harness.model.finding import Finding, Sample
 from harness.model.layouts import copy_with_layout, is_plain, view_into
 from harness.model.settings import CHECKS, Settings
 from harness.model.tree import slots_in
-
-if TYPE_CHECKING:
-    from harness.engine import Task
+from harness.report.results_file import platform_versions
 
 FORMAT = 2
 # Format 1 had no objects among the arguments, and one device for all inputs.
@@ -49,9 +47,9 @@ class SavedFailure:
     replay_options: tuple[str, ...]
 
 
-def task_record(task: "Task", message: str, replay_options: Sequence[str] | None) -> Record:
+def task_record(task: Task, message: str, replay_options: Sequence[str] | None) -> Record:
     """A record of the task's own inputs, with no evidence."""
-    versions = {name: str(version) for name, version in task.backend.versions().items()}
+    versions = {"numpy": np.__version__, "torch": torch.__version__, **task.backend.versions()}
     return {
         "format": FORMAT,
         "id": task.id,
@@ -67,13 +65,7 @@ def task_record(task: "Task", message: str, replay_options: Sequence[str] | None
         "derivative": task.derivative,
         "settings": {key: getattr(task.settings, key) for key in ("checks", "named", "seed", "precision")}
         | {"skip": sorted(task.settings.skip), "slack": float(task.settings.slack)},
-        "environment": {
-            "python": platform.python_version(),
-            "platform": platform.platform(),
-            "numpy": np.__version__,
-            "torch": str(torch.__version__),
-            **versions,
-        },
+        "environment": platform_versions() | {name: str(version) for name, version in versions.items()},
         "shrunk": None,
     }
 
@@ -109,14 +101,13 @@ def finding_record(finding: Finding) -> Record:
 
 
 def digest(record: Record) -> str:
-    """The same for the same question with the same kind of wrong answer, on any host and on any day."""
+    """The same for the same inputs, check and wrong tensors, on any host and on any day."""
     keys = (*_NAMES, "check", "variant", "detail", "subjects", "wrt", "arguments")
     state = hashlib.sha256(repr([record[key] for key in keys]).encode(errors="replace"))
     for tensor in [*record["inputs"], *(record["cotangents"] or ())]:
         if tensor is not None:
-            state.update(
-                repr((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())).encode()
-            )
+            layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+            state.update(repr(layout).encode())
             state.update(to_array(tensor).tobytes())
     return state.hexdigest()[:10]
 

@@ -4,14 +4,13 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
+from harness.failures import store
+from harness.failures.replaying import NotReplayable, ReplayOptions, replay_file
 from harness.model.errors import UsageError, VerificationError
-
-if TYPE_CHECKING:
-    from harness.failures.replaying import ReplayOptions
 
 
 def collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File:
@@ -22,25 +21,20 @@ class SavedFile(pytest.File):
     """The file is not opened until its item runs, so a damaged one costs only itself."""
 
     def collect(self) -> Iterator[pytest.Item]:
-        backends, devices, cases = (
-            self.config.getoption(f"harness_{name}", None) or [] for name in ("backend", "device", "cases")
-        )
+        backends, devices = (self.config.getoption(f"harness_{name}", None) for name in ("backend", "device"))
         for backend, device in itertools.product(backends or [None], devices or [None]):
             name = "-".join(["replay", *filter(None, (backend, device))])
-            yield Replay.from_parent(self, name=name, options=(backend, device, tuple(map(str, cases))))
+            yield Replay.from_parent(self, name=name, target=_target(self.config, backend, device))
 
 
 class Replay(pytest.Item):
-    def __init__(self, *, options: tuple[str | None, str | None, tuple[str, ...]], **kwargs: Any) -> None:
+    def __init__(self, *, target: ReplayOptions, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.options = options
+        self.target = target
 
     def runtest(self) -> None:
-        from harness.failures import store
-        from harness.failures.replaying import NotReplayable, replay_file
-
         try:
-            result = replay_file(self.path, store.load(self.path), _target(self.config, *self.options))
+            result = replay_file(self.path, store.load(self.path), self.target)
         except NotReplayable as error:
             pytest.skip(_with_pytest_options(error))
         if result.status in ("failed", "crashed"):
@@ -60,13 +54,9 @@ class Replay(pytest.Item):
 
 
 @functools.lru_cache(maxsize=16)
-def _target(
-    config: pytest.Config, backend: str | None, device: str | None, cases: tuple[str, ...]
-) -> "ReplayOptions":
+def _target(config: pytest.Config, backend: str | None, device: str | None) -> ReplayOptions:
     """One for each pytest run, so that a backend is created once for a whole folder."""
-    from harness.failures.replaying import ReplayOptions
-
-    return ReplayOptions(backend, device, cases)
+    return ReplayOptions(backend, device, list(map(str, config.getoption("harness_cases", None) or [])))
 
 
 def _with_pytest_options(error: UsageError) -> str:

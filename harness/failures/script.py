@@ -25,7 +25,7 @@ def script_for(task: Task, saved: SavedFailure, file: Path) -> str:
     writer = _writer_for(task)(task, sample, record["shrunk"] or record)
     body = [f"kernel = {writer.kernel}", *writer.body()]
     if writer.loads:
-        part = '["shrunk"]' * bool(saved.shrunk)
+        part = '["shrunk"]' if saved.shrunk else ""
         body.insert(1, f"saved = torch.load({str(file.resolve())!r}, weights_only=True){part}")
     set_up = writer.set_up()
     code = "\n".join([*set_up, *body])
@@ -40,8 +40,8 @@ def script_for(task: Task, saved: SavedFailure, file: Path) -> str:
     seen = f"{writer.framework} {version}" if version else saved.backend
     header = [headline, f"seen with {seen} on {saved.device}"]
     # A future import is of no use here, and would have to come first.
-    top = [each for each in dict.fromkeys([*imports, *writer.definitions]) if "__future__" not in each]
-    spaced = (f"\n{each}\n" if "\n" in each else each for each in top)
+    top = [line for line in dict.fromkeys([*imports, *writer.definitions]) if "__future__" not in line]
+    spaced = (f"\n{line}\n" if "\n" in line else line for line in top)
     comments = (f"# {''.join(filter(str.isprintable, line))}" for line in header)
     return "\n".join([*comments, *spaced, "", code]).replace("\n\n\n", "\n\n")
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from harness.failures.script_writer import Writer
+from harness.failures.wording import literal
+from harness.model.dtypes import Array
 
 
 class FunctionalWriter(Writer):
@@ -13,6 +15,13 @@ class FunctionalWriter(Writer):
     def jvp(self, function: str, primals: Sequence[str], tangents: Sequence[str]) -> str:
         """An expression for the list of the outputs' tangents."""
         raise NotImplementedError
+
+    def dense(self, module: str, dtype: str, array: Array, key: str, index: int) -> str:
+        """An expression for the array's values, in a module that has NumPy's `array` and `zeros`."""
+        if not array.size:
+            return f"{module}.zeros({array.shape}, {dtype})"
+        stored = self.stored(array, key, index)
+        return f"{module}.array({f'{stored}.tolist()' if stored else literal(array)}, {dtype})"
 
     def running(self, names: Sequence[str], statements: Sequence[str], wrong: str) -> list[str]:
         """Statements that run `statements` on the tensors `names`, and leave `wrong` in `got`."""
@@ -51,4 +60,4 @@ class FunctionalWriter(Writer):
 
 def definition(name: str, parameters: Sequence[str], statements: Sequence[str], value: str) -> list[str]:
     lines = [*statements, f"return {value}"]
-    return ["", f"def {name}({', '.join(parameters)}):", *(f"    {each}".rstrip() for each in lines), ""]
+    return ["", f"def {name}({', '.join(parameters)}):", *(f"    {line}".rstrip() for line in lines), ""]

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness.failures.script_functional import FunctionalWriter, definition
-from harness.failures.wording import literal
 from harness.model.dtypes import Array, dtype_of
 
 
@@ -29,19 +28,15 @@ class JaxWriter(FunctionalWriter):
 
     def tensor(self, array: Array, key: str = "", index: int = 0) -> str:
         library = "np" if key == "inputs" and self._is_concrete(index) else "jnp"
-        dtype = f"jnp.{dtype_of(array).name}"
-        if not array.size:
-            return f"{library}.zeros({array.shape}, {dtype})"
-        stored = self.stored(array, key, index)
-        return f"{library}.array({f'{stored}.tolist()' if stored else literal(array)}, {dtype})"
+        return self.dense(library, f"jnp.{dtype_of(array).name}", array, key, index)
 
     def _is_concrete(self, index: int) -> bool:
         return self.call.names[index].partition("[")[0] in getattr(self.task.fn, "concrete", ())
 
     def vjp(self, function: str, primals: Sequence[str], cotangents: Sequence[str]) -> str:
-        arrays = [*self.call.arrays, *(each for each in self.sample.cotangents or () if each is not None)]
+        arrays = [*self.call.arrays, *(g for g in self.sample.cotangents or () if g is not None)]
         transpose = f"jax.vjp({', '.join([function, *primals])})[1]"
-        if not any(dtype_of(each).complex for each in arrays):
+        if not any(dtype_of(array).complex for array in arrays):
             return f"list({transpose}([{', '.join(cotangents)}]))"
         # The expected values follow PyTorch's convention, which is the conjugate of JAX's.
         return f"[each.conj() for each in {transpose}([{', '.join(f'{g}.conj()' for g in cotangents)}])]"

@@ -20,15 +20,13 @@ class MlxWriter(FunctionalWriter):
         backend: Any = self.task.backend
         kind, _, index = self.device.partition(":")
         device = f"mx.Device(mx.{'cpu' if kind == 'cpu' else 'gpu'}, {int(index or 0)})"
-        return [f"mx.set_default_device({device})", *["mx.disable_compile()"] * backend.is_eager(self.device)]
+        lines = [f"mx.set_default_device({device})"]
+        return [*lines, "mx.disable_compile()"] if backend.is_eager(self.device) else lines
 
     def tensor(self, array: Array, key: str = "", index: int = 0) -> str:
         dtype = f"mx.{dtype_of(array).name.replace('bool', 'bool_')}"
-        if not array.size:
-            return f"mx.zeros({array.shape}, {dtype})"
-        if is_plain(array):
-            stored = self.stored(array, key, index)
-            return f"mx.array({f'{stored}.tolist()' if stored else literal(array)}, {dtype})"
+        if not array.size or is_plain(array):
+            return self.dense("mx", dtype, array, key, index)
         storage, strides, offset = storage_of(array)
         return f"mx.as_strided(mx.array({literal(storage)}, {dtype}), {array.shape}, {strides}, {offset})"
 

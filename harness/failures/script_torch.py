@@ -18,13 +18,13 @@ _MODES = ("no-grad", "unused-output", "unfrozen")
 
 class TorchWriter(Writer):
     framework = "torch"
-    imports = {"import torch": {each.__name__: each for each in torch_ops.NAMESPACES}}
+    imports = {"import torch": {module.__name__: module for module in torch_ops.NAMESPACES}}
 
     def source(self) -> tuple[list[str], str]:
         backend: Any = self.task.backend
         statements, kernel = super().source()
         # What the calls run inside.
-        self._contexts = ["torch.no_grad()"] * (self.sample.variant == "no-grad")
+        self._contexts = ["torch.no_grad()"] if self.sample.variant == "no-grad" else []
         if self.sample.check == "modes" and self.sample.variant not in _MODES:
             raise UsageError(f"--script cannot write the variant {self.sample.variant}: replay it instead")
         try:
@@ -35,7 +35,8 @@ class TorchWriter(Writer):
             statements, kernel = backend_source(backend, self.call.op)
             self._contexts.append(f"backend.session({self.device!r})")
         if self.sample.check == "forms":
-            self._contexts += ["torch.inference_mode()"] * (not self.call.wrt)
+            if not self.call.wrt:
+                self._contexts.append("torch.inference_mode()")
             self._contexts += [f"backend.in_form({self.sample.variant!r}) as form", "form"]
         return statements, f"torch.compile({kernel}, fullgraph=True)" if backend.compiles else kernel
 
@@ -47,7 +48,9 @@ class TorchWriter(Writer):
                 f"{stored}.untyped_storage().to(device={self.device!r}), {stored}.storage_offset(), "
                 f"{stored}.shape, {stored}.stride())"
             )
-        options = f"dtype=torch.{dtype_of(array).name}" + f", device={self.device!r}" * (self.device != "cpu")
+        options = f"dtype=torch.{dtype_of(array).name}"
+        if self.device != "cpu":
+            options += f", device={self.device!r}"
         if not array.size:
             return f"torch.empty({array.shape}, {options})"
         if is_plain(array):
@@ -58,18 +61,17 @@ class TorchWriter(Writer):
     def body(self) -> Iterator[str]:
         tracked = [*self.wanted, *(f"g{index}" for index in self.pulled if self.kind == "second derivative")]
         for name, tensor in self.tensors().items():
-            yield f"{name} = {tensor}{'.requires_grad_()' * (name in tracked)}"
+            yield f"{name} = {tensor}.requires_grad_()" if name in tracked else f"{name} = {tensor}"
         if self._contexts:
             yield f"with {', '.join(self._contexts)}:"
         for line in (*self._calling(), *(self._computing() if self.kind else self._showing())):
-            yield "    " * bool(self._contexts) + line
+            yield f"    {line}" if self._contexts else line
         if self.kind:
             yield from self.comparing()
 
     def _invocation(self, tensors: Sequence[str]) -> str:
-        return self.invocation(
-            [name + ".clone()" * (at in self.call.mutates) for at, name in enumerate(tensors)]
-        )
+        copies = [f"{name}.clone()" if at in self.call.mutates else name for at, name in enumerate(tensors)]
+        return self.invocation(copies)
 
     def _backward(self, sign: str = "", options: str = "") -> str:
         outputs = ", ".join(self.outputs[index] for index in self.pulled)
@@ -95,6 +97,7 @@ class TorchWriter(Writer):
             yield f"{self._invocation(others)}  # another forward in between"
 
     def _printing_tensors(self, when: str) -> Iterator[str]:
+        # A saved failure tells of an overwritten tensor in its headline alone.
         if "overw" in self.part["headline"]:
             tensors = [*self.names, *(f"g{index}" for index in self.pulled)]
             yield f"print('{when}:', {', '.join(tensors)})"

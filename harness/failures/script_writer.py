@@ -45,13 +45,13 @@ class Writer:
         self.names = _identifiers(self.call.names, names_defined(self.definitions))
         self.wanted = [self.names[index] for index in self.call.wrt]
         self.outputs = self._output_expressions()
-        self.pulled = [at for at, each in enumerate(sample.cotangents or ()) if each is not None]
+        self.pulled = [at for at, cotangent in enumerate(sample.cotangents or ()) if cotangent is not None]
         first: tuple[str, int] = next(iter(part["compared"]), ("", 0))
         self.kind, self.position = first
 
     def source(self) -> tuple[list[str], str]:
         """Top-level statements, and the expression for the kernel."""
-        namespaces = {name: each for modules in self.imports.values() for name, each in modules.items()}
+        namespaces = {name: module for modules in self.imports.values() for name, module in modules.items()}
         statements, kernel = kernel_source(self.task.backend, self.call.op, namespaces)
         ragged = "Ragged(" in self.invocation(self.call.names)
         return [*(definition_of(Ragged) if ragged else ()), *statements], kernel
@@ -99,7 +99,7 @@ class Writer:
         return found
 
     def invocation(self, tensors: Sequence[str]) -> str:
-        words = [_source(each, tensors) for each in self.call.args]
+        words = [_source(arg, tensors) for arg in self.call.args]
         for key, value in self.call.kwargs.items():
             text = _source(value, tensors)
             words.append(f"{key}={text}" if _is_name(key) else f"**{{{key!r}: {text}}}")
@@ -122,7 +122,7 @@ class Writer:
             errors = np.abs(actual * 1.0 - expected) - bound
         same = (np.isnan(expected) & np.isnan(actual)) | (actual == expected)
         worst = np.unravel_index(np.argmax(np.where(same, -np.inf, errors)), expected.shape)
-        index = [int(each) for each in worst]
+        index = [int(at) for at in worst]
         yield f"print('got:     ', got{index}.item(), 'at {index}')"
         yield f"print('expected:', {literal(_readable(np.asarray(expected[worst])))})"
 
@@ -171,7 +171,7 @@ def _source(value: Any, tensors: Sequence[str]) -> str:
         case list():
             return f"[{', '.join(_source(item, tensors) for item in value)}]"
         case tuple():
-            return f"({', '.join(_source(item, tensors) for item in value)}{',' * (len(value) == 1)})"
+            return f"({', '.join(_source(item, tensors) for item in value)}{',' if len(value) == 1 else ''})"
         case Mapping():
             return f"{{{', '.join(f'{key!r}: {_source(item, tensors)}' for key, item in value.items())}}}"
         case np.generic():

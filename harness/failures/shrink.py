@@ -21,7 +21,7 @@ from harness.variants.edits import (
     with_cotangents,
     with_values,
 )
-from harness.variants.resizing import AXIS_ARGUMENTS
+from harness.variants.resizing import AXIS_ARGUMENTS, Group
 
 BUDGET = Budget(calls=200, elements=1_000_000, seconds=10.0)
 # An example above this many elements is cut down before anything else is tried on it.
@@ -52,7 +52,7 @@ def reduced(reruns: Reruns, finding: Finding) -> Finding:
 def shrink(reruns: Reruns, finding: Finding) -> Finding:
     """The finding itself if nothing smaller or plainer fails. The dtypes are never changed."""
     waived = reruns.task.settings.skip
-    if not all(each is None or is_plain(each) for each in tensors_of(finding.sample)):
+    if not all(tensor is None or is_plain(tensor) for tensor in tensors_of(finding.sample)):
         finding = reruns.fails(in_layout(finding.sample, "dense")) or finding
     if "shapes" not in waived:
         finding = _fewer_axes(reruns, _shorter_axes(reruns, finding))
@@ -68,18 +68,16 @@ def _smaller(reruns: Reruns, finding: Finding, calls: Iterable[Call]) -> Finding
 def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
     call = finding.sample.call
     # Most bugs show at any size, and need no search.
-    tiny = (each for size in (1, 2) if (each := reruns.cut_down(call, 0, [size])) is not call)
+    tiny = (cut for size in (1, 2) if (cut := reruns.cut_down(call, 0, [size])) is not call)
     finding = _smaller(reruns, finding, tiny) or finding
-    settled: set[Any] = set()
+    settled: set[Group] = set()
     while not reruns.spent:
-        groups = [
-            each for each in reruns.groups(finding.sample.call) if each.size > 1 and each not in settled
-        ]
+        call = finding.sample.call
+        groups = [group for group in reruns.groups(call) if group.size > 1 and group not in settled]
         if not groups:
             break
-        group = max(groups, key=lambda each: (each.size, len(each.axes)))
+        group = max(groups, key=lambda group: (group.size, len(group.axes)))
         settled.add(group)
-        call = finding.sample.call
         # The shortest prefix that fails ends in an element that matters, so next that one goes first.
         finding = (
             _shortest_prefix(reruns, finding, call, group)
@@ -90,7 +88,7 @@ def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
 
 
 def _shortest_prefix(
-    reruns: Reruns, finding: Finding, call: Call, group: Any, bisect: bool = True
+    reruns: Reruns, finding: Finding, call: Call, group: Group, bisect: bool = True
 ) -> Finding | None:
     def attempt(size: int) -> Finding | None:
         if not reruns.affords(element_count(call) * size // group.size // 2):
@@ -98,7 +96,7 @@ def _shortest_prefix(
         return _smaller(reruns, finding, reruns.resized(call, group, size))
 
     best, passing, failing = None, 0, group.size
-    for size in (each for each in _LADDER if each < group.size):
+    for size in (size for size in _LADDER if size < group.size):
         if best := attempt(size):
             failing = size
             break
@@ -112,7 +110,7 @@ def _shortest_prefix(
     return best
 
 
-def _last_first(call: Call, group: Any) -> Call:
+def _last_first(call: Call, group: Group) -> Call:
     arrays = list(call.arrays)
     for position, axis in group.axes:
         arrays[position] = np.roll(arrays[position], 1, axis)
@@ -162,7 +160,7 @@ def _squeezed(call: Call) -> Iterator[Call]:
 
 def _renumbered(value: Any, dropped: int, rank: int) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_renumbered(each, dropped, rank) for each in value)
+        return type(value)(_renumbered(item, dropped, rank) for item in value)
     if type(value) is not int:
         return value
     return value - (value > dropped) if value >= 0 else value + (value + rank < dropped)
@@ -176,7 +174,8 @@ def _plainer_values(reruns: Reruns, finding: Finding) -> Finding:
         finding = reruns.first_failing(samples) or finding
     if finding.sample.cotangents:
         changes: list[Callable[[Array], Array]] = [np.ones_like, _first_only, *plainer]
-        finding = reruns.first_failing(with_cotangents(finding.sample, each) for each in changes) or finding
+        samples = (with_cotangents(finding.sample, change) for change in changes)
+        finding = reruns.first_failing(samples) or finding
     return finding
 
 
@@ -196,15 +195,11 @@ def _rounded(values: Array, digits: int) -> Array:
 
 
 def reshaped(reruns: Reruns, sample: Sample, call: Call) -> Sample:
-    """The sample's question on a call of other shapes, which needs other cotangents."""
-    call = call.with_arrays(
-        [
-            new if new is old or is_plain(old) else like(new, old)
-            for new, old in zip(call.arrays, sample.call.arrays)
-        ]
-    )
+    """The sample's check on a call of other shapes, which needs other cotangents."""
+    pairs = zip(call.arrays, sample.call.arrays)
+    call = call.with_arrays([new if new is old or is_plain(old) else like(new, old) for new, old in pairs])
     fresh = replace(sample, call=call, cotangents=None)
-    if all(each is None or is_plain(each) for each in sample.cotangents or ()):
+    if all(cotangent is None or is_plain(cotangent) for cotangent in sample.cotangents or ()):
         return fresh
     try:
         with reruns.forward(call) as run:

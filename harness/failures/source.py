@@ -59,9 +59,9 @@ def whole_module(module: ModuleType) -> list[str]:
     """All that importing the module does, but for the statements that need the harness."""
     body = _parse(module).body
     imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-    ours = [node for node in imports if re.match(r"(from|import) harness\b", ast.unparse(node))]
-    left_out: list[ast.stmt] = [*ours, *(node for node in body if _is_idle(node))]
-    names = set().union(*map(_bound, ours))
+    of_harness = [node for node in imports if re.match(r"(from|import) harness\b", ast.unparse(node))]
+    left_out: list[ast.stmt] = [*of_harness, *(node for node in body if _is_idle(node))]
+    names = set().union(*map(_bound, of_harness))
     while fresh := [node for node in body if node not in left_out and _used(node) & names]:
         left_out, names = left_out + fresh, names.union(*map(_bound, fresh))
     kept = {index for index, node in enumerate(body) if node not in left_out}
@@ -77,7 +77,7 @@ def _is_idle(node: ast.stmt) -> bool:
 
 
 def names_defined(statements: Iterable[str]) -> set[str]:
-    return set().union(*(_bound(ast.parse(each)) for each in statements))
+    return set().union(*(_bound(ast.parse(statement)) for statement in statements))
 
 
 def class_attribute(backend: Backend, name: str, key: str | None = None) -> tuple[ModuleType, ast.expr]:
@@ -230,7 +230,7 @@ def _parse(module: ModuleType) -> ast.Module:
 
 
 def _used(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
 
 
 def _alias_name(alias: ast.alias) -> str:
@@ -255,7 +255,7 @@ def _changed(node: ast.stmt) -> set[str]:
         case ast.Expr(value=ast.Call(func=target)) | ast.Assign(targets=[target]):
             return {_root(target)} - {"torch"}
         case ast.FunctionDef(decorator_list=decorators):
-            return {_root(each) for each in decorators if "register" in ast.unparse(each)}
+            return {_root(decorator) for decorator in decorators if "register" in ast.unparse(decorator)}
     return set()
 
 

@@ -22,7 +22,7 @@ def overrides_source(backend: Backend, device: str) -> list[str]:
     if any(map(aten_kernels.foreign_keys, aten_kernels.all_ops())):
         if any("__init__" in vars(kind) for kind in own):
             raise NotSeparable
-        statements += [each for kind in reversed(own) for each in whole_module(sys.modules[kind.__module__])]
+        statements += [line for kind in reversed(own) for line in whole_module(sys.modules[kind.__module__])]
     if isinstance(backend, AtenBackend) and isinstance(backend.overrides, Mapping):
         module, table = class_attribute(backend, "overrides")
         key = backend.dispatch_key or aten_kernels.dispatch_key(device)

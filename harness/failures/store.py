@@ -5,37 +5,25 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import torch
 
-from harness.failures.record import (
-    FORMAT,
-    FORMATS_READ,
-    Record,
-    SavedFailure,
-    crash_record,
-    digest,
-    saved_failure,
-    task_record,
-)
+from harness.failures.record import FORMAT, FORMATS_READ, Record, SavedFailure, digest, saved_failure
 from harness.helpers.saving import PathLike, save_permutation_error, saved_cases
 from harness.model.errors import UsageError, one_line
 from harness.model.result import Result
-
-if TYPE_CHECKING:
-    from harness.engine import Task
+from harness.report.files import os_errors_as
+from harness.report.messages import mark_unsaved, point_at
+from harness.report.results_file import dumps, loads
 
 FILES_PER_FOLDER = 50
 
 
 def read(path: PathLike) -> Record:
     """Nothing that the file names is imported or run."""
-    try:
-        with open(path, "rb") as file:
-            return _read(file, str(path))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    with os_errors_as(f"cannot read {path}"), open(path, "rb") as file:
+        return _read(file, str(path))
 
 
 def load(path: PathLike) -> SavedFailure:
@@ -63,11 +51,11 @@ def _read(file: BinaryIO, name: str) -> Record:
     return record
 
 
-def save(record: Record, error_dir: Path) -> Path | None:
+def _save(record: Record, error_dir: Path) -> Path | None:
     return save_permutation_error(record, _folder(record, error_dir), FILES_PER_FOLDER, digest=digest(record))
 
 
-def why_not_saved(record: Record, error_dir: Path) -> str:
+def _why_not_saved(record: Record, error_dir: Path) -> str:
     folder = _folder(record, error_dir)
     if len(saved_cases(folder)) >= FILES_PER_FOLDER:
         return f"not saved: {folder} is at its cap of {FILES_PER_FOLDER} failures"
@@ -88,25 +76,25 @@ def replay_command(path: PathLike, replay_options: Sequence[str] | None) -> str:
     return shlex.join(["harness", "replay", str(path), *map(str, replay_options)])
 
 
-def save_crash(task: "Task", message: str, error_dir: Path, replay_options: Sequence[str]) -> Path | None:
-    """Store the inputs of a task that took its process down. Replaying them runs the whole task."""
-    return save(task_record(task, message, replay_options) | crash_record(task.call), error_dir)
-
-
 def attach(record: Record, result: Result, error_dir: Path) -> None:
     """Save the record, and end the result's message with the command that replays it, or with why not."""
-    path = save(record, error_dir)
+    path = _save(record, error_dir)
     if path is not None:
         result.saved = str(path)
         result.replay = replay_command(path, None if record["from_check"] else record["replay_options"])
-    result.amend(saved=result.replay or why_not_saved(record, error_dir))
+    result.amend(saved=result.replay or _why_not_saved(record, error_dir))
 
 
-def adopt(data: bytes, result: Result, error_dir: Path) -> None:
-    """Store the file that a remote worker saved for `result`, and point the result at this copy."""
-    result.message = result.message.removesuffix(f"\n  {result.replay}")
-    result.saved = result.replay = None
+def adopt(data: bytes, result_json: str, error_dir: Path) -> str:
+    """Store the file that a remote worker saved, and return its result, pointed at this copy."""
+    result = loads(result_json)
     try:
-        attach(_read(io.BytesIO(data), "the worker's file"), result, error_dir)
-    except Exception as error:
-        result.remark(f"not saved: {one_line(error)}")
+        record = _read(io.BytesIO(data), "the worker's file")
+    except UsageError as error:
+        mark_unsaved(result, f"not saved: {one_line(error)}")
+        return dumps(result)
+    if path := _save(record, error_dir):
+        point_at(result, str(path))
+    else:
+        mark_unsaved(result, _why_not_saved(record, error_dir))
+    return dumps(result)

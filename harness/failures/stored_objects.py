@@ -64,7 +64,7 @@ def from_table(table: Table, decode: Coder) -> Any:
 def _class_held_by(holder: Any, name: str) -> type:
     """The holder may call it, so it must be of the holder's own package, or be a container or a tensor."""
     kind = _loaded(name)
-    is_tensor = any(_name(each) == "torch:Tensor" for each in kind.__mro__)
+    is_tensor = any(_name(base) == "torch:Tensor" for base in kind.__mro__)
     related = _package(kind) == _package(type(holder)) and not objects.is_standard(kind)
     if not (related or is_tensor or kind in objects.CONTAINERS):
         raise UsageError(f"one of its arguments holds the class {name}, which is not mere data")
@@ -90,11 +90,11 @@ def _loaded(name: str) -> type:
     """The latest class of that name."""
     pending, seen, found = [object], set(), None
     for kind in pending:
-        for each in type.__subclasses__(kind):
-            if id(each) not in seen:
-                seen.add(id(each))
-                pending.append(each)
-                found = each if _is_named(each, name) else found
+        for subclass in type.__subclasses__(kind):
+            if id(subclass) not in seen:
+                seen.add(id(subclass))
+                pending.append(subclass)
+                found = subclass if _is_named(subclass, name) else found
     if found is None:
         raise UsageError(f"one of its arguments is a {name}: import or define that class first")
     return found

@@ -5,7 +5,7 @@ import numpy as np
 from harness.model.dtypes import Array, dtype_of
 from harness.model.finding import Sample
 from harness.model.layouts import layout_of
-from harness.model.tree import Slot, map_leaves
+from harness.model.tree import slots_in
 
 _NAMED_INPUTS = 5
 _SHOWN_VALUES = 12
@@ -17,7 +17,7 @@ def still_fails(shrunk: Sample, original: Sample) -> str:
     changed = [
         f"{key}={value!r}"
         for key, value in call.kwargs.items()
-        if _is_plain(value) and repr(value) != repr(original.call.kwargs.get(key))
+        if not slots_in(value) and repr(value) != repr(original.call.kwargs.get(key))
     ]
     text = f"still fails with {', '.join([describe_inputs(shrunk), *changed])}"
     inputs = _shown_inputs(shrunk)
@@ -29,7 +29,7 @@ def still_fails(shrunk: Sample, original: Sample) -> str:
 def describe_inputs(sample: Sample) -> str:
     inputs = _shown_inputs(sample)
     parts = [f"{name} of shape {array.shape}{_layout(array)}" for name, array in inputs[:_NAMED_INPUTS]]
-    return ", ".join(parts + ["..."] * (len(inputs) > _NAMED_INPUTS))
+    return ", ".join([*parts, "..."] if len(inputs) > _NAMED_INPUTS else parts)
 
 
 def literal(array: Array) -> str:
@@ -57,9 +57,3 @@ def _shown_inputs(sample: Sample) -> list[tuple[str, Array]]:
 
 def _layout(array: Array) -> str:
     return "" if layout_of(array) == "dense" else f" ({layout_of(array)})"
-
-
-def _is_plain(value: object) -> bool:
-    leaves: list[object] = []
-    map_leaves(lambda leaf, _: leaves.append(leaf), value)
-    return not any(isinstance(leaf, Slot) for leaf in leaves)

@@ -69,7 +69,7 @@ class Checker:
             at = _first(outside)
             raise AssertionError(f"{_row_name(at)} of perm leaves 0..{len(source) - 1}: {_brief(rows[at])}")
         expected = source[rows.astype(np.int64)]
-        relative = max(_HALF_STEPS.get(_dtype_name(each), _RELATIVE) for each in (x, x_permuted))
+        relative = max(_HALF_STEPS.get(_dtype_name(array), _RELATIVE) for array in (x, x_permuted))
         wrong = ~_close(actual, expected, relative)
         if wrong.any():
             at = _first(wrong)

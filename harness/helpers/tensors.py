@@ -38,16 +38,16 @@ def join_sequences(sequences: Sequence[Any]) -> "torch.Tensor":
 
     tensors = [as_tensor(sequence) for sequence in sequences]
     # An empty list has no dtype, device or row shape of its own.
-    typed = [each for each, given in zip(tensors, sequences) if len(each) or hasattr(given, "dtype")]
+    typed = [tensor for tensor, given in zip(tensors, sequences) if len(tensor) or hasattr(given, "dtype")]
     if not typed:
         return torch.zeros(0, dtype=torch.int64)
-    deciding = [each for each in typed if len(each)] or typed
-    row_shapes = sorted({tuple(each.shape[1:]) for each in deciding})
+    deciding = [tensor for tensor in typed if len(tensor)] or typed
+    row_shapes = sorted({tuple(tensor.shape[1:]) for tensor in deciding})
     if len(row_shapes) > 1:
         raise ValueError(f"the sequences have rows of different shapes: {row_shapes[0]} and {row_shapes[1]}")
-    dtype = reduce(torch.promote_types, (each.dtype for each in deciding))
-    device = next((each.device for each in deciding if each.device.type != "cpu"), deciding[0].device)
-    return torch.cat([each.to(device, dtype).reshape(len(each), *row_shapes[0]) for each in typed])
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in deciding))
+    device = next((tensor.device for tensor in deciding if tensor.device.type != "cpu"), deciding[0].device)
+    return torch.cat([part.to(device, dtype).reshape(len(part), *row_shapes[0]) for part in typed])
 
 
 def lengths_of(sequences: Sequence[Any]) -> list[int]:

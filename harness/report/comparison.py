@@ -1,6 +1,6 @@
 """What changed since a baseline."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from harness.model.result import Result
 from harness.report.results_file import RunRecord
@@ -13,8 +13,7 @@ MARGIN_GROWTH = 1.5
 KINDS = ("newly failing", "newly passing", "no longer run", "newly inconclusive", "much closer to the bound")
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     id: str
     before: str
     after: str

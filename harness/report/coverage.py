@@ -1,11 +1,10 @@
 """What a result did not compare, and what it excused."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.model.result import Result
+from harness.report.groups import Groups, commonest_first, indexed
 
 SHAPES_ONLY = "shapes checked, no number compared"
 REFUSAL_ONLY = "invalid input refused, no number compared"
@@ -47,51 +46,33 @@ def omissions(result: Result) -> Iterator[Omission]:
             ("unchecked variant", outcome.not_checked),
         ):
             for label, why in variants.items():
-                yield Omission(kind, f"{name}/{str(label).partition(' (')[0]}", str(why))
+                yield Omission(kind, f"{name}/{label.partition(' (')[0]}", why)
 
 
-@dataclass(frozen=True)
-class Shared:
-    """One omission, with the reason of its first item, and all the items that have it."""
+def shared_omissions(results: Iterable[Result]) -> dict[str, Groups[Omission]]:
+    """By kind, the items that have each omission, commonest first. Its reason is that of its first item."""
+    first: dict[tuple[str, str], Omission] = {}
 
-    omission: Omission
-    results: list[Result]
+    def first_like(omission: Omission) -> Omission:
+        return first.setdefault((omission.kind, omission.what or omission.why), omission)
 
-
-def shared_omissions(results: Iterable[Result]) -> dict[str, list[Shared]]:
-    """By kind, commonest first."""
-    found: dict[tuple[str, str], Shared] = {}
-    for result in results:
-        for omission in omissions(result):
-            shared = found.setdefault((omission.kind, omission.what or omission.why), Shared(omission, []))
-            if not shared.results or shared.results[-1] is not result:
-                shared.results.append(result)
-    by_kind = defaultdict(list)
-    for shared in sorted(found.values(), key=lambda each: -len(each.results)):
-        by_kind[shared.omission.kind].append(shared)
-    return {kind: by_kind[kind] for kind in KINDS if kind in by_kind}
-
-
-def item_count(found: list[Shared]) -> int:
-    return len({id(result) for shared in found for result in shared.results})
+    groups = commonest_first(indexed(results, lambda item: dict.fromkeys(map(first_like, omissions(item)))))
+    by_kind = {kind: {key: items for key, items in groups.items() if key.kind == kind} for kind in KINDS}
+    return {kind: found for kind, found in by_kind.items() if found}
 
 
 def checks_without_numbers(result: Result) -> list[str]:
     """Those that passed on empty tensors."""
-    if result.shapes_only or result.status != "passed" or _has_margin(result):
+    if result.shapes_only or result.status != "passed" or result.margin is not None:
         return result.shapes_only
     # A file without `shapes_only` tells of them by the lack of any margin.
     passed = [name for name, outcome in result.checks.items() if outcome.status == "passed"]
     return passed if "output" in passed or "gradient" in passed else []
 
 
-def _has_margin(result: Result) -> bool:
-    return any(each.margin is not None and each.status == "passed" for each in result.checks.values())
-
-
 def why_no_numbers(result: Result) -> str | None:
     """For a pass that compared none."""
-    if result.status != "passed" or _has_margin(result):
+    if result.status != "passed" or result.margin is not None:
         return None
     passed = {name for name, outcome in result.checks.items() if outcome.status == "passed"}
     if passed == {"errors"}:
@@ -112,6 +93,6 @@ def shortfall(result: Result) -> str | None:
     """Why a test runner must not show this pass as one. An invalid case never asked for numbers."""
     if why_no_numbers(result) == SHAPES_ONLY:
         return SHAPES_ONLY
-    return (
-        f"not all compared: {result.warnings[0]}" if result.status == "passed" and result.warnings else None
-    )
+    if result.status == "passed" and result.warnings:
+        return f"not all compared: {result.warnings[0]}"
+    return None

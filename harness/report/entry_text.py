@@ -33,7 +33,7 @@ def entry_text(entry: Mapping[str, Any], comments: Iterable[str] = ()) -> str:
     lines = [*(f"# {printable(line)}" for text in comments for line in text.split("\n")), "[[issue]]"]
     for key in sorted(entry, key=lambda key: key == "reason"):
         if key == "symptoms" and entry[key][1:]:
-            lines += ["symptoms = [", *(f"    {_toml(each)}," for each in entry[key]), "]"]
+            lines += ["symptoms = [", *(f"    {_toml(pin)}," for pin in entry[key]), "]"]
         else:
             lines.append(_pair(key, entry[key]))
     return "\n".join(lines)
@@ -41,7 +41,7 @@ def entry_text(entry: Mapping[str, Any], comments: Iterable[str] = ()) -> str:
 
 def in_ascii(text: str) -> str:
     """The same TOML, for a stream that takes nothing else."""
-    return "".join(each if each.isascii() else _escape(each) for each in text)
+    return "".join(char if char.isascii() else _escape(char) for char in text)
 
 
 def pins(symptoms: Iterable[Symptom]) -> list[dict[str, Any]]:
@@ -62,7 +62,7 @@ def pins(symptoms: Iterable[Symptom]) -> list[dict[str, Any]]:
 
 def _shown(text: str) -> str:
     """With a wildcard for each character that cannot be shown."""
-    return "".join(each if printable(each) == each else "*" for each in text)
+    return "".join(char if printable(char) == char else "*" for char in text)
 
 
 def _pattern(message: str) -> str:
@@ -87,11 +87,11 @@ def _pair(key: str, value: Any) -> str:
 
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(_pair(*each) for each in value.items())} }}"
+        return f"{{ {', '.join(_pair(*pair) for pair in value.items())} }}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(each if printable(each) == each else _escape(each) for each in text)
+    return "".join(char if printable(char) == char else _escape(char) for char in text)
 
 
 def _escape(character: str) -> str:

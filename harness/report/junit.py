@@ -11,7 +11,9 @@ from harness.report.coverage import (
     shortfall,
     why_no_numbers,
 )
-from harness.report.overview import Overview, describe, grouped, reason
+from harness.report.groups import grouped
+from harness.report.messages import describe, reason
+from harness.report.overview import Overview
 from harness.report.text import printable
 
 _TAGS = {"passed": None, "failed": "failure", "crashed": "error"}
@@ -19,7 +21,7 @@ _TAGS = {"passed": None, "failed": "failure", "crashed": "error"}
 
 def render(overview: Overview) -> str:
     root = Element("testsuites", name="gradient-harness")
-    for name, results in grouped(overview.results, lambda each: f"{each.backend}.{each.device}").items():
+    for name, results in grouped(overview.results, lambda item: f"{item.backend}.{item.device}").items():
         suite = SubElement(root, "testsuite", name=printable(name))
         for result in results:
             _add_case(suite, result)

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from harness.model.result import STATUSES
-from harness.report.coverage import NO_NUMBERS, item_count
+from harness.model.result import STATUSES, Result
+from harness.report.bugs import Bug
+from harness.report.coverage import NO_NUMBERS
+from harness.report.groups import item_count, ops_of
 from harness.report.matrix import Matrix, cell_parts, in_words, legend
-from harness.report.overview import Bug, Overview, describe, ops_of
+from harness.report.messages import describe
+from harness.report.overview import Overview
 from harness.report.text import clipped, counted, printable, single_line
 
 # GitHub drops a job summary over 1 MiB, and refuses a comment over 65,536 characters.
@@ -18,6 +21,7 @@ _UNVERIFIED = ("inconclusive", "known", "unsupported", NO_NUMBERS, "skipped")
 
 
 def render(overview: Overview) -> str:
+    environment = [[code(key), code(value)] for key, value in overview.environment.items()]
     blocks = [
         f"## Gradient harness: {overview.verdict.lower()}",
         f"**{overview.tally}.** Only items that passed by comparing numbers count as verified.",
@@ -31,9 +35,7 @@ def render(overview: Overview) -> str:
         *_omissions(overview),
         *(_reasons(overview, status) for status in _UNVERIFIED),
         *map(_matrix, overview.matrices),
-        _folded(
-            "Environment", _table(["", ""], [list(map(code, pair)) for pair in overview.environment.items()])
-        ),
+        _folded("Environment", _table(["", ""], environment)),
     ]
     return "\n\n".join(_within(MAX_BYTES, list(filter(None, blocks)), "section")) + "\n"
 
@@ -44,6 +46,10 @@ def code(text: str) -> str:
     fence = _fence(text, 1)
     padding = " " if "`" in text or not text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -107,7 +113,7 @@ def _completed_entries(overview: Overview) -> Iterator[str]:
     if overview.completed_entries:
         yield "### Known issues with their symptoms filled in"
     for text in overview.completed_entries:
-        yield f"{_fence(text, 3)}toml\n{text}\n{_fence(text, 3)}"
+        yield _block("toml", text)
 
 
 def _bugs(bugs: list[Bug]) -> Iterator[str]:
@@ -122,8 +128,7 @@ def _bug(bug: Bug) -> str:
         text += f"\n\nand {single_line(bug.extent)}"
     if bug.onset:
         text += f"\n{bug.onset}"
-    fence = _fence(text, 3)
-    return f"{fence}text\n{text}\n{fence}"
+    return _block("text", text)
 
 
 def _stale(overview: Overview) -> str:
@@ -132,26 +137,22 @@ def _stale(overview: Overview) -> str:
     return table and f"### Stale known issues\n\n{table}"
 
 
+def _extent(results: list[Result]) -> list[str]:
+    """The columns "ops" and "items"."""
+    return [code(ops_of(results)), f"{len(results):,}"]
+
+
 def _omissions(overview: Overview) -> Iterator[str]:
     for kind, found in overview.omissions.items():
-        rows = [
-            [
-                code(each.omission.what or "-"),
-                code(ops_of(each.results)),
-                f"{len(each.results):,}",
-                code(each.omission.why),
-            ]
-            for each in found
-        ]
+        rows = [[code(key.what or "-"), *_extent(items), code(key.why)] for key, items in found.items()]
         title = f"{kind.capitalize()}s: in {counted(item_count(found), 'item')}"
         yield _folded(title, _short_table(["check", "ops", "items", "reason, of the first"], rows))
-    rows = [[code(name), code(ops_of(each)), f"{len(each):,}"] for name, each in overview.allowances.items()]
+    rows = [[code(name), *_extent(items)] for name, items in overview.allowances.items()]
     yield _folded("Allowances that passes rest on", _short_table(["allowance", "ops", "items"], rows))
 
 
 def _reasons(overview: Overview, status: str) -> str:
-    reasons = overview.reasons(status).items()
-    rows = [[code(ops_of(results)), f"{len(results):,}", code(why)] for why, results in reasons]
+    rows = [[*_extent(items), code(why)] for why, items in overview.reasons(status).items()]
     title = f"{in_words(status).capitalize()}: {counted(overview.counts[status], 'item')}"
     return _folded(title, _short_table(["ops", "items", "reason"], rows))
 

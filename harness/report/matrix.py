@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from harness.model.dtypes import ALL_DTYPES
 from harness.model.result import STATUSES, Result
@@ -21,22 +20,16 @@ MARKS = {
 }
 
 
-@dataclass(frozen=True)
 class Matrix:
     """One backend on one device: how many items have each status, by op and dtype."""
 
-    title: str
-    dtypes: list[str]
-    rows: dict[str, dict[str, Counter[str]]]
-    totals: Counter[str]
-
-
-def matrix_of(title: str, results: list[Result]) -> Matrix:
-    rows: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for result in results:
-        rows[result.op][result.dtype][shown_status(result)] += 1
-    dtypes = in_dtype_order(result.dtype for result in results)
-    return Matrix(title, dtypes, dict(sorted(rows.items())), Counter(map(shown_status, results)))
+    def __init__(self, results: list[Result]) -> None:
+        self.title = f"{results[0].backend} on {results[0].device}"
+        self.dtypes = in_dtype_order(result.dtype for result in results)
+        self.totals = Counter(map(shown_status, results))
+        self.rows: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+        for result in sorted(results, key=lambda result: result.op):
+            self.rows[result.op][result.dtype][shown_status(result)] += 1
 
 
 def in_dtype_order(names: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from harness.model.result import Result
@@ -11,7 +11,7 @@ from harness.report.results_file import RunRecord
 from harness.report.text import counted, first_few
 
 # Each record with the name by which the user knows it.
-Sources = Sequence[tuple[str, RunRecord]]
+Sources = list[tuple[str, RunRecord]]
 
 _MISSING = "missing"
 _GRAVITY = {status: rank for rank, status in enumerate(MARKS)}
@@ -28,13 +28,13 @@ def merge(sources: Sources) -> RunRecord:
     gaps = [*_unfinished(sources), *_missing_or_repeated(sources)]
     ran_on = {result.device.partition(":")[0] for result in results.values() if result.status != "skipped"}
     not_run = {
-        device: why for each in records for device, why in each.not_run.items() if device not in ran_on
+        device: why for record in records for device, why in record.not_run.items() if device not in ran_on
     }
     environment = merged_settings([record.environment for record in records])
     shard, code = (records[0].shard, records[0].code) if len(records) == 1 else (None, {})
     finished = max(record.finished for record in records)
     required = {
-        backend: sorted({op for each in records for op in each.required.get(backend, ())})
+        backend: sorted({op for other in records for op in other.required.get(backend, ())})
         for record in records
         for backend in record.required
     }
@@ -50,16 +50,14 @@ def _mildness(result: Result) -> tuple[int, bool]:
 def _unfinished(sources: Sources) -> Iterator[str]:
     for name, record in sources:
         if record.partial:
-            # A lone shard's gaps are worked out afresh, since its fellows may have joined it.
+            # Which shards are missing is worked out afresh, since they may have been added now.
             stored = [gap for gap in record.gaps if not (record.shard and gap.endswith(_MISSING))]
             yield from stored if record.gaps else [f"the run that wrote {name} stopped before its end"]
 
 
 def _missing_or_repeated(sources: Sources) -> Iterator[str]:
     # The shards of one run share their count and their options.
-    runs: dict[tuple[int, str], dict[int, list[tuple[str, RunRecord]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    runs: dict[tuple[int, str], dict[int, Sources]] = defaultdict(lambda: defaultdict(list))
     for name, record in sources:
         if record.shard:
             index, count = record.shard
@@ -87,7 +85,7 @@ def _from_other_code(shards: Sources) -> Iterator[str]:
     """Each shard loads only what it needs, so any two are compared on what both have."""
     first: dict[str, tuple[str, Any]] = {}
     for name, record in shards:
-        for what, value in (backend_versions(record.environment) | record.code).items():
+        for what, value in (dict(_backend_versions(record.environment)) | record.code).items():
             other, was = first.setdefault(what, (name, value))
             if was != value:
                 how = f"{what} differs" if what in record.code else f"{what} is {was} and {value}"
@@ -95,14 +93,11 @@ def _from_other_code(shards: Sources) -> Iterator[str]:
                 break
 
 
-def backend_versions(environment: dict[str, Any]) -> dict[str, Any]:
+def _backend_versions(environment: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     backends = environment.get("backends")
-    described = (
-        [each for each in backends.values() if isinstance(each, dict)] if isinstance(backends, dict) else []
-    )
-    return {
-        key: value for each in described for key, value in each.items() if key not in ("level", "devices")
-    }
+    for facts in backends.values() if isinstance(backends, dict) else ():
+        if isinstance(facts, dict):
+            yield from ((key, value) for key, value in facts.items() if key not in ("level", "devices"))
 
 
 def merged_settings(mappings: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,31 +1,23 @@
 """What every rendering says about a run, worked out once so that they agree."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 from harness.backends.loading import BUILT_IN
 from harness.model.result import Result
-from harness.report.comparison import FAILING, Change, compare
-from harness.report.coverage import (
-    LEAVES_WHOLE,
-    NO_NUMBERS,
-    Shared,
-    compared_numbers,
-    item_count,
-    shared_omissions,
-    shown_status,
-    why_no_numbers,
-)
+from harness.report.bugs import bugs_in
+from harness.report.comparison import FAILING, compare
+from harness.report.coverage import LEAVES_WHOLE, NO_NUMBERS, compared_numbers, shared_omissions, shown_status
 from harness.report.entry_text import completed_entries
-from harness.report.matrix import Matrix, in_dtype_order, matrix_of, tally
-from harness.report.results_file import RunRecord, excused_unseen
+from harness.report.groups import Groups, commonest_first, grouped, indexed, item_count, ops_of
+from harness.report.matrix import Matrix, tally
+from harness.report.messages import reason
+from harness.report.results_file import RunRecord
 from harness.report.text import counted, first_few
-
-Key = TypeVar("Key")
 
 _UNDECIDED = ("unsupported", "inconclusive")
 _NEW_FINDING = (
@@ -36,70 +28,32 @@ _NEW_FINDING = (
 )
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return dict(groups)
-
-
-def describe(result: Result) -> str:
-    """A result's whole message, from its id to its replay command."""
-    text = result.message.strip() or result.status
-    if not text.startswith(result.id):
-        text = f"{result.id}: {text}"
-    return text if not result.replay or result.replay in text else f"{text}\n  {result.replay}"
-
-
-def reason(result: Result) -> str:
-    """The first line of a result's message, without its id."""
-    first_line = result.message.removeprefix(f"{result.id}:").strip().partition("\n")[0]
-    return why_no_numbers(result) or first_line or result.status
-
-
-def ops_of(results: list[Result], limit: int = 6) -> str:
-    return first_few(sorted({result.op for result in results}), limit)
-
-
-@dataclass(frozen=True)
-class Bug:
-    """Failures with one likely cause. The first has the most to say."""
-
-    results: list[Result]
-
-    @property
-    def extent(self) -> str:
-        """Where else it shows; empty for a lone failure."""
-        others = self.results[1:]
-        if not others:
-            return ""
-        dtypes = ", ".join(in_dtype_order(result.dtype for result in others))
-        cases = first_few(sorted({result.case for result in others}), 4)
-        return f"{counted(len(others), 'more item')} with the same likely cause: {cases} in {dtypes}"
-
-    @property
-    def onset(self) -> str:
-        """The first wrong index that most of them share. It tells a block size, which no one tail does."""
-        maps = [found for result in self.results if (found := _wrong_from(result))]
-        for axis in [*range(-1, -max(map(len, maps), default=0) - 1, -1), 0]:
-            starts = [each[axis] for each in maps if len(each) >= -axis]
-            first = min(starts, default=0)
-            if first and len(starts) == len(maps) and starts.count(first) > max(len(maps) / 2, 1):
-                where = "the last axis" if axis == -1 else f"axis {axis}"
-                return (
-                    f"{starts.count(first)} of {counted(len(self.results), 'item')} first go wrong at index "
-                    f"{first:,} of {where}"
-                )
-        return ""
-
-
 class Overview:
-    def __init__(self, record: RunRecord, baseline: RunRecord | None = None) -> None:
-        self.record = record
-        self.results = sorted(record.results, key=lambda result: result.id)
-        self.counts = Counter(map(shown_status, self.results))
-        # None without a baseline.
-        self.changes: dict[str, list[Change]] | None = compare(record, baseline) if baseline else None
+    def __init__(self, record: RunRecord, baseline: RunRecord | None = None, flag: str = "--") -> None:
+        """`flag` is how the advice starts an option: "--harness-" under pytest."""
+        self.record, self.baseline, self._flag = record, baseline, flag
+        self.results = results = sorted(record.results, key=lambda result: result.id)
+        self.counts = Counter(map(shown_status, results))
+        self.changes = compare(record, baseline) if baseline else None
+        self.verified = self.counts["passed"] > 0
+        self.bugs = bugs_in(results)
+        # As TOML, the known issues that lack the symptoms of the failures that they name.
+        self.completed_entries = completed_entries(results)
+        # The items that no longer fail, by the reason of the known-issues entry that names them.
+        self.stale = indexed(results, lambda result: [result.stale] if result.stale else [])
+        self.omissions = shared_omissions(results)
+        # The passes that rest on each allowance.
+        self.allowances = commonest_first(
+            indexed(filter(compared_numbers, results), attrgetter("allowances"))
+        )
+        targets = grouped(results, lambda result: (result.backend, result.device))
+        self.matrices = [Matrix(targets[target]) for target in sorted(targets)]
+        self.environment = dict(_flattened(record.environment))
+        options = record.environment.get("options")
+        self._options = options if isinstance(options, dict) else {}
+        self._strict = bool(self._options.get("strict"))
+        self._is_whole = not (record.shard or record.partial)
+        self._excused_unseen = list(filter(_was_excused_unseen, results))
 
     @property
     def verdict(self) -> str:
@@ -117,27 +71,6 @@ class Overview:
         return {"PASSED": 0, "FAILED": 1}.get(self.verdict, 2)
 
     @cached_property
-    def verified(self) -> bool:
-        return any(map(compared_numbers, self.results))
-
-    @cached_property
-    def completed_entries(self) -> list[str]:
-        """As TOML, the known issues that lack the symptoms of the failures that they name."""
-        return completed_entries(self.results)
-
-    @cached_property
-    def _excused_unseen(self) -> list[Result]:
-        return list(filter(excused_unseen, self.results))
-
-    def _was_given(self, option: str) -> bool:
-        options = self.record.environment.get("options")
-        return isinstance(options, dict) and bool(options.get(option))
-
-    @property
-    def _strict(self) -> bool:
-        return self._was_given("strict")
-
-    @cached_property
     def failures_under_strict(self) -> list[str]:
         counts = {
             "inconclusive item": self.counts["inconclusive"],
@@ -149,12 +82,12 @@ class Overview:
     @cached_property
     def uncompared_ops(self) -> list[str]:
         """The ops of which no numbers were compared, on some backend and device."""
-        return self._ops_without(_was_compared) + self._unrun_ops
+        return [*self._ops_without(_was_compared), *self._unrun_ops]
 
     @property
     def _unrun_ops(self) -> list[str]:
-        whole = not (self.record.shard or self.record.partial)
-        return [what.removeprefix("op ") for what in self.record.not_run if whole and what.startswith("op ")]
+        not_run = self.record.not_run if self._is_whole else ()
+        return [what.removeprefix("op ") for what in not_run if what.startswith("op ")]
 
     @cached_property
     def unproved_ops(self) -> list[str]:
@@ -162,23 +95,21 @@ class Overview:
         if self._strict:
             return self.uncompared_ops
         required = self.record.required
-        groups = self._groups_without(lambda each: each.status == "known" or _passed_or_failed(each))
+        groups = self._ops_without(lambda item: item.status == "known" or _passed_or_failed(item))
         unproved = [
             name
             for name, results in groups.items()
             if results[0].op in required.get(results[0].backend, ())
-            if not self._was_given("check") or any(each.status in _UNDECIDED for each in results)
+            if not self._options.get("check") or any(item.status in _UNDECIDED for item in results)
         ]
         return unproved + [op for op in self._unrun_ops if any(op in ops for ops in required.values())]
 
-    def _ops_without(self, wanted: Callable[[Result], bool]) -> list[str]:
-        return list(self._groups_without(wanted))
-
-    def _groups_without(self, wanted: Callable[[Result], bool]) -> dict[str, list[Result]]:
-        """The items of each op that has no such item on some backend and device. A part cannot tell."""
-        if self.record.shard or self.record.partial:
+    def _ops_without(self, wanted: Callable[[Result], bool]) -> Groups[str]:
+        """The items of each op that has no `wanted` item on some backend and device."""
+        # Only a whole run can tell.
+        if not self._is_whole:
             return {}
-        groups = grouped(self.results, lambda each: (each.op, each.backend, each.device))
+        groups = grouped(self.results, lambda item: (item.op, item.backend, item.device))
         return {
             f"{op} ({backend} on {device})" if len(self.matrices) > 1 else op: results
             for (op, backend, device), results in groups.items()
@@ -201,28 +132,26 @@ class Overview:
                 "run the suite again, which prints its symptoms"
             )
         if self.failures_under_strict:
-            lines.append(f"Under --strict, the run fails for {' and '.join(self.failures_under_strict)}")
+            lines.append(
+                f"Under {self._flag}strict, the run fails for {' and '.join(self.failures_under_strict)}"
+            )
         if self.verdict == "NOTHING VERIFIED":
             why = ": to refuse invalid input, or to pass with no elements, verifies nothing"
             lines.append(f"No item passed by comparing numbers{why if self.counts[NO_NUMBERS] else ''}")
         elif self.unproved_ops and self._strict:
             ops = first_few(self.unproved_ops, 8)
-            lines.append(f"Under --strict, every op needs compared numbers: {ops} had none")
+            lines.append(f"Under {self._flag}strict, every op needs compared numbers: {ops} had none")
         elif self.unproved_ops:
             lines.append(
                 f"No numbers were compared for {first_few(self.unproved_ops, 8)}: "
-                "supply what is missing, choose other ops with --op, or waive it with --no-strict"
+                f"supply what is missing, choose other ops with {self._flag}op, "
+                f"or waive it with {self._flag}no-strict"
             )
         return lines
 
     @cached_property
-    def omissions(self) -> dict[str, list[Shared]]:
-        return shared_omissions(self.results)
-
-    @cached_property
     def partly_checked(self) -> int:
-        found = (each for kind, each in self.omissions.items() if kind != LEAVES_WHOLE)
-        return item_count([shared for each in found for shared in each])
+        return item_count(*(found for kind, found in self.omissions.items() if kind != LEAVES_WHOLE))
 
     @property
     def causes(self) -> str:
@@ -236,15 +165,6 @@ class Overview:
             return f"{datetime.fromisoformat(self.record.finished).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
         except ValueError:
             return ""
-
-    @cached_property
-    def allowances(self) -> dict[str, list[Result]]:
-        """The passes that rest on each allowance, commonest first."""
-        using = defaultdict(list)
-        for result in self.results:
-            for name in result.allowances if compared_numbers(result) else ():
-                using[name].append(result)
-        return dict(sorted(using.items(), key=lambda pair: -len(pair[1])))
 
     @property
     def advice(self) -> list[str]:
@@ -276,45 +196,24 @@ class Overview:
     @cached_property
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the counts."""
-        lines = [*self.problems, *self.unverified]
-        noted = defaultdict(list)
-        for result in self.results:
-            for note in result.notes:
-                # Known issues have a section of their own.
-                if not note.startswith("known issue"):
-                    noted[note].append(result)
-        return lines + [
+        notes = [
             f"Note on {ops_of(results)} ({counted(len(results), 'item')}): {note}"
-            for note, results in noted.items()
+            for note, results in indexed(self.results, attrgetter("notes")).items()
+            # Known issues have a section of their own.
+            if not note.startswith("known issue")
         ]
+        return [*self.problems, *self.unverified, *notes]
 
-    @cached_property
-    def bugs(self) -> list[Bug]:
-        failing = (result for result in self.results if result.status in FAILING)
-        groups = grouped(failing, lambda each: (each.backend, each.device, _cause(each)))
-        return [Bug(sorted(results, key=_least_telling)) for results in groups.values()]
-
-    @cached_property
-    def stale(self) -> dict[str, list[Result]]:
-        """The items that no longer fail, by the reason of the known-issues entry that names them."""
-        return grouped((result for result in self.results if result.stale), lambda each: each.stale or "")
-
-    def reasons(self, status: str) -> dict[str, list[Result]]:
+    def reasons(self, status: str) -> Groups[str]:
         """The items of one status by their reason, commonest first."""
-        groups = grouped((result for result in self.results if shown_status(result) == status), reason)
-        return dict(sorted(groups.items(), key=lambda pair: -len(pair[1])))
+        return commonest_first(
+            grouped((item for item in self.results if shown_status(item) == status), reason)
+        )
 
-    @cached_property
-    def matrices(self) -> list[Matrix]:
-        targets = grouped(self.results, lambda result: (result.backend, result.device))
-        return [
-            matrix_of(f"{backend} on {device}", targets[backend, device])
-            for backend, device in sorted(targets)
-        ]
 
-    @property
-    def environment(self) -> dict[str, str]:
-        return dict(_flattened(self.record.environment))
+def _was_excused_unseen(result: Result) -> bool:
+    """Whether an earlier release called it known by an entry that would have excused any failure."""
+    return any(note.startswith("its known-issues entry has no `symptoms`") for note in result.notes)
 
 
 def _was_compared(result: Result) -> bool:
@@ -330,26 +229,9 @@ def _passed_or_failed(result: Result) -> bool:
     return result.status in FAILING or compared_numbers(result)
 
 
-def _wrong_from(result: Result) -> list[int]:
-    starts = (result.heatmap or {}).get("starts")
-    return starts if isinstance(starts, list) and all(type(each) is int for each in starts) else []
-
-
-def _cause(result: Result) -> object:
-    # A crash leaves no errors to diagnose, so those of one op that died alike go together.
-    return result.group or ((result.op, reason(result)) if result.status == "crashed" else result.id)
-
-
-def _least_telling(result: Result) -> tuple[bool, bool, int]:
-    return result.saved is None, result.hint is None, -result.message.count("\n")
-
-
 def _flattened(mapping: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, str]]:
     for key, value in mapping.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value not in (None, "", [], ()):
-            yield (
-                f"{prefix}{key}",
-                ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value),
-            )
+            yield f"{prefix}{key}", ", ".join(map(str, value if isinstance(value, list | tuple) else [value]))

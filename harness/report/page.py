@@ -17,7 +17,8 @@ from harness.report.coverage import (
     shown_status,
 )
 from harness.report.matrix import in_dtype_order
-from harness.report.overview import Overview, describe, reason
+from harness.report.messages import details, reason
+from harness.report.overview import Overview
 from harness.report.results_file import strict_json
 from harness.report.text import printable
 
@@ -58,20 +59,9 @@ def _payload(overview: Overview) -> dict[str, Any]:
     """What assets/data.js unpacks."""
     words, outcomes = _Table(), _Table()
     position = {id(result): index for index, result in enumerate(overview.results)}
-    items = [
-        [
-            *(
-                words[text]
-                for text in (each.op, each.case, each.dtype, each.backend, each.device, shown_status(each))
-            ),
-            _rounded(each.margin) if each.status == "passed" else None,
-            [_check(each, name, outcomes) for name in each.checks],
-            _particulars(each, words),
-        ]
-        for each in overview.results
-    ]
+    items = [_item(result, words, outcomes) for result in overview.results]
     changes = {
-        kind: [list(map(printable, (change.id, change.before, change.after))) for change in found]
+        kind: [list(map(printable, change)) for change in found]
         for kind, found in (overview.changes or {}).items()
     }
     return {
@@ -84,13 +74,23 @@ def _payload(overview: Overview) -> dict[str, Any]:
         "advice": overview.advice,
         "entries": overview.completed_entries,
         "omissions": [
-            [*shared.omission, kind == LEAVES_WHOLE, [position[id(result)] for result in shared.results]]
+            [*omission, kind == LEAVES_WHOLE, [position[id(result)] for result in results]]
             for kind, found in overview.omissions.items()
-            for shared in found
+            for omission, results in found.items()
         ],
         "ceiling": _CEILING,
         "changes": None if overview.changes is None else changes,
     }
+
+
+def _item(result: Result, words: _Table, outcomes: _Table) -> list[Any]:
+    names = result.op, result.case, result.dtype, result.backend, result.device, shown_status(result)
+    return [
+        *(words[name] for name in names),
+        _rounded(result.margin) if result.status == "passed" else None,
+        [_check(result, name, outcomes) for name in result.checks],
+        _particulars(result, words),
+    ]
 
 
 def _check(result: Result, name: str, outcomes: _Table) -> list[Any]:
@@ -113,7 +113,7 @@ def _check(result: Result, name: str, outcomes: _Table) -> list[Any]:
 
 def _unmeasured_error(result: Result, check: str) -> str:
     """What stands for the margin of a failed check that has no finite one."""
-    kinds = {each.get("kind") for each in result.symptoms if each.get("check") == check}
+    kinds = {symptom.get("kind") for symptom in result.symptoms if symptom.get("check") == check}
     if kinds & {"nan", "inf", "finite"}:
         return "infinite"
     return "beyond the bound" if kinds - {None} else "not measured"
@@ -121,23 +121,18 @@ def _unmeasured_error(result: Result, check: str) -> str:
 
 def _particulars(result: Result, words: _Table) -> dict[str, Any]:
     """What most items lack."""
-    found: dict[str, Any] = {}
-    if result.id != f"{result.op}-{result.case}-{result.dtype}-{result.backend}-{result.device}":
-        found["id"] = words[result.id]
-    if shown_status(result) != "passed":
-        found["reason"] = words[reason(result)]
-        details = describe(result).partition("\n")[2].split("\n")
-        if kept := [line.removeprefix("  ") for line in details if line.strip() not in ("", result.replay)]:
-            found["details"] = words["\n".join(kept)]
-    for key in ("replay", "saved", "hint", "stale"):
-        if text := getattr(result, key):
-            found[key] = words[text]
-    if result.warnings:
-        found["warnings"] = words["\n".join(f"Warning: {warning}" for warning in result.warnings)]
-    if result.allowances:
-        found["allowances"] = words[" ".join(result.allowances)]
-    if result.notes:
-        found["notes"] = words["\n".join(result.notes)]
+    usual_id = f"{result.op}-{result.case}-{result.dtype}-{result.backend}-{result.device}"
+    verified = shown_status(result) == "passed"
+    texts = {
+        "id": result.id != usual_id and result.id,
+        "reason": not verified and reason(result),
+        "details": not verified and details(result),
+        **{key: getattr(result, key) for key in ("replay", "saved", "hint", "stale")},
+        "warnings": "\n".join(f"Warning: {warning}" for warning in result.warnings),
+        "allowances": " ".join(result.allowances),
+        "notes": "\n".join(result.notes),
+    }
+    found = {key: words[text] for key, text in texts.items() if text}
     return {"heatmap": result.heatmap, **found} if result.heatmap else found
 
 

@@ -1,38 +1,22 @@
 """results.json: the record of a run, from which every other report is rendered."""
 
 import json
+import platform
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from harness.model.errors import UsageError, one_line
-from harness.model.result import STATUSES, Result
+from harness.model.result import STATUSES, Outcome, Result
 from harness.report.entry_text import completed_entries
+from harness.report.files import os_errors_as
 
 FORMAT = 1
 NAME = "results.json"
-
-_OPTIONAL_TEXT = (str, type(None))
-_OPTIONAL_NUMBER = (int, float, type(None))
-_RESULT_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("id", "op", "case", "dtype", "backend", "device", "status", "message"), str),
-    **dict.fromkeys(("saved", "replay", "hint", "group", "stale"), _OPTIONAL_TEXT),
-    **dict.fromkeys(("notes", "warnings", "symptoms", "vague_entries", "shapes_only"), list),
-    "heatmap": (dict, type(None)),
-    "seconds": (int, float),
-}
-_OUTCOME_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("status", "message"), str),
-    **dict.fromkeys(("margin", "sensitivity", "blind_share"), _OPTIONAL_NUMBER),
-    **dict.fromkeys(("refused", "not_checked", "excused"), dict),
-    "allowances": list,
-}
-_RECORD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("environment", "not_run", "code", "required"), dict),
-    "partial": bool,
-    "gaps": list,
-    "finished": str,
-}
+# The keys at the top level that are taken as they stand.
+_PLAIN_KEYS = ("environment", "partial", "not_run", "gaps", "finished", "code", "required")
 
 
 @dataclass
@@ -54,29 +38,26 @@ class RunRecord:
     # By backend: the ops that the user named or wrote, each of which needs compared numbers.
     required: dict[str, list[str]] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "environment": self.environment,
-            "partial": self.partial,
-            "shard": self.shard and list(self.shard),
-            "not_run": self.not_run,
-            "gaps": self.gaps,
-            **{key: value for key in ("finished", "code", "required") if (value := getattr(self, key))},
-            "results": [result.to_json() for result in self.results],
-        }
 
-
-def excused_unseen(result: Result) -> bool:
-    """Whether an earlier release called it known by an entry that would have excused any failure."""
-    return any(note.startswith("its known-issues entry has no `symptoms`") for note in result.notes)
+def platform_versions() -> dict[str, Any]:
+    """How the `environment` of every stored format starts."""
+    return {"python": platform.python_version(), "platform": platform.platform()}
 
 
 def render(record: RunRecord) -> str:
     """The file's text, with one result to a line so that grep and diff work on it."""
-    document = record.to_json()
-    lines = ",\n".join(map(strict_json, document.pop("results")))
-    return f'{strict_json(document)[:-1]}, "results": [\n{lines}\n]}}\n'
+    head = {key: getattr(record, key) for key in ("environment", "partial", "shard", "not_run", "gaps")}
+    head |= {key: value for key in ("finished", "code", "required") if (value := getattr(record, key))}
+    lines = ",\n".join(map(dumps, record.results))
+    return f'{strict_json({"format": FORMAT} | head)[:-1]}, "results": [\n{lines}\n]}}\n'
+
+
+def dumps(result: Result) -> str:
+    return strict_json(result.to_json())
+
+
+def loads(text: str) -> Result:
+    return Result.from_json(json.loads(text))
 
 
 def strict_json(value: Any) -> str:
@@ -90,11 +71,11 @@ def strict_json(value: Any) -> str:
 def read(path: Path | str) -> RunRecord:
     """Read a results file, or the one in an output folder."""
     path = locate(path)
-    try:
+    with os_errors_as(f"cannot read {path}"):
         # As bytes, so that json sees a byte-order mark or UTF-16 for what it is.
-        document = _parse(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        data = path.read_bytes()
+    try:
+        document = _parse(data)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is cut short, or is not JSON ({one_line(error)})") from None
     return from_json(document, str(path))
@@ -108,7 +89,7 @@ def locate_all(path: Path) -> list[Path]:
     """A folder with no results file of its own stands for all below it, as downloaded CI artifacts do."""
     if not path.is_dir() or (path / NAME).exists():
         return [locate(path)]
-    found = sorted(each for each in path.glob(f"**/{NAME}") if not each.parent.name.startswith("."))
+    found = sorted(file for file in path.glob(f"**/{NAME}") if not file.parent.name.startswith("."))
     if not found:
         raise UsageError(f"there is no {NAME} in or below {path}")
     return found
@@ -123,14 +104,9 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
         )
     place = "at its top level"
     try:
-        record = RunRecord(**_known_keys({"environment": {}} | document), results=[])
-        _require_types(record, _RECORD_TYPES)
-        _require_text([*record.gaps, *record.not_run.values(), *record.code.values()])
-        for ops in record.required.values():
-            if not isinstance(ops, list):
-                raise TypeError(f'"required" cannot hold {ops!r:.60}')
-            _require_text(ops)
-        record.shard = _shard(document.get("shard"))
+        stored = {key: document[key] for key in _PLAIN_KEYS if key in document}
+        _require_types(stored, RunRecord)
+        record = RunRecord(stored.pop("environment", {}), [], **stored, shard=_shard(document.get("shard")))
         if not isinstance(document["results"], list):
             raise TypeError('"results" is not a list')
         for number, entry in enumerate(document["results"], 1):
@@ -143,10 +119,6 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
 
 def _parse(text: str | bytes) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
-
-
-def _known_keys(document: dict[str, Any]) -> dict[str, Any]:
-    return {key: document[key] for key in _RECORD_TYPES if key in document}
 
 
 def _shard(stored: Any) -> tuple[int, int] | None:
@@ -167,13 +139,9 @@ def _result(entry: Any) -> Result:
     if not isinstance(entry["checks"], dict):
         raise TypeError('"checks" is not an object')
     result = Result.from_json(entry)
-    _require_types(result, _RESULT_TYPES)
-    _require_text([*result.notes, *result.warnings, *result.shapes_only])
-    for outcome in result.checks.values():
-        _require_types(outcome, _OUTCOME_TYPES)
-        _require_text(outcome.allowances)
-    if not all(isinstance(each, dict) for each in result.symptoms):
-        raise TypeError("a symptom is not an object")
+    _require_types(entry | {"checks": {}}, Result)
+    for outcome in entry["checks"].values():
+        _require_types(outcome, Outcome)
     try:
         completed_entries([result])
     except (LookupError, ArithmeticError):
@@ -183,13 +151,23 @@ def _result(entry: Any) -> Result:
     return result
 
 
-def _require_types(owner: Any, types: dict[str, Any]) -> None:
-    for name, expected in types.items():
-        if not isinstance(getattr(owner, name), expected):
-            raise TypeError(f'"{name}" cannot be {getattr(owner, name)!r:.60}')
+_annotations = cache(get_type_hints)
 
 
-def _require_text(values: list[Any]) -> None:
-    for value in values:
-        if not isinstance(value, str):
-            raise TypeError(f"{value!r:.60} stands where text is expected")
+def _require_types(stored: dict[str, Any], kind: type) -> None:
+    """Hold each value to the annotation of its field in the dataclass `kind`. Other keys are ignored."""
+    for name, value in stored.items():
+        if not _is_a(value, _annotations(kind).get(name, Any)):
+            raise TypeError(f'"{name}" cannot be {value!r:.60}')
+
+
+def _is_a(value: Any, annotation: Any) -> bool:
+    if type(annotation) is type:
+        # JSON does not tell 1 from 1.0.
+        return isinstance(value, (int, float) if annotation is float else annotation)
+    container, inner = get_origin(annotation), get_args(annotation)
+    if container is UnionType:
+        return any(_is_a(value, choice) for choice in inner)
+    if container in (list, dict) and isinstance(value, container):
+        return all(_is_a(item, inner[-1]) for item in (value.values() if container is dict else value))
+    return annotation is Any

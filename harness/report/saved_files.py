@@ -1,13 +1,13 @@
 """Keeping a record's saved failures usable when its folder has moved, as a CI artifact does."""
 
-import shlex
 import shutil
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from harness.helpers.saving import write_atomically
-from harness.model.errors import UsageError
 from harness.model.result import Result
+from harness.report.files import os_errors_as
+from harness.report.messages import point_at
 
 
 def gather(results: list[Result], home: Path, out_dir: Path) -> int:
@@ -24,24 +24,16 @@ def gather(results: list[Result], home: Path, out_dir: Path) -> int:
         source, copy = home.joinpath("failures", *parts), out_dir.joinpath("failures", *parts)
         if ".." not in parts and source.suffix == ".pt" and source.is_file():
             _copy(source, copy)
-            _point_at(result, result.saved, str(copy))
+            point_at(result, str(copy))
         elif not Path(result.saved).is_file():
             lost.add(result.saved)
     return len(lost)
 
 
 def _copy(source: Path, copy: Path) -> None:
-    try:
+    with os_errors_as(f"cannot copy {source} to {copy.parent}"):
         # A saved failure's name holds its digest, so a file of that name is the same failure.
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             with source.open("rb") as file:
                 write_atomically(copy, partial(shutil.copyfileobj, file))
-    except OSError as error:
-        raise UsageError(f"cannot copy {source} to {copy.parent}: {error.strerror}") from None
-
-
-def _point_at(result: Result, old: str, new: str) -> None:
-    result.saved = new
-    result.message = result.message.replace(shlex.quote(old), shlex.quote(new))
-    result.replay = result.replay and result.replay.replace(shlex.quote(old), shlex.quote(new))

@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.report.comparison import FAILING
-from harness.report.coverage import NO_NUMBERS, item_count
+from harness.report.coverage import NO_NUMBERS
 from harness.report.entry_text import in_ascii
+from harness.report.groups import item_count, ops_of
 from harness.report.matrix import Matrix, cell_parts, legend, tally
-from harness.report.overview import Overview, describe, ops_of, reason
-from harness.report.results_file import RunRecord
+from harness.report.messages import describe, reason
+from harness.report.overview import Overview
 from harness.report.text import clipped, counted, first_few, printable, single_line
 
 MAX_ROWS = 8
@@ -40,8 +41,7 @@ _VERDICT_STYLES = {"PASSED": "bold green", "FAILED": "bold red"}
 _SHORT_DTYPES = {"float": "f", "complex": "c", "int": "i"}
 
 
-def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO[str] | None = None) -> None:
-    overview = Overview(record, baseline)
+def print_summary(overview: Overview, file: IO[str] | None = None) -> None:
     console = plain_console(file)
     # A log or a pipe has no edge to wrap at.
     width = console.width if console.is_terminal else max(console.width, LOG_WIDTH)
@@ -61,9 +61,8 @@ def print_summary(record: RunRecord, baseline: RunRecord | None = None, file: IO
     tables = [line for matrix in overview.matrices for line in _table(matrix, width, len(overview.matrices))]
     entries = [[Text(text if unicode else in_ascii(text))] for text in overview.completed_entries]
     if entries:
-        entries.insert(
-            0, [_heading("Known issues with their symptoms filled in, to replace those in the file")]
-        )
+        title = "Known issues with their symptoms filled in, to replace those in the file"
+        entries.insert(0, [_heading(title)])
     closing = [*_changes(overview), *_closing(overview)]
     for lines in (tables, unverified, list(_bugs(overview)), *entries, closing):
         if lines:
@@ -92,7 +91,7 @@ def _table(matrix: Matrix, width: int, table_count: int) -> Iterator[Text]:
     yield _heading(f"{matrix.title}: {tally(matrix.totals)}, in {counted(len(matrix.rows), 'op')}")
     shown, limit = matrix.rows, MAX_ROWS // table_count
     if len(shown) > limit:
-        shown = {op: row for op, row in shown.items() if any(each.keys() & FAILING for each in row.values())}
+        shown = {op: row for op, row in shown.items() if any(cell.keys() & FAILING for cell in row.values())}
     left_out, shown = len(shown) - limit, dict(islice(shown.items(), limit))
     if not shown or set(matrix.totals) == {"skipped"}:
         return
@@ -120,9 +119,8 @@ def _table(matrix: Matrix, width: int, table_count: int) -> Iterator[Text]:
     yield from map(line, names, rows)
     if left_out > 0:
         yield Text(f"and {counted(left_out, 'more op')} that failed", "dim")
-    yield Text(
-        legend(matrix.totals) + (" Each cell shows only its gravest status." if most_parts else ""), "dim"
-    )
+    tight = " Each cell shows only its gravest status." if most_parts else ""
+    yield Text(legend(matrix.totals) + tight, "dim")
 
 
 def _shortened(dtype: str) -> str:
@@ -137,7 +135,7 @@ def _cell(counts: Counter[str] | None, most_parts: int | None) -> Text:
     return Text("+").join(Text(text, _STYLES[status]) for status, text in cell_parts(counts)[:most_parts])
 
 
-def _listing(title: str, entries: list[str], limit: int = MAX_LISTED) -> Iterator[Text]:
+def _listing(title: str, entries: list[str], limit: int) -> Iterator[Text]:
     if entries:
         yield _heading(title)
         yield from (Text(f"  {single_line(entry)}") for entry in entries[:limit])
@@ -157,12 +155,12 @@ def _without_numbers(overview: Overview) -> Iterator[Text]:
 
 def _omissions(overview: Overview) -> Iterator[Text]:
     for kind, found in overview.omissions.items():
-        first = found[0].omission
-        if kind == "warning" or len(found) == 1:
-            more = f" (and {len(found) - 1:,} more)" if found[1:] else ""
+        first, *others = found
+        if kind == "warning" or not others:
+            more = f" (and {len(others):,} more)" if others else ""
             names = f"{f'{first.what}: ' if first.what else ''}{first.why}{more}"
         else:
-            names = first_few([f"{each.omission.what} ({len(each.results):,})" for each in found], 4)
+            names = first_few([f"{key.what} ({len(items):,})" for key, items in found.items()], 4)
         line = f"{kind.capitalize()}s in {counted(item_count(found), 'item')}: {names}"
         yield Text(single_line(line), {"warning": "yellow", "skipped check": "dim"}.get(kind, ""))
     if allowances := [f"{name} ({len(results):,})" for name, results in overview.allowances.items()]:
@@ -197,9 +195,8 @@ def _bugs(overview: Overview) -> Iterator[Text]:
         first = bug.results[0]
         yield Text(single_line(f"{first.id}: {reason(first)} ({counted(len(bug.results), 'item')})"), "red")
     if bugs:
-        rest = f"{counted(len(bugs) - MAX_HEADLINES, 'more likely cause')}, and " * (
-            len(bugs) > MAX_HEADLINES
-        )
+        left_out = len(bugs) - MAX_HEADLINES
+        rest = f"{counted(left_out, 'more likely cause')}, and " if left_out > 0 else ""
         yield Text(f"report.html has {rest}every failure in full", "dim")
     yield from (Text(line, "cyan") for line in overview.advice)
 
@@ -214,8 +211,6 @@ def _changes(overview: Overview) -> Iterator[Text]:
 
 def _closing(overview: Overview) -> Iterator[Text]:
     yield from (Text(single_line(caveat), "yellow") for caveat in overview.caveats[:MAX_CAVEATS])
-    if len(overview.caveats) > MAX_CAVEATS:
-        yield Text(
-            f"and {counted(len(overview.caveats) - MAX_CAVEATS, 'more note')}, in report.html", "yellow"
-        )
+    if left_out := overview.caveats[MAX_CAVEATS:]:
+        yield Text(f"and {counted(len(left_out), 'more note')}, in report.html", "yellow")
     yield Text(f"{overview.verdict}: {overview.tally}", _VERDICT_STYLES.get(overview.verdict, "bold yellow"))

@@ -8,10 +8,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from harness.helpers.saving import write_atomically
-from harness.model.errors import UsageError
 from harness.report import junit, markdown, page, results_file
+from harness.report.files import os_errors_as
 from harness.report.overview import Overview
-from harness.report.results_file import RunRecord
 
 NAMES = ("junit.xml", "summary.md", "report.html", results_file.NAME)
 _SET_ASIDE = ".previous.{}"
@@ -25,22 +24,18 @@ def set_aside(folder: Path) -> None:
                 (folder / name).replace(folder / _SET_ASIDE.format(name))
 
 
-def write_reports(record: RunRecord, out_dir: Path | str, baseline: RunRecord | None = None) -> None:
+def write_reports(overview: Overview, folder: Path) -> None:
     """Replace results.json, junit.xml, summary.md and report.html: all four, or none if the disk is full."""
-    overview = Overview(record, baseline)
     texts = {
         "junit.xml": junit.render(overview),
         "summary.md": markdown.render(overview),
         "report.html": page.render(overview),
-        results_file.NAME: results_file.render(record),
+        results_file.NAME: results_file.render(overview.record),
     }
-    folder = Path(out_dir)
-    try:
+    with os_errors_as(f"cannot write the reports in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".reports.lock"):
             _replace_together(folder, texts)
-    except OSError as error:
-        raise UsageError(f"cannot write the reports in {folder}: {error.strerror or error}") from None
 
 
 def _replace_together(folder: Path, texts: dict[str, str]) -> None:

@@ -35,7 +35,7 @@ class State:
     results: dict[str, str] = field(default_factory=dict)
 
     def parsed_results(self) -> list[Result]:
-        return [Result.from_json(json.loads(text)) for _, text in sorted(self.results.items())]
+        return [results_file.loads(text) for _, text in sorted(self.results.items())]
 
 
 class Checkpoints:

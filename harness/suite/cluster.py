@@ -10,9 +10,10 @@ from typing import Any
 
 import pytest
 
+from harness.model.crash_logs import cause_of_death, read_log
 from harness.suite import orphans, xdist_internals
-from harness.suite.controller import Controller
-from harness.suite.coordination import WorkerProxy, WorkerSlot
+from harness.suite.connection import WorkerProxy
+from harness.suite.controller import Controller, WorkerSlot
 
 
 class Cluster:
@@ -37,7 +38,7 @@ class Cluster:
         proxy = self._proxies[node] = WorkerProxy(self._controller, slot)
         channel = node.gateway.newchannel()
         channel.setcallback(partial(self._receive, proxy, channel))
-        neighbours = [id(each) for each in self._controller.slots if each.host == slot.host]
+        neighbours = [id(other) for other in self._controller.slots if other.host == slot.host]
         node.workerinput["harness"] = {
             "channel": channel,
             "remote": slot.remote,
@@ -51,8 +52,7 @@ class Cluster:
 
     def _receive(self, proxy: WorkerProxy, channel: Any, message: tuple[str, bool, Any]) -> None:
         method, wants_answer, arguments = message
-        with self._controller.lock:
-            answer = getattr(proxy, method)(*arguments)
+        answer = proxy.call(method, *arguments)
         if wants_answer:
             with suppress(OSError):
                 channel.send(answer)
@@ -83,8 +83,6 @@ class Cluster:
         if not error or (not controller.standalone and proxy.folder is None):
             proxy.slot.collected |= not error
             return
-        from harness.suite.crashes import cause_of_death, read_log
-
         self._cause = cause_of_death(xdist_internals.exit_code(node, error))
         if self._servers and not self._servers.can_restart(node.gateway.spec):
             controller.abort(f"the connection to {proxy.slot.host} was lost")

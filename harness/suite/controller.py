@@ -1,32 +1,85 @@
-"""The process that started the run: it hears from every worker, and writes the reports at the end."""
+"""The process that started the run: it hears from every worker, and writes the reports at the end.
+
+Every xdist run has a controller, so nothing more is loaded until a worker has met a case.
+"""
 
 import io
-import re
-from typing import TYPE_CHECKING, Any
+import threading
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self
 
 import pytest
 
-from harness.suite.coordination import Coordinator
+from harness.suite.options import Options, resolve
 
 if TYPE_CHECKING:
-    from harness.suite.recording import Conclusion
-
-_NAME = "harness-controller"
+    from harness.suite.recording import Conclusion, Recorder
 
 
-class Controller(Coordinator):
-    @classmethod
-    def of(cls, config: pytest.Config) -> "Controller":
-        if not config.pluginmanager.has_plugin(_NAME):
-            config.pluginmanager.register(cls(config), _NAME)
-        controller: Any = config.pluginmanager.get_plugin(_NAME)
-        return controller
+@dataclass
+class WorkerSlot:
+    """One worker's position in the run, which its replacement takes over."""
+
+    host: str = ""
+    # Whether its files are out of the controller's reach.
+    remote: bool = False
+    # By backend, then by device: why it cannot be used here, or None.
+    problems: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    collected: bool = False
+    # For the replacement to report.
+    crash: dict[str, Any] | None = None
+
+    @property
+    def unreachable_suffixes(self) -> tuple[str, ...]:
+        """How the ids end of the items that need a device which is not here."""
+        offers = self.problems.items()
+        return tuple(f"-{name}-{device}" for name, offer in offers for device, why in offer.items() if why)
+
+
+class Plugin:
+    """A pytest plugin of which a process has one, made when it is first needed."""
 
     def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        # Whether this is `harness run`, and not the user's own pytest.
+        self.standalone = bool(config.option.harness_command)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Self:
+        name = f"harness-{cls.__name__.lower()}"
+        if not config.pluginmanager.has_plugin(name):
+            config.pluginmanager.register(cls(config), name)
+        plugin: Any = config.pluginmanager.get_plugin(name)
+        return plugin
+
+
+class Controller(Plugin):
+    def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
+        self.lock = threading.RLock()
+        self.recorder: Recorder | None = None
+        self.slots: list[WorkerSlot] = []
+        # Whether the scheduler keeps an item from a worker that lacks its device.
+        self.routes_by_device = False
+        self.fatal_to_shrink: set[str] = set()
+        # The first reason why the run cannot go on.
+        self.usage_error: str | None = None
         self.interrupted = False
         self.conclusion: Conclusion | None = None
         self._other_tests_passed = False
+
+    def open(self, options: Options | None = None) -> "Recorder":
+        if self.recorder is None:
+            from harness.suite.recording import Recorder
+
+            folder, option = self.config.invocation_params.dir, self.config.option
+            given = {key.name: getattr(option, f"harness_{key.name}", None) for key in fields(Options)}
+            filters = pytest_filters(self.config)
+            self.recorder = Recorder(options or resolve(given, folder), folder, filters, self.lock)
+        return self.recorder
+
+    def abort(self, message: str) -> None:
+        self.usage_error = self.usage_error or message
 
     def stop_if_aborted(self) -> None:
         if self.usage_error and self.standalone:
@@ -59,7 +112,7 @@ class Controller(Coordinator):
             return
         if self.interrupted:
             recorder.why_stopped = "it was interrupted"
-        self.conclusion = recorder.conclude()
+        self.conclusion = recorder.conclude("--" if self.standalone else "--harness-")
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = self._exit_status(self.conclusion)
 
@@ -80,14 +133,17 @@ class Controller(Coordinator):
         if self.conclusion and not self.standalone:
             from harness.report.terminal import print_summary
 
-            text = io.StringIO()
-            print_summary(self.conclusion.overview.record, self.conclusion.baseline, text)
+            print_summary(self.conclusion.overview, text := io.StringIO())
             terminalreporter.section("gradient harness")
-            summary = re.sub(
-                r"(?<= )--(op|no-strict|strict)(?=,|$)", r"--harness-\1", text.getvalue(), flags=re.M
-            )
-            terminalreporter.write(summary.lstrip("\n"))
+            terminalreporter.write(text.getvalue().lstrip("\n"))
             for remark in self.conclusion.remarks:
-                terminalreporter.line(remark.replace("--resume", "--harness-resume"))
+                terminalreporter.line(remark)
             for error in self.conclusion.errors:
                 terminalreporter.line(f"ERROR: {error}", red=True)
+
+
+def pytest_filters(config: pytest.Config) -> dict[str, Any]:
+    """pytest's options that select the same items in every run, and so are part of what was asked."""
+    filters = {name: getattr(config.option, name) for name in ("keyword", "markexpr", "deselect")}
+    filters["paths"] = None if config.option.harness_command else sorted(config.args)
+    return {name: value for name, value in filters.items() if value}

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends.known_issues import FORMAT
-from harness.helpers.saving import write_atomically
 from harness.model.errors import UsageError
 from harness.model.result import Result
 from harness.model.toml_files import read_toml
+from harness.report.bugs import bugs_in
 from harness.report.entry_text import entry_text, pins
+from harness.report.files import write_text
+from harness.report.groups import grouped
 from harness.report.matrix import in_dtype_order
-from harness.report.overview import Overview, grouped
-from harness.report.results_file import RunRecord
 
 
 def write_draft(path: Path, results: list[Result]) -> int:
@@ -23,11 +23,7 @@ def write_draft(path: Path, results: list[Result]) -> int:
     if entries:
         # Format 2 only adds to format 1.
         text = re.sub(r"(?m)^format\s*=\s*1\b", f"format = {FORMAT}", text, count=1) or f"format = {FORMAT}\n"
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, lambda file: file.write("".join([text, *entries]).encode()))
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        write_text(path, "".join([text, *entries]))
     return len(entries)
 
 
@@ -46,20 +42,20 @@ def _identity(entry: str) -> str:
 
 def _entries(results: list[Result]) -> Iterator[str]:
     """The reason is left empty: the file is refused until it is given."""
-    for bug in Overview(RunRecord({}, results)).bugs:
+    for bug in bugs_in(results):
         if failed := [result for result in bug.results if result.status == "failed"]:
             yield _entry(failed)
         # An entry for a crash names no other item, as each needs a process of its own.
-        crashed = grouped((each for each in bug.results if each.status == "crashed"), lambda each: each.case)
+        crashed = grouped((item for item in bug.results if item.status == "crashed"), lambda item: item.case)
         by_dtypes: dict[frozenset[str], list[Result]] = {}
         for members in crashed.values():
-            by_dtypes.setdefault(frozenset(each.dtype for each in members), []).extend(members)
+            by_dtypes.setdefault(frozenset(item.dtype for item in members), []).extend(members)
         yield from map(_entry, by_dtypes.values())
 
 
 def _entry(results: list[Result]) -> str:
     first, symptoms = results[0], [symptom for result in results for symptom in result.symptoms]
-    checks = {name for each in results for name, outcome in each.checks.items() if outcome.status == "failed"}
+    checks = {name for item in results for name, outcome in item.checks.items() if outcome.status == "failed"}
     cases = sorted({result.case for result in results})
     crashes = first.status == "crashed"
     fields: dict[str, Any] = {

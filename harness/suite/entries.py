@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from harness.model.case import CaseSet
+from harness.model.case import CaseSet, Invalid
 from harness.suite.targets import Target
 
 
@@ -18,10 +18,18 @@ class Entry(NamedTuple):
     label: str
 
     @property
+    def op(self) -> str:
+        return self.case_set.op.name
+
+    @property
+    def invalid(self) -> bool:
+        return isinstance(self.case_set.cases[self.case], Invalid)
+
+    @property
     def names(self) -> tuple[str, str, str, str]:
         """What a known issue picks it by."""
-        return self.case_set.op.name, self.case, self.dtype, self.device
+        return self.op, self.case, self.dtype, self.device
 
     @property
     def id(self) -> str:
-        return f"{self.case_set.op.name}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"
+        return f"{self.op}-{self.label}-{self.dtype}-{self.target.backend.name}-{self.device}"

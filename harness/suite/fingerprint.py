@@ -8,17 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
 
 import psutil
 
-if TYPE_CHECKING:
-    from harness.suite.targets import Target
+from harness.suite.targets import Target
 
 # These change with their version, which is compared too.
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "numpy", "scipy", "builtins", "functools", "ctypes"}
 _INSTALLED = (
-    *{os.path.join(each, "") for each in (*site.getsitepackages(), site.getusersitepackages())},
+    *{os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())},
     os.path.dirname(os.__file__) + os.sep,
     os.path.join(sys.base_prefix, "lib", ""),
     os.path.join(sys.prefix, "bin", ""),
@@ -41,7 +40,7 @@ class Fingerprint:
         self._searched: set[Path] = set()
         self._module_count = 0
 
-    def news(self, targets: Iterable["Target"], libraries: bool = False) -> dict[str, str]:
+    def news(self, targets: Iterable[Target], libraries: bool = False) -> dict[str, str]:
         """The digest of each file that has been loaded since the last call."""
         if len(sys.modules) == self._module_count and not libraries:
             return {}
@@ -49,18 +48,20 @@ class Fingerprint:
         packages, files = {"harness"}, set()
         for target in targets:
             owners = [type(target.backend), *target.backend.ops.values()]
-            packages |= {str(getattr(each, "__module__", "")).partition(".")[0] for each in owners}
+            packages |= {str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners}
             files |= {str(file) for file in target.known.files}
         packages -= _FRAMEWORKS
         for name, module in list(sys.modules.items()):
+            if not isinstance(module, ModuleType):
+                continue
             # Not getattr, which makes a lazy module load itself.
-            file = object.__getattribute__(module, "__dict__").get("__file__") if _has_dict(module) else None
+            file = object.__getattribute__(module, "__dict__").get("__file__")
             if isinstance(file, str) and (name.partition(".")[0] in packages or not _is_installed(file)):
                 files.add(file)
                 if file.endswith(".py") and name.partition(".")[0] != "harness":
                     files.update(self._native_sources(Path(file).parent))
         if libraries and hasattr(psutil.Process, "memory_maps"):
-            mapped = (each.path for each in psutil.Process().memory_maps())
+            mapped = (region.path for region in psutil.Process().memory_maps())
             files |= {path for path in mapped if ".so" in path and not _is_installed(path)}
         files -= self._seen
         self._seen |= files
@@ -71,9 +72,8 @@ class Fingerprint:
         if not self._searched.isdisjoint([folder, *folder.parents]):
             return []
         self._searched.add(folder)
-        return [
-            file for file in islice(_files_in(folder), _MOST_FILES_SEARCHED) if file.endswith(_NATIVE_SOURCES)
-        ]
+        files = islice(_files_in(folder), _MOST_FILES_SEARCHED)
+        return [file for file in files if file.endswith(_NATIVE_SOURCES)]
 
     def changed(self, recorded: Mapping[str, str]) -> list[str]:
         """The recorded files that are on this host with other contents."""
@@ -104,10 +104,6 @@ def _files_in(folder: Path) -> Iterator[str]:
             name for name in subfolders if name[0] != "." and not Path(parent, name, "pyvenv.cfg").exists()
         )
         yield from (os.path.join(parent, name) for name in names)
-
-
-def _has_dict(module: object) -> bool:
-    return isinstance(module, type(sys))
 
 
 def _digest(path: Path) -> str | None:

@@ -27,7 +27,7 @@ def _behind_second_opinions(task: engine.Task, result: Result) -> Iterator[tuple
     if (
         findings
         and "gradient" not in result.checks
-        and not any(each and each.mismatches for each in findings)
+        and not any(found and found.mismatches for found in findings)
     ):
         settings = replace(task.settings, checks=("output", "gradient"))
         yield from failed_checks(engine.run(replace(task, settings=settings)))
@@ -50,7 +50,7 @@ def _behind_wrong_forms(task: engine.Task, result: Result) -> Iterator[tuple[str
     """The values of a tensor are not compared while its dtype or shape is wrong."""
     checks = tuple(check for check in ("output", "gradient") if check in task.settings.checks)
     findings = [outcome.finding for check, outcome in failed_checks(result) if check in checks]
-    if headlines := {each.headline for each in findings if each and not each.mismatches}:
+    if headlines := {found.headline for found in findings if found and not found.mismatches}:
         backend: Any = _Conforming(task)
         again = engine.run(replace(task, backend=backend, settings=replace(task.settings, checks=checks)))
         for check, outcome in failed_checks(again):

@@ -9,6 +9,7 @@ import pytest
 from harness.model.errors import VerificationError
 from harness.model.result import Result
 from harness.report.coverage import shortfall
+from harness.report.messages import reason, without_id
 from harness.suite.entries import Entry
 
 
@@ -29,9 +30,9 @@ class CaseItem(pytest.Item):
         if self._strict and result.warnings:
             raise VerificationError(f"a warning, which is a failure under --strict: {result.warnings[0]}")
         if result.status == "known":
-            pytest.xfail(result.message.partition("\n")[0])
+            pytest.xfail(reason(result))
         if result.status != "passed":
-            pytest.skip(f"{result.status}: {result.message.removeprefix(f'{result.id}: ')}")
+            pytest.skip(f"{result.status}: {without_id(result)}")
         if why := shortfall(result):
             pytest.skip(why)
 

@@ -9,8 +9,11 @@ import numpy as np
 
 from harness import engine
 from harness.backends import known_issues
+from harness.backends.liveness import sticky_error
 from harness.backends.loading import implementation
 from harness.backends.symptoms import failed_checks, symptoms_of
+from harness.engine.op_tasks import OpTask
+from harness.failures.heatmap import worst_error
 from harness.model.dtypes import widen
 from harness.model.result import Result
 from harness.model.settings import CHECKS_OF_EVERY_SEED, THOROUGH_SEEDS
@@ -30,20 +33,18 @@ class SelfJudging(ABC):
         """`blank` has the item's names. Raises UsageError if nothing can be judged."""
 
 
-def task_for(entry: Entry, extra_seed: int = 0) -> engine.Task:
-    settings = entry.target.settings
+def task_for(entry: Entry, extra_seed: int = 0) -> OpTask:
+    backend, settings = entry.target.backend, entry.target.settings
     if extra_seed:
         checks = settings.checks if settings.named else CHECKS_OF_EVERY_SEED
         settings = replace(settings, seed=settings.seed + extra_seed, checks=checks)
-    task = engine.case_task(
-        entry.case_set, entry.case, entry.dtype, entry.target.backend, entry.device, settings
-    )
+    task = engine.case_task(entry.case_set, entry.case, entry.dtype, backend, entry.device, settings)
     return task if entry.label == entry.case else replace(task, id=entry.id)
 
 
 def bare_result(entry: Entry, status: str, message: str) -> Result:
     """A verdict that no check gave."""
-    names = entry.case_set.op.name, entry.case, entry.dtype, entry.target.backend.name, entry.device
+    names = entry.op, entry.case, entry.dtype, entry.target.backend.name, entry.device
     return Result(entry.id, *names, status, message=message)
 
 
@@ -53,7 +54,7 @@ def issues_of(entry: Entry) -> list[known_issues.Issue]:
 
 def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | None]:
     """The verdict after known issues, and the task that gave it, if one ran."""
-    op, target = entry.case_set.op.name, entry.target
+    op, target = entry.op, entry.target
     if problem := target.devices[entry.device]:
         return bare_result(entry, "skipped", problem), None
     if (fn := implementation(target.backend, op)) is None:
@@ -61,18 +62,20 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
         return bare_result(entry, "unsupported", why), None
     if isinstance(fn, SelfJudging):
         return fn.judge(bare_result(entry, "skipped", "")), None
-    task = task_for(entry)
+    task: engine.Task = task_for(entry)
     target.backend.seed(task.settings.seed, entry.device)
     result = engine.run(task)
     if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
         result, task = _with_more_seeds(entry, result, task)
     _discount_empty(task, result)
-    _measure_failures(result)
+    for _, outcome in failed_checks(result):
+        if outcome.finding and outcome.finding.mismatches:
+            outcome.margin = worst_error(outcome.finding.mismatches)
     issues, hidden = issues_of(entry), []
     if result.status == "failed":
         hidden = list(hidden_failures(task, result)) if drafting or issues else []
         failures = [*failed_checks(result), *hidden]
-        result.symptoms = [each for failure in failures for each in symptoms_of(*failure, failures)]
+        result.symptoms = [symptom for failure in failures for symptom in symptoms_of(*failure, failures)]
     if issues:
         known_issues.apply(issues, result, hidden)
     if result.status == "failed":
@@ -80,20 +83,12 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
     return result, task
 
 
-def _measure_failures(result: Result) -> None:
-    """Give each failed check its worst error as a multiple of its bound, where that is finite."""
-    for _, outcome in failed_checks(result):
-        if outcome.finding and outcome.finding.mismatches:
-            with np.errstate(all="ignore"):
-                worst = np.max(
-                    [
-                        (np.abs(each.actual * 1.0 - each.expected * 1.0) / each.bound).max(
-                            where=each.wrong, initial=0
-                        )
-                        for each in outcome.finding.mismatches
-                    ]
-                )
-            outcome.margin = float(worst) if np.isfinite(worst) else None
+def device_error(entry: Entry, result: Result) -> str | None:
+    """What has left the device unusable for this process: an error that the result quotes, or a new one."""
+    texts = [result.message]
+    for outcome in result.checks.values():
+        texts += [outcome.message, *outcome.refused.values()]
+    return sticky_error("\n".join(texts)) or entry.target.backend.device_problem(entry.device)
 
 
 def _discount_empty(task: engine.Task, result: Result) -> None:

@@ -1,6 +1,5 @@
 """Items that a known issue expects to crash. Each runs in a process of its own, to see that it does."""
 
-import json
 import os
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,8 +11,8 @@ from harness.backends.loading import create_backend
 from harness.model.errors import UsageError, one_line
 from harness.model.result import Result
 from harness.process.isolation import Child, Died, Process
-from harness.report.results_file import strict_json
-from harness.suite import crashes, judging
+from harness.report.results_file import dumps, loads
+from harness.suite import judging
 from harness.suite.entries import Entry
 
 # One forward and backward serve both, so a crash in them belongs to either.
@@ -42,12 +41,12 @@ def judge_apart(entry: Entry, drafting: bool, timeout: float) -> Result:
         if "failure" not in death.notes:
             return _crashed(entry, death.notes["checks"], death.notes.get("cause", death.cause), death.lines)
         text = death.notes["failure"]
-    return Result.from_json(json.loads(text))
+    return loads(text)
 
 
 def _crashed(entry: Entry, checks: tuple[str, ...], cause: str, evidence: list[str]) -> Result:
     issues = expected(entry)
-    if issue := next((each for each in issues if any(map(each.names_check, checks))), None):
+    if issue := next((issue for issue in issues if any(map(issue.names_check, checks))), None):
         result = judging.bare_result(entry, "known", f"{issue.label}\n  {cause}")
         result.notes.append(issue.note)
         return result
@@ -71,17 +70,17 @@ def _judge(child: Child, entry: Entry, kind: type, drafting: bool, timeout: floa
         child.note("checks", suspects)
         result = _verdict(child, part, drafting)
         if result.status == "failed" and {*part.target.settings.checks} <= {*checks}:
-            child.note("failure", strict_json(result.to_json()))
+            child.note("failure", dumps(result))
         return result
 
     if judging.task_for(entry).invalid:
-        return strict_json(survive(entry, "errors").to_json())
+        return dumps(survive(entry, "errors"))
     kept = [check for check in checks if check in _OF_THE_EXAMPLE]
     survive(only(*(kept or _OF_THE_EXAMPLE)), *_OF_THE_EXAMPLE)
-    for check in [each for each in checks if each not in (*kept, "errors")]:
+    for check in [check for check in checks if check not in (*kept, "errors")]:
         if check in survive(only(*kept, check), check).failed_checks:
             kept.append(check)
-    return strict_json(survive(entry, *checks).to_json())
+    return dumps(survive(entry, *checks))
 
 
 def _verdict(child: Child, entry: Entry, drafting: bool) -> Result:
@@ -94,7 +93,7 @@ def _verdict(child: Child, entry: Entry, drafting: bool) -> Result:
         return judging.bare_result(entry, "skipped", str(skip))
     except Exception as error:
         _die(child, one_line(error))
-    dead = crashes.poisoning(result) or entry.target.backend.device_problem(entry.device)
+    dead = judging.device_error(entry, result)
     if dead and task and not (task.invalid and result.status == "passed"):
         _die(child, f"it left the device unusable: {dead}")
     return result

@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from harness.model.errors import UsageError, one_line
+from harness.report.terminal import print_summary
 from harness.suite import resources, standalone
 from harness.suite.controller import Controller
 from harness.suite.options import Options, resolve
@@ -133,9 +134,7 @@ class _Command:
             return 2
         conclusion = controller.conclusion
         if conclusion:
-            from harness.report.terminal import print_summary
-
-            print_summary(conclusion.overview.record, conclusion.baseline)
+            print_summary(conclusion.overview)
             for remark in conclusion.remarks:
                 print(remark, flush=True)
         if problem := controller.usage_error or (conclusion and "; ".join(conclusion.errors)):

@@ -99,7 +99,7 @@ def resolve(given: Mapping[str, Any], folder: Path) -> Options:
 
 def _defaults(folder: Path) -> dict[str, Any]:
     """`[tool.harness]` of the nearest pyproject.toml, with its paths made relative to `folder`."""
-    file = next(filter(Path.is_file, (each / "pyproject.toml" for each in (folder, *folder.parents))), None)
+    file = next(filter(Path.is_file, (path / "pyproject.toml" for path in (folder, *folder.parents))), None)
     if file is None:
         return {}
     document = read_toml(file, str(file))
@@ -138,8 +138,8 @@ def _near_misses(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[
             alike = [word for word in words if difflib.get_close_matches(word, ["harness"], cutoff=0.82)]
             # Deeper down, or in a longer name, it may be a dependency, an environment or another tool.
             by_name = len(here) <= 2 and len(words) == 1 and inner is value
-            ours = sum(name.lower() in (*_LISTS, *_SCALARS) for name in inner)
-            if alike and (by_name or ours > len(inner) / 2):
+            option_keys = sum(name.lower() in (*_LISTS, *_SCALARS) for name in inner)
+            if alike and (by_name or option_keys > len(inner) / 2):
                 yield here
             yield from _near_misses(inner, here)
 
@@ -147,7 +147,7 @@ def _near_misses(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[
 def _checked(key: str, value: Any) -> Any:
     if key in _LISTS:
         listed = [value] if isinstance(value, str) else value
-        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
             raise UsageError(f"`{key}` must be a string or a list of strings, not {value!r}")
         return listed
     if key not in _SCALARS:

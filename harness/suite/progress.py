@@ -1,20 +1,20 @@
 """Progress on stderr: a bar on a terminal, and now and then a line in a log."""
 
 import time
-from typing import TYPE_CHECKING
 
 from rich import progress
 from rich.console import Console
 
-if TYPE_CHECKING:
-    from harness.suite.recording import Recorder
+from harness.report.matrix import tally
+from harness.report.text import counted
+from harness.suite.recording import Recorder
 
 BAR_SECONDS = 0.2
 LOG_SECONDS = 10.0
 
 
 class Progress:
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
@@ -30,8 +30,6 @@ class Progress:
             self._started = now
             self._begin()
             return
-        from harness.report.matrix import tally
-
         counts = self._recorder.counts
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=counts.total(), description=tally(counts))
@@ -41,7 +39,7 @@ class Progress:
 
     def _begin(self) -> None:
         total, resumed = self._recorder.total or 0, len(self._recorder.resumed_ids)
-        line = f"Checking {total:,} item{'s' * (total != 1)}"
+        line = f"Checking {counted(total, 'item')}"
         if self._recorder.options.resume:
             line += f", of which the checkpoint holds {resumed:,}" if resumed else "; there is no checkpoint"
         self._console.print(line)

@@ -10,11 +10,11 @@ from harness import engine
 from harness.backends import aten_kernels
 from harness.backends.aten import AtenBackend
 from harness.backends.torch import TorchBackend
-from harness.model.case import Invalid
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError
 from harness.model.settings import QUICK_CASES_PER_OP
 from harness.suite.entries import Entry
+from harness.suite.judging import task_for
 from harness.suite.targets import Target
 
 _MOST_NAMED = 12
@@ -34,7 +34,7 @@ def _path(entry: Entry) -> Any:
     """Entries that differ only in precision take the same path through ATen."""
     dtype = dtype_named(entry.dtype)
     kind = dtype.inexact, dtype.complex, dtype.name == "bool"
-    return entry.case_set.op.name, entry.label, entry.target, entry.device, kind
+    return entry.op, entry.label, entry.target, entry.device, kind
 
 
 def _reached(entry: Entry, wanted: Collection[str]) -> set[str]:
@@ -42,14 +42,14 @@ def _reached(entry: Entry, wanted: Collection[str]) -> set[str]:
     if not isinstance(backend, TorchBackend):
         return set()
     # On a GPU, invalid input may leave the device unusable.
-    device = "cpu" if entry.target.devices[entry.device] or _is_invalid(entry) else entry.device
+    device = "cpu" if entry.target.devices[entry.device] or entry.invalid else entry.device
     with engine.session(backend, device), _stopping_at(wanted, device, backend):
         return set(wanted) & _dispatched(entry._replace(device=device)).keys()
 
 
 @contextmanager
 def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> Iterator[None]:
-    """To reach a kernel is enough. Were it to crash, that should happen in an item of its own."""
+    """Reach the kernels without running them: a crash must happen in an item, not during collection."""
 
     def stop(*args: Any, **kwargs: Any) -> None:
         raise RuntimeError("the kernel was reached")
@@ -66,10 +66,7 @@ def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> 
 
 
 def _dispatched(entry: Entry) -> Counter[str]:
-    target = entry.target
-    task = engine.case_task(
-        entry.case_set, entry.case, entry.dtype, target.backend, entry.device, target.settings
-    )
+    task = task_for(entry)
     if task.declared.left_out:
         return Counter()
     call = task.call if task.wants_gradients else task.call.with_wrt(())
@@ -79,9 +76,9 @@ def _dispatched(entry: Entry) -> Counter[str]:
 
 
 def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict[str, str]:
-    """Refuse a run in which an overridden kernel would never be called, so that torch's pass in its name.
+    """Refuse a run in which an overridden kernel would never be called, as torch's would pass in its place.
 
-    Of less than the `whole` suite, only that is asked of the kernels whose ops it reaches.
+    Unless the run is the `whole` suite, this is asked only of the kernels whose ops it reaches.
     Returns the other kernels that are not called, with the reason.
     """
     backend = target.backend
@@ -91,7 +88,7 @@ def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict
         return {}
     waived = backend.waived
     uncalled, bypassed = set(backend.kernels), set[str]()
-    for entry in _telling(entries, backend.kernels, whole):
+    for entry in _in_probing_order(entries, backend.kernels, whole):
         with engine.session(backend, entry.device):
             met = uncalled & _dispatched(entry).keys()
             called = {name for name in met if aten_kernels.is_overridden(name, entry.device)}
@@ -101,35 +98,32 @@ def require_calls(target: Target, entries: Sequence[Entry], whole: bool) -> dict
     due = uncalled if whole or (len(uncalled) == len(backend.kernels) and not bypassed) else bypassed
     if idle := sorted(due - waived):
         lines = [f"{name}: 0 calls; {_why(name, name in bypassed, backend, target, whole)}" for name in idle]
-        more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
         headline = f"backend {target.spec} overrides kernels that this run would never call:"
-        raise UsageError("\n  ".join([headline, *lines[:_MOST_NAMED], *more]))
+        raise UsageError("\n  ".join([headline, *_first_few(lines)]))
     not_run = dict.fromkeys(sorted(uncalled & waived), f"{backend.name} lists it as `untested`")
     if others := sorted(uncalled - waived):
-        more = [f"and {len(others) - _MOST_NAMED} more"] * (len(others) > _MOST_NAMED)
-        not_run[", ".join(others[:_MOST_NAMED] + more)] = (
-            "overridden, but not seen to be called by this selection"
-        )
+        not_run[", ".join(_first_few(others))] = "overridden, but not seen to be called by this selection"
     return not_run
 
 
-def _telling(entries: Sequence[Entry], kernels: Sequence[str], whole: bool) -> list[Entry]:
+def _in_probing_order(entries: Sequence[Entry], kernels: Sequence[str], whole: bool) -> list[Entry]:
     """One entry for each valid case and device: every op's first case, then every op's second, and so on."""
     chosen: dict[Any, Entry] = {}
-    for entry in sorted(entries, key=lambda each: each.dtype != "float32"):
-        if not _is_invalid(entry):
+    for entry in sorted(entries, key=lambda entry: entry.dtype != "float32"):
+        if not entry.invalid:
             chosen.setdefault(_path(entry), entry)
     names, counts, ranked = " ".join(kernels), Counter[tuple[str, str]](), []
     for entry in chosen.values():
-        op = entry.case_set.op.name
+        op = entry.op
         counts[op, entry.device] += 1
         if whole or counts[op, entry.device] <= QUICK_CASES_PER_OP:
             ranked.append(((counts[op, entry.device], op not in names), entry))
     return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _is_invalid(entry: Entry) -> bool:
-    return isinstance(entry.case_set.cases[entry.case], Invalid)
+def _first_few(names: list[str]) -> list[str]:
+    left_out = len(names) - _MOST_NAMED
+    return [*names[:_MOST_NAMED], f"and {left_out} more"] if left_out > 0 else names
 
 
 def _why(name: str, bypassed: bool, backend: AtenBackend, target: Target, whole: bool) -> str:

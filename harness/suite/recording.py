@@ -3,7 +3,6 @@
 import copy
 import importlib
 import json
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from typing import Any
 
 from harness.backends import known_issues
 from harness.model.errors import UsageError
+from harness.report.files import require_writable
 from harness.report.merging import merged_settings
 from harness.report.overview import Overview
 from harness.report.results_file import RunRecord
@@ -33,7 +33,6 @@ _CHECKPOINT_PAUSE = 50
 @dataclass
 class Conclusion:
     overview: Overview
-    baseline: RunRecord | None
     remarks: list[str] = field(default_factory=list)
     # What could not be written.
     errors: list[str] = field(default_factory=list)
@@ -77,19 +76,10 @@ class Recorder:
         return len(self.state.results) > len(self.resumed_ids)
 
     def require_writable(self) -> None:
-        """Refuse now what would otherwise fail after the last item. Nothing is created."""
-        folders = {self.options.out: self._out}
         if drafts := self.options.draft_known:
-            folders[drafts] = (self._folder / drafts).parent
             drafting.read_draft(self._folder / drafts)
-        for name, folder in folders.items():
-            try:
-                nearest = next(
-                    each for each in (folder, *folder.parents) if each.is_symlink() or each.exists()
-                )
-                tempfile.TemporaryFile(dir=nearest).close()
-            except OSError as error:
-                raise UsageError(f"cannot write to {name}: {error.strerror}") from None
+            require_writable((self._folder / drafts).parent, f"cannot write to {drafts}")
+        require_writable(self._out, f"cannot write to {self.options.out}")
 
     def add_collection(self, facts: dict[str, Any]) -> None:
         environment, before = facts["environment"], self._resumed_environments
@@ -114,9 +104,10 @@ class Recorder:
             if self.resumed_code.get(name, digest) != digest:
                 self.state.faults.append(f"{name} changed since the checkpoint was saved: leave out --resume")
 
-    def add_result(self, id: str, status: str, text: str) -> None:
+    def add_result(self, text: str) -> None:
         if not self._closed.is_set():
-            self.state.results[id], self._statuses[id] = text, status
+            result = json.loads(text)
+            self.state.results[result["id"]], self._statuses[result["id"]] = text, result["status"]
             self._unsaved = True
 
     def start(self) -> None:
@@ -152,15 +143,16 @@ class Recorder:
         if self._saver.is_alive():
             self._saver.join()
 
-    def conclude(self) -> Conclusion:
-        """Write the reports, the last checkpoint and any drafted known issues."""
+    def conclude(self, flag: str) -> Conclusion:
+        """Write the reports, the last checkpoint and any drafts. `flag` is how the user starts an option."""
         record, baseline = self._record(), self._checkpoints.best()
-        conclusion = Conclusion(Overview(record), baseline)
+        conclusion = Conclusion(Overview(record, baseline, flag))
         unsaved = self._save(self.state, is_best=conclusion.overview.verdict == "PASSED")
         self._checkpoints.prune()
         try:
             # As the user gave it, for the message, unless a test has moved to another folder.
-            write_reports(record, self.options.out if Path.cwd() == self._folder else self._out, baseline)
+            folder = Path(self.options.out) if Path.cwd() == self._folder else self._out
+            write_reports(Overview(record, baseline), folder)
             conclusion.remarks.append(f"Reports are in {self.options.out}")
             if drafts := self.options.draft_known:
                 added = drafting.write_draft(self._folder / drafts, record.results)
@@ -171,7 +163,7 @@ class Recorder:
         if unsaved and not conclusion.errors:
             conclusion.errors.append(unsaved)
         if not unsaved and len(record.results) < (self.total or 0):
-            conclusion.remarks.append("To go on from here, run it again with --resume")
+            conclusion.remarks.append(f"To go on from here, run it again with {flag}resume")
         return conclusion
 
     def _record(self) -> RunRecord:
@@ -193,10 +185,10 @@ def _change_of_versions(before: list[dict[str, Any]], now: dict[str, Any]) -> st
     """How `now` differs from the first of `before`, unless it matches one. The host itself may change."""
 
     def versions(environment: dict[str, Any]) -> dict[str, Any]:
-        packages = {key: value for key, value in environment.items() if key not in ("platform", "backends")}
-        return packages | {
-            key: value for each in environment["backends"].values() for key, value in each.items()
-        }
+        found = {key: value for key, value in environment.items() if key not in ("platform", "backends")}
+        for facts in environment["backends"].values():
+            found |= facts
+        return found
 
     new, olds = versions(now), list(map(versions, before))
     if new in olds:

@@ -1,6 +1,5 @@
 """Running one item so that, however it ends, its verdict and its inputs reach the controller."""
 
-import json
 import os
 import shutil
 import time
@@ -9,21 +8,21 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
+from harness.engine import Task
+from harness.model.crash_logs import Watchdog, read_log
 from harness.model.errors import UsageError, VerificationError, one_line
 from harness.model.failure import Failure
+from harness.model.finding import Sample
 from harness.model.result import Result
-from harness.report.results_file import strict_json
-from harness.suite import crashes, judging, known_crashes
-from harness.suite.connection import Connection
+from harness.report.results_file import dumps, loads
+from harness.suite import judging, known_crashes
+from harness.suite.connection import Channel, WorkerProxy
 from harness.suite.items import CaseItem
 from harness.suite.options import Options
-
-if TYPE_CHECKING:
-    from harness.engine import Task
 
 DEFAULT_TIMEOUT = 300.0
 # Shrinking has a budget of its own, which the item's timeout must not cut short.
@@ -37,7 +36,7 @@ class Runner:
         self,
         config: pytest.Config,
         options: Options,
-        controller: Connection,
+        controller: Channel | WorkerProxy,
         folder: Path,
         slot: dict[str, Any] | None,
     ) -> None:
@@ -49,12 +48,14 @@ class Runner:
         self._remote = bool(slot and slot["remote"])
         self._error_dir = (folder if self._remote else Path(options.out)) / "failures"
         self._dead_devices: dict[str, str] = {}
+        self._shrunk: dict[str, Sample | None] = {}
         self._standalone = standalone = bool(config.option.harness_command)
-        self._timeout = options.timeout if options.timeout is not None else DEFAULT_TIMEOUT * standalone
+        default_timeout = DEFAULT_TIMEOUT if standalone else 0
+        self._timeout = default_timeout if options.timeout is None else options.timeout
         self._watchdog = None
         if self.replaceable:
             take_stderr = standalone and config.option.capture == "sys"
-            self._watchdog = crashes.Watchdog(folder, self._timeout, take_stderr)
+            self._watchdog = Watchdog(folder, self._timeout, take_stderr)
 
     def allow_loading(self) -> None:
         """Start the clock for loading a backend or a case file, which may hang as a kernel may."""
@@ -80,13 +81,13 @@ class Runner:
             result.seconds = round(time.perf_counter() - started, 4)
             if task is None:
                 return result
-            if error := self._device_error(item, result):
+            if _may_have_lost_device(result) and (error := judging.device_error(item.entry, result)):
                 self._give_up_on_device(item, task, result, error)
             elif result.status == "failed":
                 self._explain(item, task, result)
         return result
 
-    def _judge(self, item: CaseItem) -> tuple[Result, "Task | None"]:
+    def _judge(self, item: CaseItem) -> tuple[Result, Task | None]:
         entry = item.entry
         try:
             if known_crashes.expected(entry):
@@ -114,25 +115,20 @@ class Runner:
             self._save_inputs(item, result)
         return result
 
-    def _explain(self, item: CaseItem, task: "Task", result: Result) -> None:
+    def _explain(self, item: CaseItem, task: Task, result: Result) -> None:
         from harness.failures.explain import explain
 
         # Shrinking tries other sizes, which may crash. The verdict must not depend on who shrinks.
-        self._controller.notify("provisional_result", item.nodeid, strict_json(result.to_json()))
+        self._controller.notify("provisional_result", item.nodeid, dumps(result))
         if self._watchdog:
             self._watchdog.allow(_SHRINKING_SECONDS)
         options = judging.replay_options(item.entry, item.path)
-        explain(task, result, self.error_dir, options, claim=partial(self._controller.call, "may_shrink"))
+        may_shrink = partial(self._controller.call, "may_shrink")
+        explain(task, result, self.error_dir, options, self._shrunk, may_shrink)
         if self.replaceable and item.entry.target.backend.device_problem(item.entry.device):
             self._restart(item, result)
 
-    def _device_error(self, item: CaseItem, result: Result) -> str | None:
-        entry = item.entry
-        if entry.device == "cpu" and result.status == "passed" and not _has_refusals(result):
-            return None
-        return crashes.poisoning(result) or entry.target.backend.device_problem(entry.device)
-
-    def _give_up_on_device(self, item: CaseItem, task: "Task", result: Result, error: str) -> None:
+    def _give_up_on_device(self, item: CaseItem, task: Task, result: Result, error: str) -> None:
         """A device-side assert is how a GPU refuses invalid input, but only a worker can go on after one."""
         if not self.replaceable or (not task.invalid and result.status != "known"):
             result.group = f"{result.op}: poisons the device"
@@ -148,19 +144,19 @@ class Runner:
 
     def _restart(self, item: CaseItem, result: Result) -> None:
         """End this process, so that xdist starts a fresh one."""
-        self._controller.call("provisional_result", item.nodeid, strict_json(result.to_json()), True)
+        self._controller.call("provisional_result", item.nodeid, dumps(result), True)
         os._exit(1)
 
     def report_crash(self, item: CaseItem, crash: dict[str, Any]) -> None:
         """Finish the verdict on the item that this worker's predecessor died in, without running it."""
         folder = Path(crash["folder"])
-        timed_out, fatal_error, evidence = crashes.read_log(folder)
+        timed_out, fatal_error, evidence = read_log(folder)
         cause = crash["cause"]
         if timed_out:
             cause = f"it timed out, still running after {self._timeout:g} s"
         elif fatal_error and "died of" not in cause:
             cause = f"the process died ({fatal_error})"
-        result = Result.from_json(json.loads(crash["result"])) if crash["result"] else None
+        result = loads(crash["result"]) if crash["result"] else None
         if result is None:
             message = "\n  ".join([f"{item.name}: {cause}", *evidence])
             result = judging.bare_result(item.entry, "crashed", message)
@@ -168,7 +164,7 @@ class Runner:
         elif not crash["restarting"]:
             result.remark(f"not shrunk: on other inputs, {cause}", *evidence)
         # First without the inputs, in case it was building them that took all the memory.
-        self._controller.notify("result", strict_json(result.to_json()), result.id, result.status, None)
+        self._controller.notify("result", dumps(result), None)
         if result.status in ("failed", "crashed"):
             if result.saved is None:
                 self._save_inputs(item, result)
@@ -176,19 +172,16 @@ class Runner:
         shutil.rmtree(folder, ignore_errors=True)
 
     def _save_inputs(self, item: CaseItem, result: Result) -> None:
-        from harness.failures import store
+        from harness.failures import record, store
 
         options = judging.replay_options(item.entry, item.path)
         try:
-            path = store.save_crash(judging.task_for(item.entry), result.message, self.error_dir, options)
+            # This builds the user's case again. Replaying its inputs runs the whole task.
+            task = judging.task_for(item.entry)
+            inputs = record.task_record(task, result.message, options) | record.crash_record(task.call)
+            store.attach(inputs, result, self.error_dir)
         except Exception as error:
             result.remark(f"not saved: {one_line(error)}")
-            return
-        if path is None:
-            result.remark(f"not saved: {self.error_dir} is full, or cannot be written")
-            return
-        result.saved, result.replay = str(path), store.replay_command(path, options)
-        result.amend(saved=result.replay)
 
     def deliver(self, result: Result) -> None:
         file = None
@@ -196,7 +189,7 @@ class Runner:
             with suppress(OSError):
                 file = Path(result.saved).read_bytes()
                 Path(result.saved).unlink()
-        self._controller.notify("result", strict_json(result.to_json()), result.id, result.status, file)
+        self._controller.notify("result", dumps(result), file)
 
     def deliver_unrun(self, item: CaseItem, report: pytest.TestReport) -> None:
         """For an item that a mark, or a failed set-up, kept from running."""
@@ -204,5 +197,7 @@ class Runner:
         self.deliver(judging.bare_result(item.entry, "skipped", why))
 
 
-def _has_refusals(result: Result) -> bool:
-    return any(outcome.refused or outcome.message for outcome in result.checks.values())
+def _may_have_lost_device(result: Result) -> bool:
+    """On the CPU a kernel can lose a GPU only by raising, which a clean pass rules out."""
+    raised = any(outcome.refused or outcome.message for outcome in result.checks.values())
+    return raised or result.status != "passed" or result.device != "cpu"

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
+from itertools import product
 from types import ModuleType
 
 from harness.backends.loading import implementation
@@ -14,6 +15,7 @@ from harness.model.case import Case, CaseSet, Invalid
 from harness.model.errors import UsageError, unknown_name
 from harness.model.settings import QUICK_CASES_PER_OP
 from harness.reference import catalogue_ops
+from harness.suite import spelling
 from harness.suite.entries import Entry
 from harness.suite.judging import SelfJudging
 from harness.suite.targets import Target, Targets
@@ -23,7 +25,8 @@ class Selection:
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
         self.options = targets.options
-        self._ops_with_cases: set[str] = set()
+        # The names of the cases that were collected, by op.
+        self._collected: dict[str, set[str]] = {}
         self._ops_implemented: set[str] = set()
         # By op, case name and backend: the cases already taken.
         self._taken: dict[tuple[str, str, Target], list[Case]] = {}
@@ -44,13 +47,13 @@ class Selection:
         return found
 
     def entries(self, case_set: CaseSet, module: ModuleType) -> Iterator[Entry]:
-        self._ops_with_cases.add(case_set.op.name)
+        self._collected.setdefault(case_set.op.name, set()).update(case_set.cases)
         if not self.options.op or case_set.op.name in self.options.op:
             yield from self._entries(case_set, module)
         elif self._aten:
             from harness.suite.reaching import reaching
 
-            wanted = {each for overloads in self._aten.values() for each in overloads}
+            wanted = {overload for overloads in self._aten.values() for overload in overloads}
             for entry, reached in reaching(self._entries(case_set, module), wanted):
                 self._aten_reached |= reached
                 yield entry
@@ -68,65 +71,62 @@ class Selection:
                     continue
                 namesakes.append(case_set.cases[case])
                 label = case if len(namesakes) == 1 else f"{case}~{len(namesakes)}"
-                for dtype in self._dtypes(case_set, case, target):
-                    yield from (Entry(case_set, case, dtype, target, each, label) for each in target.devices)
+                for dtype, device in product(self._dtypes(case_set, case, target), target.devices):
+                    yield Entry(case_set, case, dtype, target, device, label)
 
     def _dtypes(self, case_set: CaseSet, case: str, target: Target) -> list[str]:
         """One that the backend does not declare has items only if it was asked for by name."""
         dtypes, declared = case_set.dtypes(case), target.backend.dtypes
         if isinstance(case_set.cases[case], Invalid) and not set(dtypes) & set(declared):
             possible = case_set.cases[case].dtypes or case_set.op.dtypes
-            dtypes = tuple(each for each in possible if each in declared)[:1] or dtypes
+            dtypes = tuple(name for name in possible if name in declared)[:1] or dtypes
         if self.options.dtype:
-            return [each for each in dtypes if each in self.options.dtype]
-        self._undeclared[target].update(each for each in dtypes if each not in declared)
-        return [each for each in dtypes if each in declared]
+            return [name for name in dtypes if name in self.options.dtype]
+        self._undeclared[target].update(name for name in dtypes if name not in declared)
+        return [name for name in dtypes if name in declared]
 
-    def confirm(self, entries: Sequence[Entry]) -> None:
-        """Once all is collected: refuse a request that nothing answers, and note what has no cases."""
-        requested = self.targets.requested()
+    def confirm(self, entries: Sequence[Entry], whole: bool) -> None:
+        """Once all is collected: refuse a request that nothing answers, and note what will not run.
+
+        `whole` is whether every op of each backend was asked for.
+        """
+        requested, not_run = self.targets.requested(), self.targets.not_run
         for name in self.options.op:
-            if name in self._aten and name not in self._ops_with_cases:
-                self._confirm_reached(name, entries)
-                continue
-            if name not in self._ops_with_cases:
-                if name in catalogue_ops():
-                    raise UsageError(f"the files that were given have no cases for op {name!r}")
-                raise unknown_name("op", name, self._ops_with_cases)
-            if name not in self._ops_implemented:
-                raise UsageError(f"op {name!r} is not among the ops of {' or '.join(self.options.backend)}")
+            self._confirm_op(name, entries)
         for target, dtypes in self._undeclared.items():
             if dtypes:
                 left_out = f"{', '.join(sorted(dtypes))} on {target.backend.name}"
-                self.targets.not_run[left_out] = "not among the backend's `dtypes`"
-        used = {entry.target for entry in entries}
+                not_run[left_out] = "not among the backend's `dtypes`"
+        present = _ops_by_target(entries)
         for target in requested:
-            strangers = self._ops_without_cases(target)
-            if not target.backend.ops.keys() & self._ops_with_cases:
-                advice = "; ".join(f"{name}: {why}" for name, why in list(strangers.items())[:3])
-                raise UsageError(
-                    f"backend {target.spec} lists no op that has cases here ({advice or 'see `ops`'})"
+            caseless = self._ops_without_cases(target)
+            if not target.backend.ops.keys() & self._collected.keys():
+                advice = (
+                    "; ".join(f"{name}: {why}" for name, why in list(caseless.items())[:3]) or "see `ops`"
                 )
-            if target not in used:
-                self.targets.not_run[target.backend.name] = "the selection has nothing for it"
+                raise UsageError(f"backend {target.spec} lists no op that has cases here ({advice})")
+            if target not in present:
+                not_run[target.backend.name] = "the selection has nothing for it"
             elif not self.options.op:
-                self.targets.not_run |= {f"op {name}": why for name, why in strangers.items()}
-        for target in used:
+                not_run |= {f"op {name}": why for name, why in caseless.items()}
+        for target in present:
             if target.backend.overrides_kernels:
                 from harness.suite.reaching import require_calls
 
                 own = [entry for entry in entries if entry.target is target]
-                self.targets.not_run |= require_calls(target, own, self._is_whole(target))
+                not_run |= require_calls(target, own, self._covers_catalogue(target))
+        not_run |= spelling.unmatched(list(self.targets.loaded.values()), self._collected)
+        for target in requested if whole and not self.options.dtype else ():
+            for op in target.backend.ops:
+                if op not in present.get(target, ()):
+                    not_run.setdefault(f"op {op}", f"{target.backend.name} lists it, but no case is for it")
 
     def required(self, entries: Sequence[Entry], whole: bool) -> dict[str, list[str]]:
         """By backend, the ops that the user named or wrote. The run cannot pass unless each is compared."""
         if self.options.strict is False:
             return {}
-        present: dict[Target, set[str]] = defaultdict(set)
-        for entry in entries:
-            present[entry.target].add(entry.case_set.op.name)
         required = {}
-        for target, ops in present.items():
+        for target, ops in _ops_by_target(entries).items():
             wanted = {*target.own_ops, *self.options.op, *(ops - catalogue_ops().keys())}
             # An op that judges itself says for itself what it could not compare.
             names = {op for op in wanted if not isinstance(implementation(target.backend, op), SelfJudging)}
@@ -134,21 +134,29 @@ class Selection:
                 required[target.backend.name] = sorted(names)
         return required
 
-    def _confirm_reached(self, name: str, entries: Sequence[Entry]) -> None:
-        from harness.suite.reaching import reaching
+    def _confirm_op(self, name: str, entries: Sequence[Entry]) -> None:
+        if name in self._collected:
+            if name not in self._ops_implemented:
+                raise UsageError(f"op {name!r} is not among the ops of {' or '.join(self.options.backend)}")
+        elif name in self._aten:
+            from harness.suite.reaching import reaching
 
-        overloads = set(self._aten[name])
-        # The cases of an op that was itself named have not been traced.
-        named = (entry for entry in entries if entry.case_set.op.name in self.options.op)
-        if not (overloads & self._aten_reached or any(reaching(named, overloads))):
-            raise UsageError(f"no selected case reaches the ATen op {name} on a torch backend")
+            overloads = set(self._aten[name])
+            # The cases of an op that was itself named have not been traced.
+            named = (entry for entry in entries if entry.op in self.options.op)
+            if not (overloads & self._aten_reached or any(reaching(named, overloads))):
+                raise UsageError(f"no selected case reaches the ATen op {name} on a torch backend")
+        elif name in catalogue_ops():
+            raise UsageError(f"the files that were given have no cases for op {name!r}")
+        else:
+            raise unknown_name("op", name, self._collected)
 
-    def _is_whole(self, target: Target) -> bool:
+    def _covers_catalogue(self, target: Target) -> bool:
         narrowed = self.options.op or self.options.dtype or self.options.check or target.level == "quick"
-        return not narrowed and self._ops_with_cases >= catalogue_ops().keys()
+        return not narrowed and self._collected.keys() >= catalogue_ops().keys()
 
     def _ops_without_cases(self, target: Target) -> dict[str, str]:
-        known = {*self._ops_with_cases, *catalogue_ops()}
+        known = {*self._collected, *catalogue_ops()}
         reasons = {}
         for name in target.backend.ops:
             if name not in known:
@@ -156,6 +164,13 @@ class Selection:
                 advice = f"did you mean {nearest[0]!r}?" if nearest else "give the file that has them"
                 reasons[name] = f"{target.backend.name} lists it, but it has no cases; {advice}"
         return reasons
+
+
+def _ops_by_target(entries: Sequence[Entry]) -> dict[Target, set[str]]:
+    ops = defaultdict(set)
+    for entry in entries:
+        ops[entry.target].add(entry.op)
+    return dict(ops)
 
 
 def _cases(case_set: CaseSet, target: Target) -> list[str]:

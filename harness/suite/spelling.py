@@ -10,14 +10,14 @@ from harness.model.errors import UsageError
 from harness.reference import catalogue_ops
 from harness.suite.targets import Target
 
-# A name this like another is a slip. One less alike may be an op whose case file was not given.
+# A name this like another is a typo. One less alike may be an op whose case file was not given.
 _ALIKE = 0.8
 # An entry may be for a device that this host lacks.
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def unmatched(targets: Collection[Target], collected: Mapping[str, set[str]]) -> dict[str, str]:
-    """What names nothing in this run, and why. `collected` has the cases of each op. A slip is an error."""
+    """What names nothing in this run, and why. `collected` has the cases of each op. A typo is an error."""
     ops = {*collected, *catalogue_ops()}
     listed = {name for target in targets for name in target.backend.ops}
     notes = {}
@@ -25,20 +25,20 @@ def unmatched(targets: Collection[Target], collected: Mapping[str, set[str]]) ->
         backend = target.backend
         for name in backend.ops.keys() - ops:
             # An op that is listed beside the one that it resembles is a variant of it.
-            _refuse_slip(f"backend {target.spec} lists the op", name, ops - backend.ops.keys())
+            _refuse_typo(f"backend {target.spec} lists the op", name, ops - backend.ops.keys())
         for table in ("precision", "slack", "pinned_errors"):
             for name in {*getattr(backend, table)} - ops - listed:
-                _refuse_slip(f"`{table}` of backend {target.spec} names the op", name, backend.ops)
+                _refuse_typo(f"`{table}` of backend {target.spec} names the op", name, backend.ops)
         for issue in target.known.entries:
             where, versions = f"the known issue at {issue.place}", backend.versions()
             for package in issue.versions.keys() - versions.keys():
-                _refuse_slip(f"{where} needs a version of", package, versions)
-            named = [op for op in collected if any(fnmatchcase(op, each) for each in issue.op)]
+                _refuse_typo(f"{where} needs a version of", package, versions)
+            named = [op for op in collected if any(fnmatchcase(op, glob) for glob in issue.op)]
             missing = list(_matching_nothing(f"{where} names the op", issue.op, ops | listed))
-            devices = [each.lower() for each in (*_DEVICES, *backend.devices, *target.devices)]
+            devices = [name.lower() for name in (*_DEVICES, *backend.devices, *target.devices)]
             kinds = [pattern.lower().partition(":")[0] for pattern in issue.device]
             missing += _matching_nothing(
-                f"{where} names the device", kinds, {each.partition(":")[0] for each in devices}
+                f"{where} names the device", kinds, {name.partition(":")[0] for name in devices}
             )
             if named:
                 cases = {case for op in named for case in collected[op]}
@@ -57,13 +57,13 @@ def _matches(pattern: str, names: Collection[str]) -> bool:
 def _matching_nothing(what: str, patterns: Iterable[str], names: Collection[str]) -> Iterator[str]:
     for pattern in patterns:
         if not _matches(pattern, names):
-            _refuse_slip(what, pattern, names)
+            _refuse_typo(what, pattern, names)
             yield pattern
 
 
-def _refuse_slip(what: str, name: str, names: Iterable[str]) -> None:
-    by_lower_case = {each.lower(): each for each in names}
-    # Two letters swapped in a short name leave it less alike than any slip in a long one.
+def _refuse_typo(what: str, name: str, names: Iterable[str]) -> None:
+    by_lower_case = {known.lower(): known for known in names}
+    # Two letters swapped in a short name leave it less alike than any typo in a long one.
     alike = min(_ALIKE, 1 - 1 / max(len(name), 4))
     for nearest in difflib.get_close_matches(name.lower(), by_lower_case, 1, alike):
         # A longer name that holds another, as add_rms_norm does, is meant.
@@ -75,10 +75,7 @@ def _refuse_slip(what: str, name: str, names: Iterable[str]) -> None:
 
 def _catalogue_cases(patterns: Collection[str]) -> set[str]:
     """For a run on other case files than the catalogue's."""
-    families = {
-        op.family for name, op in catalogue_ops().items() if any(fnmatchcase(name, p) for p in patterns)
-    }
-    modules = [importlib.import_module(f"harness.catalogue.{family}") for family in families]
-    return {
-        case for m in modules for each in vars(m).values() if isinstance(each, CaseSet) for case in each.cases
-    }
+    ops = [op for name, op in catalogue_ops().items() if any(fnmatchcase(name, glob) for glob in patterns)]
+    modules = {importlib.import_module(f"harness.catalogue.{op.family}") for op in ops}
+    values = [value for module in modules for value in vars(module).values()]
+    return {case for value in values if isinstance(value, CaseSet) for case in value.cases}

@@ -8,13 +8,7 @@ from types import ModuleType
 
 from harness.backends.declarations import Conventions, Limits
 from harness.backends.known_issues import KnownIssues
-from harness.backends.loading import (
-    backend_classes,
-    blaming,
-    create_backend,
-    implementation,
-    load_backend,
-)
+from harness.backends.loading import backend_classes, blaming, create_backend, implementation, load_backend
 from harness.backends.protocol import Backend
 from harness.model.dtypes import dtype_named
 from harness.model.errors import UsageError, unknown_name
@@ -40,8 +34,8 @@ class Target:
     def own_ops(self) -> set[str]:
         """Those that the user listed, as against a framework's stock ops that a built-in class fills in."""
         kind = type(self.backend)
-        own_classes = [each for each in kind.__mro__[:-1] if not each.__module__.startswith("harness.")]
-        if isinstance(kind.ops, Mapping) and not any("__init__" in vars(each) for each in own_classes):
+        own_classes = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("harness.")]
+        if isinstance(kind.ops, Mapping) and not any("__init__" in vars(base) for base in own_classes):
             return set(kind.ops)
         return set(self.backend.ops)
 
@@ -57,26 +51,24 @@ class Targets:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def requested(self) -> list[Target]:
-        return [self._target(spec, lambda: load_backend(spec)) for spec in self.options.backend]  # noqa: B023
+        return [self._target(spec) for spec in self.options.backend]
 
     def for_op(self, op_name: str, module: ModuleType) -> list[Target]:
         """The backends that run an op: those asked for, or else those in its file, or else stock torch."""
         if self.options.backend:
             return _implementing(self.requested(), op_name)
-        return _implementing(self._defined_in(module), op_name) or [
-            self._target("torch", lambda: load_backend("torch"))
-        ]
+        return _implementing(self._defined_in(module), op_name) or [self._target("torch")]
 
     def _defined_in(self, module: ModuleType) -> Iterable[Target]:
         for name, kind in backend_classes(module).items():
             if not name.startswith("_") and not kind.__module__.startswith("harness."):
                 spec = f"{os.path.relpath(str(module.__file__))}:{name}"
-                same = (each for each in self.loaded.values() if type(each.backend) is kind)
-                yield next(same, None) or self._target(spec, lambda: create_backend(kind, spec))  # noqa: B023
+                same = (target for target in self.loaded.values() if type(target.backend) is kind)
+                yield next(same, None) or self._target(spec, kind)
 
-    def _target(self, spec: str, load: Callable[[], Backend]) -> Target:
+    def _target(self, spec: str, kind: type | None = None) -> Target:
         if spec not in self.loaded:
-            backend = load()
+            backend = create_backend(kind, spec) if kind else load_backend(spec)
             with blaming(f"backend {spec}"):
                 _check_declarations(backend)
             for other in self.loaded.values():
@@ -93,9 +85,8 @@ class Targets:
             checks = tuple(self.options.check) or LEVELS[level]
             settings = Settings(checks, named=bool(self.options.check), seed=self.options.seed)
             known = KnownIssues(backend, map(Path, self.options.known))
-            self.loaded[spec] = Target(
-                spec, backend, level, settings, known, self._devices(backend, problems)
-            )
+            devices = self._devices(backend, problems)
+            self.loaded[spec] = Target(spec, backend, level, settings, known, devices)
         return self.loaded[spec]
 
     def _level(self, backend: Backend) -> str:
@@ -115,7 +106,7 @@ class Targets:
 
 def _check_declarations(backend: Backend) -> None:
     limits, conventions = backend.limits, backend.conventions
-    if not (isinstance(limits, Mapping) and all(isinstance(each, Limits) for each in limits.values())):
+    if not (isinstance(limits, Mapping) and all(isinstance(limit, Limits) for limit in limits.values())):
         raise UsageError('`limits` must look like {"softmax": harness.Limits(axis=-1)}')
     if not isinstance(conventions, Conventions):
         raise UsageError('`conventions` must look like harness.Conventions(index_dtype="int32")')

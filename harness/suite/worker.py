@@ -1,14 +1,15 @@
 """The process that collects cases and judges them: an xdist worker, or pytest itself without one."""
 
 import hashlib
-import platform
 import shutil
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,13 @@ import pytest
 
 from harness.backends.loading import BUILT_IN
 from harness.backends.self_check import self_check
-from harness.model.case import CaseSet, Invalid
+from harness.model.case import CaseSet
 from harness.model.errors import UsageError
 from harness.model.result import Result
-from harness.suite import known_crashes, resources, spelling
-from harness.suite.connection import ChannelConnection, Connection, DirectConnection
-from harness.suite.controller import Controller
-from harness.suite.coordination import pytest_filters
-from harness.suite.entries import Entry
+from harness.report.results_file import platform_versions
+from harness.suite import known_crashes, resources
+from harness.suite.connection import Channel, WorkerProxy
+from harness.suite.controller import Controller, Plugin, WorkerSlot, pytest_filters
 from harness.suite.fingerprint import Fingerprint
 from harness.suite.items import CaseItem
 from harness.suite.options import Options
@@ -31,27 +31,18 @@ from harness.suite.running import Runner
 from harness.suite.selection import Selection, shard
 from harness.suite.targets import Target, Targets
 
-_NAME = "harness-worker"
 
-
-class Worker:
-    @classmethod
-    def of(cls, config: pytest.Config) -> "Worker":
-        """The process's one Worker, made when it is first needed."""
-        if not config.pluginmanager.has_plugin(_NAME):
-            config.pluginmanager.register(cls(config), _NAME)
-        worker: Any = config.pluginmanager.get_plugin(_NAME)
-        return worker
-
+class Worker(Plugin):
     def __init__(self, config: pytest.Config) -> None:
-        self.config = config
+        super().__init__(config)
         slot = getattr(config, "workerinput", {}).get("harness")
-        self.controller: Connection
+        self.controller: Channel | WorkerProxy
         if slot:
-            self.controller = ChannelConnection(slot["channel"])
+            self.controller = Channel(slot["channel"])
             resources.limit_threads(slot["workers_on_host"])
         else:
-            self.controller = DirectConnection(Controller.of(config).local_proxy())
+            self.controller = WorkerProxy(Controller.of(config), WorkerSlot())
+            Controller.of(config).slots.append(self.controller.slot)
         folder = Path(tempfile.mkdtemp(prefix="harness-"))
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         self.setup = self.controller.call("register", str(folder))
@@ -63,7 +54,6 @@ class Worker:
         self.runner = Runner(config, self.options, self.controller, folder, slot)
         self.runner.allow_loading()
         self._checked_libraries: set[tuple[Target, str, str]] = set()
-        self._cases_by_op: dict[str, set[str]] = defaultdict(set)
 
     @contextmanager
     def aborting_on_error(self) -> Iterator[None]:
@@ -78,23 +68,19 @@ class Worker:
         module = collector.getparent(pytest.Module)
         items: list[CaseItem] = []
         self.runner.allow_loading()
-        self._cases_by_op[case_set.op.name].update(case_set.cases)
         if module and not self.aborted:
             with self.aborting_on_error():
-                run, strict = self.run, bool(self.options.strict)
-                for entry in self.selection.entries(case_set, module.obj):
-                    items.append(
-                        CaseItem.from_parent(collector, name=entry.id, entry=entry, run=run, strict=strict)
-                    )
+                make = partial(
+                    CaseItem.from_parent, collector, run=self.run, strict=bool(self.options.strict)
+                )
+                entries = self.selection.entries(case_set, module.obj)
+                items = [make(name=entry.id, entry=entry) for entry in entries]
         # With no worker to replace, pytest-timeout can still break into Python code.
-        if (
-            self.options.timeout
-            and not self.runner.replaceable
-            and self.config.pluginmanager.has_plugin("timeout")
-        ):
+        timeout = self.config.pluginmanager.has_plugin("timeout") and self.options.timeout
+        if timeout and not self.runner.replaceable:
             for item in items:
                 if not known_crashes.expected(item.entry):
-                    item.add_marker(pytest.mark.timeout(self.options.timeout))
+                    item.add_marker(pytest.mark.timeout(timeout))
         return [*items]
 
     def _agree_on_devices(self, backend: str, problems: dict[str, str | None]) -> dict[str, str]:
@@ -111,7 +97,7 @@ class Worker:
         entries = [item.entry for item in items if isinstance(item, CaseItem)]
         if not self.aborted:
             with self.aborting_on_error():
-                self._confirm(entries)
+                self.selection.confirm(entries, self._is_whole)
         yield
         cases = [item for item in items if isinstance(item, CaseItem)]
         facts = {
@@ -121,18 +107,14 @@ class Worker:
             "required": self.selection.required(entries, whole=self._is_whole),
         }
         if numbers := self.options.shard_numbers:
-            cases = [
-                item for item, kept in zip(cases, shard([each.entry for each in cases], *numbers)) if kept
-            ]
+            cases = list(compress(cases, shard([item.entry for item in cases], *numbers)))
         if not self.aborted:
             with self.aborting_on_error():
                 self._report_collection(cases, facts)
-        done = set(self.setup["done"])
+        done, self.setup["done"] = set(self.setup["done"]), []
         left = {item for item in cases if item.name not in done}
-        self.setup["done"] = []
-        items[:] = (
-            [] if self.aborted else [each for each in items if each in left or not isinstance(each, CaseItem)]
-        )
+        kept = [item for item in items if item in left or not isinstance(item, CaseItem)]
+        items[:] = [] if self.aborted else kept
         if not self.runner.replaceable:
             # Invalid input may leave a GPU unusable, and no other process would take over.
             items.sort(key=_may_kill_device)
@@ -145,21 +127,7 @@ class Worker:
     @property
     def _is_whole(self) -> bool:
         """Whether every op of each backend was asked for. Under plain pytest, the paths choose."""
-        return bool(self.config.option.harness_command) and not (self.options.op or self.options.paths)
-
-    def _confirm(self, entries: list[Entry]) -> None:
-        """Refuse a slip in a name, and note each op that is listed and has no item."""
-        self.selection.confirm(entries)
-        not_run = self.targets.not_run
-        not_run |= spelling.unmatched(list(self.targets.loaded.values()), self._cases_by_op)
-        if self._is_whole and not self.options.dtype:
-            present = {(entry.target, entry.case_set.op.name) for entry in entries}
-            for target in self.targets.requested():
-                for op in target.backend.ops:
-                    if (target, op) not in present:
-                        not_run.setdefault(
-                            f"op {op}", f"{target.backend.name} lists it, but no case is for it"
-                        )
+        return self.standalone and not (self.options.op or self.options.paths)
 
     def _deselection(self, collected: int, selected: int) -> str | None:
         """How items were left out by something other than the options that describe the run."""
@@ -179,21 +147,17 @@ class Worker:
         if not self.config.option.collectonly:
             self._self_check(cases)
         backends = {
-            each.backend.name: {"level": each.level, "devices": list(each.devices)}
-            | {package: str(number) for package, number in each.backend.versions().items()}
-            for each in targets
+            target.backend.name: {"level": target.level, "devices": list(target.devices)}
+            | {package: str(number) for package, number in target.backend.versions().items()}
+            for target in targets
         }
         versions = {name: version(name) for name in ("gradient-harness", "numpy", "scipy")}
+        environment = platform_versions() | versions | {"backends": backends}
         ids = "\n".join(sorted(item.name for item in cases))
         facts |= {
             "count": len(cases),
             "items": hashlib.sha256(ids.encode()).hexdigest(),
-            "environment": {
-                "python": platform.python_version(),
-                "platform": platform.platform(),
-                **versions,
-                "backends": backends,
-            },
+            "environment": environment,
             "not_run": self.targets.not_run,
         }
         self.controller.notify("loaded", self.fingerprint.news(targets, libraries=True))
@@ -211,7 +175,7 @@ class Worker:
     def run(self, item: CaseItem) -> Result:
         result = self.runner.run(item)
         # A kernel may import its module, or load its library, only when it is first called.
-        key = (item.entry.target, item.entry.case_set.op.name, item.entry.dtype)
+        key = (item.entry.target, item.entry.op, item.entry.dtype)
         first = item.entry.target.spec not in BUILT_IN and key not in self._checked_libraries
         self._checked_libraries.add(key)
         if news := self.fingerprint.news(self.targets.loaded.values(), libraries=first):
@@ -228,6 +192,4 @@ class Worker:
 
 
 def _may_kill_device(item: pytest.Item) -> bool:
-    if not isinstance(item, CaseItem) or item.entry.device == "cpu":
-        return False
-    return isinstance(item.entry.case_set.cases[item.entry.case], Invalid)
+    return isinstance(item, CaseItem) and item.entry.device != "cpu" and item.entry.invalid

@@ -85,7 +85,7 @@ class SocketServers:
     def forget_the_lost(self) -> None:
         """execnet would ask a server that is gone to end its workers, and raise."""
         lost = {server.id for server in set(self._servers.values()) if not _answers(server)}
-        self._group._gateways[:] = [each for each in self._group if each.spec.via not in lost]
+        self._group._gateways[:] = [gateway for gateway in self._group if gateway.spec.via not in lost]
 
 
 def _answers(server: Any) -> bool:

@@ -56,12 +56,12 @@ def test_the_shrunk_inputs_stay_in_the_references_domain(tmp_path):
 def test_one_bug_is_one_group_and_is_searched_once(monkeypatch):
     searches, search = [], shrink.shrink
     monkeypatch.setattr(shrink, "shrink", lambda *arguments: searches.append(1) or search(*arguments))
-    backend, groups = load_backend(FAULTY), set()
+    backend, groups, earlier = load_backend(FAULTY), set(), {}
     for case in ("partial_block", "middle_axis"):
         for dtype in ("float64", "float32", "bfloat16"):
             task = engine.case_task(CASES["softmax"], case, dtype, backend)
             result = engine.run(task)
-            explain(task, result, None, [])
+            explain(task, result, None, [], earlier)
             groups.add(result.group)
     assert (groups, len(searches)) == ({"softmax: the gradient to x"}, 1)
 

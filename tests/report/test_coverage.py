@@ -14,7 +14,7 @@ from tests.report.records import on_empty_tensors, partly_checked, record, resul
 
 
 def terminal(overview):
-    print_summary(overview.record, file=(text := io.StringIO()))
+    print_summary(overview, file=(text := io.StringIO()))
     return text.getvalue()
 
 

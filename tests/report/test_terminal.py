@@ -2,6 +2,7 @@ import io
 
 import pytest
 
+from harness.report.overview import Overview
 from harness.report.terminal import print_summary
 from tests.report.records import hostile_record, large_record, record, result
 
@@ -13,7 +14,7 @@ def no_forced_colour(monkeypatch):
 
 def printed(run, baseline=None, encoding="utf-8"):
     stream = io.TextIOWrapper(io.BytesIO(), encoding)
-    print_summary(run, baseline, stream)
+    print_summary(Overview(run, baseline), stream)
     return stream.buffer.getvalue().decode(encoding)
 
 
