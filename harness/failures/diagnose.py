@@ -23,7 +23,7 @@ Experiment = Callable[[Reruns, Finding], Clue | None]
 
 
 def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
-    """At most one clue on how the values are wrong, then one on when.
+    """At most two clues: how the values are wrong, and on which inputs.
 
     Patterns are read from `finding`. Experiments are run on `reduced`, the same failure cut down.
     """

@@ -28,7 +28,7 @@ class Cluster:
         self._collected: set[Any] = set()
         self._running: dict[Any, str] = {}
         self._cause = ""
-        # Other people's runs keep xdist's own scheduler, unless their workers may differ.
+        # A user's own pytest run keeps xdist's scheduler, unless its workers may have different devices.
         mixed = len(set(map(str, specs))) > 1
         controller.routes_by_device = config.option.dist == "load" and (controller.standalone or mixed)
         self._servers = xdist_internals.SocketServers(config, specs) if controller.standalone else None
@@ -103,7 +103,7 @@ class Cluster:
         if proxy.folder is None:
             return
         if self._running.pop(report.node, None) != crashitem:
-            # It had only been handed the item.
+            # The worker died before it started the item.
             if controller.standalone:
                 sched.mark_test_pending(crashitem)
             return

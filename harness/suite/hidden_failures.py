@@ -22,7 +22,7 @@ def hidden_failures(task: engine.Task, result: Result) -> Iterator[tuple[str, Ou
 
 
 def _behind_second_opinions(task: engine.Task, result: Result) -> Iterator[tuple[str, Outcome]]:
-    """One that was asked for alone may say that the gradient is wrong, and not how."""
+    """A check such as gradcheck, run alone, may say that the gradient is wrong but not where."""
     findings = [outcome.finding for check, outcome in failed_checks(result) if check in SECOND_OPINIONS]
     if (
         findings

@@ -27,7 +27,7 @@ _ALWAYS = (
     *(f"--config-file={os.devnull}", "--rootdir=.", "--noconftest", "--assert=plain", "--capture=sys"),
     *("--dist=load", "--max-worker-restart=1000000000"),
 )
-_UNLESS_PYTEST_IS_ADDRESSED = (
+_WITHOUT_PYTEST_ARGS = (
     *("--disable-plugin-autoload", "-pgradient_harness_plugin", "-pxdist", "-ptimeout"),
     *("-pno:cacheprovider", "-pno:warnings", "-pno:logging"),
 )
@@ -40,7 +40,7 @@ def launch(given: Mapping[str, Any], pytest_args: Sequence[str], folder: Path) -
     arguments = [*_ALWAYS, f"--harness-command={command}", *_local_workers(options, given, pytest_args)]
     plugin = _Command(options)
     with _stopping_once():
-        code = pytest.main([*arguments, *(pytest_args or _UNLESS_PYTEST_IS_ADDRESSED)], [plugin])
+        code = pytest.main([*arguments, *(pytest_args or _WITHOUT_PYTEST_ARGS)], [plugin])
         return plugin.finish(code)
 
 

@@ -126,7 +126,7 @@ class Recorder:
                     self._unsaved = False
                     state = State(**{name: copy.copy(value) for name, value in vars(self.state).items()})
                 started = time.perf_counter()
-                # A disk that is still full at the end is reported then.
+                # An error is ignored here: the last save reports it, if it lasts.
                 self._save(state)
                 pause = max(CHECKPOINT_SECONDS, _CHECKPOINT_PAUSE * (time.perf_counter() - started))
 

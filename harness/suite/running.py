@@ -118,7 +118,7 @@ class Runner:
     def _explain(self, item: CaseItem, task: Task, result: Result) -> None:
         from harness.failures.explain import explain
 
-        # Shrinking tries other sizes, which may crash. The verdict must not depend on who shrinks.
+        # Shrinking tries other sizes, which may crash, so the controller gets the verdict first.
         self._controller.notify("provisional_result", item.nodeid, dumps(result))
         if self._watchdog:
             self._watchdog.allow(_SHRINKING_SECONDS)

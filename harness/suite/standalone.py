@@ -55,7 +55,7 @@ class _Collection:
         return pytest.CollectReport(collector.nodeid, "passed", None, files)
 
     def pytest_collection_finish(self) -> None:
-        # Or each full garbage collection walks every item, and time grows faster than the run.
+        # Otherwise each full garbage collection walks every item, which makes a run quadratic.
         gc.freeze()
 
     def pytest_unconfigure(self) -> None:

@@ -47,7 +47,7 @@ class Targets:
         # What is left out, and why.
         self.not_run: dict[str, str] = {}
         self._agree = agree
-        # Or the first worker to touch a GPU with JAX takes three quarters of its memory from the others.
+        # Otherwise the first worker to use a GPU with JAX takes three quarters of its memory.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def requested(self) -> list[Target]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness.failures import store
+from harness.report.results_file import dumps, loads
 from tests.failures.conftest import FAULTY
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "failure_format_1.pt"
@@ -16,6 +17,19 @@ def test_the_message_ends_with_a_command_that_fails_until_the_bug_is_fixed(proje
     assert result.message.splitlines()[-1].strip() == f"harness replay {result.saved} --backend {FAULTY}"
     assert project.harness("replay", result.saved, "--backend", FAULTY).code == 1
     assert project.harness("replay", result.saved, "--backend", "torch").code == 0
+
+
+def test_a_remote_workers_file_is_adopted_or_its_command_is_withdrawn(fail, monkeypatch):
+    remote = fail("exp")
+    data = Path(remote.saved).read_bytes()
+    adopted = loads(store.adopt(data, dumps(remote), Path("my failures")))
+    assert Path(adopted.saved).is_file() and adopted.saved.startswith("my failures")
+    assert adopted.message.endswith(f"\n  harness replay '{adopted.saved}' --backend {FAULTY}")
+    monkeypatch.setattr(store, "FILES_PER_FOLDER", 0)
+    for sent, why in [(data, "at its cap"), (data[:100], "truncated")]:
+        unsaved = loads(store.adopt(sent, dumps(remote), Path("full")))
+        assert (unsaved.saved, unsaved.replay) == (None, None)
+        assert why in unsaved.message.splitlines()[-1] and "harness replay" not in unsaved.message
 
 
 def test_format_1_still_opens_whole(project):

@@ -74,6 +74,8 @@ BAD_FILES = {
     "no_id": (b'{"format": 1, "results": [{}]}', 'result 1: "id" is missing'),
     "status": (with_result(status="green"), "status 'green' is not one of"),
     "op": (with_result(op=3), '"op" cannot be 3'),
+    "notes": (with_result(notes=[3]), '"notes" cannot be'),
+    "required": (b'{"format": 1, "results": [], "required": {"Mine": "add"}}', '"required" cannot be'),
     "check": (with_result(checks={"output": "passed"}), "malformed in result 1"),
     "margin": (with_result(checks={"output": {"status": "passed", "margin": "1"}}), '"margin" cannot be'),
 }
