@@ -10,7 +10,8 @@ import pytest
 
 from harness.failures import store
 from harness.failures.replaying import NotReplayable, ReplayOptions, replay_file
-from harness.model.errors import UsageError, VerificationError
+from harness.model.errors import UsageError
+from harness.model.strictness import VerificationError
 
 
 def collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File:

@@ -14,10 +14,11 @@ import pytest
 
 from harness.engine import Task
 from harness.model.crash_logs import Watchdog, read_log
-from harness.model.errors import UsageError, VerificationError, one_line
+from harness.model.errors import UsageError, one_line
 from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.result import Result
+from harness.model.strictness import VerificationError
 from harness.report.results_file import dumps, loads
 from harness.suite import judging, known_crashes
 from harness.suite.connection import Channel, WorkerProxy
