@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.backends import aten_kernels
 from harness.backends.aten_forms import FORMS, Substituting, functional_of, is_in_place
+from harness.backends.built_in import KNOWN
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_ops import stock_ops
@@ -29,7 +29,7 @@ class AtenBackend(TorchBackend):
     dispatch_key: str | None = None
     # Overridden kernels that no case is expected to call.
     untested: Collection[str] = ()
-    known_issues = Path(__file__).with_name("known") / "torch.toml"
+    known_issues = KNOWN / "torch.toml"
     overrides_kernels = True
     _form: Substituting | None = None
 

@@ -5,6 +5,7 @@ What device_functions.py lists runs on the tensor's device. Anything else still 
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -178,9 +179,5 @@ def _on_host(value: Any) -> Any:
     return to_array(value.tensor.contiguous()).copy() if isinstance(value, DeviceArray) else value
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    return lambda array, *args, **options: array._reduced(name, *args, **options)
-
-
 for _name in REDUCTIONS:
-    setattr(DeviceArray, _name, _reduction(_name))
+    setattr(DeviceArray, _name, partialmethod(DeviceArray._reduced, _name))

@@ -13,8 +13,8 @@ import jaxlib
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from harness.backends.jax_ops import stock_ops
-from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.built_in import BuiltInBackend, map_present
+from harness.backends.protocol import Arrays, Run
 from harness.model.call import Call
 from harness.model.dtypes import ALL_DTYPES, Array
 from harness.model.errors import one_line
@@ -30,21 +30,13 @@ _NO_KERNEL = (
 )
 
 
-class JaxBackend(Backend):
+class JaxBackend(BuiltInBackend):
     """The built-in backend `jax`. A subclass that lists `ops` has its own functions checked."""
 
+    _stock_name, _bindings = "jax", "harness.backends.jax_ops"
     dtypes = ALL_DTYPES
     devices: Sequence[str] = ("cpu", "cuda")
     level = "quick"
-
-    def __init__(self) -> None:
-        if not self.ops:
-            self.ops = stock_ops()
-            self.known_issues = Path(__file__).with_name("known") / "jax.toml"
-
-    @property
-    def name(self) -> str:
-        return "jax" if type(self) is JaxBackend else super().name
 
     def forward(self, fn: Any, call: Call) -> Run:
         with self._running(fn, call) as program:
@@ -60,24 +52,24 @@ class JaxBackend(Backend):
         def pullback(cotangents: Arrays) -> Arrays:
             with self._running(fn, call):
                 linear = transpose or program.linearized(tensors)[1]
-                return _to_host(program.pull(linear, _to_device(cotangents, call.device), outputs))
+                gradients = program.pull(linear, _to_device(cotangents, call.device), outputs)
+                return map_present(np.array, gradients)
 
         devices = [str(output.device) for output in outputs]
         return Run([np.array(output) for output in outputs], pullback if call.wrt else None, None, devices)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
         with self._running(fn, call) as program:
-            return _to_host(
-                program.push(*(_to_device(each, call.device) for each in (call.arrays, tangents)))
-            )
+            operands = (_to_device(arrays, call.device) for arrays in (call.arrays, tangents))
+            return map_present(np.array, program.push(*operands))
 
     def second_order(
         self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
     ) -> tuple[Arrays, Arrays]:
         with self._running(fn, call) as program:
-            operands = (_to_device(each, call.device) for each in (call.arrays, cotangents, tangents))
+            operands = (_to_device(arrays, call.device) for arrays in (call.arrays, cotangents, tangents))
             to_inputs, to_cotangents = program.second_order(*operands)
-        return _to_host(to_inputs), _to_host(to_cotangents)
+        return map_present(np.array, to_inputs), map_present(np.array, to_cotangents)
 
     def needs_x64(self, call: Call) -> bool:
         """Without x64, float64 silently becomes float32. The catalogue's indices are int64 in any dtype."""
@@ -230,10 +222,4 @@ def device_named(name: str) -> Any:
 
 def _to_device(arrays: Arrays, device: str) -> Tensors:
     # A copy, since on the CPU JAX may keep the array's own memory, and read it after the call returns.
-    return jax.device_put(
-        [None if array is None else np.array(array) for array in arrays], device_named(device)
-    )
-
-
-def _to_host(tensors: Tensors) -> Arrays:
-    return [None if tensor is None else np.array(tensor) for tensor in tensors]
+    return jax.device_put(map_present(np.array, arrays), device_named(device))

@@ -3,16 +3,15 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
+from harness.backends.built_in import BuiltInBackend, map_present, present, with_gaps
 from harness.backends.declarations import Conventions
-from harness.backends.mlx_ops import stock_ops
-from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.protocol import Arrays, Run
 from harness.model.call import Call
 from harness.model.dtypes import BOOL, FLOATS, INTEGERS, Array
 from harness.model.errors import one_line
@@ -28,9 +27,10 @@ _NO_KERNEL = re.compile(
 )
 
 
-class MlxBackend(Backend):
+class MlxBackend(BuiltInBackend):
     """The built-in backend `mlx`. A subclass that lists `ops` has its own functions checked."""
 
+    _stock_name, _bindings = "mlx", "harness.backends.mlx_ops"
     dtypes = (*FLOATS, "complex64", *INTEGERS, *BOOL)
     devices: Sequence[str] = ("cpu", "gpu")
     strides = True
@@ -41,50 +41,38 @@ class MlxBackend(Backend):
         bounds_checks=False,
         causal="bottom-right",
     )
-    _stock = False
-
-    def __init__(self) -> None:
-        if not self.ops:
-            self.ops, self._stock = stock_ops(), True
-            self.known_issues = Path(__file__).with_name("known") / "mlx.toml"
-
-    @property
-    def name(self) -> str:
-        return "mlx" if type(self) is MlxBackend else super().name
 
     def forward(self, fn: Any, call: Call) -> Run:
         function = _Function(fn, call)
         outputs = function.outputs(function.wanted)
 
         def pullback(cotangents: Arrays) -> Arrays:
-            return _to_host(function.pull(function.wanted, _to_device(cotangents)))
+            return map_present(to_array, function.pull(function.wanted, map_present(to_tensor, cotangents)))
 
-        return Run([to_array(each) for each in outputs], pullback if call.wrt else None)
+        return Run([to_array(output) for output in outputs], pullback if call.wrt else None)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
         function = _Function(fn, call)
         outputs = function.outputs(function.wanted)
-        floating = [at for at, each in enumerate(outputs) if _inexact(each)]
-        pushed = mx.jvp(function.selecting(floating), function.wanted, _to_device(tangents))[1]
+        floating = [at for at, output in enumerate(outputs) if _inexact(output)]
+        pushed = mx.jvp(function.selecting(floating), function.wanted, map_present(to_tensor, tangents))[1]
         by_position = dict(zip(floating, pushed))
-        return _to_host([by_position.get(at) for at in range(len(outputs))])
+        return map_present(to_array, [by_position.get(at) for at in range(len(outputs))])
 
     def second_order(
         self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
     ) -> tuple[Arrays, Arrays]:
         function, count = _Function(fn, call), len(call.wrt)
-        given = [each for each in _to_device(cotangents) if each is not None]
-
-        def spread(weights: Sequence[Any]) -> Tensors:
-            remaining = iter(weights)
-            return [None if each is None else next(remaining) for each in cotangents]
+        given = map_present(to_tensor, present(cotangents))
 
         def gradients(*point: Any) -> Tensors:
+            weights = with_gaps(point[count:], cotangents)
             # A new array for each: of an array that is returned twice, mx.vjp drops one cotangent.
-            return [each * 1 for each in function.pull(list(point[:count]), spread(point[count:]))]
+            return [gradient * 1 for gradient in function.pull(list(point[:count]), weights)]
 
-        second = mx.vjp(gradients, [*function.wanted, *given], _to_device(tangents))[1]
-        return _to_host(second[:count]), _to_host(spread(second[count:]))
+        pulled = mx.vjp(gradients, [*function.wanted, *given], map_present(to_tensor, tangents))[1]
+        second = map_present(to_array, pulled)
+        return second[:count], with_gaps(second[count:], cotangents)
 
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_NO_KERNEL.search(str(error)))
@@ -98,7 +86,7 @@ class MlxBackend(Backend):
 
     def is_eager(self, device: str) -> bool:
         """Most of mlx.nn's activations are compiled, which on the CPU runs a C++ compiler for each dtype."""
-        return self._stock and device == "cpu"
+        return self._is_stock and device == "cpu"
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
@@ -123,7 +111,7 @@ class _Function:
     """An op as a function of the inputs that want a gradient."""
 
     def __init__(self, fn: Any, call: Call) -> None:
-        self._fn, self._call, self._tensors = fn, call, _to_device(call.arrays)
+        self._fn, self._call, self._tensors = fn, call, map_present(to_tensor, call.arrays)
         self.wanted = [self._tensors[index] for index in call.wrt]
         # Drawn once, so that a random op does the same each time that it is traced.
         self._seed = mx.random.randint(0, 2**31 - 1).item()
@@ -142,7 +130,7 @@ class _Function:
         return selected
 
     def pull(self, wanted: Tensors, cotangents: Tensors) -> Tensors:
-        given = {at: each for at, each in enumerate(cotangents) if each is not None}
+        given = {at: cotangent for at, cotangent in enumerate(cotangents) if cotangent is not None}
         return list(mx.vjp(self.selecting(list(given)), wanted, list(given.values()))[1])
 
 
@@ -174,11 +162,3 @@ def to_array(tensor: Any) -> Array:
         if tensor.dtype == mx.bfloat16:
             return np.array(tensor.astype(mx.float32)).astype(ml_dtypes.bfloat16)
     return np.array(tensor)
-
-
-def _to_device(arrays: Arrays) -> Tensors:
-    return [None if array is None else to_tensor(array) for array in arrays]
-
-
-def _to_host(tensors: Sequence[Any]) -> Arrays:
-    return [None if tensor is None else to_array(tensor) for tensor in tensors]

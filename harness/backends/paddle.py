@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,12 @@ import numpy as np
 with warnings.catch_warnings(action="ignore"):
     import paddle
 
-from harness.backends.paddle_ops import stock_ops
-from harness.backends.protocol import Arrays, Backend, Run
+from harness.backends.built_in import BuiltInBackend, map_present, present, with_gaps
+from harness.backends.protocol import Arrays, Run
 from harness.model.call import Call
 from harness.model.dtypes import ALL_DTYPES, DTYPES, Array
 from harness.model.layouts import is_plain, storage_of
 
-_KNOWN = Path(__file__).with_name("known")
 _BFLOAT16 = DTYPES["bfloat16"].numpy
 _NOT_IMPLEMENTED = re.compile(
     r"\(Unimplemented\)|kernel `\w+` is not registered|doesn't have any grad op"
@@ -33,25 +31,19 @@ _NO_ONEDNN_KERNEL = re.compile(r"\Astd::exception\Z|OneDNN works only for infere
 _BUILD_STACK = re.compile(r"\A\s*In user code:.*?^\s*(?=\w+Error: )", re.DOTALL | re.MULTILINE)
 
 
-class _Paddle(Backend):
+class _Paddle(BuiltInBackend):
     dtypes = ALL_DTYPES
     pinned_errors = ("combinations",)
-    _stock_name: str
+    _bindings = "harness.backends.paddle_ops"
 
     def __init__(self) -> None:
-        if not self.ops:
-            self.ops = stock_ops()
-            self.known_issues = _KNOWN / f"{self._stock_name}.toml"
+        super().__init__()
         # Paddle's handler allocates, so after a kernel has corrupted the heap it hangs instead of dying.
         paddle.disable_signal_handler()
         # That took away the handler which prints a crash's stack, too.
         if faulthandler.is_enabled():
             faulthandler.disable()
             faulthandler.enable(2)
-
-    @property
-    def name(self) -> str:
-        return self._stock_name if type(self).__module__ == __name__ else super().name
 
     def seed(self, seed: int, device: str) -> None:
         paddle.seed(seed % 2**63)
@@ -75,7 +67,7 @@ class PaddleBackend(_Paddle):
         last_cotangents: list[Any] = []
 
         def pullback(cotangents: Arrays) -> Arrays:
-            last_cotangents[:] = [None if each is None else _tensor(each) for each in cotangents]
+            last_cotangents[:] = map_present(_tensor, cotangents)
             return _arrays(_differentiate(_eager_grad, outputs, _wanted(call, tensors), last_cotangents))
 
         def read_back() -> tuple[Arrays, Arrays, Arrays]:
@@ -88,13 +80,13 @@ class PaddleBackend(_Paddle):
     ) -> tuple[Arrays, Arrays]:
         tensors = _tensors(call)
         inputs = _wanted(call, tensors)
-        weights = [None if each is None else _tensor(each, tracked=True) for each in cotangents]
+        weights = map_present(lambda cotangent: _tensor(cotangent, tracked=True), cotangents)
         gradients = _differentiate(_eager_grad, call.apply(fn, tensors), inputs, weights, create_graph=True)
-        if all(each is None or each.stop_gradient for each in gradients):
+        if all(gradient.stop_gradient for gradient in present(gradients)):
             raise NotImplementedError("the gradients are not differentiable: they carry no graph")
-        leaves = inputs + [each for each in weights if each is not None]
-        second = iter(_arrays(_differentiate(_eager_grad, gradients, leaves, list(map(_tensor, tangents)))))
-        return [next(second) for _ in inputs], [None if each is None else next(second) for each in weights]
+        directions = list(map(_tensor, tangents))
+        second = _arrays(_differentiate(_eager_grad, gradients, inputs + present(weights), directions))
+        return second[: len(inputs)], with_gaps(second[len(inputs) :], weights)
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
@@ -124,7 +116,7 @@ class StaticPaddleBackend(_Paddle):
 
     def _run(self, fn: Any, call: Call, cotangents: Arrays | None) -> list[Any]:
         arrays = [*call.arrays, *(cotangents or ())]
-        types = [None if array is None else (array.shape, array.dtype) for array in arrays]
+        types = map_present(lambda array: (array.shape, array.dtype), arrays)
         key = (fn, repr((call.args, call.kwargs)), call.wrt, *types)
         if key not in self._programs:
             self._programs[key] = _Program(fn, call, cotangents)
@@ -162,20 +154,18 @@ class _Program:
 
     def run(self, arrays: Arrays) -> list[Any]:
         feed = {
-            f"fed_{place}": _carried(each).copy() for place, each in enumerate(arrays) if each is not None
+            f"fed_{place}": _carried(array).copy() for place, array in enumerate(arrays) if array is not None
         }
-        present = [value for value in self._results if value is not None]
         try:
-            fetched = iter(self._executor.run(self._program, feed, present, scope=self._scope))
+            fetched = self._executor.run(self._program, feed, present(self._results), scope=self._scope)
         except Exception as error:
-            if _NO_ONEDNN_KERNEL.search(str(error)) and any(
-                each.dtype == np.uint16 for each in feed.values()
-            ):
+            has_bfloat16 = any(array.dtype == np.uint16 for array in feed.values())
+            if has_bfloat16 and _NO_ONEDNN_KERNEL.search(str(error)):
                 raise NotImplementedError("oneDNN has no such bfloat16 kernel on this CPU") from error
             # Reports show an error's first line, and an executor puts the cause after a Python stack.
             error.args = (_BUILD_STACK.sub("", str(error)),)
             raise
-        return [None if value is None else _array(next(fetched)) for value in self._results]
+        return with_gaps(map(_array, fetched), self._results)
 
 
 def _placeholder(place: int, array: Array, shape: Sequence[int]) -> Any:
@@ -259,4 +249,4 @@ def _array(carried: Array) -> Array:
 
 
 def _arrays(tensors: Sequence[Any]) -> Arrays:
-    return [None if tensor is None else _array(tensor.numpy()) for tensor in tensors]
+    return map_present(lambda tensor: _array(tensor.numpy()), tensors)

@@ -1,15 +1,15 @@
 """PyTorch as a backend, on any of its devices through one code path."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from harness import torch_private
+from harness.backends.built_in import KNOWN, map_present, present, with_gaps
 from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
@@ -48,15 +48,13 @@ class TorchBackend(Backend):
         last_cotangents: list[torch.Tensor | None] = []
 
         def pullback(cotangents: Arrays) -> Arrays:
-            last_cotangents[:] = [
-                None if each is None else _beside(each, output) for each, output in zip(cotangents, outputs)
-            ]
+            last_cotangents[:] = map(_beside, cotangents, outputs)
             gradients = differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents)
             wait(call.device)
-            return _arrays(gradients, read)
+            return map_present(read, gradients)
 
         def read_back() -> tuple[Arrays, Arrays, Arrays]:
-            return _arrays(tensors, read), _arrays(outputs, read), _arrays(last_cotangents, read)
+            return map_present(read, tensors), map_present(read, outputs), map_present(read, last_cotangents)
 
         devices = [
             str(getattr(output, "device", "cpu")) if torch.is_tensor(output) else "" for output in outputs
@@ -91,7 +89,7 @@ class TorchBackend(Backend):
             ]
         if all(tangent is None for tangent in pushed):
             raise NotImplementedError("no output carries a tangent")
-        return _arrays(pushed)
+        return map_present(to_array, pushed)
 
     def second_order(
         self, fn: Any, call: Call, cotangents: Arrays, tangents: Sequence[Array]
@@ -99,20 +97,17 @@ class TorchBackend(Backend):
         tensors = self.tensors(call)
         inputs = [tensors[index] for index in call.wrt]
         outputs = self.apply(fn, call, tensors)
-        weights = [
-            None if each is None else _beside(each, output).requires_grad_()
-            for each, output in zip(cotangents, outputs)
-        ]
+        weights = map_present(torch.Tensor.requires_grad_, map(_beside, cotangents, outputs))
         gradients = differentiate(outputs, inputs, weights, create_graph=True)
-        tracked = [each for each in gradients if each is not None and each.requires_grad]
+        tracked = [gradient for gradient in present(gradients) if gradient.requires_grad]
         if not tracked:
             raise NoGraph("the gradients are not differentiable: they carry no graph")
         # once_differentiable hangs its error on detached copies, which no gradient to the inputs reaches.
         if _has_error_node(tracked):
             raise NotImplementedError("the backward is marked once_differentiable")
-        leaves = inputs + [each for each in weights if each is not None]
-        second = iter(_arrays(differentiate(gradients, leaves, list(map(_beside, tangents, inputs)))))
-        return [next(second) for _ in inputs], [None if each is None else next(second) for each in weights]
+        directions = list(map(_beside, tangents, inputs))
+        second = map_present(to_array, differentiate(gradients, inputs + present(weights), directions))
+        return second[: len(inputs)], with_gaps(second[len(inputs) :], weights)
 
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_NOT_IMPLEMENTED.search(str(error)))
@@ -164,7 +159,7 @@ class StockTorch(TorchBackend):
     """PyTorch's own kernels: the built-in backend `torch`."""
 
     name = "torch"
-    known_issues = Path(__file__).with_name("known") / "torch.toml"
+    known_issues = KNOWN / "torch.toml"
 
     def __init__(self) -> None:
         self.ops = stock_ops()
@@ -211,9 +206,9 @@ def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:
     return False
 
 
-def _beside(array: Array, value: Any) -> torch.Tensor:
-    """`array`, on the device of `value`."""
-    return _aligned(array, str(value.device) if torch.is_tensor(value) else "cpu")
+def _beside(array: Array | None, value: Any) -> Any:
+    """`array`, if there is one, as a tensor on the device of `value`."""
+    return None if array is None else _aligned(array, str(value.device) if torch.is_tensor(value) else "cpu")
 
 
 def _aligned(array: Array, device: str) -> torch.Tensor:
@@ -222,7 +217,3 @@ def _aligned(array: Array, device: str) -> torch.Tensor:
     if tensor.is_cpu and tensor.untyped_storage().data_ptr() % ALIGNMENT:
         return to_tensor(copy_with_layout(array))
     return tensor
-
-
-def _arrays(tensors: Sequence[Any], read: Callable[[Any], Array] = to_array) -> list[Array | None]:
-    return [None if tensor is None else read(tensor) for tensor in tensors]

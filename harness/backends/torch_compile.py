@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness import torch_private
+from harness.backends.built_in import BuiltInBackend
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_ops import stock_ops
@@ -43,20 +43,12 @@ def _call(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs)
 
 
-class CompiledTorch(TorchBackend):
+class CompiledTorch(BuiltInBackend, TorchBackend):
     """The built-in backend `torch-compile`. A subclass that lists `ops` has its own functions compiled."""
 
+    _stock_name, _stock_ops = "torch-compile", staticmethod(stock_ops)
     level = "quick"
     compiles = True
-
-    def __init__(self) -> None:
-        if not self.ops:
-            self.ops = stock_ops()
-            self.known_issues = Path(__file__).with_name("known") / "torch-compile.toml"
-
-    @property
-    def name(self) -> str:
-        return "torch-compile" if type(self) is CompiledTorch else super().name
 
     def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         # With a graph break, part of the op would run eagerly and pass in the compiler's name.

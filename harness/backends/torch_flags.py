@@ -11,10 +11,8 @@ import torch
 from harness import torch_private
 
 # Parents come before the flags that inherit from them. Older releases of torch have none of these.
-_NEW_FLAGS = [
-    ("generic", "all"),
-    *((library, op) for library in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
-] * hasattr(torch.backends, "fp32_precision")
+_BY_OP = [(library, op) for library in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
+_NEW_FLAGS = [("generic", "all"), *_BY_OP] if hasattr(torch.backends, "fp32_precision") else []
 _HALF_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 

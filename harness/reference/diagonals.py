@@ -1,9 +1,11 @@
 """Diagonals and triangles of matrices."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from harness.model.dtypes import Array
-from harness.model.op import in_pytorch
+from harness.model.dtypes import ALL_DTYPES, Array
+from harness.model.op import Op, in_pytorch, op
 from harness.reference._indexing import movement
 
 
@@ -30,24 +32,18 @@ def _(g: Array, y: Array, x: Array, *, offset: int, dim1: int, dim2: int) -> Arr
     return g.diagonal(offset, dim1, dim2)
 
 
-@movement
-def tril(x: Array, *, diagonal: int = 0) -> Array:
-    return np.tril(_matrices(x), diagonal)
+def _triangle(part: Callable[[Array, int], Array]) -> Op:
+    @op(name=part.__name__, dtypes=ALL_DTYPES, exact=True)
+    def triangle(x: Array, *, diagonal: int = 0) -> Array:
+        if x.ndim < 2:
+            raise ValueError(f"expected matrices, not shape {x.shape}")
+        return part(x, diagonal)
+
+    triangle.vjp(lambda g, y, x, *, diagonal: part(g, diagonal))
+    return triangle
 
 
-@tril.vjp
-def _(g: Array, y: Array, x: Array, *, diagonal: int) -> Array:
-    return np.tril(g, diagonal)
-
-
-@movement
-def triu(x: Array, *, diagonal: int = 0) -> Array:
-    return np.triu(_matrices(x), diagonal)
-
-
-@triu.vjp
-def _(g: Array, y: Array, x: Array, *, diagonal: int) -> Array:
-    return np.triu(g, diagonal)
+tril, triu = _triangle(np.tril), _triangle(np.triu)
 
 
 def _on_diagonal(values: Array, matrix_shape: tuple[int, int], offset: int, dim1: int, dim2: int) -> Array:
@@ -55,9 +51,3 @@ def _on_diagonal(values: Array, matrix_shape: tuple[int, int], offset: int, dim1
     steps = np.arange(values.shape[-1])
     matrices[..., steps + max(-offset, 0), steps + max(offset, 0)] = values
     return np.moveaxis(matrices, (-2, -1), (dim1, dim2))
-
-
-def _matrices(x: Array) -> Array:
-    if x.ndim < 2:
-        raise ValueError(f"expected matrices, not shape {x.shape}")
-    return x

@@ -1,6 +1,6 @@
 """Discrete Fourier transforms. The one- and two-dimensional ones are the general ones on fixed axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,21 +124,13 @@ rfft2 = _along_two_axes("rfft2", rfftn)
 irfft2 = _along_two_axes("irfft2", irfftn)
 
 
-@op(dtypes=ALL_DTYPES, exact=True)
-def fftshift(x: Array, *, dim: Dims = None) -> Array:
-    return np.fft.fftshift(x, dim)
+def _shift(move: Callable[..., Array], undo: Callable[..., Array]) -> Op:
+    @op(name=move.__name__, dtypes=ALL_DTYPES, exact=True)
+    def shift(x: Array, *, dim: Dims = None) -> Array:
+        return move(x, dim)
+
+    shift.vjp(lambda g, y, x, *, dim: undo(g, dim))
+    return shift
 
 
-@op(dtypes=ALL_DTYPES, exact=True)
-def ifftshift(x: Array, *, dim: Dims = None) -> Array:
-    return np.fft.ifftshift(x, dim)
-
-
-@fftshift.vjp
-def _(g: Array, y: Array, x: Array, *, dim: Dims) -> Array:
-    return ifftshift(g, dim=dim)
-
-
-@ifftshift.vjp
-def _(g: Array, y: Array, x: Array, *, dim: Dims) -> Array:
-    return fftshift(g, dim=dim)
+fftshift, ifftshift = _shift(np.fft.fftshift, np.fft.ifftshift), _shift(np.fft.ifftshift, np.fft.fftshift)

@@ -69,7 +69,7 @@ def _sgd(name: str) -> Op:
         found_inf: Array | None = None,
     ) -> tuple[Array, ...]:
         """With no momentum there are no buffers. In the first step they are not read."""
-        state, stepped = [momentum_buffer_list] * bool(momentum), []
+        state, stepped = [momentum_buffer_list] if momentum else [], []
         for param, grad, *buffer in _by_parameter(params, grads, *state):
             direction = _descent(grad, maximize, grad_scale)
             if weight_decay:
@@ -105,8 +105,8 @@ def _adam(name: str, decoupled: bool) -> Op:
         """Without `amsgrad`, `max_exp_avg_sqs` is empty."""
         if max_exp_avg_sqs and not amsgrad:
             raise ValueError("max_exp_avg_sqs must be empty without amsgrad")
-        state, stepped = [exp_avgs, exp_avg_sqs] + [max_exp_avg_sqs] * amsgrad, []
-        groups = _by_parameter(params, grads, *state)
+        state = [exp_avgs, exp_avg_sqs, max_exp_avg_sqs] if amsgrad else [exp_avgs, exp_avg_sqs]
+        groups, stepped = _by_parameter(params, grads, *state), []
         for (param, grad, mean, square, *peak), step in zip(groups, state_steps, strict=True):
             if step < 0.5 or any((each < 0).any() for each in (square, *peak)):
                 raise ValueError("steps count from 1, and a mean of squares is not negative")

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.dtypes import BOOL, FLOATS, INTEGERS, Array
+from harness.model.dtypes import BOOL, Array
 from harness.model.op import Op, op
+from harness.reference._pointwise import ORDERED
 from harness.reference._reducing import as_rows, from_rows, kept, require_same_elements, shared_among
 
 Picked = tuple[Array, Array]
-ORDERED = FLOATS + INTEGERS
 
 
 def _take(x: Array, index: Array, dim: int) -> Array:

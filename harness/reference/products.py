@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, INTEGERS, Array
+from harness.model.dtypes import ALL_DTYPES, Array
 from harness.model.op import in_pytorch, op
 from harness.reference._matrices import adjoint
-
-NUMBERS = FLOATS + COMPLEX + INTEGERS
+from harness.reference._pointwise import NUMBERS
 
 
 def _require_rank(rank: int, *arrays: Array) -> None:

@@ -1,53 +1,42 @@
 """Losses on the difference between a prediction and its target."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.model.op import in_pytorch, op
+from harness.model.op import Op, in_pytorch, op
 from harness.reference._losses import reduced, require_same_shape, unreduced, weighted
 
 
-def _weighted_average(losses: Array, x: Array, weight: Array | None, reduction: str) -> Array:
-    require_same_shape(x, weight, "weight")
-    return reduced(weighted(losses, weight), reduction, None if weight is None else weight.sum())
+def _weighted_average(name: str, penalty: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Op:
+    """The loss `penalty(x - target)`, whose weighted mean divides by the sum of the weights."""
+
+    @in_pytorch("input, target, size_average=None, reduce=None, reduction, weight")
+    @op(name=name)
+    def loss(x: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None) -> Array:
+        losses = penalty(x - target)
+        require_same_shape(x, weight, "weight")
+        return reduced(weighted(losses, weight), reduction, None if weight is None else weight.sum())
+
+    @loss.vjp
+    def _(g: Array, y: Array, x: Array, target: Array, *, reduction: str, weight: Any) -> dict[str, Any]:
+        error = x - target
+        losses, slopes = penalty(error), slope(error)
+        to_losses = unreduced(g, reduction, losses, None if weight is None else weight.sum())
+        to_x = weighted(to_losses * slopes, weight)
+        if weight is None:
+            return {"x": to_x, "target": -to_x}
+        # A weight that is broadcast counts once in the divisor, however many losses it scales.
+        through_divisor = y * weight.size / max(losses.size, 1) if reduction == "mean" else 0.0
+        return {"x": to_x, "target": -to_x, "weight": to_losses * (losses - through_divisor)}
+
+    return loss
 
 
-def _weighted_average_gradients(
-    g: Array, y: Array, losses: Array, slopes: Array, weight: Array | None, reduction: str
-) -> dict[str, Any]:
-    each = unreduced(g, reduction, losses, None if weight is None else weight.sum())
-    to_x = weighted(each * slopes, weight)
-    if weight is None:
-        return {"x": to_x, "target": -to_x}
-    # A weight that is broadcast counts once in the divisor, however many losses it scales.
-    through_divisor = y * weight.size / max(losses.size, 1) if reduction == "mean" else 0.0
-    return {"x": to_x, "target": -to_x, "weight": each * (losses - through_divisor)}
-
-
-@in_pytorch("input, target, size_average=None, reduce=None, reduction, weight")
-@op
-def mse_loss(x: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None) -> Array:
-    return _weighted_average((x - target) ** 2, x, weight, reduction)
-
-
-@mse_loss.vjp
-def _(g: Array, y: Array, x: Array, target: Array, *, reduction: str, weight: Any) -> dict[str, Any]:
-    error = x - target
-    return _weighted_average_gradients(g, y, error**2, 2 * error, weight, reduction)
-
-
-@in_pytorch("input, target, size_average=None, reduce=None, reduction, weight")
-@op
-def l1_loss(x: Array, target: Array, *, reduction: str = "mean", weight: Array | None = None) -> Array:
-    return _weighted_average(np.abs(x - target), x, weight, reduction)
-
-
-@l1_loss.vjp
-def _(g: Array, y: Array, x: Array, target: Array, *, reduction: str, weight: Any) -> dict[str, Any]:
-    error = x - target
-    return _weighted_average_gradients(g, y, np.abs(error), np.sign(error), weight, reduction)
+mse_loss = _weighted_average("mse_loss", lambda error: error**2, lambda error: 2 * error)
+l1_loss = _weighted_average("l1_loss", np.abs, np.sign)
 
 
 def _huber(error: Array, delta: float) -> Array:

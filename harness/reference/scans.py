@@ -62,19 +62,19 @@ def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return pulled(np.maximum(g, 0)) - pulled(np.maximum(-g, 0))
 
 
-def _running_extreme(combine: np.ufunc, x: Array, dim: int) -> Picked:
-    rows = as_rows(x, dim)
-    extremes = combine.accumulate(rows, -1)
-    records = np.where((rows == extremes) | np.isnan(rows), np.arange(rows.shape[-1]), 0)
-    return from_rows(extremes, x, dim), from_rows(np.maximum.accumulate(records, -1), x, dim)
-
-
 def _take(x: Array, index: Array, dim: int) -> Array:
     return from_rows(np.take_along_axis(as_rows(x, dim), as_rows(index, dim), -1), x, dim)
 
 
-def _judge_by_index(scan: Op) -> None:
+def _running_extreme(name: str, combine: np.ufunc) -> Op:
     """Among equal elements, the index of any that the scan has reached is right."""
+
+    @op(name=name, dtypes=FLOATS + INTEGERS + BOOL, exact=True)
+    def scan(x: Array, *, dim: int) -> Picked:
+        rows = as_rows(x, dim)
+        extremes = combine.accumulate(rows, -1)
+        records = np.where((rows == extremes) | np.isnan(rows), np.arange(rows.shape[-1]), 0)
+        return from_rows(extremes, x, dim), from_rows(np.maximum.accumulate(records, -1), x, dim)
 
     @scan.properties
     def _(actual: Picked, x: Array, *, dim: int) -> None:
@@ -96,19 +96,10 @@ def _judge_by_index(scan: Op) -> None:
         np.add.at(rows, (*np.indices(index.shape, sparse=True)[:-1], index), weights)
         return from_rows(rows, x, dim)
 
-
-@op(dtypes=FLOATS + INTEGERS + BOOL, exact=True)
-def cummax(x: Array, *, dim: int) -> Picked:
-    return _running_extreme(np.maximum, x, dim)
+    return scan
 
 
-@op(dtypes=FLOATS + INTEGERS + BOOL, exact=True)
-def cummin(x: Array, *, dim: int) -> Picked:
-    return _running_extreme(np.minimum, x, dim)
-
-
-_judge_by_index(cummax)
-_judge_by_index(cummin)
+cummax, cummin = _running_extreme("cummax", np.maximum), _running_extreme("cummin", np.minimum)
 
 
 @op(dtypes=ALL_DTYPES)

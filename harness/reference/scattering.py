@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, INTEGERS, Array
+from harness.model.dtypes import ALL_DTYPES, FLOATS, INTEGERS, Array
 from harness.model.op import in_pytorch, op
 from harness.reference._indexing import (
     element_index,
@@ -17,10 +17,9 @@ from harness.reference._indexing import (
     summed_at,
     written,
 )
+from harness.reference._pointwise import NUMBERS
 
 Gradients = dict[str, Any]
-
-NUMBERS = FLOATS + COMPLEX + INTEGERS
 
 
 @op(dtypes=NUMBERS)

@@ -7,7 +7,8 @@ import numpy as np
 from harness.helpers.checker import Checker
 from harness.model.dtypes import BOOL, FLOATS, INTEGERS, Array
 from harness.model.op import op
-from harness.reference._indexing import axis_of, element_index, on_axis, read, summed_at
+from harness.reference._indexing import axis_of, element_index, on_axis, summed_at
+from harness.reference.gathering import gather
 
 Ranked = tuple[Array, Array]
 
@@ -28,7 +29,9 @@ def _sorts(indices: Array, x: Array, *, dim: int, descending: bool, stable: bool
     expected = argsort(x, dim=dim, descending=descending, stable=True)
     _require_shape(indices, expected)
     Checker.are_permutations(np.atleast_1d(indices), dim)
-    _require_equal("x in the order of the indices", _take(x, dim, indices), _take(x, dim, expected))
+    _require_equal(
+        "x in the order of the indices", gather(x, dim=dim, index=indices), gather(x, dim=dim, index=expected)
+    )
     if stable:
         _require_equal("the index, in a stable sort,", indices, expected)
 
@@ -41,7 +44,7 @@ def _(actual: Array, x: Array, **_: Any) -> Array:
 @op(dtypes=FLOATS + INTEGERS + BOOL, exact=True)
 def sort(x: Array, *, dim: int = -1, descending: bool = False, stable: bool = False) -> Ranked:
     indices = argsort(x, dim=dim, descending=descending, stable=stable)
-    return _take(x, dim, indices), indices
+    return gather(x, dim=dim, index=indices), indices
 
 
 @sort.properties
@@ -57,7 +60,7 @@ def topk(x: Array, *, k: int, dim: int = -1, largest: bool = True, sorted: bool 
     if x.ndim:
         indices = indices[on_axis(axis_of(x, dim), slice(k))]
         indices = indices if sorted else np.sort(indices, dim)
-    return _take(x, dim, indices), indices
+    return gather(x, dim=dim, index=indices), indices
 
 
 @topk.properties
@@ -65,7 +68,7 @@ def _(actual: Ranked, x: Array, *, k: int, dim: int, largest: bool, sorted: bool
     indices, (values, _) = actual[1], topk(x, k=k, dim=dim, largest=largest)
     _require_shape(indices, values)
     try:
-        chosen = _take(x, dim, indices)
+        chosen = gather(x, dim=dim, index=indices)
     except IndexError as error:
         raise AssertionError(str(error)) from None
     if (np.diff(np.sort(np.atleast_1d(indices), dim), axis=dim) == 0).any():
@@ -78,17 +81,13 @@ def _(actual: Ranked, x: Array, *, k: int, dim: int, largest: bool, sorted: bool
 @sort.follow
 @topk.follow
 def _(actual: Ranked, x: Array, *, dim: int, **_: Any) -> Ranked:
-    return _take(x, dim, actual[1]), actual[1].astype(np.int64)
+    return gather(x, dim=dim, index=actual[1]), actual[1].astype(np.int64)
 
 
 @sort.vjp
 @topk.vjp
 def _(g: Ranked, y: Ranked, x: Array, *, dim: int, **_: Any) -> Array:
     return summed_at(x.shape, element_index(x, dim, y[1]), np.atleast_1d(g[0]))
-
-
-def _take(x: Array, dim: int, indices: Array) -> Array:
-    return read(x, element_index(x, dim, indices)).reshape(indices.shape)
 
 
 def _require_shape(indices: Array, like: Array) -> None:

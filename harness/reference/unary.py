@@ -1,13 +1,13 @@
 """Functions of one tensor, element by element."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, COMPLEX, Array
-from harness.model.op import op
+from harness.model.op import Op, Rule, op
 from harness.reference._pointwise import NUMBERS, ORDERED, is_whole, pointwise
 
 LN2, LN10 = math.log(2), math.log(10)
@@ -82,64 +82,33 @@ def _(g: Array, y: Array, x: Array, *, decimals: int) -> Array:
     return np.zeros_like(g)
 
 
-@op(name="abs", dtypes=NUMBERS)
-def abs_(x: Array) -> Array:
-    return np.abs(x)
+def _not_holomorphic(
+    name: str, function: Callable[[Array], Array], vjp: Rule, dtypes: Sequence[str], exact: bool = False
+) -> Op:
+    """For complex input no single derivative gives the gradient, so `vjp(g, y, x)` is written out."""
+
+    @op(name=name, dtypes=dtypes, exact=exact)
+    def made(x: Array) -> Array:
+        return function(x)
+
+    made.vjp(vjp)
+    return made
 
 
-@abs_.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
-    return g * np.sign(x)
-
-
-@op(dtypes=COMPLEX)
-def sgn(x: Array) -> Array:
-    return np.sign(x)
-
-
-@sgn.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
-    return (g - y * y * np.conj(g)) / (2 * np.abs(x))
-
-
-@op(dtypes=ALL_DTYPES)
-def angle(x: Array) -> Array:
+def _angle(x: Array) -> Array:
     return np.arctan2(np.imag(x), np.real(x)) if np.iscomplexobj(x) else np.where(x < 0, np.pi, 0.0)
 
 
-@angle.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
+def _angle_vjp(g: Array, y: Array, x: Array) -> Array:
     return g * 1j / np.conj(x) if np.iscomplexobj(x) else np.zeros_like(g)
 
 
-@op(dtypes=COMPLEX, exact=True)
-def conj(x: Array) -> Array:
-    return np.conj(x)
-
-
-@conj.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
-    return np.conj(g)
-
-
-@op(dtypes=COMPLEX, exact=True)
-def real(x: Array) -> Array:
-    return np.real(x)
-
-
-@real.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
-    return g + 0j
-
-
-@op(dtypes=COMPLEX, exact=True)
-def imag(x: Array) -> Array:
-    return np.imag(x)
-
-
-@imag.vjp
-def _(g: Array, y: Array, x: Array) -> Array:
-    return g * 1j
+abs_ = _not_holomorphic("abs", np.abs, lambda g, y, x: g * np.sign(x), NUMBERS)
+sgn = _not_holomorphic("sgn", np.sign, lambda g, y, x: (g - y * y * np.conj(g)) / (2 * np.abs(x)), COMPLEX)
+angle = _not_holomorphic("angle", _angle, _angle_vjp, ALL_DTYPES)
+conj = _not_holomorphic("conj", np.conj, lambda g, y, x: np.conj(g), COMPLEX, exact=True)
+real = _not_holomorphic("real", np.real, lambda g, y, x: g + 0j, COMPLEX, exact=True)
+imag = _not_holomorphic("imag", np.imag, lambda g, y, x: g * 1j, COMPLEX, exact=True)
 
 
 @op(exact=True)

@@ -1,23 +1,14 @@
-"""PyTorch's conventions, for the bindings of every family."""
+"""Where JAX's conventions differ from PyTorch's, for the bindings of every family."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-Tensor: TypeAlias = jax.Array
-Binding = Callable[..., Any]
-Bindings = dict[str, Binding]
-Sizes = int | Sequence[int]
-
-
-def require(holds: object, message: str) -> None:
-    """Refuse an argument that JAX never gets to see."""
-    if not holds:
-        raise ValueError(message)
+from harness.backends.array_ops.arguments import Binding, Sizes, Tensor, is_whole
 
 
 def concrete(*names: str) -> Callable[[Binding], Binding]:
@@ -30,36 +21,14 @@ def concrete(*names: str) -> Callable[[Binding], Binding]:
     return mark
 
 
-def is_whole(x: Any) -> bool:
-    return not jnp.issubdtype(jnp.result_type(x), jnp.inexact)
-
-
 def floating(function: Binding) -> Binding:
     """Integer and boolean operands give float32, where JAX would take int64 to float64."""
 
     def binding(*operands: Any, **options: Any) -> Any:
-        tensors = [each for each in operands if isinstance(each, jax.Array)]
+        tensors = [operand for operand in operands if isinstance(operand, jax.Array)]
         if all(map(is_whole, tensors)):
-            operands = tuple(jnp.asarray(each, jnp.float32) for each in operands)
+            operands = tuple(jnp.asarray(operand, jnp.float32) for operand in operands)
         return function(*operands, **options)
-
-    return binding
-
-
-def in_float32(composite: Binding) -> Binding:
-    """For an op that JAX lacks: compose it as a fused kernel would, rounding half precision only once."""
-
-    def is_half(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and leaf.dtype in (jnp.float16, jnp.bfloat16)
-
-    @functools.wraps(composite)
-    def binding(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not is_half(x):
-            return composite(x, *args, **kwargs)
-        widen = functools.partial(
-            jax.tree.map, lambda leaf: leaf.astype(jnp.float32) if is_half(leaf) else leaf
-        )
-        return composite(widen(x), *widen(args), **widen(kwargs)).astype(x.dtype)
 
     return binding
 
@@ -83,15 +52,3 @@ def axes_of(x: Tensor, dim: Sizes | None) -> tuple[int, ...] | None:
     """A reduction's `axis`. No `dim`, or an empty one, means every axis."""
     axes = () if dim is None else normalize_axis_tuple(dim, max(x.ndim, 1))
     return axes if axes and x.ndim else None
-
-
-def each_axis(value: Any, rank: int) -> tuple[Any, ...]:
-    entries = tuple(value) if isinstance(value, tuple | list) else (value,)
-    require(len(entries) in (1, rank), f"expected 1 or {rank} entries, not {value}")
-    return entries * (rank // len(entries))
-
-
-def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    """A vector, shaped to run along axis 1 of `x`."""
-    require(parameter.shape == x.shape[1:2], f"{parameter.shape} does not fit the channels of {x.shape}")
-    return parameter.reshape(-1, *[1] * (x.ndim - 2))

@@ -1,27 +1,19 @@
 """Activations, gated units, softmaxes and dropout."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import nn
 
-from harness.backends.jax_ops._conventions import (
-    Bindings,
-    Tensor,
-    floating,
-    in_float32,
-    per_channel,
-    require,
-    scalar_as_row,
-)
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.layers import prelu, softplus
+from harness.backends.jax_ops._conventions import floating, scalar_as_row
 
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"), f"there is no approximation {approximate!r}")
     return nn.gelu(x, approximate=approximate == "tanh")
-
-
-def softplus(x: Tensor, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return jnp.where(beta * x > threshold, x, nn.softplus(beta * x) / beta)
 
 
 def hardtanh(x: Tensor, *, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
@@ -32,10 +24,6 @@ def hardtanh(x: Tensor, *, min_val: float = -1.0, max_val: float = 1.0) -> Tenso
 def softshrink(x: Tensor, *, lambd: float = 0.5) -> Tensor:
     require(lambd >= 0, "lambd is negative")
     return jnp.where(abs(x) <= lambd, 0, x - jnp.sign(x) * lambd)
-
-
-def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    return nn.leaky_relu(x, weight.reshape(()) if weight.size == 1 else per_channel(weight, x))
 
 
 def dropout(x: Tensor, *, p: float = 0.5, training: bool = True) -> Tensor:
@@ -61,7 +49,7 @@ OPS: Bindings = {
     "log_softmax": scalar_as_row(lambda x, *, dim: nn.log_softmax(x, dim)),
     "logsigmoid": nn.log_sigmoid,
     "mish": nn.mish,
-    "prelu": prelu,
+    "prelu": partial(prelu, nn.leaky_relu),
     "relu": nn.relu,
     "relu6": lambda x: nn.relu6(x).astype(x.dtype),
     "selu": nn.selu,
@@ -69,7 +57,7 @@ OPS: Bindings = {
     "silu": nn.silu,
     "softmax": scalar_as_row(lambda x, *, dim: nn.softmax(x, dim)),
     "softmin": scalar_as_row(lambda x, *, dim: nn.softmax(-x, dim)),
-    "softplus": softplus,
+    "softplus": partial(softplus, jnp, nn.softplus),
     "softshrink": softshrink,
     "softsign": nn.soft_sign,
     "swiglu": lambda gate, up: nn.silu(gate) * up,

@@ -1,46 +1,20 @@
 """Attention, on `jax.nn.dot_product_attention`, and the rotary embedding."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import nn
+from jax import lax, nn
 
-from harness.backends.jax_ops._conventions import Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.layers import attention
 
 
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, scale: Any) -> Tensor:
     if value.shape[-1] != key.shape[-1] and key.shape[-1] == query.shape[-1]:
         raise NotImplementedError("jax.nn.dot_product_attention needs values as wide as the keys")
-    # Everything before [length, width], and before the heads too if they are grouped, broadcasts.
-    own = 3 if enable_gqa else 2
-    leading = jnp.broadcast_shapes(*(each.shape[:-own] for each in (query, key, value)))
-    query, key, value = (jnp.broadcast_to(each, leading + each.shape[-own:]) for each in (query, key, value))
-    options: dict[str, Any] = {"is_causal": is_causal, "scale": scale}
-    seeing: Any = True
-    if attn_mask is not None:
-        mask = jnp.broadcast_to(attn_mask, (*query.shape[:-1], key.shape[-2]))
-        # A softmax over no keys is undefined. PyTorch's convention is a row of zeros.
-        seeing = (mask if mask.dtype == bool else mask != -np.inf).any(-1, keepdims=True)
-        options["mask" if mask.dtype == bool else "bias"] = _four_axes(jnp.where(seeing, mask, False))
-    heads_last = (_four_axes(each).swapaxes(1, 2) for each in (query, key, value))
-    attended = nn.dot_product_attention(*heads_last, **options).swapaxes(1, 2).reshape(query.shape)
-    return jnp.where(seeing, attended, 0)
-
-
-def _four_axes(x: Tensor) -> Tensor:
-    """[batch, heads, length, width]"""
-    return x.reshape(math.prod(x.shape[:-3]), *(1, *x.shape)[-3:])
+    masks = {} if mask is None else {"mask" if mask.dtype == bool else "bias": mask}
+    heads_last = (x.swapaxes(1, 2) for x in (query, key, value))
+    return nn.dot_product_attention(*heads_last, is_causal=is_causal, scale=scale, **masks).swapaxes(1, 2)
 
 
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -54,5 +28,5 @@ def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool =
 
 OPS: Bindings = {
     "rotary_embedding": in_float32(rotary_embedding),
-    "scaled_dot_product_attention": scaled_dot_product_attention,
+    "scaled_dot_product_attention": attention(jnp, lax.stop_gradient, _attend),
 }

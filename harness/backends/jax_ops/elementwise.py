@@ -6,11 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from harness.backends.jax_ops._conventions import Bindings, Tensor, floating, in_float32, is_whole, require
-
-
-def _scaled(x: Any, factor: complex) -> Any:
-    return x if factor == 1 else jnp.multiply(factor, x)
+from harness.backends.array_ops.algebra import scaled
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, is_whole, require
+from harness.backends.jax_ops._conventions import floating
 
 
 def div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
@@ -47,9 +45,9 @@ OPS: Bindings = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
     **{name: floating(getattr(jnp, name)) for name in _SAME_NAME_FLOATING.split()},
     **{name: floating(getattr(special, name)) for name in _SPECIAL.split()},
-    "add": lambda x, other, *, alpha=1: jnp.add(x, _scaled(other, alpha)),
-    "addcdiv": in_float32(lambda x, above, below, *, value=1: x + _scaled(above / below, value)),
-    "addcmul": in_float32(lambda x, first, second, *, value=1: x + _scaled(first * second, value)),
+    "add": lambda x, other, *, alpha=1: jnp.add(x, scaled(other, alpha)),
+    "addcdiv": in_float32(lambda x, above, below, *, value=1: x + scaled(above / below, value)),
+    "addcmul": in_float32(lambda x, first, second, *, value=1: x + scaled(first * second, value)),
     "clamp": clamp,
     "div": div,
     "frac": lambda x: jnp.modf(x)[0],
@@ -60,5 +58,5 @@ OPS: Bindings = {
     "neg": jnp.negative,
     "rsqrt": floating(lax.rsqrt),
     "sgn": jnp.sign,
-    "sub": lambda x, other, *, alpha=1: jnp.subtract(x, _scaled(other, alpha)),
+    "sub": lambda x, other, *, alpha=1: jnp.subtract(x, scaled(other, alpha)),
 }

@@ -9,33 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from harness.backends.jax_ops._conventions import (
-    Binding,
-    Bindings,
-    Sizes,
-    Tensor,
-    each_axis,
-    in_float32,
-    per_channel,
-    require,
-)
+from harness.backends.array_ops.arguments import Bindings, Sizes, Tensor, in_float32, per_channel, require
+from harness.backends.array_ops.windows import batched, conv_geometry, each_axis, transposed_geometry
 
 _RANK_OF_MODE = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-def _batched(binding: Binding, rank: int) -> Binding:
-    """`binding` for [batch, channels, ...] with `rank` more axes, extended to an input with no batch."""
-
-    def either(x: Tensor, *args: Any, **options: Any) -> Tensor:
-        require(x.ndim in (rank + 1, rank + 2), f"shape {x.shape} does not have {rank} spatial axes")
-        return binding(x, *args, **options) if x.ndim == rank + 2 else binding(x[None], *args, **options)[0]
-
-    return either
-
-
-def _finished(y: Tensor, bias: Tensor | None = None) -> Tensor:
-    # Where the kernel does not fit, JAX's convention is an empty output.
-    require(all(y.shape[2:]), "the kernel does not fit the padded input")
+def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -46,63 +26,48 @@ def _both_sides(padding: Sizes, rank: int) -> list[tuple[int, int]]:
 
 
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, groups: int = 1, **geometry: Any
 ) -> Tensor:
-    rank = x.ndim - 2
-    strides, gaps = each_axis(stride, rank), each_axis(dilation, rank)
-    require(padding != "same" or max(strides) == 1, "padding 'same' needs a stride of 1")
-    edges = padding.upper() if isinstance(padding, str) else _both_sides(padding, rank)
+    strides, padding, gaps = conv_geometry(x.ndim - 2, **geometry)
+    edges = padding.upper() if isinstance(padding, str) else _both_sides(padding, x.ndim - 2)
     y = lax.conv_general_dilated(x, weight, strides, edges, rhs_dilation=gaps, feature_group_count=groups)
-    return _finished(y, bias)
+    return _biased(y, bias)
 
 
 def conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, groups: int = 1, **geometry: Any
 ) -> Tensor:
     """A convolution of the spread-out input. `lax.conv_transpose` is the same call, without groups."""
     rank = x.ndim - 2
-    strides, gaps, extras = (each_axis(each, rank) for each in (stride, dilation, output_padding))
-    require((np.array(extras) < np.maximum(strides, gaps)).all(), "output_padding is too large")
+    strides, pads, gaps, extras = transposed_geometry(rank, **geometry)
     inputs, outputs, *kernel = weight.shape
-    reaches = [
-        gap * (width - 1) - pad for gap, width, (pad, _) in zip(gaps, kernel, _both_sides(padding, rank))
-    ]
+    reaches = [gap * (width - 1) - pad for gap, width, pad in zip(gaps, kernel, pads)]
     filters = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(1, 2)
     filters = jnp.flip(lax.collapse(filters, 0, 2), range(2, x.ndim))
     edges = [(reach, reach + extra) for reach, extra in zip(reaches, extras)]
     y = lax.conv_general_dilated(x, filters, [1] * rank, edges, strides, gaps, feature_group_count=groups)
-    return _finished(y, bias)
+    return _biased(y, bias)
 
 
 def unfold(
     x: Tensor, *, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
-    kernel, strides, gaps = (each_axis(each, 2) for each in (kernel_size, stride, dilation))
+    kernel, strides, gaps = (each_axis(sizes, 2) for sizes in (kernel_size, stride, dilation))
     patches = lax.conv_general_dilated_patches(x, kernel, strides, _both_sides(padding, 2), rhs_dilation=gaps)
-    return lax.collapse(_finished(patches), 2, 4)
+    return lax.collapse(patches, 2, 4)
 
 
 def _windows(
-    x: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
 ) -> dict[str, Any]:
     """The arguments of `lax.reduce_window`. Ceil mode is more padding at the far end."""
     rank = x.ndim - 2
-    kernel, strides, gaps = (each_axis(each, rank) for each in (kernel_size, stride or kernel_size, dilation))
+    kernel, strides, gaps = (each_axis(n, rank) for n in (kernel_size, stride or kernel_size, dilation))
     edges = []
     for size, width, step, gap, (pad, _) in zip(
         x.shape[2:], kernel, strides, gaps, _both_sides(padding, rank)
@@ -119,35 +84,18 @@ def _windows(
     }
 
 
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
+def max_pool(x: Tensor, *, return_indices: bool = False, **geometry: Any) -> Tensor:
     if return_indices:
         raise NotImplementedError("lax.reduce_window gives no indices")
-    windows = _windows(x, kernel_size, stride, padding, dilation, ceil_mode)
-    return _finished(lax.reduce_window(x, -np.inf, lax.max, **windows))
+    return lax.reduce_window(x, -np.inf, lax.max, **_windows(x, **geometry))
 
 
 def avg_pool(
-    x: Tensor,
-    *,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
+    x: Tensor, *, count_include_pad: bool = True, divisor_override: int | None = None, **geometry: Any
 ) -> Tensor:
     require(divisor_override != 0, "divisor_override is zero")
-    windows = _windows(x, kernel_size, stride, padding, 1, ceil_mode)
-    sums = _finished(lax.reduce_window(x, 0.0, lax.add, **windows))
+    windows = _windows(x, **geometry)
+    sums = lax.reduce_window(x, 0.0, lax.add, **windows)
     if divisor_override:
         return sums / divisor_override
     counted = jnp.ones((1, 1, *x.shape[2:]), x.dtype)
@@ -203,7 +151,11 @@ _OF_EVERY_RANK: Bindings = {
 }
 
 OPS: Bindings = {
-    **{f"{name}{rank}d": _batched(each, rank) for name, each in _OF_EVERY_RANK.items() for rank in (1, 2, 3)},
+    **{
+        f"{name}{rank}d": batched(binding, rank)
+        for name, binding in _OF_EVERY_RANK.items()
+        for rank in (1, 2, 3)
+    },
     "interpolate": interpolate,
-    "unfold": _batched(unfold, 2),
+    "unfold": batched(unfold, 2),
 }

@@ -1,46 +1,29 @@
 """Gathering, scattering, masking and slice assignment, through JAX's indexing and `.at[]`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, nn
 
-from harness.backends.jax_ops._conventions import (
-    Bindings,
-    Tensor,
-    axis_of,
-    concrete,
-    is_whole,
-    require,
-    scalar_as_row,
+from harness.backends.array_ops.arguments import Bindings, Tensor, is_whole, require
+from harness.backends.array_ops.movement import (
+    batch_permute,
+    boolean,
+    combinations,
+    elements,
+    embedding,
+    index_add,
+    slabs,
+    take_along_dim,
 )
-from harness.helpers.arrangements import check_permutable, combination_indices
+from harness.backends.jax_ops._conventions import concrete, scalar_as_row
 from harness.helpers.slices import fitted_shape, slice_index
 
-Places = tuple[Any, ...]
 # The method of `.at[]` behind each of scatter_reduce's reductions.
 _UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
-
-
-def _elements(x: Tensor, dim: int, index: Tensor) -> Places:
-    """Each entry of `index` at its own place, but for axis `dim`."""
-    axis, shape = axis_of(x, dim), index.shape or (1,)
-    fits = len(shape) == x.ndim and (np.delete(shape, axis) <= np.delete(x.shape, axis)).all()
-    require(fits, f"an index of shape {index.shape} does not fit shape {x.shape}")
-    places: list[Any] = list(np.indices(shape, sparse=True))
-    places[axis] = index.reshape(shape)
-    return tuple(places)
-
-
-def _slabs(x: Tensor, dim: int, index: Tensor, source: Tensor | None = None) -> Places:
-    """Whole slices of axis `dim`, of which `source` must have the very shape."""
-    axis = axis_of(x, dim)
-    require(index.ndim <= 1, f"the index has shape {index.shape}")
-    shape = (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
-    require(source is None or (source.shape or (1,)) == shape, f"the source must have shape {shape}")
-    return (*[slice(None)] * axis, index.reshape(-1))
 
 
 def _corner(src: Tensor, index: Tensor) -> Tensor:
@@ -53,22 +36,13 @@ def _fill(value: Any, x: Tensor) -> Tensor:
     return jnp.asarray(value).astype(x.dtype)
 
 
-def _boolean(mask: Any) -> Any:
-    require(mask.dtype == bool, f"a mask must be boolean, not {mask.dtype}")
-    return mask
-
-
 def gather(x: Tensor, *, dim: int, index: Tensor) -> Tensor:
     rows = jnp.atleast_1d(x)
-    return rows[_elements(rows, dim, index)].reshape(index.shape)
-
-
-def take_along_dim(x: Tensor, indices: Tensor, *, dim: int | None = None) -> Tensor:
-    return jnp.take_along_axis(x, indices.ravel() if dim is None else indices, dim)
+    return rows[elements(jnp, rows, dim, jnp.atleast_1d(index))].reshape(index.shape)
 
 
 def index_select(x: Tensor, *, dim: int, index: Tensor) -> Tensor:
-    return jnp.take(x, _slabs(x, dim, index)[-1], dim)
+    return jnp.take(x, slabs(x, dim, index)[-1], dim)
 
 
 @concrete("x")
@@ -76,22 +50,6 @@ def one_hot(x: Any, *, num_classes: int = -1) -> Tensor:
     count = int(x.max()) + 1 if num_classes == -1 else num_classes
     require(count > 0, f"num_classes is {count}")
     return nn.one_hot(x, count, dtype=jnp.int64)
-
-
-def embedding(
-    x: Tensor, weight: Tensor, *, padding_idx: int | None = None, scale_grad_by_freq: bool = False
-) -> Tensor:
-    require(weight.ndim == 2, f"the table has shape {weight.shape}")
-    if scale_grad_by_freq:
-        raise NotImplementedError("JAX has no lookup that scales its gradient by frequency")
-    rows = jnp.take(weight, x, 0)
-    if padding_idx is None:
-        return rows
-    return jnp.where((x == range(len(weight))[padding_idx])[..., None], lax.stop_gradient(rows), rows)
-
-
-def index_add(x: Tensor, *, dim: int, index: Tensor, source: Tensor, alpha: complex = 1) -> Tensor:
-    return x.at[_slabs(x, dim, index, source)].add(alpha * source)
 
 
 @concrete("indices")
@@ -102,13 +60,14 @@ def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, *, accumulate: 
 
 def scatter(x: Tensor, *, dim: int, index: Tensor, src: Tensor | None = None, value: Any = None) -> Tensor:
     require((src is None) != (value is None), "scatter takes either src or value")
-    return x.at[_elements(x, dim, index)].set(_fill(value, x) if src is None else _corner(src, index))
+    places = elements(jnp, x, dim, jnp.atleast_1d(index))
+    return x.at[places].set(_fill(value, x) if src is None else _corner(src, index))
 
 
 def scatter_reduce(
     x: Tensor, *, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    places, update = _elements(x, dim, index), _UPDATES[reduce]
+    places, update = elements(jnp, x, dim, jnp.atleast_1d(index)), _UPDATES[reduce]
     start = x if include_self else x.at[places].set(_neutral(update, x))
     reduced = getattr(start.at[places], update)(_corner(src, index))
     if reduce != "mean":
@@ -125,13 +84,13 @@ def _neutral(update: str, x: Tensor) -> float:
 @concrete("mask")
 def masked_select(x: Tensor, mask: Any) -> Tensor:
     shape = jnp.broadcast_shapes(x.shape, mask.shape)
-    return jnp.broadcast_to(x, shape)[np.broadcast_to(_boolean(mask), shape)]
+    return jnp.broadcast_to(x, shape)[np.broadcast_to(boolean(mask), shape)]
 
 
 @concrete("mask")
 def masked_scatter(x: Tensor, mask: Any, source: Tensor) -> Tensor:
     shape = jnp.broadcast_shapes(x.shape, mask.shape)
-    places = np.flatnonzero(np.broadcast_to(_boolean(mask), shape))
+    places = np.flatnonzero(np.broadcast_to(boolean(mask), shape))
     used = lax.slice(source.ravel(), [0], [len(places)])
     return jnp.broadcast_to(x, shape).ravel().at[places].set(used).reshape(shape)
 
@@ -143,30 +102,21 @@ def set_value(x: Tensor, value: Any, **where: Any) -> Tensor:
     return x.at[index].set(value.reshape(fitted_shape(value.shape, x[index].shape)))
 
 
-def batch_permute(perm: Tensor, x: Tensor) -> Tensor:
-    check_permutable(perm.shape, x.shape)
-    return x[perm]
-
-
-def combinations(x: Tensor, *, r: int = 2, with_replacement: bool = False) -> Tensor:
-    return x[combination_indices(x.shape, r, with_replacement)]
-
-
 OPS: Bindings = {
     "batch_permute": batch_permute,
-    "combinations": combinations,
-    "embedding": embedding,
+    "combinations": partial(combinations, jnp),
+    "embedding": partial(embedding, jnp, lax.stop_gradient),
     "gather": gather,
     "index_add": scalar_as_row(index_add),
     "index_copy": scalar_as_row(
-        lambda x, *, dim, index, source: x.at[_slabs(x, dim, index, source)].set(source)
+        lambda x, *, dim, index, source: x.at[slabs(x, dim, index, source)].set(source)
     ),
     "index_fill": scalar_as_row(
-        lambda x, *, dim, index, value: x.at[_slabs(x, dim, index)].set(_fill(value, x))
+        lambda x, *, dim, index, value: x.at[slabs(x, dim, index)].set(_fill(value, x))
     ),
     "index_put": index_put,
     "index_select": scalar_as_row(index_select),
-    "masked_fill": lambda x, mask, *, value: jnp.where(_boolean(mask), _fill(value, x), x),
+    "masked_fill": lambda x, mask, *, value: jnp.where(boolean(mask), _fill(value, x), x),
     "masked_scatter": masked_scatter,
     "masked_select": masked_select,
     "one_hot": one_hot,
@@ -174,6 +124,6 @@ OPS: Bindings = {
     "scatter_add": scalar_as_row(lambda x, **where: scatter_reduce(x, reduce="sum", **where)),
     "scatter_reduce": scalar_as_row(scatter_reduce),
     "set_value": set_value,
-    "take_along_dim": take_along_dim,
-    "where": lambda condition, x, other: jnp.where(_boolean(condition), x, other),
+    "take_along_dim": partial(take_along_dim, jnp),
+    "where": lambda condition, x, other: jnp.where(boolean(condition), x, other),
 }

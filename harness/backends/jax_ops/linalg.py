@@ -1,5 +1,6 @@
-"""Linear systems, matrix functions and factorizations."""
+"""Linear systems, matrix functions, factorizations and Fourier transforms."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import jax.scipy.linalg
 from jax import lax
 from jax.numpy import linalg
 
-from harness.backends.jax_ops._conventions import Bindings, Tensor, require
+from harness.backends.array_ops.algebra import FOURIER, fourier, solve
+from harness.backends.array_ops.arguments import Bindings, Tensor, require
 
 
 def _mirrored(A: Tensor, upper: bool) -> Tensor:
@@ -28,12 +30,6 @@ def _hermitian(A: Tensor, UPLO: str = "L") -> Tensor:
     return _mirrored(A, UPLO.upper() == "U")
 
 
-def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    if not left:
-        return linalg.solve(A.mT, B.mT).mT
-    return linalg.solve(A, B[..., None])[..., 0] if B.shape == A.shape[:-1] else linalg.solve(A, B)
-
-
 def solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
@@ -50,6 +46,9 @@ def qr(A: Tensor, *, mode: str = "reduced") -> Any:
 
 
 OPS: Bindings = {
+    **{name: fourier(jnp, name) for name in FOURIER},
+    "fftshift": lambda x, *, dim=None: jnp.fft.fftshift(x, dim),
+    "ifftshift": lambda x, *, dim=None: jnp.fft.ifftshift(x, dim),
     "cholesky": lambda A, *, upper=False: linalg.cholesky(_mirrored(A, upper), upper=upper),
     "det": linalg.det,
     "eigh": lambda A, **options: linalg.eigh(_hermitian(A, **options)),
@@ -60,7 +59,7 @@ OPS: Bindings = {
     "pinv": linalg.pinv,
     "qr": qr,
     "slogdet": linalg.slogdet,
-    "solve": solve,
+    "solve": partial(solve, linalg.solve),
     "solve_triangular": solve_triangular,
     "svd": linalg.svd,
     "svdvals": linalg.svdvals,

@@ -6,22 +6,8 @@ import jax.numpy as jnp
 from jax import nn
 from jax.scipy.special import xlogy
 
-from harness.backends.jax_ops._conventions import Binding, Bindings, Tensor, in_float32, require
-
-
-def _reduced(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
-    require(reduction in ("none", "sum", "mean"), f"there is no reduction {reduction!r}")
-    if reduction == "mean":
-        return losses.sum() / (losses.size if count is None else count)
-    return losses.sum() if reduction == "sum" else losses
-
-
-def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
-    return losses if weight is None else losses * jnp.broadcast_to(weight, losses.shape)
-
-
-def _require_same_shape(x: Tensor, other: Tensor | None) -> None:
-    require(other is None or other.shape == x.shape, f"expected the input's shape, {x.shape}")
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.layers import reduced, regression, require_same_shape, weighted
 
 
 def _class_loss(
@@ -40,16 +26,16 @@ def _class_loss(
     weight = jnp.ones(classes, rows.dtype) if weight is None else weight
     require(weight.shape == (classes,), f"the weight has shape {weight.shape}, for {classes} classes")
     if jnp.issubdtype(target.dtype, jnp.floating):
-        _require_same_shape(log_probs, target)
+        require_same_shape(log_probs, target)
         shares = jnp.moveaxis(target, axis, -1) * (1 - label_smoothing) + label_smoothing / classes
-        return _reduced(-(shares * weight * rows).sum(-1), reduction)
+        return reduced(jnp, -(shares * weight * rows).sum(-1), reduction)
     require(target.shape == rows.shape[:-1], f"the target has shape {target.shape}")
     kept = target != ignore_index
     labels = jnp.where(kept, target, 0)
     losses = -weight[labels] * jnp.take_along_axis(rows, labels[..., None], -1)[..., 0]
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * (weight * rows).mean(-1)
-    return _reduced(jnp.where(kept, losses, 0), reduction, jnp.where(kept, weight[labels], 0).sum())
+    return reduced(jnp, jnp.where(kept, losses, 0), reduction, count=jnp.where(kept, weight[labels], 0).sum())
 
 
 def nll_loss(x: Tensor, target: Tensor, *weight: Tensor | None, **options: Any) -> Tensor:
@@ -61,34 +47,27 @@ def cross_entropy(x: Tensor, *others: Any, **options: Any) -> Tensor:
     return _class_loss(nn.log_softmax(x, min(1, x.ndim - 1)), *others, **options)
 
 
-def _regression(penalty: Binding) -> Binding:
-    def loss(x: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
-        _require_same_shape(x, weight)
-        count = None if weight is None else weight.sum()
-        return _reduced(_weighted(penalty(x - target), weight), reduction, count)
-
-    return loss
-
-
 def huber_loss(
     x: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
     require(delta > 0, f"delta is {delta}")
-    _require_same_shape(x, weight)
+    require_same_shape(x, weight)
     error = x - target
     losses = jnp.where(abs(error) < delta, error * error / 2, delta * (abs(error) - delta / 2))
-    return _reduced(_weighted(losses, weight), reduction)
+    return reduced(jnp, losses, reduction, weight)
 
 
 def smooth_l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     if beta == 0:
-        return _reduced(abs(x - target), reduction)
+        return reduced(jnp, abs(x - target), reduction)
     return huber_loss(x, target, reduction=reduction, delta=beta) / beta
 
 
 def kl_div(x: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     losses = jnp.exp(target) * (target - x) if log_target else xlogy(target, target) - target * x
-    return losses.sum() / len(jnp.atleast_1d(x)) if reduction == "batchmean" else _reduced(losses, reduction)
+    if reduction == "batchmean":
+        return reduced(jnp, losses, "mean", count=len(jnp.atleast_1d(x)))
+    return reduced(jnp, losses, reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -99,9 +78,9 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
-    _require_same_shape(x, target)
-    losses = (target - 1) * nn.log_sigmoid(-x) - _weighted(target * nn.log_sigmoid(x), pos_weight)
-    return _reduced(_weighted(losses, weight), reduction)
+    require_same_shape(x, target)
+    losses = (target - 1) * nn.log_sigmoid(-x) - weighted(jnp, target * nn.log_sigmoid(x), pos_weight)
+    return reduced(jnp, losses, reduction, weight)
 
 
 _LOSSES: Bindings = {
@@ -109,8 +88,8 @@ _LOSSES: Bindings = {
     "cross_entropy": cross_entropy,
     "huber_loss": huber_loss,
     "kl_div": kl_div,
-    "l1_loss": _regression(jnp.abs),
-    "mse_loss": _regression(jnp.square),
+    "l1_loss": regression(jnp, lambda x, target: jnp.abs(x - target)),
+    "mse_loss": regression(jnp, lambda x, target: jnp.square(x - target)),
     "nll_loss": nll_loss,
     "smooth_l1_loss": smooth_l1_loss,
 }

@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax, nn
 
-from harness.backends.jax_ops._conventions import Bindings, Tensor, in_float32, per_channel, require
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, per_channel, require
+from harness.backends.array_ops.layers import normalized_axes
 
 
 def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
@@ -24,13 +25,6 @@ def _by_channel(x: Tensor, *parameters: Tensor | None) -> list[Any]:
     return [None if each is None else per_channel(each, x) for each in parameters]
 
 
-def _trailing_axes(x: Tensor, normalized_shape: Sequence[int], *parameters: Tensor | None) -> range:
-    shape = tuple(normalized_shape)
-    given = [x.shape[-len(shape) :], *(each.shape for each in parameters if each is not None)]
-    require(shape and set(given) == {shape}, f"the shapes {given} are not all normalized_shape {shape}")
-    return range(-len(shape), 0)
-
-
 def layer_norm(
     x: Tensor,
     *,
@@ -39,13 +33,13 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return _affine(_standardize(x, _trailing_axes(x, normalized_shape, weight, bias), eps), weight, bias)
+    return _affine(_standardize(x, normalized_axes(x, normalized_shape, weight, bias), eps), weight, bias)
 
 
 def rms_norm(
     x: Tensor, *, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    power = jnp.mean(jnp.square(x), tuple(_trailing_axes(x, normalized_shape, weight)), keepdims=True)
+    power = jnp.mean(jnp.square(x), tuple(normalized_axes(x, normalized_shape, weight)), keepdims=True)
     return _affine(x * lax.rsqrt(power + (jnp.finfo(x.dtype).eps if eps is None else eps)), weight)
 
 

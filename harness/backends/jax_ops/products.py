@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from harness.backends.jax_ops._conventions import Binding, Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.arguments import Binding, Bindings, Tensor, in_float32, require
 
 
 def _product(rank: int) -> Binding:

@@ -1,22 +1,22 @@
 """Reductions, scans, and norms of vectors and matrices."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax, nn
 
-from harness.backends.jax_ops._conventions import (
+from harness.backends.array_ops.algebra import normalize, pairwise_distance, trace
+from harness.backends.array_ops.arguments import (
     Binding,
     Bindings,
     Sizes,
     Tensor,
-    axes_of,
-    axis_of,
     in_float32,
     is_whole,
     require,
-    scalar_as_row,
 )
+from harness.backends.jax_ops._conventions import axes_of, axis_of, scalar_as_row
 
 
 def _reduction(function: Binding) -> Binding:
@@ -34,11 +34,6 @@ def _running_total(function: Binding) -> Binding:
     return scalar_as_row(lambda x, *, dim: function(x, dim, jnp.int64 if is_whole(x) else None))
 
 
-def trace(x: Tensor) -> Tensor:
-    require(x.ndim == 2, f"trace takes a matrix, not shape {x.shape}")
-    return jnp.trace(x)
-
-
 def matrix_norm(A: Tensor, *, ord: Any = "fro", dim: Sizes = (-2, -1), keepdim: bool = False) -> Tensor:
     return jnp.linalg.norm(A, ord, axes_of(A, dim), keepdim)
 
@@ -51,19 +46,9 @@ def cdist(x1: Tensor, x2: Tensor, *, p: float = 2.0) -> Tensor:
     return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], ord=p, dim=-1)
 
 
-def normalize(x: Tensor, *, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
-    return x / jnp.maximum(vector_norm(x, ord=p, dim=dim, keepdim=True), eps)
-
-
 def cosine_similarity(x1: Tensor, x2: Tensor, *, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    first, second = (normalize(each, dim=dim, eps=eps) for each in jnp.broadcast_arrays(x1, x2))
+    first, second = (normalize(jnp, vector_norm, x, dim=dim, eps=eps) for x in jnp.broadcast_arrays(x1, x2))
     return jnp.sum(first * second, axes_of(first, dim))
-
-
-def pairwise_distance(
-    x1: Tensor, x2: Tensor, *, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
-) -> Tensor:
-    return vector_norm(x1 - x2 + eps, ord=p, dim=-1, keepdim=keepdim)
 
 
 _SAME_NAME = "amax amin mean nanmean nansum prod sum"
@@ -78,10 +63,10 @@ OPS: Bindings = {
     "logcumsumexp": scalar_as_row(lambda x, *, dim: lax.cumlogsumexp(x, axis_of(x, dim))),
     "logsumexp": _reduction(nn.logsumexp),
     "matrix_norm": matrix_norm,
-    "normalize": in_float32(normalize),
-    "pairwise_distance": in_float32(pairwise_distance),
+    "normalize": in_float32(partial(normalize, jnp, vector_norm)),
+    "pairwise_distance": in_float32(partial(pairwise_distance, vector_norm)),
     "std": _spread(jnp.std),
-    "trace": trace,
+    "trace": partial(trace, jnp),
     "var": _spread(jnp.var),
     "vector_norm": vector_norm,
 }

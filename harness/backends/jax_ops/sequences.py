@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, ops
 
-from harness.backends.jax_ops._conventions import Bindings, Tensor, concrete, in_float32, require
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, require
+from harness.backends.jax_ops._conventions import concrete
 from harness.helpers.sequences import unpadded_lengths
 from harness.model.dtypes import Array
 from harness.model.ragged import Ragged, innermost_lengths

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from harness.backends.jax_ops._conventions import Binding, Bindings, Tensor, axis_of, require, scalar_as_row
+from harness.backends.array_ops.arguments import Binding, Bindings, Tensor, require
+from harness.backends.jax_ops._conventions import axis_of, scalar_as_row
 
 Picked = tuple[Tensor, Tensor]
 

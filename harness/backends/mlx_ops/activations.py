@@ -1,9 +1,13 @@
 """Activations, gated units, softmaxes and dropout."""
 
+from functools import partial
+
 import mlx.core as mx
 from mlx import nn
 
-from harness.backends.mlx_ops._arguments import Bindings, Tensor, in_float32, lacking, per_channel, require
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, require
+from harness.backends.array_ops.layers import prelu, softplus
+from harness.backends.mlx_ops._arguments import lacking
 
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
@@ -16,10 +20,6 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return nn.celu(x, alpha)
 
 
-def softplus(x: Tensor, *, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return mx.where(beta * x > threshold, x, nn.softplus(beta * x) / beta)
-
-
 def hardtanh(x: Tensor, *, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     require(min_val <= max_val, "min_val is above max_val")
     return nn.hard_tanh(x, min_val, max_val)
@@ -28,10 +28,6 @@ def hardtanh(x: Tensor, *, min_val: float = -1.0, max_val: float = 1.0) -> Tenso
 def softshrink(x: Tensor, *, lambd: float = 0.5) -> Tensor:
     require(lambd >= 0, "lambd is negative")
     return nn.softshrink(x, lambd)
-
-
-def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    return nn.prelu(x, weight.reshape(()) if weight.size == 1 else per_channel(weight, x))
 
 
 def dropout(x: Tensor, *, p: float = 0.5, training: bool = True) -> Tensor:
@@ -54,7 +50,7 @@ OPS: Bindings = {
     "log_softmax": lambda x, *, dim: nn.log_softmax(x, dim),
     "logsigmoid": nn.log_sigmoid,
     "mish": nn.mish,
-    "prelu": prelu,
+    "prelu": partial(prelu, nn.prelu),
     "relu": nn.relu,
     "relu6": lambda x: nn.relu6(x).astype(x.dtype),
     "selu": nn.selu,
@@ -63,7 +59,7 @@ OPS: Bindings = {
     # By default, half precision is also summed in half precision.
     "softmax": lambda x, *, dim: mx.softmax(x, dim, precise=True),
     "softmin": lambda x, *, dim: mx.softmax(-x, dim, precise=True),
-    "softplus": softplus,
+    "softplus": partial(softplus, mx, nn.softplus),
     "softshrink": softshrink,
     "softsign": nn.softsign,
     "swiglu": lambda gate, up: nn.silu(gate) * up,

@@ -1,14 +1,14 @@
 """Products, linear algebra and Fourier transforms."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
-from harness.backends.mlx_ops._arguments import Binding, Bindings, Tensor, lacking, require
-
-Sizes = Sequence[int] | None
+from harness.backends.array_ops.algebra import FOURIER, fourier, solve
+from harness.backends.array_ops.arguments import Binding, Bindings, Tensor, require
+from harness.backends.mlx_ops._arguments import lacking
 
 
 def _of_rank(rank: int, *tensors: Tensor) -> None:
@@ -57,12 +57,6 @@ def tensordot(a: Tensor, b: Tensor, *, dims: Any = 2) -> Tensor:
     return mx.tensordot(a, b, dims if isinstance(dims, int) else [list(each) for each in dims])
 
 
-def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    if not left:
-        return _solved(A.mT, B.mT).mT
-    return _solved(A, B[..., None])[..., 0] if B.ndim == 1 or B.shape == A.shape[:-1] else _solved(A, B)
-
-
 def _solved(A: Tensor, B: Tensor) -> Tensor:
     batch = mx.broadcast_shapes(A.shape[:-2], B.shape[:-2])
     return mx.linalg.solve(*(mx.broadcast_to(each, batch + each.shape[-2:]) for each in (A, B)))
@@ -102,43 +96,18 @@ def _hermitian(function: Binding) -> Binding:
     return binding
 
 
-def _require_dtype(transform: Binding, x: Tensor) -> None:
-    lacking(x.dtype == mx.float64, "complex128")
-    # MLX would drop the imaginary part.
-    require(x.dtype != mx.complex64 or not transform.__name__.startswith("rfft"), "the input must be real")
-
-
-def _along_one_axis(transform: Binding) -> Binding:
-    def binding(x: Tensor, *, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-        _require_dtype(transform, x)
-        return transform(x, n, dim, norm or "backward")
+def _transform(name: str) -> Binding:
+    def binding(x: Tensor, **options: Any) -> Tensor:
+        lacking(x.dtype == mx.float64, "complex128")
+        # MLX would drop the imaginary part.
+        require(x.dtype != mx.complex64 or not name.startswith("rfft"), "the input must be real")
+        return fourier(mx, name)(x, **options)
 
     return binding
 
-
-def _along_axes(transform: Binding, default: Sizes, half_spectrum: bool) -> Binding:
-    def binding(x: Tensor, *, s: Sizes = None, dim: Sizes = default, norm: str | None = None) -> Tensor:
-        _require_dtype(transform, x)
-        if s is not None:
-            # A size of -1 stands for the one that the axis would have had.
-            dim = range(-len(s), 0) if dim is None else dim
-            whole = [x.shape[axis] for axis in dim]
-            whole[-1] = 2 * (whole[-1] - 1) if half_spectrum else whole[-1]
-            s = tuple(usual if size == -1 else size for size, usual in zip(s, whole, strict=True))
-        return transform(x, s, None if dim is None else list(dim), norm or "backward")
-
-    return binding
-
-
-_TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 OPS: Bindings = {
-    **{name: _along_one_axis(getattr(mx.fft, name)) for name in _TRANSFORMS},
-    **{
-        name + suffix: _along_axes(getattr(mx.fft, name + suffix), default, name == "irfft")
-        for name in _TRANSFORMS
-        for suffix, default in (("2", (-2, -1)), ("n", None))
-    },
+    **{name: _transform(name) for name in FOURIER},
     "fftshift": lambda x, *, dim=None: mx.fft.fftshift(x, dim),
     "ifftshift": lambda x, *, dim=None: mx.fft.ifftshift(x, dim),
     "addmm": _scaled_sum(2),
@@ -161,7 +130,7 @@ OPS: Bindings = {
     "pinv": pinv,
     "qr": qr,
     "slogdet": mx.linalg.slogdet,
-    "solve": solve,
+    "solve": partial(solve, _solved),
     "solve_triangular": solve_triangular,
     "svd": svd,
     "svdvals": lambda A: mx.linalg.svd(A, compute_uv=False),

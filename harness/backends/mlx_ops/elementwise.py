@@ -4,11 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from harness.backends.mlx_ops._arguments import Bindings, Tensor, in_float32, is_whole, lacking, require
-
-
-def _scaled(x: Any, factor: complex) -> Any:
-    return x if factor == 1 else factor * x
+from harness.backends.array_ops.algebra import scaled
+from harness.backends.array_ops.arguments import Bindings, Tensor, in_float32, is_whole, require
+from harness.backends.mlx_ops._arguments import lacking
 
 
 def div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
@@ -43,9 +41,9 @@ _SAME_NAME = (
 
 OPS: Bindings = {
     **{name: getattr(mx, name) for name in _SAME_NAME.split()},
-    "add": lambda x, other, *, alpha=1: mx.add(x, _scaled(other, alpha)),
-    "addcdiv": in_float32(lambda x, above, below, *, value=1: x + _scaled(above / below, value)),
-    "addcmul": in_float32(lambda x, first, second, *, value=1: x + _scaled(first * second, value)),
+    "add": lambda x, other, *, alpha=1: mx.add(x, scaled(other, alpha)),
+    "addcdiv": in_float32(lambda x, above, below, *, value=1: x + scaled(above / below, value)),
+    "addcmul": in_float32(lambda x, first, second, *, value=1: x + scaled(first * second, value)),
     "clamp": clamp,
     "div": div,
     "fmax": _ignoring_nan(mx.maximum),
@@ -55,5 +53,5 @@ OPS: Bindings = {
     "mul": mx.multiply,
     "neg": mx.negative,
     "sgn": mx.sign,
-    "sub": lambda x, other, *, alpha=1: mx.subtract(x, _scaled(other, alpha)),
+    "sub": lambda x, other, *, alpha=1: mx.subtract(x, scaled(other, alpha)),
 }

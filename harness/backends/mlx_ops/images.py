@@ -5,19 +5,14 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from harness.backends.mlx_ops._arguments import Binding, Bindings, Sizes, Tensor, each_axis, lacking, require
+from harness.backends.array_ops.arguments import Binding, Bindings, Sizes, Tensor, require
+from harness.backends.array_ops.windows import batched, conv_geometry, each_axis, transposed_geometry
+from harness.backends.mlx_ops._arguments import lacking
 
 
-def _channels_last(binding: Binding, rank: int) -> Binding:
-    """`binding` for [batch, ..., channels], extended to channels first, with or without a batch."""
-
-    def either(x: Tensor, *args: Any, **options: Any) -> Tensor:
-        require(x.ndim in (rank + 1, rank + 2), f"shape {x.shape} does not have {rank} spatial axes")
-        y = binding(mx.moveaxis(x if x.ndim == rank + 2 else x[None], 1, -1), *args, **options)
-        require(all(y.shape[1:-1]), "the kernel does not fit the padded input")
-        return mx.moveaxis(y, -1, 1) if x.ndim == rank + 2 else mx.moveaxis(y[0], -1, 0)
-
-    return either
+def _channels_last(binding: Binding) -> Binding:
+    """`binding` for [batch, ..., channels], made to take and give [batch, channels, ...]."""
+    return lambda x, *args, **options: mx.moveaxis(binding(mx.moveaxis(x, 1, -1), *args, **options), -1, 1)
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -26,21 +21,13 @@ def _biased(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, groups: int = 1, **geometry: Any
 ) -> Tensor:
     rank = x.ndim - 2
-    strides, gaps = each_axis(stride, rank), each_axis(dilation, rank)
+    strides, padding, gaps = conv_geometry(rank, **geometry)
     if padding == "same":
-        require(max(strides) == 1, "padding 'same' needs a stride of 1")
         totals = [gap * (width - 1) for gap, width in zip(gaps, weight.shape[2:])]
-        edges = [each // 2 for each in totals], [each - each // 2 for each in totals]
+        edges = [total // 2 for total in totals], [total - total // 2 for total in totals]
     else:
         edges = (list(each_axis(0 if padding == "valid" else padding, rank)),) * 2
     y = mx.conv_general(x, mx.moveaxis(weight, 1, -1), strides, edges, gaps, groups=groups)
@@ -48,63 +35,43 @@ def conv(
 
 
 def conv_transpose(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, groups: int = 1, **geometry: Any
 ) -> Tensor:
     rank = x.ndim - 2
-    strides, pads, gaps, extras = (
-        each_axis(each, rank) for each in (stride, padding, dilation, output_padding)
-    )
-    require(min(pads) >= 0, f"the padding is {padding}")
-    require(all(extra < max(pair) for extra, *pair in zip(extras, strides, gaps)), "too much output_padding")
     inputs, outputs, *kernel = weight.shape
     filters = mx.moveaxis(weight.reshape(groups, inputs // groups, outputs, *kernel), 1, -1).flatten(0, 1)
-    sizes = [each if rank > 1 else each[0] for each in (strides, pads, gaps, extras)]
+    sizes = [by_axis if rank > 1 else by_axis[0] for by_axis in transposed_geometry(rank, **geometry)]
     return _biased(getattr(mx, f"conv_transpose{rank}d")(x, filters, *sizes, groups), bias)
 
 
-def _pooled(kind: str, x: Tensor, kernel_size: Sizes, stride: Sizes | None, padding: Sizes) -> Tensor:
+def _pooled(
+    kind: str, x: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0
+) -> Tensor:
     rank = x.ndim - 2
-    kernel, strides, pads = (each_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+    kernel, strides, pads = (each_axis(n, rank) for n in (kernel_size, stride or kernel_size, padding))
     require(all(0 <= 2 * pad <= width for pad, width in zip(pads, kernel)), "the padding does not fit")
     return getattr(nn, f"{kind}Pool{rank}d")(kernel, strides, pads)(x)
 
 
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
+    x: Tensor, *, dilation: Sizes = 1, ceil_mode: bool = False, return_indices: bool = False, **window: Any
 ) -> Tensor:
     dilated = set(each_axis(dilation, x.ndim - 2)) != {1}
     lacking(dilated or ceil_mode or return_indices, "pooling with dilation, ceil mode or indices")
-    return _pooled("Max", x, kernel_size, stride, padding)
+    return _pooled("Max", x, **window)
 
 
 def avg_pool(
     x: Tensor,
     *,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    **window: Any,
 ) -> Tensor:
     other_divisor = divisor_override is not None or not count_include_pad
     lacking(ceil_mode or other_divisor, "pooling with ceil mode or another divisor")
-    return _pooled("Avg", x, kernel_size, stride, padding)
+    return _pooled("Avg", x, **window)
 
 
 _OF_EVERY_RANK: Bindings = {
@@ -115,7 +82,7 @@ _OF_EVERY_RANK: Bindings = {
 }
 
 OPS: Bindings = {
-    f"{name}{rank}d": _channels_last(each, rank)
-    for name, each in _OF_EVERY_RANK.items()
+    f"{name}{rank}d": batched(_channels_last(binding), rank)
+    for name, binding in _OF_EVERY_RANK.items()
     for rank in (1, 2, 3)
 }

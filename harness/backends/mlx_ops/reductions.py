@@ -1,21 +1,21 @@
 """Reductions, scans, norms of vectors and matrices, sorting and order statistics."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from harness.backends.mlx_ops._arguments import (
+from harness.backends.array_ops.algebra import normalize, pairwise_distance, trace
+from harness.backends.array_ops.arguments import (
     Binding,
     Bindings,
     Sizes,
     Tensor,
-    axes_of,
-    axis_of,
     in_float32,
     is_whole,
-    lacking,
     require,
 )
+from harness.backends.mlx_ops._arguments import axes_of, axis_of, lacking
 
 Picked = tuple[Tensor, Tensor]
 
@@ -40,11 +40,6 @@ def _spread(function: Binding) -> Binding:
     return _reduction(binding)
 
 
-def trace(x: Tensor) -> Tensor:
-    require(x.ndim == 2, f"trace takes a matrix, not shape {x.shape}")
-    return mx.trace(x)
-
-
 def diff(x: Tensor, *, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     parts = [each for each in (prepend, x, append) if each is not None]
     return mx.diff(mx.concatenate(parts, dim) if n else x, n, dim)
@@ -64,16 +59,6 @@ def vector_norm(x: Tensor, *, ord: float = 2, dim: Sizes | None = None, keepdim:
 def matrix_norm(A: Tensor, *, ord: Any = "fro", dim: Sizes = (-2, -1), keepdim: bool = False) -> Tensor:
     require(not isinstance(dim, int) and len(dim) == 2, "a matrix has two axes")
     return mx.linalg.norm(A, ord, dim, keepdim)
-
-
-def normalize(x: Tensor, *, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
-    return x / mx.maximum(vector_norm(x, ord=p, dim=dim, keepdim=True), eps)
-
-
-def pairwise_distance(
-    x1: Tensor, x2: Tensor, *, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
-) -> Tensor:
-    return vector_norm(x1 - x2 + eps, ord=p, dim=-1, keepdim=keepdim)
 
 
 def argsort(x: Tensor, *, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
@@ -144,15 +129,15 @@ OPS: Bindings = {
     "max": _extreme(mx.argmax),
     "mean": _reduction(mx.mean),
     "min": _extreme(mx.argmin),
-    "normalize": in_float32(normalize),
-    "pairwise_distance": in_float32(pairwise_distance),
+    "normalize": in_float32(partial(normalize, mx, vector_norm)),
+    "pairwise_distance": in_float32(partial(pairwise_distance, vector_norm)),
     "prod": _in_int64(_reduction(mx.prod)),
     "randperm": randperm,
     "sort": sort,
     "std": _spread(mx.std),
     "sum": _in_int64(_reduction(mx.sum)),
     "topk": topk,
-    "trace": _in_int64(trace),
+    "trace": _in_int64(partial(trace, mx)),
     "var": _spread(mx.var),
     "vector_norm": vector_norm,
 }

@@ -2,13 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from harness.backends.mlx_ops._arguments import Bindings, Sizes, Tensor, axis_of, lacking, number, require
+from harness.backends.array_ops.arguments import Bindings, Sizes, Tensor, require
+from harness.backends.array_ops.movement import (
+    broadcast_to,
+    chunk,
+    pad_widths,
+    pixel_shuffle,
+    pixel_unshuffle,
+    roll,
+)
+from harness.backends.mlx_ops._arguments import axis_of, lacking, number
 
 
 def squeeze(x: Tensor, *, dim: Sizes | None = None) -> Tensor:
@@ -27,11 +37,6 @@ def flip(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     return mx.flip(x, normalize_axis_tuple(dims, x.ndim))
 
 
-def roll(x: Tensor, *, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
-    require(np.size(shifts) == np.size(dims), "shifts and dims do not pair up")  # type: ignore[arg-type]
-    return mx.roll(x, *(tuple(each) if isinstance(each, list) else each for each in (shifts, dims)))
-
-
 def split(x: Tensor, *, split_size_or_sections: Sizes, dim: int = 0) -> Sequence[Tensor]:
     sizes, length = split_size_or_sections, x.shape[dim]
     if isinstance(sizes, int):
@@ -41,20 +46,10 @@ def split(x: Tensor, *, split_size_or_sections: Sizes, dim: int = 0) -> Sequence
     return mx.split(x, list(itertools.accumulate(sizes))[:-1], dim)
 
 
-def chunk(x: Tensor, *, chunks: int, dim: int = 0) -> Sequence[Tensor]:
-    require(chunks > 0, f"chunks is {chunks}")
-    return split(x, split_size_or_sections=-(-x.shape[dim] // chunks) or [0] * chunks, dim=dim)
-
-
 def narrow(x: Tensor, *, dim: int, start: int, length: int) -> Tensor:
     first = start + x.shape[dim] if start < 0 else start
     require(0 <= first <= first + length <= x.shape[dim], "the window does not lie within the axis")
     return x[(*[slice(None)] * axis_of(x, dim), slice(first, first + length))]
-
-
-def broadcast_to(x: Tensor, *, size: Sequence[int]) -> Tensor:
-    shape = [x.shape[axis] if wanted == -1 else wanted for axis, wanted in enumerate(size, -len(size))]
-    return mx.broadcast_to(x, shape)
 
 
 def repeat_interleave(x: Tensor, *, repeats: Any, dim: int | None = None) -> Tensor:
@@ -63,17 +58,11 @@ def repeat_interleave(x: Tensor, *, repeats: Any, dim: int | None = None) -> Ten
 
 
 def pad(x: Tensor, *, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
-    require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim, f"pad {pad} does not fit shape {x.shape}")
     lacking(mode == "circular", "circular padding")
     lacking(min(pad, default=0) < 0, "negative padding")
-    widths = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
+    widths = pad_widths(x, pad, mode, value)
     if mode == "constant":
         return mx.pad(x, widths, constant_values=number(value or 0, x))
-    require(not value, f"mode {mode!r} takes no value")
-    require(x.ndim - len(pad) // 2 in (1, 2), f"mode {mode!r} pads the axes that follow the channels")
-    # MLX goes round the axis as often as it takes; PyTorch's op is defined for one lap.
-    fits = all(max(pair) < max(size, 1) for pair, size in zip(widths, x.shape))
-    require(mode != "reflect" or fits, "too wide a pad")
     return mx.pad(x, widths, {"reflect": "reflect", "replicate": "edge"}[mode])
 
 
@@ -87,27 +76,10 @@ def unfold_copy(x: Tensor, *, dimension: int, size: int, step: int) -> Tensor:
     )
 
 
-def _last_axes(x: Tensor, *order: int) -> Tensor:
-    leading = x.ndim - len(order)
-    return x.transpose(*range(leading), *(leading + axis for axis in order))
-
-
-def pixel_shuffle(x: Tensor, *, upscale_factor: int) -> Tensor:
-    (*batch, channels, height, width), r = x.shape, upscale_factor
-    blocks = x.reshape(*batch, channels // r**2, r, r, height, width)
-    return _last_axes(blocks, 2, 0, 3, 1).reshape(*batch, channels // r**2, height * r, width * r)
-
-
-def pixel_unshuffle(x: Tensor, *, downscale_factor: int) -> Tensor:
-    (*batch, channels, height, width), r = x.shape, downscale_factor
-    blocks = x.reshape(*batch, channels, height // r, r, width // r, r)
-    return _last_axes(blocks, 1, 3, 0, 2).reshape(*batch, channels * r**2, height // r, width // r)
-
-
 OPS: Bindings = {
-    "broadcast_to": broadcast_to,
+    "broadcast_to": partial(broadcast_to, mx),
     "cat": lambda tensors, *, dim=0: mx.concatenate(list(tensors), dim),
-    "chunk": chunk,
+    "chunk": partial(chunk, split),
     "diagonal": lambda x, *, offset=0, dim1=-2, dim2=-1: mx.diagonal(x, offset, dim1, dim2),
     "flatten": flatten,
     "flip": flip,
@@ -118,7 +90,7 @@ OPS: Bindings = {
     "pixel_unshuffle": pixel_unshuffle,
     "repeat_interleave": repeat_interleave,
     "reshape": lambda x, *, shape: mx.reshape(x, shape),
-    "roll": roll,
+    "roll": partial(roll, mx),
     "split": split,
     "squeeze": squeeze,
     "stack": lambda tensors, *, dim=0: mx.stack(list(tensors), dim),

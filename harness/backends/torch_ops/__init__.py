@@ -3,13 +3,12 @@
 An op that PyTorch has is found by name. Each module here lists, in OPS, those that need a binding.
 """
 
-import importlib
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from harness.backends.built_in import bindings_in
 from harness.reference import catalogue_ops
 
 NAMESPACES = (torch.nn.functional, torch.linalg, torch.special, torch.fft, torch)
@@ -22,8 +21,6 @@ def native(name: str) -> Callable[..., Any] | None:
 
 
 def stock_ops() -> dict[str, Callable[..., Any]]:
-    bindings: dict[str, Callable[..., Any]] = {}
-    for module in pkgutil.iter_modules(__path__):
-        bindings |= importlib.import_module(f"{__name__}.{module.name}").OPS
+    bindings = bindings_in(__name__)
     found = {name: bindings.get(name) or native(name) for name in catalogue_ops()}
     return {name: function for name, function in found.items() if function is not None}

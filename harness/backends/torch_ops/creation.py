@@ -1,25 +1,14 @@
 """Ops that take a dtype by its name, and `copy`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 
-def full(*, dtype: str, **arguments: Any) -> torch.Tensor:
-    return torch.full(**arguments, dtype=getattr(torch, dtype))
-
-
-def arange(*, start: float = 0, end: float, step: float = 1, dtype: str) -> torch.Tensor:
-    return torch.arange(start, end, step, dtype=getattr(torch, dtype))
-
-
-def rand(*, size: tuple[int, ...], dtype: str) -> torch.Tensor:
-    return torch.rand(size, dtype=getattr(torch, dtype))
-
-
-def randn(*, size: tuple[int, ...], dtype: str) -> torch.Tensor:
-    return torch.randn(size, dtype=getattr(torch, dtype))
+def created(factory: Callable[..., torch.Tensor], *, dtype: str, **arguments: Any) -> torch.Tensor:
+    return factory(**arguments, dtype=getattr(torch, dtype))
 
 
 def copy(x: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
@@ -28,9 +17,9 @@ def copy(x: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
 
 
 OPS: dict[str, Callable[..., Any]] = {
-    "full": full,
-    "arange": arange,
-    "rand": rand,
-    "randn": randn,
+    "full": partial(created, torch.full),
+    "arange": partial(created, torch.arange, start=0, step=1),
+    "rand": partial(created, torch.rand),
+    "randn": partial(created, torch.randn),
     "copy": copy,
 }

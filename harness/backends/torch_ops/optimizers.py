@@ -1,6 +1,7 @@
 """Optimizer steps: the fused kernels, and `torch.optim`'s own code on the foreach kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ def foreach_sgd(
 
 
 def fused_adam(
+    kernel: Callable[..., None],
     params: Tensors,
     grads: Tensors,
     means: Tensors,
@@ -32,20 +34,7 @@ def fused_adam(
     steps: Tensors,
     **options: Any,
 ) -> Tensors:
-    torch._fused_adam_(params, grads, means, squares, peaks, [each.float() for each in steps], **options)
-    return params + means + squares + peaks
-
-
-def fused_adamw(
-    params: Tensors,
-    grads: Tensors,
-    means: Tensors,
-    squares: Tensors,
-    peaks: Tensors,
-    steps: Tensors,
-    **options: Any,
-) -> Tensors:
-    torch._fused_adamw_(params, grads, means, squares, peaks, [each.float() for each in steps], **options)
+    kernel(params, grads, means, squares, peaks, [step.float() for step in steps], **options)
     return params + means + squares + peaks
 
 
@@ -59,20 +48,16 @@ def foreach_adam(
     **options: Any,
 ) -> Tensors:
     # This form counts the step itself.
-    earlier = [each.float().cpu() - 1 for each in steps]
+    earlier = [step.float().cpu() - 1 for step in steps]
     adam(params, grads, means, squares, peaks, earlier, foreach=True, **options)
     return params + means + squares + peaks
-
-
-def foreach_adamw(*tensors: Tensors, **options: Any) -> Tensors:
-    return foreach_adam(*tensors, decoupled_weight_decay=True, **options)
 
 
 OPS: dict[str, Callable[..., Any]] = {
     "fused_sgd": fused_sgd,
     "foreach_sgd": foreach_sgd,
-    "fused_adam": fused_adam,
-    "fused_adamw": fused_adamw,
+    "fused_adam": partial(fused_adam, torch._fused_adam_),
+    "fused_adamw": partial(fused_adam, torch._fused_adamw_),
     "foreach_adam": foreach_adam,
-    "foreach_adamw": foreach_adamw,
+    "foreach_adamw": partial(foreach_adam, decoupled_weight_decay=True),
 }
