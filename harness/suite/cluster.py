@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from harness.model.crash_logs import cause_of_death, read_log
+from harness.process.crash_logs import cause_of_death, read_log
 from harness.suite import orphans, xdist_internals
 from harness.suite.connection import WorkerProxy
 from harness.suite.controller import Controller, WorkerSlot
