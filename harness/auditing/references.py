@@ -21,6 +21,7 @@ from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_t
 from harness.model.op import Op
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
+from harness.process.forking import require_fork
 from harness.torch_private import Mode
 
 BY_PROPERTIES = "its properties"
@@ -76,6 +77,7 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
         reference = _InTorch(form, torch_private.decomposition_table[schema.op])
         oracle = reference.oracle(form.call)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
+    require_fork(f"judging {schema.label} in a clean process")
     yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
 
 
