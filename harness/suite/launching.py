@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 from harness.model.errors import UsageError, one_line
+from harness.report.terminal import print_summary
 from harness.suite import resources, standalone
 from harness.suite.controller import Controller
 from harness.suite.options import Options, resolve
@@ -26,7 +27,7 @@ _ALWAYS = (
     *(f"--config-file={os.devnull}", "--rootdir=.", "--noconftest", "--assert=plain", "--capture=sys"),
     *("--dist=load", "--max-worker-restart=1000000000"),
 )
-_UNLESS_PYTEST_IS_ADDRESSED = (
+_WITHOUT_PYTEST_ARGS = (
     *("--disable-plugin-autoload", "-pgradient_harness_plugin", "-pxdist", "-ptimeout"),
     *("-pno:cacheprovider", "-pno:warnings", "-pno:logging"),
 )
@@ -39,7 +40,7 @@ def launch(given: Mapping[str, Any], pytest_args: Sequence[str], folder: Path) -
     arguments = [*_ALWAYS, f"--harness-command={command}", *_local_workers(options, given, pytest_args)]
     plugin = _Command(options)
     with _stopping_once():
-        code = pytest.main([*arguments, *(pytest_args or _UNLESS_PYTEST_IS_ADDRESSED)], [plugin])
+        code = pytest.main([*arguments, *(pytest_args or _WITHOUT_PYTEST_ARGS)], [plugin])
         return plugin.finish(code)
 
 
@@ -133,9 +134,7 @@ class _Command:
             return 2
         conclusion = controller.conclusion
         if conclusion:
-            from harness.report.terminal import print_summary
-
-            print_summary(conclusion.overview.record, conclusion.baseline)
+            print_summary(conclusion.overview)
             for remark in conclusion.remarks:
                 print(remark, flush=True)
         if problem := controller.usage_error or (conclusion and "; ".join(conclusion.errors)):
