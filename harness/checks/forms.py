@@ -43,4 +43,4 @@ def _in_form(task: Task, sample: Sample) -> Outcome:
         return compare(task, sample)
 
 
-VARIANTS = by_name(*(Variant(name, partial(_trials, name), judge=_in_form) for name in FORMS))
+VARIANTS = by_name(*(Variant(name, partial(_trials, name), start=None, judge=_in_form) for name in FORMS))

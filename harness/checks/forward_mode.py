@@ -25,9 +25,8 @@ def _judge(comparison: Comparison) -> Outcome:
         return Outcome("unsupported", one_line(error))
     cotangents = comparison.seen.cotangents or ()
     if len(pushed) != len(cotangents):
-        return verdicts.failure(
-            comparison.asked_as("forward-mode"), f"there are {len(pushed)} tangents, not {len(cotangents)}"
-        )
+        headline = f"there are {len(pushed)} tangents, not {len(cotangents)}"
+        return verdicts.failure(comparison.asked_as("forward-mode"), headline)
     claims = {
         index: Claim("tangent", index, f"the tangent of {output_name(index, len(pushed))}", tangent)
         for index, tangent in enumerate(pushed)

@@ -23,21 +23,19 @@ def run(comparison: Comparison) -> Outcome:
         return failure
     by_tensor, seed = agreement.by_subject, comparison.task.settings.seed
     # A gradient may be small by the luck of one cotangent, and random signs hide a sum that stalls.
-    draws = [(seed, False)] * _may_stall(comparison) + [
-        (seed + 1000 * each, True) for each in range(1, _REDRAWS + 1)
-    ]
+    draws = [(seed, False)] if _may_stall(comparison) else []
+    draws += [(seed + 1000 * draw, True) for draw in range(1, _REDRAWS + 1)]
     for other_seed, signed in draws:
-        if signed and not any(each.doubt for each in by_tensor.values()):
+        if signed and not any(stats.doubt for stats in by_tensor.values()):
             break
-        other = comparison.with_cotangents(
-            draw_cotangents(comparison.seen.outputs, comparison.evaluation.tracked, other_seed, signed)
-        )
+        drawn = draw_cotangents(comparison.seen.outputs, comparison.evaluation.tracked, other_seed, signed)
+        other = comparison.with_cotangents(drawn)
         if skip_reason := unless_gradients_compare(other):
             return skip_reason
         agreement = other.compare_gradients()
         if failure := other.failure(agreement, "gradient"):
             return failure
-        by_tensor |= {name: each for name, each in agreement.by_subject.items() if by_tensor[name].doubt}
+        by_tensor |= {name: stats for name, stats in agreement.by_subject.items() if by_tensor[name].doubt}
     accounting.tick_off_example(comparison.task, by_tensor)
     outcome = verdicts.proven(by_tensor)
     if not comparison.oracle.independent:
@@ -54,9 +52,10 @@ def _state_after_backward(comparison: Comparison) -> Outcome | None:
     if not (failure := step.failure(step.compare_outputs(), "gradient")):
         return None
     assert failure.finding is not None
-    wrong = [replace(each, subject=task.fn.state_names[each.position]) for each in failure.finding.mismatches]
+    names = task.fn.state_names
+    wrong = [replace(mismatch, subject=names[mismatch.position]) for mismatch in failure.finding.mismatches]
     lines = ["a checkpointed forward runs again during the backward, and so do its updates"]
-    headline = f"after the backward, {listed([each.subject for each in wrong])} is wrong"
+    headline = f"after the backward, {listed([mismatch.subject for mismatch in wrong])} is wrong"
     return verdicts.failure(step.sample, headline, verdicts.worst_element(wrong[0]), *lines)
 
 
@@ -71,7 +70,7 @@ def unless_gradients_compare(comparison: Comparison) -> Outcome | None:
 
 def _may_stall(comparison: Comparison) -> bool:
     outputs = comparison.seen.outputs
-    half = any(dtype_of(each).half for each in (*outputs, *comparison.call.arrays))
+    half = any(dtype_of(tensor).half for tensor in (*outputs, *comparison.call.arrays))
     return half and any(output.size >= _LONG_SUM for output in outputs)
 
 

@@ -15,8 +15,8 @@ from harness.variants.contract import example_contract
 from harness.variants.controls import compare
 from harness.variants.edits import tensors_of, with_tensors
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import compare_again, reduced
-from harness.variants.validity import assumed, skip_reason
+from harness.variants.judging import compare_again
+from harness.variants.validity import ruled_out, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials, Variant, by_name
 
 _IN_WORDS = {
@@ -30,12 +30,11 @@ def inapplicable(task: Task) -> Outcome | None:
     return None if task.backend.strides else Outcome("unsupported", "the backend has no strides")
 
 
-def _trials(layout: str, example: Comparison) -> Trials:
-    base = example.once(reduced)
+def _trials(layout: str, base: Comparison) -> Trials:
     plain = base.sample if base.seen.gradients is not None else replace(base.sample, cotangents=None)
     for changed, detail in _changes(plain, layout):
         sample = with_tensors(plain, lambda at, _: changed.get(at))  # noqa: B023
-        if base.task.assume and not assumed(base.task, sample.call):
+        if base.task.assume and ruled_out(base.task, sample.call):
             yield LeftOut(f"{layout} ({detail})", Reason.NOT_ASSUMED)
         else:
             yield Trial(sample.call, detail, sample.cotangents, base)
@@ -104,7 +103,7 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
 def _variant(layout: str) -> Variant:
     repeats = layout == "stride-0"
     rerun = _expanded if repeats else _laid_out
-    return Variant(layout, partial(_trials, layout), Policy(extreme=repeats), _alone, rerun)
+    return Variant(layout, partial(_trials, layout), Policy(extreme=repeats), judge=_alone, rerun=rerun)
 
 
 VARIANTS = by_name(*map(_variant, LAYOUTS))

@@ -24,10 +24,11 @@ from harness.variants.contract import example_contract
 from harness.variants.controls import compare
 from harness.variants.edits import free_positions, other_values
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import alike, compare_again, is_sound, reduced
+from harness.variants.judging import alike, compare_again, is_sound
 from harness.variants.torch_contexts import calling, modules_of
 from harness.variants.traits import Range
-from harness.variants.variant import Trial, Trials, by_name, same_values, variant
+from harness.variants.validity import answer
+from harness.variants.variant import EXTREME, Trial, Trials, by_name, rerun_variant, variant
 
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.
 _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
@@ -37,7 +38,8 @@ def inapplicable(task: Task) -> Outcome | None:
     return None if torch_contexts.applies(task) else Outcome("skipped", "these are modes of eager PyTorch")
 
 
-def _no_grad(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("no-grad", "under no_grad", policy=Policy(forward_may_refuse=False))
+def no_grad(base: Comparison, sample: Sample) -> Outcome:
     seen = Observation(calling(base.task, torch_contexts.without_grad), sample.call)
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
@@ -45,38 +47,24 @@ def _no_grad(base: Comparison, sample: Sample) -> Outcome:
     return compare_again(base, replace(sample, cotangents=None), seen)
 
 
-@variant("no-grad", Policy(forward_may_refuse=False), judge=None, rerun=_no_grad)
-def no_grad(example: Comparison) -> Trials:
-    yield same_values(example.once(reduced), "under no_grad")
+def _is_training(base: Comparison) -> bool:
+    return any(module.training for module in modules_of(base.task.fn))
 
 
-def _eval(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("eval", "in eval mode", _is_training, excuses=[excuses.NO_EVAL_MODE])
+def in_eval(base: Comparison, sample: Sample) -> Outcome:
     task, call = base.task, sample.call
     references = modules_of(getattr(task.oracle, "fn", None))
     if not references and (set(call.pinned) & set(call.mutates) or task.oracle.has_many_answers):
         return Outcome("skipped", "the module has state or is random, and the reference has no eval mode")
     with torch_contexts.in_mode(False, *modules_of(task.fn), *references):
-        if not (observe(task, sample).repeats(base.seen) and _same_reference(base)):
+        unchanged = observe(task, sample).repeats(base.seen)
+        if not (unchanged and alike(answer(task.oracle, base.call), base.evaluation.outputs, 1e-12)):
             sample = replace(sample, cotangents=None)
             if (outcome := compare(task, sample)).status != "passed":
                 return outcome
             base = Comparison(task, sample)
-        return _no_grad(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
-
-
-def _same_reference(base: Comparison) -> bool:
-    try:
-        return alike(
-            base.task.oracle.evaluate(base.call, base.arrays).outputs, base.evaluation.outputs, 1e-12
-        )
-    except Refusal:
-        return False
-
-
-@variant("eval", judge=None, rerun=_eval, excuses=[excuses.NO_EVAL_MODE])
-def in_eval(example: Comparison) -> Trials:
-    if any(module.training for module in modules_of(example.task.fn)):
-        yield same_values(example.once(reduced), "in eval mode")
+        return no_grad.rerun(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
 
 
 def _trained(call: Call) -> list[int]:
@@ -84,12 +72,11 @@ def _trained(call: Call) -> list[int]:
     return [at for at in call.wrt or free_positions(call) if 0 not in call.arrays[at].strides]
 
 
-def _updated(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("updated", "after its inputs were updated in place", lambda base: _trained(base.call))
+def updated(base: Comparison, sample: Sample) -> Outcome:
     task, positions = base.task, _trained(sample.call)
     other = other_values(task, sample.call, positions)
-    there, back = (
-        calling(task, torch_contexts.after_update(call, positions)) for call in (other, sample.call)
-    )
+    there, back = (calling(task, torch_contexts.after_update(c, positions)) for c in (other, sample.call))
     outcome = compare_again(base, sample, observe(there, sample))
     if outcome.status != "passed" or other is sample.call:
         return outcome
@@ -105,24 +92,15 @@ def _updated(base: Comparison, sample: Sample) -> Outcome:
         return outcome
 
 
-@variant("updated", judge=None, rerun=_updated)
-def updated(example: Comparison) -> Trials:
-    if _trained((base := example.once(reduced)).call):
-        yield same_values(base, "after its inputs were updated in place")
-
-
 def _with_given_cotangents(task: Task, sample: Sample) -> Outcome:
-    return (
-        compare(task, sample)
-        if sample.cotangents
-        else Outcome("skipped", "there are no cotangents to leave out")
-    )
+    if not sample.cotangents:
+        return Outcome("skipped", "there are no cotangents to leave out")
+    return compare(task, sample)
 
 
 @variant("unused-output", Policy(backward_may_refuse=False), judge=_with_given_cotangents)
-def unused_output(example: Comparison) -> Trials:
-    base = example.once(reduced)
-    cotangents = same_values(base, "").cotangents or ()
+def unused_output(base: Comparison) -> Trials:
+    cotangents = Trial.like(base, "").cotangents or ()
     used = [at for at, cotangent in enumerate(cotangents) if cotangent is not None]
     for kept in groups_of(used) if len(used) > 1 else ():
         alone = [cotangent if at in kept else None for at, cotangent in enumerate(cotangents)]
@@ -140,12 +118,11 @@ def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
 
 
 @variant("unfrozen", judge=None, rerun=_unfrozen, excuses=[excuses.NO_SUCH_GRADIENT])
-def unfrozen(example: Comparison) -> Trials:
+def unfrozen(base: Comparison) -> Trials:
     """Each frozen input, and a module's frozen parameters together.
 
     A mask or a table is no weight, and the gradient to a rotation is open in the directions that leave it.
     """
-    base = example.once(reduced)
     task, call, contract = base.task, base.call, example_contract(base.task)
     frozen = [
         at
@@ -161,17 +138,21 @@ def unfrozen(example: Comparison) -> Trials:
     inputs = groups_of([at for at in frozen if at not in call.pinned and task.treatment.looks_inside])
     for thawed in filter(None, [*inputs, [at for at in frozen if at in call.pinned]]):
         detail = f"once {names_of(call, thawed)} takes a gradient"
-        yield same_values(base, detail, call.with_wrt(sorted([*call.wrt, *thawed])))
+        yield Trial.like(base, detail, call.with_wrt(sorted([*call.wrt, *thawed])))
 
 
-def _autocast(base: Comparison, sample: Sample) -> Outcome:
+def _is_float32(base: Comparison) -> bool:
+    has_halves = any(dtype_of(array).half for array in (*base.call.arrays, *base.seen.outputs))
+    return any(array.dtype == np.float32 for array in base.call.arrays) and not has_halves
+
+
+@rerun_variant("autocast", "under autocast", _is_float32, policy=EXTREME, excuses=[excuses.AUTOCAST_CHOICE])
+def autocast(base: Comparison, sample: Sample) -> Outcome:
     task = calling(base.task, torch_contexts.autocast)
     seen = observe(task, sample)
     if seen.error is not None:
         return Outcome("unsupported", one_line(seen.error))
-    now, before = (
-        [*run.outputs, *(g for g in run.gradients or () if g is not None)] for run in (seen, base.seen)
-    )
+    now, before = ([*r.outputs, *(g for g in r.gradients or () if g is not None)] for r in (seen, base.seen))
     if alike(now, before, _GROSS):
         return Outcome("passed")
     settings = replace(task.settings, precision="bfloat16", slack=task.settings.slack * _AUTOCAST_SLACK)
@@ -179,42 +160,29 @@ def _autocast(base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed") if outcome.status == "passed" else outcome
 
 
-@variant("autocast", Policy(extreme=True), judge=None, rerun=_autocast, excuses=[excuses.AUTOCAST_CHOICE])
-def autocast(example: Comparison) -> Trials:
-    has_halves = any(dtype_of(array).half for array in (*example.call.arrays, *example.seen.outputs))
-    if any(array.dtype == np.float32 for array in example.call.arrays) and not has_halves:
-        yield same_values(example.once(reduced), "under autocast")
-
-
 def _mappable(call: Call) -> list[int]:
     return [at for at in free_positions(call) if at not in call.mutates]
 
 
-def _vmap(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("vmap", "under vmap", lambda base: _mappable(base.call), policy=Policy(rare=True))
+def vmap(base: Comparison, sample: Sample) -> Outcome:
     every, outcome = _mappable(sample.call), Outcome("skipped", "no input can be mapped over")
     other = other_values(base.task, sample.call, every)
     # A batching rule must heed which inputs have the batch, and where.
-    for positions, last in [(every, False), (every[:1], True), (every[1:][-1:], False)][
-        : 1 + min(len(every), 2)
-    ]:
+    batchings = [(every, False), (every[:1], True), (every[1:][-1:], False)]
+    for positions, last in batchings[: 1 + len(every)]:
         names = names_of(sample.call, positions)
         named = replace(sample, detail=f"under vmap over the {'last' if last else 'first'} axis of {names}")
         # An entry whose slope is infinite puts NaN into a shared input's gradient, even with no cotangent.
         for beside in (other, sample.call):
             task = calling(base.task, torch_contexts.mapped(beside, positions, last))
-            answer = compare_again(base, named, observe(task, named))
-            if not (answer.finding and answer.finding.has_no_value("gradient")):
+            verdict = compare_again(base, named, observe(task, named))
+            if not (verdict.finding and verdict.finding.has_no_value("gradient")):
                 break
-        if answer.status == "failed" or (answer.status != "passed" and outcome.status != "passed"):
-            return answer
-        outcome = answer if answer.status == "passed" else outcome
+        if verdict.status == "failed" or (verdict.status != "passed" and outcome.status != "passed"):
+            return verdict
+        outcome = verdict if verdict.status == "passed" else outcome
     return outcome
-
-
-@variant("vmap", Policy(rare=True), judge=None, rerun=_vmap)
-def vmap(example: Comparison) -> Trials:
-    if _mappable((base := example.once(reduced)).call):
-        yield same_values(base, "under vmap")
 
 
 def _registered_calls(task: Task, sample: Sample) -> dict[Any, Any]:
@@ -229,11 +197,16 @@ def _registered_calls(task: Task, sample: Sample) -> dict[Any, Any]:
     return calls
 
 
-def _opcheck(task: Task, sample: Sample) -> Outcome:
+def _calls_registered_ops(base: Comparison) -> bool:
+    return base.task.treatment.looks_inside and bool(_registered_calls(base.task, base.sample))
+
+
+@rerun_variant("opcheck", "", _calls_registered_ops)
+def opcheck(base: Comparison, sample: Sample) -> Outcome:
     """The schema and the fake kernel of each registered op, on which torch.compile relies."""
     outcome = Outcome("skipped", "the function calls no registered op")
     tests = {"test_schema": "schema", "test_faketensor": "fake kernel"}
-    for (op, arguments), test in itertools.product(_registered_calls(task, sample).items(), tests):
+    for (op, arguments), test in itertools.product(_registered_calls(base.task, sample).items(), tests):
         found = torch.library.opcheck(op, *arguments, test_utils=test, raise_exception=False)[test]
         if not isinstance(found, BaseException):
             outcome = Outcome("passed")
@@ -241,17 +214,9 @@ def _opcheck(task: Task, sample: Sample) -> Outcome:
             # An op need not have a fake kernel.
             return Outcome("unsupported", f"{op}: {one_line(found)}")
         else:
-            return verdicts.failure(
-                sample, f"the {tests[test]} of {op} does not match what it does", one_line(found)
-            )
+            headline = f"the {tests[test]} of {op} does not match what it does"
+            return verdicts.failure(sample, headline, one_line(found))
     return outcome
-
-
-@variant("opcheck", judge=None, rerun=lambda base, sample: _opcheck(base.task, sample))
-def opcheck(example: Comparison) -> Trials:
-    base = example.once(reduced)
-    if base.task.treatment.looks_inside and _registered_calls(base.task, base.sample):
-        yield same_values(base, "")
 
 
 VARIANTS = by_name(no_grad, in_eval, updated, unused_output, unfrozen, autocast, vmap, opcheck)

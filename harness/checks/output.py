@@ -30,6 +30,6 @@ def _spoilt_state(comparison: Comparison) -> Outcome | None:
     if comparison.oracle.knows_outputs:
         return None
     state, outputs = comparison.task.finite_state, enumerate(comparison.seen.outputs)
-    names = [state[at] for at, each in outputs if at in state and not np.isfinite(widen(each)).all()]
+    names = [state[at] for at, output in outputs if at in state and not np.isfinite(widen(output)).all()]
     headline = f"the call leaves NaN or infinity in {listed(names)}"
     return verdicts.failure(comparison.asked_as("output"), headline) if names else None

@@ -22,10 +22,8 @@ def _failure_of_one_input(comparison: Comparison) -> Outcome | None:
     """A double backward that raises for all the inputs together may be silently wrong for one of them."""
     call = comparison.call
     for group in groups_of(call.wrt) if len(call.wrt) > 1 else ():
-        detail = f"with all but {names_of(call, group)} frozen"
-        alone = Comparison(
-            comparison.task, replace(comparison.sample, call=call.with_wrt(group), detail=detail)
-        )
+        sample = replace(comparison.sample, detail=f"with all but {names_of(call, group)} frozen")
+        alone = Comparison(comparison.task, replace(sample, call=call.with_wrt(group)))
         if not (alone.broken or alone.backward_problem()) and (outcome := _judge(alone)).status == "failed":
             return outcome
     return None
@@ -55,8 +53,7 @@ def _judge(comparison: Comparison) -> Outcome:
     }
     for index, actual in enumerate(to_cotangents):
         if cotangents[index] is not None:
-            subject = (
-                f"the derivative of the gradient in the cotangent of {output_name(index, len(cotangents))}"
-            )
+            output = output_name(index, len(cotangents))
+            subject = f"the derivative of the gradient in the cotangent of {output}"
             claims[index] = Claim(_KIND, len(call.arrays) + index, subject, actual)
     return directional.judge("second-order", claims)

@@ -20,14 +20,15 @@ from harness.variants.contract import example_contract
 from harness.variants.controls import compare
 from harness.variants.edits import other_values
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import compare_again, reduced
-from harness.variants.variant import LeftOut, Trial, Trials, by_name, same_values, variant
+from harness.variants.judging import compare_again
+from harness.variants.variant import EXTREME, LeftOut, Trial, Trials, by_name, rerun_variant, variant
 
 _MOST_PAIRS = 8
 _NO_REFUSAL = Policy(forward_may_refuse=False, backward_may_refuse=False)
 
 
-def _mutation(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("mutation", "", start=None)
+def mutation(base: Comparison, sample: Sample) -> Outcome:
     if victim := base.overwritten_by_forward:
         advice = "if that is meant, say so with `mutates`"
         return verdicts.failure(sample, f"the forward overwrote {victim}", advice)
@@ -37,12 +38,10 @@ def _mutation(base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed")
 
 
-@variant("mutation", judge=None, rerun=_mutation)
-def mutation(example: Comparison) -> Trials:
-    yield same_values(example, "")
-
-
-def _second_backward(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant(
+    "second-backward", "in a second backward", lambda base: base.seen.gradients is not None, start=None
+)
+def second_backward(base: Comparison, sample: Sample) -> Outcome:
     """For the opposite cotangent, so that handing back the first answer does not do."""
     # A large example has let go of its graph.
     first = base.seen if base.seen.is_live else observe(base.task, sample)
@@ -58,19 +57,14 @@ def _second_backward(base: Comparison, sample: Sample) -> Outcome:
     return compare_again(base, sample, again)
 
 
-@variant("second-backward", judge=None, rerun=_second_backward)
-def second_backward(example: Comparison) -> Trials:
-    if example.seen.gradients is not None:
-        yield same_values(example, "in a second backward")
-
-
-@variant("repeat", _NO_REFUSAL, judge=None)
+@variant("repeat", _NO_REFUSAL, start=None, judge=None)
 def repeat(example: Comparison) -> Trials:
     """At full size, where there are threads to race."""
-    yield same_values(example, "when run again")
+    yield Trial.like(example, "when run again")
 
 
-def _poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("poisoned-memory", "when fresh memory holds NaN")
+def poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
     try:
         with base.task.backend.poisoned_memory():
             seen = observe(base.task, sample)
@@ -79,12 +73,8 @@ def _poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
     return compare_again(base, sample, seen)
 
 
-@variant("poisoned-memory", judge=None, rerun=_poisoned_memory)
-def poisoned_memory(example: Comparison) -> Trials:
-    yield same_values(example.once(reduced), "when fresh memory holds NaN")
-
-
-def _interleaved(base: Comparison, sample: Sample) -> Outcome:
+@rerun_variant("interleaved", "after another forward")
+def interleaved(base: Comparison, sample: Sample) -> Outcome:
     task, call = base.task, sample.call
     seen = Observation(task, call)
     if seen.error is None:
@@ -102,28 +92,21 @@ def _interleaved(base: Comparison, sample: Sample) -> Outcome:
     return compare_again(base, sample, seen)
 
 
-@variant("interleaved", judge=None, rerun=_interleaved)
-def interleaved(example: Comparison) -> Trials:
-    yield same_values(example.once(reduced), "after another forward")
-
-
 @variant("frozen", _NO_REFUSAL, judge=partial(compare, controlled=False))
-def frozen(example: Comparison) -> Trials:
-    base = example.once(reduced)
+def frozen(base: Comparison) -> Trials:
     if base.seen.gradients is None:
         return
     call = base.call
     yield Trial(call.with_wrt(()), "when no gradient is wanted", base=base)
     for group in groups_of(call.wrt) if len(call.wrt) > 1 else ():
         others, names = [at for at in call.wrt if at not in group], names_of(call, group)
-        yield same_values(base, f"with {names} frozen", call.with_wrt(others))
+        yield Trial.like(base, f"with {names} frozen", call.with_wrt(others))
         if len(others) > 1:
-            yield same_values(base, f"with all but {names} frozen", call.with_wrt(group))
+            yield Trial.like(base, f"with all but {names} frozen", call.with_wrt(group))
 
 
-@variant("aliased", Policy(extreme=True))
-def aliased(example: Comparison) -> Trials:
-    base = example.once(reduced)
+@variant("aliased", EXTREME)
+def aliased(base: Comparison) -> Trials:
     call = base.call
     free = [at for at in call.wrt if at not in (*call.pinned, *call.mutates) and base.seen.gradients]
     # Neighbours come first, so that every input is in some pair before any is in many.

@@ -7,30 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from harness.engine.fitting import arrays_in
+from harness.engine.fitting import arguments_of, arrays_in
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_named, dtype_of, widen
 from harness.model.errors import Refusal, users_code
 from harness.model.op import Op
 from harness.model.ragged import Ragged
 from harness.oracles.catalogue import OpOracle
-from harness.variants.dimensions import accepts
+from harness.variants.validity import answer
 
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "dimension")
-_CAUSAL_OPS = ("scaled_dot_product_attention", "softcap_attention", "varlen_attention")
+CAUSAL_OPS = ("scaled_dot_product_attention", "softcap_attention", "varlen_attention")
 
 
 def has_scalar_axis(arguments: dict[str, Any]) -> bool:
     given = any(arguments.get(name) not in (None, (), []) for name in _AXIS_ARGUMENTS)
-    return given and any(not each.ndim for each in arrays_in(list(arguments.values()))[:1])
+    return given and any(not array.ndim for array in arrays_in(list(arguments.values()))[:1])
 
 
 def is_out_of_bounds(op: Op, call: Call) -> bool:
     """Whether only the values of its integer tensors make the call invalid."""
 
     def accepted_with(indices: Callable[[Array], Array]) -> bool:
-        arrays = [indices(each) if each.dtype.kind in "iu" else each for each in call.arrays]
-        return accepts(OpOracle(op, None), call.with_arrays(arrays))
+        arrays = [indices(array) if array.dtype.kind in "iu" else array for array in call.arrays]
+        return answer(OpOracle(op, None), call.with_arrays(arrays)) is not None
 
     def counting(array: Array) -> Array:
         return np.indices(array.shape, array.dtype)[-1] if array.ndim else array
@@ -42,20 +42,19 @@ def index_outputs(op: Op, call: Call, dtype: str) -> list[int]:
     """The outputs that are int64 even when the inputs are floating."""
     if not any(dtype_named(name).inexact for name in op.dtypes):
         return []
-    working = [at for at, each in enumerate(call.arrays) if dtype_of(each).name == dtype]
+    working = [at for at, array in enumerate(call.arrays) if dtype_of(array).name == dtype]
     # In an int64 item, the later tensors may be indices themselves.
     for cast in (working, working[:1]):
         floating = [] if dtype_named(dtype).inexact else cast
-        args, kwargs = call.bind(
-            [x * 1.0 if at in floating else widen(x) for at, x in enumerate(call.arrays)]
-        )
+        arrays = [x * 1.0 if at in floating else widen(x) for at, x in enumerate(call.arrays)]
+        args, kwargs = call.bind(arrays)
         try:
             with users_code():
                 result = op.forward(*args, **kwargs)
         except Refusal:
             continue
         outputs = result if isinstance(result, tuple | list) else [result]
-        return [at for at, each in enumerate(outputs) if getattr(each, "dtype", None) == np.int64]
+        return [at for at, output in enumerate(outputs) if getattr(output, "dtype", None) == np.int64]
     return []
 
 
@@ -78,10 +77,6 @@ def with_index_dtype(op: Op, positions: Sequence[int], dtype: str) -> Op:
     return changed
 
 
-def has_causal_mask(op: Op) -> bool:
-    return op.name in _CAUSAL_OPS
-
-
 def lacks_keys(arguments: dict[str, Any]) -> bool:
     """Whether a mask aligned bottom-right leaves the first queries with nothing to see."""
     queries, keys = (np.diff(_starts(arguments[name])) for name in ("query", "key"))
@@ -94,11 +89,9 @@ def aligned_bottom_right(op: Op) -> Op:
     assert vjp is not None
 
     def padding(args: Sequence[Any], kwargs: dict[str, Any]) -> "_Padding | None":
-        bound = op.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        if lacks_keys(bound.arguments):
+        if lacks_keys(arguments := arguments_of(op, args, kwargs)):
             raise ValueError("under a causal mask aligned bottom-right, a query would see no key")
-        return _Padding(*args[:2]) if bound.arguments["is_causal"] and _starts(args[0])[-1] else None
+        return _Padding(*args[:2]) if arguments["is_causal"] and _starts(args[0])[-1] else None
 
     @functools.wraps(op.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

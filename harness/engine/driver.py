@@ -23,11 +23,13 @@ from harness.model.failure import Failure
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Result
 from harness.model.settings import CHECKS
+from harness.variants.arguments import unpinned
 from harness.variants.variant import Variant
 
 # The checks of the example itself. They set the verdict; the others can only fail it.
 _OF_THE_EXAMPLE = ("output", "gradient")
 _SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
+_BEST_FIRST = ("passed", "inconclusive", "unsupported", "skipped")
 
 
 @cache
@@ -84,9 +86,8 @@ def _recheck(task: Task, sample: Sample) -> Outcome:
         return variant.verdict(task, replace(sample, policy=variant.policy))
     if hasattr(check, "recheck"):
         return check.recheck(task, sample)  # type: ignore[no-any-return]
-    return _run_check(
-        sample.check, Comparison(replace(task, settings=replace(task.settings, named=True)), sample)
-    )
+    named = replace(task, settings=replace(task.settings, named=True))
+    return _run_check(sample.check, Comparison(named, sample))
 
 
 def _run_check(name: str, example: Comparison) -> Outcome:
@@ -97,7 +98,7 @@ def _run_check(name: str, example: Comparison) -> Outcome:
         return outcome  # type: ignore[no-any-return]
     loop = VariantLoop(task, name)
     for variant in filter(loop.wants, variants.values()):
-        loop.run(variant, variant.make(example))
+        loop.run(variant, variant.trials(example))
     return loop.outcome()
 
 
@@ -109,39 +110,40 @@ def session(backend: Backend, device: str) -> Iterator[None]:
 
 
 def _run_checks(task: Task, outcomes: dict[str, Outcome]) -> None:
-    example = Sample("output", task.call)
-    comparison = watched(task.backend, example, Comparison, task, example)
-    accounting.owe_tensors(comparison)
-    for name in CHECKS:
-        if name == "errors" or name not in task.settings.checks:
-            continue
-        already_wrong = any(outcomes[each].status == "failed" for each in _OF_THE_EXAMPLE if each in outcomes)
-        if comparison.broken:
-            outcomes[name] = (
-                Outcome("skipped", "the forward gave nothing to judge") if outcomes else comparison.broken
-            )
-        elif already_wrong and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
+    """Fills in `outcomes` as it goes, so that they outlive a lost device."""
+    sample = Sample("output", task.call)
+    example = watched(task.backend, sample, Comparison, task, sample)
+    accounting.owe_tensors(example)
+    names = [name for name in CHECKS if name != "errors" and name in task.settings.checks]
+    if example.broken:
+        outcomes |= dict.fromkeys(names[:1], example.broken)
+        outcomes |= {name: Outcome("skipped", "the forward gave nothing to judge") for name in names[1:]}
+        return
+
+    def of_the_example(status: str) -> list[str]:
+        return [name for name in _OF_THE_EXAMPLE if name in outcomes and outcomes[name].status == status]
+
+    for name in names:
+        if of_the_example("failed") and name not in (*_OF_THE_EXAMPLE, *_SECOND_OPINIONS):
             outcomes[name] = Outcome("skipped", "the output or gradient check already failed")
-        else:
-            if variants_of(name) and task.ledger.open:
-                # While a tensor is owed, no variant can pass merely by repeating the reference's bits.
-                comparison.once(zeros.settle)
-            outcomes[name] = watched(task.backend, Sample(name, task.call), _run_check, name, comparison)
-    if task.treatment.stands_alone and _is_empty(comparison):
-        for name in {*_OF_THE_EXAMPLE} & {name for name, each in outcomes.items() if each.status == "passed"}:
+            continue
+        if variants_of(name) and task.ledger.open:
+            # While a tensor is owed, no variant can pass merely by repeating the reference's bits.
+            example.once(zeros.settle)
+        outcomes[name] = watched(task.backend, Sample(name, task.call), _run_check, name, example)
+    if task.treatment.stands_alone and _is_empty(example):
+        for name in of_the_example("passed"):
             outcomes[name] = Outcome("inconclusive", "the example has no elements to compare")
-    elif not comparison.broken and all(each.status != "failed" for each in outcomes.values()):
-        comparison.once(zeros.settle)
+    elif all(outcome.status != "failed" for outcome in outcomes.values()):
+        example.once(zeros.settle)
 
 
-def _is_empty(comparison: Comparison) -> bool:
-    call = comparison.call
-    inputs = [array for at, array in enumerate(call.arrays) if at not in call.pinned]
-    outputs = comparison.seen.outputs
-    if any(arrays and not any(each.size for each in arrays) for arrays in (inputs, outputs)):
+def _is_empty(example: Comparison) -> bool:
+    inputs, outputs = unpinned(example.call).values(), example.seen.outputs
+    if any(arrays and not any(array.size for array in arrays) for arrays in (inputs, outputs)):
         return True
     # A sum over an empty batch is 0, and a mean NaN, whatever the kernel would have done with a row.
-    return not all(each.size for each in inputs) and not any((abs(each * 1.0) > 0).any() for each in outputs)
+    return not all(x.size for x in inputs) and not any((abs(y * 1.0) > 0).any() for y in outputs)
 
 
 def concluded(result: Result) -> Result:
@@ -152,20 +154,16 @@ def concluded(result: Result) -> Result:
         others = [name for name in failed if checks[name] is not first]
         remarks = [f"{name} fails too: {checks[name].headline}" for name in others]
         return result.fail(replace(first.failure or Failure(first.message), title=result.id, remarks=remarks))
-    deciding = [
-        checks[name] for name in _OF_THE_EXAMPLE if name in checks and checks[name].status != "skipped"
-    ]
-    # With neither of those, the best of the checks that were asked for decides.
-    order = (
-        ("unsupported", "inconclusive", "passed")
-        if deciding
-        else ("passed", "inconclusive", "unsupported", "skipped")
-    )
-    verdict = min(
-        deciding or checks.values(),
-        key=lambda each: order.index(each.status),
-        default=Outcome("skipped", "no check applies"),
-    )
+    # The worse of the example's checks decides. With neither of those, the best of the others does.
+    deciding = [checks[name] for name in _OF_THE_EXAMPLE if name in checks]
+    if deciding := [outcome for outcome in deciding if outcome.status != "skipped"]:
+        verdict = max(deciding, key=_rank)
+    else:
+        verdict = min(checks.values(), key=_rank, default=Outcome("skipped", "no check applies"))
     result.status, result.failure = verdict.status, None
     result.message = "" if verdict.status == "passed" else verdict.message
     return result
+
+
+def _rank(outcome: Outcome) -> int:
+    return _BEST_FIRST.index(outcome.status)

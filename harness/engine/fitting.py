@@ -16,8 +16,8 @@ from harness.model.errors import UsageError, unknown_name
 from harness.model.op import Op
 from harness.model.tree import map_leaves
 from harness.oracles.catalogue import OpOracle
-from harness.variants.dimensions import accepts
 from harness.variants.resizing import resized, size_groups
+from harness.variants.validity import answer
 
 _MOST_ELEMENTS = 1 << 22
 
@@ -26,16 +26,18 @@ def require_applicable(op: Op, limits: Limits) -> None:
     if limits.axes and "dim" not in op.signature.parameters:
         raise UsageError(f"the limits of {op.name} name an axis, but it has no argument `dim`")
     for name in limits.names:
-        if name not in op.signature.parameters:
-            raise UsageError(
-                f"the limits of {op.name}: {unknown_name('argument', name, op.signature.parameters)}"
-            )
+        if name not in (known := op.signature.parameters):
+            raise UsageError(f"the limits of {op.name}: {unknown_name('argument', name, known)}")
 
 
 def arguments_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     bound = op.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
+
+
+def arguments_in(op: Op, call: Call) -> dict[str, Any]:
+    return arguments_of(op, *call.bind(call.arrays))
 
 
 def arrays_in(value: Any) -> list[Array]:
@@ -53,13 +55,13 @@ def _limited_arrays(limits: Limits, arguments: dict[str, Any]) -> list[Array]:
 def violation(limits: Limits, arguments: dict[str, Any]) -> str | None:
     """The first limit that the arguments are outside of."""
     arrays = _limited_arrays(limits, arguments)
-    if not limits.empty and not all(each.size for each in arrays_in(list(arguments.values()))):
+    if not limits.empty and not all(array.size for array in arrays_in(list(arguments.values()))):
         return "empty=False"
     if limits.axes and arguments["dim"] not in limits.axes:
         return f"axis={limits.axis}"
-    if limits.ranks and any(each.ndim not in limits.ranks for each in arrays):
+    if limits.ranks and any(array.ndim not in limits.ranks for array in arrays):
         return f"rank={limits.rank}"
-    if any(next(_unaligned(limits, each), None) for each in arrays):
+    if any(next(_unaligned(limits, array), None) for array in arrays):
         return f"multiple={limits.multiple}"
     return None
 
@@ -89,18 +91,18 @@ def fitted(op: Op, call: Call, limits: Limits) -> Call:
     oracle = OpOracle(op, None)
 
     def accepted(candidates: Iterable[Call]) -> Call | None:
-        return next((each for each in candidates if accepts(oracle, each)), None)
+        return next((call for call in candidates if answer(oracle, call) is not None), None)
 
     def limited(call: Call) -> list[int]:
-        arrays = _limited_arrays(limits, arguments_of(op, *call.bind(call.arrays)))
-        return [at for at, array in enumerate(call.arrays) if any(array is each for each in arrays)]
+        arrays = _limited_arrays(limits, arguments_in(op, call))
+        return [at for at, array in enumerate(call.arrays) if any(array is other for other in arrays)]
 
     def dim(call: Call) -> Any:
-        return arguments_of(op, *call.bind(call.arrays)).get("dim")
+        return arguments_in(op, call).get("dim")
 
     for position in limited(call) if limits.ranks or limits.multiples else ():
         own = call.arrays[position].ndim
-        rank = min(limits.ranks or [max(own, 1)], key=lambda each: abs(each - own))
+        rank = min(limits.ranks or [max(own, 1)], key=lambda rank: abs(rank - own))
         if rank != own:
             # Counted from the end, the axis survives whatever happens in front of it.
             last = _along(call, dim(call), -1) if type(dim(call)) is int else call
@@ -117,9 +119,7 @@ def _along(call: Call, dim: int, axis: int) -> Call:
     """The same rows, laid along another axis."""
     rank = call.arrays[0].ndim
     movable = -rank <= min(dim, axis) and max(dim, axis) < rank
-    arrays = [
-        np.moveaxis(each, dim, axis).copy() if movable and each.ndim == rank else each for each in call.arrays
-    ]
+    arrays = [np.moveaxis(x, dim, axis).copy() if movable and x.ndim == rank else x for x in call.arrays]
     return replace(call, arrays=arrays, kwargs=call.kwargs | {"dim": axis})
 
 
@@ -146,8 +146,7 @@ def _aligned(call: Call, position: int, axis: int, multiple: int) -> Iterator[Ca
     if not -len(shape) <= axis < len(shape):
         return
     size = -(-shape[axis] // multiple) * multiple
-    groups = [each for each in size_groups(call) if (position, axis % len(shape)) in each.axes]
-    for group in groups:
+    for group in (group for group in size_groups(call) if (position, axis % len(shape)) in group.axes):
         grown = [
             array.size * (size / group.size) ** sum(at == owner for owner, _ in group.axes)
             for at, array in enumerate(call.arrays)

@@ -81,11 +81,10 @@ def op_task(
     derivative: bool = True,
 ) -> OpTask:
     if op.name in backend.precision or op.name in backend.slack:
-        settings = replace(
-            settings, precision=backend.precision.get(op.name), slack=backend.slack.get(op.name, 1.0)
-        )
+        precision, slack = backend.precision.get(op.name), backend.slack.get(op.name, 1.0)
+        settings = replace(settings, precision=precision, slack=slack)
     if not (backend.overrides_kernels or settings.named):
-        settings = replace(settings, checks=tuple(each for each in settings.checks if each != "forms"))
+        settings = replace(settings, checks=tuple(check for check in settings.checks if check != "forms"))
     declared = Declared()
     with np.errstate(all="ignore"):
         if limits := backend.limits.get(op.name):
@@ -94,25 +93,13 @@ def op_task(
             op, call = _under_conventions(op, call, dtype, backend.conventions, invalid, declared)
     name = f"{op.name}-{case}-{dtype}-{backend.name}-{call.device}"
     fn, oracle = implementation(backend, op.name), OpOracle(op, dtype_named(dtype))
-    return OpTask(
-        name,
-        case,
-        dtype,
-        call,
-        backend,
-        fn,
-        oracle,
-        settings,
-        DEFINED_OP,
-        invalid,
-        derivative,
-        declared=declared,
-    )
+    task = OpTask(name, case, dtype, call, backend, fn, oracle, settings, DEFINED_OP, declared=declared)
+    return replace(task, invalid=invalid, derivative=derivative)
 
 
 def _under_limits(op: Op, call: Call, limits: Limits, invalid: bool, declared: Declared) -> tuple[Op, Call]:
     def violation(call: Call) -> str | None:
-        return fitting.violation(limits, fitting.arguments_of(op, *call.bind(call.arrays)))
+        return fitting.violation(limits, fitting.arguments_in(op, call))
 
     fitting.require_applicable(op, limits)
     if violation(call):
@@ -136,7 +123,7 @@ def _under_conventions(
         if not own.bounds_checks and conventions.is_out_of_bounds(op, call):
             declared.left_out = "left out by the declared convention bounds_checks=False"
         return op, call
-    arguments = fitting.arguments_of(op, *call.bind(call.arrays))
+    arguments = fitting.arguments_in(op, call)
     if not own.scalar_axis and conventions.has_scalar_axis(arguments):
         declared.may_refuse = "scalar_axis=False"
     if not own.empty_inputs and not all(array.size for array in call.arrays):
@@ -144,7 +131,7 @@ def _under_conventions(
     if own.index_dtype != "int64" and (positions := conventions.index_outputs(op, call, dtype)):
         op = conventions.with_index_dtype(op, positions, own.index_dtype)
         declared.notes.append(f"judged by the declared convention index_dtype={own.index_dtype!r}")
-    if own.causal == "bottom-right" and conventions.has_causal_mask(op):
+    if own.causal == "bottom-right" and op.name in conventions.CAUSAL_OPS:
         op, convention = conventions.aligned_bottom_right(op), "the declared convention causal='bottom-right'"
         if conventions.lacks_keys(arguments):
             declared.left_out = f"left out, as a query sees no key by {convention}"

@@ -35,10 +35,8 @@ class VariantLoop:
         """Up to the variant's first failure. Ask `wants` before making the trials, which takes time too."""
         for trial in trials:
             if isinstance(trial, LeftOut):
-                self._add(
-                    trial.label,
-                    Outcome("skipped", str(trial.why)) if isinstance(trial.why, str) else trial.why,
-                )
+                label, why = trial
+                self._add(label, why if isinstance(why, Outcome) else Outcome("skipped", str(why)))
             elif trial.call is not None:
                 self._try(variant, trial)
             if not self.wants(variant):
@@ -51,9 +49,8 @@ class VariantLoop:
             # The waiver names it untried.
             self._failed.append(name)
             return self._add(name, Outcome("skipped", "it is costly, and another variant has failed"))
-        sample = Sample(
-            self._check, trial.call, trial.cotangents, name, trial.detail, trial.policy or variant.policy
-        )
+        variant = replace(variant, policy=trial.policy or variant.policy, rerun=trial.rerun or variant.rerun)
+        sample = Sample(self._check, trial.call, trial.cotangents, name, trial.detail, variant.policy)
         with progress.shown(task, f"{self._check}, {name} {trial.detail}"):
             outcome = watched(task.backend, sample, variant.verdict, task, sample, trial.base)
         trial.outcome, label = outcome, trial.detail if outcome.excused else trial.label or trial.detail

@@ -6,25 +6,25 @@ or of a layer before a head of zeros, hides any factor.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from harness.judge.comparison import Comparison
-from harness.judge.observing import draw_cotangents, gradient_name, output_name
+from harness.judge.observing import draw_cotangents
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Policy, Sample
 from harness.oracles.rounding.noise import pattern
+from harness.variants.arguments import unpinned
 from harness.variants.dimensions import may_part
 from harness.variants.indexing import MASKING
-from harness.variants.judging import has_no_value, judge, reduced
+from harness.variants.judging import has_no_value, judge, reduced, tensor_names
 from harness.variants.roles import Role, roles_of
 from harness.variants.traits import is_constant
-from harness.variants.validity import outputs_on, probing, skip_reason
+from harness.variants.validity import outputs_on, probing
 
 _FILLED_SIZE = 3
 # Below this, a result of ordinary inputs is the reference's own rounding.
@@ -35,7 +35,7 @@ def settle(example: Comparison) -> None:
     """Meet those that are zero elsewhere too. Compare the others there, where a difference is no failure."""
     task, seen = example.task, example.seen
     tensors = [*seen.outputs, *(example.call.arrays[at] for at in example.call.wrt if seen.gradients)]
-    named = dict(zip(_names(example.call, len(seen.outputs)), tensors))
+    named = dict(zip(tensor_names(example.call, len(seen.outputs)), tensors))
     if not (owed := set(filter(task.ledger.is_open, named))):
         return
     least = max(_ZERO, 64 * task.oracle.own_roundoff)
@@ -53,23 +53,18 @@ def settle(example: Comparison) -> None:
         task.ledger.meet(subject)
 
 
-def _names(call: Call, outputs: int) -> list[str]:
-    return [output_name(at, outputs) for at in range(outputs)] + [gradient_name(call, at) for at in call.wrt]
-
-
 def _other_points(task: Task, call: Call) -> Iterator[Call]:
     """With every empty axis filled, and without; with values of both signs, and between 0 and 1."""
     empty = not all(array.size for array in call.arrays) and may_part(task)
     changes: list[Callable[[Array], Array]] = [lambda unit: 2 * unit, lambda unit: 0.5 + 0.4 * unit]
-    for fill, change in product((True, False)[not empty :], changes):
+    for fill, change in product((True, False) if empty else (False,), changes):
         arrays = [
             array if at in task.unshared else _redrawn(array, at, fill, change)
             for at, array in enumerate(call.arrays)
         ]
-        yield replace(call, arrays=arrays)
-        for at, array in enumerate(arrays):
-            for other in _other_integers(task, at, array) if at not in call.pinned else ():
-                yield replace(call, arrays=arrays).with_array(at, other)
+        yield (redrawn := call.with_arrays(arrays))
+        for at, array in unpinned(redrawn).items():
+            yield from (redrawn.with_array(at, other) for other in _other_integers(task, at, array))
 
 
 def _redrawn(array: Array, seed: int, fill: bool, change: Callable[[Array], Array]) -> Array:
@@ -90,7 +85,8 @@ def _other_integers(task: Task, at: int, array: Array) -> Iterator[Array]:
         return
     named = roles_of(task).get(at, Role()).labels
     values = [label for label in sorted(named) if label >= 0 and not (array == label).any()]
-    values += [1, 0] * is_constant(array)
+    if is_constant(array):
+        values += [1, 0]
     for start in range(0, len(values), array.size):
         yield np.resize(values[start : start + array.size], array.shape).astype(array.dtype)
 
@@ -98,9 +94,7 @@ def _other_integers(task: Task, at: int, array: Array) -> Iterator[Array]:
 def _expected(task: Task, call: Call) -> dict[str, Array]:
     """The reference's outputs and gradients, by name, if it has a value on this call."""
     arrays = list(map(widen, call.arrays))
-    if skip_reason(task, call) or (outputs := outputs_on(task, call)) is None:
-        return {}
-    if has_no_value(arrays, outputs):
+    if (outputs := outputs_on(task, call)) is None or has_no_value(arrays, outputs):
         return {}
     tensors = list(outputs)
     if call.wrt and task.wants_gradients:
@@ -109,4 +103,4 @@ def _expected(task: Task, call: Call) -> dict[str, Array]:
             tensors += evaluation.pullback(draw_cotangents(evaluation.outputs, evaluation.tracked, 0))
         except Refusal:
             return {}
-    return dict(zip(_names(call, len(outputs)), tensors))
+    return dict(zip(tensor_names(call, len(outputs)), tensors))

@@ -16,8 +16,8 @@ from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import copy_with_layout
 from harness.model.result import Outcome
 from harness.variants.contract import example_contract
-from harness.variants.dimensions import cut_down, may_part
-from harness.variants.resizing import Group, equal_axes, resized, size_groups
+from harness.variants.dimensions import Resizer
+from harness.variants.resizing import Group, resized
 from harness.variants.validity import skip_reason
 
 
@@ -53,7 +53,8 @@ class Reruns:
         return not self.spent and elements <= self._elements
 
     def _charge(self, call: Call) -> bool:
-        if not self.affords(element_count(call)):
+        """Pays for one run, if the call is a valid input that the budget allows."""
+        if not (self.admits(call) and self.affords(element_count(call))):
             return False
         self._calls -= 1
         self._elements -= element_count(call)
@@ -67,19 +68,18 @@ class Reruns:
             return skip_reason(self.task, call) is None
 
     def groups(self, call: Call) -> list[Group]:
-        return (size_groups if may_part(self.task) else equal_axes)(call, self.contract)
+        return Resizer(self.task, call, self.contract).safe_groups()
 
     def resized(self, call: Call, group: Group, size: int) -> list[Call]:
         return resized(call, group, size, self.contract)
 
     def cut_down(self, call: Call, limit: int, ladder: Sequence[int]) -> Call:
         with engine.session(self.task.backend, call.device):
-            return call if self.spent else cut_down(self.task, call, limit, ladder, self.contract)
+            return call if self.spent else Resizer(self.task, call, self.contract).cut_down(limit, ladder)
 
     def ask(self, sample: Sample) -> Outcome:
         with progress.shown(self.task, "explaining the failure"):
-            valid = self.admits(sample.call) and self._charge(sample.call)
-            return engine.recheck(self.task, sample) if valid else Outcome("skipped")
+            return engine.recheck(self.task, sample) if self._charge(sample.call) else Outcome("skipped")
 
     def passes(self, sample: Sample) -> bool:
         return self.ask(sample).status == "passed"
@@ -107,15 +107,13 @@ class Reruns:
     def mismatch_in(self, finding: Finding | None) -> Mismatch | None:
         """The finding's mismatch for the tensor that was first wrong in the original."""
         wanted = [(first.kind, first.position) for first in self.finding.mismatches[:1]]
-        found = (
-            (each for each in finding.mismatches if (each.kind, each.position) in wanted) if finding else ()
-        )
-        return next(iter(found), None)
+        mismatches = finding.mismatches if finding else ()
+        return next((found for found in mismatches if (found.kind, found.position) in wanted), None)
 
     @contextmanager
     def forward(self, call: Call) -> Iterator[Run]:
         """The implementation alone, for what needs no reference. It counts as one call."""
-        if not (self.admits(call) and self._charge(call)):
+        if not self._charge(call):
             raise TimeoutError("the budget is spent, or the inputs are not valid")
         backend = self.task.backend
         with backend.session(call.device):

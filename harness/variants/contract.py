@@ -1,7 +1,7 @@
 """What the example shows about its inputs, which every input that is made from it keeps."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.variants.arguments import unpinned
 from harness.variants.integers import integer_traits
 from harness.variants.matrices import matrix_traits
 from harness.variants.traits import Trait, is_constant, value_traits
@@ -49,24 +50,18 @@ class Contract:
 
     def kept_by(self, call: Call) -> "Contract":
         """The part that the call still satisfies."""
-        traits = tuple(
-            tuple(each for each in own if _holds(each, array)) for own, array in zip(self.traits, call.arrays)
-        )
         arrays = call.arrays
-        relations = (
-            each
-            for each in self.relations
-            if each.holds(widen(arrays[each.first]), widen(arrays[each.second]))
-        )
-        return Contract(traits, tuple(relations))
+        traits = (tuple(t for t in own if _holds(t, array)) for own, array in zip(self.traits, arrays))
+        relations = (r for r in self.relations if r.holds(widen(arrays[r.first]), widen(arrays[r.second])))
+        return Contract(tuple(traits), tuple(relations))
 
     def without(self, position: int, *kinds: type) -> "Contract":
         """For a variant that sets out to break these traits of one input."""
-        kept = tuple(each for each in self.traits[position] if not isinstance(each, kinds))
+        kept = tuple(trait for trait in self.traits[position] if not isinstance(trait, kinds))
         return Contract((*self.traits[:position], kept, *self.traits[position + 1 :]), self.relations)
 
     def is_related(self, position: int) -> bool:
-        return any(position in (each.first, each.second) for each in self.relations)
+        return any(position in (relation.first, relation.second) for relation in self.relations)
 
     def edited(self, call: Call, positions: Sequence[int], change: Callable[[Array], Array]) -> Call | None:
         """The call with `change` made to 64-bit copies. None if that breaks a trait, or changes nothing."""
@@ -87,10 +82,10 @@ class Contract:
     def restored(self, call: Call, positions: Sequence[int]) -> Call | None:
         """The call with the traits of these inputs put back after a resizing, if they can be."""
         values = {at: widen(call.arrays[at]) for at in positions if call.arrays[at].size}
-        for each in self.relations:
-            a, b = values.get(each.first), values.get(each.second)
-            if a is not None and b is not None and a.shape == b.shape and not each.holds(a, b):
-                values[each.first], values[each.second] = each.restore(a, b)
+        for relation in self.relations:
+            a, b = values.get(relation.first), values.get(relation.second)
+            if a is not None and b is not None and a.shape == b.shape and not relation.holds(a, b):
+                values[relation.first], values[relation.second] = relation.restore(a, b)
         arrays = list(call.arrays)
         for at, array in values.items():
             for trait in self.traits[at]:
@@ -132,29 +127,21 @@ def _traits(call: Call, at: int) -> list[Trait]:
     x = widen(np.asarray(array) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     of_matrices = list(matrix_traits(x, _tolerance(array)))
     if dtype_of(array).inexact:
-        others = value_traits(x, _tolerance(array), at in call.wrt)
-    else:
-        # What is divided into sequences is rows, not their features.
-        shapes = (each.shape for other, each in enumerate(call.arrays) if other != at)
-        sizes = {size for shape in shapes for size in shape[:-1] or shape}
-        others = integer_traits(x, sizes)
-    return [*of_matrices, *others]
+        return [*of_matrices, *value_traits(x, _tolerance(array), at in call.wrt)]
+    # What is divided into sequences is rows, not their features.
+    shapes = (other.shape for position, other in enumerate(call.arrays) if position != at)
+    return [*of_matrices, *integer_traits(x, {size for shape in shapes for size in shape[:-1] or shape})]
 
 
-def _relations(call: Call) -> list[Relation]:
-    real = [
-        at
-        for at, array in enumerate(call.arrays)
-        if dtype_of(array).inexact and not dtype_of(array).complex and at not in call.pinned
-    ]
-    found = []
+def _relations(call: Call) -> Iterator[Relation]:
+    real = [at for at, x in unpinned(call).items() if dtype_of(x).inexact and not dtype_of(x).complex]
     for first, second in itertools.permutations(real[:_MOST_RELATED], 2):
         a, b = call.arrays[first], call.arrays[second]
         if a.shape != b.shape or a.size < 8 or is_constant(a) or is_constant(b):
             continue
-        for each in (Relation(first, second), *[Relation(first, second, _tolerance(a))] * (first < second)):
-            if each.holds(widen(a.flat[:16]), widen(b.flat[:16])) and each.holds(widen(a), widen(b)):
-                # An order that follows from the signs says nothing more.
-                implied = each.circle_tolerance is None and (a.max() <= 0 <= b.min() or np.array_equal(a, b))
-                found += [] if implied else [each]
-    return found
+        order, circle = Relation(first, second), Relation(first, second, _tolerance(a))
+        for relation in (order, circle) if first < second else (order,):
+            holds = all(relation.holds(widen(x), widen(y)) for x, y in ((a.flat[:16], b.flat[:16]), (a, b)))
+            # An order that follows from the signs says nothing more.
+            if holds and not (relation is order and (a.max() <= 0 <= b.min() or np.array_equal(a, b))):
+                yield relation

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
-from harness.judge.observing import Observation, gradient_name, output_name
+from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.dtypes import Array, dtype_of, widen
@@ -19,7 +19,7 @@ from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.result import Outcome, Reason
 from harness.variants import excuses
 from harness.variants.excuses import excused
-from harness.variants.judging import has_no_value, judge, natively
+from harness.variants.judging import has_no_value, judge, natively, tensor_names
 from harness.variants.validity import skip_reason
 
 # The reference fails from this share of the bound on.
@@ -69,13 +69,9 @@ def _controlled(comparison: Comparison) -> Outcome:
 
 
 def _may_tick_off(comparison: Comparison) -> bool:
-    seen = comparison.seen
-    names = [output_name(at, len(seen.outputs)) for at in range(len(seen.outputs))]
-    names += [gradient_name(seen.call, at) for at in seen.call.wrt]
-    return any(
-        comparison.task.ledger.is_open(name) and tensor is not None and widen(tensor).any()
-        for name, tensor in zip(names, (*seen.outputs, *(seen.gradients or ())))
-    )
+    seen, ledger = comparison.seen, comparison.task.ledger
+    named = zip(tensor_names(seen.call, len(seen.outputs)), (*seen.outputs, *(seen.gradients or ())))
+    return any(ledger.is_open(name) and tensor is not None and widen(tensor).any() for name, tensor in named)
 
 
 def _repeats_the_reference(task: Task, seen: Observation) -> bool:
@@ -93,22 +89,20 @@ def _unexplained(comparison: Comparison, outcome: Outcome) -> Outcome:
         why = "an output is beyond its dtype's range, and others may depend on it"
         return excuses.as_excused(outcome, allowances.OVERFLOW, why)
     wrong = beyond_the_reference(task, finding) if allowances.CONTROL else finding.mismatches
+    if len(wrong) == len(finding.mismatches):
+        return outcome
     if wrong:
-        return (
-            outcome if len(wrong) == len(finding.mismatches) else verdicts.wrong_values(finding.sample, wrong)
-        )
+        return verdicts.wrong_values(finding.sample, wrong)
     why = f"the reference itself is as wrong on it in {task.dtype}"
     return excuses.as_excused(outcome, allowances.CONTROL, why)
 
 
 def beyond_the_reference(task: Task, finding: Finding) -> Sequence[Mismatch]:
     """The wrong tensors that the reference itself, run in the working dtypes, gets far less wrong."""
-    sample, of_gradients = finding.sample, finding.kind == "gradient"
-    if (native := natively(task, sample.call, sample.cotangents if of_gradients else None)) is None:
+    sample, gradients = finding.sample, finding.kind == "gradient"
+    if (native := natively(task, sample.call, sample.cotangents if gradients else None)) is None:
         return finding.mismatches
-    tensors = dict(
-        zip(sample.call.wrt, native.gradients or ()) if of_gradients else enumerate(native.outputs)
-    )
+    tensors = dict(zip(sample.call.wrt, native.gradients or ()) if gradients else enumerate(native.outputs))
     return [wrong for wrong in finding.mismatches if not _as_wrong(tensors.get(wrong.position), wrong)]
 
 
@@ -134,7 +128,5 @@ def _as_wrong(native: Array | None, mismatch: Mismatch) -> bool:
         return float(np.max(np.where(np.isnan(shares), np.inf, shares), where=where, initial=0))
 
     control = worst(widen(native), np.abs(mismatch.expected) <= dtype_of(native).largest / 4)
-    return (
-        control > _NEARLY_FAILS
-        and worst(mismatch.actual, mismatch.wrong) <= allowances.CONTROL.size * control
-    )
+    candidate = worst(mismatch.actual, mismatch.wrong)
+    return control > _NEARLY_FAILS and candidate <= allowances.CONTROL.size * control

@@ -1,17 +1,17 @@
-"""Which sizes of a call are free, found by asking the reference."""
+"""Which sizes of a call are free, found by asking the reference, and cutting a large call down along them."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations, count, islice, product
 
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
-from harness.oracles.protocol import Oracle
+from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract, example_contract
 from harness.variants.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
-from harness.variants.validity import answer, asks_the_cpu, assumed, is_valid, is_valid_on_the_cpu
+from harness.variants.validity import asks_the_cpu, is_valid, ruled_out
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
 _LARGE = 1 << 16
@@ -19,75 +19,11 @@ _LARGE = 1 << 16
 REDUCED_SIZE = 4096
 _ROUND_SIZES = (1024, 64, 32, 16, 8, 4, 2)
 _MULTIPLES = (*range(1, 17), 32, 64, 128)
-
-
-def accepts(oracle: Oracle, call: Call | None) -> bool:
-    return call is not None and answer(oracle, call) is not None
+Sizes = Mapping[Group, int]
 
 
 def largest_tensor(call: Call) -> int:
-    return max((array.size for at, array in enumerate(call.arrays) if at not in call.pinned), default=0)
-
-
-def cut_down(
-    task: Task, call: Call, limit: int, ladder: Sequence[int] = _ROUND_SIZES, contract: Contract | None = None
-) -> Call:
-    """A valid call with its sizes cut along `ladder`, until no tensor has more than `limit` elements."""
-    if largest_tensor(call) <= limit:
-        return call
-    contract = contract or example_contract(task)
-    if largest_tensor(call) > _LARGE:
-        cuts = _in_one_cut(call, limit, ladder, contract)
-        call = next((each for each in cuts if is_valid_on_the_cpu(task, each)), call)
-    # A size that the reference refuses to change twice, such as a layer's width, is not asked about again.
-    refusals: list[Group] = []
-    for size in ladder:
-        tried: set[Group] = set()
-        while largest_tensor(call) > limit:
-            groups = size_groups(call, contract) if may_part(task) else equal_axes(call, contract)
-            groups = [
-                each for each in groups if each.size > size and each not in tried and refusals.count(each) < 2
-            ]
-            if not groups:
-                break
-            group = max(groups, key=lambda each: (each.size, len(each.axes)))
-            tried.add(group)
-            sizes = (
-                each * size for each in _MULTIPLES[: None if task.assume else 1] if each * size < group.size
-            )
-            calls = (
-                each for new in sizes for each in resized(call, group, new, contract) if assumed(task, each)
-            )
-            smaller = next((each for each in itertools.islice(calls, 2) if is_valid(task, each)), None)
-            refusals += [] if smaller else [group]
-            call = smaller or call
-    return call
-
-
-def _in_one_cut(call: Call, limit: int, ladder: Sequence[int], contract: Contract) -> Iterator[Call]:
-    """Every size cut at once, then all but one or two, so that the reference is not run at a large size."""
-    groups = [replace(each, in_arguments=names_size(call, each.size)) for each in equal_axes(call, contract)]
-    groups = [each for each in groups if each.size > min(ladder)]
-    kept = (
-        each for count in range(min(3, len(groups))) for each in itertools.combinations(groups[::-1], count)
-    )
-    for fixed in itertools.islice(kept, _MOST_TRIES):
-        sizes: dict[Group, int] = {}
-        for size, group in itertools.product(ladder, sorted(groups, key=lambda each: -each.size)):
-            if group not in fixed and group.size > size and input_elements(call, sizes) > limit:
-                sizes[group] = size
-        if sizes and (cut := with_sizes(call, sizes, contract)):
-            yield Sample("shapes", cut).on_host().call
-
-
-def input_elements(call: Call, sizes: Mapping[Group, int]) -> int:
-    """Of the largest input, at these sizes. A group may hold several of its axes, as a cube's sides."""
-    new = {axis: size for group, size in sizes.items() for axis in group.axes}
-    return max(
-        math.prod(new.get((position, axis), old) for axis, old in enumerate(array.shape))
-        for position, array in enumerate(call.arrays)
-        if position not in call.pinned
-    )
+    return max((array.size for array in unpinned(call).values()), default=0)
 
 
 def may_part(task: Task) -> bool:
@@ -96,58 +32,114 @@ def may_part(task: Task) -> bool:
     return alone or ((oracle.independent or oracle.checks_shapes) and asks_the_cpu(task))
 
 
-def near(task: Task, call: Call, sizes: Mapping[Group, int], group: Group) -> Iterator[Call]:
-    """The call at these sizes, and then with `group` at the next multiple of its size that may suit."""
-    size, contract = sizes[group], example_contract(task)
-    # An op that splits the axis in two takes only even sizes.
-    multiples = _MULTIPLES if task.assume and size else (1, 2) if size % 2 else (1,)
-    affordable = (each for each in multiples if each <= 2 or each * size <= max(1024, 2 * group.size))
-    calls = (with_sizes(call, {**sizes, group: each * size}, contract) for each in affordable)
-    return itertools.islice((each for each in calls if each and assumed(task, each)), 1 + size % 2)
+class Resizer:
+    """One call of a task at other sizes. It keeps the example's contract, unless it is given another."""
 
+    def __init__(self, task: Task, call: Call, contract: Contract | None = None) -> None:
+        self.task, self.call, self.contract = task, call, contract or example_contract(task)
+        self.equal_axes = equal_axes(call, self.contract)
 
-def dimensions(task: Task, call: Call) -> tuple[list[Group], list[Group]]:
-    """The sets of equal axes that can change together, and their smallest parts that can change alone."""
-    wholes, parts = [], []
-    for group in equal_axes(call, example_contract(task)):
-        # An axis of size 1 would be accepted on its own, by broadcasting.
-        found = _parts(task, call, group) if may_part(task) and group.size > 1 else []
-        whole = _free(task, call, group)
-        parts += found
-        wholes += [whole] if whole and not any(each.axes == whole.axes for each in found) else []
-    return wholes, parts
+    def safe_groups(self) -> list[Group]:
+        """Those that are safe to try, whether or not the reference will take them."""
+        return size_groups(self.call, self.contract) if may_part(self.task) else self.equal_axes
 
+    def elements(self, sizes: Sizes) -> int:
+        """Of the largest input, at these sizes. A group may hold several of its axes, as a cube's sides."""
+        new = {axis: size for group, size in sizes.items() for axis in group.axes}
+        return max(
+            math.prod(new.get((position, axis), old) for axis, old in enumerate(array.shape))
+            for position, array in unpinned(self.call).items()
+        )
 
-def _free(task: Task, call: Call, group: Group, tries: int = 2) -> Group | None:
-    # At a size that no other axis has, so that it does not fit by chance.
-    taken = {size for array in call.arrays for size in array.shape}
-    size = next(each for each in itertools.count(group.size + 1) if each not in taken)
-    forms = [group, replace(group, in_arguments=True)][: 1 + names_size(call, group.size)]
-    for form in forms:
-        calls = near(task, call, {form: size}, form)
-        if any(is_valid(task, each) for each in itertools.islice(calls, tries)):
-            return form
-    for form in forms if tries > 1 and (group.size > 1 or not _would_broadcast(call, group, 2)) else ():
-        if is_valid(task, with_sizes(call, {form: 2 * group.size}, example_contract(task))):
-            return form
-    return None
+    def at(self, sizes: Sizes) -> Call | None:
+        return with_sizes(self.call, sizes, self.contract)
+
+    def valid_at(self, sizes: Sizes, most_elements: float = math.inf) -> Call | None:
+        if min(sizes.values()) < 1 or self.elements(sizes) > most_elements:
+            return None
+        return call if is_valid(self.task, call := self.at(sizes)) else None
+
+    def near(self, sizes: Sizes, group: Group) -> Iterator[Call]:
+        """The call at these sizes, and then with `group` at the next multiple of its size that may suit."""
+        size = sizes[group]
+        # An op that splits the axis in two takes only even sizes.
+        multiples = _MULTIPLES if self.task.assume and size else (1, 2) if size % 2 else (1,)
+        affordable = (n * size for n in multiples if n <= 2 or n * size <= max(1024, 2 * group.size))
+        calls = (self.at({**sizes, group: new}) for new in affordable)
+        return islice((call for call in calls if call and not ruled_out(self.task, call)), 1 + size % 2)
+
+    def free_groups(self) -> tuple[list[Group], list[Group]]:
+        """The sets of equal axes that can change together, and their smallest parts that can change alone."""
+        wholes, parts = [], []
+        for group in self.equal_axes:
+            # An axis of size 1 would be accepted on its own, by broadcasting.
+            found = self._free_parts(group) if may_part(self.task) and group.size > 1 else []
+            parts += found
+            if (whole := self._if_free(group)) and all(part.axes != whole.axes for part in found):
+                wholes.append(whole)
+        return wholes, parts
+
+    def _if_free(self, group: Group, tries: int = 2) -> Group | None:
+        # At a size that no other axis has, so that it does not fit by chance.
+        taken = {size for array in self.call.arrays for size in array.shape}
+        size = next(size for size in count(group.size + 1) if size not in taken)
+        forms = [group, replace(group, in_arguments=True)] if names_size(self.call, group.size) else [group]
+        for form in forms:
+            if any(is_valid(self.task, call) for call in islice(self.near({form: size}, form), tries)):
+                return form
+        if tries == 1 or (group.size == 1 and _would_broadcast(self.call, group, 2)):
+            return None
+        return next((form for form in forms if self.valid_at({form: 2 * group.size})), None)
+
+    def _free_parts(self, group: Group) -> list[Group]:
+        left, found, tries = strands(self.call, group), [], 0
+        for part_size in range(1, min(_LARGEST_PART, len(left) - 1) + 1):
+            for chosen in combinations(left, part_size):
+                if tries < _MOST_TRIES and set(chosen) < set(left):
+                    tries += 1
+                    if part := self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1):
+                        found.append(part)
+                        left = [strand for strand in left if strand not in chosen]
+        rest = self._if_free(Group(group.size, tuple(sorted(sum(left, ()))))) if found else None
+        return [*found, rest] if rest else found
+
+    def cut_down(self, limit: int = REDUCED_SIZE, ladder: Sequence[int] = _ROUND_SIZES) -> Call:
+        """A valid call with its sizes cut along `ladder`, until no tensor has more than `limit` elements."""
+        task, call = self.task, self.call
+        if largest_tensor(call) > max(limit, _LARGE):
+            cuts = self._in_one_cut(limit, ladder)
+            call = next((cut for cut in cuts if is_valid(task, cut, trust_the_cpu=True)), call)
+        # A size that the reference refuses to change twice, such as a layer's width, is not tried again.
+        refusals: list[Group] = []
+        for size in ladder:
+            tried: set[Group] = set()
+            while largest_tensor(call) > limit:
+                longer = (g for g in Resizer(task, call, self.contract).safe_groups() if g.size > size)
+                if not (groups := [g for g in longer if g not in tried and refusals.count(g) < 2]):
+                    break
+                tried.add(group := max(groups, key=lambda group: (group.size, len(group.axes))))
+                sizes = (n * size for n in (_MULTIPLES if task.assume else [1]) if n * size < group.size)
+                cuts = (cut for new in sizes for cut in resized(call, group, new, self.contract))
+                allowed = islice((cut for cut in cuts if not ruled_out(task, cut)), 2)
+                if not (smaller := next((cut for cut in allowed if is_valid(task, cut)), None)):
+                    refusals.append(group)
+                call = smaller or call
+        return call
+
+    def _in_one_cut(self, limit: int, ladder: Sequence[int]) -> Iterator[Call]:
+        """Every size cut at once, then all but one or two, so that the reference never runs at full size."""
+        long = (group for group in self.equal_axes if group.size > min(ladder))
+        groups = [replace(group, in_arguments=names_size(self.call, group.size)) for group in long]
+        choices = (fixed for n in range(min(3, len(groups))) for fixed in combinations(groups[::-1], n))
+        for fixed in islice(choices, _MOST_TRIES):
+            sizes: dict[Group, int] = {}
+            for size, group in product(ladder, sorted(groups, key=lambda group: -group.size)):
+                if group not in fixed and group.size > size and self.elements(sizes) > limit:
+                    sizes[group] = size
+            if sizes and (cut := self.at(sizes)):
+                yield Sample("shapes", cut).on_host().call
 
 
 def _would_broadcast(call: Call, group: Group, size: int) -> bool:
     from_the_end = {axis - call.arrays[position].ndim for position, axis in group.axes}
-    return any(
-        each.shape[axis] == size for each in call.arrays for axis in from_the_end if each.ndim >= -axis
-    )
-
-
-def _parts(task: Task, call: Call, group: Group) -> list[Group]:
-    left, found, tries = strands(call, group), [], 0
-    for count in range(1, min(_LARGEST_PART, len(left) - 1) + 1):
-        for chosen in itertools.combinations(left, count):
-            if tries < _MOST_TRIES and set(chosen) < set(left):
-                tries += 1
-                if part := _free(task, call, Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1):
-                    found.append(part)
-                    left = [each for each in left if each not in chosen]
-    rest = _free(task, call, Group(group.size, tuple(sorted(sum(left, ()))))) if found else None
-    return [*found, rest] if rest else found
+    return any(x.shape[axis] == size for x in call.arrays for axis in from_the_end if x.ndim >= -axis)

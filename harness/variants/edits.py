@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, counterpart, dtype_named, dtype_of, round_to, widen
 from harness.model.finding import Sample
 from harness.model.layouts import is_plain, layout_of, relayout
+from harness.variants.arguments import unpinned
 from harness.variants.contract import example_contract
 from harness.variants.validity import skip_reason
 
@@ -23,11 +25,7 @@ def like(values: Array, original: Array) -> Array:
 
 def free_positions(call: Call) -> list[int]:
     """The floating inputs whose values may be changed."""
-    return [
-        position
-        for position, array in enumerate(call.arrays)
-        if dtype_of(array).inexact and array.size and position not in call.pinned
-    ]
+    return [at for at, array in unpinned(call).items() if dtype_of(array).inexact and array.size]
 
 
 def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
@@ -40,21 +38,14 @@ def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
 
 
 def with_values(sample: Sample, positions: Sequence[int], change: Callable[[Array], Array]) -> Sample:
-    """The sample with `change` applied, in 64 bits, to the inputs at `positions`."""
-    arrays = [
-        like(change(widen(array)), array) if position in positions else array
-        for position, array in enumerate(sample.call.arrays)
-    ]
-    return replace(sample, call=sample.call.with_arrays(arrays))
+    """The sample with `change` applied, in 64 bits, to those of `tensors_of` at `positions`."""
+    return with_tensors(sample, lambda at, x: like(change(widen(x)), x) if at in positions else None)
 
 
 def with_cotangents(sample: Sample, change: Callable[[Array], Array], only: int | None = None) -> Sample:
     """The sample with `change` applied, in 64 bits, to every cotangent or to that of one output."""
-    cotangents = [
-        like(change(widen(each)), each) if each is not None and only in (None, position) else each
-        for position, each in enumerate(sample.cotangents or ())
-    ]
-    return replace(sample, cotangents=cotangents)
+    outputs = range(len(sample.cotangents or ())) if only is None else [only]
+    return with_values(sample, [len(sample.call.arrays) + output for output in outputs], change)
 
 
 def tensors_of(sample: Sample) -> list[Array | None]:
@@ -64,17 +55,10 @@ def tensors_of(sample: Sample) -> list[Array | None]:
 
 def with_tensors(sample: Sample, change: Callable[[int, Array], Array | None]) -> Sample:
     """The sample with `change(position, tensor)` for each of `tensors_of`, where that is not None."""
-
-    def changed(position: int, tensor: Array) -> Array:
-        new = change(position, tensor)
-        return tensor if new is None else new
-
-    arrays = [changed(position, array) for position, array in enumerate(sample.call.arrays)]
-    cotangents = sample.cotangents and [
-        None if each is None else changed(position, each)
-        for position, each in enumerate(sample.cotangents, len(arrays))
-    ]
-    return replace(sample, call=sample.call.with_arrays(arrays), cotangents=cotangents)
+    old, inputs = tensors_of(sample), len(sample.call.arrays)
+    new: list[Any] = [x if x is None or (y := change(at, x)) is None else y for at, x in enumerate(old)]
+    call = sample.call.with_arrays(new[:inputs])
+    return replace(sample, call=call, cotangents=sample.cotangents and new[inputs:])
 
 
 def in_layout(sample: Sample, layout: str) -> Sample:

@@ -21,9 +21,9 @@ from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog
 from harness.variants import arguments, indexing, torch_contexts
 from harness.variants.contract import example_contract
-from harness.variants.dimensions import REDUCED_SIZE, cut_down
+from harness.variants.dimensions import Resizer
 from harness.variants.judging import alike, is_sound, judge
-from harness.variants.resizing import Group, with_sizes
+from harness.variants.resizing import Group
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.variants.validity import is_valid, outputs_on
 
@@ -121,10 +121,7 @@ def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
         if now % 2 and not before % 2:
             group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
             forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
-            if any(
-                _cuts_in_two(task, with_sizes(call, {form: 2 * _PRIME}, example_contract(task)))
-                for form in forms
-            ):
+            if any(_cuts_in_two(task, Resizer(task, call).at({form: 2 * _PRIME})) for form in forms):
                 return "the reference cuts this axis in halves, so it must be even"
     return None
 
@@ -180,8 +177,7 @@ def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
     call = finding.sample.call
     before = arguments.with_arguments(call, arguments.plain_arguments(task.call))
-    first, second = outputs_on(task, call), outputs_on(task, before)
-    ignored = first is not None and second is not None and alike(first, second, 0.0)
+    ignored = alike(outputs_on(task, call), outputs_on(task, before), 0.0)
     return _when(ignored and finding.kind == "output", "the reference ignores that argument")
 
 
@@ -202,7 +198,7 @@ def _input_for_the_function_alone(task: Task) -> str | None:
     if not (free and task.oracle.independent):
         return None
     # A small copy mostly shows that the reference reads an input.
-    if (small := cut_down(task, call, REDUCED_SIZE)) is not call:
+    if (small := Resizer(task, call).cut_down()) is not call:
         free = [at for at, read in _reads(task, small, free).items() if not read]
     for at in (at for at, read in _reads(task, call, free).items() if read is False):
         whole, blanked = Observation(task, call), Observation(task, _blank(call, at))

@@ -23,7 +23,7 @@ def refilled(array: Array, shape: Sequence[int], traits: Sequence[Trait], salt: 
     if kept.shape == tuple(shape) or not kept.size:
         return round_to(kept if kept.shape == tuple(shape) else np.zeros(shape), dtype)
     smooth = dtype.inexact and not has(traits, Levels) and bool(np.isfinite(kept).all())
-    if by_rows or not all(isinstance(each, Range) for each in traits):
+    if by_rows or not all(isinstance(trait, Range) for trait in traits):
         if has(traits, OfSquares) and is_square(array) and shape[-1] == shape[-2] > array.shape[-1]:
             kept = _larger_squares(kept, shape[-1], salt)
         for axis, size in enumerate(shape):
@@ -72,12 +72,10 @@ def _more_rows(x: Array, axis: int, size: int, smooth: bool) -> Array:
             share = 0.05 + 0.35 * _uniform([size - old] + [1] * (x.ndim - 1 - axis), step)
             new = new + share * (x.take(other, axis) - new)
     rows = np.concatenate([x, new], axis)
+    if not smooth or (axis >= x.ndim - 2 and is_square(rows)):
+        return rows
     # The extremes are among the old rows, and must not all lie in the first block.
-    return (
-        rows
-        if not smooth or (axis >= x.ndim - 2 and is_square(rows))
-        else np.roll(rows, (size - old) * 2 // 3, axis)
-    )
+    return np.roll(rows, (size - old) * 2 // 3, axis)
 
 
 def _stretched(x: Array, size: int, traits: Sequence[Trait]) -> Array:
@@ -95,7 +93,7 @@ def _larger_squares(x: Array, size: int, salt: int) -> Array:
     old, shape, below = x.shape[-1], (*x.shape[:-2], size, size), np.tri(size, k=-1, dtype=bool)
     if old == 1:
         return np.asarray(x * np.eye(size, dtype=x.dtype))
-    lower, upper = (side(x, each) for each in (False, True))
+    lower, upper = side(x, upper=False), side(x, upper=True)
     grown = np.where(below, _drawn(lower, shape, salt), _drawn(upper, shape, salt + 1))
     if x.dtype.kind in "fc" and np.unique(x).size > 2:
         # Rows that weigh as much as before keep the matrix as well conditioned.

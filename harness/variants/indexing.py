@@ -5,7 +5,7 @@ import numpy as np
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
-from harness.variants.arguments import plain_arguments
+from harness.variants.arguments import plain_arguments, unpinned
 from harness.variants.contract import Contract, example_contract
 from harness.variants.integers import Consecutive, Partition, Permutation
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
@@ -17,27 +17,21 @@ MASKING = -1e4
 
 def indices_in(contract: Contract, call: Call) -> list[int]:
     """Narrower integers are quantised data."""
-    return [
-        at
-        for at, array in enumerate(call.arrays)
-        if array.dtype.kind == "i" and array.itemsize >= 4 and array.size > 1 and at not in call.pinned
-        if not has(contract.traits[at], Partition, Consecutive, Permutation)
-    ]
+    wide = (at for at, x in unpinned(call).items() if x.dtype.kind == "i" and x.itemsize >= 4 and x.size > 1)
+    return [at for at in wide if not has(contract.traits[at], Partition, Consecutive, Permutation)]
 
 
 def declared_labels(call: Call) -> list[int]:
     """Integers that may stand for a label to ignore: negative labels, and arguments."""
     lowest = (int(array.min()) for array in call.arrays if array.dtype.kind == "i" and array.size)
-    given = (value for path, value in plain_arguments(call).items() if path not in AXIS_ARGUMENTS)
-    return list(dict.fromkeys([*(n for n in lowest if n < 0), *(n for n in given if type(n) is int)]))
+    given = (value for path, value in plain_arguments(call, [int]).items() if path not in AXIS_ARGUMENTS)
+    return list(dict.fromkeys([*(n for n in lowest if n < 0), *given]))
 
 
 def edges(task: Task, call: Call) -> list[Array | None]:
     """The edges of a graph, or the places in a sparse matrix, in each form that the example may give them."""
     example = task.call
-    whole = [
-        at for at, array in enumerate(example.arrays) if array.dtype.kind == "i" and at not in call.pinned
-    ]
+    whole = [at for at, x in enumerate(example.arrays) if x.dtype.kind == "i" and at not in call.pinned]
     flat = [at for at in whole if example.arrays[at].ndim == 1]
     found: list[Array | None] = []
     for at in whole:
@@ -47,7 +41,7 @@ def edges(task: Task, call: Call) -> list[Array | None]:
         if at not in flat:
             continue
         if partition := partition_in(example_contract(task).traits[at]):
-            rows = np.arange(rows.size - (partition.form == 2)).repeat(partition.lengths(rows))
+            rows = np.arange(rows.size - (partition.form == "offsets")).repeat(partition.lengths(rows))
         others = [call.arrays[other] for other in flat if other != at and (partition or other > at)]
         found += [np.stack([rows, columns]) if rows.shape == columns.shape else None for columns in others]
     return found

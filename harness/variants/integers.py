@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,18 +15,21 @@ from harness.variants.traits import UNLIKELY, Trait, first_rows, is_constant, ma
 class Partition(Trait):
     """How an axis is divided among sequences or experts: as their lengths, or as offsets into it."""
 
-    # 0 for lengths, 1 for where each part ends, 2 for offsets that start with 0.
-    form: int
+    # Offsets are the ends with a 0 in front.
+    form: Literal["lengths", "ends", "offsets"]
     may_be_empty: bool
 
     def lengths(self, x: Array) -> Array:
-        return x if self.form == 0 else np.diff(x, prepend=[0] * (self.form == 1)).astype(x.dtype)
+        if self.form == "lengths":
+            return x
+        return np.diff(x, prepend=[0] if self.form == "ends" else []).astype(x.dtype)
 
     def of_lengths(self, lengths: Array) -> Array:
-        return lengths if self.form == 0 else np.cumsum([0] * (self.form == 2) + lengths.tolist())
+        offsets = np.cumsum([0, *lengths.tolist()])
+        return {"lengths": lengths, "ends": offsets[1:], "offsets": offsets}[self.form]
 
     def holds(self, x: Array) -> bool:
-        starts = x.ndim == 1 and (self.form != 2 or (x.size > 1 and x[0] == 0))
+        starts = x.ndim == 1 and (self.form != "offsets" or (x.size > 1 and x[0] == 0))
         return bool(starts and (self.lengths(x) >= (0 if self.may_be_empty else 1)).all())
 
     def divided(self, x: Array, count: int, total: int) -> Array:
@@ -105,7 +109,8 @@ def integer_traits(x: Array, sizes: Collection[int]) -> Iterator[Trait]:
         yield from order
         if x.dtype.kind == "b" or (x.min(), x.max()) == (0, 1):
             counts = EqualCounts(int(np.count_nonzero(first_rows(x)[0])))
-            yield from [counts] * (not order and x.size >= 4 * x.shape[-1] and counts.holds(x))
+            if not order and x.size >= 4 * x.shape[-1] and counts.holds(x):
+                yield counts
             yield from mask_traits(x, (0, 1))
         elif x.itemsize >= 4:
             yield from _distinct(x)
@@ -114,10 +119,10 @@ def integer_traits(x: Array, sizes: Collection[int]) -> Iterator[Trait]:
 def _partition(x: Array, sizes: Collection[int]) -> Partition | None:
     if x.ndim != 1 or x.size < 2 or x.min() < 0:
         return None
-    for form in (2, 1, 0):
+    for form in ("offsets", "ends", "lengths"):
         lengths = Partition(form, True).lengths(x)
         # Segment ids end at a size less one, and a few small labels add up to a size by chance.
-        plausible = form == 2 or (lengths.sum() > x.size and x.size > 1 + form)
+        plausible = form == "offsets" or (lengths.sum() > x.size and (form == "lengths" or x.size > 2))
         if Partition(form, True).holds(x) and int(lengths.sum()) in sizes and lengths.any() and plausible:
             return Partition(form, not lengths.all())
     return None

@@ -10,14 +10,14 @@ from harness.backends.protocol import Arrays
 from harness.judge import accounting
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.confirmation import confirm
-from harness.judge.observing import Observation, observe
+from harness.judge.observing import Observation, gradient_name, observe, output_name
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
 from harness.model.result import Outcome
-from harness.variants.dimensions import REDUCED_SIZE, cut_down, dimensions
+from harness.variants.dimensions import REDUCED_SIZE, Resizer, largest_tensor
 from harness.variants.resizing import Group
 from harness.variants.validity import probing
 
@@ -53,15 +53,11 @@ def is_sound(comparison: Comparison) -> bool:
     return judge(comparison, differences=False).status == "passed"
 
 
-def reduced(example: Comparison) -> Comparison:
-    """The example or, if that is large, a cut-down copy on which both sides agree."""
-    return smaller(example, REDUCED_SIZE)
-
-
-def smaller(example: Comparison, limit: int) -> Comparison:
-    """Its arrays are on the host. Those of a large example on a device are cut down before they move."""
-    task = example.task
-    call = example.call if "shapes" in task.settings.skip else cut_down(task, example.call, limit)
+def reduced(example: Comparison, limit: int = REDUCED_SIZE) -> Comparison:
+    """The example or, if that is large, a cut-down copy on which both sides agree. It is on the host."""
+    task, call = example.task, example.call
+    if "shapes" not in task.settings.skip and largest_tensor(call) > limit:
+        call = Resizer(task, call).cut_down(limit)
     with suppress(Refusal):
         if call is not example.call:
             comparison = probing(task, call, Comparison, task, Sample(example.sample.check, call).on_host())
@@ -73,7 +69,7 @@ def smaller(example: Comparison, limit: int) -> Comparison:
 
 
 def free_sizes(comparison: Comparison) -> tuple[list[Group], list[Group]]:
-    return dimensions(comparison.task, comparison.call)
+    return Resizer(comparison.task, comparison.call).free_groups()
 
 
 def natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation | None:
@@ -85,6 +81,11 @@ def natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation |
     return native.pull(cotangents) if native.error is None and cotangents else native
 
 
+def tensor_names(call: Call, outputs: int) -> list[str]:
+    """Of the outputs, then of the gradients, as the ledger has them."""
+    return [output_name(at, outputs) for at in range(outputs)] + [gradient_name(call, at) for at in call.wrt]
+
+
 def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
     """Whether the reference made a NaN of inputs that hold none."""
 
@@ -94,8 +95,10 @@ def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
     return any_nan(outputs) and not any_nan(arrays)
 
 
-def alike(first: Sequence[Array], second: Sequence[Array], share: float) -> bool:
-    """Whether the tensors differ by no more than this share of their size."""
+def alike(first: Sequence[Array] | None, second: Sequence[Array] | None, share: float) -> bool:
+    """Whether the tensors differ by no more than this share of their size. False if either was refused."""
+    if first is None or second is None:
+        return False
 
     def close(a: Array, b: Array) -> bool:
         a, b = widen(a) * 1.0, widen(b) * 1.0

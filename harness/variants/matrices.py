@@ -127,30 +127,42 @@ def matrix_traits(x: Array, tolerance: float) -> Iterator[Trait]:
     """`tolerance` is 0 for integers and booleans."""
     if x.ndim < 2 or min(x.shape[-2:]) < 2 or is_constant(x):
         return
-    for pose in [None, *[x.shape[-2:]] * (x.shape[-2:] in ((3, 4), (4, 4)))] if tolerance else ():
-        if (found := Orthogonal(pose, tolerance)).holds(x):
-            yield Orthogonal(
-                pose, tolerance, x.dtype.kind == "f" and bool((np.linalg.det(found.block(x)) > 0).all())
-            )
-            return
+    if tolerance and (orthogonal := _orthogonal(x, tolerance)):
+        yield orthogonal
     # A few equal integers or booleans are chance.
-    if not is_square(x) or (not tolerance and x.size < 16):
-        return
-    corner = np.asarray(x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2].copy(order="C"))
+    elif is_square(x) and (tolerance or x.size >= 16):
+        # Most matrices show in a corner that they lack a property.
+        corner = np.asarray(x[(slice(2),) * (x.ndim - 2) + (slice(16),) * 2].copy(order="C"))
+        yield from _symmetries(x, corner, tolerance)
+        yield from _triangles_and_diagonal(x, corner, tolerance)
+
+
+def _orthogonal(x: Array, tolerance: float) -> Orthogonal | None:
+    for pose in (None, (3, 4), (4, 4)):
+        if (found := Orthogonal(pose, tolerance)).holds(x):
+            proper = x.dtype.kind == "f" and bool((np.linalg.det(found.block(x)) > 0).all())
+            return Orthogonal(pose, tolerance, proper)
+    return None
+
+
+def _symmetries(x: Array, corner: Array, tolerance: float) -> Iterator[Trait]:
     for skew in (False, True) if tolerance else (False,):
         if (symmetric := Symmetric(skew, tolerance)).holds(corner) and symmetric.holds(x):
             yield symmetric
-            yield from [Definite()] * (bool(tolerance) and not skew and Definite().holds(x))
-    triangles = [Triangle(upper, side(corner, upper).flat[0].item()) for upper in (True, False)]
-    triangles = [
-        each for each in triangles if each.holds(corner) and each.holds(x) and (x.size > 4 or not each.value)
-    ]
+            if tolerance and not skew and Definite().holds(x):
+                yield Definite()
+
+
+def _triangles_and_diagonal(x: Array, corner: Array, tolerance: float) -> Iterator[Trait]:
+    sides = (Triangle(upper, side(corner, upper).flat[0].item()) for upper in (True, False))
+    triangles = [t for t in sides if t.holds(corner) and t.holds(x) and (x.size > 4 or not t.value)]
     yield from triangles
     sizes = np.abs(corner * 1.0)
-    if not (triangles or is_constant(_diagonal(corner)) or _diagonal(sizes).min() > 1.5 * sizes.mean()):
+    stands_out = triangles or _diagonal(sizes).min() > 1.5 * sizes.mean()
+    if not (stands_out or is_constant(_diagonal(corner))):
         return
     diagonal = _diagonal(x)
     if is_constant(diagonal) and (tolerance or triangles or diagonal.size > 7):
         yield Diagonal(diagonal.flat[0].item())
-    elif tolerance and diagonal.all() and (triangles or _diagonal(sizes).min() > 1.5 * sizes.mean()):
+    elif tolerance and diagonal.all() and stands_out:
         yield Diagonal(None, bool((diagonal.real > 0).all()))

@@ -11,6 +11,7 @@ import numpy as np
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.tree import map_leaves
+from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract, contract_of
 from harness.variants.filling import refilled
 from harness.variants.integers import Consecutive, Distinct, Partition, Permutation
@@ -35,7 +36,7 @@ def equal_axes(call: Call, contract: Contract | None = None) -> list[Group]:
     by_size: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for position, (array, traits) in enumerate(zip(call.arrays, (contract or contract_of(call)).traits)):
         # Offsets are one more than what they count, and follow that.
-        if position not in call.pinned and getattr(partition_in(traits), "form", 0) != 2:
+        if position not in call.pinned and getattr(partition_in(traits), "form", "") != "offsets":
             for axis, size in enumerate(array.shape):
                 by_size[size].append((position, axis))
     return [Group(size, tuple(axes)) for size, axes in by_size.items() if size]
@@ -64,17 +65,16 @@ def size_groups(call: Call, contract: Contract | None = None) -> list[Group]:
 def resized(call: Call, group: Group, size: int, contract: Contract | None = None) -> list[Call]:
     """The ways to give the group another size. The reference has yet to say which of them make sense."""
     # An argument that equals the size more likely stands for it than not.
-    forms = [replace(group, in_arguments=True), replace(group, in_arguments=False)]
-    calls = (with_sizes(call, {each: size}, contract) for each in forms[not names_size(call, group.size) :])
-    return [each for each in calls if each is not None]
+    choices = (True, False) if names_size(call, group.size) else (False,)
+    calls = (with_sizes(call, {replace(group, in_arguments=choice): size}, contract) for choice in choices)
+    return list(filter(None, calls))
 
 
 def names_size(call: Call, size: int) -> bool:
-    found: list[bool] = []
-    map_leaves(
-        lambda leaf, _: found.append(type(leaf) is int and leaf == size), (call.args, _sizing(call.kwargs))
-    )
-    return size > 1 and any(found)
+    """Whether an argument equals the size."""
+    leaves: list[Any] = []
+    map_leaves(lambda leaf, _: leaves.append(leaf), (call.args, _sizing(call.kwargs)))
+    return size > 1 and any(type(leaf) is int and leaf == size for leaf in leaves)
 
 
 def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None = None) -> Call | None:
@@ -84,9 +84,7 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
     for group, size in sizes.items():
         for position, axis in group.axes:
             shapes[position][axis] = size
-    if any(
-        _extent(new) > max(_MOST_ELEMENTS, 4 * _extent(old.shape)) for new, old in zip(shapes, call.arrays)
-    ):
+    if any(_extent(new) > max(_MOST_ELEMENTS, 4 * _extent(x.shape)) for new, x in zip(shapes, call.arrays)):
         return None
     renamed = {group.size: size for group, size in sizes.items() if group.in_arguments}
     arrays, traits = list(call.arrays), list(contract.traits)
@@ -94,7 +92,7 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
         if partition := partition_in(traits[at]):
             arrays[at] = _divided(before, partition, shape[0], sizes)
             # An argument such as `max_seqlen`.
-            longest = [int(partition.lengths(each).max(initial=0)) for each in (before, arrays[at])]
+            longest = [int(partition.lengths(x).max(initial=0)) for x in (before, arrays[at])]
             renamed.setdefault(*longest)
             continue
         if before.shape != shape:
@@ -104,17 +102,16 @@ def with_sizes(call: Call, sizes: Mapping[Group, int], contract: Contract | None
                 return None
             arrays[at], limit = folded
             traits[at] = tuple(
-                replace(each, limit=min(limit, each.limit)) if isinstance(each, Distinct) else each
-                for each in traits[at]
+                replace(trait, limit=min(limit, trait.limit)) if isinstance(trait, Distinct) else trait
+                for trait in traits[at]
             )
-    emptied = {
-        not each.size for at, each in enumerate(arrays) if each.dtype.kind == "i" and at not in call.pinned
-    }
+    emptied = {not x.size for x in unpinned(call.with_arrays(arrays)).values() if x.dtype.kind == "i"}
     # Indices without their offsets crash even stock kernels.
     if len(emptied) > 1 and 0 in sizes.values():
         return None
     changed = [at for at, array in enumerate(arrays) if array is not call.arrays[at]]
-    args, kwargs = _renumbered((call.args, _sizing(call.kwargs)), renamed)
+    sizing = call.args, _sizing(call.kwargs)
+    args, kwargs = map_leaves(lambda leaf, _: renamed.get(leaf, leaf) if type(leaf) is int else leaf, sizing)
     call = replace(call, arrays=arrays, args=args, kwargs=call.kwargs | kwargs)
     with np.errstate(all="ignore"):
         return replace(contract, traits=tuple(traits)).restored(call, changed)
@@ -126,16 +123,16 @@ def _extent(shape: Sequence[int]) -> int:
 
 
 def partition_in(traits: Sequence[Trait]) -> Partition | None:
-    return next((each for each in traits if isinstance(each, Partition)), None)
+    return next((trait for trait in traits if isinstance(trait, Partition)), None)
 
 
 def _divided(array: Array, partition: Partition, length: int, sizes: Mapping[Group, int]) -> Array:
     lengths, new = partition.lengths(array), {group.size: size for group, size in sizes.items()}
-    count = new.get(lengths.size, lengths.size) if partition.form == 2 else length
+    count = new.get(lengths.size, lengths.size) if partition.form == "offsets" else length
     total = new.get(int(lengths.sum()), int(lengths.sum()))
     if (count, total) == (lengths.size, lengths.sum()):
         return array
-    if partition.form == 2 and not partition.may_be_empty and lengths.size not in new:
+    if partition.form == "offsets" and not partition.may_be_empty and lengths.size not in new:
         count = max(1, min(count, total))
     return partition.divided(array, count, total).astype(array.dtype)
 
@@ -165,7 +162,3 @@ def _folded(
 
 def _sizing(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in kwargs.items() if key not in AXIS_ARGUMENTS}
-
-
-def _renumbered(arguments: Any, renamed: Mapping[int, int]) -> Any:
-    return map_leaves(lambda leaf, _: renamed.get(leaf, leaf) if type(leaf) is int else leaf, arguments)

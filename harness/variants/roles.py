@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.oracles.op_log import ALLOCATING, MOVING, Entry, OpLog, TensorInfo, is_inexact
-from harness.variants.arguments import plain_arguments
+from harness.variants.arguments import plain_arguments, unpinned
 from harness.variants.contract import example_contract
 from harness.variants.resizing import partition_in
 
@@ -127,9 +127,7 @@ def roles_of(task: Task) -> dict[int, Role]:
 
 def _roles(task: Task) -> dict[int, Role]:
     call, log, safe = task.call, OpLog(), task.oracle.independent or task.oracle.checks_shapes
-    integers = [
-        at for at, array in enumerate(call.arrays) if array.dtype.kind in "iu" and at not in call.pinned
-    ]
+    integers = [at for at, array in unpinned(call).items() if array.dtype.kind in "iu"]
     if not (integers and (run := task.oracle.run_natively(call, _PythonUses(log), log))):
         # NumPy and JAX survive any index. A function that is its own reference may not.
         return {at: Role(set(task.oracle.ignored_labels), opaque=safe) for at in integers}
@@ -160,18 +158,14 @@ def may_crash(task: Task, call: Call) -> bool:
         limits = [new - (old > highest) for old, new in sizes if old >= highest and (old > 1 or highest)]
         if reached > min(limits, default=highest) or int(after.min()) < min(int(before.min()), 0):
             return True
-        if any(
-            (after == value).any() and not (before == value).any() for value in roles_of(task)[at].forbidden
-        ):
-            return True
-        if _are_offsets(before) and not _are_offsets(after):
+        forbidden = any((after == n).any() and not (before == n).any() for n in roles_of(task)[at].forbidden)
+        if forbidden or (_are_offsets(before) and not _are_offsets(after)):
             return True
     return False
 
 
 def _sizes(call: Call) -> list[int]:
-    counts = [value for value in plain_arguments(call).values() if type(value) is int]
-    return [*(size for array in call.arrays for size in array.shape), *counts]
+    return [*(size for array in call.arrays for size in array.shape), *plain_arguments(call, [int]).values()]
 
 
 def _are_offsets(array: Any) -> bool:

@@ -64,11 +64,15 @@ def without_grad(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
         return fn(tensors)
 
 
+def _widened(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.dtype in _HALVES else value
+
+
 def autocast(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
     with torch.autocast(torch.device(call.device).type, torch.bfloat16):
         outputs = fn(tensors)
     # Autocast leaves the dtype of a result open.
-    return [each.float() if torch.is_tensor(each) and each.dtype in _HALVES else each for each in outputs]
+    return list(map(_widened, outputs))
 
 
 def mapped(other: Call, positions: Sequence[int], last: bool) -> Way:
@@ -77,12 +81,12 @@ def mapped(other: Call, positions: Sequence[int], last: bool) -> Way:
     def way(fn: Function, call: Call, tensors: Tensors) -> list[Any]:
         def of_batched(*batched: torch.Tensor) -> list[Any]:
             given = dict(zip(positions, batched))
-            return fn([given.get(at, each) for at, each in enumerate(tensors)])
+            return fn([given.get(at, tensor) for at, tensor in enumerate(tensors)])
 
         beside = {at: to_tensor(other.arrays[at].copy(), str(tensors[at].device)) for at in positions}
         stacked = [torch.stack([beside[at], tensors[at], beside[at]], -last) for at in positions]
-        axes = tuple((each.ndim - 1) * last for each in stacked)
-        return [each[1] for each in torch.vmap(of_batched, axes)(*stacked)]
+        axes = tuple(batch.ndim - 1 if last else 0 for batch in stacked)
+        return [output[1] for output in torch.vmap(of_batched, axes)(*stacked)]
 
     return way
 
@@ -96,7 +100,7 @@ def after_update(other: Call, positions: Sequence[int]) -> Way:
             for at in positions:
                 tensors[at].copy_(to_tensor(other.arrays[at].copy(), str(tensors[at].device)))
         outputs = fn(tensors)
-        ones = [torch.ones_like(each) if torch.is_tensor(each) else None for each in outputs]
+        ones = [torch.ones_like(y) if torch.is_tensor(y) else None for y in outputs]
         differentiate(outputs, [tensors[at] for at in call.wrt], ones)
         with torch.no_grad():
             for at in positions:
@@ -113,7 +117,7 @@ def watching_backwards(withheld: list[str]) -> Way:
         wanted = [child is not None for child, _ in node.next_functions]
 
         def hook(gradients: Any, _: Any) -> None:
-            if any(needed and each is None for needed, each in zip(wanted, gradients)):
+            if any(needed and gradient is None for needed, gradient in zip(wanted, gradients)):
                 withheld.append(node.name())
 
         node.register_hook(hook)
@@ -136,14 +140,14 @@ def modules_of(fn: Any) -> list[torch.nn.Module]:
 @contextmanager
 def in_mode(training: bool, *modules: torch.nn.Module) -> Iterator[None]:
     """By the flags alone: an overridden `train` may change the caller's weights."""
-    before = {each: each.training for each in modules}
+    before = {module: module.training for module in modules}
     try:
-        for each in before:
-            each.training = training
+        for module in before:
+            module.training = training
         yield
     finally:
-        for each, was_training in before.items():
-            each.training = was_training
+        for module, was_training in before.items():
+            module.training = was_training
 
 
 class StockBackwardInFloat32(Mode):
@@ -155,12 +159,10 @@ class StockBackwardInFloat32(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op_name(func)
-        dtypes = [each.dtype for each in tree_leaves(args) if torch.is_tensor(each)]
+        dtypes = [leaf.dtype for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
         stock = getattr(func, "namespace", "") == "aten" and name.endswith("_backward")
         if not (stock and dtypes and dtypes[0] in _HALVES) or schema_of(func).is_mutable or "softmax" in name:
             return func(*args, **kwargs)
         self.kernels.add(name)
-        result = func(
-            *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x, args), **kwargs
-        )
+        result = func(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda x: x.to(dtypes[0]) if x.is_floating_point() else x, result)

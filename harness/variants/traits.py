@@ -63,7 +63,7 @@ class InEveryRow(Trait):
 
 
 def mask_traits(x: Array, values: Iterable[float]) -> Iterator[Trait]:
-    return filter(lambda each: x.ndim and each.holds(x), map(InEveryRow, values))
+    return (trait for trait in map(InEveryRow, values) if x.ndim and trait.holds(x))
 
 
 @dataclass(frozen=True)
@@ -162,22 +162,26 @@ def value_traits(x: Array, tolerance: float, continuous: bool) -> Iterator[Trait
     if x.dtype.kind == "f":
         yield from _range(x)
         yield from _levels(x, continuous)
-    if x.ndim and x.size > 1 and not is_constant(x):
-        rows = first_rows(x)
-        norms = [Normalised("length", None, tolerance)] * (x.dtype.kind == "c")
-        axes = [axis for axis in range(-1, -x.ndim - 1, -1) if x.shape[axis] > 1]
-        kinds = (
-            ["length"]
-            + ["sum"] * Range(0, 1).holds(rows.real)
-            + ["log"] * Range(-math.inf, 0).holds(rows.real)
-        )
-        norms += [Normalised(kind, axis, tolerance) for axis in axes for kind in kinds]
-        yield from [each for each in norms if each.holds(_few_rows(x, each.axis)) and each.holds(x)][:1]
-        if x.dtype.kind == "f":
-            yield from order_traits(x, tolerance)
-            yield from _columns(x)
-            doubled = (Doubled(True), Doubled(False)) if np.unique(rows[:, :64]).size > 3 else ()
-            yield from (each for each in doubled if each.may_hold(rows) and each.holds(x))
+    if not x.ndim or x.size < 2 or is_constant(x):
+        return
+    rows, norms = first_rows(x), _norms(x, tolerance)
+    yield from [norm for norm in norms if norm.holds(_few_rows(x, norm.axis)) and norm.holds(x)][:1]
+    if x.dtype.kind == "f":
+        yield from order_traits(x, tolerance)
+        yield from _columns(x)
+        doubled = (Doubled(True), Doubled(False)) if np.unique(rows[:, :64]).size > 3 else ()
+        yield from (trait for trait in doubled if trait.may_hold(rows) and trait.holds(x))
+
+
+def _norms(x: Array, tolerance: float) -> Iterator[Normalised]:
+    """Those that the signs of its first rows allow."""
+    if x.dtype.kind == "c":
+        yield Normalised("length", None, tolerance)
+    rows = first_rows(x).real
+    ranges = {"length": Range(-math.inf, math.inf), "sum": Range(0, 1), "log": Range(-math.inf, 0)}
+    kinds = [kind for kind, needed in ranges.items() if needed.holds(rows)]
+    for axis in range(-1, -x.ndim - 1, -1):
+        yield from (Normalised(kind, axis, tolerance) for kind in kinds if x.shape[axis] > 1)
 
 
 def first_rows(x: Array) -> Array:
@@ -194,11 +198,11 @@ def range_in(traits: Collection[Trait]) -> Range:
 
 
 def has(traits: Collection[Trait], *kinds: type) -> bool:
-    return any(isinstance(each, kinds) for each in traits)
+    return any(isinstance(trait, kinds) for trait in traits)
 
 
 def _few_rows(x: Array, axis: int | None) -> Array:
-    return x[tuple(slice(None if each == axis else 2) for each in range(-x.ndim, 0))]
+    return x[tuple(slice(None if other == axis else 2) for other in range(-x.ndim, 0))]
 
 
 def _range(x: Array) -> Iterator[Trait]:
@@ -225,14 +229,10 @@ def _levels(x: Array, continuous: bool) -> Iterator[Trait]:
 
 
 def order_traits(x: Array, tolerance: float) -> Iterator[Trait]:
-    rows = first_rows(x)
+    rows, enough = first_rows(x), UNLIKELY if x.dtype.kind == "f" else UNLIKELY - 2
     for ascending in (True, False):
         trait = Sorted(ascending, strictly=False)
-        if (
-            trait.holds(rows)
-            and trait.holds(x)
-            and sum(map(_log_orders, rows)) > UNLIKELY - 2 * (x.dtype.kind != "f")
-        ):
+        if trait.holds(rows) and trait.holds(x) and sum(map(_log_orders, rows)) > enough:
             yield Sorted(ascending, Sorted(ascending, strictly=True).holds(x))
             if x.dtype.kind == "f" and x.shape[-1] > 3 and EvenlySpaced(tolerance).holds(x):
                 yield EvenlySpaced(tolerance)
@@ -255,9 +255,8 @@ def _columns(x: Array) -> Iterator[Trait]:
     pairs = [(a, b) for a in range(width) for b in range(width) if (rows[:64, a] < rows[:64, b]).all()]
     # Corners of boxes are the usual case, and need less evidence than any pair of columns would.
     corners = width % 2 == 0 and all((a, a + width // 2) in pairs for a in range(width // 2))
-    chances = len(rows) * math.log(2) * (width // 2 if corners else 1) - (
-        0 if corners else 2 * math.log(width)
-    )
+    of_a_pair = len(rows) * math.log(2)
+    chances = of_a_pair * (width // 2) if corners else of_a_pair - 2 * math.log(width)
     ordered = [(a, b) for a, b in pairs if chances > UNLIKELY and (rows[:, a] < rows[:, b]).all()]
     if len(fixed) < width and (fixed or ordered):
         yield Columns(width, tuple(ordered), tuple(fixed))

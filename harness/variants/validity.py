@@ -1,4 +1,8 @@
-"""Whether an input of the harness's making is one that the function should take."""
+"""Whether an input of the harness's making is one that the function should take.
+
+`ruled_out` runs nothing. `skip_reason` also asks the reference where a refusal would harm a device.
+`outputs_on` and `is_valid` always ask it.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -7,6 +11,7 @@ from typing import Any, TypeVar
 
 from harness.backends.torch_devices import OnHost
 from harness.judge.crash_context import watched
+from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -33,10 +38,6 @@ def ruled_out(task: Task, call: Call) -> str | None:
     return Reason.NOT_ASSUMED.value
 
 
-def assumed(task: Task, call: Call) -> bool:
-    return ruled_out(task, call) is None
-
-
 def answer(oracle: Oracle, call: Call) -> Sequence[Array] | None:
     """The reference's outputs, or None if it refuses the call."""
     try:
@@ -49,6 +50,10 @@ def answer(oracle: Oracle, call: Call) -> Sequence[Array] | None:
 def probing(task: Task, call: Call, work: Callable[..., Value], *args: Any) -> Value:
     """`work(*args)`, which runs the function on a call of our making to see if it is taken."""
     return watched(task.backend, Sample("shapes", call, None, "cut-down", "on a trial input"), work, *args)
+
+
+def probe(task: Task, call: Call) -> Observation:
+    return probing(task, call, Observation, task, call)
 
 
 def on_the_cpu(call: Call) -> AbstractContextManager[Any]:
@@ -71,37 +76,29 @@ def asks_the_cpu(task: Task) -> bool:
     return task.call.device == "cpu" or bool(task.context.runs_on_cpu)
 
 
-def _may_try_the_cpu(task: Task, call: Call) -> bool:
-    return call.device != "cpu" and task.context.runs_on_cpu is not False
+def outputs_on(task: Task, call: Call | None, trust_the_cpu: bool = False) -> Sequence[Array] | None:
+    """The reference's outputs, if the call is valid.
 
-
-def outputs_on(task: Task, call: Call | None) -> Sequence[Array] | None:
-    """The reference's outputs, if the call is valid."""
-    if call is None or not assumed(task, call):
+    `trust_the_cpu` believes a refusal there, without moving a large example over to see if that is taken.
+    """
+    if call is None or ruled_out(task, call):
         return None
-    if _may_try_the_cpu(task, call):
+    if call.device != "cpu" and task.context.runs_on_cpu is not False:
         found = _answer_on_the_cpu(task, call)
-        if asks_the_cpu(task):
+        if trust_the_cpu or asks_the_cpu(task):
             return found
     if task.oracle.independent and call.device == "cpu":
         return answer(task.oracle, call)
     return probing(task, call, answer, task.oracle, call)
 
 
-def is_valid(task: Task, call: Call | None) -> bool:
-    return outputs_on(task, call) is not None
-
-
-def is_valid_on_the_cpu(task: Task, call: Call) -> bool:
-    """As `is_valid`, but a refusal is taken at its word, and the example is not brought over to test it."""
-    if call.device == "cpu" or task.context.runs_on_cpu is not None:
-        return is_valid(task, call)
-    return assumed(task, call) and _answer_on_the_cpu(task, call) is not None
+def is_valid(task: Task, call: Call | None, trust_the_cpu: bool = False) -> bool:
+    return outputs_on(task, call, trust_the_cpu) is not None
 
 
 def skip_reason(task: Task, call: Call) -> str | None:
     """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
-    if why := ruled_out(task, call):
+    if (why := ruled_out(task, call)) or call.device == "cpu" or task.context.runs_on_cpu is False:
         return why
-    refused = _may_try_the_cpu(task, call) and _answer_on_the_cpu(task, call) is None
-    return f"{Reason.REFUSED} on the CPU" if refused and asks_the_cpu(task) else None
+    refused = _answer_on_the_cpu(task, call) is None and asks_the_cpu(task)
+    return f"{Reason.REFUSED} on the CPU" if refused else None

@@ -14,9 +14,10 @@ from harness.model.result import Outcome, Reason
 from harness.variants import excuses
 from harness.variants.controls import compare
 from harness.variants.excuses import Excuse, excused
-from harness.variants.judging import compare_again
+from harness.variants.judging import compare_again, reduced
 
-_ORDINARY = Policy()
+_ORDINARY, EXTREME, RARE = Policy(), Policy(extreme=True), Policy(extreme=True, rare=True)
+Rerun = Callable[[Comparison, Sample], Outcome]
 
 
 @dataclass(eq=False)
@@ -35,10 +36,17 @@ class Trial:
     label: str | None = None
     # In place of the variant's own.
     policy: Policy | None = None
+    rerun: Rerun | None = None
     # Whether it takes so long that it is not run once the check has failed anyway.
     is_costly: Callable[[], bool] = bool
     # The loop fills this in, for a variant whose next trial depends on it.
     outcome: Outcome | None = None
+
+    @classmethod
+    def like(cls, base: Comparison, detail: str, call: Call | None = None) -> "Trial":
+        """With the values and the cotangents of `base`."""
+        cotangents = None if base.seen.gradients is None else base.seen.cotangents
+        return cls(call or base.call, detail, cotangents, base)
 
 
 class LeftOut(NamedTuple):
@@ -55,16 +63,25 @@ Trials = Iterable[Trial | LeftOut]
 class Variant:
     # As `skip` takes it.
     name: str
-    make: Callable[[Comparison], Trials]
+    # It is given `start(example)`, which all variants share, or with no `start` the example at full size.
+    make: Callable[[Any], Trials]
     policy: Policy = _ORDINARY
+    start: Callable[[Comparison], object] | None = reduced
+    # Why no trial may be made for a task.
+    skip_reason: Callable[[Task], str | None] = lambda _: None
     # The verdict on a sample by itself, as a replay needs it. If None, `rerun` gives it after a plain run.
     judge: Callable[[Task, Sample], Outcome] | None = compare
     # The verdict beside a plain run of the same values, whose reference and bound it can reuse.
-    rerun: Callable[[Comparison, Sample], Outcome] = compare_again
+    rerun: Rerun = compare_again
     # Whether an input is outside the example's contract. There, NaN or infinity is a refusal.
     is_outside: Callable[[Task, Call], bool] = lambda *_: False
     # Why else a failure may be no fault.
     excuses: Sequence[Excuse] = ()
+
+    def trials(self, example: Comparison) -> Trials:
+        if why := self.skip_reason(example.task):
+            return [LeftOut(self.name, why)]
+        return self.make(example.once(self.start) if self.start else example)
 
     def verdict(self, task: Task, sample: Sample, base: Comparison | None = None) -> Outcome:
         rules = (excuses.NO_ANSWER, *self.excuses) if self.is_outside(task, sample.call) else self.excuses
@@ -86,6 +103,17 @@ def variant(name: str, policy: Policy = _ORDINARY, **parts: Any) -> Callable[[An
     return lambda make: Variant(name, make, policy, **parts)
 
 
+def rerun_variant(
+    name: str, detail: str, when: Callable[[Comparison], object] = bool, **parts: Any
+) -> Callable[[Rerun], Variant]:
+    """Makes a Variant of its `rerun`. It has one trial, with the same values, `when` that applies."""
+
+    def make(base: Comparison) -> Trials:
+        return [Trial.like(base, detail)] if when(base) else []
+
+    return lambda rerun: Variant(name, make, judge=None, rerun=rerun, **parts)
+
+
 def by_name(*variants: Variant) -> dict[str, Variant]:
     """A check's VARIANTS. The first failure is the one reported, so the most ordinary come first."""
     return {variant.name: variant for variant in variants}
@@ -93,10 +121,3 @@ def by_name(*variants: Variant) -> dict[str, Variant]:
 
 def always(task: Task, call: Call) -> bool:
     return True
-
-
-def same_values(base: Comparison, detail: str, call: Call | None = None) -> Trial:
-    """With the values and the cotangents of `base`."""
-    return Trial(
-        call or base.call, detail, None if base.seen.gradients is None else base.seen.cotangents, base
-    )

@@ -1,6 +1,5 @@
 """`shapes`: each size at 0, at 1, either side of a block, and long; and guards after the tensors' ends."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 from harness.checks.shapes import proportions
 from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
 from harness.checks.shapes.guards import guarded
-from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
@@ -18,7 +16,6 @@ from harness.model.finding import Policy
 from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.contract import example_contract
-from harness.variants.dimensions import near
 from harness.variants.variant import LeftOut, Trials, Variant, always, by_name, variant
 
 # Axes that can only change together, and those after the first few, get just these sizes.
@@ -26,14 +23,13 @@ _FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
 _RARE, _UNSIGNED = replace(RESIZED, rare=True), replace(RESIZED, signed=False)
 
 
-@variant("cut-down", RESIZED)
-def cut_down(example: Comparison) -> Trials:
-    if (axes := example.once(Axes)).call is not axes.base.call:
+@variant("cut-down", RESIZED, start=Axes)
+def cut_down(axes: Axes) -> Trials:
+    if axes.call is not axes.base.call:
         yield resized(axes.call)
 
 
-def _each_axis(name: str, size: int, example: Comparison) -> Trials:
-    axes = example.once(Axes)
+def _each_axis(name: str, size: int, axes: Axes) -> Trials:
     for at, axis in enumerate(axes.all):
         if size in _FEW_SIZES or (axis.group in axes.finest and at < _FULLY_VARIED):
             yield from _at_size(name, size, axis)
@@ -52,7 +48,7 @@ def _at_size(name: str, size: int, axis: Axis) -> Trials:
         yield LeftOut(f"{name} ({axis.name})", "it would be too large")
         return
     outcome = Outcome("skipped", "no valid input has that size")
-    for call in near(task, axis.call, sizes, axis.group):
+    for call in axis.axes.near(sizes, axis.group):
         trial = resized(_of_one_sign(task, call) if size == LONG else call, positions)
         trial.label, trial.is_costly = axis.name, partial(axis.is_costly, size)
         yield trial
@@ -79,29 +75,18 @@ def _of_one_sign(task: Task, call: Call) -> Call:
 
 
 def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse, **parts: Any) -> Variant:
-    return Variant(
-        name, partial(_each_axis, name, size), policy, excuses=[*more, excuses.HALVED_AXIS], **parts
-    )
-
-
-def _in_proportion(name: str, calls: Callable[[Axes], Iterable[Call]], **parts: Any) -> Variant:
-    def trials(example: Comparison) -> Trials:
-        for call in calls(axes := example.once(Axes)):
-            yield resized(
-                call, [at for at, x in enumerate(call.arrays) if x.shape != axes.call.arrays[at].shape]
-            )
-
-    return Variant(name, trials, RESIZED, **parts)
+    trials = partial(_each_axis, name, size)
+    return Variant(name, trials, policy, start=Axes, excuses=[*more, excuses.HALVED_AXIS], **parts)
 
 
 VARIANTS = by_name(
     cut_down,
     *(_size(f"size-{size}", size) for size in (64, 7, 65, 63, 2, 257, 1)),
     _size("long", LONG, _UNSIGNED),
-    _in_proportion("linked-sizes", proportions.linked),
-    _in_proportion("size-ratios", proportions.in_other_ratios),
-    _in_proportion("equal-sizes", proportions.equal),
-    _in_proportion("unequal-sizes", proportions.unequal, is_outside=always, excuses=[excuses.EQUAL_SIZES]),
+    proportions.linked,
+    proportions.in_other_ratios,
+    proportions.equal,
+    proportions.unequal,
     guarded,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
     _size("size-0", 0, _RARE, is_outside=always),

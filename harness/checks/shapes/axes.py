@@ -1,33 +1,31 @@
 """Which axes of the example can change, and how long each can be made at a bearable cost."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from harness.checks.shapes.growth import Growth
+from harness.checks.shapes.growth import MOST_ELEMENTS, Growth
 from harness.judge.comparison import Comparison
 from harness.judge.crash_context import watched
-from harness.judge.observing import Observation
 from harness.model.call import Call
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.oracles.op_log import PythonCalls
 from harness.variants import excuses
-from harness.variants.contract import example_contract
 from harness.variants.controls import compare
-from harness.variants.dimensions import REDUCED_SIZE, cut_down, dimensions, input_elements, near
+from harness.variants.dimensions import Resizer, Sizes
 from harness.variants.judging import free_sizes, reduced
-from harness.variants.resizing import Group, equal_axes, with_sizes
-from harness.variants.validity import is_valid, probing
+from harness.variants.resizing import Group
+from harness.variants.validity import probe
 from harness.variants.variant import Trial
 
 RESIZED = Policy(resized=True)
 LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
-# Of one input, and of all the intermediate results of a forward; and the count of those results.
-_MOST_ELEMENTS, _MOST_WORK, _MOST_OPERATIONS = 1 << 19, 1 << 22, 4000
+# The elements of all the intermediate results of a forward, and the count of those results.
+_MOST_WORK, _MOST_OPERATIONS = 1 << 22, 4000
 # Above this work, the other axes are made shorter still, and sizes that add little are left out.
 _LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # For a function that loops along an axis in Python, as Triton's interpreter does: about two seconds' worth.
@@ -38,31 +36,28 @@ def resized(call: Call, positions: Sequence[int] | None = None) -> Trial:
     """Described by the shapes of the inputs at `positions`, or of all."""
     changed = range(len(call.arrays)) if positions is None else dict.fromkeys(positions)
     shown = [at for at in changed if at not in call.pinned][:3]
-    return Trial(
-        call, "with " + ", ".join(f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
-    )
+    shapes = (f"{call.names[at]} of shape {call.arrays[at].shape}" for at in shown)
+    return Trial(call, "with " + ", ".join(shapes))
 
 
-class Axes:
+class Axes(Resizer):
+    """The free axes of the reduced example."""
+
     def __init__(self, example: Comparison) -> None:
-        self.task, self.base = example.task, example.once(reduced)
-        self.call = self.base.call
+        self.base = example.once(reduced)
+        call = self.base.call
         # A smaller copy on which the function fails is still a variant.
-        if all(a.shape == b.shape for a, b in zip(self.call.arrays, example.call.arrays)):
-            self.call = cut_down(self.task, self.call, REDUCED_SIZE)
-        same = self.call is self.base.call
-        self.wholes, parts = self.base.once(free_sizes) if same else dimensions(self.task, self.call)
-        self.finest = [
-            whole for whole in self.wholes if all(part.size != whole.size for part in parts)
-        ] + parts
+        if all(a.shape == b.shape for a, b in zip(call.arrays, example.call.arrays)):
+            call = Resizer(example.task, call).cut_down()
+        super().__init__(example.task, call)
+        self.wholes, parts = self.base.once(free_sizes) if call is self.base.call else self.free_groups()
+        undivided = [whole for whole in self.wholes if all(part.size != whole.size for part in parts)]
+        self.finest = undivided + parts
         self.all = [Axis(self, group) for group in [*self.wholes, *parts]]
 
     def generic(self, groups: Sequence[Group]) -> list[Group]:
         """Those that the function does not spell out."""
         return [axis.group for axis in self.all if axis.group in groups and not axis.spelt_out]
-
-    def with_sizes(self, sizes: Mapping[Group, int]) -> Call | None:
-        return with_sizes(self.call, sizes, example_contract(self.task))
 
     def together(self, groups: Sequence[Group], size: int) -> Call | None:
         """As many of them near that size at once as are valid. Features stay even, and all stay unequal."""
@@ -70,8 +65,7 @@ class Axes:
         found = None
         for at, group in enumerate(groups):
             wanted = kept | {group: size + 2 * at + (_is_last(self.call, group) and size > 64)}
-            small = input_elements(self.call, wanted) <= _MOST_ELEMENTS // 16
-            if small and is_valid(self.task, call := self.with_sizes(wanted)):
+            if call := self.valid_at(wanted, MOST_ELEMENTS // 16):
                 kept, found = wanted, call
         return found
 
@@ -85,24 +79,15 @@ class Axis:
     """A group of axes, to be varied while the others are short."""
 
     def __init__(self, axes: Axes, group: Group) -> None:
-        self.task, self.call, self.group = axes.task, axes.call, group
-        self._contract, self._precision = example_contract(axes.task), axes.base.expectation.precision
+        self.axes, self.task, self.call, self.group = axes, axes.task, axes.call, group
         # Only whole groups are shortened, so that sizes which are equal stay so.
         self._others = [other for other in axes.wholes if other.size != group.size]
         position, axis = group.axes[0]
         self.name = f"axis {axis} of {self.call.names[position]}"
 
-    def _observed(self, sizes: Mapping[Group, int]) -> Observation | None:
-        call = with_sizes(self.call, sizes, self._contract)
-        return (
-            probing(self.task, call, Observation, self.task, call)
-            if call and is_valid(self.task, call)
-            else None
-        )
-
-    def _usable(self, sizes: Mapping[Group, int]) -> bool:
+    def _usable(self, sizes: Sizes) -> bool:
         """The short sizes must not be the reason for a refusal, or for a failure."""
-        return (seen := self._observed(sizes)) is not None and seen.error is None
+        return (call := self.axes.valid_at(sizes)) is not None and probe(self.task, call).error is None
 
     def _shortened(self, lengths: Sequence[int]) -> dict[Group, int]:
         others = [group for group in self._others if not _may_be_components(self.call, group)]
@@ -114,9 +99,7 @@ class Axis:
         if not sizes or self._usable(sizes):
             return sizes
         # A kernel may insist on one size, such as its head's, and take any of the others.
-        return {
-            group: size for group, size in sizes.items() if len(sizes) > 1 and self._usable({group: size})
-        }
+        return {group: n for group, n in sizes.items() if len(sizes) > 1 and self._usable({group: n})}
 
     @cached_property
     def _short(self) -> dict[Group, int]:
@@ -128,7 +111,7 @@ class Axis:
         # The axes that only happen to be as long as this one.
         rest = [
             replace(group, axes=tuple(axis for axis in group.axes if axis not in self.group.axes))
-            for group in equal_axes(self.call, self._contract)
+            for group in self.axes.equal_axes
             if group.size == self.group.size > 4 and group.axes != self.group.axes
         ]
         shorter = sizes | dict.fromkeys(rest, 4)
@@ -140,7 +123,7 @@ class Axis:
         task, size = self.task, self.group.size
         if not (task.treatment.infers_contract and _may_be_components(self.call, self.group)):
             return None
-        if (doubled := with_sizes(self.call, {self.group: 2 * size}, self._contract)) is None:
+        if (doubled := self.axes.at({self.group: 2 * size})) is None:
             return None
         detail = resized(doubled, [position for position, _ in self.group.axes]).detail
         sample = Sample("shapes", doubled, None, "size-7", detail, RESIZED)
@@ -160,11 +143,11 @@ class Axis:
     def is_costly(self, size: int) -> bool:
         return size > 65 and self._growth.exceeds(size, _MOST_WORK, _MOST_OPERATIONS // 4)
 
-    def _affords(self, sizes: Mapping[Group, int], work: int) -> bool:
+    def _affords(self, sizes: Sizes, work: int) -> bool:
         size = sizes[self.group]
         if size <= self.group.size:
             return True
-        if input_elements(self.call, sizes) > _MOST_ELEMENTS:
+        if self.axes.elements(sizes) > MOST_ELEMENTS:
             return False
         # The growth was measured while the other axes were less short.
         others = (group for group in sizes if group != self.group)
@@ -175,26 +158,16 @@ class Axis:
 
     @cached_property
     def _growth(self) -> Growth:
-        def calls(size: int) -> Iterator[tuple[int, Call]]:
-            (position, axis), sizes = self.group.axes[0], {**self._short, self.group: size}
-            if input_elements(self.call, sizes) <= _MOST_ELEMENTS:
-                for call in near(self.task, self.call, sizes, self.group):
-                    yield call.arrays[position].shape[axis], call
-
-        return Growth(self.task, self._precision, calls)
+        return Growth(self.axes, self.axes.base.expectation.precision, self.group, self._short)
 
     @cached_property
     def _python_calls_when_long(self) -> float:
         """A count, as a time would make the verdict depend on the machine's load. A first run may compile."""
-        call, count = (
-            with_sizes(self.call, {**self._shortest, self.group: LONG + 1}, self._contract),
-            math.inf,
-        )
-        if call is None or not is_valid(self.task, call):
-            return count
+        if not (call := self.axes.valid_at({**self._shortest, self.group: LONG + 1})):
+            return math.inf
         for _ in range(2):
             with PythonCalls().recording() as calls:
-                probing(self.task, call, Observation, self.task, call)
+                probe(self.task, call)
             if (count := calls.count) * VERY_LONG[0] / LONG <= _MOST_PYTHON_CALLS:
                 break
         return count

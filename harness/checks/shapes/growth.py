@@ -1,12 +1,11 @@
 """How the work of a call grows with one size, so that no variant costs minutes or gigabytes."""
 
-from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from harness.judge.observing import Observation, draw_cotangents
-from harness.judge.task import Task
+from harness.judge.observing import draw_cotangents
 from harness.model.allowances import Allowance
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -14,10 +13,13 @@ from harness.model.errors import Refusal
 from harness.oracles.op_log import OpLog
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import Precision
-from harness.variants.dimensions import largest_tensor
+from harness.variants.dimensions import Resizer, Sizes, largest_tensor
+from harness.variants.resizing import Group
 from harness.variants.torch_contexts import can_look_inside
-from harness.variants.validity import probing, skip_reason
+from harness.variants.validity import probe, probing, skip_reason
 
+# Of one input.
+MOST_ELEMENTS = 1 << 19
 # Whole blocks, at which the work of a blocked kernel is a polynomial too.
 _MEASURED = (64, 128, 256)
 # A loop over larger blocks than 64 looks quadratic at those sizes, and linear at these.
@@ -51,12 +53,10 @@ def _extrapolated(points: dict[int, Array], size: int) -> Array:
 class Growth:
     """Of both sides: a scan may be linear in the reference, and quadratic in the function."""
 
-    def __init__(
-        self, task: Task, precision: Precision, near: Callable[[int], Iterable[tuple[int, Call]]]
-    ) -> None:
-        """`near(size)` gives calls at about that size, each with the size that it has."""
-        self._task, self._precision, self._near = task, precision, near
-        self._measured: dict[int, tuple[int, Array] | None] = {}
+    def __init__(self, resizer: Resizer, precision: Precision, group: Group, others: Sizes) -> None:
+        """With `group`, while the `others` have these sizes."""
+        self._resizer, self._task, self._precision = resizer, resizer.task, precision
+        self._group, self._others, self._at = group, others, cache(self._measure)
 
     def exceeds(self, size: int, elements: int, operations: int) -> bool:
         """Whether a forward at `size` would make more elements than this, or take more operations."""
@@ -77,36 +77,32 @@ class Growth:
             return bool(points)
         beyond = _extrapolated(points, size) > limits
         for target in _FURTHER:
-            if (
-                beyond[2:].any()
-                and not beyond[:2].any()
-                and 4 * target < size
-                and (point := self._at(target))
-            ):
+            only_operations = beyond[2:].any() and not beyond[:2].any()
+            if only_operations and 4 * target < size and (point := self._at(target)):
                 points[point[0]] = point[1]
                 beyond = _extrapolated(points, size) > limits
         return bool(beyond.any())
 
-    def _at(self, target: int) -> tuple[int, Array] | None:
-        if target not in self._measured:
-            calls = (each for size in (target, target + 1) for each in self._near(size))
-            found = ((size, work) for size, call in calls if (work := self._work(call)) is not None)
-            self._measured[target] = next(found, None)
-        return self._measured[target]
+    def _measure(self, target: int) -> tuple[int, Array] | None:
+        """A valid size near the target, and the work there."""
+        resizer, (position, axis) = self._resizer, self._group.axes[0]
+        for size in (target, target + 1):
+            sizes = {**self._others, self._group: size}
+            for call in resizer.near(sizes, self._group) if resizer.elements(sizes) <= MOST_ELEMENTS else ():
+                if (work := self._work(call)) is not None:
+                    return call.arrays[position].shape[axis], work
+        return None
 
     def _work(self, call: Call) -> Array | None:
         """Each side's elements, then each side's operations. The larger of two lines would look curved."""
         task, noise = self._task, _Counting(self._precision)
         if skip_reason(task, call):
             return None
-
         try:
-            outputs = probing(
-                task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise
-            ).outputs
+            found = probing(task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise)
         except Refusal:
             return None
-        reference = [*noise.sizes, largest_tensor(call), *(output.size for output in outputs)]
+        reference = [*noise.sizes, largest_tensor(call), *(output.size for output in found.outputs)]
         elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
         return np.array([elements, sum(reference), operations / 8, len(reference)], float)
@@ -117,7 +113,7 @@ class Growth:
         if not can_look_inside(task):
             return 0, 0
         with OpLog() as log:
-            seen = probing(task, call, Observation, task, call)
+            seen = probe(task, call)
             elements = sum(log.result_sizes)
             if seen.error is None and call.wrt and task.wants_gradients:
                 probing(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))

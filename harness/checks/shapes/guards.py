@@ -50,12 +50,9 @@ class Guards(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        blank = (
-            op_name(func) in ALLOCATING and not schema_of(func).is_mutable and type(result) is torch.Tensor
-        )
-        if not (blank and result.is_floating_point() and result.numel() and result.is_contiguous()):
-            return result
-        if result.is_meta or len(self._watched) > 256:
+        blank = op_name(func) in ALLOCATING and not schema_of(func).is_mutable
+        plain = blank and type(result) is torch.Tensor and result.is_floating_point() and not result.is_meta
+        if not (plain and result.numel() and result.is_contiguous()) or len(self._watched) > 256:
             return result
         storage = result.new_full([result.numel() + LENGTH], math.nan)
         storage[: result.numel()] = result.reshape(-1)
@@ -63,9 +60,9 @@ class Guards(Mode):
         return result.set_(storage.untyped_storage(), 0, result.shape)
 
     def watching_inputs(self, fn: Function, call: Call, tensors: Tensors) -> list[Any]:
-        for name, each in zip(call.names, tensors):
-            if each.untyped_storage().nbytes() == (each.numel() + LENGTH) * each.element_size():
-                self._watch(f"the input {name}", each.detach().as_strided([LENGTH], [1], each.numel()))
+        for name, tensor in zip(call.names, tensors):
+            if tensor.untyped_storage().nbytes() == (tensor.numel() + LENGTH) * tensor.element_size():
+                self._watch(f"the input {name}", tensor.detach().as_strided([LENGTH], [1], tensor.numel()))
         return fn(tensors)
 
     def _watch(self, name: str, guard: torch.Tensor) -> None:
@@ -89,10 +86,8 @@ def _with_guards(task: Task, sample: Sample) -> Outcome:
         return compare(task, dense)
     sample = replace(plain.sample, detail=sample.detail)
     sample = with_tensors(sample, lambda at, x: None if at in dense.call.pinned else _followed_by_nan(x))
-    watching = torch_contexts.inside(
-        torch_contexts.calling(task, guards.watching_inputs), guards, forward=True
-    )
-    seen = observe(watching, sample)
+    watching = torch_contexts.calling(task, guards.watching_inputs)
+    seen = observe(torch_contexts.inside(watching, guards, forward=True), sample)
     if victim := guards.overrun():
         return verdicts.failure(replace(sample, detail=""), f"it wrote past the end of {victim}")
     if seen.repeats(plain.seen):
@@ -100,9 +95,8 @@ def _with_guards(task: Task, sample: Sample) -> Outcome:
     return compare_again(plain, sample, seen) if plain.once(is_sound) else compare(task, dense)
 
 
-@variant("guarded", RESIZED, judge=_with_guards)
-def guarded(example: Comparison) -> Trials:
-    if example.task.backend.strides:
-        axes = example.once(Axes)
+@variant("guarded", RESIZED, start=Axes, judge=_with_guards)
+def guarded(axes: Axes) -> Trials:
+    if axes.task.backend.strides:
         for call in filter(None, (axes.base.call, axes.together(axes.generic(axes.wholes), 7))):
             yield Trial(call, resized(call).detail + _IN_WORDS)

@@ -7,38 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.values.inputs import Inputs
+from harness.checks.values.inputs import Inputs, value_variant
 from harness.checks.values.magnitudes import made_small
-from harness.judge.comparison import Comparison
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of
 from harness.model.result import Reason
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.arguments import plain_arguments, unpinned, with_arguments
 from harness.variants.indexing import mask_levels
 from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.traits import is_constant
 from harness.variants.validity import asks_the_cpu, outputs_on, skip_reason
-from harness.variants.variant import LeftOut, Trial, Trials, variant
+from harness.variants.variant import LeftOut, Trial, Trials
 
 _CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
 _MOST_PAIRS = 6
 
 
-@variant("flags")
-def flags(example: Comparison) -> Trials:
-    call = (inputs := example.once(Inputs)).call
+@value_variant("flags")
+def flags(inputs: Inputs) -> Trials:
+    call = inputs.call
     yield from _with_arguments(inputs, "flags", _turned_flags(call))
-    for at, array in enumerate(call.arrays):
-        if array.dtype.kind == "b" and array.ndim == 0 and at not in call.pinned:
+    for at, array in unpinned(call).items():
+        if array.dtype.kind == "b" and array.ndim == 0:
             yield Trial(call.with_array(at, np.array(not array)), f"with {call.names[at]} set to {not array}")
 
 
-@variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
-def numbers(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
+def numbers(inputs: Inputs) -> Trials:
     if (changes := list(_other_numbers(inputs.call))) and not asks_the_cpu(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", changes)
@@ -73,30 +71,29 @@ def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
 
 def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
     """Each flag and each well-known choice, then pairs of flags."""
-    flags = [(path, not value) for path, value in plain_arguments(call).items() if type(value) is bool]
-    yield from (dict([each]) for each in flags)
-    for path, word in plain_arguments(call).items():
-        choices = next((each for each in _CHOICES if word in each), ())
+    flags = [(path, not value) for path, value in plain_arguments(call, [bool]).items()]
+    yield from ({path: value} for path, value in flags)
+    for path, word in plain_arguments(call, [str]).items():
+        choices = next((words for words in _CHOICES if word in words), ())
         yield from ({path: other} for other in choices if other != word)
     yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
 
 
 def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
-    numbers = {path: value for path, value in plain_arguments(call).items() if type(value) in (int, float)}
-    floats = [value for value in numbers.values() if type(value) is float]
-    for path, value in numbers.items():
+    floats = plain_arguments(call, [float]).values()
+    for path, value in plain_arguments(call, [int, float]).items():
         if type(value) is int:
             if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
-            elif 1 < value <= 128 and (value <= 4 or not any(value in each.shape for each in call.arrays)):
-                yield from ({path: each} for each in (value + 1, 2 * value))
+            elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
+                yield from ({path: value + 1}, {path: 2 * value})
         elif abs(value) <= 1e6:
             other = _other_float(value)
             # A lower and an upper limit stay in their order.
-            between = [each for each in floats if 0 < (each - value) / (other - value) <= 1]
-            nearest = min(between, key=lambda each: abs(each - value), default=None)
+            between = [limit for limit in floats if 0 < (limit - value) / (other - value) <= 1]
+            nearest = min(between, key=lambda limit: abs(limit - value), default=None)
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
 
@@ -112,18 +109,17 @@ def _other_float(value: float) -> float:
     return float(f"{value * (0.75 if abs(value) >= 1e-3 else 0.25):.3g}")
 
 
-@variant("constants")
-def constants(example: Comparison) -> Trials:
-    call = (inputs := example.once(Inputs)).call
+@value_variant("constants")
+def constants(inputs: Inputs) -> Trials:
+    call = inputs.call
     constant = [
         at
         for at, array in enumerate(call.arrays)
         if dtype_of(array).inexact and is_constant(array) and np.isfinite(array.flat[0])
         if at not in inputs.task.unshared
     ]
-    tensors = [
-        at for at in constant if call.arrays[at].size > 1 and not mask_levels(inputs.contract, call, at)
-    ]
+    masks = [at for at in constant if mask_levels(inputs.contract, call, at)]
+    tensors = [at for at in constant if call.arrays[at].size > 1 and at not in masks]
     scalars = [at for at in constant if call.arrays[at].size == 1 and call.arrays[at].item() in (0, 1)]
     tensors += [at for at in scalars if at in call.wrt]
     detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"

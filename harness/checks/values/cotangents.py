@@ -12,42 +12,31 @@ from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.variants.controls import compare
 from harness.variants.edits import with_cotangents
-from harness.variants.judging import is_sound, reduced
+from harness.variants.judging import is_sound
 from harness.variants.variant import Trial, Trials, variant
 
 # Powers of two, which change no digit of a linear backward's result.
 _FACTORS, _FACTORS_IN_FLOAT16 = (-1.0, 2.0**24, 2.0**-40), (-1.0, 2.0**6)
 
 
-def _scaled(base: Comparison, sample: Sample) -> Outcome:
+def _scaled(factor: float, base: Comparison, sample: Sample) -> Outcome:
     """Gradients that scale exactly are as right as the example's, and need no reference."""
-    pairs = zip(sample.cotangents or (), base.seen.cotangents or ())
-    ratios = (
-        widen(new).flat[0] / widen(old).flat[0]
-        for new, old in pairs
-        if new is not None and old is not None and old.size
-    )
-    factor, seen = float(np.real(next(ratios, 1.0))), observe(base.task, sample)
+    seen = observe(base.task, sample)
     found, expected = (
         [None if gradient is None else widen(gradient) * scale + 0.0 for gradient in gradients or ()]
         for gradients, scale in ((seen.gradients, 1.0), (base.seen.gradients, factor))
     )
-    return (
-        Outcome("passed")
-        if identical(found, expected) and base.once(is_sound)
-        else compare(base.task, sample)
-    )
+    exact = identical(found, expected) and base.once(is_sound)
+    return Outcome("passed") if exact else compare(base.task, sample)
 
 
-@variant("cotangents", Policy(extreme=True, backward_may_refuse=False), rerun=_scaled)
-def cotangents(example: Comparison) -> Trials:
-    base = example.once(reduced)
+@variant("cotangents", Policy(extreme=True, backward_may_refuse=False))
+def cotangents(base: Comparison) -> Trials:
     if base.seen.gradients is None:
         return
     dtypes = map(dtype_of, (*base.call.arrays, *base.seen.outputs))
     narrow = any(dtype.inexact and dtype.largest < 1e30 for dtype in dtypes)
     for factor in _FACTORS_IN_FLOAT16 if narrow or base.task.settings.precision == "float16" else _FACTORS:
         detail = "with the cotangent " + ("negated" if factor < 0 else f"scaled by {factor:.0e}")
-        yield Trial(
-            base.call, detail, with_cotangents(base.sample, partial(np.multiply, factor)).cotangents, base
-        )
+        scaled = with_cotangents(base.sample, partial(np.multiply, factor)).cotangents
+        yield Trial(base.call, detail, scaled, base, rerun=partial(_scaled, factor))

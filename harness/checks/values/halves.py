@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.values.inputs import Inputs
+from harness.checks.values.inputs import Inputs, value_variant
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
@@ -14,11 +14,12 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog, op_name
-from harness.variants import arguments, torch_contexts
+from harness.variants import torch_contexts
+from harness.variants.arguments import plain_arguments, with_arguments
 from harness.variants.controls import compare
 from harness.variants.judging import natively
 from harness.variants.validity import is_valid
-from harness.variants.variant import Trial, Trials, variant
+from harness.variants.variant import Trial, Trials
 
 # Smaller differences, as a share of the largest element, are left to the bound.
 _ROUNDOFFS, _LEAST_SHARE = 8, 1e-3
@@ -52,27 +53,20 @@ def _rounding_exactly(task: Task, sample: Sample) -> Outcome:
         off, control_off = (np.abs(widen(output) * 1.0 - expected) > bound for output in (actual, control))
         if off.any() and not control_off.any():
             wrong.append(Mismatch("output", at, comparison.subject(at), widen(actual), expected, bound, off))
-    return (
-        verdicts.wrong_values(sample, wrong, ["`round` takes a half to the even integer"])
-        if wrong
-        else outcome
-    )
+    advice = ["`round` takes a half to the even integer"]
+    return verdicts.wrong_values(sample, wrong, advice) if wrong else outcome
 
 
-@variant("halves", judge=_rounding_exactly)
-def halves(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("halves", judge=_rounding_exactly)
+def halves(inputs: Inputs) -> Trials:
     task, call, contract = inputs.task, inputs.call, inputs.contract
     if not _rounded(task, call):
         return
     real = [at for at in inputs.floating if not dtype_of(call.arrays[at]).complex]
     scales = [at for at in real if widen(call.arrays[at]).min() > 0]
-    numbers = {
-        path: float(_power_of_two(np.asarray(value)))
-        for path, value in arguments.plain_arguments(call).items()
-        if type(value) is float and value >= 1e-3 and not value.is_integer()
-    }
-    call = arguments.with_arguments(call, numbers)
+    fractions = {path: n for path, n in plain_arguments(call, [float]).items() if not n.is_integer()}
+    numbers = {path: float(_power_of_two(np.asarray(n))) for path, n in fractions.items() if n >= 1e-3}
+    call = with_arguments(call, numbers)
     call = contract.edited(call, scales, _power_of_two) or call
     steps = [*numbers.values(), *(float(widen(call.arrays[at]).min()) for at in scales), 1.0]
     data = [at for at in real if at not in scales]

@@ -1,12 +1,11 @@
 """Other contents for labels, indices and sequence lengths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from harness.checks.values.inputs import EXTREME, LONG_SEGMENT, Inputs
-from harness.judge.comparison import Comparison
+from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array
@@ -20,24 +19,16 @@ from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.variants.traits import Sorted, has
 from harness.variants.validity import asks_the_cpu, outputs_on
-from harness.variants.variant import LeftOut, Trial, Trials, variant
+from harness.variants.variant import EXTREME, Trial, Trials
 
 
-def _if_refusals_are_safe(
-    name: str,
-) -> Callable[[Callable[[Inputs], Trials]], Callable[[Comparison], Trials]]:
+def _needs_the_cpu(task: Task) -> str | None:
     """For values that only the reference can rule out. On a device, its assert would outlast the call."""
-
-    def guarded(make: Callable[[Inputs], Trials], example: Comparison) -> Trials:
-        if any(array.dtype.kind == "i" for array in example.call.arrays) and not asks_the_cpu(example.task):
-            return [LeftOut(name, Reason.NEEDS_CPU)]
-        return make(example.once(Inputs))
-
-    return lambda make: partial(guarded, make)
+    has_integers = any(array.dtype.kind == "i" for array in task.call.arrays)
+    return Reason.NEEDS_CPU if has_integers and not asks_the_cpu(task) else None
 
 
-@variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL])
-@_if_refusals_are_safe("ignored-labels")
+@value_variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL], skip_reason=_needs_the_cpu)
 def ignored_labels(inputs: Inputs) -> Trials:
     task, call, declared = inputs.task, inputs.call, declared_labels(inputs.task.call)
     for at in indices_in(inputs.contract, call):
@@ -76,26 +67,22 @@ def _is_special(task: Task, call: Call, at: int, label: int, declared: bool) -> 
     if label >= 0:
         return bool(label <= array.max()) or outputs(label + 1) is None
     sizes = {size for x in call.arrays for size in x.shape if size > array.max() and size >= -label}
-    wrapped = (outputs(label + size) for size in sorted(sizes)[:3])
-    if any(other is not None and alike(other, found, 1e-12) for other in wrapped):
+    if any(alike(outputs(label + size), found, 1e-12) for size in sorted(sizes)[:3]):
         return False
-    beside = outputs(label - 1)
-    return beside is None or not alike(beside, found, 1e-12) or (declared and label == USUAL_IGNORED_LABEL)
+    return not alike(outputs(label - 1), found, 1e-12) or (declared and label == USUAL_IGNORED_LABEL)
 
 
-@variant("repeated-indices", excuses=[excuses.ORDER_OF_REPEATS])
-def repeated_indices(example: Comparison) -> Trials:
+@value_variant("repeated-indices", excuses=[excuses.ORDER_OF_REPEATS])
+def repeated_indices(inputs: Inputs) -> Trials:
     """They leave other indices unused as well. A row that has no repeats gets none."""
-    inputs = example.once(Inputs)
     call, contract = inputs.call, inputs.contract
     for at in indices_in(contract, call):
         array, name, loose = call.arrays[at], call.names[at], contract.without(at, Distinct)
         if array.max() > 1 and not (array.min() < -1 and np.unique(array[array < 0]).size > 1):
             change = _one_fewer if has(contract.traits[at], Sorted) else _some_repeats
             yield Trial(loose.edited(call, [at], change), f"with repeats in {name}")
-            yield Trial(
-                loose.edited(call, [at], _all_alike), f"with the first entry of {name} in every place"
-            )
+            uniform = loose.edited(call, [at], _all_alike)
+            yield Trial(uniform, f"with the first entry of {name} in every place")
     for at in indices_in(contract, call):
         if call.arrays[at].ndim == 1 and (longer := inputs.with_long_rows(at, LONG_SEGMENT)):
             detail = f"with one value in all {LONG_SEGMENT} places of {longer.names[at]}"
@@ -120,22 +107,17 @@ def _all_alike(x: Array) -> Array:
     return x
 
 
-@variant("boundaries")
-@_if_refusals_are_safe("boundaries")
+@value_variant("boundaries", skip_reason=_needs_the_cpu)
 def boundaries(inputs: Inputs) -> Trials:
     """Lengths and indices at the ends of blocks and of their range, and positions that start later."""
     call, contract = inputs.call, inputs.contract
     for at in indices_in(contract, call):
         for values in _boundary_values(call, call.arrays[at]):
             change = partial(_with_values, values, has(contract.traits[at], Sorted))
-            yield Trial(
-                contract.edited(call, [at], change), f"with {', '.join(map(str, values))} in {call.names[at]}"
-            )
-    for at, (array, traits, name) in enumerate(zip(call.arrays, contract.traits, call.names)):
+            yield inputs.edited([at], change, f"{', '.join(map(str, values))} in {{}}")
+    for at, (array, traits) in enumerate(zip(call.arrays, contract.traits)):
         for shift in (3, 1000) if has(traits, Consecutive) and array.itemsize >= 4 else ():
-            yield Trial(
-                contract.edited(call, [at], partial(np.add, shift)), f"with {name} greater by {shift}"
-            )
+            yield inputs.edited([at], partial(np.add, shift), f"{{}} greater by {shift}")
         if (partition := partition_in(traits)) and len(partition.lengths(array)) > 1:
             yield from (_of_length(call, at, partition, 0, length) for length in (8, 16, 32, 64))
 
@@ -143,7 +125,7 @@ def boundaries(inputs: Inputs) -> Trials:
 def _boundary_values(call: Call, array: Array) -> list[list[int]]:
     """In groups, each of which fits into the array."""
     sizes = sorted({size for x in call.arrays for size in x.shape if size > 1})
-    counts = [value for value in plain_arguments(call).values() if type(value) is int]
+    counts = plain_arguments(call, [int]).values()
     if (highest := int(array.max())) <= 1:
         return []
     limit = next((size for size in sizes if size > highest), min(highest + 1, np.iinfo(array.dtype).max))
@@ -168,23 +150,16 @@ def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
     return x
 
 
-@variant("empty-sequence", EXTREME, excuses=[excuses.EMPTY_ROW])
-@_if_refusals_are_safe("empty-sequence")
+@value_variant("empty-sequence", EXTREME, excuses=[excuses.EMPTY_ROW], skip_reason=_needs_the_cpu)
 def empty_sequence(inputs: Inputs) -> Trials:
     call, contract = inputs.call, inputs.contract
-    for at, (array, traits, name) in enumerate(zip(call.arrays, contract.traits, call.names)):
+    for at, (array, traits) in enumerate(zip(call.arrays, contract.traits)):
         if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:
             for part, length in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
                 yield _of_length(call, at, partition, part, length)
-        elif (
-            at in indices_in(contract, call)
-            and array.ndim == 1
-            and array.min() > 0
-            and not has(traits, Sorted)
-        ):
-            for length in (1, 0):
-                short = contract.edited(call, [at], partial(_put, np.s_[1:2], length))
-                yield Trial(short, f"with {name}[1] = {length}")
+        elif at in indices_in(contract, call) and array.ndim == 1 and array.min() > 0:
+            for length in () if has(traits, Sorted) else (1, 0):
+                yield inputs.edited([at], partial(_put, np.s_[1:2], length), f"{{}}[1] = {length}")
 
 
 def _of_length(call: Call, at: int, partition: Partition, part: int, length: int) -> Trial:
@@ -197,10 +172,7 @@ def _of_length(call: Call, at: int, partition: Partition, part: int, length: int
     if before[part] == length or lengths[other] < 1:
         return Trial(None)
     # An argument such as `max_seqlen` must still be enough.
-    limits = {
-        path: int(lengths.max())
-        for path, value in plain_arguments(call).items()
-        if type(value) is int and value == before.max() and path not in AXIS_ARGUMENTS
-    }
+    longest = (path for path, value in plain_arguments(call, [int]).items() if value == before.max())
+    limits = {path: int(lengths.max()) for path in longest if path not in AXIS_ARGUMENTS}
     changed = with_arguments(call, limits).with_array(at, partition.of_lengths(lengths).astype(before.dtype))
     return Trial(changed, f"with part {part} of {call.names[at]} of length {length}")

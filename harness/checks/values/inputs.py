@@ -5,24 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from harness.judge.comparison import Comparison
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.errors import Refusal
-from harness.model.finding import Policy
-from harness.variants.contract import example_contract
-from harness.variants.dimensions import largest_tensor
+from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import alike, free_sizes, reduced, smaller
-from harness.variants.resizing import with_sizes
+from harness.variants.judging import alike, free_sizes, reduced
 from harness.variants.traits import Range, has, range_in
-from harness.variants.validity import asks_the_cpu, is_valid, on_the_cpu
-from harness.variants.variant import Trial
+from harness.variants.validity import asks_the_cpu, on_the_cpu
+from harness.variants.variant import Trial, variant
 
-EXTREME, RARE = Policy(extreme=True), Policy(extreme=True, rare=True)
 # A blocked kernel meets a block that is all masked only in a row as long as this.
 LONG_ROW = 192
 # A sum in bfloat16 stops growing before it has this many terms.
@@ -33,10 +29,10 @@ _TIED_SIZE = 512
 Change = Callable[[Array], Array]
 
 
-class Inputs:
+class Inputs(Resizer):
     def __init__(self, example: Comparison) -> None:
         self.base = example.once(reduced)
-        self.task, self.call, self.contract = example.task, self.base.call, example_contract(example.task)
+        super().__init__(example.task, self.base.call)
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
@@ -45,7 +41,7 @@ class Inputs:
     @cached_property
     def few(self) -> Call:
         """A copy that is small enough for ties."""
-        return smaller(self.base, _TIED_SIZE).call
+        return reduced(self.base, _TIED_SIZE).call
 
     def groups(self, suits: Callable[[int], object] = lambda _: True) -> list[list[int]]:
         return groups_of(list(filter(suits, self.varied)))
@@ -65,10 +61,7 @@ class Inputs:
             return None
         groups = itertools.chain(*reversed(self.base.once(free_sizes)))
         group = next((group for group in groups if (at, self.call.arrays[at].ndim - 1) in group.axes), None)
-        longer = group and group.size < size and with_sizes(self.call, {group: size}, self.contract)
-        return (
-            longer if longer and largest_tensor(longer) <= 1 << 17 and is_valid(self.task, longer) else None
-        )
+        return self.valid_at({group: size}, 1 << 17) if group and group.size < size else None
 
     def reference_on(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """The reference's outputs and gradients on other values. Both are empty if it refuses them."""
@@ -93,8 +86,10 @@ class Inputs:
 
         room, shifted = max(1e-6, 100 * self.base.oracle.own_roundoff), result(lambda x: x + 0.5)
         before = result(lambda x: x) if shifted else []
-        return (
-            bool(before)
-            and alike(shifted, before, room)
-            and not alike(result(lambda x: 1.5 * x), before, room)
-        )
+        if not (before and alike(shifted, before, room)):
+            return False
+        return not alike(result(lambda x: 1.5 * x), before, room)
+
+
+# For a variant whose function is given the Inputs.
+value_variant = partial(variant, start=Inputs)

@@ -6,15 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks.values.inputs import EXTREME, RARE, Inputs
-from harness.judge.comparison import Comparison
+from harness.checks.values.inputs import Inputs, value_variant
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.variants import excuses
 from harness.variants.judging import alike
 from harness.variants.traits import Normalised, Range, has, range_in
 from harness.variants.validity import asks_the_cpu, outputs_on
-from harness.variants.variant import Trial, Trials, always, variant
+from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
 
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
 # Above its largest number, and below its smallest.
@@ -40,40 +39,35 @@ def _of_size(size: float, x: Array) -> Array:
     return x * 2.0 ** round(math.log2(size / size_of(x)))
 
 
-@variant("small", RARE)
-def small(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("small", RARE)
+def small(inputs: Inputs) -> Trials:
     yield inputs.edited(inputs.varied, made_small, "{} scaled to about 0.001")
 
 
-@variant("scaled", EXTREME)
-def scaled(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("scaled", EXTREME)
+def scaled(inputs: Inputs) -> Trials:
     yield inputs.edited(inputs.varied, partial(_enlarged, 5), "{} scaled by 5")
     yield inputs.edited(inputs.varied[:1], partial(_enlarged, 30), "{} scaled by 30")
 
 
-@variant("large", RARE)
-def large(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("large", RARE)
+def large(inputs: Inputs) -> Trials:
     for group in inputs.groups():
         yield inputs.edited(group, partial(_enlarged, _LARGE), "{} scaled to a few hundred")
     if len(inputs.varied) > 1 and inputs.call.arrays[inputs.varied[0]].dtype == np.float16:
         yield inputs.edited(inputs.varied[:2], partial(_enlarged, 100), "two inputs scaled by 100")
 
 
-@variant("range", RARE)
-def beyond_float16(example: Comparison) -> Trials:
+@value_variant("range", RARE)
+def beyond_float16(inputs: Inputs) -> Trials:
     """bfloat16 is chosen for its range, which a kernel loses if it passes through float16."""
-    inputs = example.once(Inputs)
     groups = inputs.groups(lambda at: dtype_of(inputs.call.arrays[at]).name == "bfloat16")
     for group, size in itertools.product(groups, _BEYOND_FLOAT16):
         yield inputs.edited(group, partial(_of_size, size), f"{{}} scaled to about {size:.0e}")
 
 
-@variant("shifted", Policy(extreme=True, rare=True, tests_rounding=True))
-def shifted(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("shifted", Policy(extreme=True, rare=True, tests_rounding=True))
+def shifted(inputs: Inputs) -> Trials:
 
     def suits(at: int) -> bool:
         # A shift would make a log-decay a plain zero, and a structured tensor nearly singular.
@@ -84,22 +78,19 @@ def shifted(example: Comparison) -> Trials:
         yield inputs.edited(group, partial(np.add, shift), f"{{}} shifted by {shift:g}")
 
 
-@variant("unnormalised", excuses=[excuses.UNIT_LENGTH])
-def unnormalised(example: Comparison) -> Trials:
+@value_variant("unnormalised", excuses=[excuses.UNIT_LENGTH])
+def unnormalised(inputs: Inputs) -> Trials:
     """A reference that normalises an input itself does not rely on its length."""
-    inputs = example.once(Inputs)
     for at in inputs.varied if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Normalised):
             call = inputs.contract.without(at, Normalised, Range).edited(inputs.call, [at], lambda x: 2 * x)
-            outputs = outputs_on(inputs.task, call)
-            if outputs is not None and alike(outputs, inputs.base.evaluation.outputs, 1e-4):
+            if alike(outputs_on(inputs.task, call), inputs.base.evaluation.outputs, 1e-4):
                 yield Trial(call, f"with {inputs.call.names[at]} doubled")
 
 
-@variant("outside", EXTREME, is_outside=always)
-def outside(example: Comparison) -> Trials:
+@value_variant("outside", EXTREME, is_outside=always)
+def outside(inputs: Inputs) -> Trials:
     """Points at which an image is sampled may lie beyond its edges."""
-    inputs = example.once(Inputs)
     call, contract = inputs.call, inputs.contract
     for at in inputs.floating if asks_the_cpu(inputs.task) and inputs.task.oracle.independent else ():
         images = [array for other, array in enumerate(call.arrays) if other != at and array.ndim > 2]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.values.inputs import EXTREME, LONG_ROW, RARE, Inputs
+from harness.checks.values.inputs import LONG_ROW, Inputs, value_variant
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.task import Task
@@ -20,7 +20,7 @@ from harness.variants.indexing import MASKING, mask_levels
 from harness.variants.judging import natively
 from harness.variants.matrices import Diagonal
 from harness.variants.traits import InEveryRow, is_constant
-from harness.variants.variant import Trial, Trials, variant
+from harness.variants.variant import EXTREME, RARE, Trial, Trials
 
 # A total is wrong from this share of the gradient's norm on.
 _ROUNDOFFS, _LEAST_SHARE = 16, 0.02
@@ -45,10 +45,8 @@ def _lost_total(task: Task, sample: Sample) -> Outcome | None:
     native = natively(task, sample.call, seen.cotangents) if seen.gradients else None
     if native is None or not native.gradients or not seen.gradients:
         return None
-    expectation = comparison.expectation
-    for index, (actual, control) in enumerate(
-        zip(seen.gradients, native.gradients), expectation.output_count
-    ):
+    expectation, pairs = comparison.expectation, zip(seen.gradients, native.gradients)
+    for index, (actual, control) in enumerate(pairs, expectation.output_count):
         if actual is None or control is None:
             continue
         expected = expectation.values[index]
@@ -63,9 +61,8 @@ def _lost_total(task: Task, sample: Sample) -> Outcome | None:
     return None
 
 
-@variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW])
-def masks(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW])
+def masks(inputs: Inputs) -> Trials:
     for at in range(len(inputs.call.arrays)):
         if mask_levels(inputs.contract, inputs.call, at):
             yield from _hiding(inputs.contract, inputs.call, at, is_long=False)
@@ -94,17 +91,16 @@ def _in_rows(where: Any, value: float, x: Array) -> Array:
     return x
 
 
-@variant("masked", RARE, excuses=[excuses.INFINITE_ANYWAY])
-def masked(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("masked", RARE, excuses=[excuses.INFINITE_ANYWAY])
+def masked(inputs: Inputs) -> Trials:
     for at in inputs.varied:
         array = inputs.call.arrays[at]
         if not (array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and inputs.is_logits(at)):
             continue
         trial = inputs.edited([at], _with_masked_run, "a leading run of -inf in {}")
-        outputs, gradients = (
-            inputs.reference_on(list(map(widen, trial.call.arrays))) if trial.call else ([], [])
-        )
+        if trial.call is None:
+            continue
+        outputs, gradients = inputs.reference_on(list(map(widen, trial.call.arrays)))
         # Keys ignore a shift too, but an infinite one leaves some gradient without a value.
         if outputs and not any(np.isnan(tensor).any() for tensor in outputs + gradients):
             yield trial

@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks.values.inputs import LONG_SEGMENT, RARE, Inputs
+from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
 from harness.checks.values.magnitudes import size_of
-from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -15,12 +14,11 @@ from harness.oracles.rounding.noise import pattern
 from harness.variants.contract import example_contract
 from harness.variants.matrices import is_square
 from harness.variants.traits import Normalised, Range, has, range_in
-from harness.variants.variant import Trials, always, variant
+from harness.variants.variant import RARE, Trials, always
 
 
-@variant("ties")
-def ties(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("ties")
+def ties(inputs: Inputs) -> Trials:
     if not inputs.varied:
         return
     call, traits, first = inputs.few, inputs.contract.traits, inputs.varied[0]
@@ -41,9 +39,8 @@ def ties(example: Comparison) -> Trials:
     gradient = dict(zip(inputs.call.wrt, inputs.base.seen.gradients or ())).get(first)
     selects = gradient is not None and 3 * int(np.count_nonzero(gradient)) <= gradient.size
     if selects and (longer := inputs.with_long_rows(first, LONG_SEGMENT)):
-        yield inputs.edited(
-            [first], _of_two_values, f"only two values in rows of {LONG_SEGMENT} in {{}}", longer
-        )
+        words = f"only two values in rows of {LONG_SEGMENT} in {{}}"
+        yield inputs.edited([first], _of_two_values, words, longer)
 
 
 def _tied(x: Array) -> Array:
@@ -89,9 +86,8 @@ def _reaches_an_open_end(task: Task, call: Call) -> bool:
     )
 
 
-@variant("zeros", is_outside=_reaches_an_open_end)
-def zeros(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("zeros", is_outside=_reaches_an_open_end)
+def zeros(inputs: Inputs) -> Trials:
     for group in inputs.groups():
         yield inputs.edited(group, _with_a_zero, "one zero in {}", inputs.few)
         yield inputs.edited(group, _with_zeros, "several zeros in {}", inputs.few)
@@ -112,9 +108,8 @@ def _with_zeros(x: Array) -> Array:
     return _with_a_zero(x)
 
 
-@variant("zero-row", RARE, is_outside=_reaches_an_open_end)
-def zero_row(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("zero-row", RARE, is_outside=_reaches_an_open_end)
+def zero_row(inputs: Inputs) -> Trials:
     for group in inputs.groups():
         yield inputs.edited(group, _with_zero_row, "a row of zeros in {}", inputs.few)
         if len(inputs.varied) > 1 and all(inputs.call.arrays[at].ndim > 1 for at in group):
@@ -127,9 +122,8 @@ def _with_zero_row(x: Array) -> Array:
     return x
 
 
-@variant("saturated", RARE, is_outside=always)
-def saturated(example: Comparison) -> Trials:
-    inputs = example.once(Inputs)
+@value_variant("saturated", RARE, is_outside=always)
+def saturated(inputs: Inputs) -> Trials:
     traits, arrays = inputs.contract.traits, inputs.call.arrays
     for group in inputs.groups(lambda at: traits[at] == (Range(0, 1),) and arrays[at].size >= 16):
         yield inputs.edited(group, _with_a_one, "one element of {} equal to 1", inputs.few)
