@@ -31,8 +31,9 @@ class OpOracle(Oracle):
         self.ignored_labels = [default] if type(default) is int else []
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:
-        op, given, call = self.op, _guarded(arrays, noise), self.op.arranged(call)
+        op, given = self.op, _guarded(arrays, noise)
         with _running(call, noise):
+            call = op.arranged(call)
             if self._actual is None:
                 args, kwargs = call.bind(given)
                 result = op.forward(*args, **kwargs)

@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,8 +12,9 @@ import torch
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch import TorchBackend, writable_copy
 from harness.backends.torch_arrays import to_array
+from harness.backends.torch_devices import reference_device
 from harness.model.call import Call
-from harness.model.dtypes import Array, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, widen
 from harness.model.errors import Refusal, users_code
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import flatten_outputs
@@ -27,6 +29,9 @@ class NativeRun(Generic[Function]):
     """On private copies of the call's tensors."""
 
     def __init__(self, fn: Function, call: Call) -> None:
+        if any(dtype.roundoff == FLOAT64_ROUNDOFF for dtype in call.dtypes) and call.device != "cpu":
+            # Not every device has float64.
+            call = replace(call, device=reference_device(call.device))
         self.fn, self.call, self.tensors = fn, call, own_tensors(call)
         # Autograd refuses a write into a leaf.
         given = [writable_copy(x) if at in call.mutates else x for at, x in enumerate(self.tensors)]
