@@ -23,9 +23,10 @@ from harness.oracles.draws import Tapes
 
 class UsersFunction(TorchBackend):
     name = "torch"
+    # Set for a random function, which in other dtypes than the example's must still draw the same numbers.
+    tapes: Tapes | None = None
 
     def __init__(self, tapes: Tapes | None = None) -> None:
-        # For a random function, which in other dtypes than the example's must still draw the same numbers.
         self.tapes = tapes
 
     @contextmanager
