@@ -2,7 +2,9 @@
 
 import re
 import sys
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
@@ -23,13 +25,26 @@ from harness.oracles.op_log import TensorInfo
 
 Function = TypeVar("Function", bound=Any)
 _NO_FORMULA = re.compile(r"derivative for .* is not implemented|no autograd formula")
+# Checkpointing reruns the forward during the backward, so the substitutions must be in place then too.
+# Nothing says when a backward is over: they stay until the next call, or until the end of the session.
+_during_backward: ContextVar[ExitStack] = ContextVar("during_backward")
+
+
+def backward_stack() -> ExitStack:
+    if (stack := _during_backward.get(None)) is None:
+        _during_backward.set(stack := ExitStack())
+    return stack
+
+
+def end_backward() -> None:
+    backward_stack().close()
 
 
 class NativeRun(Generic[Function]):
     """On private copies of the call's tensors."""
 
     def __init__(self, fn: Function, call: Call) -> None:
-        if any(dtype.roundoff == FLOAT64_ROUNDOFF for dtype in call.dtypes) and call.device != "cpu":
+        if any(0 < dtype.roundoff <= FLOAT64_ROUNDOFF for dtype in call.dtypes):
             # Not every device has float64.
             call = replace(call, device=reference_device(call.device))
         self.fn, self.call, self.tensors = fn, call, own_tensors(call)
@@ -45,7 +60,7 @@ class NativeRun(Generic[Function]):
         """Uncompiled, and inside `modes`. What the function raises is kept in `error`."""
         try:
             with ExitStack() as stack:
-                for mode in (eagerly(), *modes, users_code()):
+                for mode in (uncompiled(), *modes, users_code()):
                     stack.enter_context(mode)
                 self.outputs = flatten_outputs(self.fn(*self.args, **self.kwargs))
         except Refusal as refusal:
@@ -92,3 +107,14 @@ def compiler_is_loaded() -> bool:
 def eagerly() -> AbstractContextManager[Any]:
     """For a function whose ops must be seen one by one."""
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()  # type: ignore[return-value]
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """`eagerly`, around whole calls. A backward's own must not overlap it, or compiling would stay off."""
+    end_backward()
+    with eagerly():
+        try:
+            yield
+        finally:
+            end_backward()

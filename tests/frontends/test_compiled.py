@@ -55,3 +55,18 @@ def test_a_compiled_module_that_has_already_trained(x):
     compiled = torch.compile(module, backend="aot_eager")
     compiled(x.requires_grad_()).sum().backward()
     passes(compiled, x, reference=module, skip=["shapes", "values", "layout"])
+
+
+def test_a_compiled_module_that_updates_a_buffer_is_still_run_compiled(x):
+    class Counting(torch.nn.Module):
+        def __init__(self, activation):
+            super().__init__()
+            self.activation = activation
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            self.total += x.detach().mean()
+            return self.activation(x)
+
+    wrong = torch.compile(lambda x: x.sin(), backend=compiler([], wrong_above=1))
+    fails("output", Counting(wrong), x, reference=Counting(torch.sin))

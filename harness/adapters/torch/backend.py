@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from harness.adapters.torch.compiling import always_compiling
-from harness.adapters.torch.flat_function import end_backward
 from harness.adapters.torch.paths import STATE, without_state
 from harness.backends.device_array import DeviceArray
 from harness.backends.protocol import Arrays, Run
@@ -19,6 +18,7 @@ from harness.model.dtypes import Array
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import slots_in
 from harness.oracles.draws import Tapes
+from harness.oracles.native_run import end_backward
 
 
 class UsersFunction(TorchBackend):

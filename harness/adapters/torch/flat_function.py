@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -23,23 +22,10 @@ from harness.model.call import Call
 from harness.model.errors import Fault
 from harness.model.tree import flatten_outputs
 from harness.oracles import autograd_graph
-from harness.oracles.native_run import compiler_is_loaded, eagerly
+from harness.oracles.native_run import backward_stack, compiler_is_loaded, eagerly, end_backward
 
 Swaps = list[tuple[CapturedTensor, torch.Tensor]]
 _NUMBERS = np.ndarray | np.number | int | float | complex
-# Checkpointing reruns the forward during the backward, so the substitutions must be in place then too.
-# Nothing says when a backward is over: they stay until the next call, or until the end of the session.
-_during_backward: ContextVar[ExitStack] = ContextVar("during_backward")
-
-
-def _backward_stack() -> ExitStack:
-    if (stack := _during_backward.get(None)) is None:
-        _during_backward.set(stack := ExitStack())
-    return stack
-
-
-def end_backward() -> None:
-    _backward_stack().close()
 
 
 class FlatFunction:
@@ -170,7 +156,7 @@ class FlatFunction:
             swaps = [(held, held.current() if held.role == "buffer" else tensor) for held, tensor in swaps]
         undone = watch.undone if watch else []
         if swaps or undone or self.seeds or compiler_is_loaded():
-            hook = partial(self._before_backward, _backward_stack(), swaps, undone)
+            hook = partial(self._before_backward, backward_stack(), swaps, undone)
             for output in autograd_graph.tracked(outputs):
                 if output.grad_fn is not None:
                     output.grad_fn.register_prehook(hook)

@@ -13,7 +13,7 @@ from harness.adapters.torch.recipes import has_grad
 from harness.model import objects
 from harness.model.errors import Refusal, users_code
 from harness.oracles import autograd_graph
-from harness.oracles.native_run import eagerly
+from harness.oracles.native_run import uncompiled
 from harness.oracles.op_log import OpLog
 from harness.oracles.widening import Widening
 
@@ -31,7 +31,7 @@ class Trial:
         swaps = [(held, _twin(held.tensor, copies or held.role == "buffer")) for held in captured]
         mode = Widening() if widen else nullcontext()
         self.log, self.finished, reached = OpLog(), False, []
-        with suppress(Refusal), watching(Captures(fn)), ExitStack() as stack, eagerly():
+        with suppress(Refusal), watching(Captures(fn)), ExitStack() as stack, uncompiled():
             swap_in(stack, swaps)
             with random_state_kept(sorted(devices)), self.log, users_code(), mode:
                 result = fn(*args, **kwargs)
