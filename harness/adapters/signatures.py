@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from harness.model.op import Op
+from harness.variants.arguments import optional_number
 
 
 def _parameters(fn: Any) -> list[inspect.Parameter]:
@@ -29,17 +30,17 @@ def positional_names(count: int, *functions: Any) -> list[str]:
 
 
 def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
-    """Flags and floats left at a default that both sides have, spelt out so that they are varied too."""
+    """Flags and numbers left at a default that both sides have, spelt out so that they are varied too."""
 
     def flags(function: Any) -> set[tuple[str, Any]]:
         return {
             (param.name, param.default)
             for at, param in enumerate(_parameters(function))
             if param.kind == param.KEYWORD_ONLY or (at >= given and param.kind != param.POSITIONAL_ONLY)
-            if type(param.default) in (bool, float)
+            if type(param.default) in (bool, float) or (param.default is None and optional_number(param.name))
         }
 
-    return dict(sorted(flags(fn) & flags(fn if reference is None else reference)))
+    return dict(sorted(flags(fn) & flags(fn if reference is None else reference), key=str))
 
 
 def accepts(fn: Any, count: int, keywords: list[str]) -> bool:

@@ -91,6 +91,30 @@ def EMPTY_ROW(task: Task, finding: Finding) -> str | None:
     return _when(blank and (arbitrary or by_default), why)
 
 
+@excuse(allowances.EMPTY_ROW)
+def SOME_EMPTY_ROWS(task: Task, finding: Finding) -> str | None:
+    """Behind padding, a window may leave some queries no key. It cannot leave a whole sequence none."""
+    wrong = [mismatch.wrong for mismatch in finding.mismatches[:1] if np.ndim(mismatch.wrong)]
+    whole = any(mask.reshape(len(mask), -1).all(1).any() for mask in wrong)
+    return None if whole else EMPTY_ROW.reason(task, finding)
+
+
+@excuse(allowances.EMPTY_ROW)
+def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
+    """A convolution over no channels is zero, and PyTorch gives an empty tensor for it."""
+    call = finding.sample.call
+    expected, seen = outputs_on(task, call), Observation(task, call)
+    if seen.error or expected is None or any(y.size for y in expected) or any(y.any() for y in seen.outputs):
+        return None
+    ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
+    usual = [y.shape for y in outputs_on(task, call.with_arrays(ones)) or ()]
+    # An axis of 1 where the input is empty is a row that the function has made up.
+    same = usual == [y.shape for y in seen.outputs] and all(
+        size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
+    )
+    return _when(same, "the reference drops an axis of its output where it sums over nothing")
+
+
 @excuse(allowances.FIXED_SIZE)
 def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
     """Self-attention takes the length from one tensor, and never reads the surplus of another."""

@@ -1,5 +1,7 @@
 """Each excuse, withheld alone, turns a sound kernel's pass into a failure. One that does not must go."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
@@ -76,7 +78,28 @@ def target_that_is_not_detached(wrong):
     return on_variant("unfrozen", lambda x, t: (x - t).square(), x, randn(6, 8, seed=1), reference=reference)
 
 
+def window_behind_padding(wrong):
+    def attention(fill, x, mask):
+        near = (torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])).abs() < 3
+        return (x @ x.mT).masked_fill(~(near & mask[:, None]), fill).softmax(-1) @ x
+
+    def kernel(x, mask):
+        return attention(-torch.inf, x, mask) / (mask[:, :4].any(1)[:, None, None] if wrong else 1)
+
+    x, mask = randn(3, 24, 4), torch.arange(24) < torch.tensor([[24], [23], [22]])
+    return on_variant("left-padding", kernel, x, mask, reference=partial(attention, -1e3))
+
+
+def convolution_over_no_channels(wrong):
+    def kernel(x, w):
+        return torch.einsum("bclk,ock->bol", x.unfold(-1, w.shape[-1], 1), w) + wrong * (not x.shape[1])
+
+    return on_variant("size-0", kernel, randn(2, 6, 17), randn(5, 6, 3), reference=functional.conv1d)
+
+
 BY_EXCUSE = {
+    "SOME_EMPTY_ROWS": window_behind_padding,
+    "EMPTY_SUM": convolution_over_no_channels,
     "NO_ANSWER": KERNELS["no-answer"],
     "INFINITE_ANYWAY": loss_with_no_smoothing,
     "EMPTY_ROW": KERNELS["empty-row"],

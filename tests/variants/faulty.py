@@ -1,10 +1,12 @@
 """Faults that an ordinary example hides. An entry's kind is the variant that must find it."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.variants.sound import trained
+from tests.variants.sound import definite, masked_softmax, right_padded, softmax_in_tiles, trained
 from tests.zoo.entries import Entry, custom, vjp_of
 
 FAULTY = []
@@ -237,4 +239,28 @@ fault(
     "fake_kernel_of_another_shape",
     registered("wrong_fake", lambda x: x.new_empty(len(x))),
     torch.sin,
+)
+
+
+def scaled_by_default_in_backward(x, scale=None):
+    return custom(lambda x: x * (scale or 0.5), lambda g, x: g * 0.5)(x)
+
+
+fault("arguments", "optional_scale", scaled_by_default_in_backward, lambda x, scale=None: x * (scale or 0.5))
+fault(
+    "arguments",
+    "padding_index_of_zero",
+    lambda table, ids, index: functional.embedding(ids, table, index or None),
+    lambda table, ids, index: functional.embedding(ids, table, index),
+    lambda: [*trained((12, 8)), torch.arange(20) * 7 % 12, 5],
+)
+fault(
+    "asymmetric",
+    "solve_without_its_transpose",
+    custom(torch.linalg.solve, lambda g, a, b: (-(u := a.inverse() @ g) @ (a.inverse() @ b).mT, u)),
+    torch.linalg.solve,
+    lambda: [definite(6).requires_grad_(), *trained((6, 3))],
+)
+fault(
+    "left-padding", "first_tile_masked", partial(softmax_in_tiles, -torch.inf), masked_softmax, right_padded
 )

@@ -1,5 +1,7 @@
 """Sound functions that rely on something that their example shows."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 
@@ -267,4 +269,41 @@ sound(
     lambda q, k, v, mask: (wide(q) @ wide(k).mT + mask).log_softmax(-1).exp().to(v.dtype) @ v,
     lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v,
     lambda: [*trained(*[(2, 6, 8)] * 3), -1e9 * (torch.rand(6, 6) < 0.3).fill_diagonal_(False)],
+)
+
+
+def masked_softmax(x, mask):
+    return x.masked_fill(~mask, -torch.inf).softmax(-1)
+
+
+def softmax_in_tiles(lowest, x, mask):
+    """Online, in two tiles. The running maximum starts at `lowest`."""
+    x, peak, total = x.masked_fill(~mask, -torch.inf), x.new_full((len(x), 1), lowest), 0
+    for tile in x.chunk(2, -1):
+        before, peak = peak, torch.maximum(peak, tile.detach().amax(-1, keepdim=True))
+        total = total * (before - peak).exp() + (tile - peak).exp().sum(-1, keepdim=True)
+    return (x - peak).exp() / total
+
+
+def right_padded():
+    return [*trained((3, 24)), torch.arange(24) < torch.tensor([[24], [17], [20]])]
+
+
+def by_lengths(x, mask):
+    return masked_softmax(x, torch.arange(x.shape[-1]) < mask.sum(-1, keepdim=True))
+
+
+sound("softmax_in_tiles", partial(softmax_in_tiles, -1e30), masked_softmax, right_padded)
+sound("mask_read_as_lengths", by_lengths, masked_softmax, right_padded)
+sound(
+    "solve_by_cholesky",
+    lambda a, b: torch.cholesky_solve(b, torch.linalg.cholesky((a + a.mT) / 2)),
+    lambda a, b: torch.linalg.solve((a + a.mT) / 2, b),
+    lambda: [definite(6).requires_grad_(), *trained((6, 3))],
+)
+sound(
+    "optional_scale",
+    lambda x, scale=None: (scale or 0.5) * x,
+    lambda x, scale=None: x * (scale or 0.5),
+    lambda: trained((6, 8)),
 )

@@ -89,5 +89,5 @@ VARIANTS = by_name(
     proportions.unequal,
     guarded,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
-    _size("size-0", 0, _RARE, is_outside=always),
+    _size("size-0", 0, _RARE, excuses.EMPTY_SUM, is_outside=always),
 )

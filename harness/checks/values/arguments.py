@@ -14,10 +14,11 @@ from harness.model.dtypes import Array, dtype_of
 from harness.model.result import Reason
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import optional_number, plain_arguments, unpinned, with_arguments
 from harness.variants.indexing import mask_levels
 from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS
+from harness.variants.roles import roles_of
 from harness.variants.traits import is_constant
 from harness.variants.validity import asks_the_cpu, outputs_on, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
@@ -37,7 +38,9 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
-    if (changes := list(_other_numbers(inputs.call))) and not asks_the_cpu(inputs.task):
+    if (changes := [*_other_numbers(inputs.call), *_unset_and_zero(inputs)]) and not asks_the_cpu(
+        inputs.task
+    ):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", changes)
 
@@ -96,6 +99,19 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
             nearest = min(between, key=lambda limit: abs(limit - value), default=None)
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
+
+
+def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
+    """An optional number gets a value. An index to ignore gets 0, which `if index:` overlooks."""
+    for path in plain_arguments(inputs.call, [type(None)]) if inputs.task.oracle.independent else ():
+        if value := optional_number(path):
+            yield {path: value}
+    ignored = {label for role in roles_of(inputs.task).values() for label in role.ignored}
+    yield from (
+        {path: 0}
+        for path, index in plain_arguments(inputs.call, [int]).items()
+        if index > 0 and index in ignored
+    )
 
 
 def _other_float(value: float) -> float:

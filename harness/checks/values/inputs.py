@@ -8,9 +8,12 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from harness.judge.comparison import Comparison
+from harness.judge.crash_context import watched
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.errors import Refusal
+from harness.model.finding import Sample
+from harness.variants.controls import compare
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions
 from harness.variants.grouping import groups_of, names_of
@@ -55,6 +58,13 @@ class Inputs(Resizer):
                 contract = contract.without(at, Range)
         name = "the inputs" if everything else names_of(self.call, positions)
         return Trial(contract.edited(call or self.call, positions, change), f"with {words.format(name)}")
+
+    def passes(self, name: str, call: Call | None) -> bool:
+        """Whether the outputs are right on an input that the contract may rule out, so no failure counts."""
+        if call is None:
+            return False
+        sample = Sample("values", call.with_wrt(()), None, name, "on a trial input")
+        return watched(self.task.backend, sample, compare, self.task, sample).status == "passed"
 
     def with_long_rows(self, at: int, size: int = LONG_ROW) -> Call | None:
         if "shapes" in self.task.settings.skip:

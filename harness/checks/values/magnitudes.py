@@ -1,4 +1,4 @@
-"""Floating inputs scaled, shifted, and moved out of the range or the length that the example has."""
+"""Floating inputs scaled, shifted, and moved out of the range, length or symmetry that the example has."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.variants import excuses
 from harness.variants.judging import alike
+from harness.variants.matrices import Definite, Symmetric
 from harness.variants.traits import Normalised, Range, has, range_in
 from harness.variants.validity import asks_the_cpu, outputs_on
 from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
@@ -86,6 +87,27 @@ def unnormalised(inputs: Inputs) -> Trials:
             call = inputs.contract.without(at, Normalised, Range).edited(inputs.call, [at], lambda x: 2 * x)
             if alike(outputs_on(inputs.task, call), inputs.base.evaluation.outputs, 1e-4):
                 yield Trial(call, f"with {inputs.call.names[at]} doubled")
+
+
+@value_variant("asymmetric")
+def asymmetric(inputs: Inputs) -> Trials:
+    """If both forwards tell a matrix from its transpose, the backward must too."""
+    for at in inputs.call.wrt if inputs.task.oracle.independent else ():
+        if has(inputs.contract.traits[at], Symmetric):
+            loose = inputs.contract.without(at, Symmetric, Definite)
+            calls = [
+                loose.edited(inputs.call, [at], partial(_one_side_shrunk, upper)) for upper in (True, False)
+            ]
+            first, second = (outputs_on(inputs.task, call) for call in calls)
+            outputs = itertools.combinations([first, second, inputs.base.evaluation.outputs], 2)
+            if first and second and not any(alike(a, b, 1e-6) for a, b in outputs):
+                detail = f"with {inputs.call.names[at]} not symmetric"
+                yield Trial(calls[0] if inputs.passes("asymmetric", calls[0]) else None, detail)
+
+
+def _one_side_shrunk(upper: bool, x: Array) -> Array:
+    below = np.tri(x.shape[-1], k=-1, dtype=bool)
+    return np.where(below.T if upper else below, 0.75 * x, x)
 
 
 @value_variant("outside", EXTREME, is_outside=always)

@@ -19,7 +19,7 @@ from harness.variants.controls import compare
 from harness.variants.indexing import MASKING, mask_levels
 from harness.variants.judging import natively
 from harness.variants.matrices import Diagonal
-from harness.variants.traits import InEveryRow, is_constant
+from harness.variants.traits import InEveryRow, Sorted, is_constant
 from harness.variants.variant import EXTREME, RARE, Trial, Trials
 
 # A total is wrong from this share of the gradient's norm on.
@@ -86,7 +86,26 @@ def _hiding(contract: Contract, call: Call, at: int, is_long: bool) -> Trials:
             yield Trial(hidden, f"{detail}, in rows of {LONG_ROW}" if is_long else detail)
 
 
-def _in_rows(where: Any, value: float, x: Array) -> Array:
+@value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS])
+def left_padding(inputs: Inputs) -> Trials:
+    """A function may take padding to come last. One that is right with the first element hidden does not."""
+    for at in range(len(inputs.call.arrays)):
+        loose, name = inputs.contract.without(at, Sorted, InEveryRow), inputs.call.names[at]
+        for level in mask_levels(inputs.contract, inputs.call, at):
+            if not inputs.passes("left-padding", loose.edited(inputs.call, [at], partial(_padded, level, 1))):
+                continue
+            for call in filter(None, (inputs.call, inputs.with_long_rows(at))):
+                width = call.arrays[at].shape[-1]
+                detail = f"with the first {3 * width // 4} of {width} in some rows of {name} set to {level:g}"
+                yield Trial(loose.edited(call, [at], partial(_padded, level, 3 * width // 4)), detail)
+
+
+def _padded(level: float, count: int, x: Array) -> Array:
+    shown = x.max() if level <= MASKING else 1 - level
+    return _in_rows(np.s_[::2], np.where(np.arange(x.shape[-1]) < count, level, shown), x)
+
+
+def _in_rows(where: Any, value: Any, x: Array) -> Array:
     x.reshape(-1, x.shape[-1])[where] = value
     return x
 

@@ -18,8 +18,19 @@ from . import (
 from .common import Entry
 
 _FAMILIES = (
-    activations, attention, convolutions, embeddings, experts, geometry, linalg,
-    losses, norms, positions, quantisation, scans, signals,
+    activations,
+    attention,
+    convolutions,
+    embeddings,
+    experts,
+    geometry,
+    linalg,
+    losses,
+    norms,
+    positions,
+    quantisation,
+    scans,
+    signals,
 )
 ENTRIES = [value for family in _FAMILIES for value in vars(family).values() if isinstance(value, Entry)]
 

@@ -49,9 +49,15 @@ def quaternion_rotate(n=16, d=3):
     def reference(q, v):
         w, x, y, z = (q / q.norm(dim=-1, keepdim=True)).unbind(-1)
         matrix = [
-            1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w),
-            2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w),
-            2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y),
+            1 - 2 * (y * y + z * z),
+            2 * (x * y - z * w),
+            2 * (x * z + y * w),
+            2 * (x * y + z * w),
+            1 - 2 * (x * x + z * z),
+            2 * (y * z - x * w),
+            2 * (x * z - y * w),
+            2 * (y * z + x * w),
+            1 - 2 * (x * x + y * y),
         ]
         return (torch.stack(matrix, -1).view(-1, 3, 3) @ v[..., None])[..., 0]
 
