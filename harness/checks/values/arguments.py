@@ -38,9 +38,8 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
-    if (changes := [*_other_numbers(inputs.call), *_unset_and_zero(inputs)]) and not asks_the_cpu(
-        inputs.task
-    ):
+    changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs)]
+    if changes and not asks_the_cpu(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", changes)
 
