@@ -136,6 +136,30 @@ def custom_op_definition(op: Any) -> list[Any]:
     return [definition._init_fn, *kernels, definition._setup_context_fn, definition._backward_fn]
 
 
+def overload_of(definition: torch.library.CustomOpDef) -> Any:
+    return definition._opoverload
+
+
+def run_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The op's kernel for one dispatch key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is autograd's zero that has no memory."""
+    return tensor._is_zerotensor()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def sequence_nr(node: Any) -> int:
+    """Each thread numbers its autograd nodes in the order in which it makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
 def collectives_so_far(group: Any) -> int:
     """The same on every rank of the group."""
     return int(group._get_sequence_number_for_group())

@@ -11,10 +11,10 @@ from typing import Any, Self
 import torch
 
 from harness.auditing import page, summary
+from harness.auditing.call_sites import CallSites
 from harness.auditing.choices import Choices
-from harness.auditing.judge import Judge
-from harness.auditing.places import Places
 from harness.auditing.recorder import Recorder
+from harness.auditing.scheduler import Scheduler
 from harness.auditing.tally import Entry
 from harness.helpers.saving import PathLike, write_atomically
 from harness.model import strictness
@@ -39,15 +39,17 @@ def audit(
     """
     if not isinstance(model, torch.nn.Module | None):
         raise UsageError(f"the first argument must be the model, an nn.Module, not a {type(model).__name__}")
-    return Audit(Judge(Choices(references, skip, calls), Places(model), error_dir), strict)
+    return Audit(Choices(references, skip, calls), model, error_dir, strict)
 
 
 class Audit:
     _running = False
 
-    def __init__(self, judge: Judge, strict: bool) -> None:
-        self._judge, self._recorder = judge, Recorder(judge)
-        self._strict = strict
+    def __init__(
+        self, choices: Choices, model: torch.nn.Module | None, error_dir: PathLike | None, strict: bool
+    ) -> None:
+        self._scheduler, self._strict = Scheduler(choices, CallSites(model), error_dir), strict
+        self.recorder = Recorder(self._scheduler)
         self._stack: ExitStack | None = None
         # Why the step did not run to its end.
         self.cut_short: str | None = None
@@ -61,8 +63,7 @@ class Audit:
         # The step may be in the middle of an import when its first op is judged.
         catalogue_ops()
         self._stack = ExitStack()
-        self._stack.callback(self._judge.close)
-        self._stack.enter_context(self._recorder.recording(from_first_op))
+        self._stack.enter_context(self.recorder.recording(from_first_op))
         Audit._running = True
         return self
 
@@ -72,18 +73,14 @@ class Audit:
         self.cut_short = None if error is None else f"the block raised {type(error).__name__}"
         result = self._findings
         if error is not None and not (isinstance(error, Exception) and result.status == "failed"):
-            if (origin := self._recorder.origins.first) and origin.harmful:
+            if (origin := self.recorder.watchers.origins.first) and origin.harmful:
                 error.add_note(f"harness.audit: {origin}")
             return
-        if self._judge.usage_error and result.status != "failed":
-            raise self._judge.usage_error
-        for unused in self._judge.choices.unused_skips():
+        if self._scheduler.usage_error and result.status != "failed":
+            raise self._scheduler.usage_error
+        for unused in self._scheduler.choices.unused_skips():
             warnings.warn(f"audit: {unused}", stacklevel=2)
         strictness.delivered(result, self._strict)
-
-    def interrupt(self, error: BaseException) -> None:
-        """Raise `error` in the step, at a point where no call is cut in two."""
-        self._recorder.custom.interrupt(error)
 
     def stop(self) -> None:
         """Stop recording, and raise nothing."""
@@ -93,7 +90,7 @@ class Audit:
 
     @property
     def _findings(self) -> Result:
-        return summary.result_of(self._judge, self._recorder.origins.first, self.cut_short)
+        return summary.result_of(self._scheduler, self.recorder.watchers.origins.first, self.cut_short)
 
     @property
     def result(self) -> Result:
@@ -106,15 +103,15 @@ class Audit:
     @property
     def entries(self) -> list[Entry]:
         """One for each module, phase and op."""
-        return list(self._judge.tally.values())
+        return list(self._scheduler.entries.values())
 
     def save_report(self, path: PathLike) -> None:
         """Write the module tree, with what was judged and how close it came, as one HTML file."""
-        _write(Path(path), page.render(self.result, self._judge))
+        _write(Path(path), page.render(self.result, self._scheduler))
 
     def save_cases(self, path: PathLike) -> None:
         """Write the signatures that were seen as a case file for `harness run`."""
-        _write(Path(path), self._recorder.signatures.render())
+        _write(Path(path), self.recorder.watchers.signatures.render())
 
 
 def _write(path: Path, text: str) -> None:

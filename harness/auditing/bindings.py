@@ -52,17 +52,11 @@ _FALSE_FRIENDS = frozenset({"repeat_interleave", "unfold", "unfold_copy", "embed
 
 def arguments_of(schema: Schema, given: Given) -> Given:
     """The arguments that decide the result, with their defaults. A listwise call has lists of one."""
+    left_out = {*_STORAGE, *schema.outs}
     arguments: Given = {
-        name: value
-        for name, value in (schema.defaults | given).items()
-        if name not in _STORAGE and name not in schema.outs
+        name: value for name, value in (schema.defaults | given).items() if name not in left_out
     }
-    if not schema.listwise:
-        return arguments
-    lists = [
-        name for name, value in arguments.items() if isinstance(value, list | tuple) or name == "scalars"
-    ]
-    return arguments | {name: next(iter(arguments[name]), None) for name in lists}
+    return arguments | {name: next(iter(arguments[name]), None) for name in schema.lists(arguments)}
 
 
 def bound(schema: Schema, arguments: Given) -> Binding | None:
@@ -79,7 +73,7 @@ def bound(schema: Schema, arguments: Given) -> Binding | None:
         return None
     parameters, kwargs = op.signature.parameters, {}
     for key, value in arguments.items():
-        target = next((each for each in _PARAMETERS.get(key, (key,)) if each in parameters), None)
+        target = next((name for name in _PARAMETERS.get(key, (key,)) if name in parameters), None)
         if target is None:
             if value is not None and not _is_default(value, schema.defaults.get(key)):
                 return None
@@ -127,9 +121,9 @@ _TRANSLATIONS: dict[str, Callable[[Any], Any]] = {
 
 def convolution(arguments: Given) -> Binding:
     weight, transposed = arguments["weight"], arguments["transposed"]
-    keys = ("stride", "padding", "dilation", "groups", *["output_padding"] * transposed)
+    keys = ["stride", "padding", "dilation", "groups", *(["output_padding"] if transposed else [])]
     kwargs = {"x": arguments["input"], "weight": weight, "bias": arguments.get("bias")}
-    op = catalogue_ops()[f"conv{'_transpose' * transposed}{weight.ndim - 2}d"]
+    op = catalogue_ops()[f"conv{'_transpose' if transposed else ''}{weight.ndim - 2}d"]
     return op, kwargs | {key: _sizes(arguments[key]) for key in keys}
 
 

@@ -69,20 +69,20 @@ def _best_halves(schema: Schema, block: Block, largest_share: float) -> tuple[Bl
     halves = (pair for cut in cuts if (pair := _halves(schema, block, cut)))
     shares = [(elements(schema, pair[1]) / size, pair) for pair in halves]
     # Of cuts that save as much, the first is along the outermost axis.
-    share, best = min(shares, key=lambda each: round(each[0], 1), default=(math.inf, None))
+    share, best = min(shares, key=lambda option: round(option[0], 1), default=(math.inf, None))
     return best if share <= largest_share else None
 
 
 def elements(schema: Schema, block: Block) -> int:
     """How many the reference holds, with its largest intermediate result."""
     given = block.given
-    arrays = [each for each in flat([*given.values(), block.outputs]) if isinstance(each, np.ndarray)]
+    arrays = [x for x in flat([*given.values(), block.outputs]) if isinstance(x, np.ndarray)]
     inner = 0
     if "scaled_dot_product" in schema.base:
         inner = math.prod(given["query"].shape[:-1]) * given["key"].shape[-2]
     elif schema.base.startswith("convolution"):
         inner = given["input"].size * math.prod(given["weight"].shape[2:]) // math.prod(given["stride"]) // 4
-    return inner + sum(each.size for each in arrays)
+    return inner + sum(x.size for x in arrays)
 
 
 def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
@@ -92,17 +92,17 @@ def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
         return axis, dict.fromkeys(names or given, axis)
 
     if schema.listwise:
-        return [] if base in _NOT_ELEMENTWISE or schema.length(given) > 1 else list(map(along, axes))
+        return [] if base in _NOT_ELEMENTWISE or len(schema.elements(given)) > 1 else list(map(along, axes))
     if torch.Tag.pointwise in schema.op.tags or base in _ELEMENTWISE:
         return list(map(along, axes))
     if base in PRODUCTS:
         left, right = PRODUCTS[base]
-        added = ["self"] * (left != "self")
+        added = [] if left == "self" else ["self"]
         return [*map(along, axes[:-2]), along(-2, left, *added), along(-1, right, *added)]
     if "softmax" in base and "dim" in given:
         return [along(axis) for axis in axes if axis % rank != given["dim"] % rank]
     if base in ("sum", "mean") and given.get("dim") and (full := given["self"].ndim):
-        kept = [axis for axis in range(-full, 0) if axis % full not in [each % full for each in given["dim"]]]
+        kept = [axis for axis in range(-full, 0) if axis % full not in [dim % full for dim in given["dim"]]]
         return [(axis if rank == full else out, {"self": axis}) for out, axis in zip(axes, kept)]
     if base in ("embedding", "embedding_dense_backward"):
         return [along(-1, "weight", "grad_output")]
@@ -126,18 +126,16 @@ def _halves(schema: Schema, block: Block, cut: Cut) -> tuple[Block, Block] | Non
     axis, by_name = cut
     length = block.outputs[0].shape[axis]
     by_name = by_name | dict.fromkeys(schema.outs, axis)
-    cuttable = [
-        (each, at) for name, at in by_name.items() for each in flat(block.given.get(name)) if _has(each, at)
-    ]
-    cuttable += [(each, axis) for each in block.outputs if _has(each, axis)]
+    cuttable = [(x, at) for name, at in by_name.items() for x in flat(block.given.get(name)) if _has(x, at)]
+    cuttable += [(x, axis) for x in block.outputs if _has(x, axis)]
     # With grouped heads, keys have fewer than queries: half of the one goes with half of the other.
-    if length < 2 or any(each.shape[at] != length and each.shape[at] % 2 for each, at in cuttable):
+    if length < 2 or any(x.shape[at] != length and x.shape[at] % 2 for x, at in cuttable):
         return None
 
     def half(second: bool) -> Block:
         def part(value: Any, at: int) -> Any:
             if isinstance(value, list | tuple):
-                return [part(each, at) for each in value]
+                return [part(item, at) for item in value]
             if not _has(value, at):
                 return value
             middle = value.shape[at] // 2

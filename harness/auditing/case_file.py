@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from harness.auditing import bindings, formulas
-from harness.auditing.places import Owner
-from harness.auditing.schemas import Given, Schema
+from harness.auditing.call_sites import Owner
+from harness.auditing.schemas import Given, Schema, flat
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.op import Op
 
@@ -63,37 +63,30 @@ class Signatures:
                 name = re.sub(r"\W", "_", module, flags=re.ASCII) or "step"
                 name = f"in_{name}" if not name[0].isalpha() or keyword.iskeyword(name) else name
                 counts[name] += 1
-                lines.append(f"    {name}{f'__{counts[name]}' * (counts[name] > 1)}={text},\n")
+                lines.append(f"    {name}{f'__{counts[name]}' if counts[name] > 1 else ''}={text},\n")
             parts.append(f"{op}_cases = cases(\n    reference.{op},\n{''.join(lines)})\n")
         return "\n".join(parts)
 
 
 def _binding(schema: Schema, arguments: Given) -> bindings.Binding | None:
-    if schema.base == "native_dropout" or (
-        schema.base == "bernoulli" and isinstance(arguments.get("p"), float)
-    ):
-        p = arguments["p"] if schema.base == "native_dropout" else 1 - arguments["p"]
-        shaped = arguments["input" if "input" in arguments else "self"]
+    if schema.base in ("native_dropout", "bernoulli") and isinstance(p := arguments.get("p"), float):
+        like, rate = (arguments["self"], 1 - p) if schema.base == "bernoulli" else (arguments["input"], p)
         return bindings.catalogue_ops()["dropout"], {
-            "x": np.ones(shaped.shape, shaped.dtype),
-            "p": round(p, 12),
+            "x": np.ones(like.shape, like.dtype),
+            "p": round(rate, 12),
         }
     if schema.base == "cat":
         arguments = arguments | {"tensors": formulas.joined(arguments["tensors"])}
     binding = bindings.bound(schema, arguments)
     # The catalogue's index_put indexes leading axes only.
-    return None if binding and any(each is None for each in _listed(binding[1].get("indices"))) else binding
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else []
+    indices = binding[1].get("indices", []) if binding else []
+    return None if isinstance(indices, list | tuple) and any(at is None for at in indices) else binding
 
 
 def _dtype(op: Op, kwargs: Given) -> str | None:
     """The dtype that the case runs in: the narrowest floating one, or else that of its first tensor."""
-    values = [each for value in kwargs.values() for each in _listed(value) or [value]]
-    dtypes = [dtype_of(each) for each in values if isinstance(each, np.ndarray)]
-    chosen = max(dtypes, key=lambda each: each.roundoff, default=None)
+    dtypes = [dtype_of(leaf) for leaf in flat(list(kwargs.values())) if isinstance(leaf, np.ndarray)]
+    chosen = max(dtypes, key=lambda dtype: dtype.roundoff, default=None)
     return chosen.name if chosen and chosen.name in op.dtypes else None
 
 
@@ -105,7 +98,7 @@ def _argument(op: Op, name: str, value: Any) -> str:
 
 def _text(value: Any, shape_only: bool = False) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_text(each, shape_only) for each in value)}]"
+        return f"[{', '.join(_text(item, shape_only) for item in value)}]"
     if isinstance(value, np.ndarray):
         return str(value.shape) if shape_only else _recipe(value)
     return "float" if shape_only and isinstance(value, float) else repr(value)

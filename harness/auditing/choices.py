@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from harness import torch_private
-from harness.auditing.places import Owner, Places
+from harness.auditing.call_sites import CallSites, Owner
 from harness.model.errors import UsageError, unknown_name
 from harness.reference import catalogue_ops
 
@@ -22,20 +22,17 @@ class Choices:
         if calls not in (None, "all") and not (type(calls) is int and calls > 0):
             raise UsageError(f'calls must be a whole number above 0, or "all", not {calls!r}')
         if not isinstance(references, Mapping | None):
-            raise UsageError(
-                f"references must be a dict such as {{FusedOp: plain}}, not a {type(references).__name__}"
-            )
+            kind = type(references).__name__
+            raise UsageError(f"references must be a dict such as {{FusedOp: plain}}, not a {kind}")
         self._calls = math.inf if calls == "all" else calls and int(calls)
         self._command = command
         self._references = {
             _key(op, "a key of references"): _reference(value) for op, value in (references or {}).items()
         }
-        listed = isinstance(skip, Iterable) and not isinstance(
-            skip, str | nn.Module | torch_private.OpOverloadPacket
-        )
-        skipped = list(skip) if listed else [skip]
-        self._modules = [each for each in skipped if isinstance(each, nn.Module)]
-        self._skip = {_key(each, "what is skipped") for each in skipped if not isinstance(each, nn.Module)}
+        is_one = isinstance(skip, str | nn.Module | torch_private.OpOverloadPacket)
+        skipped = list(skip) if isinstance(skip, Iterable) and not is_one else [skip]
+        self._modules = [part for part in skipped if isinstance(part, nn.Module)]
+        self._skip = {_key(part, "what is skipped") for part in skipped if not isinstance(part, nn.Module)}
         self._used: set[Any] = set()
 
     def calls(self, custom: bool) -> float:
@@ -43,9 +40,7 @@ class Choices:
         return self._calls or (math.inf if custom else _FIRST_CALLS)
 
     def waiver(self, name: str) -> str:
-        return (
-            f"waive it with --skip {shlex.quote(name)}" if self._command else f'waive it with skip=["{name}"]'
-        )
+        return "waive it with " + (f"--skip {shlex.quote(name)}" if self._command else f'skip=["{name}"]')
 
     def supply(self, name: str) -> str:
         option = f"--reference {shlex.quote(f'{name}=FILE.py:FUNCTION')}"
@@ -65,26 +60,26 @@ class Choices:
         key = self._matching(self._references, label, function)
         return None if key is None else self._references[key]
 
-    def skips(self, places: Places, owner: Owner, label: str, function: type | None = None) -> bool:
+    def skips(self, sites: CallSites, owner: Owner, label: str, function: type | None = None) -> bool:
         if not (self._skip or self._modules):
             return False
         parts = owner.name.split(".")
         around = {".".join(parts[:count]) for count in range(len(parts) + 1)}
         self._used |= (named := around & self._skip)
-        held = (places.owner_of(module) for module in self._modules)
+        held = (sites.owners.get(module) for module in self._modules)
         return (
             bool(named)
             or self._matching(self._skip, label, function) is not None
-            or any(each and each.root == owner.root and each.name in around for each in held)
+            or any(other and other.root == owner.root and other.name in around for other in held)
         )
 
     def _matching(self, keys: Any, label: str, function: type | None) -> Any:
-        key = next((each for each in (function, label, label.partition(".")[2]) if each in keys), None)
+        key = next((key for key in (function, label, label.partition(".")[2]) if key in keys), None)
         self._used.add(key)
         return key
 
     def _unused(self, keys: Iterable[Any]) -> list[str]:
-        return sorted(getattr(each, "__name__", each) for each in keys if each not in self._used)
+        return sorted(getattr(key, "__name__", key) for key in keys if key not in self._used)
 
     def unused_references(self) -> list[str]:
         names = self._unused(self._references)
@@ -98,11 +93,10 @@ class Choices:
 def _key(op: Any, role: str) -> Any:
     """An `autograd.Function`, or else a name."""
     op = getattr(op, "__self__", op) if getattr(op, "__name__", "") == "apply" else op
-    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
-    if isinstance(op, torch_private.OpOverload | torch_private.OpOverloadPacket):
-        return str(getattr(op, "overloadpacket", op) if isinstance(op, torch_private.OpOverload) else op)
-    if isinstance(op, str):
-        return op.replace("::", ".")
+    op = torch_private.overload_of(op) if isinstance(op, torch.library.CustomOpDef) else op
+    op = op.overloadpacket if isinstance(op, torch_private.OpOverload) else op
+    if isinstance(op, str | torch_private.OpOverloadPacket):
+        return str(op).replace("::", ".")
     if isinstance(op, type) and issubclass(op, torch.autograd.Function):
         return op
     raise UsageError(

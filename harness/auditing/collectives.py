@@ -6,6 +6,7 @@ ended, the inputs are there, or never will be: no rank waits for another, and no
 
 import hashlib
 import pickle
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -15,11 +16,11 @@ import numpy as np
 import torch
 
 from harness import torch_private
-from harness.auditing.judge import Judge
-from harness.auditing.places import Place
-from harness.auditing.reading import address, first_unreadable, memory_of, viewed
+from harness.auditing.call_sites import CallSite
+from harness.auditing.reading import Span, address, first_unreadable, memory_of, viewed
+from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, flat, signature, tensors_in
-from harness.auditing.tally import Entry
+from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import Verdict, against_formula, not_finite, not_judged, proves_nothing
 from harness.model.dtypes import DTYPES, Array, dtype_of
 from harness.model.errors import listed, one_line
@@ -43,54 +44,26 @@ _KINDS = {
     }.items()
     for name in names.split()
 }
-# By the number of a ReduceOp. An average is a sum that is then divided.
+# NumPy's function for each ReduceOp, by its number. An average is a sum that is then divided.
+_REDUCTIONS = "add add multiply minimum maximum bitwise_and bitwise_or bitwise_xor".split()
 _AVERAGE = 1
-_REDUCTIONS = [
-    np.add,
-    np.add,
-    np.multiply,
-    np.minimum,
-    np.maximum,
-    np.bitwise_and,
-    np.bitwise_or,
-    np.bitwise_xor,
-]
+# A rank that is not under audit takes nothing out of the store, so it is sent only the first few inputs.
+_PRESENT, _ON_TRUST = "harness.audit/present/{}", 3
 
 
-@dataclass(frozen=True)
 class Collective:
     """What a call means, apart from its tensors."""
 
-    base: str
-    rank: int
-    size: int
-    root: int | None
-    reduction: int | None
-    # For an all-to-all of one tensor: how many rows go to each rank.
-    splits: Sequence[int]
-
-    @classmethod
-    def of(cls, schema: Schema, given: Given) -> "Collective":
-        group, how = group_of(given), given.get("reduce_op")
-        splits = given.get("input_split_sizes") or ()
-        reduction = None if how is None else how.op()
-        return cls(schema.base, group.rank(), group.size(), given.get("root_rank"), reduction, splits)
-
-    @property
-    def kind(self) -> str:
-        return _KINDS[self.base]
-
-    @property
-    def is_known(self) -> bool:
-        return self.base in _KINDS and (self.reduction or 0) < len(_REDUCTIONS)
-
-    @property
-    def senders(self) -> Sequence[int]:
-        return [self.root or 0] if self.kind in ("broadcast", "scatter") else range(self.size)
-
-    @property
-    def receivers(self) -> Sequence[int]:
-        return range(self.size) if self.root is None or self.kind in ("broadcast", "scatter") else [self.root]
+    def __init__(self, schema: Schema, given: Given) -> None:
+        self.group: Any = torch.distributed.ProcessGroup.unbox(given["process_group"])
+        self.rank, self.size, self.root = self.group.rank(), self.group.size(), given.get("root_rank")
+        self.base, self.kind = schema.base, _KINDS[schema.base]
+        self.reduction: int | None = given["reduce_op"].op() if "reduce_op" in given else None
+        # For an all-to-all of one tensor: how many rows go to each rank.
+        self.splits = given.get("input_split_sizes") or ()
+        from_root = self.kind in ("broadcast", "scatter")
+        self.senders = [self.root or 0] if from_root else range(self.size)
+        self.receivers = range(self.size) if self.root is None or from_root else [self.root]
 
     def shares(self, inputs: Sequence[Any], rank: int) -> list[Any]:
         """The part of this rank's inputs that goes to `rank`."""
@@ -100,33 +73,25 @@ class Collective:
             return list(inputs[rank :: self.size])
         if self.splits:
             return [inputs[0][sum(self.splits[:rank]) : sum(self.splits[: rank + 1])]]
-        return [each.reshape(self.size, -1)[rank] for each in inputs]
+        return [array.reshape(self.size, -1)[rank] for array in inputs]
 
     def result(self, shares: Sequence[Sequence[Any]]) -> list[Any]:
         """Flat pieces that, end to end, are the outputs end to end. `shares` has a list for each sender."""
         if self.reduction is not None:
-            sums = (reduce(_REDUCTIONS[self.reduction], terms) for terms in zip(*shares))
-            return [(each / self.size if self.reduction == _AVERAGE else each).reshape(-1) for each in sums]
+            sums = (reduce(getattr(np, _REDUCTIONS[self.reduction]), terms) for terms in zip(*shares))
+            return [(y / self.size if self.reduction == _AVERAGE else y).reshape(-1) for y in sums]
         by_tensor = self.base in ("allgather", "allgather_into_tensor_coalesced")
-        return [each.reshape(-1) for group in (zip(*shares) if by_tensor else shares) for each in group]
+        return [share.reshape(-1) for group in (zip(*shares) if by_tensor else shares) for share in group]
 
 
-def group_of(given: Given) -> Any:
-    return torch.distributed.ProcessGroup.unbox(given["process_group"])
-
-
-def inputs_of(given: Given) -> list[torch.Tensor]:
-    return list(tensors_in([each for name, each in given.items() if name.startswith(("input", "tensors"))]))
-
-
-def outputs_of(given: Given) -> list[torch.Tensor]:
-    return list(tensors_in([each for name, each in given.items() if name.startswith(("output", "tensors"))]))
+def tensors_of(given: Given, side: str) -> list[torch.Tensor]:
+    """`side` is "input" or "output". A collective that works in place has the same tensors for both."""
+    return list(tensors_in([value for name, value in given.items() if name.startswith((side, "tensors"))]))
 
 
 @dataclass(eq=False)
 class _Pending:
-    entry: Entry
-    place: Place
+    counted: CountedCall
     outputs: list[torch.Tensor]
     # From the outputs to the verdict.
     decide: Callable[[list[Array]], Verdict]
@@ -134,68 +99,74 @@ class _Pending:
     # How many more writes to its outputs may be its own. Gloo makes some in `wait`.
     own_writes: int = 0
 
+    @property
+    def has_ended(self) -> bool:
+        return self.work is None or bool(self.work.is_completed())
+
+    def overlaps(self, value: Any) -> bool:
+        pairs = (
+            (Span(a), Span(b)) for b in tensors_in(value) for a in self.outputs if address(a) == address(b)
+        )
+        return any(a.start < b.stop and b.start < a.stop for a, b in pairs)
+
 
 class Collectives:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._pending: list[_Pending] = []
-        self._counts: dict[Any, int] = {}
+        self._counts = Counter[Any]()
 
-    def before(self, schema: Schema, given: Given, place: Place) -> _Pending | None:
-        judge, kind = self._judge, _KINDS.get(schema.base)
-        if schema.op.namespace != "c10d" or not kind or not (call := Collective.of(schema, given)).is_known:
-            judge.leave_out(
-                place, schema.label, not_judged("it talks to other ranks in a way that is not known")
-            )
+    def start(self, schema: Schema, given: Given, site: CallSite) -> Callable[[Any], None] | None:
+        """Before the collective runs. If it is to be judged, this gives what to call with its result."""
+        scheduler, label = self._scheduler, schema.label
+        call = Collective(schema, given) if schema.op.namespace == "c10d" and schema.base in _KINDS else None
+        if call is None or (call.reduction or 0) >= len(_REDUCTIONS):
+            scheduler.leave_out(label, "it talks to other ranks in a way that is not known", site)
             return None
         if why := first_unreadable(given):
-            judge.leave_out(place, schema.label, not_judged(why))
+            scheduler.leave_out(label, why, site)
             return None
         try:
-            decide = self._post(schema, given, call)
+            decide = self._post(label, given, call)
         except Exception as error:
-            why = f"the ranks cannot share their inputs: {one_line(error)}"
-            judge.leave_out(place, schema.label, not_judged(why))
+            scheduler.leave_out(label, f"the ranks cannot share their inputs: {one_line(error)}", site)
             return None
-        if kind == "send" or call.rank not in call.receivers:
+        if call.kind == "send" or call.rank not in call.receivers:
             return None
-        entry = judge.tally.count(place, schema.label)
-        due = judge.is_due(entry, None) and decide
-        return _Pending(entry, place, outputs_of(given), decide) if due and decide else None
+        if not (scheduler.is_due(counted := scheduler.count(site, label)) and decide):
+            return None
+        pending = _Pending(counted, tensors_of(given, "output"), decide)
+        return partial(self._started, pending, given.get("async_op") is False)
 
-    def _post(
-        self, schema: Schema, given: Given, call: Collective
-    ) -> Callable[[list[Array]], Verdict] | None:
+    def _post(self, label: str, given: Given, call: Collective) -> Callable[[list[Array]], Verdict] | None:
         """Leave this rank's inputs for the others. None for a call that no rank judges."""
-        group, inputs = group_of(given), inputs_of(given)
-        store, label = group.get_group_store(), schema.label
+        group, store, inputs = call.group, call.group.get_group_store(), tensors_of(given, "input")
         if call.kind == "receive":
-            return partial(_of_message, store, label, call.rank)
+            return partial(_of_message, store, call.rank)
         if call.kind == "send":
-            arrays = list(map(viewed, inputs))
-            store.set(_message_key(given["dst"], arrays), b"")
+            store.set(_message_key(given["dst"], list(map(viewed, inputs))), b"")
             return None
         # All ranks must count alike, whatever their modules, their values and their share of the rows.
         key = group.group_name, label, call.root, call.reduction, call.kind == "reduce" and signature(inputs)
-        self._counts[key] = self._counts.get(key, 0) + 1
-        if self._counts[key] > self._judge.choices.calls(custom=True):
+        self._counts[key] += 1
+        if self._counts[key] > self._scheduler.choices.calls(custom=True):
             return None
-        if call.size * sum(each.nbytes for each in inputs) > _MOST_BYTES:
+        if call.size * sum(tensor.nbytes for tensor in inputs) > _MOST_BYTES:
             return lambda _: not_judged("its inputs are too large to share between the ranks")
         name = f"harness.audit/{torch_private.collectives_so_far(group)}/{label}"
         arrays, own = list(map(viewed, inputs)), []
         for rank in call.receivers if call.rank in call.senders else ():
-            shares = [np.array(each) for each in call.shares(arrays, rank)]
+            shares = [np.array(share) for share in call.shares(arrays, rank)]
             if rank == call.rank:
                 own = shares
             elif store.check([_PRESENT.format(rank)]) or self._counts[key] <= _ON_TRUST:
                 _put(store, f"{name}/{call.rank}/{rank}", shares)
         store.set(_PRESENT.format(call.rank), b"")
-        return partial(_verdict, store, name, label, call, own)
+        return partial(_verdict, store, name, call, own)
 
-    def after(self, pending: _Pending, given: Given, returned: Any) -> None:
+    def _started(self, pending: _Pending, is_blocking: bool, returned: Any) -> None:
         pending.work = torch.distributed.Work.unbox(flat(returned)[-1])
-        if given.get("async_op") is False:
+        if is_blocking:
             # The caller is about to wait for it too. On a GPU it may have ended already, and have no work.
             if pending.work is not None:
                 pending.work.wait()
@@ -207,55 +178,32 @@ class Collectives:
     def touched(self, read: Any, written: Any = ()) -> None:
         """An asynchronous result is read when the step first uses it. To wait sooner could deadlock."""
         for pending in list(self._pending):
-            if _overlap(pending.outputs, read):
+            if pending.overlaps(read):
                 self._settle(pending)
-            elif _overlap(pending.outputs, written):
+            elif pending.overlaps(written):
                 pending.own_writes -= 1
-                if pending.own_writes < 0 or _has_ended(pending):
+                if pending.own_writes < 0 or pending.has_ended:
                     self._settle(pending)
 
     def close(self) -> None:
         for pending in list(self._pending):
-            if _has_ended(pending) or not pending.own_writes:
+            if pending.has_ended or not pending.own_writes:
                 self._settle(pending)
             else:
-                self._judge.record(
-                    pending.entry, pending.place, not_judged("it was still running at the end")
-                )
+                self._scheduler.record(pending.counted, not_judged("it was still running at the end"))
 
     def _settle(self, pending: _Pending) -> None:
         if pending in self._pending:
             self._pending.remove(pending)
-        if any(each.numel() and memory_of(each) is None for each in pending.outputs):
+        if any(tensor.numel() and memory_of(tensor) is None for tensor in pending.outputs):
             verdict = proves_nothing("its result was freed before it was used")
         else:
-            verdict = self._judge.verdict(partial(pending.decide, list(map(viewed, pending.outputs))))
-        self._judge.record(pending.entry, pending.place, verdict)
-
-
-# A rank that is not under audit takes nothing out of the store, so it is sent only the first few inputs.
-_PRESENT, _ON_TRUST = "harness.audit/present/{}", 3
-
-
-def _has_ended(pending: _Pending) -> bool:
-    return pending.work is None or bool(pending.work.is_completed())
-
-
-def _overlap(outputs: Sequence[torch.Tensor], value: Any) -> bool:
-    def extent(tensor: torch.Tensor) -> range:
-        memory = memory_of(tensor)
-        return (
-            range(0)
-            if memory is None
-            else range(memory.storage_offset(), memory.storage_offset() + len(memory))
-        )
-
-    pairs = ((extent(a), extent(b)) for b in tensors_in(value) for a in outputs if address(a) == address(b))
-    return any(a.start < b.stop and b.start < a.stop for a, b in pairs)
+            verdict = self._scheduler.verdict(pending.decide, list(map(viewed, pending.outputs)))
+        self._scheduler.record(pending.counted, verdict)
 
 
 def _put(store: Any, key: str, arrays: list[Array]) -> None:
-    data = pickle.dumps([(each.dtype.name, each.shape, each.tobytes()) for each in arrays])
+    data = pickle.dumps([(array.dtype.name, array.shape, array.tobytes()) for array in arrays])
     starts = range(0, len(data), _CHUNK)
     for index, start in enumerate(starts):
         store.set(f"{key}/{index}", data[start : start + _CHUNK])
@@ -267,40 +215,38 @@ def _take(store: Any, key: str) -> list[Array] | None:
         return None
     keys = [f"{key}/{index}" for index in range(int(store.get(key)))]
     data = b"".join(map(store.get, keys))
-    for each in (key, *keys):
-        store.delete_key(each)
+    for taken in (key, *keys):
+        store.delete_key(taken)
     return [np.frombuffer(raw, DTYPES[name].numpy).reshape(shape) for name, shape, raw in pickle.loads(data)]
 
 
-def _verdict(
-    store: Any, name: str, label: str, call: Collective, own: list[Array], outputs: list[Array]
-) -> Verdict:
+def _verdict(store: Any, name: str, call: Collective, own: list[Array], outputs: list[Array]) -> Verdict:
     found = {at: own if at == call.rank else _take(store, f"{name}/{at}/{call.rank}") for at in call.senders}
-    if absent := [f"rank {at}" for at, each in found.items() if each is None]:
+    if absent := [f"rank {at}" for at, share in found.items() if share is None]:
         return not_judged(f"{listed(absent)} did not audit it, so not all inputs are known")
     shares: Any = list(found.values())
-    if not any(each.size and each.any() for each in flat([shares, outputs])):
+    if not any(array.size and array.any() for array in flat([shares, outputs])):
         return proves_nothing("its tensors are empty or zero")
-    if call.reduction is not None and not all(np.isfinite(each * 1.0).all() for each in flat(shares)):
+    if call.reduction is not None and not all(np.isfinite(array * 1.0).all() for array in flat(shares)):
         return not_finite()
-    ends = np.cumsum([each.size for each in outputs])[:-1]
+    ends = np.cumsum([array.size for array in outputs])[:-1]
 
     def formula(shares: Any) -> tuple[Array, ...]:
         pieces = call.result(shares)
-        if [each.size for each in pieces] != [each.size for each in outputs]:
+        if [array.size for array in pieces] != [array.size for array in outputs]:
             pieces = np.split(np.concatenate(pieces), ends)
         return tuple(piece.reshape(like.shape) for piece, like in zip(pieces, outputs))
 
     rounds = call.reduction is not None and dtype_of(outputs[0]).inexact
-    return against_formula(label, formula, shares, outputs, _PUT_IN, exact=not rounds)
+    return against_formula(_PUT_IN, formula, shares, outputs, exact=not rounds)
 
 
 def _message_key(receiver: int, arrays: Sequence[Array]) -> str:
-    digest = hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
     return f"harness.audit/message/{receiver}/{digest}"
 
 
-def _of_message(store: Any, label: str, rank: int, outputs: list[Array]) -> Verdict:
+def _of_message(store: Any, rank: int, outputs: list[Array]) -> Verdict:
     """Messages have no number that both ends know, so one that was not sent may only have gone unaudited."""
     if not store.check([_message_key(rank, outputs)]):
         return not_judged("no rank under audit sent what it received")

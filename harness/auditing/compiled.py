@@ -1,94 +1,88 @@
-"""One call of a region under `torch.compile`, judged as a unit against its own eager code.
+"""One call of a region under `torch.compile`, judged as a whole against its own eager code.
 
 The eager code is first run on copies under the audit, forward and backward. So each of its ops and Functions
 is judged as if nothing were compiled, and a wrong one cannot vouch for the code that was compiled from it.
 """
 
-import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from harness import torch_private
+from harness.adapters.signatures import positional_names
 from harness.adapters.torch.compiling import eagerly
 from harness.auditing import compiled_draws
+from harness.auditing.custom_kernel import CustomKernel, autocast_on, on_own_leaves
+from harness.auditing.custom_verdicts import Backward, CustomCall
 from harness.auditing.effects import Effects
-from harness.auditing.places import Place
 from harness.auditing.reach import Reach
 from harness.auditing.reading import Worst, address, copied, first_unreadable, twin, unobserved, viewed, worst
 from harness.auditing.recorded import call_of, placed
 from harness.auditing.schemas import signature
 from harness.auditing.state import RandomState, State
-from harness.auditing.unit_kernel import UnitKernel, autocast_on, on_own_leaves
-from harness.auditing.unit_verdicts import Backward, UnitCall
-from harness.auditing.units import Watchers
-from harness.auditing.verdicts import Verdict, not_finite, not_judged, proves_nothing
+from harness.auditing.tally import CountedCall
+from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
+from harness.auditing.watchers import Watchers
 from harness.backends.torch_arrays import to_tensor
 from harness.judge.elements import same_bits
 from harness.judge.observing import draw_cotangents
 from harness.model.errors import listed, one_line
 
-_EAGER, _RESULT = "its eager code", "result"
+_RESULT = "result"
 _ACROSS_RANKS = ("torch.nn.parallel", "torch.distributed")
+# Tensors by the paths that lead to them from the region's code, arguments and result.
+ByPath = dict[str, torch.Tensor]
 
 
 class ReachesOtherRanks(BaseException):
     """Stops a rerun before a collective, which the other ranks would not join."""
 
 
-def label_of(fn: Any) -> str:
-    fn = getattr(fn, "__wrapped__", fn)
-    owner = getattr(fn, "__self__", fn)
-    name = type(owner).__name__ if isinstance(owner, torch.nn.Module) else getattr(fn, "__name__", "")
-    return f"torch.compile({name})"
-
-
 class CompiledRegion:
     """Made before the step calls `compiled(*args, **kwargs)`; `finish` is called after."""
 
     def __init__(
-        self, watchers: Watchers, place: Place, fn: Any, compile: Callable[..., Any], args: Any, kwargs: Any
+        self, watchers: Watchers, fn: Any, compile: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        self._watchers, self._judge, self._place = watchers, watchers.judge, place
-        self._fn, self._compile, self._label = fn, compile, label_of(fn)
-        self._arguments = dict(zip(_names(fn, len(args)), args)), dict(kwargs)
-        self._grad_enabled = torch.is_grad_enabled()
-        self._problem: Verdict | None = None
-        self._unit: UnitCall | None = None
+        self._watchers, self._scheduler, self._fn, self._compile = watchers, watchers.scheduler, fn, compile
+        source = getattr(fn, "__wrapped__", fn)
+        if isinstance(module := getattr(source, "__self__", source), torch.nn.Module):
+            source, name = module, type(module).__name__
+        else:
+            name = getattr(source, "__name__", "")
+        self._args, self._kwargs = dict(zip(positional_names(len(args), source), args)), dict(kwargs)
+        self._grad_enabled, site = torch.is_grad_enabled(), self._scheduler.sites.here(node_ahead=True)
         with unobserved():
-            self._entry = self._judge.tally.count(place, self._label)
-            self._key = signature([args, kwargs]), self._grad_enabled
-            self._due = not place.recomputed and self._judge.is_due(self._entry, self._key, custom=True)
+            form = signature([args, kwargs]), self._grad_enabled
+            self._counted = self._scheduler.count(site, f"torch.compile({name})", form)
+            self._due = not site.recomputed and self._scheduler.is_due(self._counted, custom=True)
+        # The call for the engine, or why it cannot be judged.
+        self._call: CustomCall | Verdict | None
         try:
-            self._problem = self._run_eagerly() if self._due else None
+            self._call = self._run_eagerly() if self._due else None
         except ReachesOtherRanks:
-            self._problem = not_judged("it talks to other ranks")
+            self._call = not_judged("it talks to other ranks")
         except Exception as error:
-            self._problem = not_judged(f"its eager code raised {one_line(error)}")
-        self.effects = Effects(())
-        watchers.running.append(self.effects)
+            self._call = not_judged(f"its eager code raised {one_line(error)}")
+        self._effects = Effects(())
+        watchers.running.append(self._effects)
 
-    def _reach(self, result: Any = None) -> dict[str, Any]:
-        return {_RESULT: result, "": self._arguments[0], "kwargs": self._arguments[1], " ": self._fn}
+    def _roots(self, result: Any = None) -> dict[str, Any]:
+        return {_RESULT: result, "": self._args, "kwargs": self._kwargs, " ": self._fn}
 
     def _run_eagerly(self) -> Verdict | None:
         with unobserved():
-            found = Reach(self._reach()).tensors.values()
-            self._device = next(
-                (each.device for each in found if not (each.is_cpu or each.is_meta)), torch.device("cpu")
-            )
-            self._state = state = State(self._reach(), str(self._device))
-            if problem := _obstacle(state.reach):
-                return problem
-            self._drawn, self._autocast = RandomState(str(self._device)), autocast_on(self._device)
-            first = {id(each): (name, each) for name, each in reversed(state.reach.tensors.items())}
-            originals = {name: each for name, each in reversed(first.values()) if not first_unreadable(each)}
-            copies = {name: twin(each).requires_grad_(each.requires_grad) for name, each in originals.items()}
+            self._state = state = State(self._roots())
+            if why := _obstacle(state.reach):
+                return not_judged(why)
+            self._drawn, self._autocast = RandomState(state.device), autocast_on(state.device)
+            found = {path: state.reach.tensors[path] for path in state.reach.nearest_paths.values()}
+            originals = {path: tensor for path, tensor in found.items() if not first_unreadable(tensor)}
+            copies = {path: _like(twin(tensor), tensor) for path, tensor in originals.items()}
             self._eager = effects = Effects(copies, state)
         effects.is_rerun = True
         self._watchers.running.append(effects)
@@ -97,172 +91,159 @@ class CompiledRegion:
             stack.enter_context(state.kept())
             # Under checkpointing, what it saves would be counted as the step's.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
+            stack.enter_context(eagerly())
+            after = self._run(self._fn, originals, copies)
+            self._draws = list(effects.draws)
             with unobserved():
-                lent = {name: _like(each, originals[name]) for name, each in copies.items()}
-            with eagerly():
-                after = self._call(self._fn, originals, lent)
-                self._draws = list(effects.draws)
-                self._choose(originals, lent, after)
-                if effects.trained:
-                    return not_judged("it uses a parameter that cannot be found from its code")
-                self._pull([after[name] for name in self._outputs])
+                self._choose(originals, copies, after)
+            if effects.trained:
+                return not_judged("it uses a parameter that cannot be found from its code")
+            self._run_backward([after[path] for path in self._outputs if after[path].grad_fn is not None])
         with unobserved():
             state.settle()
-            self._arrays = {name: copied(each) for name, each in self._inputs.items()}
+            self._arrays = {path: copied(tensor) for path, tensor in self._inputs.items()}
             return not_finite() if worst(list(self._inputs.values())) == Worst.NAN else None
 
-    def _call(self, fn: Any, originals: dict[str, Any], lent: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """All tensors within reach afterwards, by path."""
-        substitutes = {id(each): lent[name] for name, each in originals.items()}
-        for name, each in lent.items():
-            if f"{name}.grad" in lent:
-                each.grad = lent[f"{name}.grad"]
+    def _run(self, fn: Any, originals: ByPath, copies: ByPath) -> ByPath:
+        """With the copies in the place of the originals. It gives all tensors within reach afterwards."""
+        for path, tensor in copies.items():
+            if f"{path}.grad" in copies:
+                tensor.grad = copies[f"{path}.grad"]
 
-        def run() -> dict[str, torch.Tensor]:
+        def run() -> ByPath:
             with torch.set_grad_enabled(self._grad_enabled):
-                result = fn(*self._arguments[0].values(), **self._arguments[1])
+                result = fn(*self._args.values(), **self._kwargs)
             with unobserved():
-                return Reach(self._reach(result)).tensors
+                return Reach(self._roots(result)).tensors
 
-        return self._state.rerun(run, substitutes)  # type: ignore[no-any-return]
+        return self._state.rerun(run, {id(tensor): copies[path] for path, tensor in originals.items()})
 
-    def _choose(self, originals: dict[str, Any], lent: dict[str, Any], after: dict[str, Any]) -> None:
+    def _choose(self, originals: ByPath, copies: ByPath, after: ByPath) -> None:
         """Its inputs are the tensors that it used. Its outputs are those that it made or wrote to."""
-        with unobserved():
-            returned = {id(each) for name, each in after.items() if name.startswith(_RESULT)}
-            used = [
-                name
-                for name, each in lent.items()
-                if address(each) in self._eager.used or id(each) in returned
-            ]
-            self._inputs = {name: originals[name] for name in used}
-            self._written = [
-                name for name in used if not same_bits(viewed(lent[name]), viewed(originals[name]))
-            ]
-            old = {id(each) for each in (*lent.values(), *self._state.reach.tensors.values())}
-            old -= returned | {id(lent[name]) for name in self._written}
-            first = {id(each): name for name, each in reversed(after.items()) if id(each) not in old}
-            self._outputs = [
-                name
-                for name, each in after.items()
-                if name.startswith(_RESULT) or first.get(id(each)) == name
-            ]
-            # A region that holds a whole training step has taken its gradients itself.
-            self._trains = any(
-                each.grad is not lent.get(f"{name}.grad")
-                or f"{name}.grad" in self._written
-                or name in self._written
-                for name, each in lent.items()
-                if each.is_leaf and each.requires_grad
-            )
+        returned = {id(tensor) for path, tensor in after.items() if path.startswith(_RESULT)}
+        used = [path for path, x in copies.items() if address(x) in self._eager.used or id(x) in returned]
+        self._inputs = {path: originals[path] for path in used}
+        self._written = {
+            path for path in used if not same_bits(viewed(copies[path]), viewed(originals[path]))
+        }
+        old = set(map(id, (*copies.values(), *self._state.reach.tensors.values())))
+        old -= returned | {id(copies[path]) for path in self._written}
+        first = {id(tensor): path for path, tensor in reversed(after.items()) if id(tensor) not in old}
+        self._outputs = [
+            path for path, y in after.items() if path.startswith(_RESULT) or first.get(id(y)) == path
+        ]
+        # A region that holds a whole training step has taken its gradients itself.
+        self._trains = any(
+            leaf.grad is not copies.get(f"{path}.grad") or {path, f"{path}.grad"} & self._written
+            for path, leaf in copies.items()
+            if leaf.is_leaf and leaf.requires_grad
+        )
 
-    def _pull(self, outputs: Sequence[torch.Tensor]) -> None:
-        tracked = [each for each in outputs if each.grad_fn is not None]
-        if tracked and not self._trains:
+    def _run_backward(self, outputs: Sequence[torch.Tensor]) -> None:
+        if outputs and not self._trains:
             with unobserved():
-                arrays = draw_cotangents(list(map(viewed, tracked)), None, seed=1)
-                weights = [to_tensor(g, str(y.device)) for g, y in zip(arrays, tracked) if g is not None]
+                arrays = draw_cotangents(list(map(viewed, outputs)), None, seed=1)
+                cotangents = [to_tensor(g, str(y.device)) for g, y in zip(arrays, outputs) if g is not None]
             # As a step's own backward, it is outside autocast.
-            with torch.autocast(self._device.type, enabled=False):
-                torch.autograd.backward(tracked, weights)
+            with torch.autocast(torch.device(self._state.device).type, enabled=False):
+                torch.autograd.backward(outputs, cotangents)
 
     def finish(self, ended: bool, result: Any) -> None:
-        self._watchers.running.remove(self.effects)
+        self._watchers.running.remove(self._effects)
         if not self._due:
             return
         with unobserved():
-            if not ended:
-                self._problem = self._problem or not_judged("it did not run to its end")
-            elif not self._problem:
-                self._problem = self._build(Reach(self._reach(result)).tensors)
-            verdict = self._settle(self._place, self._of_forward)
-            if verdict.outcome.status == "passed":
-                self._judge.spend(self._entry, self._key)
+            if not self._call:
+                self._call = self._build(result) if ended else not_judged("it did not run to its end")
+            if self._settle(self._counted, self._of_forward).passed:
+                self._scheduler.spend(self._counted)
 
-    def _build(self, after: dict[str, torch.Tensor]) -> Verdict | None:
-        inputs = self._inputs
-        if lacking := [name for name in self._outputs if name not in after]:
+    def _build(self, result: Any) -> CustomCall | Verdict:
+        inputs, after = self._inputs, Reach(self._roots(result)).tensors
+        if lacking := [path for path in self._outputs if path not in after]:
             return not_judged(f"its eager code gives {listed(lacking)}, which the compiled code does not")
         # The compiled code may write where the eager code does not.
-        changed = [name for name, each in inputs.items() if not same_bits(viewed(each), self._arrays[name])]
-        self._written = list(dict.fromkeys([*self._written, *changed]))
-        self._outputs += [name for name in changed if name in after and name not in self._outputs]
-        outputs, buffers = [after[name] for name in self._outputs], list(map(address, inputs.values()))
-        if any(buffers.count(address(inputs[name])) > 1 for name in self._written):
+        changed = [path for path, x in inputs.items() if not same_bits(viewed(x), self._arrays[path])]
+        self._written.update(changed)
+        self._outputs += [path for path in changed if path in after and path not in self._outputs]
+        outputs, buffers = [after[path] for path in self._outputs], list(map(address, inputs.values()))
+        if any(buffers.count(address(inputs[path])) > 1 for path in self._written):
             return not_judged("it writes to memory that two of its inputs share")
         if why := first_unreadable(outputs) if outputs else "it gives no tensor":
             return not_judged(why)
-        if not any(each.numel() for each in outputs):
-            return proves_nothing("its tensors are empty")
-        tracked = [each.grad_fn is not None and not self._trains for each in outputs]
-        call = call_of(self._label, [list(self._arrays.values())], {}, [""])
-        wrt = tuple(at for at, each in enumerate(inputs.values()) if each.requires_grad and any(tracked))
+        if not any(output.numel() for output in outputs):
+            return proves_nothing(EMPTY)
+        arrays, nodes = list(map(copied, outputs)), [None if self._trains else y.grad_fn for y in outputs]
+        self._cotangents = [array if node else None for array, node in zip(arrays, nodes)]
+        for node in filter(None, set(nodes)):
+            node.register_prehook(self._before_backward)
+        call = call_of(self._counted.entry.op, [list(self._arrays.values())], {}, [""])
+        wrt = tuple(at for at, x in enumerate(inputs.values()) if x.requires_grad and any(nodes))
         call = placed(
-            replace(call, names=tuple(name.strip(" .") for name in inputs), wrt=wrt), inputs.values()
+            replace(call, names=tuple(path.strip(" .") for path in inputs), wrt=wrt), [*inputs.values()]
         )
         me, self._drew = weakref.ref(self), self._drawn.has_moved
-        kernel = UnitKernel(_Rerun(me, compiled=True), str(self._device), (), self._autocast)
+        kernel = CustomKernel(_Rerun(me, compiled=True), self._state.device, (), self._autocast)
         precision = self._eager.precision(bool(self._autocast))
-        arrays = list(map(copied, outputs))
-        self._unit = UnitCall(kernel, call, arrays, _Rerun(me, compiled=False), precision, _EAGER, False)
-        self._cotangents = [each if is_tracked else None for each, is_tracked in zip(arrays, tracked)]
-        for node in {each.grad_fn for each, is_tracked in zip(outputs, tracked) if is_tracked}:
-            node.register_prehook(self._before_backward)  # type: ignore[union-attr]
-        return None
+        return CustomCall(
+            kernel, call, arrays, _Rerun(me, compiled=False), self._state, precision, "its eager code"
+        )
 
     def rerun(self, tensors: list[torch.Tensor], compiled: bool, numbers: Any) -> list[torch.Tensor]:
-        fn = self._compile(self._fn) if compiled else partial(compiled_draws.with_numbers, numbers, self._fn)
+        fn = self._compile(self._fn) if compiled else self._fn
+        differentiated = any(tensor.requires_grad for tensor in tensors)
+
+        def drawing(*args: Any, **kwargs: Any) -> Any:
+            with nullcontext() if numbers is None else compiled_draws.Drawing(numbers):
+                return fn(*args, **kwargs)
 
         def run(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
             if self._drew and numbers is None:
                 self._drawn.restore()
-            lent = {}
-            for at, (name, original) in enumerate(self._inputs.items()):
-                leaf = leaves[at].detach().clone() if name in self._written else leaves[at]
+            copies = {}
+            for at, (path, original) in enumerate(self._inputs.items()):
+                is_written = path in self._written
                 # The compiler's guards must find what they found in the step.
-                lent[name] = leaves[at] = _like(leaf, original)
-                if name in self._written and not original.is_leaf:
-                    lent[name] = lent[name].clone()
-            after = self._call(fn, self._inputs, lent)
-            return [after[name] if differentiated else after[name].detach() for name in self._outputs]
+                leaves[at] = _like(leaves[at].detach().clone() if is_written else leaves[at], original)
+                copies[path] = leaves[at].clone() if is_written and not original.is_leaf else leaves[at]
+            after = self._run(drawing, self._inputs, copies)
+            return [after[path] if differentiated else after[path].detach() for path in self._outputs]
 
-        differentiated = any(each.requires_grad for each in tensors)
         return on_own_leaves(run, tensors)
 
-    def _of_forward(self, unit: UnitCall) -> Verdict:
-        if self.effects.seeds and self._draws:
+    def _of_forward(self, call: CustomCall) -> Verdict:
+        if self._effects.seeds and self._draws:
             # The compiler has a generator of its own. Only a pass shows that its numbers were matched.
-            numbers = compiled_draws.numbers(self.effects.seeds, self._draws)
-            matched = replace(unit, reference=replace(unit.reference, numbers=numbers))
-            if (verdict := matched.of_forward()).outcome.status == "passed":
-                unit.reference = matched.reference
-                return verdict
-            self._problem = not_judged("its random numbers could not be matched with those of its eager code")
-            return self._problem
-        return unit.of_forward()
+            numbers = compiled_draws.numbers(self._effects.seeds, self._draws)
+            call.reference = replace(call.reference, numbers=numbers)
+            if not (verdict := call.of_forward()).passed:
+                verdict = self._call = not_judged(
+                    "its random numbers could not be matched with those of its eager code"
+                )
+            return verdict
+        if (verdict := call.of_forward()).failed and len(self._outputs) > 1:
+            names = (f"{at} is {path.strip(' .')}" for at, path in enumerate(self._outputs[:8]))
+            return verdict.remarking(f"of its outputs, {', '.join(names)}")
+        return verdict
 
     def _before_backward(self, _: Any) -> None:
-        if self._unit is None or self._judge.closed:
+        if self._call is None or self._scheduler.closed:
             return
         with unobserved():
-            place = replace(self._place, phase="backward")
-            self._entry = self._judge.tally.count(place, self._label)
-            self._settle(place, lambda unit: unit.of_backward(Backward(self._cotangents)))
-        self._unit = None
-        del self._state, self._arrays, self._cotangents, self._inputs, self._arguments, self._eager
+            entry, site, form = self._counted
+            counted = self._scheduler.count(site.in_backward, entry.op, form)
+            self._settle(counted, lambda call: call.of_backward(Backward(self._cotangents)))
+        self._call = None
+        del self._state, self._arrays, self._cotangents, self._inputs, self._args, self._kwargs, self._eager
 
-    def _settle(self, place: Place, decide: Callable[[UnitCall], Verdict]) -> Verdict:
-        if self._problem or not self._unit:
-            assert self._problem
-            self._judge.record(self._entry, place, self._problem)
-            return self._problem
-        with self._state.kept():
-            verdict = self._judge.verdict(partial(decide, self._unit))
-        if verdict.outcome.status == "failed" and len(self._outputs) > 1 and place.phase != "backward":
-            names = (f"{at} is {name.strip(' .')}" for at, name in enumerate(self._outputs[:8]))
-            verdict.lines.append(f"of its outputs, {', '.join(names)}")
-        self._judge.record(self._entry, place, verdict, (place.owner, self._key))
-        return verdict
+    def _settle(self, counted: CountedCall, decide: Callable[[CustomCall], Verdict]) -> Verdict:
+        assert self._call
+        if isinstance(self._call, CustomCall):
+            return self._call.settle(
+                self._scheduler, counted, decide, (counted.site.owner, counted.signature)
+            )
+        self._scheduler.record(counted, self._call)
+        return self._call
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,14 +259,13 @@ class _Rerun:
         return region.rerun(list(tensors), self.compiled, self.numbers)
 
 
-def _obstacle(reach: Reach) -> Verdict | None:
+def _obstacle(reach: Reach) -> str | None:
     if reach.iterators:
-        return not_judged(f"running it again would advance {listed(reach.iterators)}")
-    kinds = (kind for each in reach.modules for kind in type(each).__mro__)
+        return f"running it again would advance {listed(reach.iterators)}"
+    kinds = (kind for module in reach.modules for kind in type(module).__mro__)
     if wrapper := next((kind for kind in kinds if kind.__module__.startswith(_ACROSS_RANKS)), None):
-        return not_judged(f"{wrapper.__name__} is compiled with it, and talks to other ranks")
-    why = first_unreadable([each for each in reach.tensors.values() if each.requires_grad])
-    return not_judged(why) if why else None
+        return f"{wrapper.__name__} is compiled with it, and talks to other ranks"
+    return first_unreadable([tensor for tensor in reach.tensors.values() if tensor.requires_grad])
 
 
 def _like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
@@ -297,13 +277,3 @@ def _like(tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
         leaf = tensor.detach().requires_grad_(original.requires_grad)
     vars(leaf).update(vars(original))
     return leaf
-
-
-def _names(fn: Any, count: int) -> list[str]:
-    owner = getattr(fn := getattr(fn, "__wrapped__", fn), "__self__", fn)
-    try:
-        parameters = inspect.signature(owner.forward if isinstance(owner, torch.nn.Module) else fn).parameters
-    except (TypeError, ValueError):
-        parameters = {}  # type: ignore[assignment]
-    names = [each.name for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return names + [f"input {at}" for at in range(len(names), count)]

@@ -38,7 +38,7 @@ def are_seeds(schema: Schema, given: Given) -> bool:
 
 def numbers(seeds: Sequence[torch.Tensor], draws: Sequence[Draw]) -> list[torch.Tensor]:
     """Flat, in the order of each tensor's memory."""
-    singly = [each.clone() for group in seeds for each in group.unbind()]
+    singly = [seed.clone() for group in seeds for seed in group.unbind()]
     with torch_private.dynamo_config.patch(recompile_limit=64):
         return [
             _generator(draw.kind)(seed, torch.empty(max(draw.size, 2)))[: draw.size]
@@ -52,14 +52,9 @@ def _generator(kind: str) -> Callable[..., torch.Tensor]:
     return torch.compile(lambda seed, like: random([like.shape[0]], seed, kind), dynamic=True)
 
 
-def with_numbers(drawn: Sequence[torch.Tensor] | None, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if drawn is None:
-        return fn(*args, **kwargs)
-    with _Given(drawn):
-        return fn(*args, **kwargs)
+class Drawing(torch_private.Mode):
+    """Random ops take the given numbers, in order."""
 
-
-class _Given(torch_private.Mode):
     def __init__(self, drawn: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._drawn = iter(drawn)

@@ -1,7 +1,7 @@
 """Random ops, judged by the properties of what they drew."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,10 @@ from scipy.special import bdtr, betainc, chdtri, gammainc, ndtri, pdtr
 
 from harness.auditing.schemas import Given
 from harness.model.dtypes import Array, DType, dtype_of, round_to
-from harness.reference import catalogue_ops
-from harness.reference._randomness import FALSE_ALARM
+from harness.reference._randomness import FALSE_ALARM, require_binomial, require_independent
 
-# From the results, the op's arguments and the first result's dtype, to the results that follow from the
-# same draws. It raises AssertionError if the draws are not of the right distribution.
-Rule = Callable[[list[Array], Given, DType], list[Array]]
+# Given the draws, the op's arguments and its dtype, it raises AssertionError if their distribution is wrong.
+Rule = Callable[[Array, Given, DType], None]
 # A half-precision draw is so coarse that more than this many would show its rounding.
 _HALF_SAMPLE = 4096
 _SAMPLE = 1 << 18
@@ -26,46 +24,46 @@ def require_mask(
     mask: Array, chance: float, what: str, dtype: DType | None = None, telling: Array | None = None
 ) -> None:
     """That `mask` is true with this chance, in places that do not repeat: just what dropout's must be."""
-    properties = catalogue_ops()["dropout"].properties_rule
-    assert properties is not None
-    pair = np.asarray(mask), np.broadcast_to(True if telling is None else telling, np.shape(mask))
+    mask, counted = (
+        np.asarray(mask, bool),
+        np.broadcast_to(True if telling is None else telling, np.shape(mask)),
+    )
     limit = _HALF_SAMPLE if dtype and dtype.half else _SAMPLE
-    ends = ([each.ravel()[at] for each in pair] for at in (slice(limit), slice(-limit, None)))
-    for part, counted in [pair] if np.size(mask) <= limit else ends:
-        try:
-            properties(part * 1.0, counted * 1.0, p=1 - chance, training=True)
-        except AssertionError as error:
-            raise AssertionError(str(error).replace("non-zero elements are kept", what)) from None
+    ends = ((mask.ravel()[end], counted.ravel()[end]) for end in (slice(limit), slice(-limit, None)))
+    for hits, among in [(mask, counted)] if mask.size <= limit else ends:
+        require_binomial(hits[among], chance, what)
+        require_independent(hits, among, chance, "masked alike")
 
 
 def _require(holds: Any, what: str) -> None:
-    if not np.all(holds):
-        raise AssertionError(
-            f"{np.size(holds) - np.count_nonzero(holds)} of {np.size(holds)} draws are {what}"
-        )
+    if wrong := np.size(holds) - np.count_nonzero(holds):
+        raise AssertionError(f"{wrong} of {np.size(holds)} draws are {what}")
 
 
-def _bernoulli(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
-    drawn, chance = actual[0], arguments["p" if "p" in arguments else "self"]
+def _bernoulli(drawn: Array, arguments: Given, _: DType) -> None:
+    chance = arguments["p" if "p" in arguments else "self"]
     _require((drawn == 0) | (drawn == 1), "neither 0 nor 1")
-    if not drawn.size:
-        return actual
-    if np.ndim(chance) == 0 or np.ptp(chance) == 0:
+    if drawn.size and np.ptp(chance) == 0:
         require_mask(drawn == 1, float(np.ravel(chance)[0]), "draws are 1")
-        return actual
-    chance = np.broadcast_to(chance, drawn.shape)
-    _require(np.where(drawn == 1, chance > 0, chance < 1), "impossible")
-    # A sum of unequal draws is no wider than the binomial of their mean.
-    require_mask(
-        np.random.default_rng(0).permutation(drawn.ravel() == 1), float(chance.mean()), "draws are 1"
-    )
-    return actual
+    elif drawn.size:
+        _require(np.where(drawn == 1, chance > 0, chance < 1), "impossible")
+        # A sum of unequal draws is no wider than the binomial of their mean.
+        shuffled = np.random.default_rng(0).permutation(drawn.ravel() == 1)
+        require_mask(shuffled, float(chance.mean()), "draws are 1")
 
 
-def _dropout(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
-    x, p, mask = arguments["input"], arguments["p"] * (arguments["train"] is not False), actual[1]
-    require_mask(mask, 1 - p, "elements are kept")
-    return [x * mask * (1 / (1 - p) if p < 1 else 0.0), mask]
+def _dropout(mask: Array, arguments: Given, _: DType) -> None:
+    require_mask(mask, 1 - _dropout_rate(arguments), "elements are kept")
+
+
+def _dropout_rate(arguments: Given) -> float:
+    return 0.0 if arguments["train"] is False else float(arguments["p"])
+
+
+def dropped_out(actual: Sequence[Array], arguments: Given) -> list[Array]:
+    """The results of `native_dropout` that follow from its mask."""
+    p, mask = _dropout_rate(arguments), actual[1]
+    return [arguments["input"] * mask * (1 / (1 - p) if p < 1 else 0.0), mask]
 
 
 def _require_quantiles(drawn: Array, quantile: Callable[[float], Any], dtype: DType) -> None:
@@ -76,53 +74,46 @@ def _require_quantiles(drawn: Array, quantile: Callable[[float], Any], dtype: DT
             require_mask(drawn < quantile(share), share, f"draws are below the {share:.0%} quantile", dtype)
 
 
-def _uniform(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+def _uniform(drawn: Array, arguments: Given, dtype: DType) -> None:
     low, high = arguments.get("from", 0.0), arguments.get("to", 1.0)
     ends = round_to([low, high], dtype).astype(float)
-    _require((actual[0] >= ends[0]) & (actual[0] <= ends[1]), f"outside [{low:g}, {high:g}]")
+    _require((drawn >= ends[0]) & (drawn <= ends[1]), f"outside [{low:g}, {high:g}]")
     if low < high:
-        _require_quantiles(actual[0], lambda share: low + share * (high - low), dtype)
-    return actual
+        _require_quantiles(drawn, lambda share: low + share * (high - low), dtype)
 
 
-def _normal(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
+def _normal(drawn: Array, arguments: Given, dtype: DType) -> None:
     mean, std = arguments.get("mean", 0.0), arguments.get("std", 1.0)
-    _require(np.isfinite(actual[0]), "not finite")
-    if np.iscomplexobj(actual[0]):
+    _require(np.isfinite(drawn), "not finite")
+    if np.iscomplexobj(drawn):
         # Each part has half of the variance.
-        parts = np.stack([actual[0].real, actual[0].imag])
-        _normal([parts], {"mean": mean, "std": std / math.sqrt(2)}, dtype_of(parts))
-        return actual
-    if np.all(std > 0):
-        _require_quantiles(actual[0], lambda share: mean + std * ndtri(share), dtype)
-        count, spread = actual[0].size, np.sqrt(np.mean(np.abs((actual[0] - mean) / std) ** 2))
+        parts = np.stack([drawn.real, drawn.imag])
+        _normal(parts, {"mean": mean, "std": std / math.sqrt(2)}, dtype_of(parts))
+    elif np.all(std > 0):
+        _require_quantiles(drawn, lambda share: mean + std * ndtri(share), dtype)
+        count, spread = drawn.size, np.sqrt(np.mean(np.abs((drawn - mean) / std) ** 2))
         # Where the draws are rounded coarsely, that widens them.
         rounding = 4 * dtype.roundoff * np.max(1 + np.abs(mean) / std)
         low, high = _spreads(count, FALSE_ALARM)
         if count and not low - rounding <= spread <= high + rounding:
             raise AssertionError(f"{count} draws have {spread:.3g} times the standard deviation asked for")
-    return actual
 
 
 def _spreads(count: int, chance: float) -> tuple[float, float]:
     """The root mean square of standard normal draws is below the first, or above the second, this rarely."""
-    low, high = (math.sqrt(chdtri(count, each) / count) if count else 1 for each in (1 - chance, chance))
+    low, high = (math.sqrt(chdtri(count, tail) / count) if count else 1 for tail in (1 - chance, chance))
     return low, high
 
 
 def _by_quantiles(quantile: Callable[[float, Given], Any]) -> Rule:
-    def rule(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-        _require_quantiles(actual[0], lambda share: quantile(share, arguments), dtype)
-        return actual
-
-    return rule
+    return lambda drawn, arguments, dtype: _require_quantiles(drawn, lambda q: quantile(q, arguments), dtype)
 
 
 def _by_distribution(cumulative: Callable[[Array, Given], Array], whole: bool) -> Rule:
     """Under its own distribution function, with the steps filled in at random, any draw is uniform."""
 
-    def rule(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-        drawn = np.asarray(actual[0], float)
+    def rule(drawn: Array, arguments: Given, dtype: DType) -> None:
+        drawn = np.asarray(drawn, float)
         _require(drawn >= 0, "negative")
         shares = cumulative(drawn, arguments)
         if whole:
@@ -131,13 +122,12 @@ def _by_distribution(cumulative: Callable[[Array, Given], Array], whole: bool) -
             shares = below + (shares - below) * np.random.default_rng(0).random(drawn.shape)
         for share in (0.1, 0.5, 0.9):
             require_mask(shares < share, share, f"draws are below the {share:.0%} quantile", dtype)
-        return actual
 
     return rule
 
 
-def _dirichlet(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-    drawn, weights = np.asarray(actual[0], float), arguments["self"]
+def _dirichlet(drawn: Array, arguments: Given, dtype: DType) -> None:
+    drawn, weights = np.asarray(drawn, float), arguments["self"]
     _require(np.abs(drawn.sum(-1) - 1) <= 4 * drawn.shape[-1] * dtype.roundoff, "not shares of 1")
     if drawn.shape[-1] > 1:
         # The shares of one draw depend on each other. The first alone has a beta distribution.
@@ -145,40 +135,35 @@ def _dirichlet(actual: list[Array], arguments: Given, dtype: DType) -> list[Arra
         # Under small weights most shares are rounded to 0 or 1.
         smooth = np.minimum(first, others) >= 0.5
         rule = _by_distribution(lambda x, _: betainc(first[smooth], others[smooth], x), whole=False)
-        rule([drawn[..., 0][smooth]], arguments, dtype)
-    return actual
+        rule(drawn[..., 0][smooth], arguments, dtype)
 
 
-def _exponential(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-    _require(actual[0] >= 0, "negative")
-    _require_quantiles(actual[0], lambda share: -np.log1p(-share) / arguments["lambd"], dtype)
-    return actual
+def _exponential(drawn: Array, arguments: Given, dtype: DType) -> None:
+    _require(drawn >= 0, "negative")
+    _require_quantiles(drawn, lambda share: -np.log1p(-share) / arguments["lambd"], dtype)
 
 
-def _integers(actual: list[Array], arguments: Given, dtype: DType) -> list[Array]:
-    drawn, low = actual[0], arguments.get("low") or arguments.get("from") or 0
+def _integers(drawn: Array, arguments: Given, dtype: DType) -> None:
+    low = arguments.get("low") or arguments.get("from") or 0
     high = arguments.get("high", arguments.get("to"))
     _require((drawn >= low) & (drawn == np.floor(drawn)), f"not whole numbers from {low} on")
     if high is not None and not dtype.half:
         _require(drawn < high, f"not below {high}")
         half = int(high - low) // 2
         require_mask(drawn < low + half, half / (high - low), "draws are in the lower half")
-    return actual
 
 
-def _permutation(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
-    _require(np.sort(actual[0]) == np.arange(arguments["n"]), "not those of a permutation")
-    return actual
+def _permutation(drawn: Array, arguments: Given, _: DType) -> None:
+    _require(np.sort(drawn) == np.arange(arguments["n"]), "not those of a permutation")
 
 
-def _multinomial(actual: list[Array], arguments: Given, _: DType) -> list[Array]:
-    drawn, weights = actual[0], arguments["self"]
+def _multinomial(drawn: Array, arguments: Given, _: DType) -> None:
+    weights = arguments["self"]
     _require((drawn >= 0) & (drawn < weights.shape[-1]), "out of range")
     if not arguments["replacement"]:
         _require(np.diff(np.sort(drawn)) > 0, "repeats")
     if arguments["replacement"] or np.all((weights > 0).sum(-1) >= drawn.shape[-1]):
         _require(np.take_along_axis(weights, drawn, -1) > 0, "of weight zero")
-    return actual
 
 
 RULES: dict[str, Rule] = {
@@ -227,6 +212,5 @@ def _binomial_reach(count: int, chance: float) -> float:
     """By what share of itself a chance must be off for `count` draws to show it."""
     deviations = -ndtri(FALSE_ALARM) - ndtri(_MISSED)
     # The second term covers the skew of a rare event.
-    return (deviations * math.sqrt(chance * (1 - chance) / count) + deviations**2 / count / 3) / max(
-        chance, 1e-9
-    )
+    reach = deviations * math.sqrt(chance * (1 - chance) / count) + deviations**2 / count / 3
+    return float(reach / max(chance, 1e-9))

@@ -6,7 +6,8 @@ identity. Its output is then the mask. Both the forward and the backward are jud
 
 import zlib
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ import torch
 from harness.adapters.randomness import random_state_kept
 from harness.auditing import draws, formulas
 from harness.auditing.blocks import Block
+from harness.auditing.op_verdicts import OpCall
 from harness.auditing.reading import viewed
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.state import RandomState
-from harness.auditing.verdicts import OpCall, Verdict, not_judged
+from harness.auditing.verdicts import Verdict, not_judged
 from harness.model.dtypes import Array
+from harness.model.failure import Failure
 from harness.model.result import Outcome
 
 _REMEMBERED = 1024
@@ -34,16 +37,12 @@ class Forward:
 
     def __init__(self, schema: Schema, given: Given) -> None:
         self._schema, self._device = schema, str(given["query"].device)
-        self._given = {
-            name: _Layout.of(each) if torch.is_tensor(each) else each for name, each in given.items()
-        }
+        self._given = {name: _blank(x) if torch.is_tensor(x) else x for name, x in given.items()}
         self._state = RandomState(self._device)
 
     def masks(self) -> tuple[Array, Array]:
         """Which weights are kept, and which a causal mask lets through at all."""
-        given = {
-            name: each.zeros() if isinstance(each, _Layout) else each for name, each in self._given.items()
-        }
+        given = {name: x().zero_() if isinstance(x, partial) else x for name, x in self._given.items()}
         length, width = given["value"].shape[-2:]
         columns = []
         with random_state_kept([self._device]), torch.no_grad():
@@ -57,20 +56,11 @@ class Forward:
         return kept, np.broadcast_to(visible, kept.shape)
 
 
-@dataclass(frozen=True)
-class _Layout:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
-
-    def zeros(self) -> torch.Tensor:
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-        return torch.zeros(extent, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides)
+def _blank(tensor: torch.Tensor) -> "partial[torch.Tensor]":
+    """What allocates a tensor of the same layout."""
+    return partial(
+        torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
 
 
 class Forwards:
@@ -84,8 +74,9 @@ class Forwards:
         if len(self._by_output) > _REMEMBERED:
             del self._by_output[next(iter(self._by_output))]
 
-    def of_backward(self, given: Given) -> Forward | None:
-        return self._by_output.get(_digest(given["out"]))
+    def of(self, schema: Schema, given: Given) -> Forward | None:
+        """Before a forward or a backward runs."""
+        return self._by_output.get(_digest(given["out"])) if "out" in given else Forward(schema, given)
 
 
 def _digest(output: torch.Tensor) -> Hashable:
@@ -100,7 +91,8 @@ def verdict(call: OpCall, forward: Forward | None) -> Verdict:
         try:
             draws.require_mask(kept, 1 - given["dropout_p"], "attention weights are kept", telling=visible)
         except AssertionError as error:
-            return Verdict(Outcome("failed", f"its dropout mask is wrong\n  {error}"), "its properties")
+            return Verdict(
+                Outcome.failed(Failure("its dropout mask is wrong", [str(error)])), "its properties"
+            )
     found = replace(call, whole=Block(given | {formulas.KEPT: kept}, call.whole.outputs)).verdict()
-    found.lines.append("the dropout mask is the one that its forward draws")
-    return found
+    return found.remarking("the dropout mask is the one that its forward draws")

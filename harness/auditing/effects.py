@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from harness.auditing import compiled_draws
-from harness.auditing.places import Place
+from harness.auditing.call_sites import CallSite
 from harness.auditing.reading import address
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.state import State
-from harness.auditing.verdicts import allowed_precision
 from harness.model.settings import PRECISIONS
 
 _HALVES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -20,9 +19,9 @@ class Effects:
 
     def __init__(self, inputs: Any, state: State | None = None) -> None:
         self._own, self._state = set(map(address, tensors_in(inputs))), state
-        # The buffers that it used, and the tensors among them that take a gradient and are not its own.
+        # The buffers that it used, and those among them that take a gradient and are not its own.
         self.used: set[int] = set()
-        self.trained: dict[int, torch.Tensor] = {}
+        self.trained: set[int] = set()
         self.talks = False
         self.in_backward = False
         # What its random ops drew, and the seeds that compiled code took to draw its own from.
@@ -42,24 +41,24 @@ class Effects:
         self.in_backward = True
         self._own.update(map(address, tensors_in(cotangents)))
 
-    def exposed(self, tensor: torch.Tensor, written: bool = True, place: Place | None = None) -> None:
+    def exposed(self, tensor: torch.Tensor, written: bool = True, site: CallSite | None = None) -> None:
         """Whoever has a tensor's pointer may write to it."""
         self.used.add(at := address(tensor))
         if at in self._own or not at:
             return
         if self._state and written:
             self._state.track(tensor)
-        if tensor.requires_grad and not (self.in_backward or (place and place.recomputed)):
-            self.trained.setdefault(at, tensor)
+        if tensor.requires_grad and not (self.in_backward or (site and site.recomputed)):
+            self.trained.add(at)
 
-    def before(self, schema: Schema, given: Given, place: Place | None) -> None:
-        written = {id(each) for each in tensors_in([given.get(name) for name in schema.written])}
+    def before(self, schema: Schema, given: Given, site: CallSite | None) -> None:
+        written = set(map(id, tensors_in(schema.overwritten(given))))
         self.talks |= schema.collective
-        for each in tensors_in(given):
-            if place:
-                self.exposed(each, id(each) in written, place)
+        for tensor in tensors_in(given):
+            if site:
+                self.exposed(tensor, id(tensor) in written, site)
             else:
-                self.used.add(address(each))
+                self.used.add(address(tensor))
         if self._state and given.get("generator") is not None:
             self._state.track(given["generator"])
 
@@ -70,8 +69,8 @@ class Effects:
             self.draws.append(draw)
         # A view of a foreign tensor stays foreign.
         shared = set(map(address, tensors_in(given)))
-        for each in tensors_in(returned):
-            self._own.update({address(each)} - shared)
-            self._half = _HALVES.get(each.dtype, self._half)
-            if each.dtype == torch.float32 and not schema.idle:
-                self._allowed = self._allowed or allowed_precision(schema, given, each.device)
+        for tensor in tensors_in(returned):
+            self._own.update({address(tensor)} - shared)
+            self._half = _HALVES.get(tensor.dtype, self._half)
+            if tensor.dtype == torch.float32 and not schema.idle:
+                self._allowed = self._allowed or schema.allowed_precision(given, tensor.device)

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy.special import expit
 
-from harness.auditing import bindings, dropout_attention
+from harness.auditing import bindings
 from harness.model.dtypes import Array
+from harness.model.op import unbroadcast
+from harness.reference import attention, catalogue_ops
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 FORMULAS: dict[str, Callable[..., Any]] = {}
@@ -20,14 +21,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {}
 EXACT: set[str] = set()
 # No op has this argument: it is the dropout mask that fused attention was found to use.
 KEPT = "kept"
-COMPARISONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def formula(names: str, exact: bool = False) -> Callable[[Formula], Formula]:
@@ -39,18 +33,25 @@ def formula(names: str, exact: bool = False) -> Callable[[Formula], Formula]:
     return register
 
 
-def _elementwise(names: str, function: Callable[..., Any]) -> None:
-    formula(names, exact=True)(lambda self, other=None: function(*(self, other)[: function.nin]))  # type: ignore[attr-defined]
+def _forward(name: str, *inputs: Any, **options: Any) -> Any:
+    return catalogue_ops()[name].forward(*inputs, **options)
 
 
-for _name, _function in COMPARISONS.items():
-    _elementwise(_name, _function)
-for _name in ("and", "or", "xor", "not"):
-    _elementwise(f"logical_{_name}", getattr(np, f"logical_{_name}"))
-    _elementwise(f"bitwise_{_name}", getattr(np, f"bitwise_{_name}"))
-for _name in ("isnan", "isinf", "signbit"):
-    _elementwise(_name, getattr(np, _name))
+def _vjp(name: str, cotangent: Any, *inputs: Any, **options: Any) -> Any:
+    rule = catalogue_ops()[name].vjp_rule
+    assert rule is not None
+    return rule(cotangent, None, *inputs, **options)
 
+
+def _predicate(name: str, self: Array, **other: Any) -> Any:
+    return _forward(name, self, **other)
+
+
+_LOGIC = [f"{kind}_{how}" for kind in ("logical", "bitwise") for how in ("and", "or", "xor", "not")]
+for _name in (*COMPARISONS, *_LOGIC, "isnan", "isinf", "any", "all", "nonzero"):
+    formula(_name, exact=True)(partial(_predicate, _name))
+
+formula("signbit", exact=True)(lambda self: np.signbit(self))
 formula("clone to_copy lift_fresh_copy", exact=True)(lambda self: self)
 formula("copy", exact=True)(lambda self, src: np.broadcast_to(src, self.shape))
 formula("fill", exact=True)(lambda self, value: np.full(self.shape, value))
@@ -62,7 +63,6 @@ formula("ones new_ones", exact=True)(lambda size, self=None: np.ones(size))
 formula("full new_full", exact=True)(lambda size, fill_value, self=None: np.full(size, fill_value))
 formula("scalar_tensor", exact=True)(lambda s: np.array(s))
 formula("eye", exact=True)(lambda n, m=None: np.eye(n, m))
-formula("nonzero", exact=True)(lambda self: np.argwhere(self))
 formula("repeat", exact=True)(lambda self, repeats: np.tile(self, repeats))
 formula("floor_divide")(lambda self, other: np.floor_divide(self, other))
 formula("rsub")(lambda self, other, alpha=1: other - alpha * self)
@@ -70,7 +70,7 @@ formula("rsub")(lambda self, other, alpha=1: other - alpha * self)
 
 def joined(tensors: list[Array]) -> list[Array]:
     """To `cat`, an empty vector goes with tensors of any shape."""
-    return [each for each in tensors if each.shape != (0,)] or tensors
+    return [tensor for tensor in tensors if tensor.shape != (0,)] or tensors
 
 
 formula("cat", exact=True)(lambda tensors, dim: np.concatenate(joined(tensors), dim))
@@ -79,18 +79,6 @@ formula("cat", exact=True)(lambda tensors, dim: np.concatenate(joined(tensors), 
 @formula("arange")
 def _(end: float, start: float = 0, step: float = 1) -> Array:
     return start + step * np.arange(math.ceil((end - start) / step))
-
-
-def _truth(reduce: Callable[..., Any]) -> Callable[..., Array]:
-    def reference(self: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        axes = None if not self.ndim else tuple(dim) if isinstance(dim, list) else dim
-        return np.asarray(reduce(self, axes, keepdims=keepdim))
-
-    return reference
-
-
-formula("any", exact=True)(_truth(np.any))
-formula("all", exact=True)(_truth(np.all))
 
 
 def _index(indices: list[Array | None]) -> tuple[Any, ...]:
@@ -143,23 +131,21 @@ def _(self: Array, weights: Array | None, minlength: int) -> Array:
 @formula("grouped_mm")
 def _(self: Array, mat2: Array, offs: Array | None, bias: None) -> Array:
     """`offs` ends each group, along the axis that a two-dimensional operand has for them all."""
-    if offs is None:
-        return self @ mat2
-    groups = [slice(start, end) for start, end in zip([0, *offs], offs)]
-    if self.ndim == mat2.ndim:
-        return np.stack([self[:, at] @ mat2[at] for at in groups])
-    if offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1]):
+    if (
+        offs is not None
+        and self.ndim != mat2.ndim
+        and offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1])
+    ):
         raise NoAnswer("what lies past the last group is left unwritten")
-    if self.ndim == 2:
-        return np.concatenate([self[at] @ right for at, right in zip(groups, mat2)])
-    return np.concatenate([left @ mat2[:, at] for at, left in zip(groups, self)], 1)
+    if offs is not None and self.ndim == mat2.ndim:
+        self, mat2 = self[:, : offs[-1]], mat2[: offs[-1]]
+    return _forward("grouped_mm", self, mat2, offs=offs)
 
 
 @formula("convolution_backward convolution_backward_overrideable")
 def _(grad_output: Array, **arguments: Any) -> Any:
     op, kwargs = bindings.convolution(arguments)
-    assert op.vjp_rule is not None
-    return op.vjp_rule(grad_output, None, **kwargs)
+    return _vjp(op.name, grad_output, **kwargs)
 
 
 @formula(
@@ -169,27 +155,39 @@ def _(grad_output: Array, **arguments: Any) -> Any:
 )
 def _(**arguments: Any) -> Any:
     cotangent: Any = arguments.get("grad_out", arguments.get("grad_out_"))
+    inputs = bindings.attention(arguments)[1]
+    mask = inputs.pop("attn_mask")
     if KEPT in arguments:
-        return dropout_attention.gradients(cotangent, *_with_mask(arguments))
-    op, kwargs = bindings.attention(arguments)
-    assert op.vjp_rule is not None
-    output, mask = op.forward(**kwargs), kwargs.pop("attn_mask")
-    *gradients, to_scores = op.vjp_rule(cotangent, output, mask=mask, **kwargs)
-    return [*gradients, dropout_attention.summed_to(to_scores, mask)]
+        *gradients, to_scores = _gradients_with_dropout(cotangent, arguments)
+    else:
+        output = attention.attend(mask=mask, **inputs)
+        *gradients, to_scores = attention.attention_gradients(cotangent, output, mask=mask, **inputs)
+    return [*gradients, to_scores if mask is None else unbroadcast(to_scores, mask.shape)]
 
 
-def attention_with_dropout(arguments: dict[str, Any]) -> Array:
-    return dropout_attention.output(*_with_mask(arguments))
+def _attention_parts(arguments: dict[str, Any]) -> tuple[Array, Array, Array, Array]:
+    """The keys and values for each query head, the probabilities, and what dropout multiplies them by."""
+    inputs, p = bindings.attention(arguments)[1], arguments["dropout_p"]
+    keys, values = (attention._repeat_heads(inputs[name], inputs["query"], True) for name in ("key", "value"))
+    scores = attention._scores(inputs["query"], keys, inputs["scale"], None)
+    probabilities = attention._probabilities(scores, inputs["attn_mask"], inputs["is_causal"])
+    return keys, values, probabilities, np.asarray(arguments[KEPT]) * (1 / (1 - p) if p < 1 else 0.0)
 
 
-def _with_mask(arguments: dict[str, Any]) -> tuple[dict[str, Any], Array, float]:
-    return bindings.attention(arguments)[1], arguments[KEPT], arguments["dropout_p"]
+def attention_with_dropout(**arguments: Any) -> Array:
+    _, values, probabilities, factors = _attention_parts(arguments)
+    return (probabilities * factors) @ values
 
 
-def _vjp(name: str, cotangent: Array, *inputs: Array, **options: Any) -> Any:
-    rule = bindings.catalogue_ops()[name].vjp_rule
-    assert rule is not None
-    return rule(cotangent, None, *inputs, **options)
+def _gradients_with_dropout(g: Array, arguments: dict[str, Any]) -> list[Array]:
+    keys, values, probabilities, factors = _attention_parts(arguments)
+    weights, query = probabilities * factors, arguments["query"]
+    along_output = (g * (weights @ values)).sum(-1, keepdims=True)
+    to_scores = probabilities * ((g @ values.swapaxes(-1, -2)) * factors - along_output)
+    to_product = to_scores * attention._scale(query, arguments["scale"])
+    to_keys = attention._sum_heads(to_product.swapaxes(-1, -2) @ query, arguments["key"], True)
+    to_values = attention._sum_heads(weights.swapaxes(-1, -2) @ g, arguments["value"], True)
+    return [to_product @ keys, to_keys, to_values, to_scores]
 
 
 def _interpolate_backward(
@@ -241,46 +239,31 @@ def _(input: Array, weight: Any, bias: Any, training: bool, **rest: Any) -> list
     return [output, mean, inverse_std, *updated]
 
 
-def _lstm_steps(
-    x: Array, weights: list[Array], h: Array, c: Array, reverse: bool, has_biases: bool
-) -> list[tuple[Any, ...]]:
-    """For each step in the order taken: its time, the state before it, its gates, and the state after."""
-    steps = []
-    for time in range(len(x))[:: -1 if reverse else 1]:
-        sums = x[time] @ weights[0].T + h @ weights[1].T + (weights[2] + weights[3] if has_biases else 0)
-        i, f, g, o = np.split(sums, 4, -1)
-        i, f, g, o = expit(i), expit(f), np.tanh(g), expit(o)
-        cell = f * c + i * g
-        steps.append((time, h, c, i, f, g, o, o * np.tanh(cell), cell))
-        h, c = steps[-1][-2:]
-    return steps
+# MKL-DNN's layer is the catalogue's LSTM with one layer and one direction.
+_ONE_LAYER = {"has_biases": True, "num_layers": 1, "bidirectional": False, "batch_first": False}
+
+
+def _lstm_weights(first: int, has_biases: bool, arguments: dict[str, Any]) -> list[Any]:
+    return [arguments[f"weight{first + at}"] if has_biases or at < 2 else None for at in range(4)]
 
 
 @formula("mkldnn_rnn_layer")
 def _(input: Array, hx_: Array, cx_: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Array]:
-    steps = _lstm_steps(input, [rest[f"weight{at}"] for at in range(4)], hx_, cx_, reverse, has_biases)
-    return [np.stack([step[-2] for step in steps][:: -1 if reverse else 1]), *steps[-1][-2:]]
+    way, weights = -1 if reverse else 1, _lstm_weights(0, has_biases, rest)
+    y, h, c = _forward("lstm", input[::way], [hx_[None], cx_[None]], weights, **_ONE_LAYER)
+    return [y[::way], h[0], c[0]]
 
 
 @formula("mkldnn_rnn_layer_backward")
 def _(input: Array, hx_: Array, cx_tmp: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Any]:
-    weights = [rest[f"weight{at}"] for at in range(1, 5)]
+    way, weights = -1 if reverse else 1, _lstm_weights(1, has_biases, rest)
     to_y, to_h, to_c = (
         np.zeros(rest[like].shape) if rest[name] is None else rest[name]
         for name, like in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_"))
     )
-    to_sums, before = {}, {}
-    for time, h, c, i, f, g, o, _, cell in _lstm_steps(input, weights, hx_, cx_tmp, reverse, has_biases)[
-        ::-1
-    ]:
-        to_h, squashed = to_h + to_y[time], np.tanh(cell)
-        to_c = to_c + to_h * o * (1 - squashed**2)
-        gates = to_c * g * i * (1 - i), to_c * c * f * (1 - f), to_c * i * (1 - g**2)
-        to_sums[time] = np.concatenate([*gates, to_h * squashed * o * (1 - o)], -1)
-        to_h, to_c, before[time] = to_sums[time] @ weights[1], to_c * f, h
-    sums, states = (np.concatenate([each[time] for time in range(len(input))]) for each in (to_sums, before))
-    to_x = (sums @ weights[0]).reshape(input.shape)
-    return [to_x, sums.T @ input.reshape(len(sums), -1), sums.T @ states, *[sums.sum(0)] * 2, to_h, to_c]
+    cotangents, state = (to_y[::way], to_h[None], to_c[None]), [hx_[None], cx_tmp[None]]
+    to_x, (to_h, to_c), to_weights = _vjp("lstm", cotangents, input[::way], state, weights, **_ONE_LAYER)
+    return [to_x[::way], *to_weights, to_h[0], to_c[0]]
 
 
 def _update(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
@@ -293,7 +276,7 @@ def _update(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             raise NoAnswer("the step was called off, since a gradient overflowed")
         grads = grads if grad_scale is None else grads / grad_scale.reshape(())
         parameter, *state = rule(self, -grads if maximize else grads, **rest)
-        return [parameter, grads, *(each for each in state if each is not None)]
+        return [parameter, grads, *(part for part in state if part is not None)]
 
     return reference
 
@@ -340,8 +323,8 @@ def _(p: Array, g: Array, *, weight_decay: float, lr: Any, state_steps: Array, *
 
 @formula("amp_foreach_non_finite_check_and_unscale")
 def _(self: list[Array], found_inf: Array, inv_scale: Array) -> list[Array]:
-    overflowed = not all(np.isfinite(each).all() for each in self)
-    return [*(each * inv_scale.reshape(()) for each in self), np.maximum(found_inf, overflowed)]
+    overflowed = not all(np.isfinite(grad).all() for grad in self)
+    return [*(grad * inv_scale.reshape(()) for grad in self), np.maximum(found_inf, overflowed)]
 
 
 @formula("amp_update_scale")

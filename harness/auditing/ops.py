@@ -1,39 +1,20 @@
 """One call of an ATen op: run as it is, and judged on what it was given and what it gave."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from harness.auditing import dropout_masks, formulas, probes
 from harness.auditing.blocks import Block
-from harness.auditing.case_file import Signatures
-from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import Origins
-from harness.auditing.places import Place
-from harness.auditing.reading import (
-    Worst,
-    address,
-    copied,
-    special_layout,
-    unobserved,
-    unreadable,
-    viewed,
-    worst,
-)
-from harness.auditing.recorded import Rerun
+from harness.auditing.call_sites import CallSite
+from harness.auditing.op_verdicts import OpCall
+from harness.auditing.reading import Worst, address, copied, first_unreadable, special_layout, viewed, worst
+from harness.auditing.recorded import Rerun, placement
 from harness.auditing.schemas import Given, Schema, signature, tensors_in
-from harness.auditing.tally import Entry
-from harness.auditing.verdicts import (
-    OpCall,
-    Verdict,
-    allowed_precision,
-    not_finite,
-    not_judged,
-    proves_nothing,
-)
+from harness.auditing.tally import CountedCall
+from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
+from harness.auditing.watchers import Watchers
 from harness.model.dtypes import Array
 from harness.model.tree import map_leaves
 
@@ -41,7 +22,6 @@ from harness.model.tree import map_leaves
 _SMALL = 1 << 18
 # Attention may pad it with infinity, and no formula reads it.
 _PADDED = "logsumexp"
-_EMPTY = "its tensors are empty"
 # They move a NaN as they would any value, or say what becomes of one.
 _DEFINED_AT_NAN = formulas.EXACT | set(
     "cat stack scatter gather index_copy index_select index_put where masked_fill nan_to_num nansum".split()
@@ -53,9 +33,7 @@ class _Part:
     """A call, or that of one tensor of a listwise call."""
 
     given: Given
-    place: Place
-    entry: Entry
-    signature: Hashable
+    counted: CountedCall
     due: bool
     # The worst value in what it reads and overwrites, beforehand.
     overwritten: Worst
@@ -64,151 +42,125 @@ class _Part:
 class ObservedOp:
     """Made before the kernel runs; `finish` is called after it."""
 
-    def __init__(
-        self, judge: Judge, schema: Schema, given: Given, place: Place, forwards: dropout_masks.Forwards
-    ) -> None:
-        self._judge, self._schema, self._given, self._forwards = judge, schema, given, forwards
-        count = schema.length(given) if schema.listwise else 1
-        self._parts = [self._part(place, at) for at in range(count)]
-        self._copies: dict[int, Array] = {}
-        self._problem = next(filter(None, map(unreadable, tensors_in(given))), None)
+    def __init__(self, watchers: Watchers, schema: Schema, given: Given, site: CallSite) -> None:
+        self._watchers, self._scheduler, self._schema, self._given = (
+            watchers,
+            watchers.scheduler,
+            schema,
+            given,
+        )
+        self._parts = [self._part(site, at, part) for at, part in enumerate(schema.elements(given))]
+        self._problem = first_unreadable(given)
         self._hides_mask = dropout_masks.hides_mask(schema, given) and not self._problem
-        self._forward: dropout_masks.Forward | None = None
-        if self._hides_mask:
-            self._forward = (
-                forwards.of_backward(given) if "out" in given else dropout_masks.Forward(schema, given)
-            )
+        self._forward = watchers.forwards.of(schema, given) if self._hides_mask else None
+        self._copies: dict[int, Array] = {}
         if any(part.due for part in self._parts) and not self._problem:
-            written = set(map(address, tensors_in([given.get(name) for name in schema.written])))
-            for each in tensors_in(given):
-                if each.numel() <= _SMALL or address(each) in written:
-                    self._copies[id(each)] = copied(each)
+            written = set(map(address, tensors_in(schema.overwritten(given))))
+            for tensor in tensors_in(given):
+                if tensor.numel() <= _SMALL or address(tensor) in written:
+                    self._copies[id(tensor)] = copied(tensor)
 
-    def _part(self, place: Place, index: int) -> _Part:
-        schema, judge = self._schema, self._judge
-        given = schema.element(self._given, index) if schema.listwise else self._given
-        if place.phase == "optimizer":
-            place = judge.places.updating(place, given, index)
-        entry, key = judge.tally.count(place, schema.label), (schema.op, signature(given))
+    def _part(self, site: CallSite, index: int, given: Given) -> _Part:
+        schema, scheduler = self._schema, self._scheduler
+        site = scheduler.sites.by_parameter(site, given, index)
+        counted = scheduler.count(site, schema.label, (schema.op, signature(given)))
         overwritten = worst([given.get(name) for name in schema.written if name not in schema.ignored(given)])
-        return _Part(given, place, entry, key, judge.is_due(entry, key), overwritten)
+        return _Part(given, counted, scheduler.is_due(counted), overwritten)
 
-    def finish(self, returned: Any, origins: Origins, signatures: Signatures) -> None:
-        with unobserved():
-            if self._forward and "out" not in self._given:
-                self._forwards.add(self._forward, returned)
-            for index, part in enumerate(self._parts):
-                own = returned[index] if self._schema.listwise and returned else returned
-                self._finish(part, returned, self._schema.results(part.given, own), origins, signatures)
+    def finish(self, returned: Any) -> None:
+        if self._forward and "out" not in self._given:
+            self._watchers.forwards.add(self._forward, returned)
+        for index, part in enumerate(self._parts):
+            own = returned[index] if self._schema.listwise and returned else returned
+            if verdict := self._of_part(part, returned, self._schema.results(part.given, own)):
+                self._scheduler.record(part.counted, verdict)
 
-    def _finish(
-        self, part: _Part, returned: Any, results: list[Any], origins: Origins, signatures: Signatures
-    ) -> None:
-        schema, judge = self._schema, self._judge
-        outputs = [results[at] for at in schema.compared(part.given, results)]
-        read = [value for name, value in part.given.items() if name not in schema.unread]
-
-        def held(numbers: bool = True) -> Worst:
-            left_out = (*schema.ignored(part.given), *schema.written, _PADDED)
-            kept = [value for name, value in part.given.items() if name not in left_out]
-            return max(part.overwritten, worst(kept if numbers else list(tensors_in(kept))))
-
+    def _of_part(self, part: _Part, returned: Any, results: list[Any]) -> Verdict | None:
+        schema, scheduler, given = self._schema, self._scheduler, part.given
+        outputs = [results[at] for at in schema.compared(given, results)]
+        left_out = (*schema.ignored(given), *schema.written, _PADDED)
+        kept = [value for name, value in given.items() if name not in left_out]
+        is_origin = self._watchers.origins.follow(
+            part.counted, schema.read(given), outputs, lambda: max(part.overwritten, worst(kept))
+        )
         # Whatever makes a NaN is judged, if its inputs are still there.
-        if origins.follow(part.entry, part.place.lines, read, outputs, held) and not schema.written:
-            part.due = part.due or judge.is_due(part.entry, (part.signature, "not finite"))
-            judge.spend(part.entry, (part.signature, "not finite"))
+        if is_origin and not schema.written:
+            making_nan = part.counted._replace(signature=(part.counted.signature, "not finite"))
+            part.due = part.due or scheduler.is_due(making_nan)
+            scheduler.spend(making_nan)
         if not part.due or not outputs:
-            return
-        after_nan = schema.base not in _DEFINED_AT_NAN and held(numbers=False) >= Worst.INFINITY
-        if after_nan and worst(outputs) >= Worst.INFINITY:
-            judge.record(part.entry, part.place, not_finite())
-            return
-        if problem := self._problem or self._why_not(part.given, outputs):
+            return None
+        held = (
+            max(part.overwritten, worst(list(tensors_in(kept)))) if schema.base not in _DEFINED_AT_NAN else 0
+        )
+        if held >= Worst.INFINITY and worst(outputs) >= Worst.INFINITY:
+            return not_finite()
+        if problem := self._problem or self._why_not(given, outputs):
             layout = next(filter(None, map(special_layout, tensors_in([self._given, outputs]))), None)
-            verdict = replace(not_judged(problem), waived_as=layout and f"{layout} tensors")
-            judge.record(part.entry, part.place, verdict)
-            return
-        call = self._call(part.given, results)
-        if after_nan:
+            return replace(not_judged(problem), waived_as=layout and f"{layout} tensors")
+        call = self._call(given, results)
+        if held >= Worst.INFINITY:
             # It absorbed the NaN or the infinity. Kernels may differ in how, so only agreement tells.
-            verdict = self._verdict(call)
-            judge.record(
-                part.entry, part.place, verdict if verdict.outcome.status == "passed" else not_finite()
-            )
-            return
-        if part.place.phase != "backward":
-            signatures.add(schema, part.signature, call.whole.given, part.place.owner)
-        verdict = self._verdict(call)
+            verdict = scheduler.verdict(self._decide, call)
+            return verdict if verdict.passed else not_finite()
+        return self._of_finite(part.counted, call, returned)
+
+    def _of_finite(self, counted: CountedCall, call: OpCall, returned: Any) -> Verdict | None:
+        schema, scheduler = self._schema, self._scheduler
+        if counted.site.phase != "backward":
+            self._watchers.signatures.add(schema, counted.signature, call.whole.given, counted.site.owner)
+        verdict = scheduler.verdict(self._decide, call)
         if not verdict.repeats and len(self._parts) > 1:
-            verdict = self._of_whole_lists(returned) or verdict
-        copies_nothing = schema.base in formulas.EXACT and not any(each.numel() for each in outputs)
-        if copies_nothing and verdict.outcome.status != "failed":
-            # A copy of nothing has only a shape and a dtype, and those were compared.
-            part.entry.add(proves_nothing(_EMPTY))
-            return
+            # A kernel that is right for one tensor alone may be wrong for its place in the list.
+            whole = scheduler.verdict(self._call(self._given, schema.results(self._given, returned)).verdict)
+            verdict = whole if whole.failed else verdict
+        if schema.base in formulas.EXACT and not (verdict.failed or any(y.size for y in call.whole.outputs)):
+            # A copy of nothing has only a shape and a dtype. Those were compared, so nothing is owed.
+            counted.entry.add(proves_nothing(EMPTY))
+            return None
         if probes.is_blank(call):
-            verdict = verdict if verdict.outcome.status == "failed" else self._of_blank(part, call, verdict)
-        else:
-            if verdict.outcome.status == "inconclusive" and (given := probes.with_our_cotangent(call)):
-                # The step's cancels, as in the gradient to a bias that a batch norm takes out again.
-                verdict = self._probed(call, given, probes.OUR_COTANGENT)
-            if verdict.outcome.status in ("passed", "failed") or verdict.final:
-                judge.spend(part.entry, part.signature)
-        judge.record(part.entry, part.place, verdict)
+            return verdict if verdict.failed else self._of_blank(counted, call, verdict)
+        if verdict.outcome.status == "inconclusive" and (given := probes.with_our_cotangent(call)):
+            # The step's cotangent cancels, as in the gradient to a bias that a batch norm takes out again.
+            verdict = self._probed(call, given).remarking(probes.OUR_COTANGENT)
+        if verdict.passed or verdict.failed or verdict.final:
+            scheduler.spend(counted)
+        return verdict
+
+    def _of_blank(self, counted: CountedCall, call: OpCall, own: Verdict) -> Verdict:
+        """Zeros in and zeros out say little about a kernel, so it is run on values of ours too."""
+        key = counted.site.phase, counted.signature
+        if probes.is_empty(call):
+            return proves_nothing(EMPTY)
+        if key in self._watchers.probed or own.final or (given := probes.filled(call)) is None:
+            return own
+        if (verdict := self._probed(call, given)).passed:
+            self._watchers.probed.add(key)
+        return verdict.remarking(probes.FILLED)
 
     def _decide(self, call: OpCall) -> Verdict:
         return dropout_masks.verdict(call, self._forward) if self._hides_mask else call.verdict()
 
-    def _verdict(self, call: OpCall) -> Verdict:
-        return self._judge.verdict(partial(self._decide, call))
-
-    def _of_blank(self, part: _Part, call: OpCall, own: Verdict) -> Verdict:
-        """Zeros in and zeros out say little about a kernel, so it is run on values of ours too."""
-        judge, key = self._judge, (part.place.phase, part.signature)
-        if probes.is_empty(call):
-            return proves_nothing(_EMPTY)
-        if key in judge.probed or own.final or (given := probes.filled(call)) is None:
-            return own
-        verdict = self._probed(call, given, probes.FILLED)
-        if verdict.outcome.status == "passed":
-            judge.probed.add(key)
-        return verdict
-
-    def _probed(self, call: OpCall, given: Given, how: str) -> Verdict:
-        verdict = self._judge.verdict(lambda: self._decide(probes.run(call, given)))
-        verdict.lines.append(how)
-        return verdict
+    def _probed(self, call: OpCall, given: Given) -> Verdict:
+        return self._scheduler.verdict(lambda: self._decide(call.run_on(given)))
 
     def _why_not(self, given: Given, outputs: list[Any]) -> str | None:
         if given.get("dropout_p") and not self._hides_mask:
             return "it applies a dropout mask that it does not show"
-        return next(filter(None, map(unreadable, outputs)), None)
+        return first_unreadable(outputs)
 
     def _call(self, given: Given, results: list[Any]) -> OpCall:
         def before(leaf: Any, _: str) -> Any:
-            if isinstance(leaf, torch.Generator):
-                return None
-            if not isinstance(leaf, torch.Tensor):
-                return leaf
-            return self._copies[id(leaf)] if id(leaf) in self._copies else viewed(leaf)
+            if isinstance(leaf, torch.Tensor):
+                return self._copies[id(leaf)] if id(leaf) in self._copies else viewed(leaf)
+            return None if isinstance(leaf, torch.Generator) else leaf
 
         positions = self._schema.compared(given, results)
         outputs = [results[at] for at in positions]
         block = Block(map_leaves(before, given), list(map(viewed, outputs)))
-        devices = [each.device for each in tensors_in(given)]
-        device = next(
-            (each for each in (*devices, outputs[0].device) if each.type != "cpu"), outputs[0].device
-        )
-        elsewhere = tuple((at, str(each)) for at, each in enumerate(devices) if each != device)
+        backend = Rerun(*placement(list(tensors_in(given)), outputs[0]))
+        has_float32 = any(output.dtype == torch.float32 for output in outputs)
         precision = (
-            allowed_precision(self._schema, given, device)
-            if any(each.dtype == torch.float32 for each in outputs)
-            else None
+            self._schema.allowed_precision(given, torch.device(backend.device)) if has_float32 else None
         )
-        return OpCall(self._schema, block, positions, Rerun(str(device), elsewhere), precision)
-
-    def _of_whole_lists(self, returned: Any) -> Verdict | None:
-        """A kernel that is right for one tensor alone may be wrong for its place in the list."""
-        call = self._call(self._given, self._schema.results(self._given, returned))
-        verdict = self._judge.verdict(call.verdict)
-        return verdict if verdict.outcome.status == "failed" else None
+        return OpCall(self._schema, block, positions, backend, precision)

@@ -1,6 +1,5 @@
 """An audit's report.html: the module tree, as one file with no script."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,13 +7,11 @@ from pathlib import Path
 
 import jinja2
 
-from harness.auditing.judge import Judge
-from harness.auditing.places import PHASES, Owner
-from harness.auditing.tally import Entry, largest
+from harness.auditing.call_sites import PHASES, Owner
+from harness.auditing.scheduler import Scheduler
+from harness.auditing.tally import Entry, total
 from harness.model.result import Result
 from harness.report.text import printable
-
-_ASSETS = Path(__file__).with_name("assets")
 
 
 @dataclass(eq=False)
@@ -30,49 +27,33 @@ class Group:
     def entries(self) -> list[Entry]:
         return [*self.own, *(entry for child in self.children.values() for entry in child.entries)]
 
-    def total(self, count: str) -> int:
-        return sum(getattr(each, count) for each in self.entries)
-
-    @property
-    def margin(self) -> float | None:
-        return largest(*(each.margin for each in self.entries))
+    @cached_property
+    def total(self) -> Entry:
+        return total(self.entries)
 
     @property
     def status(self) -> str:
-        statuses = {each.status for each in self.entries}
-        if "failed" in statuses or statuses == {"passed"}:
-            return min(statuses)
-        return (
-            "partly" if "passed" in statuses else "inconclusive" if "inconclusive" in statuses else "skipped"
-        )
-
-    @property
-    def references(self) -> list[str]:
-        return sorted({name for each in self.entries for name in each.references})
+        some_did_not = any(entry.status != "passed" for entry in self.entries)
+        return "partly" if self.total.status == "passed" and some_did_not else self.total.status
 
 
-def render(result: Result, judge: Judge) -> str:
-    entries = sorted(judge.tally.values(), key=lambda each: PHASES.index(each.phase))
-    by_op: defaultdict[str, list[Entry]] = defaultdict(list)
+def render(result: Result, scheduler: Scheduler) -> str:
+    entries = sorted(scheduler.entries.values(), key=lambda entry: PHASES.index(entry.phase))
+    ops = {op: Group(op) for op in sorted({entry.op for entry in entries})}
     for entry in entries:
-        by_op[entry.op].append(entry)
+        ops[entry.op].own.append(entry)
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("assets")),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    return environment.from_string(_asset("audit.html.j2")).render(
-        result=result,
-        failures=judge.failures,
-        roots=list(_tree(judge.places.modules, entries)),
-        ops=[Group(op, own=own) for op, own in sorted(by_op.items())],
-        style=_asset("audit.css"),
+    roots, template = (
+        _tree(scheduler.sites.owners.values(), entries),
+        environment.get_template("audit.html.j2"),
     )
-
-
-def _asset(name: str) -> str:
-    return (_ASSETS / name).read_text(encoding="utf-8")
+    return template.render(result=result, failures=scheduler.failures, roots=roots, ops=ops.values())
 
 
 def _tree(modules: Iterable[Owner], entries: Iterable[Entry]) -> Iterator[Group]:
@@ -90,4 +71,4 @@ def _tree(modules: Iterable[Owner], entries: Iterable[Entry]) -> Iterator[Group]
         group_of(owner)
     for entry in entries:
         group_of(entry.owner).own.append(entry)
-    return (each for each in top.children.values() if each.entries)
+    return (root for root in top.children.values() if root.entries)

@@ -1,16 +1,14 @@
 """Values of ours for a call whose own could show no fault, such as the zeros below a head of zeros."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from harness.auditing.blocks import Block
 from harness.auditing.draws import RULES
-from harness.auditing.recorded import call_of
+from harness.auditing.op_verdicts import OpCall
 from harness.auditing.schemas import Given, flat
-from harness.auditing.verdicts import OpCall, OpKernel
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
@@ -24,7 +22,11 @@ OUR_COTANGENT = "the cotangent is the audit's own, and not the step's"
 
 
 def is_zero(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and dtype_of(value).inexact and not _has_values(value)
+    return _is_inexact(value) and not _has_values(value)
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and dtype_of(value).inexact
 
 
 def _has_values(array: Array) -> bool:
@@ -72,19 +74,17 @@ def _is_fresh(array: Array) -> bool:
 
 def _read(call: OpCall) -> dict[str, list[Array]]:
     given = {name: flat(value) for name, value in call.whole.given.items() if name not in call.schema.unread}
-    return {name: [each for each in values if isinstance(each, np.ndarray)] for name, values in given.items()}
+    return {name: [x for x in values if isinstance(x, np.ndarray)] for name, values in given.items()}
 
 
-def _cotangents(call: OpCall) -> list[str]:
+def _cotangents(read: dict[str, list[Array]]) -> list[str]:
     return [
-        name
-        for name, arrays in _read(call).items()
-        if arrays and name.startswith("grad") and name != "grad_scale"
+        name for name, arrays in read.items() if arrays and name.startswith("grad") and name != "grad_scale"
     ]
 
 
 def is_empty(call: OpCall) -> bool:
-    return any(not each.size for arrays in _read(call).values() for each in arrays)
+    return any(not x.size for arrays in _read(call).values() for x in arrays)
 
 
 def is_blank(call: OpCall) -> bool:
@@ -92,9 +92,9 @@ def is_blank(call: OpCall) -> bool:
     read, outputs = _read(call), call.whole.outputs
     if call.schema.base in RULES or not any(read.values()):
         return False
-    if (cotangents := _cotangents(call)) and all(is_zero(each) for name in cotangents for each in read[name]):
+    if (cotangents := _cotangents(read)) and all(is_zero(x) for name in cotangents for x in read[name]):
         return True
-    return all(is_zero(each) or (not each.size and is_empty(call)) for each in outputs)
+    return all(is_zero(x) or (not x.size and is_empty(call)) for x in outputs)
 
 
 def filled(call: OpCall) -> Given | None:
@@ -102,33 +102,21 @@ def filled(call: OpCall) -> Given | None:
 
     A backward op gets only a new cotangent, since its other tensors must fit each other.
     """
-    read, cotangents = _read(call), _cotangents(call)
+    cotangents = _cotangents(read := _read(call))
     names = [name for name in cotangents or read if any(map(is_zero, read[name]))]
-    seeds = iter(range(1 << 20))
-
-    def fill(leaf: Any, _: str) -> Any:
-        return values_like(leaf, next(seeds), bool(cotangents)) if is_zero(leaf) else leaf
-
-    given = call.whole.given
-    return given | {name: map_leaves(fill, given[name]) for name in names} if names else None
+    return _redrawn(call.whole.given, names, is_zero, signed=bool(cotangents))
 
 
 def with_our_cotangent(call: OpCall) -> Given | None:
     """A backward op's arguments with another cotangent, or None for any other op."""
-    seeds, given = iter(range(1 << 20)), call.whole.given
-
-    def drawn(leaf: Any, _: str) -> Any:
-        is_float = isinstance(leaf, np.ndarray) and dtype_of(leaf).inexact
-        return values_like(leaf, next(seeds), signed=True) if is_float else leaf
-
-    names = _cotangents(call) if "backward" in call.schema.base else []
-    return given | {name: map_leaves(drawn, given[name]) for name in names} if names else None
+    names = _cotangents(_read(call)) if "backward" in call.schema.base else []
+    return _redrawn(call.whole.given, names, _is_inexact, signed=True)
 
 
-def run(call: OpCall, given: Given) -> OpCall:
-    """The call that its kernel makes of these arguments."""
-    schema = call.schema
-    plain = call_of(schema.label, *schema.arranged(given), schema.positional)
-    own = plain.with_arrays(list(map(copy_with_layout, plain.arrays)))
-    outputs = call.backend.forward(OpKernel(schema, schema.op), own).outputs
-    return replace(call, whole=Block(given, list(map(np.asarray, outputs))))
+def _redrawn(given: Given, names: list[str], chosen: Callable[[Any], bool], signed: bool) -> Given | None:
+    seeds = count()
+
+    def redraw(leaf: Any, _: str) -> Any:
+        return values_like(leaf, next(seeds), signed) if chosen(leaf) else leaf
+
+    return given | {name: map_leaves(redraw, given[name]) for name in names} if names else None

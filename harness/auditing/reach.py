@@ -23,15 +23,7 @@ from harness.model import objects
 _MOST_OBJECTS, _LARGEST_BUFFER = 200_000, 1 << 26
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Their objects hold caches and handles, and nothing of the step's.
-_MACHINERY = (
-    "harness.",
-    "triton.",
-    "_pytest.",
-    "torch._",
-    "torch.distributed.",
-    "torch.fx.",
-    "torch.library",
-)
+_MACHINERY = tuple("harness. triton. _pytest. torch._ torch.distributed. torch.fx. torch.library".split())
 _ATOMS = (type(None), bool, float, complex, str, bytes, torch.dtype, torch.device)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _UNBOUND = object()
@@ -56,13 +48,21 @@ class Reach:
         # The attributes and globals that the code names.
         self._names: set[str] = set()
         self._namespaces: list[tuple[ModuleType, str]] = []
-        self._own = {getattr(each, "__module__", None) for each in roots.values()}
+        self._own = {getattr(root, "__module__", None) for root in roots.values()}
         self._pending = deque((value, path) for path, value in roots.items())
         while self._pending and len(self._seen) < _MOST_OBJECTS:
             self._visit(*self._pending.popleft())
             for module, path in () if self._pending else list(self._namespaces):
                 self._globals(vars(module), self._names, path)
         self.iterators = [path for path in self.iterators if path.rpartition(".")[2] in self._names]
+
+    @property
+    def nearest_paths(self) -> dict[int, str]:
+        """By the id of each tensor, nearest first."""
+        paths: dict[int, str] = {}
+        for path, tensor in self.tensors.items():
+            paths.setdefault(id(tensor), path)
+        return paths
 
     def _add(self, value: Any, path: str) -> None:
         if type(value) not in _ATOMS:
@@ -77,8 +77,8 @@ class Reach:
         if kind is int:
             self._add(_tensor_at(value), path)
         elif issubclass(kind, tuple):
-            for index, each in enumerate(value):
-                self._add(each, f"{path}[{index}]")
+            for index, item in enumerate(value):
+                self._add(item, f"{path}[{index}]")
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
             self._open(value, kind, path)
@@ -92,7 +92,8 @@ class Reach:
             for name in ("__self__", "__func__", "fget", "func", "args", "keywords"):
                 self._add(getattr(value, name, None), path)
         elif issubclass(kind, ModuleType):
-            self._namespaces += [(value, path)] * self._is_own(value.__name__)
+            if self._is_own(value.__name__):
+                self._namespaces.append((value, path))
         elif issubclass(kind, type):
             self._class(value)
         elif issubclass(kind, ctypes.c_void_p | ctypes._Pointer):
@@ -106,10 +107,11 @@ class Reach:
             self._instance(value, kind, path)
 
     def _instance(self, value: Any, kind: type, path: str) -> None:
-        for key, each in objects.items(value):
+        for key, item in objects.items(value):
             label = f".{key}" if type(key) is str else f"[{key if type(key) is int else ''}]"
-            self._add(each, (path + label).lstrip("."))
-        self.modules += [value] * issubclass(kind, torch.nn.Module)
+            self._add(item, (path + label).lstrip("."))
+        if issubclass(kind, torch.nn.Module):
+            self.modules.append(value)
         if objects.blank(kind) is not None or not objects.is_standard(kind):
             self._attributes(value, path)
             self._add(kind, path)
@@ -120,11 +122,11 @@ class Reach:
         table = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
         if type(table) is dict:
             self.variables.append(_table(table))
-        for name, each in objects.attributes(value).items():
+        for name, item in objects.attributes(value).items():
             if name not in (table or ()):
                 put = partial(objects.set_attribute, value, name)
                 self.variables.append(_single(partial(getattr, value, name, None), put))
-            self._add(each, path if name in _MODULE_TABLES else f"{path}.{name}".lstrip("."))
+            self._add(item, path if name in _MODULE_TABLES else f"{path}.{name}".lstrip("."))
 
     def _is_own(self, module: str | None) -> bool:
         """Whether it is the user's, or has the code that is asked about. Other libraries lead everywhere."""
@@ -137,8 +139,8 @@ class Reach:
     def _class(self, kind: type) -> None:
         if self._is_own(kind.__module__):
             self.variables.append(_class_attributes(kind))
-            for name, each in (*vars(kind).items(), *(("", base) for base in kind.__bases__)):
-                self._add(each, f"{kind.__name__}.{name}")
+            for name, item in (*vars(kind).items(), *(("", base) for base in kind.__bases__)):
+                self._add(item, f"{kind.__name__}.{name}")
 
     def _function(self, function: FunctionType, path: str) -> None:
         code, own = function.__code__, self._is_own(function.__globals__.get("__name__"))
@@ -218,17 +220,17 @@ def _cell(cell: CellType) -> Variable:
 
 
 def _table(table: dict[Any, Any]) -> Variable:
-    base: Any = next(each for each in objects.CONTAINERS if isinstance(table, each))
+    base: Any = next(kind for kind in objects.CONTAINERS if isinstance(table, kind))
 
     def read() -> tuple[Any, ...]:
-        return tuple(each for pair in objects.items(table) for each in pair) if dict.__len__(table) else ()
+        return tuple(item for pair in objects.items(table) for item in pair) if dict.__len__(table) else ()
 
     def write(saved: tuple[Any, ...]) -> None:
         if not _same(now := read(), saved):
             if not _same(now[::2], saved[::2]):
                 base.clear(table)
-            for key, each in zip(saved[::2], saved[1::2]):
-                base.__setitem__(table, key, each)
+            for key, item in zip(saved[::2], saved[1::2]):
+                base.__setitem__(table, key, item)
 
     return Variable(read, write)
 
@@ -246,9 +248,9 @@ def _class_attributes(kind: type) -> Variable:
     def write(saved: tuple[tuple[str, Any], ...]) -> None:
         for name in vars(kind).keys() - dict(saved).keys():
             delattr(kind, name)
-        for name, each in saved:
-            if vars(kind).get(name, _UNBOUND) is not each:
-                setattr(kind, name, each)
+        for name, item in saved:
+            if vars(kind).get(name, _UNBOUND) is not item:
+                setattr(kind, name, item)
 
     return Variable(lambda: tuple(vars(kind).items()), write)
 
@@ -273,10 +275,6 @@ def forget_addresses() -> None:
 
 @lru_cache(4096)
 def _search(number: int) -> "weakref.ref[torch.Tensor] | None":
-    plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    holding = [each for each in plain if 0 <= number - address(each) < _bytes_behind(each)]
+    plain = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and address(x))
+    holding = [x for x in plain if 0 <= number - address(x) < x.untyped_storage().nbytes()]
     return weakref.ref(max(holding, key=torch.numel)) if holding else None
-
-
-def _bytes_behind(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().nbytes() if address(tensor) else 0

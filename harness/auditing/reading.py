@@ -1,7 +1,8 @@
 """Reading the step's tensors without leaving a trace on them."""
 
 import math
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
@@ -33,7 +34,9 @@ def unobserved() -> Iterator[None]:
 def is_dense(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
+        and not (
+            tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch_private.is_zero_tensor(tensor)
+        )
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         # The wrappers of vmap and of torch.func have none.
         and torch_private.has_storage(tensor)
@@ -55,16 +58,33 @@ def first_unreadable(value: Any) -> str | None:
     return next(filter(None, map(unreadable, tensors_in(value))), None)
 
 
+def device_of(tensors: Iterable[torch.Tensor]) -> str:
+    """The first accelerator that one of them is on, or else the CPU."""
+    return next((str(tensor.device) for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), "cpu")
+
+
+class Span:
+    """Where a tensor lies in its storage, from first byte to last. It does not keep the memory alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage, self.start, self.stop = None, 0, 0
+        if address(tensor) and tensor.numel():
+            first, size = int(tensor.storage_offset()), tensor.element_size()
+            last = first + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride()))
+            if (storage := tensor.untyped_storage()).nbytes() >= size * (last + 1):
+                self._storage, self.start, self.stop = weakref.ref(storage), size * first, size * (last + 1)
+
+    def memory(self) -> torch.Tensor | None:
+        """None if it has no bytes, or if code that saves memory has shrunk the storage."""
+        storage = self._storage() if self._storage else None
+        if storage is None or storage.nbytes() < self.stop:
+            return None
+        window = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return window.set_(storage, self.start, [self.stop - self.start], [1])
+
+
 def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The bytes from its first element to its last, or None if it has none."""
-    if not (address(tensor) and tensor.numel()):
-        return None
-    size, storage = tensor.element_size(), tensor.untyped_storage()
-    start = size * int(tensor.storage_offset())
-    length = size * (1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride())))
-    if storage.nbytes() < start + length:
-        return None
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, [length], [1])
+    return Span(tensor).memory()
 
 
 def twin(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,24 +4,25 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from harness.auditing.judge import Judge
-from harness.auditing.places import Place
+from harness import torch_private
+from harness.auditing.call_sites import CallSite
 from harness.auditing.reading import address, unobserved, unreadable, viewed
+from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.verdicts import Verdict, against_formula
 from harness.backends.torch_arrays import dtype_name
 from harness.judge.elements import same_bits
 from harness.model.dtypes import Array
+from harness.model.failure import Failure
 from harness.model.result import Outcome
 
-_LABEL, _FIRST = "checkpoint", "its first forward"
-# A tensor is kept as this many sums, to each of which every so-manieth element goes.
+_FIRST = "its first forward"
+# A tensor is kept as this many sums: element i goes to sum i % _SUMS.
 _SUMS = 4093
 # Kernels need not repeat their bits, and the difference grows through the ops of a region.
 _SLACK = {"float32": 16.0, "float64": 16.0}
@@ -30,26 +31,28 @@ Digest = tuple[Array, str, tuple[int, ...]] | None
 
 
 class Recomputation:
-    def __init__(self, judge: Judge, is_unwritten: Callable[[torch.Tensor], bool]) -> None:
-        self._judge, self._is_unwritten = judge, is_unwritten
-        self._first: weakref.WeakKeyDictionary[Any, tuple[Place, list[Digest]]] = weakref.WeakKeyDictionary()
+    def __init__(self, scheduler: Scheduler, is_unwritten: Callable[[torch.Tensor], bool]) -> None:
+        self._scheduler, self._is_unwritten = scheduler, is_unwritten
+        self._first: weakref.WeakKeyDictionary[Any, tuple[CallSite, list[Digest]]] = (
+            weakref.WeakKeyDictionary()
+        )
         # Batch norm saves its running statistics, though its backward does not read them in training.
         self._statistics: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def saw(self, schema: Schema, given: Given) -> None:
-        for each in tensors_in([given.get(name) for name in schema.written if name.startswith("running_")]):
-            self._statistics.add(each.untyped_storage())
+        for tensor in tensors_in([given.get(name) for name in schema.written if name.startswith("running_")]):
+            self._statistics.add(tensor.untyped_storage())
 
     def reentrant(self, region: Callable[..., Any]) -> Callable[..., Any]:
         """The region, with its outputs compared each time that it runs again."""
-        place, first = self._judge.places.here(), []
+        site, first = self._scheduler.sites.here(), []
 
         def run(*args: Any) -> Any:
             outputs = region(*args)
-            if not self._judge.closed:
+            if not self._scheduler.closed:
                 first.append(list(map(self._digest, tensors_in(outputs))))
                 if len(first) > 1:
-                    self._compare(place, first[0], first.pop(), "output")
+                    self._compare(site, first[0], first.pop(), "output")
             return outputs
 
         return run
@@ -57,23 +60,23 @@ class Recomputation:
     def saving(self, frame: Any) -> Callable[[torch.Tensor], None]:
         """What to call with each tensor that a non-reentrant region saves for its backward."""
         digests: list[Digest] = []
-        self._first[frame] = self._judge.places.here(), digests
+        self._first[frame] = self._scheduler.sites.here(), digests
         return lambda tensor: digests.append(self._digest(tensor))
 
-    def saving_again(self, frame: Any) -> Callable[[torch.Tensor], None]:
-        place, first = self._first.get(frame, (Place(), []))
+    def saving_again(self, frame: "weakref.ref[Any]") -> Callable[[torch.Tensor], None]:
+        site, first = self._first.get(frame(), (CallSite(), []))
         again: list[Digest] = []
 
         def saved(tensor: torch.Tensor) -> None:
             again.append(self._digest(tensor))
             if len(again) == len(first):
-                self._compare(place, first, again, "saved tensor")
+                self._compare(site, first, again, "saved tensor")
 
         return saved
 
     def _digest(self, tensor: torch.Tensor) -> Digest:
         with unobserved():
-            tensor = getattr(tensor, "_local_tensor", tensor).detach()
+            tensor = torch_private.local_part(tensor).detach()
             if unreadable(tensor) or not address(tensor) or self._is_unwritten(tensor):
                 return None
             if _is_opaque(tensor) or tensor.untyped_storage() in self._statistics:
@@ -86,18 +89,17 @@ class Recomputation:
             dtype = dtype_name(real.dtype if real.is_floating_point() and real.element_size() > 1 else wide)
             return viewed(flat).copy(), dtype, tuple(tensor.shape)
 
-    def _compare(self, place: Place, first: Sequence[Digest], again: Sequence[Digest], what: str) -> None:
-        judge, place = self._judge, replace(place, phase="backward", recomputed=False)
-        entry = judge.tally.count(place, _LABEL)
-        if judge.closed or not judge.is_due(entry, None):
+    def _compare(self, site: CallSite, first: Sequence[Digest], again: Sequence[Digest], what: str) -> None:
+        scheduler = self._scheduler
+        counted = scheduler.count(site.in_backward, "checkpoint")
+        if scheduler.closed or not scheduler.is_due(counted):
             return
-        pairs = {at: (old, new) for at, (old, new) in enumerate(zip(first, again)) if old and new}
         verdict = Verdict(Outcome("passed", margin=0.0), _FIRST)
-        for at, (old, new) in pairs.items():
-            if verdict.outcome.status != "failed" and not same_bits(old[0], new[0]):
-                found = judge.verdict(partial(_verdict, old, new, f"{what} {at}"))
-                verdict = verdict if found.outcome.status == "passed" else found
-        judge.record(entry, place, verdict)
+        for at, (old, new) in enumerate(zip(first, again)):
+            if old and new and not (verdict.failed or same_bits(old[0], new[0])):
+                found = scheduler.verdict(_verdict, old, new[0], f"{what} {at}")
+                verdict = verdict if found.passed else found
+        scheduler.record(counted, verdict)
 
 
 def _is_opaque(tensor: torch.Tensor) -> bool:
@@ -107,23 +109,19 @@ def _is_opaque(tensor: torch.Tensor) -> bool:
     return not (tensor.ndim or tensor.is_floating_point())
 
 
-def _verdict(old: Any, new: Any, subject: str) -> Verdict:
+def _verdict(old: Any, new: Array, subject: str) -> Verdict:
     sums, dtype, shape = old
-    typical = float(np.sqrt(np.mean(np.square(sums, dtype=float))))
+    typical, slack = float(np.sqrt(np.mean(np.square(sums, dtype=float)))), _SLACK.get(dtype, 1.0)
     # Any element may be what is left of terms of the typical size.
     verdict = against_formula(
-        _LABEL,
-        lambda x: (x + typical) - typical,
-        sums,
-        [new[0]],
-        _FIRST,
-        exact=False,
-        precision=dtype,
-        slack=_SLACK.get(dtype, 1.0),
+        _FIRST, lambda x: (x + typical) - typical, sums, [new], precision=dtype, slack=slack
     )
-    if verdict.outcome.status == "failed":
-        details = verdict.outcome.message.split("\n  ")[1:] * (len(sums) == math.prod(shape))
-        cause = "did it draw other random numbers, or has a flag or a tensor that it reads changed since?"
+    if found := verdict.outcome.failure:
         headline = f"run again for the backward, it gives other values in {subject}, of shape {shape}"
-        verdict.outcome.message = "\n  ".join([headline, *details, cause])
+        cause = "did it draw other random numbers, or has a flag or a tensor that it reads changed since?"
+        # Where the errors lie means something only if each sum is one element.
+        failure = replace(found, headline=headline) if len(sums) == math.prod(shape) else Failure(headline)
+        verdict.outcome = Outcome.failed(
+            replace(failure, evidence=[*failure.evidence, cause]), verdict.outcome.finding
+        )
     return verdict

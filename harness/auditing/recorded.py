@@ -1,21 +1,22 @@
 """The backends of an audit: what a call of the step gave, and its kernel for any further question."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import torch
 
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.torch.backend import UsersFunction
+from harness.auditing.reading import device_of
 from harness.backends.protocol import Arrays, Backend, Run
 from harness.backends.torch import TorchBackend
 from harness.judge.elements import identical
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import one_line
-from harness.model.layouts import is_plain, view_into
 from harness.model.tree import Slot, map_leaves
 
 # The backend's name in a result and in a saved failure.
@@ -23,19 +24,21 @@ NAME = "audit"
 
 
 def call_of(
-    op: str, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str], kind: type = np.ndarray
+    op: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    names: Sequence[str],
+    kind: type = np.ndarray,
+    other: Callable[[Any, str], Any] = lambda leaf, path: leaf,
 ) -> Call:
-    """A Call on the CPU, from arguments that hold arrays. `names` are those of the positional ones.
-
-    With another `kind`, the arrays are the `array` of its instances.
-    """
-    arrays: list[Array] = []
+    """A Call on the CPU. Its arrays are the leaves of one `kind`, and `other` is applied to the rest."""
+    arrays: list[Any] = []
     paths: list[str] = []
 
     def take(leaf: Any, path: str) -> Any:
         if not isinstance(leaf, kind):
-            return leaf
-        arrays.append(leaf if isinstance(leaf, np.ndarray) else cast(Any, leaf).array)
+            return other(leaf, path)
+        arrays.append(leaf)
         paths.append(path)
         return Slot(len(arrays) - 1)
 
@@ -44,23 +47,18 @@ def call_of(
     return Call(op, slots, keywords, arrays, tuple(paths), ())
 
 
-def placed(call: Call, tensors: Iterable[Any]) -> Call:
+def placement(
+    inputs: Sequence[torch.Tensor], *outputs: torch.Tensor
+) -> tuple[str, tuple[tuple[int, str], ...]]:
+    """A call's `device` and `elsewhere`."""
+    device = device_of([*inputs, *outputs])
+    return device, tuple((at, str(x.device)) for at, x in enumerate(inputs) if str(x.device) != device)
+
+
+def placed(call: Call, inputs: Sequence[torch.Tensor]) -> Call:
     """The call on the devices of the tensors that its arrays came from."""
-    devices = [str(each.device) for each in tensors]
-    device = next((each for each in devices if each != "cpu"), "cpu")
-    elsewhere = tuple((at, each) for at, each in enumerate(devices) if each != device)
+    device, elsewhere = placement(inputs)
     return replace(call, device=device, elsewhere=elsewhere)
-
-
-def compact(array: Array) -> Array:
-    """A slice of a large tensor in a buffer of its own, with its axes in the same order."""
-    base = array.base
-    if is_plain(array) or (isinstance(base, np.ndarray) and base.ndim == 1 and base.size < 1 << 18):
-        return array
-    strides = [each // array.itemsize for each in np.empty_like(array).strides]
-    view = view_into(np.empty(array.size, array.dtype), array.shape, strides, 0)
-    view[...] = array
-    return view
 
 
 class Rerun(TorchBackend):
@@ -99,12 +97,16 @@ class Recorded(Backend):
         return nullcontext()
 
 
-class RecordedUnit(UsersFunction):
-    """The outputs and gradients that a unit gave in the step. Other inputs or cotangents run it again."""
-
+class CustomBackend(UsersFunction):
     name = NAME
 
-    def __init__(self, call: Call, outputs: Sequence[Array], cotangents: Arrays, gradients: Arrays) -> None:
+
+class RecordedCustom(CustomBackend):
+    """The outputs and gradients of custom code in the step. Other inputs or cotangents run it again."""
+
+    def __init__(
+        self, call: Call, outputs: Sequence[Array], cotangents: Arrays = (), gradients: Arrays = ()
+    ) -> None:
         self._call, self._outputs, self._cotangents, self._gradients = call, outputs, cotangents, gradients
 
     def forward(self, fn: Any, call: Call) -> Run:

@@ -1,50 +1,33 @@
-"""Seeing every call of the step, and handing each to what judges its kind."""
+"""The dispatch mode that sees every op of the step, and hands each to what judges its kind."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from threading import get_ident
+from contextlib import closing, contextmanager
+from functools import cache, partial
 from typing import Any
-from weakref import ref
 
 import torch
 
 from harness import torch_private
-from harness.auditing import kernels, patches
-from harness.auditing.case_file import Signatures
-from harness.auditing.collectives import Collectives
+from harness.auditing.call_sites import CallSite
 from harness.auditing.compiled import ReachesOtherRanks
-from harness.auditing.custom_calls import CustomCalls
-from harness.auditing.dropout_masks import Forwards
-from harness.auditing.judge import Judge
-from harness.auditing.nonfinite import Origins
+from harness.auditing.interception import Interceptor
 from harness.auditing.ops import ObservedOp
-from harness.auditing.overwrites import Overwrites
-from harness.auditing.places import Place
 from harness.auditing.reach import forget_addresses
 from harness.auditing.reading import unobserved
-from harness.auditing.recomputation import Recomputation
+from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
-from harness.auditing.units import Watchers
-from harness.auditing.unseen import Unseen
-from harness.auditing.verdicts import not_judged
+from harness.auditing.watchers import Watchers
+
+_KEYS = torch_private.DispatchKey
 
 
 class Recorder(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.origins, self.signatures = Origins(), Signatures()
-        self._judge, self.unseen, self._overwrites = judge, Unseen(judge), Overwrites(judge)
-        self.collectives, self._forwards = Collectives(judge), Forwards()
-        self.recomputation = Recomputation(judge, self.unseen.is_unwritten)
-        watchers = Watchers(judge, self.origins, self._overwrites)
-        self.custom, self._running = CustomCalls(self, watchers), watchers.running
-        self._process, self._thread = os.getpid(), get_ident()
-        self._patches, self._patched = ExitStack(), set[Any]()
-        self._backwards = 0
+        self._scheduler, self.watchers = scheduler, Watchers(scheduler, self)
+        self.interceptor = Interceptor(self.watchers)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,166 +36,105 @@ class Recorder(torch_private.TorchDispatchMode):
 
     @contextmanager
     def recording(self, from_first_op: bool) -> Iterator[None]:
-        self._thread = get_ident()
-        self.unseen.count_nodes()
         forget_addresses()
-        with self._patches, self:
-            self.patch(patches.patch_steps)
+        with closing(self._scheduler), self.interceptor.patches, self:
+            self.watchers.watch_steps(self.interceptor.patches)
             if not from_first_op:
-                self.patch(patches.patch_torch)
+                self.interceptor.patch_torch()
             try:
                 yield
             finally:
                 with unobserved():
-                    self.collectives.close()
-
-    def patch(self, patch: Callable[["Recorder", ExitStack], None]) -> None:
-        if patch not in self._patched:
-            self._patched.add(patch)
-            patch(self, self._patches)
-
-    @property
-    def closed(self) -> bool:
-        return self._judge.closed
-
-    @property
-    def is_ours(self) -> bool:
-        """The mode follows the step into autograd's threads."""
-        return self in torch_private.dispatch_mode_stack() and not self._is_astray()
-
-    def _is_astray(self) -> bool:
-        """In a forked worker of a data loader, or in a trace that left the modes on."""
-        # The compiler does under DDP, and DTensor runs ops on fake tensors to learn their shapes.
-        fake = torch_private.get_dispatch_mode(torch_private.DispatchModeKey.FAKE)
-        return os.getpid() != self._process or fake is not None or bool(torch_private.compile_context())
-
-    @property
-    def is_judging(self) -> bool:
-        return self._judge.is_own_thread()
-
-    def note_thread(self, what: str) -> None:
-        if get_ident() != self._thread and not (self.is_ours or self._is_astray()):
-            self.unseen.other_thread(what)
-
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.note_thread("an optimizer's step")
-        if self.is_ours and not (self.custom.regions or self._running):
-            with unobserved():
-                self.unseen.before_step(optimizer)
-
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.is_ours:
-            with unobserved():
-                self.unseen.after_step(optimizer)
-                self.origins.arrived([[each["params"] for each in optimizer.param_groups], optimizer.state])
+                    self.watchers.collectives.close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, watchers = kwargs or {}, self.watchers
         run: Callable[[], Any] = partial(func, *args, **kwargs)
-        if self._is_astray() or self.closed:
+        if watchers.is_astray or self._scheduler.closed:
             return run()
-        self.patch(patches.patch_torch)
+        self.interceptor.patch_torch()
         if not isinstance(func, torch_private.OpOverload):
-            self._judge.leave_out(
-                self._judge.places.here(), func.name(), not_judged("it is a higher-order op")
-            )
+            self._scheduler.leave_out(func.name(), "it is a higher-order op")
             return run()
-        if any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             # A subclass such as DTensor goes first, and we see the ops that it runs on plain tensors.
             return NotImplemented
-        if self._running and torch_private.current_graph_task_id() < 0:
+        if watchers.running and torch_private.current_graph_task_id() < 0:
             # A backward that raised never said that it was over.
-            self._running[:] = [each for each in self._running if not each.in_backward]
+            watchers.running[:] = [effects for effects in watchers.running if not effects.in_backward]
         schema = schema_of(func)
         given = schema.given(args, kwargs)
-        devices = [each.device.type for each in tensors_in(given)] or [
-            getattr(given.get("device"), "type", "cpu")
-        ]
-        if "meta" in devices:
+        devices = [tensor.device.type for tensor in tensors_in(given)]
+        device = devices[0] if devices else getattr(given.get("device"), "type", "cpu")
+        if "meta" in (device, *devices):
             return run()
-        referenced = self._judge.choices.reference(schema.label) is not None
-        if kernels.is_composite(func, devices[0]) and not referenced:
+        referenced = self._scheduler.choices.reference(schema.label) is not None
+        if _is_composite(func, device) and not referenced:
             # Autograd takes these apart, except in inference mode.
-            return kernels.decomposed(self, func, args, kwargs)
-        if func.namespace not in ("aten", "c10d") and not schema.idle:
-            opened = kernels.opened(self, func, devices[0], args, kwargs)
-            if opened and (schema.collective or func.namespace == "fsdp") and not referenced:
+            return self._looking_inside(func, _KEYS.CompositeImplicitAutograd, args, kwargs)
+        if (
+            func.namespace not in ("aten", "c10d")
+            and not schema.idle
+            and _can_look_inside(func, device, given)
+        ):
+            run = partial(self._looking_inside, func, _kernel_key(func, device), args, kwargs)
+            if (schema.collective or func.namespace == "fsdp") and not referenced:
                 # A functional collective is made of those of c10d, and FSDP's copies of ATen's.
-                return opened()
-            run = opened or run
-        place = None if schema.idle else self._judge.places.here()
+                return run()
+        site = None if schema.idle else self._scheduler.sites.here()
         with unobserved():
-            self._before(schema, given, place)
-        if place is None:
+            watchers.before_op(schema, given, site)
+        if site is None:
             returned = run()
-        elif schema.collective:
-            returned = self._collective(schema, given, place, run)
-        elif func.namespace != "aten" or referenced:
-            returned = self.custom.op(schema, args, kwargs, run)
+        elif not schema.collective and (func.namespace != "aten" or referenced):
+            returned = self.interceptor.op(schema, args, kwargs, run)
         else:
-            with unobserved():
-                observed = ObservedOp(self._judge, schema, given, place, self._forwards)
-            returned = run()
-            observed.finish(returned, self.origins, self.signatures)
+            returned = self._built_in(schema, given, site, run)
         with unobserved():
-            self._after(schema, given, returned)
+            watchers.after_op(schema, given, returned)
         return returned
 
-    def _before(self, schema: Schema, given: Given, place: Place | None) -> None:
-        node = torch_private.current_autograd_node()
-        if node is not None:
-            self.unseen.count_nodes(made=1)
-        for effects in self._running:
-            effects.before(schema, given, place)
-        if schema.base == "amp_foreach_non_finite_check_and_unscale":
-            self.origins.caught()
-        if place is None and not hasattr(node, "variable"):
-            return
-        read = [value for name, value in given.items() if name not in schema.unread]
-        written = [given.get(name) for name in schema.written]
-        self.collectives.touched(read, written)
-        self._overwrites.read(
-            read, f"{schema.label}, in the {place.phase}," if place else "a parameter's .grad", self._running
-        )
-        if not self._running:
-            self._overwrites.written(written)
-        if schema.op.namespace == "aten" and not self._running:
-            self.unseen.saw(schema, given)
-        self.unseen.accounted_for(given if self._running or schema.op.namespace != "aten" else written)
-        self.recomputation.saw(schema, given)
-
-    def _after(self, schema: Schema, given: Given, returned: Any) -> None:
-        for effects in self._running:
-            effects.after(schema, given, returned)
-        if schema.allocates and not self._running:
-            self.unseen.allocated(returned, self._judge.places.here())
-        if (leaf := getattr(torch_private.current_autograd_node(), "variable", None)) is not None:
-            self.origins.arrived(returned)
-            self._overwrites.served.append(ref(leaf))
-
-    def _collective(self, schema: Schema, given: Given, place: Place, run: Callable[[], Any]) -> Any:
-        if any(each.is_rerun for each in self._running):
+    def _built_in(self, schema: Schema, given: Given, site: CallSite, run: Callable[[], Any]) -> Any:
+        if schema.collective and self.watchers.is_rerun:
             raise ReachesOtherRanks
         with unobserved():
-            pending = self.collectives.before(schema, given, place)
+            if schema.collective:
+                finish = self.watchers.collectives.start(schema, given, site)
+            else:
+                finish = ObservedOp(self.watchers, schema, given, site).finish
         returned = run()
-        if pending:
+        if finish:
             with unobserved():
-                self.collectives.after(pending, given, returned)
+                finish(returned)
         return returned
 
-    def backward(self, run: Callable[[], Any], roots: Any) -> Any:
-        if not self.is_ours:
-            self.note_thread("a backward")
-            return run()
-        self.unseen.before_backward(roots)
-        self._backwards += 1
-        gradients = None
-        try:
-            gradients = run()
-            return gradients
-        finally:
-            self._backwards -= 1
-            if not self._backwards:
-                with unobserved():
-                    self._overwrites.end_of_backward(gradients)
+    def _looking_inside(self, op: Any, key: Any, args: Any, kwargs: Given) -> Any:
+        """Run the op's kernel under this mode, which then sees the ops that it is made of."""
+        with self:
+            return torch_private.run_kernel(op, key, *args, **kwargs)
+
+
+def _can_look_inside(op: Any, device: str, given: Given) -> bool:
+    """Whether calling its kernel directly skips nothing that the step does, such as the user's own modes."""
+    tensors = list(tensors_in(given))
+    plain = all(x.layout == torch.strided and not (x.is_conj() or x.is_neg()) for x in tensors)
+    direct = plain and len({x.device for x in tensors}) <= 1 and not torch_private.dispatch_stack_length()
+    return direct and _kernel_key(op, device) is not None
+
+
+@cache
+def _kernel_key(op: Any, device: str) -> Any:
+    keys = (getattr(_KEYS, torch_private.dispatch_key_for_device(device)), _KEYS.CompositeExplicitAutograd)
+    return next((key for key in keys if torch_private.has_kernel_for_key(op.name(), key)), None)
+
+
+@cache
+def _is_composite(op: Any, device: str) -> bool:
+    if (
+        op.namespace != "aten"
+        or not torch_private.has_kernel(op.name())
+        or _kernel_key(op, device) is not None
+    ):
+        return False
+    has = partial(torch_private.has_kernel_for_key, op.name())
+    return has(_KEYS.CompositeImplicitAutograd) and not has("CompositeExplicitAutogradNonFunctional")

@@ -1,9 +1,7 @@
 """An answer for a call of an ATen op that does not come from the op's own kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,14 @@ from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.oracles import reference_oracle
 from harness.adapters.torch.probe import Probe
 from harness.auditing import bindings, clean_process, draws, formulas
+from harness.auditing.blocks import PRODUCTS, Block
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
+from harness.judge import screening
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_to, widen
 from harness.model.op import Op
+from harness.model.tree import map_leaves
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Oracle
 from harness.oracles.torch_modes import Mode
@@ -31,28 +32,20 @@ _PARTLY_BOUND = frozenset(
 )
 
 
-@dataclass(frozen=True, eq=False)
 class Form:
     """A call, and which of its results are compared, with the dtypes and shapes that the kernel gave them."""
 
-    schema: Schema
-    call: Call
-    positions: Sequence[int]
-    outputs: Sequence[Array]
-    # What the op's formula raised.
-    errors: list[Exception] = field(default_factory=list)
-
-    @cached_property
-    def given(self) -> Given:
-        return self.schema.given(*self.call.bind(self.call.arrays))
-
-    @cached_property
-    def arguments(self) -> Given:
-        return bindings.arguments_of(self.schema, self.given)
-
-    @cached_property
-    def dtypes(self) -> list[DType]:
-        return list(map(dtype_of, self.outputs))
+    def __init__(
+        self, schema: Schema, call: Call, positions: Sequence[int], outputs: Sequence[Array]
+    ) -> None:
+        self.schema, self.call, self.positions, self.outputs = schema, call, positions, outputs
+        self.given = schema.given(*call.bind(call.arrays))
+        self.arguments = bindings.arguments_of(schema, self.given)
+        self.dtypes = list(map(dtype_of, outputs))
+        # The floating dtypes among its inputs.
+        self.floats = {dtype for dtype in map(dtype_of, call.arrays) if dtype.inexact}
+        # What the op's formula raised.
+        self.errors: list[Exception] = []
 
 
 def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
@@ -61,12 +54,8 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     if schema.base in draws.RULES:
         yield BY_PROPERTIES, _by_properties(form)
         return
-    if schema.base in formulas.FORMULAS:
-        exact = schema.base in formulas.EXACT
-        yield "a formula", _in_numpy(form, _noting_errors(_by_formula(form), form), exact=exact)
-        return
-    if formulas.KEPT in form.given:
-        yield "a formula", _in_numpy(form, _noting_errors(formulas.attention_with_dropout, form), exact=False)
+    if schema.base in formulas.FORMULAS or formulas.KEPT in form.given:
+        yield "a formula", _by_formula(form)
         return
     if schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, form.arguments)):
         yield "the catalogue", _by_catalogue(form, binding[0])
@@ -88,47 +77,52 @@ def doubt(form: Form) -> str | None:
     return None
 
 
-def plain_answer(schema: Schema, given: Given) -> tuple[Array, bool] | None:
-    """A NumPy reference's only result, in the dtypes given, and whether it must match bit for bit."""
-    if schema.random or schema.base in _PARTLY_BOUND or (schema.listwise and schema.length(given) > 1):
+def screened(schema: Schema, block: Block) -> float | None:
+    """The margin of a block that its NumPy reference clears in float32, or None if it is in doubt."""
+    output, dtype = block.outputs[0], dtype_of(block.outputs[0])
+    is_plain = len(block.outputs) == 1 and dtype.inexact and not (dtype.quantised or dtype.complex)
+    if not is_plain or schema.random or schema.base in _PARTLY_BOUND or len(schema.elements(block.given)) > 1:
         return None
-    arguments = bindings.arguments_of(schema, given)
-    if schema.base in formulas.FORMULAS:
-        result, exact = formulas.FORMULAS[schema.base](**arguments), schema.base in formulas.EXACT
-    elif (binding := bindings.bound(schema, arguments)) and not binding[0].properties_rule:
-        result, exact = binding[0].forward(**binding[1]), binding[0].exact
-    else:
-        return None
-    return (result, exact) if isinstance(result, np.ndarray) and result.dtype.kind != "c" else None
+    arguments = bindings.arguments_of(schema, map_leaves(screening.at_least_float32, block.given))
+    factors = [arguments[name] for name in PRODUCTS.get(schema.base, ()) if arguments.get("alpha", 1) == 1]
+    # Whatever a reference raises here, it raises again for the engine, which reports it.
+    with np.errstate(all="ignore"), suppress(Exception):
+        if schema.base in formulas.FORMULAS:
+            expected, exact = formulas.FORMULAS[schema.base](**arguments), schema.base in formulas.EXACT
+        elif (binding := bindings.bound(schema, arguments)) and not binding[0].properties_rule:
+            expected, exact = binding[0].forward(**binding[1]), binding[0].exact
+        else:
+            return None
+        if isinstance(expected, np.ndarray) and expected.dtype.kind != "c":
+            return screening.cleared(output, expected, exact, factors)
+    return None
 
 
-def _noting_errors(formula: Callable[[Given], Any], form: Form) -> Callable[[Given], Any]:
-    def noting(arguments: Given) -> Any:
+def _by_formula(form: Form) -> Oracle:
+    base, common = form.schema.base, None
+    if base in formulas.COMPARISONS:
+        # Both sides are rounded to one dtype first, so that float32's 0.1 equals the number 0.1.
+        common = DTYPES[
+            dtype_name(torch.result_type(*(_sample(form.given[side]) for side in ("self", "other"))))
+        ]
+
+    def forward(arguments: Given) -> Any:
+        if common and common.inexact:
+            arguments = {name: widen(round_to(side, common)) for name, side in arguments.items()}
         try:
-            return formula(arguments)
+            return formulas.FORMULAS.get(base, formulas.attention_with_dropout)(**arguments)
         except Exception as error:
             form.errors.append(error)
             raise
 
-    return noting
+    return _in_numpy(form, forward, exact=base in formulas.EXACT)
 
 
-def _by_formula(form: Form) -> Callable[[Given], Any]:
-    function = formulas.FORMULAS[form.schema.base]
-    if form.schema.base not in formulas.COMPARISONS:
-        return lambda arguments: function(**arguments)
-    # Both sides are rounded to one dtype first, so that float32's 0.1 equals the number 0.1.
-    sides = (form.given[name] for name in ("self", "other"))
-    samples = (_sample_of(each) if isinstance(each, np.ndarray) else each for each in sides)
-    common = DTYPES[dtype_name(torch.result_type(*samples))]
-    if not common.inexact:
-        return lambda arguments: function(**arguments)
-    return lambda arguments: function(**{k: widen(round_to(v, common)) for k, v in arguments.items()})
-
-
-def _sample_of(array: Array) -> torch.Tensor:
-    """All that type promotion looks at."""
-    return to_tensor(np.zeros((1,) * bool(array.ndim), array.dtype))
+def _sample(value: Any) -> Any:
+    """All that type promotion looks at: the dtype, and whether it is a scalar."""
+    return (
+        to_tensor(np.zeros(1 if value.ndim else (), value.dtype)) if isinstance(value, np.ndarray) else value
+    )
 
 
 def _by_catalogue(form: Form, op: Op) -> Oracle:
@@ -142,51 +136,39 @@ def _by_catalogue(form: Form, op: Op) -> Oracle:
         defaults = {k: v.default for k, v in op.signature.parameters.items() if v.default is not v.empty}
         # An integer that meets a float becomes one.
         promote = form.dtypes[0].inexact and torch.Tag.pointwise in form.schema.op.tags
-        return defaults | {
-            name: value * 1.0 if promote and _holds_integers(value) and name not in _MASKS else value
-            for name, value in binding[1].items()
+        integers = {
+            name: x for name, x in binding[1].items() if isinstance(x, np.ndarray) and x.dtype.kind in "biu"
         }
+        promoted = {
+            name: x * 1.0 for name, x in integers.items() if promote and name not in ("condition", "mask")
+        }
+        return defaults | binding[1] | promoted
 
-    def following(rule: Callable[..., Any] | None) -> Any:
-        return rule and (lambda actual, arguments: rule(_packed(actual), **translated(arguments)))
+    def following(rule: Any) -> Any:
+        return rule and (
+            lambda y, arguments: rule(y[0] if len(y) == 1 else tuple(y), **translated(arguments))
+        )
 
-    return _in_numpy(
-        form,
-        lambda arguments: op.forward(**translated(arguments)),
-        exact=op.exact,
-        properties=following(op.properties_rule),
-        follow=following(op.follow_rule),
-    )
-
-
-_MASKS = ("condition", "mask")
-
-
-def _holds_integers(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biu"
-
-
-def _packed(outputs: Sequence[Array]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    rules = following(op.properties_rule), following(op.follow_rule)
+    return _in_numpy(form, lambda arguments: op.forward(**translated(arguments)), op.exact, *rules)
 
 
 def _by_properties(form: Form) -> Oracle:
-    rule = draws.RULES[form.schema.base]
-
-    def checked(actual: Sequence[Array], arguments: Given) -> list[Array]:
-        return rule(list(actual), arguments, form.dtypes[0])
+    def check(actual: Sequence[Array], arguments: Given) -> None:
+        draws.RULES[form.schema.base](actual[-1], arguments, form.dtypes[0])
 
     def shaped(arguments: Given) -> list[Array]:
         like = arguments.get("self", arguments.get("input")) if form.schema.base != "multinomial" else None
-        return [np.zeros(each.shape if like is None else like.shape) for each in form.outputs]
+        return [np.zeros(output.shape if like is None else like.shape) for output in form.outputs]
 
     only_draws = len(form.outputs) == 1
-    follow = (lambda actual, _: actual) if only_draws else checked
-    return _in_numpy(form, shaped, exact=only_draws, properties=checked, follow=follow)
+    return _in_numpy(
+        form, shaped, only_draws, check, (lambda actual, _: actual) if only_draws else draws.dropped_out
+    )
 
 
 def _in_numpy(
-    form: Form, forward: Callable[[Given], Any], *, exact: bool, properties: Any = None, follow: Any = None
+    form: Form, forward: Callable[[Given], Any], exact: bool, properties: Any = None, follow: Any = None
 ) -> Oracle:
     """An op in the catalogue's form that takes the ATen op's arguments. The rules take them by name."""
     schema = form.schema
@@ -195,19 +177,14 @@ def _in_numpy(
         return bindings.arguments_of(schema, schema.given(args, kwargs))
 
     def results(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
-        given = schema.given(args, kwargs)
-        elements = (
-            [schema.element(given, at) for at in range(schema.length(given))] if schema.listwise else [given]
+        parts = (
+            forward(bindings.arguments_of(schema, part))
+            for part in schema.elements(schema.given(args, kwargs))
         )
-        found = flat(list(zip(*(flat(forward(bindings.arguments_of(schema, each))) for each in elements))))
+        found = flat(list(zip(*map(flat, parts))))
         # What a kernel overwrites comes last, after any workspace that it returns.
-        return _conformed(
-            [
-                found[min(at, len(found) - len(form.positions) + index)]
-                for index, at in enumerate(form.positions)
-            ],
-            form,
-        )
+        spare = len(found) - len(form.positions)
+        return _conformed([found[min(at, spare + index)] for index, at in enumerate(form.positions)], form)
 
     op = Op(results, schema.label, FLOATS, exact, False, ())
     if properties:
@@ -237,13 +214,12 @@ def _conformed(results: Sequence[Any], form: Form) -> tuple[Array, ...]:
 
 def _working_dtype(form: Form) -> DType | None:
     """The dtype that a lone floating result must have, where the call leaves no doubt."""
-    dtypes = {dtype_of(array) for array in form.call.arrays if dtype_of(array).inexact}
     chosen = form.schema.written or any(form.given.get(k) for k in ("dtype", "out_dtype", "half_to_float"))
-    numbers = any(isinstance(each, float | complex) for each in flat(list(form.given.values())))
-    if len(dtypes) != 1 or chosen or len(form.outputs) != 1 or form.dtypes[0].complex:
+    numbers = any(isinstance(leaf, float | complex) for leaf in flat(list(form.given.values())))
+    if len(form.floats) != 1 or chosen or len(form.outputs) != 1 or form.dtypes[0].complex:
         return None
-    (dtype,) = dtypes
-    return None if dtype.complex or (numbers and not all(each.ndim for each in form.call.arrays)) else dtype
+    (dtype,) = form.floats
+    return None if dtype.complex or (numbers and not all(array.ndim for array in form.call.arrays)) else dtype
 
 
 class _InTorch:
@@ -251,10 +227,9 @@ class _InTorch:
 
     def __init__(self, form: Form, kernel: Callable[..., Any]) -> None:
         self._schema, self._positions, self._kernel = form.schema, form.positions, kernel
-        self._dtypes = [getattr(torch, each.name) for each in form.dtypes]
+        self._dtypes = [getattr(torch, dtype.name) for dtype in form.dtypes]
         # Of mixed inputs, a decomposition gives the wider dtype where a kernel may keep the narrower.
-        inputs = {dtype_of(each) for each in form.call.arrays if dtype_of(each).inexact}
-        self._mixed = len(inputs) > 1 and form.dtypes[0] in inputs
+        self._mixed = len(form.floats) > 1 and form.dtypes[0] in form.floats
         self._suspects_all = clean_process.has_overrides()
         self.used_itself = False
 
@@ -269,7 +244,7 @@ class _InTorch:
             results = self._schema.run(self._kernel, *args, **kwargs)
         first, *others = (results[at] for at in self._positions)
         # Devices differ in the dtype of the statistics that they save for the backward.
-        others = [each.to(dtype) for each, dtype in zip(others, self._dtypes[1:])]
+        others = [other.to(dtype) for other, dtype in zip(others, self._dtypes[1:])]
         return [first.to(self._dtypes[0]) if self._mixed else first, *others]
 
     def oracle(self, call: Call) -> Oracle:

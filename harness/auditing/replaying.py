@@ -5,22 +5,19 @@ from typing import Any
 
 import torch
 
-from harness import engine
 from harness.adapters.merging import merged
 from harness.adapters.randomness import random_state_kept
 from harness.auditing import clean_process, references
+from harness.auditing.custom_kernel import CustomKernel
+from harness.auditing.custom_verdicts import custom_task
+from harness.auditing.op_verdicts import tasks
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Schema, schema_of
-from harness.auditing.unit_kernel import UnitKernel
-from harness.auditing.unit_verdicts import unit_task
-from harness.auditing.verdicts import OpKernel
 from harness.backends.torch_arrays import to_array
 from harness.failures import store
 from harness.failures.record import SavedFailure
 from harness.failures.replaying import NotReplayable, replay_task
 from harness.helpers.saving import PathLike
-from harness.judge.task import DEFINED_OP
-from harness.model.call import Call
 from harness.model.errors import UsageError
 from harness.model.result import Result
 
@@ -34,7 +31,10 @@ def replay(path: PathLike, fn: Any, reference: Any) -> Result:
         if _is_op(saved) and reference is None:
             result = _of_op(saved, fn, device)
         else:
-            result = replay_task(_unit_task(saved, replace(saved.call, device=device), fn, reference), saved)
+            fn = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
+            kernel = CustomKernel.described(saved.case, fn, device)
+            task = custom_task(kernel, replace(saved.call, device=device), reference, saved.settings)
+            result = replay_task(replace(task, id=saved.id, case=saved.case), saved)
     if device != saved.device:
         result.notes.append(f"it failed on {saved.device}, which this machine does not have")
     return merged([result])
@@ -72,24 +72,15 @@ def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
     saved = replace(saved, call=replace(saved.call, device="cpu"))
     call = saved.call
     args, kwargs = call.bind(
-        backend.tensors(backend.placed(call.with_arrays([each.copy() for each in call.arrays])))
+        backend.tensors(backend.placed(call.with_arrays([x.copy() for x in call.arrays])))
     )
     results = schema.run(fn, *args, **kwargs)
     positions = schema.compared(schema.given(args, kwargs), results)
     form = references.Form(schema, call, positions, [to_array(results[at]) for at in positions])
-    kernel, result = OpKernel(schema, fn), None
-    for _, oracle in references.oracles(form):
-        task = engine.Task(
-            saved.id, saved.case, saved.dtype, call, backend, kernel, oracle, saved.settings, DEFINED_OP
-        )
-        if (result := replay_task(task, saved)).status != "skipped":
+    result = None
+    for _, task in tasks(form, backend, fn, saved.settings):
+        if (result := replay_task(replace(task, id=saved.id, dtype=saved.dtype), saved)).status != "skipped":
             break
     if result is None:
         raise UsageError(f"there is no reference for {saved.op}")
     return replace(result, device=device)
-
-
-def _unit_task(saved: SavedFailure, call: Call, fn: Any, reference: Any) -> engine.Task:
-    fn = fn.apply if isinstance(fn, type) and issubclass(fn, torch.autograd.Function) else fn
-    kernel = UnitKernel.described(saved.case, fn, call.device)
-    return replace(unit_task(kernel, call, reference, saved.settings), id=saved.id, case=saved.case)

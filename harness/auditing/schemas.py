@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness import torch_private
+from harness.backends.torch_arrays import dtype_name
 
 # A call's arguments by their names in the schema, in its order. Tensors may be arrays.
 Given = dict[str, Any]
@@ -36,19 +37,17 @@ class Schema:
         # The name that its in-place, `out=` and `foreach` forms share.
         self.base: str = name.removeprefix("_foreach_").strip("_")
         self.listwise: bool = op.namespace == "aten" and name.startswith(_LISTWISE)
-        self.names = [each.name for each in schema.arguments]
-        self.positional = [each.name for each in schema.arguments if not each.kwarg_only]
-        self.defaults = {
-            each.name: each.default_value for each in schema.arguments if each.has_default_value()
-        }
-        self.outs = [each.name for each in schema.arguments if each.is_out]
-        self.written = [each.name for each in schema.arguments if each.is_write]
+        self.names = [argument.name for argument in schema.arguments]
+        self.positional = [argument.name for argument in schema.arguments if not argument.kwarg_only]
+        self.defaults = {arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()}
+        self.outs = [argument.name for argument in schema.arguments if argument.is_out]
+        self.written = [argument.name for argument in schema.arguments if argument.is_write]
         if self.base in _BATCH_NORMS and not self.outs:
             # Their schemas do not admit it.
             self.written += ["running_mean", "running_var"]
-        self.unread = self.outs + ["self"] * (self.base in _FILLING or self.base.endswith("_like"))
-        self.unread += ["self"] * self.base.startswith("new_")
-        self._fresh = [each.alias_info is None for each in schema.returns]
+        only_shape = self.base in _FILLING or self.base.endswith("_like") or self.base.startswith("new_")
+        self.unread = [*self.outs, "self"] if only_shape else self.outs
+        self._fresh = [result.alias_info is None for result in schema.returns]
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         self.collective: bool = "c10d" in op.namespace or op.namespace == "symm_mem"
         self.allocates = op.namespace == "aten" and bool(_ALLOCATING.fullmatch(name))
@@ -62,12 +61,15 @@ class Schema:
 
     def ignored(self, given: Given) -> list[str]:
         """The arguments whose values this call does not read."""
-        only_product = self.base in _ADDING_PRODUCTS and given.get("beta") == 0
-        return (
-            self.unread
-            + ["self"] * only_product
-            + ["momentum_buffer_list"] * bool(given.get("is_first_step"))
-        )
+        if self.base in _ADDING_PRODUCTS and given.get("beta") == 0:
+            return [*self.unread, "self"]
+        return [*self.unread, "momentum_buffer_list"] if given.get("is_first_step") else self.unread
+
+    def read(self, given: Given) -> list[Any]:
+        return [value for name, value in given.items() if name not in self.unread]
+
+    def overwritten(self, given: Given) -> list[Any]:
+        return [given.get(name) for name in self.written]
 
     def given(self, args: Any, kwargs: Any) -> Given:
         return dict(zip(self.names, args)) | kwargs
@@ -80,7 +82,7 @@ class Schema:
         """All that a call gave, flat: what it returned, then what it overwrote. None keeps its place."""
         values = returned if len(self._fresh) > 1 else [returned]
         fresh = [value for value, is_fresh in zip(values, self._fresh) if is_fresh]
-        return flat([*fresh, *(given.get(name) for name in self.written)])
+        return flat([fresh, self.overwritten(given)])
 
     def run(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
         return self.results(self.given(args, kwargs), kernel(*args, **kwargs))
@@ -106,16 +108,44 @@ class Schema:
             positions = [0]
         return [at for at in positions if torch.is_tensor(results[at])]
 
-    def length(self, given: Given) -> int:
-        """Of the lists of a listwise op."""
-        return next(len(value) for value in given.values() if isinstance(value, list | tuple))
+    def lists(self, given: Given) -> list[str]:
+        """The arguments of a listwise call that have an item for each tensor."""
+        lists = (
+            name for name, value in given.items() if isinstance(value, list | tuple) or name == "scalars"
+        )
+        return list(lists) if self.listwise else []
 
-    def element(self, given: Given, index: int) -> Given:
-        """The same listwise call for one tensor of each list."""
-        return {
-            name: value[index : index + 1] if isinstance(value, list | tuple) or name == "scalars" else value
-            for name, value in given.items()
-        }
+    def elements(self, given: Given) -> list[Given]:
+        """A listwise call as one call for each tensor of its lists. Any other call stays whole."""
+        lists = self.lists(given)
+        count = len(given[lists[0]]) if lists else 1
+        return [given | {name: given[name][at : at + 1] for name in lists} for at in range(count)]
+
+    def allowed_precision(self, given: Given, device: torch.device) -> str | None:
+        """What a call with some float32 result may compute in. For a product, the user's own flags say."""
+        base = self.base
+        if "rnn" in base and "input" in given and given["input"].element_size() == 2:
+            # Its state goes from step to step in the input's dtype, whatever that of its gradients.
+            return dtype_name(given["input"].dtype)
+        cotangent = given.get("grad_out", given.get("grad_output"))
+        if isinstance(cotangent, torch.Tensor) and cotangent.element_size() == 2:
+            # As in `check`, a gradient is no finer than the cotangent that it comes from.
+            return dtype_name(cotangent.dtype)
+        if "convolution" in base or "rnn" in base:
+            return _flagged_precision("conv" if "convolution" in base else "rnn", device)
+        is_product = base.endswith(("mm", "mv")) or "scaled_dot_product" in base
+        return _flagged_precision("matmul", device) if is_product else None
+
+
+def _flagged_precision(kind: str, device: torch.device) -> str | None:
+    backends: Any = torch.backends
+    flags = getattr(backends.mkldnn, kind, None) if device.type in ("cpu", "xpu") else None
+    if device.type == "cuda":
+        legacy = backends.cuda.matmul if kind == "matmul" else backends.cudnn
+        flags = legacy if kind == "matmul" else getattr(legacy, kind, None)
+        if getattr(flags, "fp32_precision", None) is None:
+            return "tf32" if legacy.allow_tf32 else None
+    return {"tf32": "tf32", "bf16": "bfloat16"}.get(getattr(flags, "fp32_precision", ""))
 
 
 schema_of = cache(Schema)
@@ -131,8 +161,8 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
 
 
 def signature(value: Any) -> Any:

@@ -10,15 +10,14 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness.auditing.audit import Audit
 from harness.auditing.choices import Choices
-from harness.auditing.judge import Judge
-from harness.auditing.places import Places
-from harness.auditing.state import State
+from harness.auditing.recorder import Recorder
 from harness.backends.loading import blaming, import_file
 from harness.model.errors import UsageError
 from harness.report.text import printable
@@ -31,27 +30,20 @@ class _Enough(BaseException):
 
 
 def audit_script(
-    script: Path,
-    arguments: Sequence[str],
-    steps: int | None,
-    out: Path,
-    calls: int | str | None,
-    skip: Sequence[str],
-    references: Sequence[str],
-    strict: bool,
+    script: Path, arguments: Sequence[str], steps: int | None, out: Path, choices: Choices, strict: bool
 ) -> int:
     """The exit code."""
     # The script may change the working directory.
     folder = out.absolute()
-    choices = Choices(dict(map(_reference, references)), skip, calls, command=True)
-    running = Audit(Judge(choices, Places(None), folder / "failures"), strict)
+    running = Audit(choices, None, folder / "failures", strict)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # If the script takes the process down, an earlier run's report must not pass for this one's.
         (folder / _REPORT).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write in {out}: {error.strerror}") from None
-    with _as_main(script, arguments), _stopping_after(steps, running) as taken:
+    argv, path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
+    with patch.multiple(sys, argv=argv, path=path), _stopping_after(steps, running.recorder) as taken:
         running.start(from_first_op=True)
         try:
             trouble = _run(script)
@@ -60,8 +52,8 @@ def audit_script(
     running.cut_short = trouble or ("the script took no optimizer step" if steps and not taken else None)
     result = running.result
     lines = [f"{result.status.upper()} {result.message}"]
-    lines += [f"warning: {each}" for each in result.warnings if each not in result.message]
-    lines += [f"note: {each}" for each in result.notes[1:]]
+    lines += [f"warning: {warning}" for warning in result.warnings if warning not in result.message]
+    lines += [f"note: {note}" for note in result.notes[1:]]
     print(printable("\n".join(lines)), flush=True)
     running.save_report(folder / _REPORT)
     running.save_cases(folder / _CASES)
@@ -69,7 +61,7 @@ def audit_script(
     return {"passed": 0, "failed": 1}.get(result.status, 2)
 
 
-def _reference(option: str) -> tuple[str, Any]:
+def parse_reference(option: str) -> tuple[str, Any]:
     op, _, spec = option.partition("=")
     source, _, name = spec.rpartition(":")
     if not (op and name):
@@ -98,18 +90,7 @@ def _run(script: Path) -> str | None:
 
 
 @contextmanager
-def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    argv, path = sys.argv, sys.path[:]
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = argv, path
-
-
-@contextmanager
-def _stopping_after(steps: int | None, running: Audit) -> Iterator[Counter[int]]:
+def _stopping_after(steps: int | None, recorder: Recorder) -> Iterator[Counter[int]]:
     """With several optimizers, all take their last step: the script stops as one begins another."""
     taken = Counter[int]()
     if steps is None:
@@ -118,24 +99,24 @@ def _stopping_after(steps: int | None, running: Audit) -> Iterator[Counter[int]]
     made: list[int] = []
 
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if taken[id(optimizer)] >= steps and not State.rerunning:
+        if taken[id(optimizer)] >= steps and not recorder.watchers.is_rerun:
             raise _Enough
 
     def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if State.rerunning:
+        if recorder.watchers.is_rerun:
             return
         taken[id(optimizer)] += 1
-        if all(taken[each] >= steps for each in (*made, id(optimizer))):
-            running.interrupt(_Enough())
+        if all(taken[key] >= steps for key in (*made, id(optimizer))):
+            recorder.interceptor.interrupt(_Enough())
 
     def noting(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         made.append(id(optimizer))
         initialize(optimizer, *args, **kwargs)
 
     initialize = torch.optim.Optimizer.__init__
-    torch.optim.Optimizer.__init__ = noting  # type: ignore[method-assign, assignment]
-    try:
-        with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-            yield taken
-    finally:
-        torch.optim.Optimizer.__init__ = initialize  # type: ignore[method-assign]
+    with (
+        patch.object(torch.optim.Optimizer, "__init__", noting),
+        register_optimizer_step_pre_hook(before),
+        register_optimizer_step_post_hook(after),
+    ):
+        yield taken

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch
 from harness import torch_private
 from harness.adapters.randomness import generator_states, random_state_kept
 from harness.auditing.reach import Reach, Variable, variable_of
-from harness.auditing.reading import memory_of, unobserved
+from harness.auditing.reading import Span, device_of, memory_of, unobserved
 from harness.auditing.schemas import tensors_in
 from harness.model.objects import like_tuple
 
@@ -46,12 +46,10 @@ class RandomState:
 class State:
     """The variables, generators and memory within reach of `roots`, and any more that `track` is shown."""
 
-    # How many reruns are under way. What happens in them is no progress of the step.
-    rerunning: ClassVar[int] = 0
-
-    def __init__(self, roots: Mapping[str, Any], device: str) -> None:
-        self.reach, self._device = Reach(roots), device
-        self._initial: Snapshot = [(each, each.read()) for each in self.reach.variables]
+    def __init__(self, roots: Mapping[str, Any], device: str | None = None) -> None:
+        self.reach, self._settled = Reach(roots), False
+        self.device = device or device_of(self.reach.tensors.values())
+        self._initial: Snapshot = [(variable, variable.read()) for variable in self.reach.variables]
         self._tracked: dict[Any, Any] = {}
         self._large: Snapshot = []
         budget = _BUDGET
@@ -67,7 +65,7 @@ class State:
         if not torch.is_tensor(value):
             self._add(id(value), value, variable_of(value))
         elif (memory := memory_of(value)) is not None:
-            self._add(("memory", id(value)), value, _contents(value, memory), len(memory) > _SMALL)
+            self._add(("memory", id(value)), value, _contents(value), len(memory) > _SMALL)
 
     def _add(self, key: Any, value: Any, variable: Variable | None, large: bool = False) -> None:
         if variable and key not in self._tracked:
@@ -77,39 +75,30 @@ class State:
             if large and self._settled:
                 self._initial.insert(0, self._large[0])
 
-    _settled = False
-
     def settle(self) -> None:
         """After the forward: of large tensors, keep the old values of only those that it changed."""
         self._initial[:0] = [
-            (each, old) for each, old in self._large if not torch.equal(each.read()[0], old[0])
+            (large, old) for large, old in self._large if not torch.equal(large.read()[0], old[0])
         ]
-        self._large, self._settled = [(each, None) for each, _ in self._large], True
-
-    def _snapshot(self, large: bool) -> Snapshot:
-        with unobserved():
-            variables = dict.fromkeys(each for each, _ in (*self._initial, *self._large * large))
-            return [(each, each.read()) for each in variables]
+        self._large, self._settled = [(large, None) for large, _ in self._large], True
 
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Around all reruns."""
-        now = self._snapshot(large=True)
-        State.rerunning += 1
+        now = _snapshot([*self._initial, *self._large])
         try:
-            with random_state_kept([self._device]):
+            with random_state_kept([self.device]):
                 yield
         finally:
-            State.rerunning -= 1
             _restore(now, {})
 
     def rerun(self, fn: Callable[[], Any], substitutes: Mapping[int, torch.Tensor]) -> Any:
         """`fn()` from the initial state, with other tensors in the place of some, by their ids."""
         _restore(self._initial, substitutes)
         returned = fn()
-        if nodes := {each.grad_fn for each in tensors_in(returned)} - {None}:
+        if nodes := {output.grad_fn for output in tensors_in(returned)} - {None}:
             # Other reruns may come between this forward and its backward.
-            after, passes = self._snapshot(large=False), set()
+            after, passes = _snapshot(self._initial), set()
 
             def resume(_: Any) -> None:
                 if (current := torch_private.current_graph_task_id()) not in passes:
@@ -119,6 +108,11 @@ class State:
             for node in nodes:
                 node.register_prehook(resume)  # type: ignore[union-attr]
         return returned
+
+
+def _snapshot(earlier: Snapshot) -> Snapshot:
+    with unobserved():
+        return [(variable, variable.read()) for variable in dict(earlier)]
 
 
 def _restore(snapshot: Snapshot, substitutes: Mapping[int, torch.Tensor]) -> None:
@@ -133,28 +127,21 @@ def _restore(snapshot: Snapshot, substitutes: Mapping[int, torch.Tensor]) -> Non
             variable.write(substituted(value) if substitutes else value)
 
 
-def _contents(tensor: torch.Tensor, memory: torch.Tensor) -> Variable:
+def _contents(tensor: torch.Tensor) -> Variable:
     """Its bytes, and its version: autograd refuses a saved tensor that seems to have been written to."""
-    counts = not tensor.is_inference()
+    span, counts = Span(tensor), not tensor.is_inference()
 
     def read() -> list[Any]:
-        return [
-            memory.clone() if _is_there(memory) else memory[:0],
-            counts and torch_private.version_of(tensor),
-        ]
+        contents = tensor.new_empty(0, dtype=torch.uint8) if (now := span.memory()) is None else now.clone()
+        return [contents, counts and torch_private.version_of(tensor)]
 
     def write(saved: Sequence[Any]) -> None:
-        if len(saved[0]) and _is_there(memory) and not torch.equal(memory, saved[0]):
-            memory.copy_(saved[0])
+        if len(saved[0]) and (now := span.memory()) is not None and not torch.equal(now, saved[0]):
+            now.copy_(saved[0])
         if counts:
             torch_private.set_version_counters([tensor], [saved[1]])
 
     return Variable(read, write)
-
-
-def _is_there(memory: torch.Tensor) -> bool:
-    """Code that saves memory may have shrunk the storage."""
-    return bool(memory.untyped_storage().nbytes() >= memory.storage_offset() + len(memory))
 
 
 def _gradient(leaf: torch.Tensor) -> Variable:

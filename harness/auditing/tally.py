@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.auditing.places import Owner, Place
-from harness.auditing.verdicts import Verdict
+from harness.auditing.call_sites import CallSite, Owner
+from harness.auditing.verdicts import Verdict, largest
 from harness.model.result import Outcome
 
 
@@ -80,26 +82,30 @@ class Entry:
             self.inconclusive += 1
 
 
-class Tally(dict[tuple[Owner, str, str], Entry]):
-    """In the order of first calls."""
+class CountedCall(NamedTuple):
+    entry: Entry
+    site: CallSite
+    # `calls` limits how many calls of one entry and signature are judged.
+    signature: Hashable
 
-    def count(self, place: Place, op: str) -> Entry:
-        key = place.owner, place.phase, op
-        if key not in self:
-            self[key] = Entry(*key, place.lines)
-        self[key].calls += 1
-        return self[key]
+
+def total(entries: Sequence[Entry]) -> Entry:
+    """One entry for the calls of them all."""
+    whole = Entry(Owner(), "", "", margin=largest(*(entry.margin for entry in entries)))
+    for entry in entries:
+        for count in ("calls", "passed", "failed", "inconclusive", "not_judged"):
+            setattr(whole, count, getattr(whole, count) + getattr(entry, count))
+        whole.references |= entry.references
+    return whole
 
 
 def _excess(outcome: Outcome) -> float:
     """Infinite where no bound was at stake, as for a wrong shape, a wrong integer or a NaN."""
     shares = []
-    for each in outcome.finding.mismatches if outcome.finding else ():
+    for mismatch in outcome.finding.mismatches if outcome.finding else ():
         with np.errstate(all="ignore"):
-            share = np.abs(each.actual * 1.0 - each.expected) / each.bound
-        shares.append(float(np.max(np.where(np.isnan(share), np.inf, share), where=each.wrong, initial=1)))
+            share = np.abs(mismatch.actual * 1.0 - mismatch.expected) / mismatch.bound
+        shares.append(
+            float(np.max(np.where(np.isnan(share), np.inf, share), where=mismatch.wrong, initial=1))
+        )
     return max(shares, default=math.inf)
-
-
-def largest(*figures: float | None) -> float | None:
-    return max((each for each in figures if each is not None), default=None)

@@ -4,19 +4,17 @@ import re
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from threading import current_thread, get_ident
+from threading import get_ident
 from typing import Any
 
 import torch
 
 from harness import torch_private
-from harness.auditing.judge import Judge
-from harness.auditing.places import Place
+from harness.auditing.call_sites import CallSite
 from harness.auditing.reading import address, memory_of
+from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, tensors_in
-from harness.auditing.verdicts import not_judged
 
-RAW = "raw kernels"
 # A view computes nothing, so it may be older than the audit.
 _VIEW = re.compile(
     r"(Alias|AsStrided|Expand|Permute|ReshapeAlias|Select|Slice|Split\w*|Squeeze|T|Transpose|Unbind|Unsqueeze"
@@ -29,16 +27,22 @@ _SAMPLED_BYTES = 1 << 14
 
 
 class Unseen:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         # Each thread numbers its own autograd nodes. These are the numbers that it gave out under the audit.
         self._numbers: dict[int, tuple[int, int]] = {}
         # The buffers that were allocated and that no op has written to, and where.
-        self._unwritten: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        self._unwritten: weakref.WeakKeyDictionary[Any, CallSite] = weakref.WeakKeyDictionary()
         # While an optimizer steps, by address: the parameters that no call has written to, and some values.
         self._unstepped: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # The numbers of the nodes that are written in C++, and whose op was seen.
         self.native_nodes: set[int] = set()
+
+    def miss(self, name: str, subject: str, reason: str, supply: str) -> None:
+        """`name` is what `skip` knows it by."""
+        choices = self._scheduler.choices
+        if not (self._scheduler.closed or choices.waives(name)):
+            self._scheduler.ledger.require(name, subject, f"{supply}, or {choices.waiver(name)}", reason)
 
     def count_nodes(self, made: int = 0) -> None:
         """`made` is how many nodes of the current call autograd has numbered already."""
@@ -48,87 +52,80 @@ class Unseen:
     def before_backward(self, roots: Iterable[Any]) -> None:
         """Watch for nodes whose forward was not seen. Not all that the roots lead to need run."""
         self.count_nodes()
-        pending, seen = [getattr(each, "grad_fn", getattr(each, "node", None)) for each in roots], set()
+        pending, seen = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in roots], set()
         while pending:
             node = pending.pop()
             if node is None or node in seen or hasattr(node, "variable"):
                 continue
             seen.add(node)
-            number = node._sequence_nr()
-            if any(low <= number < high for low, high in self._numbers.values()) or _VIEW.fullmatch(
-                node.name()
-            ):
+            number, name = torch_private.sequence_nr(node), node.name()
+            if any(low <= number < high for low, high in self._numbers.values()) or _VIEW.fullmatch(name):
                 pending += [child for child, _ in node.next_functions]
-                if (found := _IN_CPP.fullmatch(node.name())) and number not in self.native_nodes:
+                found = _IN_CPP.fullmatch(name)
+                if found and found[1] not in _COLLECTIVES and number not in self.native_nodes:
                     node.register_prehook(partial(self._in_cpp, found[1]))
             else:
                 node.register_prehook(self._earlier_forward)
 
     def _earlier_forward(self, _: Any) -> None:
-        if not self._judge.closed:
-            reason = "it ran before the block, or in another thread"
-            self._judge.miss(
-                "forward", "the forward of a backward in the block", reason, "move it into the block"
-            )
+        reason = "it ran before the block, or in another thread"
+        self.miss("forward", "the forward of a backward in the block", reason, "move it into the block")
 
     def _in_cpp(self, name: str, _: Any) -> None:
-        if not (self._judge.closed or name in _COLLECTIVES):
-            reason = "it is an autograd Function in C++ that no op was seen to call"
-            self._judge.miss(name, name, reason, "register an op for it under the Autograd key")
+        reason = "it is an autograd Function in C++ that no op was seen to call"
+        self.miss(name, name, reason, "register an op for it under the Autograd key")
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for each in _parameters(optimizer):
-            self._unstepped[address(each)] = each, _some_bytes(each)
+        for tensor in _parameters(optimizer):
+            self._unstepped[address(tensor)] = tensor, _some_bytes(tensor)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """A parameter that changed with no call shows a kernel that was given its pointer."""
-        left = [self._unstepped.pop(address(each), None) for each in _parameters(optimizer)]
-        if any(not torch.equal(_some_bytes(each), old) for each, old in filter(None, left)):
+        left = [self._unstepped.pop(address(tensor), None) for tensor in _parameters(optimizer)]
+        if any(not torch.equal(_some_bytes(tensor), old) for tensor, old in filter(None, left)):
             name = type(optimizer).__name__
             reason = "code outside any autograd.Function or custom op changed the parameters"
-            self._judge.miss(name, f"the step of {name}", reason, "make that a custom op with a reference")
-
-    def other_thread(self, what: str) -> None:
-        if not (self._judge.is_own_thread() or self._judge.closed):
-            subject, reason = f"{what} in {current_thread().name}", "only the thread of the block is audited"
-            self._judge.miss("threads", subject, reason, "enter the audit in that thread")
+            self.miss(name, f"the step of {name}", reason, "make that a custom op with a reference")
 
     def is_unwritten(self, tensor: torch.Tensor) -> bool:
         return bool(self._unwritten and address(tensor)) and tensor.untyped_storage() in self._unwritten
 
     def accounted_for(self, value: Any) -> None:
-        for each in tensors_in(value) if self._unstepped else ():
-            self._unstepped.pop(address(each), None)
-        for each in tensors_in(value) if self._unwritten else ():
-            if self.is_unwritten(each):
-                del self._unwritten[each.untyped_storage()]
+        for tensor in tensors_in(value) if self._unstepped or self._unwritten else ():
+            self._unstepped.pop(address(tensor), None)
+            if self.is_unwritten(tensor):
+                del self._unwritten[tensor.untyped_storage()]
 
-    def allocated(self, returned: Any, place: Place) -> None:
-        for each in tensors_in(returned):
+    def allocated(self, returned: Any, site: CallSite) -> None:
+        for tensor in tensors_in(returned):
             # DistributedDataParallel fills tensors of indices in C++.
-            if address(each) and (each.is_floating_point() or place.owner.kind != "DistributedDataParallel"):
-                self._unwritten[each.untyped_storage()] = place
+            if address(tensor) and (
+                tensor.is_floating_point() or site.owner.kind != "DistributedDataParallel"
+            ):
+                self._unwritten[tensor.untyped_storage()] = site
 
     def saw(self, schema: Schema, given: Given) -> None:
         """An op that reads what no op wrote shows a kernel that was called by its pointers."""
-        if not self._unwritten:
-            return
-        self.accounted_for([given.get(name) for name in schema.written])
-        ignored = schema.ignored(given)
-        for each in tensors_in([value for name, value in given.items() if name not in ignored]):
-            if self.is_unwritten(each):
-                place = self._unwritten.pop(each.untyped_storage())
+        self.accounted_for(schema.overwritten(given))
+        read = (
+            [value for name, value in given.items() if name not in schema.ignored(given)]
+            if self._unwritten
+            else ()
+        )
+        for tensor in tensors_in(read):
+            if self.is_unwritten(tensor):
+                site = self._unwritten.pop(tensor.untyped_storage())
                 # Outside the model, it is more likely that data were read into it.
-                if (place.owner.kind or place.phase == "optimizer") and place.phase != "backward":
-                    at = f" at {place.lines[0]}" if place.lines else ""
+                if (site.owner.kind or site.phase == "optimizer") and site.phase != "backward":
+                    at = f" at {site.lines[0]}" if site.lines else ""
                     why = f"code outside any autograd.Function or custom op filled the tensor made{at}"
-                    self._judge.leave_out(place, RAW, not_judged(why))
+                    self._scheduler.leave_out("raw kernels", why, site)
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     found = tensors_in([group["params"] for group in optimizer.param_groups])
-    local = (getattr(each, "_local_tensor", each).detach() for each in found)
-    return [each for each in local if memory_of(each) is not None]
+    local = (torch_private.local_part(tensor).detach() for tensor in found)
+    return [tensor for tensor in local if memory_of(tensor) is not None]
 
 
 def _some_bytes(tensor: torch.Tensor) -> torch.Tensor:

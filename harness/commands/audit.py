@@ -49,9 +49,9 @@ def audit(
     if not script.is_file():
         raise UsageError(f"there is no file {script}")
 
-    from harness.auditing.script import audit_script
+    from harness.auditing.choices import Choices
+    from harness.auditing.script import audit_script, parse_reference
 
     count = int(calls) if calls and calls.isdecimal() else calls
-    raise typer.Exit(
-        audit_script(script, context.obj or [], steps, out, count, skip or [], reference or [], strict)
-    )
+    choices = Choices(dict(map(parse_reference, reference or [])), skip or [], count, command=True)
+    raise typer.Exit(audit_script(script, context.obj or [], steps, out, choices, strict))

@@ -28,7 +28,7 @@ class Spoiling(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d" and RANK == 1:
             given = dict(zip((each.name for each in func._schema.arguments), args))
-            for each in collectives.inputs_of(given):
+            for each in collectives.tensors_of(given, "input"):
                 each.mul_(1.01)
         return func(*args, **(kwargs or {}))
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from harness.auditing import blocks, screening
+from harness.auditing import blocks, references
 from harness.auditing.blocks import Block
+from harness.auditing.op_verdicts import OpCall
 from harness.auditing.reading import copied
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import schema_of
-from harness.auditing.verdicts import OpCall
 from tests.auditing.planting import failing, overridden, passing
 
 aten = torch.ops.aten
@@ -59,13 +59,13 @@ def test_screening_clears_a_sound_block_and_nothing_that_the_engine_fails(name, 
     tensors = [(torch.randn(each) * (uneven * 3 * torch.randn(each)).exp()).to(dtype) for each in shapes]
     schema, output = schema_of(op), op(*tensors)
     given = schema.given(list(map(copied, tensors)), {})
-    assert uneven or screening.cleared(schema, Block(given, [copied(output)])) is not None
+    assert uneven or references.screened(schema, Block(given, [copied(output)])) is not None
     for at in (output.abs().argmin(), output.abs().argmax()):
         worst = None
         for error in np.geomspace(1e-9, 1e9, 120):
             spoilt = output.clone()
             spoilt.view(-1)[at] += error
-            if screening.cleared(schema, block := Block(given, [copied(spoilt)])) is not None:
+            if references.screened(schema, block := Block(given, [copied(spoilt)])) is not None:
                 worst = block
         if worst:
             call = OpCall(schema, worst, [0], Rerun("cpu"), None)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -41,7 +41,7 @@ class Owner(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class CallSite:
     owner: Owner = Owner()  # noqa: RUF009
     phase: str = "forward"
     # The innermost line outside torch; then, if that is a library's, the user's own that led there.
@@ -49,28 +49,27 @@ class Place:
     # Whether checkpointing is running a forward again, only to get its saved tensors back.
     recomputed: bool = False
 
+    @property
+    def in_backward(self) -> "CallSite":
+        return replace(self, phase="backward", recomputed=False)
 
-class Places:
+
+class CallSites:
     def __init__(self, model: nn.Module | None) -> None:
-        self._owners: WeakKeyDictionary[nn.Module, Owner] = WeakKeyDictionary()
+        self.owners: WeakKeyDictionary[nn.Module, Owner] = WeakKeyDictionary()
         self._roots = Counter[str]()
-        # By thread, since each numbers its own nodes: from which node on they were made in which place.
-        self._origins: defaultdict[int, list[tuple[int, Place]]] = defaultdict(list)
+        # By thread, since each numbers its own nodes: from which node on they were made at which site.
+        self._origins: defaultdict[int, list[tuple[int, CallSite]]] = defaultdict(list)
         self._main = threading.get_ident()
         self._holders: dict[int, Owner] | None = None
         self._last_updated: dict[int, Owner] = {}
         self._optimizer: Any = None
+        # By the id of a parameter.
+        self._parameters: dict[int, Owner] = {}
         if model is not None:
             self._learn(model)
 
-    @property
-    def modules(self) -> list[Owner]:
-        return list(self._owners.values())
-
-    def owner_of(self, module: nn.Module) -> Owner | None:
-        return self._owners.get(module)
-
-    def here(self, node_ahead: bool = False) -> Place:
+    def here(self, node_ahead: bool = False) -> CallSite:
         """Autograd makes an op's node before the op is seen, and a Function's after: `node_ahead`."""
         stack = _Stack(sys._getframe(1))
         node = torch_private.current_autograd_node()
@@ -80,79 +79,79 @@ class Places:
         if stack.updating:
             if stack.optimizer is not self._optimizer:
                 self._holders, self._optimizer = None, stack.optimizer
-            return Place(owner, "optimizer", stack.lines)
+            return CallSite(owner, "optimizer", stack.lines)
         self._holders = self._optimizer = None
-        place = Place(owner, "forward", stack.lines, stack.recomputed)
-        self._remember(torch_private.next_sequence_nr() - (not node_ahead), place, node_ahead)
-        return place
+        site = CallSite(owner, "forward", stack.lines, stack.recomputed)
+        self._remember(torch_private.next_sequence_nr() - (not node_ahead), site, node_ahead)
+        return site
 
-    def updating(self, place: Place, given: Any, index: int) -> Place:
+    def by_parameter(self, site: CallSite, given: Any, index: int) -> CallSite:
         """An optimizer's call belongs to the module whose parameter it works on, or last worked on."""
+        if site.phase != "optimizer":
+            return site
         if self._holders is None:
             self._holders, self._last_updated = dict(self._held(self._optimizer)), {}
-        pointers = (each.data_ptr() for each in tensors_in(given) if address(each))
+        pointers = (tensor.data_ptr() for tensor in tensors_in(given) if address(tensor))
         if found := next(filter(None, map(self._holders.get, pointers)), None):
             self._last_updated[index] = found
-        return replace(place, owner=self._last_updated.get(index, place.owner))
+        return replace(site, owner=self._last_updated.get(index, site.owner))
+
+    def _owned_parameters(self) -> Iterator[tuple[nn.Parameter, Owner]]:
+        # In reverse, so that a tied parameter ends up with the name that `named_parameters` gives it.
+        for module, owner in reversed(list(self.owners.items())):
+            yield from ((parameter, owner) for parameter in module.parameters(recurse=False))
 
     def _held(self, optimizer: Any) -> Iterator[tuple[int, Owner]]:
-        # In reverse, so that a tied parameter has the name that `named_parameters` gives it.
-        for module, owner in reversed(list(self._owners.items())):
-            for parameter in module.parameters(recurse=False):
-                state = optimizer.state.get(parameter) if optimizer else None
-                grad = parameter.grad if parameter.is_leaf else None
-                for each in tensors_in([parameter, grad, state]):
-                    local = getattr(each, "_local_tensor", each)
-                    if address(local):
-                        yield local.data_ptr(), owner
+        for parameter, owner in self._owned_parameters():
+            state = optimizer.state.get(parameter) if optimizer else None
+            tensors = tensors_in([parameter, parameter.grad if parameter.is_leaf else None, state])
+            yield from ((x.data_ptr(), owner) for x in map(torch_private.local_part, tensors) if address(x))
 
     def _learn(self, root: nn.Module) -> None:
         label = type(root).__name__
         # A loss may be built anew for each step, and is the same module to its user.
         if next(root.parameters(), None) is not None:
             self._roots[label] += 1
-            label += f" #{self._roots[label]}" * (self._roots[label] > 1)
+            label += f" #{self._roots[label]}" if self._roots[label] > 1 else ""
         for name, module in root.named_modules():
-            self._owners.setdefault(module, Owner(label, name, type(module).__name__))
+            self.owners.setdefault(module, Owner(label, name, type(module).__name__))
 
     def _innermost(self, frames: list[FrameType]) -> Owner:
         modules = []
         for frame in frames:
             if isinstance(module := frame.f_locals.get("self"), nn.Module):
-                if module in self._owners:
-                    return self._owners[module]
+                if module in self.owners:
+                    return self.owners[module]
                 modules.append(module)
         if not modules:
             return Owner()
         self._learn(modules[-1])
-        return next(self._owners[each] for each in modules if each in self._owners)
+        return next(self.owners[module] for module in modules if module in self.owners)
 
-    def _remember(self, number: int, place: Place, exact: bool) -> None:
+    def _remember(self, number: int, site: CallSite, exact: bool) -> None:
         origins = self._origins[threading.get_ident()]
         # Calls that make no node see the number of an earlier one, which is not theirs to claim.
         if not origins or number > origins[-1][0]:
-            origins.append((number, place))
+            origins.append((number, site))
         elif exact and number == origins[-1][0]:
-            origins[-1] = (number, place)
+            origins[-1] = (number, site)
         if len(origins) > _REMEMBERED:
             del origins[: _REMEMBERED // 2]
 
-    def _of_node(self, node: Any, stack: "_Stack") -> Place:
+    def _of_node(self, node: Any, stack: "_Stack") -> CallSite:
         self._holders = self._optimizer = None
         if isinstance(parameter := getattr(node, "variable", None), nn.Parameter):
-            if not hasattr(self, "_parameters") or id(parameter) not in self._parameters:
-                self._parameters: dict[int, Owner] = {id(parameter): Owner()} | {
-                    id(each): owner
-                    for module, owner in reversed(list(self._owners.items()))
-                    for each in module.parameters(recurse=False)
-                }
-            return Place(self._parameters[id(parameter)], "backward", stack.lines)
+            if id(parameter) not in self._parameters:
+                self._parameters = {id(known): owner for known, owner in self._owned_parameters()}
+            return CallSite(self._parameters.setdefault(id(parameter), Owner()), "backward", stack.lines)
         origins = self._origins[threading.get_ident() if stack.in_checkpoint else self._main]
         # A view's node is made when it is first needed, and takes the place of the next call.
-        at = bisect.bisect_left(origins, node._sequence_nr(), key=lambda origin: origin[0])
-        if at == len(origins) or node._sequence_nr() < origins[0][0]:
-            return Place(phase="backward", lines=stack.lines)
-        return replace(origins[at][1], phase="backward", recomputed=False)
+        at = bisect.bisect_left(
+            origins, number := torch_private.sequence_nr(node), key=lambda origin: origin[0]
+        )
+        if at == len(origins) or number < origins[0][0]:
+            return CallSite(phase="backward", lines=stack.lines)
+        return origins[at][1].in_backward
 
 
 class _Stack:
@@ -164,7 +163,8 @@ class _Stack:
         lines: list[str] = []
         users_line = in_backward = False
         while frame is not None:
-            role, whose = _classified(frame.f_code)
+            filename = frame.f_code.co_filename
+            role, whose = _role(filename, frame.f_code.co_name), _whose(filename)
             if role == "module":
                 self.modules.append(frame)
                 self.modules_in_backward |= not in_backward
@@ -174,15 +174,13 @@ class _Stack:
                 self.recomputed |= not in_backward
             elif role == "checkpoint":
                 self.in_checkpoint = True
-            elif role == "step" and isinstance(
-                optimizer := frame.f_locals.get("self"), torch.optim.Optimizer
-            ):
-                self.optimizer = optimizer
+            elif role == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+                self.optimizer = frame.f_locals["self"]
                 self.updating |= not self.modules
             elif role == "update":
                 self.updating = True
             if whose and not users_line and (whose == "user" or not lines):
-                lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                lines.append(f"{filename}:{frame.f_lineno}")
                 users_line = whose == "user"
             frame = frame.f_back
         self.lines = tuple(lines)
@@ -196,11 +194,6 @@ def _whose(filename: str) -> str:
     if {"site-packages", "dist-packages"} & set(path.parts):
         return "library"
     return "" if path.is_relative_to(_LIBRARIES) else "user"
-
-
-def _classified(code: CodeType) -> tuple[str, str]:
-    """What a frame of this code tells, and whose code it is."""
-    return _role(code.co_filename, code.co_name), _whose(code.co_filename)
 
 
 @cache
