@@ -146,9 +146,8 @@ class CallSites:
             return CallSite(self._parameters.setdefault(id(parameter), Owner()), "backward", stack.lines)
         origins = self._origins[threading.get_ident() if stack.in_checkpoint else self._main]
         # A view's node is made when it is first needed, and takes the place of the next call.
-        at = bisect.bisect_left(
-            origins, number := torch_private.sequence_nr(node), key=lambda origin: origin[0]
-        )
+        number = torch_private.sequence_nr(node)
+        at = bisect.bisect_left(origins, number, key=lambda origin: origin[0])
         if at == len(origins) or number < origins[0][0]:
             return CallSite(phase="backward", lines=stack.lines)
         return origins[at][1].in_backward

@@ -15,6 +15,7 @@ from harness.auditing.call_sites import Owner
 from harness.auditing.schemas import Given, Schema, flat
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.op import Op
+from harness.reference import catalogue_ops
 
 _HEADER = '''"""The shapes and arguments of a training step, saved by an audit for `harness run`."""
 
@@ -71,10 +72,7 @@ class Signatures:
 def _binding(schema: Schema, arguments: Given) -> bindings.Binding | None:
     if schema.base in ("native_dropout", "bernoulli") and isinstance(p := arguments.get("p"), float):
         like, rate = (arguments["self"], 1 - p) if schema.base == "bernoulli" else (arguments["input"], p)
-        return bindings.catalogue_ops()["dropout"], {
-            "x": np.ones(like.shape, like.dtype),
-            "p": round(rate, 12),
-        }
+        return catalogue_ops()["dropout"], {"x": np.ones(like.shape, like.dtype), "p": round(rate, 12)}
     if schema.base == "cat":
         arguments = arguments | {"tensors": formulas.joined(arguments["tensors"])}
     binding = bindings.bound(schema, arguments)

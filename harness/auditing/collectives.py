@@ -104,10 +104,8 @@ class _Pending:
         return self.work is None or bool(self.work.is_completed())
 
     def overlaps(self, value: Any) -> bool:
-        pairs = (
-            (Span(a), Span(b)) for b in tensors_in(value) for a in self.outputs if address(a) == address(b)
-        )
-        return any(a.start < b.stop and b.start < a.stop for a, b in pairs)
+        pairs = ((x, y) for x in tensors_in(value) for y in self.outputs if address(x) == address(y))
+        return any(Span(x).overlaps(Span(y)) for x, y in pairs)
 
 
 class Collectives:

@@ -7,7 +7,8 @@ is judged as if nothing were compiled, and a wrong one cannot vouch for the code
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from harness.adapters.signatures import positional_names
 from harness.adapters.torch.compiling import eagerly
 from harness.auditing import compiled_draws
 from harness.auditing.custom_kernel import CustomKernel, autocast_on, on_own_leaves
-from harness.auditing.custom_verdicts import Backward, CustomCall
+from harness.auditing.custom_verdicts import Backward, CustomCall, Decide
 from harness.auditing.effects import Effects
 from harness.auditing.reach import Reach
 from harness.auditing.reading import Worst, address, copied, first_unreadable, twin, unobserved, viewed, worst
@@ -33,6 +34,7 @@ from harness.judge.observing import draw_cotangents
 from harness.model.errors import listed, one_line
 
 _RESULT = "result"
+_OTHER_NUMBERS = "its random numbers could not be matched with those of its eager code"
 _ACROSS_RANKS = ("torch.nn.parallel", "torch.distributed")
 # Tensors by the paths that lead to them from the region's code, arguments and result.
 ByPath = dict[str, torch.Tensor]
@@ -179,15 +181,12 @@ class CompiledRegion:
             node.register_prehook(self._before_backward)
         call = call_of(self._counted.entry.op, [list(self._arrays.values())], {}, [""])
         wrt = tuple(at for at, x in enumerate(inputs.values()) if x.requires_grad and any(nodes))
-        call = placed(
-            replace(call, names=tuple(path.strip(" .") for path in inputs), wrt=wrt), [*inputs.values()]
-        )
-        me, self._drew = weakref.ref(self), self._drawn.has_moved
-        kernel = CustomKernel(_Rerun(me, compiled=True), self._state.device, (), self._autocast)
-        precision = self._eager.precision(bool(self._autocast))
-        return CustomCall(
-            kernel, call, arrays, _Rerun(me, compiled=False), self._state, precision, "its eager code"
-        )
+        call = replace(call, names=tuple(path.strip(" .") for path in inputs), wrt=wrt)
+        state, self._drew = self._state, self._drawn.has_moved
+        compiled, eager = (partial(_rerun, weakref.ref(self), compiled=flag) for flag in (True, False))
+        kernel = CustomKernel(compiled, state.device, (), self._autocast)
+        call, precision = placed(call, list(inputs.values())), self._eager.precision(bool(self._autocast))
+        return CustomCall(kernel, call, arrays, eager, state, precision, "its eager code")
 
     def rerun(self, tensors: list[torch.Tensor], compiled: bool, numbers: Any) -> list[torch.Tensor]:
         fn = self._compile(self._fn) if compiled else self._fn
@@ -215,11 +214,9 @@ class CompiledRegion:
         if self._effects.seeds and self._draws:
             # The compiler has a generator of its own. Only a pass shows that its numbers were matched.
             numbers = compiled_draws.numbers(self._effects.seeds, self._draws)
-            call.reference = replace(call.reference, numbers=numbers)
+            call.reference = partial(call.reference, numbers=numbers)
             if not (verdict := call.of_forward()).passed:
-                verdict = self._call = not_judged(
-                    "its random numbers could not be matched with those of its eager code"
-                )
+                verdict = self._call = not_judged(_OTHER_NUMBERS)
             return verdict
         if (verdict := call.of_forward()).failed and len(self._outputs) > 1:
             names = (f"{at} is {path.strip(' .')}" for at, path in enumerate(self._outputs[:8]))
@@ -236,27 +233,18 @@ class CompiledRegion:
         self._call = None
         del self._state, self._arrays, self._cotangents, self._inputs, self._args, self._kwargs, self._eager
 
-    def _settle(self, counted: CountedCall, decide: Callable[[CustomCall], Verdict]) -> Verdict:
+    def _settle(self, counted: CountedCall, decide: Decide) -> Verdict:
         assert self._call
         if isinstance(self._call, CustomCall):
-            return self._call.settle(
-                self._scheduler, counted, decide, (counted.site.owner, counted.signature)
-            )
+            scope = counted.site.owner, counted.signature
+            return self._call.settle(self._scheduler, counted, decide, scope)
         self._scheduler.record(counted, self._call)
         return self._call
 
 
-@dataclass(frozen=True, eq=False)
-class _Rerun:
-    # Weak, or the engine would take all within the region's reach for this function's own parameters.
-    region: "weakref.ref[CompiledRegion]"
-    compiled: bool
-    numbers: Any = None
-
-    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        region = self.region()
-        assert region is not None
-        return region.rerun(list(tensors), self.compiled, self.numbers)
+def _rerun(region: Callable[[], Any], tensors: Any, *, compiled: bool, numbers: Any = None) -> Any:
+    """`region` is weak, or the engine would take all within its reach for this function's own parameters."""
+    return region().rerun(list(tensors), compiled, numbers)
 
 
 def _obstacle(reach: Reach) -> str | None:

@@ -1,10 +1,10 @@
 """One call of an `autograd.Function`, a custom op or a Triton kernel, from its forward to its backward."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress, repeat
-from typing import Any
+from itertools import compress
+from typing import Any, cast
+from weakref import ref
 
 import torch
 
@@ -12,19 +12,10 @@ from harness import torch_private
 from harness.adapters.torch.autograd_graph import is_custom
 from harness.auditing import probes
 from harness.auditing.custom_kernel import HELD, Code, CustomKernel, Start, autocast_on, by_key, outputs_of
-from harness.auditing.custom_verdicts import OWN, Backward, CustomCall
+from harness.auditing.custom_verdicts import OWN, Backward, CustomCall, Decide
 from harness.auditing.effects import Effects
 from harness.auditing.overwrites import copies_of
-from harness.auditing.reading import (
-    Span,
-    Worst,
-    address,
-    copied,
-    device_of,
-    first_unreadable,
-    unobserved,
-    worst,
-)
+from harness.auditing.reading import Span, Worst, address, copied, first_unreadable, unobserved, worst
 from harness.auditing.recorded import placed
 from harness.auditing.schemas import Given, signature, tensors_in
 from harness.auditing.tally import CountedCall
@@ -67,7 +58,7 @@ class ObservedCall:
             self._counted = counted = scheduler.count(site, code.label, (form, site.recomputed))
             due, held = scheduler.is_due(counted, code.function, custom=True), worst(tensors)
             watchers.overwrites.read(tensors, counted.entry.heading, watchers.running)
-            start = self._start(args, kwargs, held, device_of(tensors)) if due else None
+            start = self._start(args, kwargs, held) if due else None
             self._effects = Effects(tensors, start.state if isinstance(start, Start) else None)
             versions = {at: _version(value) for at, value in given.items()}
             live = {
@@ -92,19 +83,14 @@ class ObservedCall:
             meant = set(map(address, tensors_in([outputs, [given.get(at) for at in declared]])))
             before = {name: copy for name, copy in before.items() if address(live[name]) not in meant}
             watchers.overwrites.note(before, counted, self._effects)
-            self._spans = {name: Span(tensor) for name, tensor in live.items()} | _spans(
-                "its output", outputs
-            )
-            if isinstance(start, Start):
-                self._call = _unusable(tensors, outputs) or self._build(
-                    start, written, tensors, linked, outputs
-                )
-            else:
-                self._call = start
+            self._spans = {name: Span(tensor) for name, tensor in live.items()}
+            self._spans |= _spans("its output", outputs)
+            problem = start if isinstance(start, Verdict) else _unusable(tensors, outputs)
+            self._call = problem or self._build(cast(Start, start), written, tensors, linked, outputs)
             self._judge_forward()
         return returned
 
-    def _start(self, args: Sequence[Any], kwargs: Given, held: Worst, device: str) -> Start | Verdict:
+    def _start(self, args: Sequence[Any], kwargs: Given, held: Worst) -> Start | Verdict:
         if why := first_unreadable([args, kwargs]):
             return not_judged(why)
         if held >= Worst.INFINITY:
@@ -112,7 +98,7 @@ class ObservedCall:
         if torch_private.dual_level() >= 0 and self._code.function:
             return not_judged("it runs under forward-mode differentiation")
         try:
-            return Start(self._code, args, kwargs, self._reference, device)
+            return Start(self._code, args, kwargs, self._reference)
         except Exception as error:
             return not_judged(f"an argument cannot be copied ({one_line(error)})")
 
@@ -143,19 +129,14 @@ class ObservedCall:
             call = replace(call, kwargs=kwargs, arrays=arrays, names=(*call.names, *held))
         drew = start.random if start.random.has_moved else None
         in_reach = [(at, id(tensor)) for at, tensor in enumerate(inputs) if id(tensor) in paths]
-        return CustomCall(
-            CustomKernel(
-                self._code.fn, device, written, autocast_on(device), drew, weakref.ref(state), in_reach
-            ),
-            placed(call.with_wrt(wrt), inputs),
-            list(map(copied, outputs)),
-            self._reference,
-            state,
-            replayable=start.can_be_saved and not held,
-            parameters={at: inputs[at] for at in wrt if inputs[at].is_leaf},
-        )
+        kernel = CustomKernel(self._code.fn, device, written, autocast_on(device), drew, ref(state), in_reach)
+        call, arrays = placed(call.with_wrt(wrt), inputs), list(map(copied, outputs))
+        custom = CustomCall(kernel, call, arrays, self._reference, state)
+        custom.replayable = start.can_be_saved and not held
+        custom.parameters = {at: inputs[at] for at in wrt if inputs[at].is_leaf}
+        return custom
 
-    def _settle(self, counted: CountedCall, decide: Callable[[CustomCall], Verdict]) -> Verdict:
+    def _settle(self, counted: CountedCall, decide: Decide) -> Verdict:
         if self._effects.talks:
             self._give_up(not_judged("it talks to other ranks"))
         if isinstance(call := self._call, CustomCall):
@@ -180,9 +161,8 @@ class ObservedCall:
                 # The reference is dropped, and finite differences judge the backward.
                 self._reference = call.reference = None
                 remedy = "give one that does not call it, or none to judge the backward alone"
-                scheduler.ledger.require(
-                    (label, OWN), entry.subject, remedy, "its reference is the code itself"
-                )
+                reason = "its reference is the code itself"
+                scheduler.ledger.require((label, OWN), entry.subject, remedy, reason)
         if self._reference is not None:
             verdict = self._settle(self._counted, CustomCall.of_forward)
             has_values = isinstance(call, CustomCall) and not all(map(probes.is_zero, call.outputs))
@@ -193,10 +173,8 @@ class ObservedCall:
         entry.lacks_reference = True
         if not (self._watchers.running or self._site.recomputed):
             # All that can be asked of it is that its backward is its derivative.
-            reason, remedy = (
-                f"{NO_REFERENCE}, and no backward of it was judged",
-                scheduler.choices.remedy(label, True),
-            )
+            reason = f"{NO_REFERENCE}, and no backward of it was judged"
+            remedy = scheduler.choices.remedy(label, wants_reference=True)
             scheduler.ledger.require((label, NO_REFERENCE), entry.subject, remedy, reason)
 
     def await_backward(self, returned: Any) -> None:
@@ -214,9 +192,7 @@ class ObservedCall:
         """On a cotangent of ours alone, for a backward that cannot be watched in the step."""
         if self._call and any(self._wanted):
             outputs = self._call.outputs if isinstance(self._call, CustomCall) else []
-            cotangents = [
-                y if is_tracked else None for y, is_tracked in zip(outputs, tracked or repeat(True))
-            ]
+            cotangents = [y if not tracked or tracked[at] else None for at, y in enumerate(outputs)]
             with unobserved():
                 self._judge_backward(Backward(cotangents))
 
@@ -271,18 +247,11 @@ class ObservedCall:
             self._give_up(not_judged("its backward writes to .grad, and is differentiated"))
         elif accumulated:
             custom.kernel, custom.replayable = replace(custom.kernel, accumulates=True), False
-        if (
-            self._call is not custom
-            or not finite
-            or all(g is None or probes.is_zero(g) for g in step.cotangents)
-        ):
+        is_zero = all(g is None or probes.is_zero(g) for g in step.cotangents)
+        if self._call is not custom or not finite or is_zero:
             return step
-        seen = {
-            at: None if g is None else copied(g)
-            for at, g in zip(self._returned, own)
-            if at not in accumulated
-        }
-        return replace(step, gradients=seen)
+        seen = {at: g for at, g in zip(self._returned, own) if at not in accumulated}
+        return replace(step, gradients={at: None if g is None else copied(g) for at, g in seen.items()})
 
     def _judge_backward(self, step: Backward) -> CountedCall:
         scheduler, code = self._scheduler, self._code

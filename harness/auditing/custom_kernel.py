@@ -15,7 +15,7 @@ import torch
 from harness import torch_private
 from harness.adapters.signatures import positional_names
 from harness.auditing.reach import variable_of
-from harness.auditing.reading import copied, memory_of, viewed
+from harness.auditing.reading import copied, device_of, memory_of, viewed
 from harness.auditing.recorded import call_of
 from harness.auditing.schemas import Given, tensors_in
 from harness.auditing.state import RandomState, State
@@ -46,9 +46,8 @@ class Code:
         """For a call with `count` positional arguments."""
         takes_context = function.setup_context is torch_private.FunctionBase.setup_context
         forward = partial(function.forward, None) if takes_context else function.forward
-        return cls(
-            function.__name__, function.apply, positional_names(count, forward), (), function, [function]
-        )
+        names = positional_names(count, forward)
+        return cls(function.__name__, function.apply, names, (), function, [function])
 
     def name(self, key: int | str) -> str:
         return key if isinstance(key, str) else self.names[key]
@@ -57,7 +56,7 @@ class Code:
 class Start:
     """What a call starts from: copies of its arguments, and the state of the objects that are not copied."""
 
-    def __init__(self, code: Code, args: Sequence[Any], kwargs: Given, reference: Any, device: str) -> None:
+    def __init__(self, code: Code, args: Sequence[Any], kwargs: Given, reference: Any) -> None:
         objects: dict[str, Any] = {}
 
         def private(leaf: Any, path: str) -> Any:
@@ -66,7 +65,8 @@ class Start:
             return leaf if hasattr(leaf, "__dict__") or variable_of(leaf) or is_group else copy.deepcopy(leaf)
 
         call = call_of(code.label, args, kwargs, code.names, torch.Tensor, private)
-        self.call = call.with_arrays(list(map(copied, tensors_in(call.arrays))))
+        tensors = list(tensors_in(call.arrays))
+        self.call, device = call.with_arrays(list(map(copied, tensors))), device_of(tensors)
         self.can_be_saved = all(isinstance(leaf, _PLAIN) for leaf in objects.values())
         sources = {f"source {at}": source for at, source in enumerate([*code.sources, reference])}
         self.state, self.random = State(objects | sources, device), RandomState(device)
@@ -100,7 +100,7 @@ class CustomKernel:
     # Weak, or the engine would take all within reach for the kernel's own parameters.
     state: "weakref.ref[State] | None" = None
     # For the call's tensors that are within the state's reach: their positions, and the originals' ids.
-    substituted: Sequence[tuple[int, int]] = ()
+    in_reach: Sequence[tuple[int, int]] = ()
     # Whether its backward puts gradients into `.grad` itself.
     accumulates: bool = False
 
@@ -137,9 +137,7 @@ class CustomKernel:
         run = partial(self.fn, *map(given.get, range(len(args))), **keywords)
         state = self.state and self.state()
         with torch.autocast(kind, self.autocast, cache_enabled=False) if self.autocast else nullcontext():
-            returned = (
-                state.rerun(run, {key: tensors[at] for at, key in self.substituted}) if state else run()
-            )
+            returned = state.rerun(run, {key: tensors[at] for at, key in self.in_reach}) if state else run()
         return outputs_of(returned, [given.get(key) for key in self.written])
 
 

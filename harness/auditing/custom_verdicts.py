@@ -28,6 +28,7 @@ from harness.model.op import Op
 from harness.model.settings import Settings
 
 GIVEN, OWN = "the given reference", "its own forward"
+Decide = Callable[["CustomCall"], Verdict]
 _ON_PURPOSE = "if it is on purpose not the derivative, give a reference, or leave it out with skip=[{!r}]"
 
 
@@ -83,13 +84,7 @@ class CustomCall:
     # By position in the call, the leaves that take a gradient.
     parameters: Mapping[int, torch.Tensor] = field(default_factory=dict)
 
-    def settle(
-        self,
-        scheduler: Scheduler,
-        counted: CountedCall,
-        decide: Callable[["CustomCall"], Verdict],
-        scope: Hashable,
-    ) -> Verdict:
+    def settle(self, scheduler: Scheduler, counted: CountedCall, decide: Decide, scope: Hashable) -> Verdict:
         """Judge and record it. Both run the code again, so the step gets its state back afterwards."""
         with self.state.kept():
             scheduler.record(counted, verdict := scheduler.verdict(decide, self), scope)
@@ -180,12 +175,8 @@ class CustomCall:
     def _verdict(self, task: engine.Task, sample: Sample, recorded: RecordedCustom, *remarks: str) -> Verdict:
         alone, call = not task.oracle.independent, sample.call
         outcome = engine.recheck(replace(task, backend=recorded), sample)
-        if (
-            outcome.status == "skipped"
-            and not alone
-            and self.against == GIVEN
-            and call.arrays is self.call.arrays
-        ):
+        is_steps_own = call.arrays is self.call.arrays
+        if outcome.status == "skipped" and not alone and self.against == GIVEN and is_steps_own:
             # It is the user's mistake if their reference cannot take the step's own inputs.
             try:
                 with engine.session(task.backend, call.device):

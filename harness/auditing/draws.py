@@ -24,10 +24,8 @@ def require_mask(
     mask: Array, chance: float, what: str, dtype: DType | None = None, telling: Array | None = None
 ) -> None:
     """That `mask` is true with this chance, in places that do not repeat: just what dropout's must be."""
-    mask, counted = (
-        np.asarray(mask, bool),
-        np.broadcast_to(True if telling is None else telling, np.shape(mask)),
-    )
+    mask = np.asarray(mask, bool)
+    counted = np.broadcast_to(True if telling is None else telling, mask.shape)
     limit = _HALF_SAMPLE if dtype and dtype.half else _SAMPLE
     ends = ((mask.ravel()[end], counted.ravel()[end]) for end in (slice(limit), slice(-limit, None)))
     for hits, among in [(mask, counted)] if mask.size <= limit else ends:

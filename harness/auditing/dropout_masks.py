@@ -58,9 +58,8 @@ class Forward:
 
 def _blank(tensor: torch.Tensor) -> "partial[torch.Tensor]":
     """What allocates a tensor of the same layout."""
-    return partial(
-        torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    )
+    options: Given = {"dtype": tensor.dtype, "device": tensor.device}
+    return partial(torch.empty_strided, tensor.shape, tensor.stride(), **options)
 
 
 class Forwards:
@@ -91,8 +90,7 @@ def verdict(call: OpCall, forward: Forward | None) -> Verdict:
         try:
             draws.require_mask(kept, 1 - given["dropout_p"], "attention weights are kept", telling=visible)
         except AssertionError as error:
-            return Verdict(
-                Outcome.failed(Failure("its dropout mask is wrong", [str(error)])), "its properties"
-            )
+            failure = Failure("its dropout mask is wrong", [str(error)])
+            return Verdict(Outcome.failed(failure), "its properties")
     found = replace(call, whole=Block(given | {formulas.KEPT: kept}, call.whole.outputs)).verdict()
     return found.remarking("the dropout mask is the one that its forward draws")

@@ -43,13 +43,9 @@ def _vjp(name: str, cotangent: Any, *inputs: Any, **options: Any) -> Any:
     return rule(cotangent, None, *inputs, **options)
 
 
-def _predicate(name: str, self: Array, **other: Any) -> Any:
-    return _forward(name, self, **other)
-
-
 _LOGIC = [f"{kind}_{how}" for kind in ("logical", "bitwise") for how in ("and", "or", "xor", "not")]
-for _name in (*COMPARISONS, *_LOGIC, "isnan", "isinf", "any", "all", "nonzero"):
-    formula(_name, exact=True)(partial(_predicate, _name))
+for _name in (*COMPARISONS, *_LOGIC, "isnan", "isinf", "nonzero"):
+    formula(_name, exact=True)(partial(lambda name, self, **rest: _forward(name, self, **rest), _name))
 
 formula("signbit", exact=True)(lambda self: np.signbit(self))
 formula("clone to_copy lift_fresh_copy", exact=True)(lambda self: self)
@@ -79,6 +75,16 @@ formula("cat", exact=True)(lambda tensors, dim: np.concatenate(joined(tensors), 
 @formula("arange")
 def _(end: float, start: float = 0, step: float = 1) -> Array:
     return start + step * np.arange(math.ceil((end - start) / step))
+
+
+def _truth(reduce: Callable[..., Any], self: Array, dim: Any = None, keepdim: bool = False) -> Array:
+    """Unlike the catalogue's, it reduces nothing over an empty list of axes."""
+    axes = None if not self.ndim else tuple(dim) if isinstance(dim, list) else dim
+    return np.asarray(reduce(self, axes, keepdims=keepdim))
+
+
+formula("any", exact=True)(partial(_truth, np.any))
+formula("all", exact=True)(partial(_truth, np.all))
 
 
 def _index(indices: list[Array | None]) -> tuple[Any, ...]:
@@ -131,14 +137,10 @@ def _(self: Array, weights: Array | None, minlength: int) -> Array:
 @formula("grouped_mm")
 def _(self: Array, mat2: Array, offs: Array | None, bias: None) -> Array:
     """`offs` ends each group, along the axis that a two-dimensional operand has for them all."""
-    if (
-        offs is not None
-        and self.ndim != mat2.ndim
-        and offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1])
-    ):
-        raise NoAnswer("what lies past the last group is left unwritten")
     if offs is not None and self.ndim == mat2.ndim:
         self, mat2 = self[:, : offs[-1]], mat2[: offs[-1]]
+    elif offs is not None and offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1]):
+        raise NoAnswer("what lies past the last group is left unwritten")
     return _forward("grouped_mm", self, mat2, offs=offs)
 
 

@@ -147,11 +147,8 @@ class Interceptor:
         fn, compile, args, kwargs = (variables[name] for name in ("fn", "self", "args", "kwargs"))
         self._watchers.note_thread("a compiled region")
         # One that a Function calls is part of that call, whose reruns in float64 are eager.
-        if (
-            not self._watchers.is_ours
-            or self._region
-            or (self._watchers.running and not torch.is_grad_enabled())
-        ):
+        in_function = self._watchers.running and not torch.is_grad_enabled()
+        if not self._watchers.is_ours or self._region or in_function:
             return False
         self._patch_pointers()
         with unobserved():
@@ -177,13 +174,10 @@ class Interceptor:
     def _is_part_of_another(self, label: str) -> bool:
         """Whether the call needs no verdict of its own, as the code that made it has one."""
         node, watchers = torch_private.current_autograd_node(), self._watchers
-        compiled = is_custom(node) and torch_private.forward_class(node).__module__.startswith(
-            _COMPILED_GRAPHS
-        )
+        module = torch_private.forward_class(node).__module__ if is_custom(node) else ""
         native = node is not None and torch_private.sequence_nr(node) in watchers.unseen.native_nodes
-        return (
-            bool(watchers.running or compiled or native) and self._scheduler.choices.reference(label) is None
-        )
+        inside = bool(watchers.running) or module.startswith(_COMPILED_GRAPHS) or native
+        return inside and self._scheduler.choices.reference(label) is None
 
     def op(self, schema: Schema, args: Any, kwargs: Given, run: Callable[[], Any]) -> Any:
         """A custom op, or an ATen op that was given a reference."""

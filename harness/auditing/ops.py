@@ -43,12 +43,8 @@ class ObservedOp:
     """Made before the kernel runs; `finish` is called after it."""
 
     def __init__(self, watchers: Watchers, schema: Schema, given: Given, site: CallSite) -> None:
-        self._watchers, self._scheduler, self._schema, self._given = (
-            watchers,
-            watchers.scheduler,
-            schema,
-            given,
-        )
+        self._watchers, self._scheduler = watchers, watchers.scheduler
+        self._schema, self._given = schema, given
         self._parts = [self._part(site, at, part) for at, part in enumerate(schema.elements(given))]
         self._problem = first_unreadable(given)
         self._hides_mask = dropout_masks.hides_mask(schema, given) and not self._problem
@@ -90,16 +86,15 @@ class ObservedOp:
             scheduler.spend(making_nan)
         if not part.due or not outputs:
             return None
-        held = (
-            max(part.overwritten, worst(list(tensors_in(kept)))) if schema.base not in _DEFINED_AT_NAN else 0
-        )
-        if held >= Worst.INFINITY and worst(outputs) >= Worst.INFINITY:
+        held = 0 if schema.base in _DEFINED_AT_NAN else max(part.overwritten, worst(list(tensors_in(kept))))
+        after_nan = held >= Worst.INFINITY
+        if after_nan and worst(outputs) >= Worst.INFINITY:
             return not_finite()
         if problem := self._problem or self._why_not(given, outputs):
             layout = next(filter(None, map(special_layout, tensors_in([self._given, outputs]))), None)
             return replace(not_judged(problem), waived_as=layout and f"{layout} tensors")
         call = self._call(given, results)
-        if held >= Worst.INFINITY:
+        if after_nan:
             # It absorbed the NaN or the infinity. Kernels may differ in how, so only agreement tells.
             verdict = scheduler.verdict(self._decide, call)
             return verdict if verdict.passed else not_finite()
@@ -160,7 +155,5 @@ class ObservedOp:
         block = Block(map_leaves(before, given), list(map(viewed, outputs)))
         backend = Rerun(*placement(list(tensors_in(given)), outputs[0]))
         has_float32 = any(output.dtype == torch.float32 for output in outputs)
-        precision = (
-            self._schema.allowed_precision(given, torch.device(backend.device)) if has_float32 else None
-        )
+        precision = self._schema.allowed_precision(given, backend.device) if has_float32 else None
         return OpCall(self._schema, block, positions, backend, precision)

@@ -50,9 +50,7 @@ class Overwrites:
             if (now := span.memory()) is None or torch.equal(now, old):
                 continue
             storage = now.untyped_storage()
-            if any(
-                earlier.culprit is culprit and earlier.call.site != call.site for earlier in self._of(now)
-            ):
+            if any(known.culprit is culprit and known.call.site != call.site for known in self._of(now)):
                 # A reversible layer puts back what its forward overwrote.
                 del self._damage[storage]
                 continue
@@ -81,9 +79,8 @@ class Overwrites:
                     continue
                 size = tensor.element_size()
                 strides = [*(size * stride for stride in tensor.stride()), 1]
-                if damage.changed.as_strided(
-                    [*tensor.shape, size], strides, size * tensor.storage_offset()
-                ).any():
+                offset = size * tensor.storage_offset()
+                if damage.changed.as_strided([*tensor.shape, size], strides, offset).any():
                     self._of(tensor).remove(damage)
                     self._blame(damage, reader)
 
@@ -103,6 +100,5 @@ class Overwrites:
         outcome = Outcome.failed(Failure(headline, [f"{reader} then got the overwritten values"]))
         # The call was counted already, perhaps as a pass.
         damage.call.entry.passed = max(0, damage.call.entry.passed - 1)
-        self._scheduler.record(
-            damage.call, Verdict(outcome, remarks=["write into a copy, or into a new tensor"])
-        )
+        verdict = Verdict(outcome, remarks=["write into a copy, or into a new tensor"])
+        self._scheduler.record(damage.call, verdict)

@@ -49,10 +49,8 @@ def render(result: Result, scheduler: Scheduler) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    roots, template = (
-        _tree(scheduler.sites.owners.values(), entries),
-        environment.get_template("audit.html.j2"),
-    )
+    roots = _tree(scheduler.sites.owners.values(), entries)
+    template = environment.get_template("audit.html.j2")
     return template.render(result=result, failures=scheduler.failures, roots=roots, ops=ops.values())
 
 

@@ -32,15 +32,11 @@ def unobserved() -> Iterator[None]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.layout == torch.strided
-        and not (
-            tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch_private.is_zero_tensor(tensor)
-        )
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        # The wrappers of vmap and of torch.func have none.
-        and torch_private.has_storage(tensor)
-    )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return False
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    # The wrappers of vmap and of torch.func have no storage.
+    return plain and not torch_private.is_zero_tensor(tensor) and torch_private.has_storage(tensor)
 
 
 def special_layout(tensor: torch.Tensor) -> str | None:
@@ -73,6 +69,9 @@ class Span:
             last = first + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride()))
             if (storage := tensor.untyped_storage()).nbytes() >= size * (last + 1):
                 self._storage, self.start, self.stop = weakref.ref(storage), size * first, size * (last + 1)
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.stop and other.start < self.stop
 
     def memory(self) -> torch.Tensor | None:
         """None if it has no bytes, or if code that saves memory has shrunk the storage."""

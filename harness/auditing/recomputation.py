@@ -33,9 +33,7 @@ Digest = tuple[Array, str, tuple[int, ...]] | None
 class Recomputation:
     def __init__(self, scheduler: Scheduler, is_unwritten: Callable[[torch.Tensor], bool]) -> None:
         self._scheduler, self._is_unwritten = scheduler, is_unwritten
-        self._first: weakref.WeakKeyDictionary[Any, tuple[CallSite, list[Digest]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._first = weakref.WeakKeyDictionary[Any, tuple[CallSite, list[Digest]]]()
         # Batch norm saves its running statistics, though its backward does not read them in training.
         self._statistics: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -121,7 +119,6 @@ def _verdict(old: Any, new: Array, subject: str) -> Verdict:
         cause = "did it draw other random numbers, or has a flag or a tensor that it reads changed since?"
         # Where the errors lie means something only if each sum is one element.
         failure = replace(found, headline=headline) if len(sums) == math.prod(shape) else Failure(headline)
-        verdict.outcome = Outcome.failed(
-            replace(failure, evidence=[*failure.evidence, cause]), verdict.outcome.finding
-        )
+        failure = replace(failure, evidence=[*failure.evidence, cause])
+        verdict.outcome = Outcome.failed(failure, verdict.outcome.finding)
     return verdict

@@ -72,11 +72,8 @@ class Recorder(torch_private.TorchDispatchMode):
         if _is_composite(func, device) and not referenced:
             # Autograd takes these apart, except in inference mode.
             return self._looking_inside(func, _KEYS.CompositeImplicitAutograd, args, kwargs)
-        if (
-            func.namespace not in ("aten", "c10d")
-            and not schema.idle
-            and _can_look_inside(func, device, given)
-        ):
+        is_registered = func.namespace not in ("aten", "c10d") and not schema.idle
+        if is_registered and _can_look_inside(func, device, given):
             run = partial(self._looking_inside, func, _kernel_key(func, device), args, kwargs)
             if (schema.collective or func.namespace == "fsdp") and not referenced:
                 # A functional collective is made of those of c10d, and FSDP's copies of ATen's.
@@ -130,11 +127,8 @@ def _kernel_key(op: Any, device: str) -> Any:
 
 @cache
 def _is_composite(op: Any, device: str) -> bool:
-    if (
-        op.namespace != "aten"
-        or not torch_private.has_kernel(op.name())
-        or _kernel_key(op, device) is not None
-    ):
+    if op.namespace != "aten" or not torch_private.has_kernel(op.name()):
         return False
     has = partial(torch_private.has_kernel_for_key, op.name())
-    return has(_KEYS.CompositeImplicitAutograd) and not has("CompositeExplicitAutogradNonFunctional")
+    has_own = _kernel_key(op, device) is not None or has("CompositeExplicitAutogradNonFunctional")
+    return has(_KEYS.CompositeImplicitAutograd) and not has_own

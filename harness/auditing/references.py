@@ -30,6 +30,7 @@ _PARTLY_BOUND = frozenset(
     "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax linalg_slogdet "
     "linalg_det".split()
 )
+_MASKS = ("condition", "mask")
 
 
 class Form:
@@ -102,9 +103,8 @@ def _by_formula(form: Form) -> Oracle:
     base, common = form.schema.base, None
     if base in formulas.COMPARISONS:
         # Both sides are rounded to one dtype first, so that float32's 0.1 equals the number 0.1.
-        common = DTYPES[
-            dtype_name(torch.result_type(*(_sample(form.given[side]) for side in ("self", "other"))))
-        ]
+        samples = (_sample(form.given[side]) for side in ("self", "other"))
+        common = DTYPES[dtype_name(torch.result_type(*samples))]
 
     def forward(arguments: Given) -> Any:
         if common and common.inexact:
@@ -120,9 +120,8 @@ def _by_formula(form: Form) -> Oracle:
 
 def _sample(value: Any) -> Any:
     """All that type promotion looks at: the dtype, and whether it is a scalar."""
-    return (
-        to_tensor(np.zeros(1 if value.ndim else (), value.dtype)) if isinstance(value, np.ndarray) else value
-    )
+    is_array = isinstance(value, np.ndarray)
+    return to_tensor(np.zeros(1 if value.ndim else (), value.dtype)) if is_array else value
 
 
 def _by_catalogue(form: Form, op: Op) -> Oracle:
@@ -134,20 +133,16 @@ def _by_catalogue(form: Form, op: Op) -> Oracle:
         binding = bindings.bound(form.schema, arguments)
         assert binding is not None
         defaults = {k: v.default for k, v in op.signature.parameters.items() if v.default is not v.empty}
-        # An integer that meets a float becomes one.
-        promote = form.dtypes[0].inexact and torch.Tag.pointwise in form.schema.op.tags
-        integers = {
-            name: x for name, x in binding[1].items() if isinstance(x, np.ndarray) and x.dtype.kind in "biu"
-        }
-        promoted = {
-            name: x * 1.0 for name, x in integers.items() if promote and name not in ("condition", "mask")
-        }
-        return defaults | binding[1] | promoted
+        kwargs = defaults | binding[1]
+        if form.dtypes[0].inexact and torch.Tag.pointwise in form.schema.op.tags:
+            # An integer that meets a float becomes one.
+            for name, value in binding[1].items():
+                if isinstance(value, np.ndarray) and value.dtype.kind in "biu" and name not in _MASKS:
+                    kwargs[name] = value * 1.0
+        return kwargs
 
     def following(rule: Any) -> Any:
-        return rule and (
-            lambda y, arguments: rule(y[0] if len(y) == 1 else tuple(y), **translated(arguments))
-        )
+        return rule and (lambda y, given: rule(y[0] if len(y) == 1 else tuple(y), **translated(given)))
 
     rules = following(op.properties_rule), following(op.follow_rule)
     return _in_numpy(form, lambda arguments: op.forward(**translated(arguments)), op.exact, *rules)
@@ -162,9 +157,8 @@ def _by_properties(form: Form) -> Oracle:
         return [np.zeros(output.shape if like is None else like.shape) for output in form.outputs]
 
     only_draws = len(form.outputs) == 1
-    return _in_numpy(
-        form, shaped, only_draws, check, (lambda actual, _: actual) if only_draws else draws.dropped_out
-    )
+    follow = (lambda actual, _: actual) if only_draws else draws.dropped_out
+    return _in_numpy(form, shaped, only_draws, check, follow)
 
 
 def _in_numpy(
@@ -177,10 +171,8 @@ def _in_numpy(
         return bindings.arguments_of(schema, schema.given(args, kwargs))
 
     def results(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
-        parts = (
-            forward(bindings.arguments_of(schema, part))
-            for part in schema.elements(schema.given(args, kwargs))
-        )
+        calls = schema.elements(schema.given(args, kwargs))
+        parts = (forward(bindings.arguments_of(schema, given)) for given in calls)
         found = flat(list(zip(*map(flat, parts))))
         # What a kernel overwrites comes last, after any workspace that it returns.
         spare = len(found) - len(form.positions)

@@ -71,9 +71,8 @@ def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
     schema, backend = _schema(saved), Rerun(device, saved.call.elsewhere)
     saved = replace(saved, call=replace(saved.call, device="cpu"))
     call = saved.call
-    args, kwargs = call.bind(
-        backend.tensors(backend.placed(call.with_arrays([x.copy() for x in call.arrays])))
-    )
+    scratch = call.with_arrays([array.copy() for array in call.arrays])
+    args, kwargs = call.bind(backend.tensors(backend.placed(scratch)))
     results = schema.run(fn, *args, **kwargs)
     positions = schema.compared(schema.given(args, kwargs), results)
     form = references.Form(schema, call, positions, [to_array(results[at]) for at in positions])

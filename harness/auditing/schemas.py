@@ -110,10 +110,9 @@ class Schema:
 
     def lists(self, given: Given) -> list[str]:
         """The arguments of a listwise call that have an item for each tensor."""
-        lists = (
-            name for name, value in given.items() if isinstance(value, list | tuple) or name == "scalars"
-        )
-        return list(lists) if self.listwise else []
+        if not self.listwise:
+            return []
+        return [name for name, value in given.items() if isinstance(value, list | tuple) or name == "scalars"]
 
     def elements(self, given: Given) -> list[Given]:
         """A listwise call as one call for each tensor of its lists. Any other call stays whole."""
@@ -121,7 +120,7 @@ class Schema:
         count = len(given[lists[0]]) if lists else 1
         return [given | {name: given[name][at : at + 1] for name in lists} for at in range(count)]
 
-    def allowed_precision(self, given: Given, device: torch.device) -> str | None:
+    def allowed_precision(self, given: Given, device: torch.device | str) -> str | None:
         """What a call with some float32 result may compute in. For a product, the user's own flags say."""
         base = self.base
         if "rnn" in base and "input" in given and given["input"].element_size() == 2:
@@ -137,7 +136,8 @@ class Schema:
         return _flagged_precision("matmul", device) if is_product else None
 
 
-def _flagged_precision(kind: str, device: torch.device) -> str | None:
+def _flagged_precision(kind: str, device: torch.device | str) -> str | None:
+    device = torch.device(device)
     backends: Any = torch.backends
     flags = getattr(backends.mkldnn, kind, None) if device.type in ("cpu", "xpu") else None
     if device.type == "cuda":

@@ -27,9 +27,8 @@ class RandomState:
         self._device, self._seen = device, generator_states(device)
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         module = torch.get_device_module(device)
-        self._own = (
-            module.get_rng_state(device) if device != "cpu" and hasattr(module, "get_rng_state") else None
-        )
+        has_own = device != "cpu" and hasattr(module, "get_rng_state")
+        self._own = module.get_rng_state(device) if has_own else None
 
     @property
     def has_moved(self) -> bool:

@@ -25,9 +25,8 @@ def result_of(scheduler: Scheduler, origin: Origin | None, cut_short: str | None
     counts = _counts(whole := total(entries))
     result = Result(NAME, "", "", "", NAME, "", "passed", message=counts)
     if scheduler.failures:
-        result = replace(
-            scheduler.failures[0], id=NAME, message="\n".join([*_failure(scheduler, origin), counts])
-        )
+        message = "\n".join([*_failure(scheduler, origin), counts])
+        result = replace(scheduler.failures[0], id=NAME, message=message)
     elif cut_short:
         result.status, result.message = "inconclusive", f"{cut_short}; until then, {counts}"
     elif not whole.passed:
@@ -62,10 +61,8 @@ def _counts(whole: Entry) -> str:
 
 def _failure(scheduler: Scheduler, origin: Origin | None) -> list[str]:
     others = scheduler.wrong[1:]
-    lines = [
-        scheduler.failures[0].message,
-        *(f"also wrong: {entry.heading}" for entry in others[:_ALSO_WRONG]),
-    ]
+    lines = [scheduler.failures[0].message]
+    lines += [f"also wrong: {entry.heading}" for entry in others[:_ALSO_WRONG]]
     if len(others) > _ALSO_WRONG:
         lines.append(f"and {len(others) - _ALSO_WRONG} more")
     return [*lines, str(origin)] if origin and origin.harmful else lines

@@ -105,7 +105,6 @@ def _excess(outcome: Outcome) -> float:
     for mismatch in outcome.finding.mismatches if outcome.finding else ():
         with np.errstate(all="ignore"):
             share = np.abs(mismatch.actual * 1.0 - mismatch.expected) / mismatch.bound
-        shares.append(
-            float(np.max(np.where(np.isnan(share), np.inf, share), where=mismatch.wrong, initial=1))
-        )
+        worst = np.max(np.where(np.isnan(share), np.inf, share), where=mismatch.wrong, initial=1)
+        shares.append(float(worst))
     return max(shares, default=math.inf)

@@ -99,19 +99,16 @@ class Unseen:
     def allocated(self, returned: Any, site: CallSite) -> None:
         for tensor in tensors_in(returned):
             # DistributedDataParallel fills tensors of indices in C++.
-            if address(tensor) and (
-                tensor.is_floating_point() or site.owner.kind != "DistributedDataParallel"
-            ):
+            is_index = not tensor.is_floating_point() and site.owner.kind == "DistributedDataParallel"
+            if address(tensor) and not is_index:
                 self._unwritten[tensor.untyped_storage()] = site
 
     def saw(self, schema: Schema, given: Given) -> None:
         """An op that reads what no op wrote shows a kernel that was called by its pointers."""
         self.accounted_for(schema.overwritten(given))
-        read = (
-            [value for name, value in given.items() if name not in schema.ignored(given)]
-            if self._unwritten
-            else ()
-        )
+        if not self._unwritten:
+            return
+        read = [value for name, value in given.items() if name not in schema.ignored(given)]
         for tensor in tensors_in(read):
             if self.is_unwritten(tensor):
                 site = self._unwritten.pop(tensor.untyped_storage())

@@ -99,10 +99,8 @@ def against_formula(
     name: str, formula: Any, inputs: Any, outputs: Sequence[Array], exact: bool = False, **settings: Any
 ) -> Verdict:
     """For results that no one kernel gave. `formula(inputs)` is in NumPy, and the report calls it `name`."""
-    call, oracle = (
-        call_of(name, [inputs], {}, ["x"]),
-        OpOracle(Op(formula, name, FLOATS, exact, False, ()), None),
-    )
+    call = call_of(name, [inputs], {}, ["x"])
+    oracle = OpOracle(Op(formula, name, FLOATS, exact, False, ()), None)
     dtype, chosen = dtype_of(outputs[0]).name, Settings(("output",), **settings)
     task = engine.Task(name, name, dtype, call, Recorded(outputs), None, oracle, chosen, DEFINED_OP)
     outcome = engine.recheck(task, Sample("output", call))
@@ -132,8 +130,7 @@ def explained(verdict: Verdict, heading: str, site: CallSite, error_dir: PathLik
             record = task_record(task, result.message, None) | finding_record(finding)
             store.attach(record, result, Path(error_dir))
     if result.saved:
-        result.replay = (
-            f"harness.replay({json.dumps(result.saved, ensure_ascii=False)}, {verdict.replayed_with})"
-        )
+        path = json.dumps(result.saved, ensure_ascii=False)
+        result.replay = f"harness.replay({path}, {verdict.replayed_with})"
         result.amend(saved=result.replay)
     return result

@@ -18,6 +18,7 @@ def test_the_dropout_mask_must_be_the_same(reentrant, same, shape):
     region = partial(checkpoint, nn.Dropout(), use_reentrant=reentrant, preserve_rng_state=same)
     audit = (passing if same else failing)(partial(through, region, shape=shape))
     assert same or wrong(audit) == [("checkpoint", "", "backward")]
+    assert same or "run again for the backward, it gives other values" in audit.result.message
 
 
 @pytest.mark.parametrize("same", [True, False])

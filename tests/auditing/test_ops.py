@@ -279,3 +279,7 @@ def test_the_first_calls_of_a_signature_are_judged_or_all():
         message = failing(step, calls="all").result.message
     assert "run again on the same inputs, it is right" in message
     assert re.search(r"6 of 6 calls judged, 1 failed$", message)
+
+
+def test_any_over_an_empty_list_of_axes_reduces_nothing():
+    passing(lambda: torch.ops.aten.any.dims(torch.eye(3), []))
