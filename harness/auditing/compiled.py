@@ -15,7 +15,6 @@ import torch
 
 from harness import torch_private
 from harness.adapters.signatures import positional_names
-from harness.adapters.torch.compiling import eagerly
 from harness.auditing import compiled_draws
 from harness.auditing.custom_kernel import CustomKernel, autocast_on, on_own_leaves
 from harness.auditing.custom_verdicts import Backward, CustomCall, Decide
@@ -32,6 +31,7 @@ from harness.backends.torch_arrays import to_tensor
 from harness.judge.elements import same_bits
 from harness.judge.observing import draw_cotangents
 from harness.model.errors import listed, one_line
+from harness.oracles.native_run import eagerly
 
 _RESULT = "result"
 _OTHER_NUMBERS = "its random numbers could not be matched with those of its eager code"

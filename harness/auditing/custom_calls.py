@@ -9,7 +9,6 @@ from weakref import ref
 import torch
 
 from harness import torch_private
-from harness.adapters.torch.autograd_graph import is_custom
 from harness.auditing import probes
 from harness.auditing.custom_kernel import HELD, Code, CustomKernel, Start, autocast_on, by_key, outputs_of
 from harness.auditing.custom_verdicts import OWN, Backward, CustomCall, Decide
@@ -23,6 +22,7 @@ from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, pr
 from harness.auditing.watchers import Watchers
 from harness.model.errors import listed, one_line
 from harness.model.tree import Slot
+from harness.oracles.autograd_graph import is_custom
 
 NO_REFERENCE = "it has no reference"
 Gradients = Sequence[torch.Tensor | None]

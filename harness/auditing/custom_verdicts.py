@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from harness import engine, torch_private
-from harness.adapters.torch.flat_function import own_tensors
-from harness.adapters.torch.plan import Random, task_for
+from harness.adapters.torch.pair import Random
+from harness.adapters.torch.plan import task_for
 from harness.adapters.torch.probe import Probe
 from harness.auditing import probes
 from harness.auditing.custom_kernel import CustomKernel
@@ -26,6 +26,7 @@ from harness.model.errors import UsageError
 from harness.model.finding import Sample
 from harness.model.op import Op
 from harness.model.settings import Settings
+from harness.oracles.native_run import own_tensors
 
 GIVEN, OWN = "the given reference", "its own forward"
 Decide = Callable[["CustomCall"], Verdict]

@@ -11,13 +11,13 @@ import torch
 
 from harness import torch_private
 from harness.adapters.signatures import positional_names
-from harness.adapters.torch.autograd_graph import is_custom
 from harness.auditing.compiled import CompiledRegion
 from harness.auditing.custom_calls import ObservedCall
 from harness.auditing.custom_kernel import Code
 from harness.auditing.reading import unobserved
 from harness.auditing.schemas import Given, Schema, tensors_in
 from harness.auditing.watchers import Watchers
+from harness.oracles.autograd_graph import is_custom
 
 _COMPILED_GRAPHS = "torch._functorch._aot_autograd"
 # Torch's own Functions that only arrange for other calls, which are seen one by one.

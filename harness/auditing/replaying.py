@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness.adapters.merging import merged
+from harness.adapters.loop import merged
 from harness.adapters.randomness import random_state_kept
 from harness.auditing import clean_process, references
 from harness.auditing.custom_kernel import CustomKernel

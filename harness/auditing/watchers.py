@@ -14,7 +14,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness import torch_private
-from harness.adapters.torch import compiling
 from harness.auditing.call_sites import CallSite
 from harness.auditing.case_file import Signatures
 from harness.auditing.collectives import Collectives
@@ -27,6 +26,7 @@ from harness.auditing.recomputation import Recomputation
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema
 from harness.auditing.unseen import Unseen
+from harness.oracles.native_run import compiler_is_loaded
 
 
 class Watchers:
@@ -161,4 +161,4 @@ class Watchers:
 
 
 def _without_compiler(function: Callable[..., Any]) -> Any:
-    return torch.compiler.disable(function) if compiling.is_loaded() else function
+    return torch.compiler.disable(function) if compiler_is_loaded() else function
