@@ -2,7 +2,10 @@
 
 import re
 import sys
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,8 +14,9 @@ import torch
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch import TorchBackend, writable_copy
 from harness.backends.torch_arrays import to_array
+from harness.backends.torch_devices import reference_device
 from harness.model.call import Call
-from harness.model.dtypes import Array, widen
+from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, widen
 from harness.model.errors import Refusal, users_code
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import flatten_outputs
@@ -21,12 +25,28 @@ from harness.oracles.op_log import TensorInfo
 
 Function = TypeVar("Function", bound=Any)
 _NO_FORMULA = re.compile(r"derivative for .* is not implemented|no autograd formula")
+# Checkpointing reruns the forward during the backward, so the substitutions must be in place then too.
+# Nothing says when a backward is over: they stay until the next call, or until the end of the session.
+_during_backward: ContextVar[ExitStack] = ContextVar("during_backward")
+
+
+def backward_stack() -> ExitStack:
+    if (stack := _during_backward.get(None)) is None:
+        _during_backward.set(stack := ExitStack())
+    return stack
+
+
+def end_backward() -> None:
+    backward_stack().close()
 
 
 class NativeRun(Generic[Function]):
     """On private copies of the call's tensors."""
 
     def __init__(self, fn: Function, call: Call) -> None:
+        if any(0 < dtype.roundoff <= FLOAT64_ROUNDOFF for dtype in call.dtypes):
+            # Not every device has float64.
+            call = replace(call, device=reference_device(call.device))
         self.fn, self.call, self.tensors = fn, call, own_tensors(call)
         # Autograd refuses a write into a leaf.
         given = [writable_copy(x) if at in call.mutates else x for at, x in enumerate(self.tensors)]
@@ -40,7 +60,7 @@ class NativeRun(Generic[Function]):
         """Uncompiled, and inside `modes`. What the function raises is kept in `error`."""
         try:
             with ExitStack() as stack:
-                for mode in (eagerly(), *modes, users_code()):
+                for mode in (uncompiled(), *modes, users_code()):
                     stack.enter_context(mode)
                 self.outputs = flatten_outputs(self.fn(*self.args, **self.kwargs))
         except Refusal as refusal:
@@ -87,3 +107,14 @@ def compiler_is_loaded() -> bool:
 def eagerly() -> AbstractContextManager[Any]:
     """For a function whose ops must be seen one by one."""
     return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()  # type: ignore[return-value]
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """`eagerly`, around whole calls. A backward's own must not overlap it, or compiling would stay off."""
+    end_backward()
+    with eagerly():
+        try:
+            yield
+        finally:
+            end_backward()

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from harness.adapters.torch.compiling import always_compiling
-from harness.adapters.torch.flat_function import end_backward
-from harness.adapters.torch.paths import STATE
+from harness.adapters.torch.paths import STATE, without_state
 from harness.backends.device_array import DeviceArray
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend
@@ -19,6 +18,7 @@ from harness.model.dtypes import Array
 from harness.model.layouts import copy_with_layout
 from harness.model.tree import slots_in
 from harness.oracles.draws import Tapes
+from harness.oracles.native_run import end_backward
 
 
 class UsersFunction(TorchBackend):
@@ -70,7 +70,6 @@ def ask_predicate(device: str, predicate: Callable[..., Any], call: Call) -> boo
     stays = any(isinstance(array, DeviceArray) for array in arrays)
     call = replace(call, arrays=arrays, wrt=(), device=call.device if stays else "cpu")
     args, kwargs = call.bind(TorchBackend().tensors(call))
-    kwargs.pop(STATE, None)
     with OnHost() if call.device != device else nullcontext():
-        answer = predicate(*args, **kwargs)
+        answer = predicate(*args, **without_state(kwargs))
     return bool(torch.as_tensor(answer).all())

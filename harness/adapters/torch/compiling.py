@@ -19,16 +19,15 @@ def is_compiled(fn: Any) -> bool:
     if not compiler_is_loaded():
         return False
     captures = Captures(fn)
-    wrapped = (*captures.functions, *(each.forward for each in captures.modules))
-    return any(hasattr(each, "_torchdynamo_orig_callable") for each in wrapped) or any(
-        each._compiled_call_impl for each in captures.modules
-    )
+    functions = (*captures.functions, *(module.forward for module in captures.modules))
+    wrapped = any(hasattr(function, "_torchdynamo_orig_callable") for function in functions)
+    return wrapped or any(module._compiled_call_impl for module in captures.modules)
 
 
 def would_give_up() -> bool:
     """A function that is once called under a dispatch mode or under vmap may never be compiled again."""
     return compiler_is_loaded() and bool(
-        torch_private.dispatch_stack_length() or torch_private.functorch_transforms_active()
+        torch_private.dispatch_stack_length() or torch_private.functorch_is_active()
     )
 
 
