@@ -214,7 +214,7 @@ class Interceptor:
         traced = self._region and function.__module__.startswith("torch._functorch")
         if traced or function.__module__.startswith(_TRANSPARENT):
             return run()
-        if not issubclass(function, torch.autograd.Function) or torch_private.functorch_transforms_active():
+        if not issubclass(function, torch.autograd.Function) or torch_private.functorch_is_active():
             self._scheduler.leave_out(name, "it runs under a torch.func transform")
             return run()
         if name.startswith(_FOR_CUSTOM_OP):
