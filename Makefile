@@ -1,9 +1,12 @@
-# Every target sets up .venv first if it has to. Pass options with ARGS: make run ARGS="--op softmax".
+# Every target but cuda sets up .venv first if it has to. Pass options with ARGS: make run ARGS="--op softmax".
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+DEVICE = cuda
+WHEELS ?= wheels
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+NEW_ENOUGH = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 
 .PHONY: run test test-slow stand-in cuda lint bench setup
 
@@ -20,17 +23,18 @@ test: setup
 test-slow: setup
 	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal --durations 10 $(ARGS)
 
-# The catalogue and the zoo on a device: a stand-in that needs no GPU, or a real one. See docs/devices.md.
+# The catalogue and the zoo on a stand-in device, which needs no GPU. See docs/devices.md.
 stand-in: setup
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
 		--dtype float32 -n $(WORKERS) --out reports/stand-in $(ARGS)
 
-# Both halves run, whatever the first finds.
-cuda: setup
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
-	HARNESS_TEST_DEVICE=cuda:0 $(BIN)/python -m pytest -q tests/devices/on_device; tests=$$?; \
-	$(BIN)/harness run --device cuda --level quick -n $(WORKERS) --out reports/cuda $(ARGS) && exit $$tests
+# One part of the run on a GPU: repeat it until nothing is unfinished. It needs no network and no .venv,
+# as it uses the torch that $(PYTHON) has. It takes a worker for each core, unless WORKERS is given.
+cuda:
+	@$(NEW_ENOUGH)
+	$(PYTHON) -m tests.devices.hardware --device $(DEVICE) --wheels "$(WHEELS)" \
+		$(if $(filter file,$(origin WORKERS)),,-n $(WORKERS)) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -44,7 +48,7 @@ bench: setup
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	@$(NEW_ENOUGH)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[test]"
 	touch $@

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 PATHS = {
     # Watching and rewriting ops.
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-    "should_skip_dynamo": "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo",
     "decomposition_table": "torch._decomp:decomposition_table",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -109,7 +108,7 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # The guard that this asks for imports the compiler, which takes seconds.
+        # The guard that this asks for imports the compiler, which takes seconds. Torch 2.10 has none.
         return False
 
 

@@ -1,7 +1,6 @@
 """What torch's dispatcher knows: ATen's names, who registered each kernel, and which ops a call reaches."""
 
 import functools
-import inspect
 import os
 import re
 from collections import Counter
@@ -21,10 +20,6 @@ from harness.model.errors import UsageError, unknown_name
 from harness.model.layouts import copy_with_layout
 
 _REGISTRATION = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+ ", re.MULTILINE)
-# The option, which torch 2.7 lacks, to replace a kernel that was registered from Python.
-REPLACING = dict.fromkeys(
-    {"allow_override"} & {*inspect.signature(torch.library.Library.impl).parameters}, True
-)
 
 
 @functools.cache
@@ -86,7 +81,7 @@ def _foreign(dump: str) -> Iterator[str]:
 def registered(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
     with torch_private.scoped_library("aten", "IMPL") as library:
         for name, kernel in kernels.items():
-            library.impl(name, kernel, key, **REPLACING)
+            library.impl(name, kernel, key, allow_override=True)
         yield
 
 

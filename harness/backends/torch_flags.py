@@ -10,9 +10,9 @@ import torch
 
 from harness import torch_private
 
-# Parents come before the flags that inherit from them. Older releases of torch have none of these.
+# Parents come before the flags that inherit from them.
 _BY_OP = [(library, op) for library in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
-_NEW_FLAGS = [("generic", "all"), *_BY_OP] if hasattr(torch.backends, "fp32_precision") else []
+_NEW_FLAGS = [("generic", "all"), *_BY_OP]
 _HALF_REDUCTIONS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
 
 
@@ -25,8 +25,7 @@ def full_precision() -> Iterator[None]:
         _set_old_flags("highest", False)
         _set_new_flags_to_ieee()
         for flag in _HALF_REDUCTIONS:
-            before, split_k = getattr(matmul, flag), getattr(matmul, f"{flag}_split_k", None)
-            stack.callback(setattr, matmul, flag, before if split_k is None else (before, split_k))
+            stack.callback(setattr, matmul, flag, (getattr(matmul, flag), getattr(matmul, f"{flag}_split_k")))
             setattr(matmul, flag, False)
         stack.callback(setattr, matmul, "allow_fp16_accumulation", matmul.allow_fp16_accumulation)
         matmul.allow_fp16_accumulation = False

@@ -26,11 +26,10 @@ def overrides_source(backend: Backend, device: str) -> list[str]:
     if isinstance(backend, AtenBackend) and isinstance(backend.overrides, Mapping):
         module, table = class_attribute(backend, "overrides")
         key = backend.dispatch_key or aten_kernels.dispatch_key(device)
-        options = "".join(f", {name}=True" for name in aten_kernels.REPLACING)
         statements += [
             *definitions(module, table),
             "aten_library = torch.library.Library('aten', 'IMPL')",
             f"for aten_name, aten_kernel in zip({backend.kernels}, ({ast.unparse(table)}).values()):\n"
-            f"    aten_library.impl(aten_name, aten_kernel, {key!r}{options})",
+            f"    aten_library.impl(aten_name, aten_kernel, {key!r}, allow_override=True)",
         ]
     return statements

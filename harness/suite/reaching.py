@@ -55,7 +55,7 @@ def _stopping_at(names: Collection[str], device: str, backend: TorchBackend) -> 
         raise RuntimeError("the kernel was reached")
 
     with ExitStack() as stack:
-        if isinstance(backend, AtenBackend) and aten_kernels.REPLACING:
+        if isinstance(backend, AtenBackend):
             own = [
                 name for name in names if name in backend.kernels and aten_kernels.is_overridden(name, device)
             ]

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import harness
 from harness import torch_private
+
+LARGE = ["size-63", "size-64", "size-65", "size-257", "long", "very-long"]
 
 
 def _imports_the_compiler(path):
@@ -31,6 +35,37 @@ def test_an_op_still_has_a_schema():
 
 def test_a_tensor_still_counts_its_writes():
     assert torch_private.version_of(torch.ones(1).relu_()) == 1
+
+
+def test_a_mode_still_gets_no_guard_that_imports_the_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "_disable_dynamo", lambda *_, **__: pytest.fail("the mode got a guard"))
+
+    class Watching(torch_private.Mode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        assert torch.ones(1).item() == 1
+
+
+def test_a_mode_still_has_the_switches_that_we_set():
+    assert {"supports_higher_order_operators", "ignore_compile_internals"} <= {*dir(TorchDispatchMode)}
+
+
+@pytest.mark.parametrize("attends", [True, False])
+def test_an_old_torch_is_given_no_empty_attention(monkeypatch, attends):
+    monkeypatch.setattr("harness.adapters.torch.plan.EMPTY_ATTENTION_CRASHES", True)
+    sizes = []
+
+    def plain(x):
+        return (x @ x.mT).softmax(-1) @ x
+
+    def kernel(x):
+        sizes.append(x.numel())
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, scale=1) if attends else plain(x)
+
+    result = harness.check(kernel, torch.randn(2, 2, 2, 2), reference=plain, checks=["shapes"], skip=LARGE)
+    assert (0 not in sizes, "size-0 was not tried" in " ".join(result.notes)) == (attends, attends)
 
 
 def test_a_missing_api_is_named(monkeypatch):

@@ -29,6 +29,9 @@ from harness.oracles.differenced import DifferencedOracle
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
 
+# Older releases divide by the number of heads, and so die of SIGFPE if there are none.
+EMPTY_ATTENTION_CRASHES = torch.__version__ < "2.13"
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -101,6 +104,9 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
         pair.notes.append("its random numbers depend on the dtype, so it was checked on dense tensors alone")
         settings = without_check(settings, "layout")
         call = call.with_arrays([array.copy() for array in call.arrays])
+    if EMPTY_ATTENTION_CRASHES and any(side and side.attends for side in (pair.candidate, pair.reference)):
+        pair.notes.append("size-0 was not tried, as attention with no heads crashes torch before 2.13")
+        settings = replace(settings, skip=settings.skip | {"size-0"})
     candidate = pair.candidate.fn.replace(misnamed=pair.misnamed)
     task = new_task(call, UsersFunction(pair.tapes), candidate, oracle, settings, doubted)
     not_given = (*reference.unshared(call), *reference.own_constants) if reference else ()

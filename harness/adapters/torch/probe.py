@@ -59,6 +59,12 @@ class Probe(NativeRun[FlatFunction]):
         return not custom and "modified by an inplace operation" in str(self.backward_error)
 
     @property
+    def attends(self) -> bool:
+        """Whether it calls torch's fused attention. Unless it is watched, only its graph shows that."""
+        names = (type(node).__name__ for node in autograd_graph.nodes(self.outputs))
+        return self.log.attends or any(name.startswith("ScaledDotProduct") for name in names)
+
+    @property
     def is_forward_only(self) -> bool:
         """Whether a gradient is asked for, and it cannot give one."""
         wanted = bool(self.call.wrt)
