@@ -63,6 +63,8 @@ class Recurrent(nn.Module):
 
 
 def audited_step(kind, inside, dtype, length):
+    if STAND_IN:
+        pytest.skip("the stand-in device has no autocast")
     torch.manual_seed(0)
     model, tokens = kind(inside).to(DEVICE), torch.randint(WORDS, (BATCH, length + 1)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -45,6 +45,10 @@ def read_journal(path: Path) -> tuple[set[str], dict[str, dict[str, str]]]:
     return collected, entries
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= 4000 else f"{text[:3000]}\n... (the log has all of it) ...\n{text[-1000:]}"
+
+
 @dataclass(frozen=True)
 class Tests:
     name: str
@@ -80,7 +84,7 @@ class Tests:
         details = [f"- {count} skipped: {why.removeprefix('Skipped: ')}" for why, count in reasons.items()]
         for id, entry in entries.items():
             if entry["outcome"] == "failed":
-                details.append(f"\n`{id}` failed:\n\n```\n{entry['text'][-3000:]}\n```")
+                details.append(f"\n`{id}` failed:\n\n```\n{_shortened(entry['text'])}\n```")
         return Outcome(status, is_finished, counts, "\n".join(details))
 
 
