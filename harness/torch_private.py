@@ -112,6 +112,11 @@ class Mode(TorchDispatchMode):
         return False
 
 
+def hidden_from_compiler(dispatch: Callable[..., Any]) -> Any:
+    """For the `__torch_dispatch__` of a mode that compiled code runs under. After 2.10, torch does this."""
+    return dispatch if hasattr(TorchDispatchMode, "_should_skip_dynamo") else torch._disable_dynamo(dispatch)
+
+
 def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema  # type: ignore[no-any-return]
 

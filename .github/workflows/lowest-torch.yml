@@ -23,4 +23,4 @@ jobs:
       - name: Pin the lowest torch that pyproject.toml declares
         run: grep -o 'torch>=[0-9.]*' pyproject.toml | sed 's/>=/==/' | grep . > constraints.txt
       - run: make test ARGS="tests/judge tests/engine tests/frontends tests/auditing tests/devices"
-      - run: make test-slow ARGS="tests/devices/test_torch_private.py"
+      - run: make test-slow ARGS="tests/devices/test_torch_private.py tests/auditing"

@@ -1,5 +1,6 @@
 """Catching what no dispatch mode sees: Functions, Triton kernels, compiled regions, checkpoints, pointers."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -38,6 +39,25 @@ def _uncompiled(function: Callable[..., Any]) -> Any:
     """The compiler leaves its frame alone, and goes on with the frames that it calls."""
     torch_private.eval_frame.skip_code(function.__code__)
     return function
+
+
+def _name_result(frame: Any) -> None:
+    """In torch 2.10 the wrapper ends in `return fn(...)`. Have this one call leave a variable `result`."""
+    fn = frame.f_locals["fn"]
+
+    @_uncompiled
+    def rebind(value: Any) -> None:
+        frame.f_locals["fn"] = value
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+    @_uncompiled
+    def naming(*args: Any, **kwargs: Any) -> Any:
+        rebind(fn)
+        frame.f_locals["result"] = result = fn(*args, **kwargs)
+        return result
+
+    rebind(naming)
 
 
 class Interceptor:
@@ -138,6 +158,8 @@ class Interceptor:
                 return None
             if frame.f_code.co_name == "compile_wrapper" and "cleanups" in frame.f_locals:
                 began[frame] = callback is not None and self._enter_region(frame.f_locals)
+                if began[frame] and "result" not in frame.f_code.co_varnames:
+                    _name_result(frame)
             return switch(callback)
 
         self._patch(torch_private.eval_frame, "_maybe_set_eval_frame", switching)

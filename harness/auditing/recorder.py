@@ -47,6 +47,7 @@ class Recorder(torch_private.TorchDispatchMode):
                 with unobserved():
                     self.watchers.collectives.close()
 
+    @torch_private.hidden_from_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, watchers = kwargs or {}, self.watchers
         run: Callable[[], Any] = partial(func, *args, **kwargs)

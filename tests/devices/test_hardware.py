@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,14 @@ def test_gets_a_live_one(device): assert torch.value == 1
 )
 def test_what_did_not_run_is_no_pass(tmp_path, source, may_skip, code):
     assert run_of(tmp_path, step_of(tmp_path, "one", source, may_skip=may_skip)).part(never) == code
+
+
+@pytest.mark.slow
+def test_the_entry_points_pass_on_the_cpu(tmp_path):
+    # Triton's interpreter is slow, and the example has a test of its own.
+    step = next(step for step in steps.STEPS if step.name == "entry-points")
+    step = replace(step, arguments=(*step.arguments, "-k", "not triton"))
+    assert run_of(tmp_path, step).part(never) == 0, report_in(tmp_path)
 
 
 BACKEND = """
