@@ -8,11 +8,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness import torch_private
 from harness.process.forking import Template, after_fork
 from harness.process.isolation import Child, Died, Process
+from harness.torch_private import tree_leaves, tree_map_only
 
 # This module must import nothing that registers a kernel, and torch must not load a vendor's plug-in.
 _TEMPLATE = Template(__name__, TORCH_DEVICE_BACKEND_AUTOLOAD="0")

@@ -56,7 +56,9 @@ def _controlled(comparison: Comparison) -> Outcome:
     # The reference's very bits cannot fail, but only a bound shows whether they prove anything.
     if not (comparison.broken or _may_tick_off(comparison)) and _repeats_the_reference(task, comparison.seen):
         return Outcome("passed")
-    outcome = excused(task, judge(comparison), (excuses.UNREAD_INPUT, excuses.GRAPH_EDGES))
+    outcome = excused(
+        task, judge(comparison), (excuses.UNREAD_INPUT, excuses.GRAPH_EDGES, excuses.ORDER_OF_TIES)
+    )
     if not (outcome.finding and outcome.finding.mismatches):
         return outcome
     left = _unexplained(comparison, outcome)

@@ -72,12 +72,23 @@ class Resizer:
         """The sets of equal axes that can change together, and their smallest parts that can change alone."""
         wholes, parts = [], []
         for group in self.equal_axes:
-            # An axis of size 1 would be accepted on its own, by broadcasting.
-            found = self._free_parts(group) if may_part(self.task) and group.size > 1 else []
+            found = self._free_parts(group) if self.may_split(group) else []
             parts += found
             if (whole := self._if_free(group)) and all(part.axes != whole.axes for part in found):
                 wholes.append(whole)
         return wholes, parts
+
+    def may_split(self, group: Group) -> bool:
+        """Not an axis of size 1, which would broadcast, nor rows and their labels, which belong together."""
+        arrays = self.call.arrays
+        sizes = sorted({size for array in arrays for size in array.shape})
+        rows = [arrays[at] for at, axis in group.axes if not axis]
+        # Labels count something else than the rows, such as the classes of their logits.
+        counted = {next((n for n in sizes if n > x.max()), 0) for x in rows if x.dtype.kind == "i" and x.size}
+        labelled = any(
+            x.dtype.kind != "i" and x.ndim > 1 and x.shape[-1] in counted - {group.size} for x in rows
+        )
+        return may_part(self.task) and group.size > 1 and not labelled
 
     def _if_free(self, group: Group, tries: int = 2) -> Group | None:
         # At a size that no other axis has, so that it does not fit by chance.

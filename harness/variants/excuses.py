@@ -14,7 +14,7 @@ from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.allowances import Allowance
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of, widen
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog
@@ -29,6 +29,7 @@ from harness.variants.validity import is_valid, outputs_on
 Rule = Callable[[Task, Finding], str | None]
 # No other size of a call is likely to be this, or its double.
 _PRIME = 61
+_SELECTING, _NUDGE = ("topk", "sort", "argmax", "argmin", "kthvalue"), 2.0**-30
 
 
 @dataclass
@@ -278,6 +279,26 @@ def ORDER_OF_REPEATS(task: Task, finding: Finding) -> str | None:
         if is_indifferent(call.with_array(at, apart), at) and not is_indifferent(call, at):
             return "with repeats, the reference's answer depends on their order"
     return None
+
+
+@excuse(allowances.TIE)
+def ORDER_OF_TIES(task: Task, finding: Finding) -> str | None:
+    """A top k may take the first or the last of equal elements, and all that it selects then differs."""
+    call, log = finding.sample.call, OpLog()
+    if finding.kind != "output" or not (task.oracle.independent and task.oracle.run_natively(call, log)):
+        return None
+    for step in () if log.names.isdisjoint(_SELECTING) else (_NUDGE, -_NUDGE):
+        nudged = [_tilted(widen(x), step) if dtype_of(x).inexact else x for x in call.arrays]
+        outputs = outputs_on(task, call.with_arrays(nudged)) or ()
+        others = [replace(wrong, expected=outputs[wrong.position]) for wrong in finding.mismatches if outputs]
+        if others and all(replace(other, wrong=np.isfinite(other.expected)).is_within(2) for other in others):
+            return "the function takes the first or the last of equal elements, and the reference another"
+    return None
+
+
+def _tilted(x: Array, step: float) -> Array:
+    """Of equal elements, the later ones become slightly the greater, or with a negative step the smaller."""
+    return np.asarray(x + step * np.maximum(abs(x), 1e-3) * np.linspace(0, 1, x.size).reshape(x.shape))
 
 
 @excuse(allowances.STOCK_HALF_SUM)

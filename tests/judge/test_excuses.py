@@ -97,7 +97,22 @@ def convolution_over_no_channels(wrong):
     return on_variant("size-0", kernel, randn(2, 6, 17), randn(5, 6, 3), reference=functional.conv1d)
 
 
+def router_with_stable_ties(wrong):
+    def reference(x):
+        last = x.shape[-1] - 1
+        return x.exp() * torch.zeros_like(x).scatter(
+            1, last - x.flip(1).sort(stable=True, descending=True)[1][:, :2], 1
+        )
+
+    def kernel(x):
+        chosen = torch.zeros_like(x).scatter(1, x.sort(stable=True, descending=True)[1][:, :2], 1)
+        return x.exp() * (x >= x.topk(2)[0][:, 1:] if wrong else chosen)
+
+    return on_variant("ties", kernel, randn(10, 8), reference=reference)
+
+
 BY_EXCUSE = {
+    "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,
     "EMPTY_SUM": convolution_over_no_channels,
     "NO_ANSWER": KERNELS["no-answer"],

@@ -264,3 +264,17 @@ fault(
 fault(
     "left-padding", "first_tile_masked", partial(softmax_in_tiles, -torch.inf), masked_softmax, right_padded
 )
+
+
+def windowed(x, window):
+    return x * (torch.arange(x.shape[-1]) < window)
+
+
+fault(
+    "arguments",
+    "window_in_whole_tiles",
+    lambda x, window: windowed(x, window // 8 * 8),
+    windowed,
+    lambda: trained((8, 32)),
+    kwargs={"window": 8},
+)

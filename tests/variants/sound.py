@@ -307,3 +307,15 @@ sound(
     lambda x, scale=None: x * (scale or 0.5),
     lambda: trained((6, 8)),
 )
+
+
+def load_balance(count, logits, experts):
+    return (functional.one_hot(experts, logits.shape[1]).sum(0) / count * logits.softmax(-1).mean(0)).sum()
+
+
+sound(
+    "rows_and_their_labels",
+    lambda logits, experts: load_balance(len(logits), logits, experts),
+    lambda logits, experts: load_balance(len(experts), logits, experts),
+    lambda: [*trained((16, 6)), torch.arange(16) * 5 % 6],
+)

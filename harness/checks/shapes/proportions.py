@@ -24,12 +24,12 @@ def _valid(axes: Axes, *plans: Sizes) -> Iterator[Trial]:
 @variant("unequal-sizes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SIZES])
 def unequal(axes: Axes) -> Trials:
     """Fewer queries than keys, or else more heads of queries than of keys."""
-    for group in axes.generic(axes.finest) if may_part(axes.task) and axes.task.oracle.independent else ():
+    for group in filter(axes.may_split, axes.generic(axes.finest)) if axes.task.oracle.independent else ():
         counts = Counter(position for position, _ in group.axes)
         once = [axis for axis in group.axes if counts[axis[0]] == 1]
         # A mask has the queries' axis first.
         firsts = [min(axis for axis in group.axes if axis[0] == at) for at in counts if counts[at] > 1]
-        for count in range(1, min(len(once), 3)) if group.size > 1 else ():
+        for count in range(1, min(len(once), 3)):
             first = Group(group.size, (*once[:count], *firsts))
             rest = Group(group.size, tuple(axis for axis in group.axes if axis not in first.axes))
             # No size is 1, which would fit by broadcasting.
@@ -76,6 +76,6 @@ def in_other_ratios(axes: Axes) -> Trials:
     pairs = product([*ones, *(group for group in groups if group.size > 1)], groups)
     dividing = ((few, many) for few, many in pairs if few.size < many.size and many.size % few.size == 0)
     for few, many in islice(dividing, _MOST_TRIES) if may_part(axes.task) else ():
-        if not any(_valid(axes, {few: 10, many: 14})) and any(_valid(axes, {few: 10, many: 20})):
+        if not any(_valid(axes, {few: 6, many: 8})) and any(_valid(axes, {few: 6, many: 12})):
             doubled = {few: few.size, many: 2 * many.size}
             yield from _valid(axes, {few: 2, many: 6}, {few: 3, many: 6}, doubled)

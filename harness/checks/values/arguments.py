@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,8 @@ from harness.variants.variant import LeftOut, Trial, Trials
 
 _CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
 _MOST_PAIRS = 6
+# Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
+_EXTENTS = re.compile("window|radius|chunk|stride")
 
 
 @value_variant("flags")
@@ -88,6 +91,8 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
         if type(value) is int:
             if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
+            elif 4 < value <= 128 and _EXTENTS.search(path):
+                yield from ({path: value + 1}, {path: 2 * value}, {path: value + value // 2 + 1})
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
                 yield from ({path: value + 1}, {path: 2 * value})
