@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.auditing.schemas import Given, Schema, flat
+from harness.auditing.attention_formulas import heads_first
+from harness.auditing.schemas import HEADS_LAST, Given, Schema, flat
 from harness.model.dtypes import Array
 
 # A call is cut if its output has this many elements, or its reference holds that many.
@@ -78,8 +79,8 @@ def elements(schema: Schema, block: Block) -> int:
     given = block.given
     arrays = [x for x in flat([*given.values(), block.outputs]) if isinstance(x, np.ndarray)]
     inner = 0
-    if "scaled_dot_product" in schema.base:
-        inner = math.prod(given["query"].shape[:-1]) * given["key"].shape[-2]
+    if schema.attention:
+        inner = math.prod(given["query"].shape[:-1]) * heads_first(schema.base, given["key"]).shape[-2]
     elif schema.base.startswith("convolution"):
         inner = given["input"].size * math.prod(given["weight"].shape[2:]) // math.prod(given["stride"]) // 4
     return inner + sum(x.size for x in arrays)
@@ -112,14 +113,23 @@ def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
         return [along(axis, "input") for axis in axes[: rank - len(given["normalized_shape"])]]
     if base == "nll_loss_backward" and rank == 2:
         return [(-2, {"self": -2, "target": -1, "grad_output": -1})]
-    if "scaled_dot_product" in base and rank == 4:
-        tensors = "query key value attn_mask attn_bias grad_out grad_out_ out kept".split()
-        cuts = [along(axis, *tensors) for axis in (-4, -3)]
-        if "logsumexp" in given:
-            for axis, by_name in cuts:
-                by_name["logsumexp"] = axis + 4 - given["logsumexp"].ndim
-        return cuts
+    if schema.attention and (rank == 4 or base.startswith(HEADS_LAST)):
+        return list(_attention_cuts(base, given, rank))
     return []
+
+
+def _attention_cuts(base: str, given: Given, rank: int) -> Iterator[Cut]:
+    """Along the batch and the heads. A mask or a bias has its heads first, whatever the layout."""
+    heads = -2 if base.startswith(HEADS_LAST) else -3
+    for axis, in_mask in [(-4, -4), (heads, -3)][4 - rank :]:
+        by_name = dict.fromkeys("query key value grad_out grad_out_ out".split(), axis)
+        by_name |= dict.fromkeys("attn_mask attn_bias bias kept".split(), in_mask)
+        if "logsumexp" in given:
+            # The gradient to a shared key is a sum over its queries, and a bias's has the bias's axes.
+            if given["key"].shape[axis] == 1 or (given.get("bias_requires_grad") and axis != in_mask):
+                continue
+            by_name["logsumexp"] = in_mask + (given["logsumexp"].ndim < 4)
+        yield axis, by_name
 
 
 def _halves(schema: Schema, block: Block, cut: Cut) -> tuple[Block, Block] | None:

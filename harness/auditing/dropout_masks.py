@@ -15,6 +15,7 @@ import torch
 
 from harness.adapters.randomness import random_state_kept
 from harness.auditing import draws, formulas
+from harness.auditing.attention_formulas import heads_first, starts, visible
 from harness.auditing.blocks import Block
 from harness.auditing.op_verdicts import OpCall
 from harness.auditing.reading import viewed
@@ -29,7 +30,9 @@ _REMEMBERED = 1024
 
 
 def hides_mask(schema: Schema, given: Given) -> bool:
-    return "scaled_dot_product" in schema.base and bool(given.get("dropout_p"))
+    """Whether it is fused attention with a dropout mask that can be recovered."""
+    has_dropout = schema.attention and schema.base in formulas.FORMULAS and given.get("dropout_p")
+    return bool(has_dropout) and starts(given, "q") is None
 
 
 class Forward:
@@ -43,17 +46,18 @@ class Forward:
     def masks(self) -> tuple[Array, Array]:
         """Which weights are kept, and which a causal mask lets through at all."""
         given = {name: x().zero_() if isinstance(x, partial) else x for name, x in self._given.items()}
-        length, width = given["value"].shape[-2:]
+        base = self._schema.base
+        value = heads_first(base, given["value"])
+        length, width = value.shape[-2:]
         columns = []
         with random_state_kept([self._device]), torch.no_grad():
             for start in range(0, length, width):
-                given["value"].zero_()[..., start : start + width, :].diagonal(0, -2, -1).fill_(1)
+                value.zero_()[..., start : start + width, :].diagonal(0, -2, -1).fill_(1)
                 self._state.restore()
                 args, kwargs = self._schema.arranged(given)
-                columns.append((self._schema.op(*args, **kwargs)[0] != 0).cpu())
+                columns.append(heads_first(base, self._schema.op(*args, **kwargs)[0] != 0).cpu())
         kept = torch.cat(columns, -1)[..., :length].numpy()
-        visible = np.tri(*kept.shape[-2:], dtype=np.bool_) | (not given.get("is_causal"))
-        return kept, np.broadcast_to(visible, kept.shape)
+        return kept, np.broadcast_to(visible(base, given, *kept.shape[-2:]), kept.shape)
 
 
 def _blank(tensor: torch.Tensor) -> "partial[torch.Tensor]":
@@ -85,10 +89,10 @@ def _digest(output: torch.Tensor) -> Hashable:
 def verdict(call: OpCall, forward: Forward | None) -> Verdict:
     if forward is None:
         return not_judged("its dropout mask was drawn by a forward that the audit did not see")
-    (kept, visible), given = forward.masks(), call.whole.given
+    (kept, seen), given = forward.masks(), call.whole.given
     if not call.schema.base.endswith("backward"):
         try:
-            draws.require_mask(kept, 1 - given["dropout_p"], "attention weights are kept", telling=visible)
+            draws.require_mask(kept, 1 - given["dropout_p"], "attention weights are kept", telling=seen)
         except AssertionError as error:
             failure = Failure("its dropout mask is wrong", [str(error)])
             return Verdict(Outcome.failed(failure), "its properties")

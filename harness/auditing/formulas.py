@@ -12,8 +12,7 @@ import numpy as np
 
 from harness.auditing import bindings
 from harness.model.dtypes import Array
-from harness.model.op import unbroadcast
-from harness.reference import attention, catalogue_ops
+from harness.reference import catalogue_ops
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 FORMULAS: dict[str, Callable[..., Any]] = {}
@@ -33,11 +32,11 @@ def formula(names: str, exact: bool = False) -> Callable[[Formula], Formula]:
     return register
 
 
-def _forward(name: str, *inputs: Any, **options: Any) -> Any:
+def forward_of(name: str, *inputs: Any, **options: Any) -> Any:
     return catalogue_ops()[name].forward(*inputs, **options)
 
 
-def _vjp(name: str, cotangent: Any, *inputs: Any, **options: Any) -> Any:
+def vjp_of(name: str, cotangent: Any, *inputs: Any, **options: Any) -> Any:
     rule = catalogue_ops()[name].vjp_rule
     assert rule is not None
     return rule(cotangent, None, *inputs, **options)
@@ -45,7 +44,7 @@ def _vjp(name: str, cotangent: Any, *inputs: Any, **options: Any) -> Any:
 
 _LOGIC = [f"{kind}_{how}" for kind in ("logical", "bitwise") for how in ("and", "or", "xor", "not")]
 for _name in (*COMPARISONS, *_LOGIC, "isnan", "isinf", "nonzero"):
-    formula(_name, exact=True)(partial(lambda name, self, **rest: _forward(name, self, **rest), _name))
+    formula(_name, exact=True)(partial(lambda name, self, **rest: forward_of(name, self, **rest), _name))
 
 formula("signbit", exact=True)(lambda self: np.signbit(self))
 formula("clone to_copy lift_fresh_copy", exact=True)(lambda self: self)
@@ -141,55 +140,13 @@ def _(self: Array, mat2: Array, offs: Array | None, bias: None) -> Array:
         self, mat2 = self[:, : offs[-1]], mat2[: offs[-1]]
     elif offs is not None and offs[-1] != (len(self) if self.ndim == 2 else mat2.shape[1]):
         raise NoAnswer("what lies past the last group is left unwritten")
-    return _forward("grouped_mm", self, mat2, offs=offs)
+    return forward_of("grouped_mm", self, mat2, offs=offs)
 
 
 @formula("convolution_backward convolution_backward_overrideable")
 def _(grad_output: Array, **arguments: Any) -> Any:
     op, kwargs = bindings.convolution(arguments)
-    return _vjp(op.name, grad_output, **kwargs)
-
-
-@formula(
-    "scaled_dot_product_flash_attention_for_cpu_backward scaled_dot_product_flash_attention_backward "
-    "scaled_dot_product_efficient_attention_backward scaled_dot_product_cudnn_attention_backward "
-    "scaled_dot_product_fused_attention_overrideable_backward"
-)
-def _(**arguments: Any) -> Any:
-    cotangent: Any = arguments.get("grad_out", arguments.get("grad_out_"))
-    inputs = bindings.attention(arguments)[1]
-    mask = inputs.pop("attn_mask")
-    if KEPT in arguments:
-        *gradients, to_scores = _gradients_with_dropout(cotangent, arguments)
-    else:
-        output = attention.attend(mask=mask, **inputs)
-        *gradients, to_scores = attention.attention_gradients(cotangent, output, mask=mask, **inputs)
-    return [*gradients, to_scores if mask is None else unbroadcast(to_scores, mask.shape)]
-
-
-def _attention_parts(arguments: dict[str, Any]) -> tuple[Array, Array, Array, Array]:
-    """The keys and values for each query head, the probabilities, and what dropout multiplies them by."""
-    inputs, p = bindings.attention(arguments)[1], arguments["dropout_p"]
-    keys, values = (attention._repeat_heads(inputs[name], inputs["query"], True) for name in ("key", "value"))
-    scores = attention._scores(inputs["query"], keys, inputs["scale"], None)
-    probabilities = attention._probabilities(scores, inputs["attn_mask"], inputs["is_causal"])
-    return keys, values, probabilities, np.asarray(arguments[KEPT]) * (1 / (1 - p) if p < 1 else 0.0)
-
-
-def attention_with_dropout(**arguments: Any) -> Array:
-    _, values, probabilities, factors = _attention_parts(arguments)
-    return (probabilities * factors) @ values
-
-
-def _gradients_with_dropout(g: Array, arguments: dict[str, Any]) -> list[Array]:
-    keys, values, probabilities, factors = _attention_parts(arguments)
-    weights, query = probabilities * factors, arguments["query"]
-    along_output = (g * (weights @ values)).sum(-1, keepdims=True)
-    to_scores = probabilities * ((g @ values.swapaxes(-1, -2)) * factors - along_output)
-    to_product = to_scores * attention._scale(query, arguments["scale"])
-    to_keys = attention._sum_heads(to_product.swapaxes(-1, -2) @ query, arguments["key"], True)
-    to_values = attention._sum_heads(weights.swapaxes(-1, -2) @ g, arguments["value"], True)
-    return [to_product @ keys, to_keys, to_values, to_scores]
+    return vjp_of(op.name, grad_output, **kwargs)
 
 
 def _interpolate_backward(
@@ -199,7 +156,7 @@ def _interpolate_backward(
     x, size = np.zeros_like(grad_output, shape=input_size), rest.pop("output_size")
     factors = list(rest.values()) if all(rest.values()) and x.shape != grad_output.shape else None
     options = {"size": None if factors else size, "scale_factor": factors, "recompute_scale_factor": None}
-    return _vjp(
+    return vjp_of(
         "interpolate", grad_output, x, mode=mode, align_corners=align_corners, antialias=antialias, **options
     )
 
@@ -214,9 +171,13 @@ for _name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d", "bilinear2d_
 def _(grad_output: Array, input: Array, grid: Array, align_corners: bool, **rest: Any) -> Any:
     mode = ("bilinear", "nearest", "bicubic")[rest["interpolation_mode"]]
     padding = ("zeros", "border", "reflection")[rest["padding_mode"]]
-    return _vjp(
+    return vjp_of(
         "grid_sample", grad_output, input, grid, mode=mode, padding_mode=padding, align_corners=align_corners
     )
+
+
+def by_channel(values: Array, like: Array) -> Array:
+    return values.reshape(-1, *[1] * (like.ndim - 2))
 
 
 @formula("native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm")
@@ -224,16 +185,14 @@ def _(input: Array, weight: Any, bias: Any, training: bool, **rest: Any) -> list
     momentum = rest["momentum" if "momentum" in rest else "exponential_average_factor"]
     running = [rest[name] for name in ("running_mean", "running_var") if name in rest]
     axes, count = (0, *range(2, input.ndim)), input.size // input.shape[1]
-
-    def by_channel(values: Array) -> Array:
-        return values.reshape(-1, *[1] * (input.ndim - 2))
-
     mean = input.mean(axes) if training else running[0]
-    variance = ((input - by_channel(mean)) ** 2).mean(axes) if training else running[1]
+    variance = ((input - by_channel(mean, input)) ** 2).mean(axes) if training else running[1]
     inverse_std = 1 / np.sqrt(variance + rest.get("eps", rest.get("epsilon")))
-    scale = by_channel(inverse_std if weight is None else inverse_std * weight)
+    scale = by_channel(inverse_std if weight is None else inverse_std * weight, input)
     # Kernels fold the mean into the bias, and so round these two products apart.
-    output = input * scale - by_channel(mean) * scale + (0 if bias is None else by_channel(bias))
+    output = (
+        input * scale - by_channel(mean, input) * scale + (0 if bias is None else by_channel(bias, input))
+    )
     batch = (mean, variance * count / max(count - 1, 1))
     updated = [
         old if old is None else (1 - momentum) * old + momentum * new for old, new in zip(running, batch)
@@ -252,7 +211,7 @@ def _lstm_weights(first: int, has_biases: bool, arguments: dict[str, Any]) -> li
 @formula("mkldnn_rnn_layer")
 def _(input: Array, hx_: Array, cx_: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Array]:
     way, weights = -1 if reverse else 1, _lstm_weights(0, has_biases, rest)
-    y, h, c = _forward("lstm", input[::way], [hx_[None], cx_[None]], weights, **_ONE_LAYER)
+    y, h, c = forward_of("lstm", input[::way], [hx_[None], cx_[None]], weights, **_ONE_LAYER)
     return [y[::way], h[0], c[0]]
 
 
@@ -264,7 +223,7 @@ def _(input: Array, hx_: Array, cx_tmp: Array, reverse: bool, has_biases: bool, 
         for name, like in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_"))
     )
     cotangents, state = (to_y[::way], to_h[None], to_c[None]), [hx_[None], cx_tmp[None]]
-    to_x, (to_h, to_c), to_weights = _vjp("lstm", cotangents, input[::way], state, weights, **_ONE_LAYER)
+    to_x, (to_h, to_c), to_weights = vjp_of("lstm", cotangents, input[::way], state, weights, **_ONE_LAYER)
     return [to_x[::way], *to_weights, to_h[0], to_c[0]]
 
 

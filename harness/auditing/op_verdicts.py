@@ -153,7 +153,8 @@ def _assumption(schema: Schema, example: Call) -> Callable[[Call], bool] | None:
     if torch.Tag.pointwise in schema.op.tags or bindings.bound(schema, bindings.arguments_of(schema, given)):
         return None
     # An integer tensor may be an index or a workspace, which fits only the tensors that it was made for.
-    opaque = [at for at, array in enumerate(example.arrays) if array.dtype.kind in "iu"]
+    # cuDNN's RNN reads its weights from `weight_buf`, and so from another array than its reference does.
+    opaque = [at for at, x in enumerate(example.arrays) if x.dtype.kind in "iu" or "weight_buf" in given]
     named = {size for size in flat(list(given.values())) if type(size) is int and size > 1}
     before = [size for array in example.arrays for size in array.shape]
 

@@ -22,6 +22,8 @@ from harness.model.tree import map_leaves
 _SMALL = 1 << 18
 # Attention may pad it with infinity, and no formula reads it.
 _PADDED = "logsumexp"
+# No reference knows these arguments of CUDA's attention and RNNs.
+_UNKNOWN = ("alibi_slopes", "block_table", "q_descale", "k_descale", "v_descale", "proj_size")
 # They move a NaN as they would any value, or say what becomes of one.
 _DEFINED_AT_NAN = formulas.EXACT | set(
     "cat stack scatter gather index_copy index_select index_put where masked_fill nan_to_num nansum".split()
@@ -51,7 +53,8 @@ class ObservedOp:
         self._forward = watchers.forwards.of(schema, given) if self._hides_mask else None
         self._copies: dict[int, Array] = {}
         if any(part.due for part in self._parts) and not self._problem:
-            written = set(map(address, tensors_in(schema.overwritten(given))))
+            # The backward of cuDNN's RNN overwrites its `reserve`, though the schema does not admit it.
+            written = set(map(address, tensors_in([schema.overwritten(given), given.get("reserve")])))
             for tensor in tensors_in(given):
                 if tensor.numel() <= _SMALL or address(tensor) in written:
                     self._copies[id(tensor)] = copied(tensor)
@@ -140,8 +143,11 @@ class ObservedOp:
         return self._scheduler.verdict(lambda: self._decide(call.run_on(given)))
 
     def _why_not(self, given: Given, outputs: list[Any]) -> str | None:
-        if given.get("dropout_p") and not self._hides_mask:
+        between_layers = given.get("dropout") and given.get("train") and given.get("num_layers", 1) > 1
+        if between_layers or (given.get("dropout_p") and not self._hides_mask):
             return "it applies a dropout mask that it does not show"
+        if unknown := [name for name in _UNKNOWN if torch.is_tensor(given.get(name)) or given.get(name)]:
+            return f"no reference for it takes {unknown[0]}"
         return first_unreadable(outputs)
 
     def _call(self, given: Given, results: list[Any]) -> OpCall:

@@ -104,6 +104,9 @@ def filled(call: OpCall) -> Given | None:
     """
     cotangents = _cotangents(read := _read(call))
     names = [name for name in cotangents or read if any(map(is_zero, read[name]))]
+    if "weight_buf" in read:
+        # cuDNN's RNN is given its weights twice, and they must stay equal.
+        names = [name for name in names if not name.startswith("weight")]
     return _redrawn(call.whole.given, names, is_zero, signed=bool(cotangents))
 
 

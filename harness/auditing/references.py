@@ -11,7 +11,7 @@ from harness import torch_private
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.oracles import reference_oracle
 from harness.adapters.torch.probe import Probe
-from harness.auditing import bindings, clean_process, draws, formulas
+from harness.auditing import attention_formulas, bindings, clean_process, cuda_formulas, draws, formulas  # noqa: F401
 from harness.auditing.blocks import PRODUCTS, Block
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
@@ -56,7 +56,7 @@ def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
     if schema.base in draws.RULES:
         yield BY_PROPERTIES, _by_properties(form)
         return
-    if schema.base in formulas.FORMULAS or formulas.KEPT in form.given:
+    if schema.base in formulas.FORMULAS:
         yield "a formula", _by_formula(form)
         return
     if schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, form.arguments)):
@@ -84,7 +84,8 @@ def screened(schema: Schema, block: Block) -> float | None:
     """The margin of a block that its NumPy reference clears in float32, or None if it is in doubt."""
     output, dtype = block.outputs[0], dtype_of(block.outputs[0])
     is_plain = len(block.outputs) == 1 and dtype.inexact and not (dtype.quantised or dtype.complex)
-    if not is_plain or schema.random or schema.base in _PARTLY_BOUND or len(schema.elements(block.given)) > 1:
+    is_random = schema.random and schema.base not in formulas.FORMULAS
+    if not is_plain or is_random or schema.base in _PARTLY_BOUND or len(schema.elements(block.given)) > 1:
         return None
     arguments = bindings.arguments_of(schema, map_leaves(screening.at_least_float32, block.given))
     factors = [arguments[name] for name in PRODUCTS.get(schema.base, ()) if arguments.get("alpha", 1) == 1]
@@ -112,7 +113,7 @@ def _by_formula(form: Form) -> Oracle:
         if common and common.inexact:
             arguments = {name: widen(round_to(side, common)) for name, side in arguments.items()}
         try:
-            return formulas.FORMULAS.get(base, formulas.attention_with_dropout)(**arguments)
+            return formulas.FORMULAS[base](**arguments)
         except Exception as error:
             form.errors.append(error)
             raise

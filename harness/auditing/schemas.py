@@ -18,12 +18,18 @@ _IDLE = re.compile(
     r"(new_)?empty.*|_unsafe_view|_unsafe_split|unsafe_split.*|_local_scalar_dense|set_?|resize_(as_)?"
     r"|record_stream|_?pin_memory|is_.*|sym_.*|_?assert.*|_linalg_check_errors|_efficientzerotensor"
     r"|_fused_sdp_choice|_has_.*|equal|allclose|promote_types|result_type|can_cast"
+    r"|_use_.*_ctc_loss|_cudnn_rnn_flatten_weight|_cudnn_init_dropout_state"
 )
 _ALLOCATING = re.compile(r"(new_)?empty.*")
 _WAITING = frozenset("barrier monitored_barrier wait_tensor wrap_tensor_autograd check_for_nan".split())
 # Their `self` is overwritten and never read, so it may hold anything.
 _FILLING = frozenset("copy fill zero bernoulli normal uniform random exponential".split())
-_BATCH_NORMS = frozenset("native_batch_norm cudnn_batch_norm miopen_batch_norm".split())
+_BATCH_NORMS = frozenset(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_gather_stats "
+    "batch_norm_gather_stats_with_counts".split()
+)
+# The attention kernels that take [batch, length, heads, width].
+HEADS_LAST = ("flash_attention", "efficient_attention")
 _ADDING_PRODUCTS = frozenset("addmm addmv addbmm baddbmm".split())
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
@@ -37,6 +43,7 @@ class Schema:
         # The name that its in-place, `out=` and `foreach` forms share.
         self.base: str = name.removeprefix("_foreach_").strip("_")
         self.listwise: bool = op.namespace == "aten" and name.startswith(_LISTWISE)
+        self.attention = self.base.startswith(("scaled_dot_product", "cudnn_attention", *HEADS_LAST))
         self.names = [argument.name for argument in schema.arguments]
         self.positional = [argument.name for argument in schema.arguments if not argument.kwarg_only]
         self.defaults = {arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()}
@@ -91,14 +98,21 @@ class Schema:
         """The positions of the results that have a meaning of their own, unlike a workspace or a seed."""
         base, positions = self.base, list(range(len(results)))
         if mask := given.get("output_mask") or given.get("grad_input_mask"):
-            positions = [at for at in positions if mask[at]]
-        elif "scaled_dot_product" in base and not base.endswith("backward"):
+            # The last flag of an RNN is for all its weights.
+            positions = [at for at in positions if mask[min(at, len(mask) - 1)]]
+        elif base == "batch_norm_backward_reduce":
+            positions = [at for at in positions if given[("input_g", "input_g", "weight_g", "bias_g")[at]]]
+        elif self.attention and not base.endswith("backward"):
             positions = [0]
+        elif base == "efficient_attention_backward" and not given["bias_requires_grad"]:
+            positions = [0, 1, 2]
+        elif base == "cudnn_rnn":
+            positions = [0, 1] if given["cx"] is None else [0, 1, 2]
         elif base == "mkldnn_rnn_layer":
             positions = [0, 1, 2]
         elif base == "mkldnn_rnn_layer_backward" and not given["has_biases"]:
             positions = [0, 1, 2, 5, 6]
-        elif "batch_norm" in base and "backward" not in base:
+        elif "batch_norm" in base and "backward" not in base and "stats" not in base:
             training = given.get("training", base.endswith("with_update"))
             statistics = positions[len(self._fresh) :]
             positions = [0, 1, 2, *statistics] if training else [0]
@@ -130,9 +144,11 @@ class Schema:
         if isinstance(cotangent, torch.Tensor) and cotangent.element_size() == 2:
             # As in `check`, a gradient is no finer than the cotangent that it comes from.
             return dtype_name(cotangent.dtype)
+        if given.get("allow_tf32"):
+            return "tf32"
         if "convolution" in base or "rnn" in base:
             return _flagged_precision("conv" if "convolution" in base else "rnn", device)
-        is_product = base.endswith(("mm", "mv")) or "scaled_dot_product" in base
+        is_product = base.endswith(("mm", "mv")) or self.attention
         return _flagged_precision("matmul", device) if is_product else None
 
 

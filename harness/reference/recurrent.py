@@ -35,6 +35,27 @@ def _projections(
     return np.split(linear(x, w_ih, b_ih), gates, 1), np.split(linear(h, w_hh, b_hh), gates, 1), pullback
 
 
+def lstm_gate_gradients(to_h: Any, to_cell: Any, *saved: Array) -> tuple[list[Array], Array]:
+    """The gradients to the four gates before their activations, and to the old cell state."""
+    old, squashed, admit, forget, fresh, emit = saved
+    to_cell = to_cell + to_h * emit * (1 - squashed * squashed)
+    to_sums = [
+        to_cell * fresh * admit * (1 - admit),
+        to_cell * old * forget * (1 - forget),
+        to_cell * admit * (1 - fresh * fresh),
+        to_h * squashed * emit * (1 - emit),
+    ]
+    return to_sums, to_cell * forget
+
+
+def gru_gate_gradients(to_h: Array, *saved: Array) -> tuple[list[Array], list[Array], Array]:
+    """The gradients to what the input and the hidden state add to each gate, and straight to that state."""
+    reset, keep, fresh, old, hidden = saved
+    to_fresh = to_h * (1 - keep) * (1 - fresh * fresh)
+    to_gates = [to_fresh * hidden * reset * (1 - reset), to_h * (old - fresh) * keep * (1 - keep)]
+    return [*to_gates, to_fresh], [*to_gates, to_fresh * reset], to_h * keep
+
+
 def _lstm_step(x: Array, state: Tensors, *params: Any) -> tuple[list[Array], Pullback]:
     inputs, hiddens, project_back = _projections(4, x, state, *params)
     sums = [a + b for a, b in zip(inputs, hiddens)]
@@ -44,15 +65,9 @@ def _lstm_step(x: Array, state: Tensors, *params: Any) -> tuple[list[Array], Pul
     squashed = np.tanh(cell)
 
     def pullback(to_h: Array, to_cell: Array) -> tuple[Array, list[Array], list[Array]]:
-        to_cell = to_cell + to_h * emit * (1 - squashed * squashed)
-        to_sums = [
-            to_cell * fresh * admit * (1 - admit),
-            to_cell * old * forget * (1 - forget),
-            to_cell * admit * (1 - fresh * fresh),
-            to_h * squashed * emit * (1 - emit),
-        ]
+        to_sums, to_old = lstm_gate_gradients(to_h, to_cell, old, squashed, admit, forget, fresh, emit)
         to_x, to_old_h, to_params = project_back(to_sums, to_sums)
-        return to_x, [to_old_h, to_cell * forget], to_params
+        return to_x, [to_old_h, to_old], to_params
 
     return [emit * squashed, cell], pullback
 
@@ -63,10 +78,9 @@ def _gru_step(x: Array, state: Tensors, *params: Any) -> tuple[list[Array], Pull
     fresh, (old,) = np.tanh(inputs[2] + reset * hiddens[2]), state
 
     def pullback(to_h: Array) -> tuple[Array, list[Array], list[Array]]:
-        to_fresh = to_h * (1 - keep) * (1 - fresh * fresh)
-        to_gates = [to_fresh * hiddens[2] * reset * (1 - reset), to_h * (old - fresh) * keep * (1 - keep)]
-        to_x, to_old, to_params = project_back([*to_gates, to_fresh], [*to_gates, to_fresh * reset])
-        return to_x, [to_old + to_h * keep], to_params
+        to_inputs, to_hiddens, to_kept = gru_gate_gradients(to_h, reset, keep, fresh, old, hiddens[2])
+        to_x, to_old, to_params = project_back(to_inputs, to_hiddens)
+        return to_x, [to_old + to_kept], to_params
 
     return [fresh + keep * (old - fresh)], pullback
 

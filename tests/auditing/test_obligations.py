@@ -87,6 +87,7 @@ def test_an_op_that_absorbs_a_nan_or_an_infinity_is_judged():
         unproved(lambda: torch.minimum(x[2:], x[:1]), "aten.minimum.*infinity")
 
 
-def test_no_other_reference_covers_for_a_formula_that_raises(monkeypatch):
+def test_no_other_reference_covers_for_a_formula_that_raises(monkeypatch, formula_errors):
     monkeypatch.setitem(formulas.FORMULAS, "rsub", lambda misnamed: None)
     unproved(lambda: 1 - torch.ones(3).exp(), "own formula for it raised TypeError")
+    assert formula_errors.pop()
