@@ -161,8 +161,12 @@ def _(g, query, key, value, bias, y, sums, seed, offset, p, wanted, causal=False
 def cudnn(
     query, key, value, bias, starts_q, starts_k, max_q, max_k, saves, p=0.0, causal=False, *_, scale=None
 ):
-    y, sums, seed = Attention(scale, p, causal, bias=bias).forward(query, key, value)
-    return y, sums[..., None], None, None, max_q, max_k, seed, seed.clone(), None
+    attention = Attention(scale, p, causal, bias=bias, starts=(starts_q, starts_k))
+    y, sums, seed = attention.forward(
+        *((query, key, value) if starts_q is None else _inward(query, key, value))
+    )
+    y = y if starts_q is None else _outward([y], query)[0]
+    return y, sums[..., None], starts_q, starts_k, max_q, max_k, seed, seed.clone(), None
 
 
 @kernel("_scaled_dot_product_cudnn_attention")
@@ -172,5 +176,7 @@ def _(query, key, value, bias, *rest, scale=None):
 
 @kernel("_cudnn_attention_backward", "_scaled_dot_product_cudnn_attention_backward")
 def _(g, query, key, value, y, sums, seed, offset, bias, *rest, scale=None):
-    attention = Attention(scale, *rest[-2:], bias=bias)
-    return tuple(attention.backward(g, query, key, value, y, sums[..., 0], seed)[:3])
+    attention, tensors = Attention(scale, *rest[-2:], bias=bias, starts=rest[:2]), (g, query, key, value, y)
+    if query.ndim == 3:
+        return tuple(_outward(attention.backward(*_inward(*tensors), sums[..., 0], seed)[:3], query))
+    return tuple(attention.backward(*tensors, sums[..., 0], seed)[:3])

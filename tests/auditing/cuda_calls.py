@@ -174,6 +174,7 @@ CALLS = {
         "efficient", *heads(8, 16, last=True), *[None] * 5, 0.0, 2, backward=False, window_size=3
     ),
     "cudnn-direct": direct("cudnn", *heads(8, 16), None, None, None, 8, 16, True, 0.0, True),
+    "cudnn-packed": direct("cudnn", *packed(), None, *STARTS, True, 0.0, True),
     "lstm": rnn(2),
     "lstm-half": rnn(2, F16, layers=2, both=True, first=True),
     "lstm-packed": rnn(2, both=True, first=True, sizes=(3, 3, 2, 1, 1)),
