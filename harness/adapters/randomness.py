@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.backends.torch_devices import seed_generators
+
 
 @contextmanager
 def random_state_kept(devices: Sequence[str]) -> Iterator[None]:
@@ -45,7 +47,7 @@ class Seeds:
     def reset(self, backward: bool) -> None:
         """A backward gets another seed, so that drawing afresh does not give it the forward's numbers."""
         seed = self._seed + backward
-        (torch.default_generator if self._device == "cpu" else torch).manual_seed(seed)
+        seed_generators(seed, self._device)
         np.random.seed(seed)
         random.seed(seed)
         for generator in self.generators:

@@ -26,7 +26,7 @@ from harness.auditing.schemas import signature
 from harness.auditing.state import RandomState, State
 from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
-from harness.auditing.watchers import Watchers
+from harness.auditing.watchers import IN_A_GRAPH, Watchers
 from harness.backends.torch_arrays import to_tensor
 from harness.judge.elements import same_bits
 from harness.judge.observing import draw_cotangents
@@ -71,6 +71,10 @@ class CompiledRegion:
         except Exception as error:
             self._call = not_judged(f"its eager code raised {one_line(error)}")
         self._effects = Effects(())
+        # From its second call on it would capture a graph, which it cannot do in the thread that judges it.
+        graphed = (getattr(compile, "compiler_config", None) or {}).get("triton.cudagraphs")
+        if graphed and self._due and not self._call and self._state.device != "cpu":
+            self._effects.obstacle = IN_A_GRAPH
         watchers.running.append(self._effects)
 
     def _roots(self, result: Any = None) -> dict[str, Any]:
@@ -156,7 +160,8 @@ class CompiledRegion:
             return
         with unobserved():
             if not self._call:
-                self._call = self._build(result) if ended else not_judged("it did not run to its end")
+                why = self._effects.obstacle if ended else "it did not run to its end"
+                self._call = not_judged(why) if why else self._build(result)
             if self._settle(self._counted, self._of_forward).passed:
                 self._scheduler.spend(self._counted)
 
@@ -224,7 +229,7 @@ class CompiledRegion:
         return verdict
 
     def _before_backward(self, _: Any) -> None:
-        if self._call is None or self._scheduler.closed:
+        if self._call is None or self._scheduler.closed or self._watchers.met_a_capture():
             return
         with unobserved():
             entry, site, form = self._counted

@@ -137,8 +137,8 @@ class ObservedCall:
         return custom
 
     def _settle(self, counted: CountedCall, decide: Decide) -> Verdict:
-        if self._effects.talks:
-            self._give_up(not_judged("it talks to other ranks"))
+        if self._effects.obstacle:
+            self._give_up(not_judged(self._effects.obstacle))
         if isinstance(call := self._call, CustomCall):
             call.precision = self._effects.precision(bool(call.kernel.autocast))
             return call.settle(self._scheduler, counted, decide, self._scope)
@@ -154,7 +154,7 @@ class ObservedCall:
 
     def _judge_forward(self) -> None:
         scheduler, label, entry, call = self._scheduler, self._code.label, self._counted.entry, self._call
-        if self._reference is not None and isinstance(call, CustomCall) and not self._effects.talks:
+        if self._reference is not None and isinstance(call, CustomCall) and not self._effects.obstacle:
             with call.state.kept():
                 called = scheduler.calls_made_by(call.run_reference)
             if (self._code.function or label) in called:
@@ -197,7 +197,7 @@ class ObservedCall:
                 self._judge_backward(Backward(cotangents))
 
     def _before_backward(self, cotangents: Gradients) -> None:
-        if self._scheduler.closed:
+        if self._scheduler.closed or self._watchers.met_a_capture():
             return
         with unobserved():
             reader = f"the backward of {self._code.label}"

@@ -22,7 +22,8 @@ class Effects:
         # The buffers that it used, and those among them that take a gradient and are not its own.
         self.used: set[int] = set()
         self.trained: set[int] = set()
-        self.talks = False
+        # Why it must not be run again.
+        self.obstacle: str | None = None
         self.in_backward = False
         # What its random ops drew, and the seeds that compiled code took to draw its own from.
         self.draws: list[compiled_draws.Draw] = []
@@ -53,7 +54,8 @@ class Effects:
 
     def before(self, schema: Schema, given: Given, site: CallSite | None) -> None:
         written = set(map(id, tensors_in(schema.overwritten(given))))
-        self.talks |= schema.collective
+        if schema.collective:
+            self.obstacle = "it talks to other ranks"
         for tensor in tensors_in(given):
             if site:
                 self.exposed(tensor, id(tensor) in written, site)

@@ -29,6 +29,8 @@ _TRANSPARENT = (
     # The gradient of a Dirichlet draw is that of its distribution, and comes from an ATen op.
     "torch.distributions",
     _COMPILED_GRAPHS,
+    "torch.cuda.graphs",
+    "torch.xpu.graphs",
 )
 _FOR_CUSTOM_OP = "GeneratedBackwardFor_"
 _POINTERS = ("data_ptr", "const_data_ptr", "numpy", "__dlpack__")
@@ -103,7 +105,8 @@ class Interceptor:
 
         @torch.compiler.disable
         def exposed(tensor: torch.Tensor) -> None:
-            if running and not (self._scheduler.is_own_thread() or torch_private.is_unobserved()):
+            is_the_steps = running and not (self._scheduler.is_own_thread() or torch_private.is_unobserved())
+            if is_the_steps and not self._watchers.met_a_capture():
                 with unobserved():
                     for effects in running:
                         effects.exposed(tensor)

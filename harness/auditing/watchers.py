@@ -26,7 +26,10 @@ from harness.auditing.recomputation import Recomputation
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema
 from harness.auditing.unseen import Unseen
+from harness.backends.torch_devices import is_capturing
 from harness.oracles.native_run import compiler_is_loaded
+
+IN_A_GRAPH = "it runs as a captured graph, whose values cannot be read"
 
 
 class Watchers:
@@ -52,10 +55,34 @@ class Watchers:
 
     @property
     def is_astray(self) -> bool:
-        """In a forked worker of a data loader, or in a trace that left the modes on."""
+        """In a forked worker of a data loader, in a trace that left the modes on, or in a graph's capture."""
         # The compiler does under DDP, and DTensor runs ops on fake tensors to learn their shapes.
         fake = torch_private.get_dispatch_mode(torch_private.DispatchModeKey.FAKE)
-        return os.getpid() != self._process or fake is not None or bool(torch_private.compile_context())
+        traced = fake is not None or bool(torch_private.compile_context())
+        return os.getpid() != self._process or traced or self.met_a_capture()
+
+    def met_a_capture(self) -> bool:
+        """Whether a graph is being captured, which is noted. Reading a value would ruin the capture."""
+        if capturing := is_capturing():
+            self._note_graph("the capture of a graph")
+        return capturing
+
+    def _note_graph(self, subject: str) -> None:
+        if self.scheduler.is_own_thread():
+            return
+        self.unseen.miss("graphs", subject, IN_A_GRAPH, "audit a step that runs without graphs")
+        # A replay on other values would overwrite what the graph has saved for its backward.
+        for effects in self.running:
+            effects.obstacle = IN_A_GRAPH
+
+    def _watch_replays(self, stack: ExitStack, kind: Any) -> None:
+        original = kind.replay
+
+        def replay(graph: Any) -> Any:
+            self._note_graph("the replay of a graph")
+            return original(graph)
+
+        stack.enter_context(patch.object(kind, "replay", replay))
 
     @property
     def is_rerun(self) -> bool:
@@ -103,7 +130,7 @@ class Watchers:
             self.overwrites.served.append(ref(leaf))
 
     def watch_steps(self, stack: ExitStack) -> None:
-        """See each backward, optimizer step and module forward, in whichever thread. Nothing is imported."""
+        """See each backward, optimizer step, module forward and replay, in any thread. It imports nothing."""
         self._thread, run_backward = threading.get_ident(), torch_private.run_backward
         self.unseen.count_nodes()
 
@@ -117,6 +144,9 @@ class Watchers:
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", _engine_run_backward))
         stack.enter_context(register_optimizer_step_pre_hook(partial(hook, self._before_step)))
         stack.enter_context(register_optimizer_step_post_hook(partial(hook, self._after_step)))
+        for name, kind in {**vars(torch.accelerator), **vars(torch.get_device_module())}.items():
+            if name.endswith("Graph") and hasattr(kind, "replay"):
+                self._watch_replays(stack, kind)
         if threading.getprofile() is None:
             threading.setprofile(self._profile_new_thread)
             stack.callback(threading.setprofile, None)

@@ -5,7 +5,7 @@ import re
 from harness.backends.protocol import Backend
 
 _STICKY_ERROR = re.compile(
-    r"(CUDA|HIP|cuda)\b.*(device-side assert|illegal (memory access|address|instruction)|misaligned address"
+    r"(CUDA|HIP|cuda)\b.*(device-side assert\b|illegal (memory access|address|instruction)|misaligned address"
     r"|launch failure|launch timed out|ECC error|hardware stack error|invalid program counter)[^\n]*"
     r"|CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|MISALIGNED|ASSERT)\w*"
 )

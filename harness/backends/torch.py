@@ -14,7 +14,7 @@ from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.backends.torch_asserts import asserts_forestalled
-from harness.backends.torch_devices import made_current, wait
+from harness.backends.torch_devices import finish, made_current, seed_generators
 from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
@@ -26,7 +26,7 @@ _NOT_IMPLEMENTED = re.compile(
     r"not implemented|not yet implemented|unsupported (d|scalar ?)?type|low precision dtypes not supported"
     r"|(does not|doesn't) (currently )?support "
     r"(complex|half|bfloat16|float64|bool|double backward|automatic diff)"
-    r"|once_differentiable|must implement (the )?jvp",
+    r"|once_differentiable|must implement (the )?jvp|does not have support for that dtype",
     re.IGNORECASE,
 )
 
@@ -43,14 +43,14 @@ class TorchBackend(Backend):
     def forward(self, fn: Any, call: Call) -> Run:
         tensors = self.tensors(call)
         outputs = self.apply(fn, call, tensors)
-        wait(call.device)
+        finish(call.device)
         read = reader_for(call.arrays)
         last_cotangents: list[torch.Tensor | None] = []
 
         def pullback(cotangents: Arrays) -> Arrays:
             last_cotangents[:] = map(_beside, cotangents, outputs)
             gradients = differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents)
-            wait(call.device)
+            finish(call.device, backward=True)
             return map_present(read, gradients)
 
         def read_back() -> tuple[Arrays, Arrays, Arrays]:
@@ -87,6 +87,7 @@ class TorchBackend(Backend):
             pushed = [
                 forward_ad.unpack_dual(each).tangent if torch.is_tensor(each) else None for each in outputs
             ]
+        finish(call.device)
         if all(tangent is None for tangent in pushed):
             raise NotImplementedError("no output carries a tangent")
         return map_present(to_array, pushed)
@@ -99,6 +100,7 @@ class TorchBackend(Backend):
         outputs = self.apply(fn, call, tensors)
         weights = map_present(torch.Tensor.requires_grad_, map(_beside, cotangents, outputs))
         gradients = differentiate(outputs, inputs, weights, create_graph=True)
+        finish(call.device, backward=True)
         tracked = [gradient for gradient in present(gradients) if gradient.requires_grad]
         if not tracked:
             raise NoGraph("the gradients are not differentiable: they carry no graph")
@@ -107,6 +109,7 @@ class TorchBackend(Backend):
             raise NotImplementedError("the backward is marked once_differentiable")
         directions = list(map(_beside, tangents, inputs))
         second = map_present(to_array, differentiate(gradients, inputs + present(weights), directions))
+        finish(call.device, backward=True)
         return second[: len(inputs)], with_gaps(second[len(inputs) :], weights)
 
     def is_unsupported(self, error: Exception) -> bool:
@@ -118,24 +121,23 @@ class TorchBackend(Backend):
             return (
                 "torch finds no CUDA device" if built else f"torch {torch.__version__} is built without CUDA"
             )
-        try:
-            torch.ones(1, device=device).cpu()
-        except Exception as error:
-            return one_line(error)
-        return None
+        # The error of a refused launch is reported once. Only one that comes again has killed the device.
+        return _trial_launch(device) and _trial_launch(device)
 
     @contextmanager
     def session(self, device: str) -> Iterator[None]:
+        # Leaving inference mode turns the devices' threads on. An audit would then wait for one that waits.
+        threaded = torch.autograd.is_multithreading_enabled()
         with made_current(device), full_precision(), torch.inference_mode(False), torch.enable_grad():
-            yield
+            with torch.autograd.set_multithreading_enabled(threaded):
+                yield
 
     def refusing_on_the_host(self, device: str) -> AbstractContextManager[Any]:
         # Under a dispatch mode nothing is compiled.
         return nullcontext() if self.compiles else asserts_forestalled(device)
 
     def seed(self, seed: int, device: str) -> None:
-        # torch.manual_seed would capture a stack for each kind of device that is not in use.
-        (torch.default_generator if device == "cpu" else torch).manual_seed(seed % 2**63)
+        seed_generators(seed % 2**63, device)
 
     @contextmanager
     def poisoned_memory(self) -> Iterator[None]:
@@ -163,6 +165,14 @@ class StockTorch(TorchBackend):
 
     def __init__(self) -> None:
         self.ops = stock_ops()
+
+
+def _trial_launch(device: str) -> str | None:
+    try:
+        torch.ones(1, device=device).cpu()
+    except Exception as error:
+        return one_line(error)
+    return None
 
 
 def differentiate(

@@ -59,6 +59,18 @@ def tf32_allowed() -> Iterator[None]:
         restore()
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    before = torch.backends.cudnn.enabled
+    try:
+        with torch_private.allow_flag_changes():
+            torch.backends.cudnn.enabled = False
+        yield
+    finally:
+        with torch_private.allow_flag_changes():
+            torch.backends.cudnn.enabled = before
+
+
 def _take_tf32_flags() -> Callable[[], None]:
     """Returns the call that restores them. Until then the new ones are "ieee", so the old can be read."""
     new = [torch_private.get_fp32_precision(*flag) for flag in _NEW_FLAGS]

@@ -14,7 +14,7 @@ import torch
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch import TorchBackend, writable_copy
 from harness.backends.torch_arrays import to_array
-from harness.backends.torch_devices import reference_device
+from harness.backends.torch_devices import finish, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, widen
 from harness.model.errors import Refusal, users_code
@@ -62,7 +62,9 @@ class NativeRun(Generic[Function]):
             with ExitStack() as stack:
                 for mode in (uncompiled(), *modes, users_code()):
                     stack.enter_context(mode)
-                self.outputs = flatten_outputs(self.fn(*self.args, **self.kwargs))
+                result = self.fn(*self.args, **self.kwargs)
+                finish(self.call.device)
+                self.outputs = flatten_outputs(result)
         except Refusal as refusal:
             self.error = refusal.error
         return self
@@ -83,6 +85,8 @@ class NativeRun(Generic[Function]):
     def backward_error(self) -> Exception | None:
         try:
             autograd_graph.backward(self.outputs, self.tensors)
+            with users_code():
+                finish(self.call.device, backward=True)
         except Refusal as refusal:
             return refusal.error
         return None

@@ -14,7 +14,8 @@ from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend, differentiate
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.backends.torch_asserts import asserts_forestalled
-from harness.backends.torch_devices import OnHost, reference_device
+from harness.backends.torch_devices import finish, moved_to_host, reference_device
+from harness.backends.torch_flags import without_cudnn
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
 from harness.model.errors import users_code
@@ -59,8 +60,8 @@ class TorchOracle(Oracle):
         widening = Widening() if self._widens.get(flags, True) else None
         rounding = Rounding(noise) if noise else None
         with (
-            OnHost() if on_host else asserts_forestalled(call.device),
-            self._in_float64(widening, rounding, tensors),
+            moved_to_host() if on_host else asserts_forestalled(call.device),
+            self._in_float64(call, widening, rounding, tensors),
             self.dtype_queries.replaying(),
             users_code(),
         ):
@@ -74,8 +75,8 @@ class TorchOracle(Oracle):
 
         def pullback(cotangents: Arrays) -> list[Array]:
             weights = [None if g is None else to_tensor(g.copy(), call.device) for g in cotangents]
-            placing = OnHost() if on_host else nullcontext()
-            with placing, self._in_float64(widening, rounding, weights), users_code():
+            placing = moved_to_host() if on_host else nullcontext()
+            with placing, self._in_float64(call, widening, rounding, weights), users_code():
                 gradients = differentiate(outputs, inputs, weights, repeatable=noise is None)
             if widening:
                 self._widens[flags] = self._widens.get(flags) or widening.needed
@@ -87,18 +88,32 @@ class TorchOracle(Oracle):
         return Evaluation(list(map(result, outputs)), pullback, tracked)
 
     @contextmanager
-    def _in_float64(self, widening: Widening | None, rounding: Rounding | None, given: Any) -> Iterator[None]:
+    def _in_float64(
+        self, call: Call, widening: Widening | None, rounding: Rounding | None, given: Any
+    ) -> Iterator[None]:
         """Around the forward, which is `given` the inputs, or a backward, which is given the cotangents."""
         noisy = rounding.starting_from(given) if rounding else nullcontext()
-        with self._unfused(), noisy, widening.with_literals() if widening else nullcontext():
+        with self._unfused(call), noisy, widening.with_literals() if widening else nullcontext():
+            # A device's own thread would not have this one's context variables, or its launch errors.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        with users_code():
+            finish(call.device)
+
+    @contextmanager
+    def _unfused(self, call: Call) -> Iterator[None]:
+        """Fused attention hides its intermediate results, and reads past tensors that do not fit.
+
+        cuDNN hides those of norms and RNNs, and has no backward for an RNN in evaluation mode.
+        """
+        with (
+            sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext(),
+            nullcontext() if call.device == "cpu" else without_cudnn(),
+        ):
             yield
 
-    def _unfused(self) -> AbstractContextManager[Any]:
-        """Fused attention hides its intermediate results, and reads past tensors that do not fit."""
-        return sdpa_kernel(SDPBackend.MATH) if self.attends else nullcontext()
-
     def run_natively(self, call: Call, *modes: AbstractContextManager[Any]) -> NativeRun[Any]:
-        return NativeRun(self.fn, call).run(self._unfused(), *modes)
+        return NativeRun(self.fn, call).run(self._unfused(call), *modes)
 
     def native_dtypes(self, call: Call, outputs: Sequence[DType]) -> NativeDtypes | None:
         if (dtypes := (*call.dtypes, *outputs)) in self._uniform:

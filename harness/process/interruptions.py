@@ -85,7 +85,8 @@ def _note_global_state(repairs: ExitStack) -> None:
     _note_depth(repairs, torch_private.function_stack_length, torch_private.pop_function_mode)
     repairs.callback(torch.set_default_dtype, torch.get_default_dtype())
     repairs.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-    repairs.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
+    for kind in ("cpu", "cuda"):
+        repairs.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
     repairs.callback(
         torch_private.set_deterministic_algorithms,
         torch.are_deterministic_algorithms_enabled(),

@@ -11,7 +11,7 @@ from harness.model.finding import Sample
 from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract, example_contract
 from harness.variants.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
-from harness.variants.validity import asks_the_cpu, is_valid, ruled_out
+from harness.variants.validity import is_valid, refuses_harmlessly, ruled_out
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
 _LARGE = 1 << 16
@@ -29,7 +29,7 @@ def largest_tensor(call: Call) -> int:
 def may_part(task: Task) -> bool:
     """With no reference, nothing refuses tensors that do not fit, and a raw kernel would read past one."""
     oracle, alone = task.oracle, len(task.call.arrays) - len(task.call.pinned) == 1
-    return alone or ((oracle.independent or oracle.checks_shapes) and asks_the_cpu(task))
+    return alone or ((oracle.independent or oracle.checks_shapes) and refuses_harmlessly(task))
 
 
 class Resizer:

@@ -1,7 +1,7 @@
 """Whether an input of the harness's making is one that the function should take.
 
 `ruled_out` runs nothing. `skip_reason` also asks the reference where a refusal would harm a device.
-`outputs_on` and `is_valid` always ask it.
+`outputs_on` and `is_valid` always ask it. A function that is its own reference never leaves its device.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from harness.backends.torch_devices import OnHost
-from harness.judge.crash_context import watched
+from harness.backends.torch_devices import moved_to_host, raw_kernels_refused
+from harness.judge.crash_context import current, watched
 from harness.judge.observing import Observation
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -18,6 +18,7 @@ from harness.model.dtypes import Array, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
 from harness.model.result import Reason
+from harness.oracles.op_log import OpLog, is_stock
 from harness.oracles.protocol import Oracle
 from harness.variants.roles import may_crash
 
@@ -58,7 +59,7 @@ def probe(task: Task, call: Call) -> Observation:
 
 def on_the_cpu(call: Call) -> AbstractContextManager[Any]:
     """Brings along the tensors that a reference holds on the call's device."""
-    return nullcontext() if call.device == "cpu" else OnHost()
+    return nullcontext() if call.device == "cpu" else moved_to_host()
 
 
 def _answer_on_the_cpu(task: Task, call: Call) -> Sequence[Array] | None:
@@ -69,11 +70,27 @@ def _answer_on_the_cpu(task: Task, call: Call) -> Sequence[Array] | None:
     return found
 
 
+def _may_ask_the_cpu(task: Task, call: Call) -> bool:
+    return call.device != "cpu" and task.oracle.independent and task.context.runs_on_cpu is not False
+
+
 def asks_the_cpu(task: Task) -> bool:
-    """Whether the reference can refuse a call harmlessly. On a device, its assert would outlast the call."""
-    if task.call.device != "cpu" and task.context.runs_on_cpu is None:
+    """Whether the reference runs on the CPU, wherever the example is."""
+    if _may_ask_the_cpu(task, task.call) and task.context.runs_on_cpu is None:
         task.context.runs_on_cpu = _answer_on_the_cpu(task, task.call) is not None
-    return task.call.device == "cpu" or bool(task.context.runs_on_cpu)
+    return task.call.device == "cpu" or _may_ask_the_cpu(task, task.call)
+
+
+def refuses_harmlessly(task: Task) -> bool:
+    """Whether the reference can be tried on any call. On a device, an assert would outlast the call."""
+    return asks_the_cpu(task) or task.once(_runs_only_stock_ops)
+
+
+def _runs_only_stock_ops(task: Task) -> bool:
+    """The oracle forestalls their asserts, and no others."""
+    with OpLog() as log, raw_kernels_refused():
+        found = answer(task.oracle, task.call)
+    return found is not None and all(map(is_stock, log.ops))
 
 
 def outputs_on(task: Task, call: Call | None, trust_the_cpu: bool = False) -> Sequence[Array] | None:
@@ -83,7 +100,7 @@ def outputs_on(task: Task, call: Call | None, trust_the_cpu: bool = False) -> Se
     """
     if call is None or ruled_out(task, call):
         return None
-    if call.device != "cpu" and task.context.runs_on_cpu is not False:
+    if _may_ask_the_cpu(task, call):
         found = _answer_on_the_cpu(task, call)
         if trust_the_cpu or asks_the_cpu(task):
             return found
@@ -98,7 +115,14 @@ def is_valid(task: Task, call: Call | None, trust_the_cpu: bool = False) -> bool
 
 def skip_reason(task: Task, call: Call) -> str | None:
     """Why the call must not be run. On the CPU, the reference's own refusal can wait for the comparison."""
-    if (why := ruled_out(task, call)) or call.device == "cpu" or task.context.runs_on_cpu is False:
+    if (why := ruled_out(task, call)) or call.device == "cpu":
         return why
-    refused = _answer_on_the_cpu(task, call) is None and asks_the_cpu(task)
-    return f"{Reason.REFUSED} on the CPU" if refused else None
+    if _may_ask_the_cpu(task, call) and _answer_on_the_cpu(task, call) is not None:
+        return None
+    if asks_the_cpu(task):
+        return f"{Reason.REFUSED} on the CPU"
+    if not refuses_harmlessly(task):
+        return None
+    # A variant that is running keeps the blame for a dead device.
+    found = answer(task.oracle, call) if current() else probing(task, call, answer, task.oracle, call)
+    return Reason.REFUSED.value if found is None else None

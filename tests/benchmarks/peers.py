@@ -4,9 +4,9 @@ import time
 from unittest import mock
 
 import torch
+from harness.variants.tally import Tally
 
 import harness
-from harness.variants.tally import Tally
 
 
 def fastest(run, rounds):

@@ -108,15 +108,32 @@ def test_the_clean_process_has_none_of_the_callers_kernels_or_modules():
 
 
 WITHOUT_POSIX = """
-import os, signal, socket
+import os, signal, socket, sys, tempfile
 # These make their own arrangements for a system, by its name.
 import pytest, torch, torch.distributed.tensor, torch._dynamo
-del os.fork, os.register_at_fork, os.killpg, os.setsid, socket.MSG_DONTWAIT, socket.send_fds
-del signal.SIGKILL, signal.SIGUSR1, signal.SIGCHLD
-import harness
+import faulthandler, psutil
+lacking = {
+    os: '''fork register_at_fork killpg setsid getuid getpgid sched_getaffinity sysconf uname fchmod pread
+        O_NONBLOCK O_CLOEXEC O_DIRECTORY WNOHANG getloadavg''',
+    signal: "SIGKILL SIGUSR1 SIGUSR2 SIGCHLD SIGHUP SIGALRM SIGPIPE alarm setitimer pthread_sigmask",
+    socket: "MSG_DONTWAIT AF_UNIX send_fds recv_fds",
+    faulthandler: "register",
+    psutil.Process: "rlimit num_fds",
+}
+for owner, names in lacking.items():
+    for name in filter(vars(owner).__contains__, names.split()):
+        delattr(owner, name)
+sys.modules.update(dict.fromkeys("resource fcntl pwd grp termios pty".split()))
+import harness, harness.cli, harness.plugin
+
+for name in harness.__all__:
+    getattr(harness, name)
 
 x = torch.randn(1, 4, 4, requires_grad=True)
 assert harness.check(lambda x: x.tanh(), x, reference=torch.tanh).status == "passed"
+with tempfile.TemporaryDirectory() as folder, pytest.raises(harness.VerificationError) as caught:
+    harness.check(torch.sin, x, reference=torch.tanh, error_dir=folder)
+assert caught.value.result.saved
 with pytest.raises(harness.UsageError, match="isolate needs a system that can fork"):
     harness.check(torch.tanh, x, isolate=True)
 with pytest.raises(harness.UsageError, match="sharded needs a system that can fork"):

@@ -2,18 +2,24 @@
 
 - Its memory is separate. Mixing it with CPU tensors raises, and `state` counts the bytes moved each way.
 - An index out of range is a device-side assert: it surfaces at the next wait, and every later call raises.
+- A raw kernel, which `launch` runs, faults on a host pointer. A grid of 0 blocks sets an error that the next
+  kernel from the same thread reports, once.
+- While a `Graph` is captured, waiting for the device raises and ruins the capture.
 - It has its own random generator, a current device and a memory limit. Backward runs on another thread.
 - With `state.float64 = False` it refuses float64, as MPS does.
 
 Importing this registers the device for the rest of the process, and must come before any backward.
 """
 
+import threading
 import weakref
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 
@@ -27,6 +33,9 @@ class State:
     # The fault that a kernel has made, and whether the host has waited for that kernel since.
     fault: str | None = None
     noticed: bool = False
+    # The threads whose last launch was refused.
+    refused: set[int] = field(default_factory=set)
+    capturing: "Graph | None" = None
 
 
 state = State()
@@ -44,7 +53,60 @@ def fault(what="an illegal memory access was encountered"):
     state.fault = state.fault or what
 
 
+def launch(kernel, blocks, *tensors):
+    """A raw kernel: it checks nothing, and no mode sees it. `kernel` gets CPU tensors over their memory."""
+    for tensor in tensors:
+        tensor.data_ptr()
+
+    def run():
+        with _disable_current_modes(), torch.no_grad():
+            kernel(*map(_host, tensors))
+
+    if not blocks:
+        state.refused.add(threading.get_ident())
+    elif any(tensor.is_cpu for tensor in tensors):
+        fault()
+    else:
+        _captured(run)
+        run()
+
+
+class Graph:
+    """As `torch.cuda.CUDAGraph`, except that the work also runs while it is captured."""
+
+    def capture_begin(self):
+        self.work, self.ruined, state.capturing = [], False, self
+
+    def capture_end(self):
+        state.capturing = None
+        if self.ruined:
+            raise RuntimeError("toy error: operation failed due to a previous error during capture")
+
+    def replay(self):
+        with _disable_current_modes(), torch.no_grad():
+            for work in self.work:
+                work()
+
+
+@contextmanager
+def graph(captured):
+    synchronize()
+    captured.capture_begin()
+    try:
+        yield
+    finally:
+        captured.capture_end()
+
+
+def _captured(work):
+    if state.capturing:
+        state.capturing.work.append(work)
+
+
 def synchronize(device=None):
+    if state.capturing:
+        state.capturing.ruined = True
+        raise RuntimeError("toy error: operation not permitted when stream is capturing")
     if state.fault:
         state.noticed = True
         raise RuntimeError(f"toy error: {state.fault}")
@@ -54,6 +116,15 @@ class _Module(_DummyBackendModule):
     """`torch.toy`"""
 
     synchronize = staticmethod(synchronize)
+
+    def __init__(self):
+        self.Graph = Graph
+
+    def is_initialized(self):
+        return True
+
+    def is_current_stream_capturing(self):
+        return state.capturing is not None
 
     def current_device(self):
         return state.current
@@ -90,6 +161,7 @@ _SET = torch.ops.aten.set_.source_Storage_storage_offset
 # These only describe memory, so the CPU's kernels serve any device.
 _DESCRIBING = "as_strided view _reshape_alias unfold view_as_real view_as_complex set_ is_set_to".split()
 _COPYING = ("copy_", "_copy_from")
+_NO_LAUNCH = ("empty", "resize", "_local_scalar_dense")
 # These take CPU tensors beside the device's.
 _MIXING = "index index_put index_put_ _index_put_impl_ _ctc_loss _ctc_loss_backward".split()
 # The host needs their values, or the size of their result.
@@ -156,6 +228,7 @@ def _copy(target, source, non_blocking=False):
         state.to_host += target.nbytes
     elif source.is_cpu:
         state.to_device += source.nbytes
+    _captured(partial(_copy, target, source))
     (target if target.is_cpu else _host(target)).copy_(source if source.is_cpu else _host(source))
     return target
 
@@ -164,6 +237,9 @@ def _kernel(op, *args, **kwargs):
     name = op.overloadpacket.__name__
     if state.noticed or name in _WAITING:
         synchronize()
+    if threading.get_ident() in state.refused and not name.startswith(_NO_LAUNCH):
+        state.refused.remove(threading.get_ident())
+        raise RuntimeError("toy error: invalid configuration argument")
     randomness = _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else nullcontext()
     if any(_is_number(value, spec) for value, spec in zip(args, op._schema.arguments)):
         op = op.overloadpacket
@@ -197,7 +273,17 @@ def _kernel(op, *args, **kwargs):
         # An `out` argument may have been resized.
         if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
             _toy(host, tensor)
-    return _mapped(raised, result)
+    result = _mapped(raised, result)
+    if not name.startswith(_NO_LAUNCH):
+        _captured(partial(_again, op, args, kwargs, result))
+    return result
+
+
+def _again(op, args, kwargs, result):
+    """A replay writes where the capture's results are."""
+    for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs))):
+        if torch.is_tensor(old) and old is not new:
+            _copy(old, new)
 
 
 def _is_number(value, argument):

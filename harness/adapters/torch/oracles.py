@@ -7,6 +7,7 @@ from harness.adapters.tasks import coarsest_roundoff, try_oracle
 from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.probe import Probe, share_apart
+from harness.backends.torch_devices import reference_device
 from harness.judge.finite_differences.slopes import visible_roundoff
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, dtype_of, widen
@@ -48,7 +49,8 @@ def self_reference(probe: Probe, tapes: Tapes | None = None) -> Oracle:
     wide.attends, wide.dtype_queries = probe.log.attends, probe.dtype_queries
     wide.checks_shapes = not probe.log.allocates
     single = DTYPES["float32"]
-    candidates: list[Oracle] = [wide]
+    # Where the device has no float64, that run would be on the CPU, and a kernel is never moved there.
+    candidates: list[Oracle] = [wide] if reference_device(call.device) == call.device else []
     if roundoff > single.roundoff:
         candidates.append(ImplementationOracle(backend, wide.fn, single, single.roundoff))
     # A raw kernel may read any memory as float32, and give garbage rather than refuse.

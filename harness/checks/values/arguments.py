@@ -20,7 +20,7 @@ from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
 from harness.variants.traits import is_constant
-from harness.variants.validity import asks_the_cpu, outputs_on, skip_reason
+from harness.variants.validity import outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
 
 _CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
@@ -39,7 +39,7 @@ def flags(inputs: Inputs) -> Trials:
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
     changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs)]
-    if changes and not asks_the_cpu(inputs.task):
+    if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", changes)
 

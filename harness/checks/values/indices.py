@@ -18,14 +18,14 @@ from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.variants.traits import Sorted, has
-from harness.variants.validity import asks_the_cpu, outputs_on
+from harness.variants.validity import outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, Trial, Trials
 
 
 def _needs_the_cpu(task: Task) -> str | None:
     """For values that only the reference can rule out. On a device, its assert would outlast the call."""
     has_integers = any(array.dtype.kind == "i" for array in task.call.arrays)
-    return Reason.NEEDS_CPU if has_integers and not asks_the_cpu(task) else None
+    return Reason.NEEDS_CPU if has_integers and not refuses_harmlessly(task) else None
 
 
 @value_variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL], skip_reason=_needs_the_cpu)

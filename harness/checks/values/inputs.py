@@ -19,7 +19,7 @@ from harness.variants.edits import free_positions
 from harness.variants.grouping import groups_of, names_of
 from harness.variants.judging import alike, free_sizes, reduced
 from harness.variants.traits import Range, has, range_in
-from harness.variants.validity import asks_the_cpu, on_the_cpu
+from harness.variants.validity import asks_the_cpu, on_the_cpu, refuses_harmlessly
 from harness.variants.variant import Trial, variant
 
 # A blocked kernel meets a block that is all masked only in a row as long as this.
@@ -86,7 +86,7 @@ class Inputs(Resizer):
 
     def _ignores_a_shift(self, at: int) -> bool:
         """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""
-        if not asks_the_cpu(self.task) and range_in(self.contract.traits[at]).high < math.inf:
+        if not refuses_harmlessly(self.task) and range_in(self.contract.traits[at]).high < math.inf:
             return False
 
         def result(change: Change) -> list[Array]:

@@ -13,7 +13,7 @@ from harness.variants import excuses
 from harness.variants.judging import alike
 from harness.variants.matrices import Definite, Symmetric
 from harness.variants.traits import Normalised, Range, has, range_in
-from harness.variants.validity import asks_the_cpu, outputs_on
+from harness.variants.validity import outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
 
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
@@ -114,7 +114,7 @@ def _one_side_shrunk(upper: bool, x: Array) -> Array:
 def outside(inputs: Inputs) -> Trials:
     """Points at which an image is sampled may lie beyond its edges."""
     call, contract = inputs.call, inputs.contract
-    for at in inputs.floating if asks_the_cpu(inputs.task) and inputs.task.oracle.independent else ():
+    for at in inputs.floating if refuses_harmlessly(inputs.task) and inputs.task.oracle.independent else ():
         images = [array for other, array in enumerate(call.arrays) if other != at and array.ndim > 2]
         plain = all(isinstance(trait, Range) for trait in contract.traits[at])
         if plain and any(_are_points_in(image, widen(call.arrays[at])) for image in images):

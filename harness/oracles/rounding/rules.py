@@ -41,11 +41,12 @@ JAX_RULES = {name: rule for rule, names in _JAX_NAMES.items() for name in names.
 # Unlike a ufunc, a function of NumPy's only moves data unless it has a rule or is one of these.
 NUMPY_ARITHMETIC = frozenset("outer kron cross diff sinc interp angle i0 polyval trapezoid".split())
 FUSED_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
-# Fused backward kernels in which terms cancel. They are decomposed, so that each term is rounded.
+# Fused kernels in which terms cancel, or that only a GPU has. Decomposed, each of their terms is rounded.
 DECOMPOSED = frozenset(
     """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
     _softmax_backward_data _log_softmax_backward_data gelu_backward silu_backward mish_backward
-    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward""".split()
+    glu_backward softplus_backward log_sigmoid_backward elu_backward _fused_rms_norm_backward
+    _fused_rms_norm""".split()
 )
 _FACTORIZING = re.compile(r"_?linalg_(?!vector_norm|cross|check)|cholesky")
 # Their terms are not summed as they stand, so errors laid on them would mean something else.

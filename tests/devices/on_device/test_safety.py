@@ -87,13 +87,42 @@ def test_the_memory_refusal_counts_what_is_free_on_the_device(toy, device):
         (lambda x, at: x.take(at), -6, 5),
         (lambda x, at: F.embedding(at, x), 0, 1),
         (lambda x, at: F.binary_cross_entropy(at.float(), x[0, :1]), 0, 1),
+        (lambda x, at: F.nll_loss(x[:1], at), 0, 2),
+        (
+            lambda x, at: F.nll_loss(x[:1, :, None, None], at.view(1, 1, 1), reduction="sum", ignore_index=3),
+            0,
+            3,
+        ),
+        (lambda x, at: F.multi_margin_loss(x[:1], at), 0, 2),
+        (lambda x, at: F.multilabel_margin_loss(x[0], at.repeat(3)), -1, 2),
+        (lambda x, at: F.embedding_bag(at[None], x), 0, 1),
+        (lambda x, at: F.embedding_bag(at.new_zeros(4), x, torch.cat([0 * at, at])), 0, 4),
+        (lambda x, at: F.max_unpool2d(x[None, :1, :1], at.view(1, 1, 1), 2), 0, 3),
+        (lambda x, at: x.index_fill(1, at, 0), -3, 2),
+        (lambda x, at: torch.bernoulli(at.float()), 0, 1),
+        (lambda x, at: x.bernoulli_(at.float()), 0, 1),
     ],
 )
 def test_a_value_just_out_of_range_is_refused_on_the_host(device, fn, least, greatest):
     x = torch.ones(2, 3, device=device)
     with asserts_forestalled(device):
         for value in (least - 1, greatest + 1):
-            with pytest.raises(RuntimeError, match=f"from {least} to {greatest}"):
+            with pytest.raises(RuntimeError, match=f"takes values from {least} to"):
                 fn(x, torch.tensor([value], device=device))
         for value in (least, greatest):
             assert fn(x, torch.tensor([value], device=device)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.poisson(x - 1),
+        lambda x: torch.repeat_interleave(x.long() - 1),
+        lambda x: x.new_zeros(2, 3).masked_scatter(x < 1, x[:1]),
+    ],
+)
+def test_so_are_negative_counts_and_a_source_that_is_too_short(device, fn):
+    with asserts_forestalled(device):
+        assert fn(torch.ones(3, device=device)).isfinite().all()
+        with pytest.raises(RuntimeError, match="takes values from 0"):
+            fn(torch.zeros(3, device=device))

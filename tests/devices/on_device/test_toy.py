@@ -1,5 +1,7 @@
 """The stand-in behaves as CUDA does, where the other tests rely on that."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,3 +47,32 @@ def test_float64_and_memory_can_be_withheld(toy, device):
     toy.state.capacity = 1 << 20
     with pytest.raises(torch.OutOfMemoryError):
         torch.ones(1 << 20, device=device)
+
+
+def test_a_raw_kernel_faults_on_a_host_pointer(toy, device):
+    x = torch.ones(3, device=device)
+    toy.launch(torch.Tensor.neg_, 1, x)
+    assert x.tolist() == [-1] * 3
+    toy.launch(torch.Tensor.neg_, 1, x.cpu())
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        toy.synchronize()
+
+
+def test_a_refused_launch_is_reported_once_by_the_threads_next_kernel(toy, device):
+    x = torch.ones(3, device=device)
+    toy.launch(torch.Tensor.neg_, 0, x)
+    toy.synchronize()
+    with ThreadPoolExecutor() as other:
+        other.submit(x.exp).result()
+    with pytest.raises(RuntimeError, match="invalid configuration"):
+        x.exp()
+    assert x.sum().item() == 3
+
+
+@pytest.mark.parametrize("waiting", [torch.Tensor.cpu, torch.Tensor.item, torch.nonzero])
+def test_the_host_cannot_wait_during_a_capture(toy, device, waiting):
+    x = torch.ones(1, device=device)
+    with pytest.raises(RuntimeError, match="previous error during capture"), toy.graph(toy.Graph()):
+        with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+            waiting(x)
+    assert x.item() == 1
