@@ -128,9 +128,14 @@ class TorchBackend(Backend):
     def session(self, device: str) -> Iterator[None]:
         # Leaving inference mode turns the devices' threads on. An audit would then wait for one that waits.
         threaded = torch.autograd.is_multithreading_enabled()
-        with made_current(device), full_precision(), torch.inference_mode(False), torch.enable_grad():
-            with torch.autograd.set_multithreading_enabled(threaded):
-                yield
+        with (
+            made_current(device),
+            full_precision(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(threaded),
+        ):
+            yield
 
     def refusing_on_the_host(self, device: str) -> AbstractContextManager[Any]:
         # Under a dispatch mode nothing is compiled.

@@ -110,7 +110,7 @@ def _refuse_raw_kernel(frame: FrameType, event: str, called: Any) -> None:
 
 @contextmanager
 def moved_to_host() -> Iterator[None]:
-    """For a function that belongs on a device. A kernel that was launched on host pointers would kill that."""
+    """For a function that belongs on a device. A kernel launched on host pointers would kill that."""
     with OnHost(), raw_kernels_refused():
         yield
 

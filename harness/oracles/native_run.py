@@ -14,7 +14,7 @@ import torch
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch import TorchBackend, writable_copy
 from harness.backends.torch_arrays import to_array
-from harness.backends.torch_devices import finish, reference_device
+from harness.backends.torch_devices import finish, raw_kernels_refused, reference_device
 from harness.model.call import Call
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, widen
 from harness.model.errors import Refusal, users_code
@@ -44,9 +44,10 @@ class NativeRun(Generic[Function]):
     """On private copies of the call's tensors."""
 
     def __init__(self, fn: Function, call: Call) -> None:
-        if any(0 < dtype.roundoff <= FLOAT64_ROUNDOFF for dtype in call.dtypes):
-            # Not every device has float64.
-            call = replace(call, device=reference_device(call.device))
+        wide = any(0 < dtype.roundoff <= FLOAT64_ROUNDOFF for dtype in call.dtypes)
+        # Not every device has float64.
+        self._moved = wide and reference_device(call.device) != call.device
+        call = replace(call, device="cpu") if self._moved else call
         self.fn, self.call, self.tensors = fn, call, own_tensors(call)
         # Autograd refuses a write into a leaf.
         given = [writable_copy(x) if at in call.mutates else x for at, x in enumerate(self.tensors)]
@@ -60,7 +61,8 @@ class NativeRun(Generic[Function]):
         """Uncompiled, and inside `modes`. What the function raises is kept in `error`."""
         try:
             with ExitStack() as stack:
-                for mode in (uncompiled(), *modes, users_code()):
+                guard = raw_kernels_refused() if self._moved else nullcontext()
+                for mode in (uncompiled(), *modes, users_code(), guard):
                     stack.enter_context(mode)
                 result = self.fn(*self.args, **self.kwargs)
                 finish(self.call.device)

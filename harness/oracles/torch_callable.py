@@ -93,10 +93,10 @@ class TorchOracle(Oracle):
     ) -> Iterator[None]:
         """Around the forward, which is `given` the inputs, or a backward, which is given the cotangents."""
         noisy = rounding.starting_from(given) if rounding else nullcontext()
-        with self._unfused(call), noisy, widening.with_literals() if widening else nullcontext():
-            # A device's own thread would not have this one's context variables, or its launch errors.
-            with torch.autograd.set_multithreading_enabled(False):
-                yield
+        wide = widening.with_literals() if widening else nullcontext()
+        # A device's own thread would not have this one's context variables, or its launch errors.
+        with self._unfused(call), noisy, wide, torch.autograd.set_multithreading_enabled(False):
+            yield
         with users_code():
             finish(call.device)
 

@@ -8,6 +8,10 @@ import harness
 from harness import Call
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_devices import OnHost, free_bytes, reference_device, wait
+from harness.oracles.op_log import OpLog
+from harness.oracles.rounding.noise import Noise
+from harness.oracles.rounding.precision import Precision
+from harness.oracles.rounding.torch_rounding import Rounding
 
 
 def test_the_device_in_use_is_the_current_one(toy, monkeypatch):
@@ -71,3 +75,15 @@ def test_only_the_device_in_use_is_seeded(toy, monkeypatch):
     monkeypatch.setattr(torch.toy, "manual_seed", lambda n: seeded.append((n, toy.state.current)), False)
     TorchBackend().seed(5, "toy:1")
     assert seeded == [(5, 1)] and torch.initial_seed() == 5
+
+
+def test_a_gpus_fused_rms_norm_is_rounded_term_by_term_as_the_cpus_is(device):
+    x = torch.randn(4, 6, dtype=torch.float64, device=device)
+    # In inference mode it arrives as one op on every device.
+    with (
+        torch.inference_mode(),
+        OpLog() as log,
+        Rounding(Noise(0, 1.0, Precision(2.0**-24))).starting_from([x]),
+    ):
+        torch.ops.aten._fused_rms_norm(x, [6], None, 1e-5)
+    assert "rsqrt" in log.names

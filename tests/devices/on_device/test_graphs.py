@@ -70,7 +70,7 @@ def test_a_function_that_replays_a_graph_is_not_run_again(device, graphs):
         return y.clone()
 
     x = torch.randn(5, device=device, requires_grad=True)
-    with pytest.raises(harness.Unproved, match="Custom.*captured graph"), harness.audit(skip=["graphs"]):
+    with pytest.raises(harness.Unproved, match=r"Custom.*captured graph"), harness.audit(skip=["graphs"]):
         custom(forward, lambda g, x: 2 * g)(x).square().sum().backward()
     assert len(calls) == 1
 
@@ -81,5 +81,5 @@ def test_a_compiled_region_that_would_capture_one_is_unproved(device, monkeypatc
             torch._TorchCompileInductorWrapper, "__call__", lambda _, graph, *__, **___: graph
         )
     compiled = torch.compile(lambda x: x.tanh(), mode="reduce-overhead")
-    with pytest.raises(harness.Unproved, match="torch.compile.*captured graph"), harness.audit():
+    with pytest.raises(harness.Unproved, match=r"torch.compile.*captured graph"), harness.audit():
         compiled(torch.randn(5, device=device))

@@ -48,8 +48,15 @@ def test_a_raw_kernel_gets_no_host_pointer(toy, device, reference):
     theirs = {"none": None, "raw": raw_tanh(toy), "no_grad": torch.no_grad()(torch.tanh)}
     x = torch.randn(4, 6, device=device)
     assert harness.check(raw_tanh(toy), x, reference=theirs[reference]).status == "passed"
-    with unexplained(), raises_failure(match="gradient"):
+    with raises_failure(match="gradient"):
         harness.check(raw_tanh(toy, slope=2), x, reference=theirs[reference])
+    assert toy.state.fault is None
+
+
+def test_nor_does_a_raw_reference_where_float64_needs_the_cpu(toy, device):
+    toy.state.float64 = False
+    with pytest.raises(harness.UsageError, match="raw kernel cannot be run on the CPU"):
+        harness.check(torch.tanh, torch.randn(4, 6).to(device), reference=raw_tanh(toy))
     assert toy.state.fault is None
 
 

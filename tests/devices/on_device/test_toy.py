@@ -72,7 +72,10 @@ def test_a_refused_launch_is_reported_once_by_the_threads_next_kernel(toy, devic
 @pytest.mark.parametrize("waiting", [torch.Tensor.cpu, torch.Tensor.item, torch.nonzero])
 def test_the_host_cannot_wait_during_a_capture(toy, device, waiting):
     x = torch.ones(1, device=device)
-    with pytest.raises(RuntimeError, match="previous error during capture"), toy.graph(toy.Graph()):
-        with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
-            waiting(x)
+    with (
+        pytest.raises(RuntimeError, match="previous error during capture"),
+        toy.graph(toy.Graph()),
+        pytest.raises(RuntimeError, match="not permitted when stream is capturing"),
+    ):
+        waiting(x)
     assert x.item() == 1
