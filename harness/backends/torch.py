@@ -204,7 +204,8 @@ def writable_copy(tensor: torch.Tensor) -> torch.Tensor:
     overlaps = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape))
     if torch_private.functorch_is_active() or overlaps or tensor.untyped_storage().nbytes() <= tensor.nbytes:
         return tensor.clone()
-    storage = tensor.untyped_storage().clone()
+    whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+    storage = whole.clone().untyped_storage()
     twin = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     return twin.copy_(tensor)
 

@@ -116,6 +116,8 @@ class _Module(_DummyBackendModule):
     """`torch.toy`"""
 
     synchronize = staticmethod(synchronize)
+    # Without this, checkpointing would not restore the generator for its second forward.
+    _initialized = True
 
     def __init__(self):
         self.Graph = Graph

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 import harness
+from harness.backends.torch import writable_copy
 from harness.backends.torch_asserts import asserts_forestalled
 from tests.verdicts import raises_failure
 
@@ -126,3 +128,26 @@ def test_so_are_negative_counts_and_a_source_that_is_too_short(device, fn):
         assert fn(torch.ones(3, device=device)).isfinite().all()
         with pytest.raises(RuntimeError, match="takes values from 0"):
             fn(torch.zeros(3, device=device))
+
+
+class Checkpointed(torch.nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.layer, self.norm, self.reentrant = torch.nn.Linear(6, 5), torch.nn.BatchNorm1d(5), reentrant
+
+    def forward(self, x):
+        return self.norm(checkpoint(lambda x: F.dropout(self.layer(x), 0.2), x, use_reentrant=self.reentrant))
+
+
+@pytest.mark.parametrize(("reentrant", "has_reference"), [(False, False), (True, True)])
+def test_a_forward_that_reruns_in_the_devices_thread_has_the_same_weights(device, reentrant, has_reference):
+    ours, theirs = (Checkpointed(reentrant).to(device) for _ in range(2))
+    weight, x = ours.layer.weight, torch.randn(7, 6, device=device)
+    result = harness.check(ours, x, reference=theirs if has_reference else None)
+    assert result.status == "passed" and ours.layer.weight is weight
+
+
+def test_a_written_argument_keeps_its_gaps(device):
+    x = torch.arange(12.0).to(device).view(3, 4)[1:, ::2]
+    copy = writable_copy(x)
+    assert (copy.stride(), copy.tolist()) == (x.stride(), x.tolist()) and copy.data_ptr() != x.data_ptr()
