@@ -133,10 +133,10 @@ def test_so_are_negative_counts_and_a_source_that_is_too_short(device, fn):
 class Checkpointed(torch.nn.Module):
     def __init__(self, reentrant):
         super().__init__()
-        self.layer, self.norm, self.reentrant = torch.nn.Linear(6, 5), torch.nn.BatchNorm1d(5), reentrant
+        self.layer, self.reentrant = torch.nn.Linear(6, 5), reentrant
 
     def forward(self, x):
-        return self.norm(checkpoint(lambda x: F.dropout(self.layer(x), 0.2), x, use_reentrant=self.reentrant))
+        return checkpoint(lambda x: F.dropout(self.layer(x), 0.2).tanh(), x, use_reentrant=self.reentrant)
 
 
 @pytest.mark.parametrize(("reentrant", "has_reference"), [(False, False), (True, True)])
