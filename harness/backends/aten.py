@@ -38,7 +38,7 @@ class AtenBackend(TorchBackend):
         self._given = self._given_kernels()
         # The overloads that are overridden.
         self.kernels = self._overridden()
-        self.waived = {each for name in self.untested for each in aten_kernels.overloads(name)}
+        self.waived = {overload for name in self.untested for overload in aten_kernels.overloads(name)}
 
     def _given_kernels(self) -> dict[str, Callable[..., Any]]:
         given = self.overrides if isinstance(self.overrides, Mapping) else {}
@@ -54,7 +54,7 @@ class AtenBackend(TorchBackend):
             found = list(filter(aten_kernels.foreign_keys, aten_kernels.all_ops()))
         else:
             names = [self.overrides] if isinstance(self.overrides, str) else self.overrides
-            found = [each for name in names for each in _registered_overloads(name)]
+            found = [overload for name in names for overload in _registered_overloads(name)]
         if not found:
             raise UsageError(f"it overrides no ATen kernel: list them in `overrides`, or {_REGISTER}")
         return found

@@ -33,7 +33,7 @@ def functional_of(name: str) -> str | None:
 
     def inputs(name: str) -> list[str]:
         arguments = torch_private.schema_of(op_named(name)).arguments
-        return [str(each.type) for each in arguments if not each.is_out]
+        return [str(argument.type) for argument in arguments if not argument.is_out]
 
     def is_functional(name: str) -> bool:
         return not (torch_private.schema_of(op_named(name)).is_mutable or op_named(name).is_view)
@@ -44,7 +44,9 @@ def functional_of(name: str) -> str | None:
         siblings = overloads(name.partition(".")[0].removesuffix("_"))
     except UsageError:
         return None
-    return next((each for each in siblings if is_functional(each) and inputs(each) == inputs(name)), None)
+    return next(
+        (sibling for sibling in siblings if is_functional(sibling) and inputs(sibling) == inputs(name)), None
+    )
 
 
 class Substituting(torch_private.Mode):
@@ -75,7 +77,11 @@ class Substituting(torch_private.Mode):
                 target.copy_(source)
             args = (written, *args[1:])
         else:
-            names = [each.name for each in torch_private.schema_of(op_named(name)).arguments if each.is_out]
+            names = [
+                argument.name
+                for argument in torch_private.schema_of(op_named(name)).arguments
+                if argument.is_out
+            ]
             kwargs = kwargs | dict(zip(names, written if names[1:] else [written]))
         self._write(name, args, kwargs)
         # What was written counts, not what was returned. It goes on in the functional op's layout.
@@ -103,4 +109,4 @@ class Substituting(torch_private.Mode):
 
 def _kinds(tensors: Any, shaped: bool) -> list[Any]:
     leaves = torch_private.tree_leaves(tensors)
-    return [torch.is_tensor(each) and (shaped and each.shape, each.dtype, each.device) for each in leaves]
+    return [torch.is_tensor(leaf) and (shaped and leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]

@@ -38,7 +38,7 @@ def overloads(name: Any) -> list[str]:
     bare = re.sub(r"^(torch\.ops\.)?aten(::|\.)", "", str(name))
     exact, prefix = f"aten::{bare.removesuffix('.default')}", f"aten::{bare}."
     known = all_ops()
-    if found := [each for each in known if each == exact or each.startswith(prefix)]:
+    if found := [name for name in known if name == exact or name.startswith(prefix)]:
         return found
     raise unknown_name("ATen op", f"aten::{bare}", known)
 
@@ -102,6 +102,8 @@ def dispatched(backend: Backend, fn: Any, call: Call) -> Counter[str]:
     with profile, suppress(Exception):
         run = Run(*backend.forward(fn, call.with_arrays(list(map(copy_with_layout, call.arrays)))))
         if call.wrt and run.pullback:
-            run.pullback([np.ones_like(each) if dtype_of(each).inexact else None for each in run.outputs])
+            run.pullback(
+                [np.ones_like(output) if dtype_of(output).inexact else None for output in run.outputs]
+            )
     events = profile.kineto_results.events()  # type: ignore[union-attr]
-    return Counter(f"{each.name()}.{each.overload_name()}".rstrip(".") for each in events)
+    return Counter(f"{event.name()}.{event.overload_name()}".rstrip(".") for event in events)

@@ -95,7 +95,7 @@ def _several(value: Any) -> tuple[Any, ...]:
 
 
 def _require_integers(name: str, given: Any, numbers: Sequence[Any], least: int | None = None) -> None:
-    if any(type(each) is not int or (least is not None and each < least) for each in numbers):
+    if any(type(number) is not int or (least is not None and number < least) for number in numbers):
         floor = "" if least is None else f", {least} or more"
         raise UsageError(f"{name} takes whole numbers{floor}, not {given!r}")
 

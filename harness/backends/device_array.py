@@ -21,7 +21,7 @@ from harness.model.dtypes import Array
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 # Up to this size, a copy on the host costs less than the launches would.
 _FEW_ELEMENTS = 4096
-_SIGNATURES = {name: inspect.signature(each) for name, each in FUNCTIONS.items()}
+_SIGNATURES = {name: inspect.signature(function) for name, function in FUNCTIONS.items()}
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -70,9 +70,9 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def alike(self, *values: Any) -> list[torch.Tensor]:
         """As tensors on this device, in the dtype that NumPy would promote them to."""
-        values = tuple(np.asarray(each) if isinstance(each, list | tuple) else each for each in values)
-        dtype = TORCH_DTYPES[np.result_type(*(getattr(each, "dtype", each) for each in values))]
-        return [self.beside(each, dtype) for each in values]
+        values = tuple(np.asarray(value) if isinstance(value, list | tuple) else value for value in values)
+        dtype = TORCH_DTYPES[np.result_type(*(getattr(value, "dtype", value) for value in values))]
+        return [self.beside(value, dtype) for value in values]
 
     def beside(self, value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
         if isinstance(value, DeviceArray):
@@ -84,11 +84,11 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def _index(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        return tuple(self.beside(each) if np.ndim(each) else each for each in parts)
+        return tuple(self.beside(part) if np.ndim(part) else part for part in parts)
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(each, slice) and (each.step or 1) < 0 for each in parts):
+        if any(isinstance(part, slice) and (part.step or 1) < 0 for part in parts):
             return self.__array__()[index]
         return DeviceArray(self.tensor[self._index(index)])
 
@@ -155,8 +155,8 @@ class DeviceArray(NDArrayOperatorsMixin):
 
 def stays_on_device(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether an example is worth keeping on its device, and the device can hold its reference."""
-    large = (each for each in tensors if not each.is_cpu and each.numel() > _FEW_ELEMENTS)
-    return any(reference_device(str(each.device)) != "cpu" for each in large)
+    large = (tensor for tensor in tensors if not tensor.is_cpu and tensor.numel() > _FEW_ELEMENTS)
+    return any(reference_device(str(tensor.device)) != "cpu" for tensor in large)
 
 
 def in_place(value: Any) -> Array:
@@ -169,7 +169,7 @@ def in_place(value: Any) -> Array:
 
 def reader_for(arrays: Sequence[Any]) -> Callable[[Any], Array]:
     """What turns the results of a call on these arrays into arrays of the same kind."""
-    return in_place if any(isinstance(each, DeviceArray) for each in arrays) else to_array
+    return in_place if any(isinstance(array, DeviceArray) for array in arrays) else to_array
 
 
 def _on_host(value: Any) -> Any:

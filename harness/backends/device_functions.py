@@ -11,7 +11,7 @@ import torch
 
 from harness.model.dtypes import DTYPES
 
-TORCH_DTYPES = {each.numpy: getattr(torch, name) for name, each in DTYPES.items() if hasattr(torch, name)}
+TORCH_DTYPES = {dtype.numpy: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}
 REDUCTIONS = ("sum", "max", "min", "any", "all", "mean")
 _SAME_NAME = """add subtract multiply negative absolute sign sqrt square minimum maximum fmin fmax copysign
     less less_equal greater greater_equal not_equal isfinite isnan isinf logical_and logical_or logical_not
@@ -59,7 +59,7 @@ def _diff(home: Any, array: Any, *, prepend: Any = ()) -> Any:
 
 
 def _linspace(home: Any, start: Any, stop: Any, count: int, *, axis: int) -> Any:
-    start, stop = (each[..., None] for each in home.alike(start, stop))
+    start, stop = (operand[..., None] for operand in home.alike(start, stop))
     shares = torch.linspace(0, 1, count, dtype=start.dtype, device=start.device)
     return torch.lerp(start, stop, shares).movedim(-1, axis)
 
@@ -94,7 +94,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "array_equal": lambda home, *pair: torch.equal(*home.alike(*pair)),
     "isclose": _isclose,
     "isin": lambda home, array, values: torch.isin(*home.alike(array, values)),
-    "vdot": lambda home, *pair: torch.vdot(*(each.reshape(-1) for each in home.alike(*pair))).item(),
+    "vdot": lambda home, *pair: torch.vdot(*(operand.reshape(-1) for operand in home.alike(*pair))).item(),
     "nan_to_num": lambda _, array, **options: torch.nan_to_num(array.tensor, **options),
     "broadcast_to": lambda _, array, shape: array.tensor.broadcast_to(shape),
     "diagonal": lambda _, array, offset, first, second: array.tensor.diagonal(offset, first, second),
@@ -106,6 +106,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "flip": lambda _, array, axis=None: array.tensor.flip([*range(array.ndim)] if axis is None else [axis]),
     "take": lambda home, array, at, axis: home.beside(array).index_select(axis, home.beside(at, torch.int64)),
     "concatenate": lambda home, parts, *, dtype: torch.cat(
-        [home.beside(each, TORCH_DTYPES[np.dtype(dtype)]) for each in parts]
+        [home.beside(part, TORCH_DTYPES[np.dtype(dtype)]) for part in parts]
     ),
 }

@@ -164,7 +164,7 @@ def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, O
         return
     for check, outcome, new in uncovered:
         if pinned := [
-            each for each in issues if each.pins and (each in confirmed or each.names_check(check))
+            issue for issue in issues if issue.pins and (issue in confirmed or issue.names_check(check))
         ]:
             what = "; ".join(map(in_words, new)) or f"{check} fails"
             result.remark(f"not the known issue at {pinned[0].place}: {what}")
@@ -177,12 +177,12 @@ def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, O
         result.remark(f"the known issue at {issue.place} excuses this only once it has its `symptoms`")
     if not undescribed:
         result.fail(
-            Failure(confirmed[0].label, [*(each.label for each in confirmed[1:]), result.message]), "known"
+            Failure(confirmed[0].label, [*(issue.label for issue in confirmed[1:]), result.message]), "known"
         )
 
 
 def _no_longer_fails(issue: Issue, result: Result) -> bool:
-    statuses = {each.status for name, each in result.checks.items() if issue.names_check(name)}
+    statuses = {outcome.status for name, outcome in result.checks.items() if issue.names_check(name)}
     # A crash may lie in any check that its entry names, so a quick run cannot tell that it has gone.
     unrun = set(filter(issue.names_check, LEVELS["standard"])) - {"forms", "errors", *result.checks}
     if issue.intermittent or (issue.crashes and unrun and "errors" not in result.checks):
@@ -252,14 +252,22 @@ def _parse(entry: dict[str, Any], place: str) -> Issue:
 
 
 def _pins(symptoms: Any) -> tuple[Pin, ...]:
-    if not symptoms or not isinstance(symptoms, list) or not all(isinstance(each, dict) for each in symptoms):
+    if (
+        not symptoms
+        or not isinstance(symptoms, list)
+        or not all(isinstance(symptom, dict) for symptom in symptoms)
+    ):
         raise UsageError('`symptoms` must look like [{ tensor = "output", kind = "value", size = 0.01 }]')
     return tuple(map(Pin.parse, symptoms))
 
 
 def _patterns(key: str, value: Any, choices: Sequence[str] = ()) -> tuple[str, ...]:
     patterns = [value] if isinstance(value, str) else value
-    if not patterns or not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
+    if (
+        not patterns
+        or not isinstance(patterns, list)
+        or not all(isinstance(pattern, str) for pattern in patterns)
+    ):
         raise UsageError(f'it needs `{key}`: a string or a list of strings, where "*" matches anything')
     for pattern in patterns:
         if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
@@ -269,7 +277,7 @@ def _patterns(key: str, value: Any, choices: Sequence[str] = ()) -> tuple[str, .
 
 def _specifiers(versions: Any) -> dict[str, SpecifierSet]:
     advice = '`versions` must look like { torch = "<2.15" }'
-    if not isinstance(versions, dict) or not all(isinstance(each, str) for each in versions.values()):
+    if not isinstance(versions, dict) or not all(isinstance(value, str) for value in versions.values()):
         raise UsageError(advice)
     try:
         return {package: SpecifierSet(wanted) for package, wanted in versions.items()}

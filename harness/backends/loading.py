@@ -67,7 +67,9 @@ def _locate(spec: str) -> str:
     if spec.endswith(".py"):
         names = ", ".join(backend_classes(import_file(Path(spec)))) or "none"
         raise UsageError(f"name the class too, as in {spec}:Class (the file's backends: {names})")
-    installed = {each.name: each.value for each in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    installed = {
+        entry.name: entry.value for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    }
     if spec not in installed:
         raise unknown_name("backend", spec, [*BUILT_IN, *installed])
     return installed[spec]
@@ -194,7 +196,7 @@ def _make_importable(folder: Path) -> None:
         for name in (_FRAMEWORKS | sys.stdlib_module_names) & {file.stem for file in folder.glob("*.py")}:
             with suppress(ImportError):
                 importlib.import_module(name)
-        sys.path[:] = [str(folder), *(each for each in sys.path if each != str(folder))]
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
 
 
@@ -211,7 +213,7 @@ def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's code that it passed through."""
     ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
     frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
     ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{error if isinstance(error, UsageError) else one_line(error)}{where}"

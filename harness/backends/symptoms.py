@@ -60,7 +60,7 @@ def _tensor(mismatch: Mismatch, sample: Sample) -> str:
 
 def _sizes(mismatch: Mismatch) -> Iterator[tuple[str, float]]:
     wrong = np.ravel(mismatch.wrong)
-    actual, expected = (np.ravel(each) + 0.0 for each in (mismatch.actual, mismatch.expected))
+    actual, expected = (np.ravel(array) + 0.0 for array in (mismatch.actual, mismatch.expected))
     finite = np.isfinite(actual)
     masks = {
         "nan": np.isnan(actual),
@@ -101,7 +101,7 @@ class Pin:
 
     @classmethod
     def parse(cls, table: dict[str, Any]) -> "Pin":
-        keys = [each.name for each in fields(cls)]
+        keys = [member.name for member in fields(cls)]
         for key, value in table.items():
             if key not in keys:
                 raise unknown_name("key of a symptom", key, keys)

@@ -75,7 +75,9 @@ class TorchBackend(Backend):
                 return call.apply(fn, tensors)
         if call.mutates:
             # Autograd refuses a write into a leaf.
-            tensors = [writable_copy(each) if at in call.mutates else each for at, each in enumerate(tensors)]
+            tensors = [
+                writable_copy(tensor) if at in call.mutates else tensor for at, tensor in enumerate(tensors)
+            ]
         return call.apply(fn, tensors)
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
@@ -85,7 +87,8 @@ class TorchBackend(Backend):
                 tensors[index] = forward_ad.make_dual(tensors[index], _beside(tangent, tensors[index]))
             outputs = self.apply(fn, call, tensors)
             pushed = [
-                forward_ad.unpack_dual(each).tangent if torch.is_tensor(each) else None for each in outputs
+                forward_ad.unpack_dual(output).tangent if torch.is_tensor(output) else None
+                for output in outputs
             ]
         finish(call.device)
         if all(tangent is None for tangent in pushed):

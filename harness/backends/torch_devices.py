@@ -124,7 +124,7 @@ class OnHost(torch_private.Mode):
 
 def _on_host(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_on_host(each) for each in value]
+        return [_on_host(part) for part in value]
     if isinstance(value, torch.device) and value.type != "meta":
         return torch.device("cpu")
     return value.cpu() if isinstance(value, torch.Tensor) and not value.is_meta else value

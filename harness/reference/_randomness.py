@@ -22,7 +22,7 @@ def require_independent(hits: Array, telling: Array, chance: float, alike: str) 
         np.cumprod(hits.shape[::-1]).tolist()
     )
     hits, telling = np.ravel(hits), np.ravel(telling)
-    for period in sorted(each for each in periods if 0 < each < hits.size):
+    for period in sorted(period for period in periods if 0 < period < hits.size):
         first = np.flatnonzero(np.arange(hits.size - period) // period % 2 == 0)
         first = first[telling[first] & telling[first + period]]
         agreeing = hits[first] == hits[first + period]

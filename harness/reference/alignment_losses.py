@@ -24,7 +24,9 @@ class _Lattice:
             )
         log_probs = log_probs[:, None] if log_probs.ndim == 2 else log_probs
         time, batch, classes = log_probs.shape
-        self.frames, self.labels = (np.reshape(each, batch).astype(np.int64) for each in (frames, labels))
+        self.frames, self.labels = (
+            np.reshape(lengths, batch).astype(np.int64) for lengths in (frames, labels)
+        )
         if min(self.frames.min(), self.labels.min()) < 0 or self.frames.max() > time:
             raise ValueError(f"a length is negative, or an input length is above {time}")
         self.states = np.full((batch, 2 * self.labels.max() + 1), blank)

@@ -60,7 +60,7 @@ def attend(
 ) -> Array:
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError("query, key and value need at least two axes: [..., length, width]")
-    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    keys, values = (_repeat_heads(tensor, query, enable_gqa) for tensor in (key, value))
     return _probabilities(_scores(query, keys, scale, softcap), mask, is_causal) @ values
 
 
@@ -77,7 +77,7 @@ def attention_gradients(
     enable_gqa: bool = True,
     softcap: float | None = None,
 ) -> tuple[Array, ...]:
-    keys, values = (_repeat_heads(each, query, enable_gqa) for each in (key, value))
+    keys, values = (_repeat_heads(tensor, query, enable_gqa) for tensor in (key, value))
     scores = _scores(query, keys, scale, softcap)
     probabilities = _probabilities(scores, mask, is_causal)
     to_scores = probabilities * (g @ values.swapaxes(-1, -2) - (g * y).sum(-1, keepdims=True))
@@ -137,7 +137,7 @@ def varlen_attention(
 
     Rows are [heads, width]. Keys and values may have fewer heads, each shared by a group of query heads.
     """
-    q, k, v = (_heads_first(each) for each in (query, key, value))
+    q, k, v = (_heads_first(tensor) for tensor in (query, key, value))
     attended = attend(q, k, v, _visible(query, key, value, is_causal), scale=scale)
     return query.with_data(attended.swapaxes(0, 1))
 
@@ -146,7 +146,7 @@ def varlen_attention(
 def _(
     g: Ragged, y: Ragged, query: Ragged, key: Ragged, value: Ragged, *, is_causal: bool, scale: float | None
 ) -> tuple[Array, ...]:
-    arguments: list[Any] = [_heads_first(each) for each in (g, y, query, key, value)]
+    arguments: list[Any] = [_heads_first(tensor) for tensor in (g, y, query, key, value)]
     arguments.append(_visible(query, key, value, is_causal))
     gradients = attention_gradients(*arguments, scale=scale)
     return tuple(gradient.swapaxes(0, 1) for gradient in gradients[:3])
@@ -176,5 +176,5 @@ def rotary_embedding(x: Array, cos: Array, sin: Array, *, interleaved: bool = Fa
 
 @rotary_embedding.vjp
 def _(g: Array, y: Array, x: Array, cos: Array, sin: Array, *, interleaved: bool) -> tuple[Array, ...]:
-    (x1, x2), (g1, g2) = (_pairs(each, cos.shape[-1], interleaved) for each in (x, g))
+    (x1, x2), (g1, g2) = (_pairs(tensor, cos.shape[-1], interleaved) for tensor in (x, g))
     return rotary_embedding(g, cos, -sin, interleaved=interleaved), g1 * x1 + g2 * x2, g2 * x1 - g1 * x2

@@ -95,9 +95,10 @@ def _(
 ) -> tuple[Array, ...]:
     slots, tensors = zip(*_sequences(query, key_cache, value_cache, *paging))
     found = [
-        attention_gradients(a[:, None], b[:, None], *each, scale=scale) for a, b, each in zip(g, y, tensors)
+        attention_gradients(a[:, None], b[:, None], *tensor, scale=scale)
+        for a, b, tensor in zip(g, y, tensors)
     ]
-    to_queries, to_keys, to_values = (np.concatenate(each, 1).swapaxes(0, 1) for each in [*zip(*found)][:3])
+    to_queries, to_keys, to_values = (np.concatenate(part, 1).swapaxes(0, 1) for part in [*zip(*found)][:3])
     used = tuple(map(np.concatenate, zip(*slots)))
     return (
         to_queries,

@@ -44,7 +44,7 @@ def _spelled_out(equation: str, operands: Sequence[Array]) -> tuple[list[str], s
     batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
     if not arrow:
         output = "..." + "".join(
-            sorted(each for each in inputs if each.isalpha() and inputs.count(each) == 1)
+            sorted(labels for labels in inputs if labels.isalpha() and inputs.count(labels) == 1)
         )
     terms = [term.replace("...", batch[len(batch) - count :]) for term, count in zip(terms, hidden)]
     return terms, output.replace("...", batch)

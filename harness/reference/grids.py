@@ -91,7 +91,7 @@ def _crossed(parts: Sequence[Array], combine: np.ufunc) -> Array:
 
 
 def _positions(x: Array, stencils: Sequence[_Stencil]) -> Array:
-    offsets = [each.pixels * math.prod(x.shape[axis + 3 :]) for axis, each in enumerate(stencils)]
+    offsets = [stencil.pixels * math.prod(x.shape[axis + 3 :]) for axis, stencil in enumerate(stencils)]
     return _crossed(offsets, np.add)
 
 
@@ -109,14 +109,14 @@ def grid_sample(
     align_corners: bool | None = None,
 ) -> Array:
     stencils = _stencils(x, grid, mode, padding_mode, align_corners)
-    weights = _crossed([each.weights for each in stencils], np.multiply)
+    weights = _crossed([stencil.weights for stencil in stencils], np.multiply)
     return unflatten_last((_read(x, _positions(x, stencils)) * weights).sum(2), grid.shape[1:-1])
 
 
 @grid_sample.vjp
 def _(g: Array, y: Array, x: Array, grid: Array, **options: Any) -> tuple[Array, Array]:
     stencils = _stencils(x, grid, **options)
-    positions, weights = _positions(x, stencils), [each.weights for each in stencils]
+    positions, weights = _positions(x, stencils), [stencil.weights for stencil in stencils]
     g = flatten_last(g, len(stencils))[:, :, None]
     shares = flatten_last(g * _crossed(weights, np.multiply), 2)
     to_x = scatter_add(shares, flatten_last(positions, 2), math.prod(x.shape[2:])).reshape(x.shape)
@@ -131,7 +131,7 @@ def _(g: Array, y: Array, x: Array, grid: Array, **options: Any) -> tuple[Array,
 def _pixel_centres(size: Sequence[int], align_corners: bool | None) -> Array:
     """A row (x, y, 1) or (x, y, z, 1) for each pixel, with the image between -1 and 1."""
     axes = [(2 * np.arange(n) + 1 - n) / max(n - 1 if align_corners else n, 1) for n in size[2:]]
-    coordinates = [each.ravel() for each in reversed(np.meshgrid(*axes, indexing="ij"))]
+    coordinates = [grid.ravel() for grid in reversed(np.meshgrid(*axes, indexing="ij"))]
     return np.stack([*coordinates, np.ones(math.prod(size[2:]))], -1)
 
 

@@ -20,7 +20,7 @@ def cat(tensors: Sequence[Array], *, dim: int = 0) -> Array:
 
 @cat.vjp
 def _(g: Array, y: Array, tensors: Sequence[Array], *, dim: int) -> list[Array]:
-    return list(split(g, split_size_or_sections=[each.shape[dim] for each in tensors], dim=dim))
+    return list(split(g, split_size_or_sections=[tensor.shape[dim] for tensor in tensors], dim=dim))
 
 
 @movement

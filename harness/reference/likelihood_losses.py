@@ -51,7 +51,7 @@ def binary_cross_entropy(
     """Each logarithm is clamped at -100."""
     require_same_shape(x, target, "target")
     # The margin leaves room for the rounding noise from which bounds are derived.
-    if any(((each < 0) | (each > 1.05)).any() for each in (x, target)):
+    if any(((tensor < 0) | (tensor > 1.05)).any() for tensor in (x, target)):
         raise ValueError("the input and the target must be probabilities")
     return reduced(weighted(_binary_losses(target, *_clamped_logs(x)), weight), reduction)
 

@@ -41,7 +41,7 @@ def _trailing_axes(x: Array, normalized_shape: Sequence[int], *parameters: Array
     shape = tuple(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"an input of shape {x.shape} does not end in normalized_shape {shape}")
-    if any(each is not None and each.shape != shape for each in parameters):
+    if any(parameter is not None and parameter.shape != shape for parameter in parameters):
         raise ValueError(f"weight and bias must have normalized_shape {shape}")
     return tuple(range(-len(shape), 0))
 

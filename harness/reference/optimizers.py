@@ -19,7 +19,7 @@ Tensors = Sequence[Array]
 
 def _by_parameter(params: Tensors, *lists: Tensors) -> list[tuple[Array, ...]]:
     groups = list(zip(params, *lists, strict=True))
-    if not groups or any(each.shape != group[0].shape for group in groups for each in group):
+    if not groups or any(tensor.shape != group[0].shape for group in groups for tensor in group):
         raise ValueError("there must be parameters, and each needs a gradient and a state of its own shape")
     return groups
 
@@ -36,7 +36,7 @@ def _by_list(
     if found_inf is not None and not -0.25 < found_inf < 1.25:
         raise ValueError(f"found_inf must be 0 or 1, not {found_inf}")
     skipped = found_inf is not None and found_inf > 0.5
-    return tuple(each for tensors in (before if skipped else zip(*groups)) for each in tensors)
+    return tuple(tensor for tensors in (before if skipped else zip(*groups)) for tensor in tensors)
 
 
 def _complement(like: Any, beta: float, step: Any = 1) -> Any:
@@ -108,7 +108,7 @@ def _adam(name: str, decoupled: bool) -> Op:
         state = [exp_avgs, exp_avg_sqs, max_exp_avg_sqs] if amsgrad else [exp_avgs, exp_avg_sqs]
         groups, stepped = _by_parameter(params, grads, *state), []
         for (param, grad, mean, square, *peak), step in zip(groups, state_steps, strict=True):
-            if step < 0.5 or any((each < 0).any() for each in (square, *peak)):
+            if step < 0.5 or any((tensor < 0).any() for tensor in (square, *peak)):
                 raise ValueError("steps count from 1, and a mean of squares is not negative")
             grad = _descent(grad, maximize, grad_scale)
             if weight_decay and decoupled:
@@ -117,7 +117,7 @@ def _adam(name: str, decoupled: bool) -> Op:
                 grad = grad + weight_decay * param
             mean = beta1 * mean + _complement(param, beta1) * grad
             square = beta2 * square + _complement(param, beta2) * grad * grad
-            peak = [np.maximum(each, square) for each in peak]
+            peak = [np.maximum(tensor, square) for tensor in peak]
             size = np.sqrt(peak[0] if amsgrad else square) / np.sqrt(_complement(param, beta2, step)) + eps
             stepped.append([param - lr / _complement(param, beta1, step) * mean / size, mean, square, *peak])
         return _by_list([params, *state], stepped, found_inf)

@@ -58,7 +58,9 @@ def _groups(mat_a: Array, mat_b: Array, offs: Array | None) -> list[tuple[Any, A
     ranks = mat_a.ndim, mat_b.ndim
     if not {*ranks} <= {2, 3} or (offs is None) != (ranks == (3, 3)) or mat_a.shape[-1] != mat_b.shape[-2]:
         raise ValueError(f"shapes {mat_a.shape} and {mat_b.shape} must fit, with offs unless both are 3-D")
-    if any(each.ndim == 3 and len(each) != len(mat_a if offs is None else offs) for each in (mat_a, mat_b)):
+    if any(
+        matrix.ndim == 3 and len(matrix) != len(mat_a if offs is None else offs) for matrix in (mat_a, mat_b)
+    ):
         raise ValueError("a 3-D operand needs one matrix for each group")
     if offs is None:
         return [(at, at, at) for at in range(len(mat_a))]
@@ -140,10 +142,10 @@ def _(g: Array, y: Array, x: Array, vec2: Array) -> tuple[Array, Array]:
 def _interleaved(a: Array, b: Array) -> tuple[Array, Array]:
     """`a` along the even axes and `b` along the odd ones, at a common rank."""
     rank = max(a.ndim, b.ndim)
-    a_shape, b_shape = ((1,) * (rank - each.ndim) + each.shape for each in (a, b))
+    a_shape, b_shape = ((1,) * (rank - matrix.ndim) + matrix.shape for matrix in (a, b))
     return (
-        a.reshape([each for size in a_shape for each in (size, 1)]),
-        b.reshape([each for size in b_shape for each in (1, size)]),
+        a.reshape([sizes for size in a_shape for sizes in (size, 1)]),
+        b.reshape([sizes for size in b_shape for sizes in (1, size)]),
     )
 
 

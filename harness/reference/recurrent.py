@@ -23,7 +23,7 @@ def _projections(
 ) -> tuple[list[Array], list[Array], Callable[[Tensors, Tensors], tuple[Array, Array, list[Array]]]]:
     """What the input and the hidden state each add to every gate, and the pullback of both."""
     h = state[0]
-    if x.ndim != 2 or any(each.shape != (len(x), w_hh.shape[-1]) for each in state):
+    if x.ndim != 2 or any(tensor.shape != (len(x), w_hh.shape[-1]) for tensor in state):
         raise ValueError(f"an input of shape {x.shape} and a state of {h.shape} do not fit these weights")
     if not len(w_ih) == len(w_hh) == gates * h.shape[1]:
         raise ValueError(f"the weights need {gates} rows for each of the {h.shape[1]} hidden features")
@@ -127,7 +127,11 @@ def _unrolled(
             to_row, to_state, parts = back(to_state[0] + to_output, *to_state[1:])
             to_rows.append(to_row)
             to_params.append(parts[: len(params)])
-        return np.stack(to_rows[::-way]), to_state, [np.stack(each).sum(0) for each in zip(*to_params)]
+        return (
+            np.stack(to_rows[::-way]),
+            to_state,
+            [np.stack(gradients).sum(0) for gradients in zip(*to_params)],
+        )
 
     return np.stack(outputs[::way]), state, pullback
 
@@ -144,7 +148,7 @@ def _stacked(
 ) -> tuple[tuple[Array, ...], Pullback]:
     ways, size = (1, -1) if bidirectional else (1,), 4 if has_biases else 2
     count = num_layers * len(ways)
-    if x.ndim != 3 or len(params) != count * size or any(len(each) != count for each in hx):
+    if x.ndim != 3 or len(params) != count * size or any(len(tensor) != count for tensor in hx):
         raise ValueError(f"expected a 3-D input, {count} initial states and {count * size} parameters")
 
     def by_time(array: Array) -> Array:
@@ -153,7 +157,7 @@ def _stacked(
     x, runs = by_time(x), []
     for first in range(0, count, len(ways)):
         for at, way in enumerate(ways, first):
-            runs.append(_unrolled(cell, x, [each[at] for each in hx], params[at * size :][:size], way))
+            runs.append(_unrolled(cell, x, [tensor[at] for tensor in hx], params[at * size :][:size], way))
         x = np.concatenate([run[0] for run in runs[first:]], -1)
 
     def pullback(to_x: Array, *to_final: Array) -> tuple[Array, list[Array], list[Array]]:
@@ -161,10 +165,10 @@ def _stacked(
         found: list[Any] = []
         for first in reversed(range(0, count, len(ways))):
             halves = enumerate(np.split(to_x, len(ways), -1), first)
-            layer = [runs[at][2](half, [each[at] for each in to_final]) for at, half in halves]
-            to_x, found = sum((each[0] for each in layer[1:]), layer[0][0]), layer + found
-        to_initial = [np.stack(each) for each in zip(*(each[1] for each in found))]
-        return by_time(to_x), to_initial, [part for each in found for part in each[2]]
+            layer = [runs[at][2](half, [gradients[at] for gradients in to_final]) for at, half in halves]
+            to_x, found = sum((gradients[0] for gradients in layer[1:]), layer[0][0]), layer + found
+        to_initial = [np.stack(tensor) for tensor in zip(*(part[1] for part in found))]
+        return by_time(to_x), to_initial, [gradient for part in found for gradient in part[2]]
 
     return (by_time(x), *map(np.stack, zip(*(run[1] for run in runs)))), pullback
 

@@ -31,7 +31,7 @@ def tile(x: Array, *, dims: Sequence[int]) -> Array:
 
 @tile.vjp
 def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
-    counts, sizes = ((1,) * (g.ndim - len(each)) + tuple(each) for each in (dims, x.shape))
+    counts, sizes = ((1,) * (g.ndim - len(sizes)) + tuple(sizes) for sizes in (dims, x.shape))
     tiles = g.reshape([size for pair in zip(counts, sizes) for size in pair])
     return tiles.sum(tuple(range(0, tiles.ndim, 2))).reshape(x.shape)
 

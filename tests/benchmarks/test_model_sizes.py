@@ -49,8 +49,7 @@ def test_beside_a_test_by_hand(name, benchmark, note):
     before = fastest(partial(by_hand, fn, reference, inputs), 6)
     benchmark.pedantic(check, rounds=5, warmup_rounds=1)
     ours = benchmark.stats.stats.min
-    # The heap that a large check leaves may spare the peer its page faults too.
     peer = min(before, fastest(partial(by_hand, fn, reference, inputs), 6))
-    note(harness_s=ours, by_hand_s=peer, times_as_long=ours / peer, beside_the_peer_before=ours / before)
+    note(harness_s=ours, by_hand_s=peer, times_as_long=ours / peer)
     plain = fastest(partial(check, checks=["output", "gradient"]), 3)
     note(without_variants=plain / peer, floor=fastest(floor_of(fn, reference, inputs), 3) / peer)

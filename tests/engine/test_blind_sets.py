@@ -10,13 +10,15 @@ pytestmark = pytest.mark.slow
 DISAGREEMENTS = {
     "fp8_emulated": "its example asks for no gradient, and its gradient does differ from the reference's",
     "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
-    "solve_same_factors": "missed: its example is symmetric, and variants keep it so",
     "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
     "key_queue_drops_wrapped_keys": "missed: the queue wraps only from the state of a later step",
     "streaming_conv_short_chunk_forgets": "missed: it needs a short chunk and a later state at once",
     "pruned_linear_dense_weight_grad": "missed: a boolean buffer keeps its values",
     "weight_norm_stale_inference_cache": "missed: it needs eval mode, no_grad and an update at once",
     "checkpoint_redraws_dropout": "missed: its example is in eval mode, and is not put in training mode",
+    "paged_prefetch": "missed: its example's pages are consecutive, and variants keep them so",
+    "embedding_bag_mean": "missed: offsets that only say where each bag starts get no empty bag",
+    "int8_gemm_zero_point": "labelled sound, but with an inner size of 0 its output does lose an axis",
 }
 
 

@@ -138,7 +138,7 @@ def interpolate(
         (np.array(counts) - 1) / (source - 1) if align_corners else np.array(each_axis(scale_factor, rank))
     )
     shifts = (1 - scales) / 2 if align_corners else np.zeros(rank)
-    placement = (jnp.asarray(each, float) for each in (scales, shifts))
+    placement = (jnp.asarray(factors, float) for factors in (scales, shifts))
     resized = jax.image.scale_and_translate(x, shape, range(2, x.ndim), *placement, method, antialias)
     return resized.astype(x.dtype)
 

@@ -35,7 +35,7 @@ def solve_triangular(
 ) -> Tensor:
     require(B.ndim >= 2, f"the right-hand side has shape {B.shape}")
     batch = jnp.broadcast_shapes(A.shape[:-2], B.shape[:-2])
-    operands = (jnp.broadcast_to(each, batch + each.shape[-2:]) for each in (A, B))
+    operands = (jnp.broadcast_to(matrix, batch + matrix.shape[-2:]) for matrix in (A, B))
     return lax.linalg.triangular_solve(
         *operands, left_side=left, lower=not upper, unit_diagonal=unitriangular
     )

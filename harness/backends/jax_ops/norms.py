@@ -22,7 +22,7 @@ def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> 
 
 
 def _by_channel(x: Tensor, *parameters: Tensor | None) -> list[Any]:
-    return [None if each is None else per_channel(each, x) for each in parameters]
+    return [None if parameter is None else per_channel(parameter, x) for parameter in parameters]
 
 
 def layer_norm(
@@ -78,5 +78,5 @@ def instance_norm(
 
 
 OPS: Bindings = {
-    each.__name__: in_float32(each) for each in (batch_norm, group_norm, instance_norm, layer_norm, rms_norm)
+    norm.__name__: in_float32(norm) for norm in (batch_norm, group_norm, instance_norm, layer_norm, rms_norm)
 }

@@ -13,8 +13,8 @@ from harness.backends.mlx_ops._arguments import lacking
 
 def _of_rank(rank: int, *tensors: Tensor) -> None:
     """MLX's matmul broadcasts, and takes any rank."""
-    require({each.ndim for each in tensors} == {rank}, f"expected {rank}-D tensors")
-    require(len({each.shape[:-2] for each in tensors}) == 1, "the batches differ")
+    require({tensor.ndim for tensor in tensors} == {rank}, f"expected {rank}-D tensors")
+    require(len({tensor.shape[:-2] for tensor in tensors}) == 1, "the batches differ")
 
 
 def _product(rank: int, function: Binding) -> Binding:
@@ -54,12 +54,12 @@ def cross(x: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 
 def tensordot(a: Tensor, b: Tensor, *, dims: Any = 2) -> Tensor:
-    return mx.tensordot(a, b, dims if isinstance(dims, int) else [list(each) for each in dims])
+    return mx.tensordot(a, b, dims if isinstance(dims, int) else [list(axis) for axis in dims])
 
 
 def _solved(A: Tensor, B: Tensor) -> Tensor:
     batch = mx.broadcast_shapes(A.shape[:-2], B.shape[:-2])
-    return mx.linalg.solve(*(mx.broadcast_to(each, batch + each.shape[-2:]) for each in (A, B)))
+    return mx.linalg.solve(*(mx.broadcast_to(matrix, batch + matrix.shape[-2:]) for matrix in (A, B)))
 
 
 def solve_triangular(

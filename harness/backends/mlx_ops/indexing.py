@@ -50,7 +50,7 @@ def gather(x: Tensor, *, dim: int, index: Tensor) -> Tensor:
 
 
 def index_put(x: Tensor, indices: Any, values: Tensor, *, accumulate: bool = False) -> Tensor:
-    lacking(any(each.dtype == mx.bool_ for each in indices), "boolean index beside others")
+    lacking(any(index.dtype == mx.bool_ for index in indices), "boolean index beside others")
     places = tuple(indices)
     return x.at[places].add(values) if accumulate else _assigned(x, places, values)
 
@@ -76,7 +76,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 
 def set_value(x: Tensor, value: Any, **where: Any) -> Tensor:
-    plain = {key: np.array(each) if isinstance(each, mx.array) else each for key, each in where.items()}
+    plain = {key: np.array(index) if isinstance(index, mx.array) else index for key, index in where.items()}
     index, value = slice_index(x.shape, **plain), number(value, x)
     return _assigned(x, index, value.reshape(fitted_shape(value.shape, x[index].shape)))
 

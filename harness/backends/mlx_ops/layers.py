@@ -67,7 +67,7 @@ def batch_norm(
     else:
         require(running_mean is not None and running_var is not None, "the running statistics are needed")
         layer.running_mean, layer.running_var = (
-            per_channel(each, x).flatten() for each in (running_mean, running_var)
+            per_channel(statistic, x).flatten() for statistic in (running_mean, running_var)
         )
     return _channels_first(layer, x, *affine)
 

@@ -41,7 +41,7 @@ def _spread(function: Binding) -> Binding:
 
 
 def diff(x: Tensor, *, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
-    parts = [each for each in (prepend, x, append) if each is not None]
+    parts = [tensor for tensor in (prepend, x, append) if tensor is not None]
     return mx.diff(mx.concatenate(parts, dim) if n else x, n, dim)
 
 
@@ -49,7 +49,7 @@ def vector_norm(x: Tensor, *, ord: float = 2, dim: Sizes | None = None, keepdim:
     """MLX takes two axes for a matrix, so they are merged into one."""
     given = axes_of(dim)
     axes = range(x.ndim) if given is None else [given] if isinstance(given, int) else given
-    axes = [axis_of(x, each) for each in axes]
+    axes = [axis_of(x, axis) for axis in axes]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = mx.flatten(mx.transpose(x, [*kept, *axes]), len(kept)) if axes else x[None]
     norms = mx.linalg.norm(rows, ord, -1)

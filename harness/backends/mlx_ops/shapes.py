@@ -29,7 +29,7 @@ def squeeze(x: Tensor, *, dim: Sizes | None = None) -> Tensor:
 
 def flatten(x: Tensor, *, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     # MLX clips an axis that is out of range.
-    first, last = (axis_of(mx.atleast_1d(x), each) for each in (start_dim, end_dim))
+    first, last = (axis_of(mx.atleast_1d(x), axis) for axis in (start_dim, end_dim))
     return mx.flatten(x, first, last)
 
 
@@ -69,7 +69,7 @@ def pad(x: Tensor, *, pad: Sequence[int], mode: str = "constant", value: Any = N
 def unfold_copy(x: Tensor, *, dimension: int, size: int, step: int) -> Tensor:
     axis = axis_of(x, dimension)
     require(step > 0 and 0 <= size <= x.shape[axis], f"no window of {size} fits, in steps of {step}")
-    strides = [int(np.prod(x.shape[each + 1 :])) for each in range(x.ndim)]
+    strides = [int(np.prod(x.shape[axis + 1 :])) for axis in range(x.ndim)]
     shape = [*x.shape[:axis], (x.shape[axis] - size) // step + 1, *x.shape[axis + 1 :], size]
     return mx.as_strided(
         x, shape, [*strides[:axis], step * strides[axis], *strides[axis + 1 :], strides[axis]]

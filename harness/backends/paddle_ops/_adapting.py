@@ -54,7 +54,11 @@ def batched(function: Binding, rank: int) -> Binding:
         if x.ndim != rank - 1:
             return function(x, *args, **kwargs)
         result = function(x.unsqueeze(0), *args, **kwargs)
-        return [each.squeeze(0) for each in result] if isinstance(result, tuple | list) else result.squeeze(0)
+        return (
+            [output.squeeze(0) for output in result]
+            if isinstance(result, tuple | list)
+            else result.squeeze(0)
+        )
 
     return binding
 

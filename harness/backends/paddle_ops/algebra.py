@@ -19,7 +19,7 @@ from harness.backends.paddle_ops._adapting import (
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # Paddle takes one batch axis, and the bias as a row.
-    rows = [each.unsqueeze(0).flatten(0, -2) for each in (input1, input2)]
+    rows = [tensor.unsqueeze(0).flatten(0, -2) for tensor in (input1, input2)]
     result = functional.bilinear(*rows, weight, None if bias is None else bias.unsqueeze(0))
     return result.reshape([*input1.shape[:-1], weight.shape[0]])
 

@@ -34,7 +34,8 @@ def layer_norm(x: Tensor, *, normalized_shape: Any, eps: float = 1e-5, **affine:
     unsupported_if(eps > 1e-3, "an eps above 0.001")
     # Paddle wants a batch axis, and flat parameters.
     flat = {
-        name: each.flatten() if each is not None and each.ndim > 1 else each for name, each in affine.items()
+        name: parameter.flatten() if parameter is not None and parameter.ndim > 1 else parameter
+        for name, parameter in affine.items()
     }
     normalized = batched(functional.layer_norm, len(normalized_shape) + 1)
     return normalized(x, normalized_shape, epsilon=eps, **flat)

@@ -16,8 +16,8 @@ def varlen_attention(
     if key.lod() != value.lod():
         raise ValueError("key and value must have the same lengths")
     attended = [
-        functional.scaled_dot_product_attention(*each, is_causal=is_causal, scale=scale, enable_gqa=True)
-        for each in zip(_sequences(query), _sequences(key), _sequences(value), strict=True)
+        functional.scaled_dot_product_attention(*sequence, is_causal=is_causal, scale=scale, enable_gqa=True)
+        for sequence in zip(_sequences(query), _sequences(key), _sequences(value), strict=True)
     ]
     return query.with_data(torch.cat(attended, 1).transpose(0, 1))
 

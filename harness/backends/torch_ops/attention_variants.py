@@ -29,7 +29,7 @@ def softcap_attention(
 ) -> Tensor:
     wide = torch.promote_types(query.dtype, torch.float32)
     key, value = (
-        each.to(wide).repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value)
+        tensor.to(wide).repeat_interleave(query.shape[-3] // tensor.shape[-3], -3) for tensor in (key, value)
     )
     scores = query.to(wide) @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores = softcap * torch.tanh(scores / softcap)
@@ -52,7 +52,7 @@ def paged_attention(
     caches, attended = (key_cache.to(wide), value_cache.to(wide)), []
     for row, table, length in zip(query.to(wide), block_table, context_lens.tolist(), strict=True):
         blocks = table[: -(-length // size)]
-        key, value = (each[blocks].flatten(0, 1).narrow(0, 0, length).transpose(0, 1) for each in caches)
+        key, value = (tensor[blocks].flatten(0, 1).narrow(0, 0, length).transpose(0, 1) for tensor in caches)
         attended.append(
             functional.scaled_dot_product_attention(row[:, None], key, value, scale=scale, enable_gqa=True)
         )

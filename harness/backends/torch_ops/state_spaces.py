@@ -10,7 +10,8 @@ from torch.nn import functional
 
 def _wide(*tensors: Any) -> list[Any]:
     return [
-        each if each is None else each.to(torch.promote_types(each.dtype, torch.float32)) for each in tensors
+        tensor if tensor is None else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        for tensor in tensors
     ]
 
 
@@ -33,8 +34,8 @@ def selective_scan(
 ) -> Any:
     dtype = u.dtype
     u, delta, A, B, C, D, z, delta_bias = _wide(u, delta, A, B, C, D, z, delta_bias)
-    B, C = (each if each.ndim == 4 else each[:, None] for each in (B, C))
-    B, C = (each.repeat_interleave(u.shape[1] // each.shape[1], 1) for each in (B, C))
+    B, C = (matrix if matrix.ndim == 4 else matrix[:, None] for matrix in (B, C))
+    B, C = (matrix.repeat_interleave(u.shape[1] // matrix.shape[1], 1) for matrix in (B, C))
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = functional.softplus(delta) if delta_softplus else delta
     decays, terms = torch.exp(delta[:, :, None] * A[..., None]), (delta * u)[:, :, None] * B
@@ -64,7 +65,7 @@ def _linear_attention(
 ) -> Any:
     queries, state, k, v, *gates = _wide(q, initial_state, *steps)
     states = [k.new_zeros(len(k), *k.shape[2:], v.shape[-1]) if state is None else state]
-    for step in zip(*(each.unbind(1) for each in (k[..., None], v[..., None, :], *gates)), strict=True):
+    for step in zip(*(tensor.unbind(1) for tensor in (k[..., None], v[..., None, :], *gates)), strict=True):
         states.append(update(states[-1], *step))
     read = (queries[..., None] * torch.stack(states[1:], 1)).sum(-2)
     return _result(
