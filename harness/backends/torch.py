@@ -1,5 +1,6 @@
 """PyTorch as a backend, on any of its devices through one code path."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,6 +30,8 @@ _NOT_IMPLEMENTED = re.compile(
     r"|once_differentiable|must implement (the )?jvp|does not have support for that dtype",
     re.IGNORECASE,
 )
+# To a cache that goes by version counters, each stand-in for a parameter must look like an update of it.
+_VERSIONS = itertools.count(step=256)
 
 
 class TorchBackend(Backend):
@@ -65,6 +68,9 @@ class TorchBackend(Backend):
         tensors = [_aligned(array, call.device_of(at)) for at, array in enumerate(call.arrays)]
         for index in call.wrt:
             tensors[index].requires_grad_()
+        if call.pinned:
+            stand_ins = [tensors[index] for index in call.pinned]
+            torch_private.set_version_counters(stand_ins, [2**30 + next(_VERSIONS) % 2**30] * len(stand_ins))
         return tensors
 
     def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from harness.backends.protocol import Backend
 from harness.model.call import Call
+from harness.model.dtypes import Array
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
@@ -74,12 +75,16 @@ class Task:
     autocast: bool = False
     # What must be compared. Each comparison ticks off what it could have failed on.
     ledger: Ledger = field(default_factory=Ledger)
-    # Positions of the tensors that the reference is not given, and which variants therefore leave alone.
+    # Positions of the tensors that variants leave alone, such as those that the reference is not given.
     unshared: tuple[int, ...] = ()
     # By position among the outputs: the state that the call updates, and that was finite before it.
     finite_state: Mapping[int, str] = field(default_factory=dict)
     # If a backward changes state: the same call as a whole step, with that state for its outputs.
     whole_step: "Task | None" = None
+    # For a module: the verdict on a call in training mode, which needs a task of its own.
+    in_training: Callable[[Call], Outcome] | None = None
+    # The outputs of a call, and the same call from the state that it leaves, if that is another.
+    advance: Callable[[Call], tuple[Sequence[Array], Call | None]] | None = None
     # Is shown each valid variant before it is compared.
     on_variant: Callable[[Call], None] | None = None
     context: Context = field(default_factory=Context)

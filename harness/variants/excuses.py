@@ -328,6 +328,13 @@ def NO_EVAL_MODE(task: Task, finding: Finding) -> str | None:
 
 
 @excuse(allowances.MODE_UNKNOWN)
+def DETACHED_UPDATE(task: Task, finding: Finding) -> str | None:
+    """A spectral norm takes the vectors that it has just updated for constants, and means to."""
+    why = "with no reference for training mode, nothing says which gradient an updated buffer passes on"
+    return _when(finding.kind == "gradient", why)
+
+
+@excuse(allowances.MODE_UNKNOWN)
 def NO_SUCH_GRADIENT(task: Task, finding: Finding) -> str | None:
     gives_one = any(mismatch.expected.any() for mismatch in finding.mismatches)
     return _when(not gives_one, "the reference gives no gradient for that")

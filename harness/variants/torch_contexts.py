@@ -133,8 +133,13 @@ def watching_backwards(withheld: list[str]) -> Way:
 
 def modules_of(fn: Any) -> list[torch.nn.Module]:
     """Those behind a user's function."""
-    found = getattr(fn, "modules", None)
+    found = getattr(getattr(fn, "captures", None), "modules", None)
     return found if isinstance(found, list) else []
+
+
+def reference_of(task: Task) -> Any:
+    """The callable that the oracle runs, if it has one. With no reference, that is the function itself."""
+    return getattr(task.oracle, "fn", None)
 
 
 @contextmanager

@@ -24,5 +24,7 @@ class Attempt:
     draws_apart: bool = False
     # Whether the reference is given the function's constants too, and not only its weights.
     share_constants: bool = False
+    # Whether both sides are put in training mode.
+    training: bool = False
     # Variants on which either side changes more arguments or buffers than on the example.
     writing: Sequence[Call] = ()

@@ -33,7 +33,8 @@ class Watch:
             after = ref.get()
             new = {key: after[key] for key in after if key not in before or before[key] is not after[key]}
             # A count of calls, or a kernel that was built, is left alone.
-            if new and (of_module or _has_tensors([*new.values()])):
+            gone = [before[key] for key in before.keys() - after.keys()]
+            if (new or gone) and (of_module or _has_tensors([*new.values(), *gone])):
                 self.undone.append((ref, new))
                 ref.set(before)
         for memo, misses in self._misses:

@@ -5,11 +5,11 @@ closure or a global name, and tensors that are captured in the same ways.
 """
 
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from operator import getitem, setitem
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -69,6 +69,15 @@ class Captures:
                 break
             self._visit(*self._pending.popleft())
         self.tensors = list(self._held.values())
+
+    @cached_property
+    def plain_attributes(self) -> list[CapturedTensor]:
+        """The tensors that a module holds without registering them, and for which a copy can stand in."""
+        attributes = {id(value) for module in self.modules for value in vars(module).values()}
+        found = [held for held in self.tensors if held.role == "constant" and id(held.tensor) in attributes]
+        owners = Counter(storage_id(held.tensor) for held in self.tensors if found)
+        plain = (held for held in found if _is_plain(held.tensor) and not vars(held.tensor))
+        return [held for held in plain if owners[storage_id(held.tensor)] == 1]
 
     @property
     def functions(self) -> list[FunctionType]:
@@ -132,6 +141,17 @@ class Captures:
             for key, value in vars(module).items():
                 if key not in _MODULE_INTERNALS:
                     yield value, _joined(name, prefix, key), _item(vars(module), key)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    usual = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return usual and not (tensor.is_nested or tensor.is_meta)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for views of one tensor. One that autograd made is a result, and no view that is kept."""
+    has_storage = _is_plain(tensor) and tensor.numel() and tensor.is_leaf
+    return tensor.untyped_storage().data_ptr() if has_storage else -id(tensor)
 
 
 def registered(fn: Any, captured: list[CapturedTensor]) -> list[CapturedTensor]:

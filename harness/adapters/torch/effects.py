@@ -1,18 +1,33 @@
 """Which of the arguments, buffers and caches that either side changes are compared as further outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.captures import CapturedTensor
 from harness.adapters.torch.flat_function import FlatFunction
-from harness.adapters.torch.paths import STATE, label, positions_by_path, state_path, value_name
+from harness.adapters.torch.paths import (
+    STATE,
+    label,
+    numbers_by_path,
+    positions_by_path,
+    state_path,
+    tensors_by_path,
+    value_name,
+)
 from harness.adapters.torch.probe import Effects, Probe, effects_of
+from harness.adapters.torch.recipes import unwrapped
 from harness.backends.torch_arrays import snapshot
+from harness.judge.elements import identical
 from harness.model.call import Call
+from harness.model.dtypes import Array
 from harness.model.errors import UsageError, listed
 from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
-from harness.variants.arguments import plain_arguments
+from harness.oracles.native_run import NativeRun
+from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.histories import Session, living
 
 # Owes a subject, given how to supply it and why it is not compared.
 Owe = Callable[[str, str, str], None]
@@ -118,6 +133,35 @@ class _Writes:
         written = [path for path in effects.written if self.positions[path] in self._stateful]
         elsewhere = (*self._declared, *self._waived, *effects.returned)
         return [path for path in (*written, *effects.rebound) if path not in elsewhere]
+
+
+def advanced(fn: FlatFunction, call: Call) -> tuple[Sequence[Array], Call | None]:
+    """Its outputs, and the call with the state that it leaves. None if a Call cannot hold all of that."""
+    stored: list[object] = []
+
+    def history(session: Session) -> list[Any]:
+        outputs = session.judged()
+        stored.extend(session.stored)
+        return outputs
+
+    with living(history, fn) if fn.captures.modules else nullcontext():
+        run = NativeRun(fn, call.with_wrt(())).run()
+    # A plain number may mirror a buffer.
+    if run.outputs is None or any(isinstance(value, int | float) for value in stored):
+        return run.values, None
+    after, arrays = tensors_by_path(run.args, run.kwargs), list(call.arrays)
+    for path, at in positions_by_path(call).items():
+        if at in call.mutates and path in after:
+            arrays[at] = snapshot(unwrapped(after[path])[0])
+    if identical(arrays, call.arrays) or any(
+        (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(arrays, call.arrays)
+    ):
+        return run.values, None
+    numbers = numbers_by_path(run.args, run.kwargs)
+    counters = {label(path, call): numbers[path] for path in fn.counters if path in numbers}
+    if counters.keys() - plain_arguments(call).keys():
+        return run.values, None
+    return run.values, with_arguments(call.with_arrays(arrays), counters)
 
 
 class LateWrites:

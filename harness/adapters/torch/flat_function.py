@@ -15,7 +15,7 @@ from harness.adapters.torch import compiling, reentrant
 from harness.adapters.torch.caches import Changes, redo, watching
 from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.matching import by_name_or_order
-from harness.adapters.torch.paths import STATE, numbers_by_path, tensors_by_path, without_state
+from harness.adapters.torch.paths import STATE, numbers_by_path, state_path, tensors_by_path, without_state
 from harness.adapters.torch.recipes import Subclassed, public_attributes, unwrapped
 from harness.model import objects
 from harness.model.call import Call
@@ -23,6 +23,7 @@ from harness.model.errors import Fault
 from harness.model.tree import flatten_outputs
 from harness.oracles import autograd_graph
 from harness.oracles.native_run import backward_stack, compiler_is_loaded, eagerly, end_backward
+from harness.variants.histories import History, Session
 
 Swaps = list[tuple[CapturedTensor, torch.Tensor]]
 _NUMBERS = np.ndarray | np.number | int | float | complex
@@ -62,6 +63,8 @@ class FlatFunction:
     seeds: Seeds | None = None
     # Whether each call's changes to attributes and caches are undone.
     forgets = False
+    # Plain attributes that it writes into, of which it gets copies.
+    overwritten: Sequence[CapturedTensor] = ()
     eager = False
 
     def __init__(
@@ -74,6 +77,8 @@ class FlatFunction:
         self.substitutions = substitutions
         # The form of its first result, which every copy of it shares.
         self.forms: list[Form | None] = []
+        # Every copy shares these too. Each call is the judged one of the last history.
+        self.histories: list[History] = []
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -83,6 +88,15 @@ class FlatFunction:
     def captured(self) -> dict[str, CapturedTensor]:
         """Its own tensor for each of the call's parameters and buffers that it is given."""
         return {name: tied[0] for name, tied in self.substitutions.items()}
+
+    @property
+    def copied_in_history(self) -> list[CapturedTensor]:
+        given = {id(held.tensor) for tied in self.substitutions.values() for held in tied}
+        return [held for held in self.captures.plain_attributes if id(held.tensor) not in given]
+
+    @property
+    def updated_buffers(self) -> list[CapturedTensor]:
+        return [held for name, held in self.captured.items() if state_path(name) in self.kept]
 
     def unshared(self, call: Call) -> list[str]:
         """The call's parameters and buffers that it is not given."""
@@ -140,20 +154,23 @@ class FlatFunction:
         for name in self.own_constants:
             state[name] = self.substitutions[name][0].tensor.to(state[name], copy=True)
         swaps = [(captured, state[name]) for name, tied in self.substitutions.items() for captured in tied]
-        swaps += [(captured, captured.tensor.clone()) for captured in self.private]
+        copied = self.copied_in_history if self.histories else self.overwritten
+        swaps += [(captured, captured.tensor.clone()) for captured in (*self.private, *copied)]
         watch = None
         with ExitStack() as stack:
             if self.forgets or any(captured.role == "buffer" for captured, _ in swaps):
                 watch = stack.enter_context(watching(self.captures, self.forgets))
             self._enter(stack, swaps, backward=False)
-            outputs = self._run(args, kwargs)
+            outputs = self._after_history(args, kwargs) if self.histories else self._run(args, kwargs)
             for name, captured in self.captured.items():
                 before, state[name] = state[name], captured.current()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
                 if watch and getattr(state[name], "shape", None) != before.shape:
                     watch.forgets = True
             # The backward finds each buffer as the forward left it.
-            swaps = [(held, held.current() if held.role == "buffer" else tensor) for held, tensor in swaps]
+            swaps = [
+                (held, tensor if held.role == "parameter" else _now(held, tensor)) for held, tensor in swaps
+            ]
         undone = watch.undone if watch else []
         if swaps or undone or self.seeds or compiler_is_loaded():
             hook = partial(self._before_backward, backward_stack(), swaps, undone)
@@ -161,6 +178,14 @@ class FlatFunction:
                 if output.grad_fn is not None:
                     output.grad_fn.register_prehook(hook)
         return outputs
+
+    def _after_history(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        state = {STATE: kwargs[STATE]} if STATE in kwargs else {}
+
+        def run(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+            return self._run(args, kwargs | state)
+
+        return self.histories[-1](Session(self, run, (tuple(args), kwargs), state.get(STATE, {})))
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         stale, trailing = self._stored(), list(kwargs.get(STATE, {}).values())[: self.trailing]
@@ -192,6 +217,13 @@ class FlatFunction:
             stack.enter_context(eagerly())
         if self.seeds:
             self.seeds.reset(backward)
+
+
+def _now(held: CapturedTensor, otherwise: torch.Tensor) -> torch.Tensor:
+    with suppress(KeyError):
+        if isinstance(tensor := held.current(), torch.Tensor):
+            return tensor
+    return otherwise
 
 
 def numbers_in(result: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from harness.adapters.randomness import Seeds, generator_states
 from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.captures import Captures
+from harness.adapters.torch.derived import as_found_each_time
 from harness.adapters.torch.effects import with_effects
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.matching import differs, is_weight
@@ -74,9 +75,13 @@ class Pair:
         if self.op and STATE in call.kwargs:
             problem = "a catalogue op cannot be the reference of a module with parameters"
             raise UsageError(f"{problem}: give a module, or a function")
-        candidate, reference = FlatFunction(attempt.fn, call), None
+        candidate, reference = (
+            as_found_each_time(FlatFunction(attempt.fn, call), call, attempt.training),
+            None,
+        )
         if attempt.reference is not None and not self.op:
             reference = adapt_reference(attempt.reference, candidate, call)
+            reference = as_found_each_time(reference, call, attempt.training)
             if carries_state(reference, call):
                 note = "the modules keep state in plain attributes, so each call started from the same"
                 self.notes.append(note)

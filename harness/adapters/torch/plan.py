@@ -1,6 +1,7 @@
 """Choosing the oracle and the checks for a user's function."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from harness.adapters.accounting import NO_REFERENCE_GRADIENT, owe_forward
 from harness.adapters.tasks import new_task, op_oracle, without_check
 from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.backend import UsersFunction
-from harness.adapters.torch.effects import LateWrites
+from harness.adapters.torch.derived import fixed_positions
+from harness.adapters.torch.effects import LateWrites, advanced
 from harness.adapters.torch.oracles import reference_oracle, self_reference
 from harness.adapters.torch.pair import Pair
 from harness.adapters.torch.paths import STATE, positions_by_path
@@ -24,7 +26,6 @@ from harness.model.call import Call
 from harness.model.dtypes import widen
 from harness.model.errors import UsageError
 from harness.model.settings import Settings
-from harness.model.tree import slots_in
 from harness.oracles.differenced import DifferencedOracle
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
@@ -109,9 +110,9 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
         settings = replace(settings, skip=settings.skip | {"size-0"})
     candidate = pair.candidate.fn.replace(misnamed=pair.misnamed)
     task = new_task(call, UsersFunction(pair.tapes), candidate, oracle, settings, doubted)
-    not_given = (*reference.unshared(call), *reference.own_constants) if reference else ()
-    unshared = tuple(slots_in([call.kwargs[STATE][name] for name in not_given]))
+    unshared = fixed_positions(candidate, reference, call) if STATE in call.kwargs else ()
     task = replace(task, ledger=pair.ledger, unshared=unshared, finite_state=_finite_state(pair))
+    task = replace(task, advance=partial(advanced, candidate))
     return replace(task, whole_step=whole_step(task, pair)) if pair.settings.wants_gradients else task
 
 

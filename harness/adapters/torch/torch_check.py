@@ -20,6 +20,7 @@ from harness.adapters.torch.arguments import Example, gather
 from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.backend import UsersFunction, ask_predicate
 from harness.adapters.torch.caches import left_as_found
+from harness.adapters.torch.captures import Captures
 from harness.adapters.torch.flat_function import name_of
 from harness.adapters.torch.pair import Random
 from harness.adapters.torch.plan import Plan, plan_for, task_for
@@ -35,9 +36,9 @@ from harness.judge.observing import gradient_name
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_named
-from harness.model.errors import listed
+from harness.model.errors import UsageError, listed, one_line
 from harness.model.finding import Sample
-from harness.model.result import Result
+from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
 from harness.process.interruptions import signal_safe
 
@@ -108,13 +109,32 @@ def _run_with_retries(attempt: Attempt) -> tuple[Plan, Result]:
 
 def _run(attempt: Attempt) -> tuple[Plan, Result]:
     plan = watched(UsersFunction(), Sample("output", attempt.call), plan_for, attempt)
-    result = engine.run(plan.task if attempt.writing else replace(plan.task, on_variant=plan.late_writes))
+    task = replace(plan.task, in_training=partial(_in_training, attempt))
+    plan = replace(plan, task=task)
+    result = engine.run(task if attempt.writing else replace(task, on_variant=plan.late_writes))
     if plan.late_writes.calls:
         return _run(replace(attempt, writing=plan.late_writes.calls))
     result.notes += plan.notes
     if plan.drawing_otherwise:
         result = sampling.in_distribution(plan, result)
     return plan, sampling.on_the_next_call(plan, result)
+
+
+def _in_training(attempt: Attempt, call: Call) -> Outcome:
+    """A reference that has no mode says nothing about training."""
+    reference = attempt.reference if Captures(attempt.reference).modules else None
+    checks = tuple(name for name in ("output", "gradient") if name in attempt.settings.checks)
+    settings = replace(attempt.settings, checks=checks or ("output", "gradient"))
+    attempt = replace(attempt, call=call, reference=reference, settings=settings, training=True)
+    try:
+        result = _run_with_retries(attempt)[1]
+    except Random as unseeded:
+        result = sampling.of_unseeded(unseeded.pair)
+    except UsageError as error:
+        return Outcome("skipped", one_line(error))
+    if failed := result.failed_checks:
+        return result.checks[failed[0]]
+    return Outcome("passed") if result.status == "passed" else Outcome("skipped", result.message)
 
 
 def _with_unmatched_parameters(plan: Plan, result: Result) -> tuple[Plan, Result]:
@@ -163,7 +183,8 @@ def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
 
     def make_task(call: Call) -> Task:
         example = saved.sample or Sample("output", call)
-        return watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
+        task = watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
+        return replace(task, in_training=partial(_in_training, Attempt(fn, call, reference, saved.settings)))
 
     try:
         return replay_saved(saved, UsersFunction(), reference is not None, make_task)

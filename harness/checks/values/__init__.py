@@ -1,12 +1,22 @@
 """`values`: other arguments, labels, indices and masks; inputs scaled, shifted, tied, zeroed and masked."""
 
-from harness.checks.values import arguments, cotangents, halves, indices, magnitudes, masks, special_points
+from harness.checks.values import (
+    arguments,
+    cotangents,
+    halves,
+    indices,
+    magnitudes,
+    masks,
+    parameters,
+    special_points,
+)
 from harness.variants.variant import by_name
 
 VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
     arguments.constants,
+    parameters.parameters,
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
@@ -28,4 +38,5 @@ VARIANTS = by_name(
     magnitudes.large,
     magnitudes.beyond_float16,
     magnitudes.shifted,
+    parameters.far_parameters,
 )

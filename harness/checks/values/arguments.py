@@ -20,6 +20,7 @@ from harness.variants.indexing import mask_levels
 from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
+from harness.variants.training import state_positions
 from harness.variants.traits import is_constant
 from harness.variants.validity import outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
@@ -72,6 +73,10 @@ def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
     if is_count and (not oracle.independent or alike(first, inputs.base.evaluation.outputs, 1e-12)):
         return "the reference does not say what it means"
     return None
+
+
+def other_arguments(call: Call) -> Iterator[dict[str, Any]]:
+    return itertools.chain(_other_numbers(call), _turned_flags(call))
 
 
 def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
@@ -142,6 +147,7 @@ def constants(inputs: Inputs) -> Trials:
     tensors = [at for at in constant if call.arrays[at].size > 1 and at not in masks]
     scalars = [at for at in constant if call.arrays[at].size == 1 and call.arrays[at].item() in (0, 1)]
     tensors += [at for at in scalars if at in call.wrt]
+    tensors = [at for at in tensors if at not in state_positions(inputs.task, call)]
     detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
     yield Trial(inputs.contract.edited(call, tensors, _as_trained), detail)
     for at in scalars:

@@ -11,9 +11,14 @@ from harness import torch_private
 from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
 from harness.model import allowances
-from harness.model.dtypes import Array
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 from harness.oracles.op_log import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
-from harness.oracles.rounding.equal_terms import drift_of_equal_terms, finite_sizes
+from harness.oracles.rounding.equal_terms import (
+    drift_of_equal_terms,
+    finite_sizes,
+    relative_drift,
+    roundings_of_a_common_term,
+)
 from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import error_of
@@ -22,6 +27,7 @@ from harness.torch_private import Mode, memory_of
 
 # A float's bits, and numbers from outside torch.
 _OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
+_SORTED_CHANNELS = 8
 
 
 class _Origin(NamedTuple):
@@ -141,7 +147,29 @@ class Rounding(Mode):
         if gives_its_mean and noise.grants(allowances.FUSED_NORM):
             error = in_place(_shifts(name, *outputs)) * error_of(roundoff)
             outputs[0].copy_(self._blurred(outputs[0], error))
+        if name == "native_batch_norm" and args[5]:
+            self._in_batch_statistics(args, outputs, roundoff)
         return 0.0
+
+    def _in_batch_statistics(self, args: Any, outputs: list[torch.Tensor], roundoff: float) -> None:
+        """A batch's mean and variance are long sums. The error of each is shared by a whole channel."""
+        noise, (x, weight, _, running_mean, running_var, _, momentum) = self._noise, args[:7]
+        rows = x.transpose(0, 1).flatten(1)
+        if not noise.is_long(terms := rows.shape[1], min(roundoff, FLOAT32_ROUNDOFF)):
+            return
+        steps = max(roundings_of_a_common_term(in_place(row)) for row in rows[:_SORTED_CHANNELS])
+        share = noise.summing(terms) + relative_drift(noise, steps, roundoff)
+        output, mean, scale = outputs
+        zero, shape = torch.zeros_like(mean), (-1, *[1] * (x.ndim - 2))
+        shift = self._blurred(zero, in_place(share * finite_sizes(rows).mean(1)))
+        stretch = self._blurred(zero, share / 2)
+        gain = scale if weight is None else scale * weight
+        output += ((x - mean.view(shape)) * stretch.view(shape) - shift.view(shape)) * gain.view(shape)
+        if running_mean is not None:
+            running_mean += momentum * shift
+            running_var -= 2 * momentum * stretch * rows.var(1)
+        mean += shift
+        scale *= 1 + stretch
 
     def _blurred(self, tensor: torch.Tensor, error: Any) -> torch.Tensor:
         return _changed(tensor, lambda array: self._noise.absolute(array, error))

@@ -1,4 +1,4 @@
-"""`modes`: the other ways in which training and serving code calls a torch function."""
+"""One call in another context: without gradients, under autocast or vmap, or with other inputs frozen."""
 
 import itertools
 import re
@@ -25,17 +25,12 @@ from harness.variants.controls import compare
 from harness.variants.edits import free_positions, other_values
 from harness.variants.grouping import groups_of, names_of
 from harness.variants.judging import alike, compare_again, is_sound
-from harness.variants.torch_contexts import calling, modules_of
+from harness.variants.torch_contexts import calling
 from harness.variants.traits import Range
-from harness.variants.validity import answer
-from harness.variants.variant import EXTREME, Trial, Trials, by_name, rerun_variant, variant
+from harness.variants.variant import EXTREME, Trial, Trials, rerun_variant, variant
 
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.
 _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
-
-
-def inapplicable(task: Task) -> Outcome | None:
-    return None if torch_contexts.applies(task) else Outcome("skipped", "these are modes of eager PyTorch")
 
 
 @rerun_variant("no-grad", "under no_grad", policy=Policy(forward_may_refuse=False))
@@ -45,26 +40,6 @@ def no_grad(base: Comparison, sample: Sample) -> Outcome:
     if seen.error is not None and "require grad" in str(seen.error):
         return Outcome("unsupported", one_line(seen.error))
     return compare_again(base, replace(sample, cotangents=None), seen)
-
-
-def _is_training(base: Comparison) -> bool:
-    return any(module.training for module in modules_of(base.task.fn))
-
-
-@rerun_variant("eval", "in eval mode", _is_training, excuses=[excuses.NO_EVAL_MODE])
-def in_eval(base: Comparison, sample: Sample) -> Outcome:
-    task, call = base.task, sample.call
-    references = modules_of(getattr(task.oracle, "fn", None))
-    if not references and (set(call.pinned) & set(call.mutates) or task.oracle.has_many_answers):
-        return Outcome("skipped", "the module has state or is random, and the reference has no eval mode")
-    with torch_contexts.in_mode(False, *modules_of(task.fn), *references):
-        unchanged = observe(task, sample).repeats(base.seen)
-        if not (unchanged and alike(answer(task.oracle, base.call), base.evaluation.outputs, 1e-12)):
-            sample = replace(sample, cotangents=None)
-            if (outcome := compare(task, sample)).status != "passed":
-                return outcome
-            base = Comparison(task, sample)
-        return no_grad.rerun(base, replace(sample, detail=f"{sample.detail}, under no_grad"))
 
 
 def _trained(call: Call) -> list[int]:
@@ -217,6 +192,3 @@ def opcheck(base: Comparison, sample: Sample) -> Outcome:
             headline = f"the {tests[test]} of {op} does not match what it does"
             return verdicts.failure(sample, headline, one_line(found))
     return outcome
-
-
-VARIANTS = by_name(no_grad, in_eval, updated, unused_output, unfrozen, autocast, vmap, opcheck)

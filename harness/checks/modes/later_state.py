@@ -1,0 +1,78 @@
+"""A stateful module or an optimizer step, from the state that its own earlier calls leave."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from harness.judge.comparison import Comparison
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of
+from harness.model.finding import Policy
+from harness.variants.dimensions import Resizer
+from harness.variants.edits import free_positions, other_values
+from harness.variants.judging import alike, free_sizes, has_no_value
+from harness.variants.training import state_positions
+from harness.variants.validity import outputs_on, probe, probing
+from harness.variants.variant import EXTREME, Trial, Trials, variant
+
+# Enough for a small ring buffer to wrap, and for a warm-up or a period of 10 steps to end.
+_CALLS = 12
+_MOST_AXES = 3
+
+
+def _is_stateful(base: Comparison) -> bool:
+    """An op that works in place is not: it has no state beside its inputs, or takes a gradient through it."""
+    task, call = base.task, base.call
+    if not (task.fn.kept or task.fn.written):
+        return False
+    if set(call.mutates) & set(state_positions(task, call)):
+        return True
+    is_step = base.seen.gradients is None or set(call.mutates) - set(call.wrt)
+    return bool(task.oracle.independent and is_step and len(call.arrays) > 1)
+
+
+def _agree(call: Call, actual: Sequence[Array], expected: Sequence[Array] | None) -> bool:
+    """Only a plain difference is worth a comparison in full."""
+    return alike(actual, expected, max(16 * call.roundoff, 1e-9))
+
+
+@variant("later-state", EXTREME)
+def later_state(base: Comparison) -> Trials:
+    task, call, advance = base.task, base.call, base.task.advance
+    if not (advance and _is_stateful(base)):
+        return
+    inputs = [at for at in free_positions(call) if at not in call.mutates]
+    if not (inputs or call.pinned or task.fn.counters or any(not dtype_of(x).inexact for x in call.arrays)):
+        return
+    # They take turns, so that the state is no multiple of one input.
+    turns = call, other_values(task, call, inputs)
+    for count in range(1, 1 + (_CALLS if task.oracle.independent else 2)):
+        if (expected := outputs_on(task, call)) is None or has_no_value(call.arrays, expected):
+            return
+        outputs, following = probing(task, call, advance, call)
+        if count == 2 or (count > 2 and not _agree(call, outputs, expected)):
+            yield Trial(call, f"in call {count}, from the state that the earlier ones left")
+        if count == 2 and call.pinned and task.oracle.independent:
+            yield from _short_inputs(base, call)
+        if following is None:
+            return
+        given = turns[count % 2].arrays
+        call = following.with_arrays(
+            [given[at] if at in inputs else x for at, x in enumerate(following.arrays)]
+        )
+
+
+def _short_inputs(base: Comparison, later: Call) -> Iterator[Trial]:
+    """A chunk that is shorter than the state must keep a part of it."""
+    task = base.task
+
+    def agrees(call: Call | None) -> bool:
+        expected = outputs_on(task, call)
+        return call is None or expected is None or _agree(call, probe(task, call).outputs, expected)
+
+    groups = () if "shapes" in task.settings.skip else base.once(free_sizes)[0]
+    for group, size in itertools.product(groups[:_MOST_AXES], (1, 2)):
+        short = Resizer(task, later).at({group: size})
+        # What is wrong at that size from the start is for `shapes` to say.
+        if short and not agrees(short) and agrees(Resizer(task, base.call).at({group: size})):
+            detail = f"in call 2, with an axis of {size}, from the state that the first left"
+            yield Trial(short, detail, policy=Policy(resized=True))

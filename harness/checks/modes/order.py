@@ -1,0 +1,210 @@
+"""The order of a module's calls: what it gives may depend on its weights, buffers, mode and inputs alone.
+
+Each history starts from the module's own weights and ends at the sample's, so a saved sample replays it.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from harness.checks.values.arguments import other_arguments
+from harness.judge.comparison import Comparison
+from harness.model.call import Call
+from harness.model.finding import Policy, Sample
+from harness.model.result import Outcome
+from harness.variants.aftermath import Story, is_self_driven, memory_of, verdict_after
+from harness.variants.arguments import unpinned, with_arguments
+from harness.variants.contract import example_contract
+from harness.variants.dimensions import Resizer
+from harness.variants.edits import free_positions, other_values
+from harness.variants.histories import Session
+from harness.variants.judging import free_sizes
+from harness.variants.training import changeable, state_positions, trained
+from harness.variants.validity import is_valid
+from harness.variants.variant import Variant, rerun_variant
+
+# The same call works on a module that was never called.
+_NO_REFUSAL = Policy(extreme=True, forward_may_refuse=False, backward_may_refuse=False)
+_MOST_AXES, _MOST_ARGUMENTS, _MOST_ELEMENTS = 3, 6, 1 << 15
+Stories = Iterable[Story]
+
+
+def _history_variant(
+    name: str, policy: Policy = _NO_REFUSAL
+) -> Callable[[Callable[[Comparison], Stories]], Variant]:
+    """Makes a Variant of the function that yields its stories."""
+
+    def made(stories: Callable[[Comparison], Stories]) -> Variant:
+        def rerun(base: Comparison, sample: Sample) -> Outcome:
+            if not base.task.oracle.independent and base.once(is_self_driven):
+                return Outcome(
+                    "skipped", "the module keeps state in plain attributes, and there is no reference"
+                )
+            outcomes = []
+            for story in stories(base):
+                outcomes.append(verdict_after(story, base, sample))
+                if outcomes[-1].status == "failed":
+                    return outcomes[-1]
+            return next((outcome for outcome in outcomes if outcome.status != "passed"), Outcome("passed"))
+
+        return rerun_variant(
+            name, "", lambda base: base.once(memory_of).may_matter, policy=policy, start=trained
+        )(rerun)
+
+    return made
+
+
+def _own_weights(base: Comparison) -> dict[str, torch.Tensor]:
+    """Of the parameters that train. A frozen one may rightly be cached."""
+    call, captured = base.call, base.task.fn.captured
+    names = (call.names[at] for at in changeable(base.task, call) if at in call.wrt)
+    return {name: captured[name].tensor.detach() for name in names}
+
+
+def _other_inputs(base: Comparison) -> Call:
+    """Masks and indices differ too, where the reference takes that."""
+    task, call = base.task, base.call
+    other = other_values(task, call, free_positions(call))
+    whole = [
+        at for at, x in unpinned(call).items() if x.dtype.kind in "bi" and x.ndim and at not in call.mutates
+    ]
+    for at, axis in itertools.product(whole, (0, -1)):
+        turned = other.with_array(at, np.flip(other.arrays[at], axis).copy())
+        if example_contract(task).holds(turned) and is_valid(task, turned):
+            other = turned
+    return other
+
+
+def _step(base: Comparison, through_data: bool, serves: bool, session: Session) -> list[object]:
+    new = session.parameters(own := _own_weights(base))
+    session.assign(own)
+    if serves:
+        with torch.no_grad():
+            session.call(base.call)
+    is_training = any(module.training for module in base.task.fn.captures.modules)
+    if not is_training:
+        session.train(True)
+    session.call(base.call, backward=True)
+    session.assign(new, through_data)
+    if not is_training:
+        session.train(None)
+    with torch.set_grad_enabled(not serves):
+        return session.judged()
+
+
+def _steps(base: Comparison, words: str, through_data: bool) -> Iterator[Story]:
+    yield Story(words, partial(_step, base, through_data, False))
+    yield Story(f"{words}, under no_grad", partial(_step, base, through_data, True), with_grad=False)
+
+
+@_history_variant("optimizer-step")
+def optimizer_step(base: Comparison) -> Stories:
+    def between_validations(session: Session) -> list[object]:
+        new = session.parameters(own := _own_weights(base))
+        session.assign(own)
+        session.train(False)
+        with torch.no_grad():
+            session.call(base.call)
+        session.train(True)
+        session.call(base.call, backward=True)
+        session.assign(new)
+        with torch.no_grad():
+            return session.judged(training=False)
+
+    if _own_weights(base):
+        yield from _steps(base, "after an optimizer step", through_data=False)
+        words = "in eval mode under no_grad, once before an optimizer step and again after it"
+        yield Story(words, between_validations, with_grad=False, training=False)
+
+
+@_history_variant("data-update")
+def data_update(base: Comparison) -> Stories:
+    words = "after a step that bumps no version counter, as one through `.data` or a fused optimizer's"
+    return _steps(base, words, through_data=True) if _own_weights(base) else ()
+
+
+@_history_variant("loaded")
+def loaded(base: Comparison) -> Stories:
+    def history(session: Session) -> list[object]:
+        # An adapter of zeros would not show that it is merged.
+        for training in (True, False, True):
+            session.train(training)
+        new = session.parameters(own := _own_weights(base))
+        session.assign(own)
+        session.train(False)
+        with torch.no_grad():
+            session.call(base.call)
+            if session.has_merged:
+                # A checkpoint of unmerged weights belongs in training mode.
+                session.train(True)
+            session.load(new)
+            return session.judged(training=False if session.has_merged else None)
+
+    if _own_weights(base):
+        words = "in eval mode under no_grad, once before load_state_dict and again after it"
+        yield Story(words, history, with_grad=False, training=False)
+
+
+@_history_variant("inference-first")
+def inference_first(base: Comparison) -> Stories:
+    def history(context: Callable[[], object], in_eval: bool, session: Session) -> list[object]:
+        if in_eval:
+            session.train(False)
+        with context():  # type: ignore[attr-defined]
+            session.call(base.call.with_wrt(()))
+        if in_eval:
+            session.train(None)
+        return session.judged()
+
+    yield Story("after a first call under no_grad", partial(history, torch.no_grad, False))
+    yield Story(
+        "after a first call in eval mode under inference_mode", partial(history, torch.inference_mode, True)
+    )
+
+
+def _after(calls: list[Call], session: Session, in_place: bool = False) -> list[object]:
+    """As in gradient accumulation, each has a backward and no step follows."""
+    for call in calls:
+        session.call(call, backward=True, in_place=in_place)
+    return session.judged()
+
+
+@_history_variant("earlier-calls")
+def earlier_calls(base: Comparison) -> Stories:
+    task, call, other = base.task, base.call, base.once(_other_inputs)
+    memory, state = base.once(memory_of), set(state_positions(task, call))
+    writable = state >= {*call.pinned, *call.mutates} and all(
+        0 not in x.strides for x in unpinned(call).values()
+    )
+    yield Story("after a call on other values", partial(_after, [other], in_place=writable))
+    for count in (1, 2, 3, 5, 11) if memory.counts_calls and task.oracle.independent else ():
+        calls = [(other, call)[at % 2] for at in range(count)]
+        yield Story(f"in call {count + 1}", partial(_after, calls), on_both=True)
+    if not memory.holds_tensors:
+        return
+    groups = () if "shapes" in task.settings.skip else base.once(free_sizes)[0]
+    for group in groups[:_MOST_AXES]:
+        position = group.axes[0][0]
+        for sizes in ([group.size // 2], [258, 66, 2 * group.size]):
+            resized = (Resizer(task, call).valid_at({group: size}, _MOST_ELEMENTS) for size in sizes)
+            if first := next(filter(None, resized), None):
+                words = f"after a call with {call.names[position]} of shape {first.arrays[position].shape}"
+                yield Story(words, partial(_after, [first]))
+    for change in itertools.islice(other_arguments(call), _MOST_ARGUMENTS):
+        if is_valid(task, first := with_arguments(call, change)):
+            words = " and ".join(f"{path} set to {value}" for path, value in change.items())
+            yield Story(f"after a call with {words}", partial(_after, [first]))
+
+
+@_history_variant("used-twice", Policy(extreme=True))
+def used_twice(base: Comparison) -> Stories:
+    def history(session: Session) -> list[object]:
+        outputs, state = session.judged(), set(map(id, session.buffers.values()))
+        outputs = [output.clone() if id(output) in state else output for output in outputs]
+        session.call(base.once(_other_inputs), backward=True)
+        return outputs
+
+    yield Story("when the module is used again before its backward", history, ends_later=True)

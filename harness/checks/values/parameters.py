@@ -1,0 +1,27 @@
+"""Other values for a module's parameters and buffers."""
+
+from harness.judge.comparison import Comparison
+from harness.variants.training import far_weights, other_constants, other_weights, trained_call
+from harness.variants.variant import EXTREME, Trial, Trials, always, variant
+
+
+@variant("parameters", EXTREME)
+def parameters(base: Comparison) -> Trials:
+    if (call := base.once(trained_call)) is base.call:
+        return
+    yield (whole := Trial(call, "with other values for the parameters and buffers"))
+    if whole.outcome and whole.outcome.status != "passed":
+        # One of them may have a domain that its values do not show.
+        parts = {
+            "parameters": other_weights(base, base.call),
+            "buffers": other_constants(base.task, base.call),
+        }
+        if all(part is not base.call for part in parts.values()):
+            yield from (Trial(part, f"with other values for the {name}") for name, part in parts.items())
+
+
+@variant("far-parameters", EXTREME, is_outside=always)
+def far_parameters(base: Comparison) -> Trials:
+    call = base.once(trained_call)
+    if (far := far_weights(base, call)) is not call:
+        yield Trial(far, "with gains and biases of both signs, and far from their initial values")

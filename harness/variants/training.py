@@ -1,0 +1,128 @@
+"""A module's parameters and buffers as training would leave them, since initial values hide faults."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from harness.judge.comparison import Comparison
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.errors import Refusal
+from harness.model.finding import Policy, Sample
+from harness.oracles.rounding.noise import pattern
+from harness.variants.edits import like
+from harness.variants.judging import has_no_value, is_sound, reduced
+from harness.variants.traits import is_constant
+from harness.variants.validity import probing, skip_reason
+
+# Below this, a tensor was only initialised so as to do nothing yet, as a layer scale of 1e-5 is.
+_DORMANT = 0.01
+
+
+def state_positions(task: Task, call: Call) -> list[int]:
+    """Of the parameters and buffers that the function holds itself."""
+    captured = getattr(task.fn, "captured", ())
+    return [at for at in call.pinned if call.names[at] in captured]
+
+
+def changeable(task: Task, call: Call) -> list[int]:
+    return [at for at in state_positions(task, call) if at not in task.unshared and call.arrays[at].size]
+
+
+def _changed(call: Call, values: dict[int, Array]) -> Call:
+    arrays = [like(np.asarray(values[at]), x) if at in values else x for at, x in enumerate(call.arrays)]
+    return call.with_arrays(arrays) if values else call
+
+
+def _noise(x: Array, at: int) -> Array:
+    """Between 0.3 and 1 in size, and positive for a scalar."""
+    unit = pattern(x.shape, 7919 * at + x.size)
+    unit = 0.7 * unit + np.copysign(0.3, unit)
+    return np.asarray(unit if x.size > 1 else np.abs(unit))
+
+
+def _rms(x: Array) -> float:
+    return float(np.sqrt(np.mean(np.abs(x) ** 2)))
+
+
+def _stepped(x: Array, gradient: Array | None, at: int) -> Array:
+    """Along the gradient, which keeps what training keeps: a symmetry, pruned weights, a row for padding."""
+    size, direction = _rms(x), _noise(x, at)
+    if x.size > 1 and gradient is not None and 0 < (steepness := _rms(widen(gradient))) < np.inf:
+        direction = widen(gradient) / np.maximum(np.abs(widen(gradient)), steepness)
+    elif not is_constant(x):
+        direction = direction * (x != 0)
+    if x.dtype.kind == "f" and (x.min() > 0 or x.max() < 0):
+        # It may be a variance or a decay, so it keeps its sign and does not pass 1.
+        return np.asarray(x * (0.65 + 0.3 * direction) * (1 if size > _DORMANT else 0.5 / np.abs(x).max()))
+    fan_in = x.size / len(x) if x.ndim > 1 else 1
+    return np.asarray(x + 0.5 * max(size, fan_in**-0.5) * direction)
+
+
+def _mask_with_holes(x: Array, at: int) -> Array:
+    """The first of each row stays, so that no row is wholly masked."""
+    turned = _noise(x, at) > 0.6
+    turned[..., 0] = False
+    return np.where(turned, 1 - x, x)
+
+
+def other_constants(task: Task, call: Call) -> Call:
+    """Other values for the frozen tensors that hold just one. Any other may be a table, and stays."""
+    values = {}
+    for at in changeable(task, call):
+        array = call.arrays[at]
+        if at in call.wrt or array.size < 2 or not is_constant(array):
+            continue
+        x, kind = widen(array), dtype_of(array)
+        if array.dtype.kind == "b" or ("mask" in call.names[at] and x.flat[0] == 1):
+            values[at] = _mask_with_holes(x * 1.0, at)
+        elif kind.inexact and np.isfinite(x.flat[0]) and "mask" not in call.names[at]:
+            spread = 0.625 + 0.25 * pattern(x.shape, 7919 * at + x.size)
+            values[at] = x * spread if x.any() else x + spread - 0.25
+    return _changed(call, values)
+
+
+def _of_trainable(base: Comparison, call: Call, change: Callable[[Array, int], Array | None]) -> Call:
+    weights = {at: widen(base.call.arrays[at]) for at in changeable(base.task, call) if at in call.wrt}
+    values = {at: change(x, at) for at, x in weights.items() if np.isfinite(x).all()}
+    return _changed(call, {at: x for at, x in values.items() if x is not None})
+
+
+def other_weights(base: Comparison, call: Call) -> Call:
+    """`call`, with other values for every parameter that trains."""
+    gradients = dict(zip(base.call.wrt, base.seen.gradients or ()))
+    return _of_trainable(base, call, lambda x, at: _stepped(x, gradients.get(at), at))
+
+
+def far_weights(base: Comparison, call: Call) -> Call:
+    """`call`, with gains and biases of both signs and up to 2, and with large scalars doubled."""
+
+    def far(x: Array, at: int) -> Array | None:
+        if not is_constant(x) or sum(size > 1 for size in x.shape) > 1:
+            return None
+        if x.size > 1:
+            return 2 * _noise(x, at) if x.flat[0] in (0, 1) else None
+        return 2 * x if abs(x.item()) >= 1 else None if x.any() else x - 1.5
+
+    return _of_trainable(base, call, far)
+
+
+def trained_call(base: Comparison) -> Call:
+    return other_weights(base, other_constants(base.task, base.call))
+
+
+def trained(example: Comparison) -> Comparison:
+    """The small example at trained values. If the sides disagree on those, `parameters` says so."""
+    base = example.once(reduced)
+    task, call = base.task, base.once(trained_call)
+    if call is base.call or "parameters" in task.settings.skip or skip_reason(task, call):
+        return base
+    sample = Sample("values", call, None, "parameters", "", Policy(extreme=True))
+    with suppress(Refusal):
+        found = probing(task, call, Comparison, replace(task, on_variant=None), sample)
+        if not has_no_value(found.arrays, found.evaluation.outputs) and found.once(is_sound):
+            return found
+    return base
