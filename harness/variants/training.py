@@ -98,11 +98,13 @@ def other_weights(base: Comparison, call: Call) -> Call:
 
 
 def far_weights(base: Comparison, call: Call) -> Call:
-    """`call`, with gains and biases of both signs and up to 2, and with large scalars doubled."""
+    """`call`, with gains and biases of both signs, small slopes beyond 1, and large scalars doubled."""
 
     def far(x: Array, at: int) -> Array | None:
         if not is_constant(x) or sum(size > 1 for size in x.shape) > 1:
             return None
+        if x.dtype.kind == "f" and 0 < x.flat[0] <= 0.5:
+            return np.asarray(1 + np.abs(_noise(x, at)))
         if x.size > 1:
             return 2 * _noise(x, at) if x.flat[0] in (0, 1) else None
         return 2 * x if abs(x.item()) >= 1 else None if x.any() else x - 1.5

@@ -129,6 +129,8 @@ class Captures:
             self._seen[id(module)] = module
             self.modules.append(module)
             self.attributes += [_whole(x) for x in (vars(module), module._buffers) if isinstance(x, dict)]
+            if isinstance(module, torch.jit.ScriptModule):
+                self.attributes.append(_mode_of(module))
         for role in ("parameter", "buffer"):
             for prefix, module in named:
                 table = getattr(module, f"_{role}s")
@@ -181,6 +183,13 @@ def _attribute(owner: Any, name: str) -> Ref:
 
 def _whole(table: dict[Any, Any]) -> Ref:
     return Ref(table.copy, partial(_restore, table))
+
+
+def _mode_of(module: torch.nn.Module) -> Ref:
+    """A scripted module keeps it outside its `__dict__`."""
+    return Ref(
+        lambda: {"training": module.training}, lambda new: setattr(module, "training", new["training"])
+    )
 
 
 def _tables(value: Any, variables: list[Ref]) -> list[Ref]:
