@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from harness.model.op import Op
-from harness.variants.arguments import optional_number
 
 
 def _parameters(fn: Any) -> list[inspect.Parameter]:
@@ -30,14 +29,14 @@ def positional_names(count: int, *functions: Any) -> list[str]:
 
 
 def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
-    """Flags and numbers left at a default that both sides have, spelt out so that they are varied too."""
+    """The plain defaults that both sides have, spelt out so that they are varied too."""
 
     def flags(function: Any) -> set[tuple[str, Any]]:
         return {
             (param.name, param.default)
             for at, param in enumerate(_parameters(function))
             if param.kind == param.KEYWORD_ONLY or (at >= given and param.kind != param.POSITIONAL_ONLY)
-            if type(param.default) in (bool, float) or (param.default is None and optional_number(param.name))
+            if type(param.default) in (bool, int, float, str, type(None))
         }
 
     return dict(sorted(flags(fn) & flags(fn if reference is None else reference), key=str))

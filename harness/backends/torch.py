@@ -19,7 +19,7 @@ from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
-from harness.model.errors import one_line
+from harness.model.errors import Fault, one_line
 from harness.model.layouts import ALIGNMENT, copy_with_layout
 
 _NOT_IMPLEMENTED = re.compile(
@@ -49,7 +49,13 @@ class TorchBackend(Backend):
 
         def pullback(cotangents: Arrays) -> Arrays:
             last_cotangents[:] = map(_beside, cotangents, outputs)
-            gradients = differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents)
+            try:
+                gradients = differentiate(outputs, [tensors[index] for index in call.wrt], last_cotangents)
+            except RuntimeError as error:
+                # The backward has not declined this input: it has answered, with a wrong shape.
+                if "returned an invalid gradient" in str(error):
+                    raise Fault(f"the backward raised {one_line(error)}") from error
+                raise
             finish(call.device, backward=True)
             return map_present(read, gradients)
 

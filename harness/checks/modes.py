@@ -24,10 +24,10 @@ from harness.variants.contract import example_contract
 from harness.variants.controls import compare
 from harness.variants.edits import free_positions, other_values
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import alike, compare_again, is_sound
+from harness.variants.judging import compare_again, is_sound
 from harness.variants.torch_contexts import calling, modules_of
 from harness.variants.traits import Range
-from harness.variants.validity import answer
+from harness.variants.validity import alike, answer
 from harness.variants.variant import EXTREME, Trial, Trials, by_name, rerun_variant, variant
 
 # Autocast rounds in places that the reference does not show, so only a gross change is looked into.

@@ -17,6 +17,7 @@ from harness.oracles.op_log import OpLog
 
 # Among many made-up inputs some are unlucky, so a variant gets more room, and some in half precision too.
 _FOR_A_VARIANT, _BOUNDS_FOR_A_VARIANT = 8.0, 3.0
+_CANCELLED = 2.0**-46
 
 
 def room_for_rounding(
@@ -34,7 +35,7 @@ def room_for_rounding(
     rooms = {}
     for index, mask in wrong.items():
         value, bound = expectation.values[index], expectation.bound(index)
-        room = _slight(sample, magnitudes(value), bound)
+        room = _slight(sample, magnitudes(value), bound, expectation.natural_size(index))
         errors = np.abs(widen(actual[index]) - value)
         # An element that is wrong though within its bound breaks a tie's total, which is no rounding.
         if (mask & ~((bound < errors) & (errors <= room))).any():
@@ -45,19 +46,23 @@ def room_for_rounding(
         return None
     for index, mask in wrong.items():
         errors = np.abs(values[index] - expectation.values[index])
-        if (mask & ~(errors <= expectation.bound(index) / 4)).any():
+        least = _CANCELLED * expectation.natural_size(index) * (expectation.values[index] == 0)
+        if (mask & ~(errors <= expectation.bound(index) / 4 + least)).any():
             return None
     return rooms
 
 
-def _slight(sample: Sample, sizes: Array, bound: Array) -> Array:
+def _slight(sample: Sample, sizes: Array, bound: Array, natural_size: float) -> Array:
     """The largest errors that may still be rounding."""
     roundoff = sample.call.roundoff
     share = allowances.OTHER_ALGORITHM.size * roundoff if roundoff <= FLOAT32_ROUNDOFF else 0.0
     if sample.variant:
         share = 0.0 if sample.policy.tests_rounding else share * _FOR_A_VARIANT
         bound = _BOUNDS_FOR_A_VARIANT * bound
-    return np.maximum(bound, share * (sizes + mean(sizes * sizes) ** 0.5))
+    size = mean(sizes * sizes) ** 0.5
+    # A tensor that has cancelled to zero has no size of its own. Its terms had that of the inputs.
+    size = natural_size if size <= _CANCELLED * natural_size else size
+    return np.maximum(bound, share * (sizes + size))
 
 
 def _in_float64(task: Task, sample: Sample, reference: ReferenceRun) -> list[Array] | None:

@@ -80,6 +80,10 @@ NO_ANSWER = Allowance("no-answer", "outside what the example shows, NaN or infin
 EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")
 SHORT_ROWS = Allowance("short-rows", "among very many short rows, some are ill-conditioned", 4.0)
+SATURATED = Allowance("saturated", "a sigmoid, tanh or erf may round to its limit, as PyTorch's do")
+NAN_CONVENTION = Allowance(
+    "nan-convention", "a comparison with NaN is false, and sorting has no place for it"
+)
 UNIT_LENGTH = Allowance("unit-length", "a forward may take a row to be normalised, as it is in the example")
 UNKNOWN_LABEL = Allowance("unknown-label", "a label that nobody names need not be ignored")
 UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be kept in step with the rest")

@@ -10,12 +10,6 @@ from harness.model.tree import map_leaves
 
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
-# What to try for an argument that is None, by the end of its name. Any other may stand for a tensor.
-_OPTIONAL = {"scale": 0.37, "temperature": 0.75, "cap": 1.5, "window": 5, "window_size": 5, "padding_idx": 1}
-
-
-def optional_number(name: str) -> float | None:
-    return next((value for end, value in _OPTIONAL.items() if name.endswith(end)), None)
 
 
 def unpinned(call: Call) -> dict[int, Array]:

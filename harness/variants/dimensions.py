@@ -11,7 +11,7 @@ from harness.model.finding import Sample
 from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract, example_contract
 from harness.variants.resizing import Group, equal_axes, names_size, resized, size_groups, strands, with_sizes
-from harness.variants.validity import is_valid, refuses_harmlessly, ruled_out
+from harness.variants.validity import alike, is_valid, outputs_on, refuses_harmlessly, ruled_out
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
 _LARGE = 1 << 16
@@ -90,6 +90,17 @@ class Resizer:
         )
         return may_part(self.task) and group.size > 1 and not labelled
 
+    def ignores_surplus(self, call: Call | None, group: Group) -> bool:
+        """Whether the reference merely tolerates that some of these axes are longer, as `gather` does."""
+        if call is None or (outputs := outputs_on(self.task, call)) is None:
+            return False
+        arrays, shortest = list(call.arrays), min(call.arrays[at].shape[axis] for at, axis in group.axes)
+        for at, axis in group.axes:
+            arrays[at] = arrays[at][(slice(None),) * axis + (slice(shortest),)].copy()
+        if any(x.dtype.kind in "iu" and x.size and shortest <= x.max() < group.size for x in arrays):
+            return False
+        return alike(outputs_on(self.task, call.with_arrays(arrays)), outputs, 1e-9)
+
     def _if_free(self, group: Group, tries: int = 2) -> Group | None:
         # At a size that no other axis has, so that it does not fit by chance.
         taken = {size for array in self.call.arrays for size in array.shape}
@@ -108,7 +119,8 @@ class Resizer:
             for chosen in combinations(left, part_size):
                 if tries < _MOST_TRIES and set(chosen) < set(left):
                     tries += 1
-                    if part := self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1):
+                    part = self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1)
+                    if part and not self.ignores_surplus(self.at({part: group.size + 1}), group):
                         found.append(part)
                         left = [strand for strand in left if strand not in chosen]
         rest = self._if_free(Group(group.size, tuple(sorted(sum(left, ()))))) if found else None

@@ -5,6 +5,7 @@ Each excuse belongs to an allowance, and gives its reason or None. A variant lis
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import NoneType
 
 import numpy as np
 
@@ -14,22 +15,24 @@ from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.allowances import Allowance
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog
-from harness.variants import arguments, indexing, torch_contexts
+from harness.variants import arguments, indexing, ops_seen, torch_contexts
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
-from harness.variants.judging import alike, is_sound, judge
+from harness.variants.judging import is_sound, judge
 from harness.variants.resizing import Group
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
-from harness.variants.validity import is_valid, outputs_on
+from harness.variants.validity import alike, is_valid, outputs_on
 
 Rule = Callable[[Task, Finding], str | None]
 # No other size of a call is likely to be this, or its double.
 _PRIME = 61
-_SELECTING, _NUDGE = ("topk", "sort", "argmax", "argmin", "kthvalue"), 2.0**-30
+_NUDGE = 2.0**-30
+# The error is in roundoffs: a few of 1, times an input of a few dozen.
+_SATURATING, _SATURATION_ERROR = ("sigmoid", "tanh", "erf"), 256
 
 
 @dataclass
@@ -72,10 +75,37 @@ def NO_ANSWER(task: Task, finding: Finding) -> str | None:
 def INFINITE_ANYWAY(task: Task, finding: Finding) -> str | None:
     """Masking a label's own logit makes the loss infinite. The gradients still show how -inf is handled."""
     finite = (np.isfinite(mismatch.expected[mismatch.wrong]).any() for mismatch in finding.mismatches)
-    if not finding.has_no_value() or any(finite):
+    if not finding.has_no_value() or any(finite) or _loses_a_logarithm_of_zero(task, finding):
         return None
     gradients = judge(Comparison(task, finding.sample), outputs=False)
     return _when(gradients.status == "passed", "the reference is infinite there")
+
+
+def _loses_a_logarithm_of_zero(task: Task, finding: Finding) -> bool:
+    """Among logarithms, -inf is an ordinary value."""
+    negative = all((mismatch.expected[mismatch.wrong] < 0).all() for mismatch in finding.mismatches)
+    names = ops_seen.of_the_reference(task, finding.sample.call)
+    return negative and not names.isdisjoint(["logsumexp", "logaddexp", "logcumsumexp", "_logcumsumexp"])
+
+
+@excuse(allowances.NAN_CONVENTION)
+def DROPS_EVERY_NAN(task: Task, finding: Finding) -> str | None:
+    """`where(x > 0, x, 0)` is a ReLU. This does not excuse a maximum along an axis, or `fmax`."""
+    wrong, call = finding.mismatches, finding.sample.call
+    if not (wrong and all(np.array_equal(m.wrong, np.isnan(m.expected)) for m in wrong)):
+        return None
+    reduces = all(m.wrong.shape != x.shape for m in wrong for x in call.arrays)
+    on_purpose = not ops_seen.of_the_function(task, finding.sample).isdisjoint(["fmax", "fmin", "nan_to_num"])
+    return _when(
+        not ((reduces or on_purpose) and ops_seen.only_takes_extremes(task, call)),
+        "the function drops NaN wherever it lies",
+    )
+
+
+@excuse(allowances.NAN_CONVENTION)
+def ORDER_OF_NAN(task: Task, finding: Finding) -> str | None:
+    selects = ops_seen.selects(task, finding.sample.call)
+    return _when(selects, "the reference sorts its values, and NaN has no place among them")
 
 
 @excuse(allowances.EMPTY_ROW)
@@ -162,6 +192,23 @@ def _cuts_in_two(task: Task, call: Call | None) -> bool:
     )
 
 
+@excuse(allowances.FIXED_SIZE)
+def FIXED_RANK(task: Task, finding: Finding) -> str | None:
+    """A loss may count its rows by one axis. If its forward holds at another rank, so must its backward."""
+    outputs = outputs_on(task, finding.sample.call) or ()
+    reduces = finding.kind == "output" and all(
+        outputs[wrong.position].size == 1 for wrong in finding.mismatches
+    )
+    return _when(reduces, "the function reduces over axes that are as in the example")
+
+
+@excuse(allowances.FIXED_SIZE)
+def EQUAL_SHAPES(task: Task, finding: Finding) -> str | None:
+    """If its forward broadcasts, its backward must too."""
+    why = "the function takes these shapes to be equal, as they are in the example"
+    return _when(finding.kind != "gradient" and not finding.raised, why)
+
+
 def components(size: int) -> Excuse:
     """For a short axis such as x, y, z, which fails at twice its size."""
     return Excuse(allowances.FIXED_SIZE, lambda *_: f"the function is written for a size of {size}")
@@ -172,6 +219,18 @@ def SHORT_ROWS(task: Task, finding: Finding) -> str | None:
     """The faults that only a very long axis shows are gross."""
     near = (mismatch.is_within(allowances.SHORT_ROWS.size) for mismatch in finding.mismatches)
     return _when(finding.mismatches and all(near), "it misses its bound only narrowly")
+
+
+@excuse(allowances.SATURATED)
+def SATURATED(task: Task, finding: Finding) -> str | None:
+    """In a far tail, `y * (1 - y)` is the usual backward of a sigmoid, and zero."""
+    sample = replace(finding.sample, cotangents=None) if finding.kind == "output" else finding.sample
+    errors = (abs(mismatch.actual - mismatch.expected).max() for mismatch in finding.mismatches)
+    slight = finding.mismatches and all(
+        error <= _SATURATION_ERROR * min(task.call.roundoff, FLOAT32_ROUNDOFF) for error in errors
+    )
+    ops = " and ".join(sorted(ops_seen.of_the_function(task, sample).intersection(_SATURATING)))
+    return _when(ops and slight, f"its {ops} has rounded to the limit")
 
 
 @excuse(allowances.UNIT_LENGTH)
@@ -201,7 +260,9 @@ def UNKNOWN_LABEL(task: Task, finding: Finding) -> str | None:
 def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
     call = finding.sample.call
-    before = arguments.with_arguments(call, arguments.plain_arguments(task.call))
+    before = arguments.with_arguments(
+        call, arguments.plain_arguments(task.call, (bool, int, float, str, NoneType))
+    )
     ignored = alike(outputs_on(task, call), outputs_on(task, before), 0.0)
     return _when(ignored and finding.kind == "output", "the reference ignores that argument")
 
@@ -284,10 +345,9 @@ def ORDER_OF_REPEATS(task: Task, finding: Finding) -> str | None:
 @excuse(allowances.TIE)
 def ORDER_OF_TIES(task: Task, finding: Finding) -> str | None:
     """A top k may take the first or the last of equal elements, and all that it selects then differs."""
-    call, log = finding.sample.call, OpLog()
-    if finding.kind != "output" or not (task.oracle.independent and task.oracle.run_natively(call, log)):
-        return None
-    for step in () if log.names.isdisjoint(_SELECTING) else (_NUDGE, -_NUDGE):
+    call = finding.sample.call
+    selects = finding.kind == "output" and ops_seen.selects(task, call)
+    for step in (_NUDGE, -_NUDGE) if selects else ():
         nudged = [_tilted(widen(x), step) if dtype_of(x).inexact else x for x in call.arrays]
         outputs = outputs_on(task, call.with_arrays(nudged)) or ()
         others = [replace(wrong, expected=outputs[wrong.position]) for wrong in finding.mismatches if outputs]

@@ -8,7 +8,15 @@ from typing import Literal
 import numpy as np
 
 from harness.model.dtypes import Array
-from harness.variants.traits import UNLIKELY, Trait, first_rows, is_constant, mask_traits, order_traits
+from harness.variants.traits import (
+    UNLIKELY,
+    Sorted,
+    Trait,
+    first_rows,
+    is_constant,
+    mask_traits,
+    order_traits,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,17 @@ class Partition(Trait):
         shares = shares - least if (shares > least).any() else np.ones(count, int)
         ends = np.cumsum(shares) * (total - least * count) // max(shares.sum(), 1)
         return self.of_lengths(np.diff(ends, prepend=0) + least)
+
+
+@dataclass(frozen=True)
+class Starts(Sorted):
+    """Offsets that say only where each part begins, as those of `EmbeddingBag` do."""
+
+    def holds(self, x: Array) -> bool:
+        return bool(x.flat[0] == 0) and super().holds(x)
+
+    def restore(self, x: Array) -> Array:
+        return np.linspace(0, x.max(), x.size).astype(x.dtype).reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -104,6 +123,8 @@ def integer_traits(x: Array, sizes: Collection[int]) -> Iterator[Trait]:
         yield Permutation()
     elif x.dtype.kind == "i" and (partition := _partition(x, sizes)):
         yield partition
+    elif x.dtype.kind == "i" and x.ndim == 1 and (starts := _starts(x, sizes)):
+        yield starts
     elif not is_constant(x):
         order = list(order_traits(x, 0.0))
         yield from order
@@ -126,6 +147,13 @@ def _partition(x: Array, sizes: Collection[int]) -> Partition | None:
         if Partition(form, True).holds(x) and int(lengths.sum()) in sizes and lengths.any() and plausible:
             return Partition(form, not lengths.all())
     return None
+
+
+def _starts(x: Array, sizes: Collection[int]) -> Starts | None:
+    """Sorted segment ids begin with 0 too, but stay below their own count."""
+    if not 1 < x.size <= x.max() < max(sizes, default=0):
+        return None
+    return next((trait for trait in (Starts(True, True), Starts(True, False)) if trait.holds(x)), None)
 
 
 def _distinct(x: Array) -> Iterator[Trait]:

@@ -13,7 +13,7 @@ from harness.judge.finite_differences.confirmation import confirm
 from harness.judge.observing import Observation, gradient_name, observe, output_name
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, widen
+from harness.model.dtypes import Array
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
 from harness.model.result import Outcome
@@ -93,19 +93,3 @@ def has_no_value(arrays: Sequence[Array], outputs: Sequence[Array]) -> bool:
         return any(tensor.dtype.kind in "fc" and np.isnan(tensor).any() for tensor in tensors)
 
     return any_nan(outputs) and not any_nan(arrays)
-
-
-def alike(first: Sequence[Array] | None, second: Sequence[Array] | None, share: float) -> bool:
-    """Whether the tensors differ by no more than this share of their size. False if either was refused."""
-    if first is None or second is None:
-        return False
-
-    def close(a: Array, b: Array) -> bool:
-        a, b = widen(a) * 1.0, widen(b) * 1.0
-        finite = np.isfinite(b)
-        return bool(
-            np.array_equal(np.isfinite(a), finite)
-            and np.linalg.norm(a[finite] - b[finite]) <= share * np.linalg.norm(b[finite])
-        )
-
-    return [a.shape for a in first] == [b.shape for b in second] and all(map(close, first, second))

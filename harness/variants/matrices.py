@@ -32,7 +32,7 @@ class Symmetric(OfSquares):
 
     def holds(self, x: Array) -> bool:
         if not is_square(x) or not self.tolerance:
-            return np.array_equal(x, _adjoint(x))
+            return is_square(x) and np.array_equal(x, _adjoint(x))
         room = self.tolerance * np.abs(x[np.isfinite(x)]).max(initial=0)
         return bool(np.isclose(x, -_adjoint(x) if self.skew else _adjoint(x), 0, room).all())
 

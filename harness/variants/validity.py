@@ -9,6 +9,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
+from harness.backends.torch import TorchBackend
 from harness.backends.torch_devices import moved_to_host, raw_kernels_refused
 from harness.judge.crash_context import current, watched
 from harness.judge.observing import Observation
@@ -126,3 +129,30 @@ def skip_reason(task: Task, call: Call) -> str | None:
     # A variant that is running keeps the blame for a dead device.
     found = answer(task.oracle, call) if current() else probing(task, call, answer, task.oracle, call)
     return Reason.REFUSED.value if found is None else None
+
+
+def alike(first: Sequence[Array] | None, second: Sequence[Array] | None, share: float) -> bool:
+    """Whether the tensors differ by no more than this share of their size. False if either was refused."""
+    if first is None or second is None:
+        return False
+
+    def close(a: Array, b: Array) -> bool:
+        a, b = widen(a) * 1.0, widen(b) * 1.0
+        finite = np.isfinite(b)
+        return bool(
+            np.array_equal(np.isfinite(a), finite)
+            and np.linalg.norm(a[finite] - b[finite]) <= share * np.linalg.norm(b[finite])
+        )
+
+    return [a.shape for a in first] == [b.shape for b in second] and all(map(close, first, second))
+
+
+def runs_no_raw_kernel(task: Task) -> bool:
+    """Whether the function only runs ops that check their operands. A raw kernel is given blank memory."""
+    if not isinstance(task.backend, TorchBackend):
+        return True
+    with OpLog() as log:
+        probe(task, task.call.with_wrt(()))
+    return (
+        bool(log.entries) and all(map(is_stock, log.ops)) and not any("empty" in name for name in log.names)
+    )

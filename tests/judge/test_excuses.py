@@ -9,6 +9,7 @@ from torch.nn import functional
 from harness.variants import excuses
 from tests.judge.kernels import KERNELS, randn
 from tests.judge.unfair_variants import on_variant
+from tests.zoo.entries import custom
 
 
 def loss_with_no_smoothing(wrong):
@@ -111,7 +112,59 @@ def router_with_stable_ties(wrong):
     return on_variant("ties", kernel, randn(10, 8), reference=reference)
 
 
+def chunked_mean(wrong):
+    def kernel(x):
+        mean = x.square().mean(-1).sum() / len(x)
+        return mean + (x.square().mean() - mean).detach() if wrong else mean
+
+    return on_variant("batch-axes", kernel, randn(6, 8), reference=lambda x: x.square().mean())
+
+
+def product_of_equal_shapes(wrong):
+    def reference(x, y):
+        return (x * y).mean(-1)
+
+    def kernel(x, y):
+        mean = (x * y).sum(-1) / y.shape[-1]
+        return mean + (reference(x, y) - mean).detach() if wrong else mean
+
+    return on_variant("broadcast", kernel, randn(6, 8), randn(6, 8, seed=1), reference=reference)
+
+
+def sigmoid_from_its_result(wrong):
+    def backward(g, x):
+        return g * (x.sigmoid() * (1 - x.sigmoid())).clamp(min=1e-4 * wrong)
+
+    return on_variant(
+        "tails", custom(torch.sigmoid, backward), randn(6, 8), reference=lambda x: 1 / (1 + (-x).exp())
+    )
+
+
+def relu_by_comparing(wrong):
+    def kernel(x):
+        return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
+
+    return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)
+
+
+def largest_in_a_loop(wrong):
+    def kernel(x):
+        best, *others = x.unbind(-1)
+        for other in others:
+            best = torch.where(other > best, other, best)
+        return best
+
+    return on_variant(
+        "nan", kernel, randn(6, 8), reference=lambda x: x.amax(-1) if wrong else x.topk(1)[0][..., 0]
+    )
+
+
 BY_EXCUSE = {
+    "FIXED_RANK": chunked_mean,
+    "EQUAL_SHAPES": product_of_equal_shapes,
+    "SATURATED": sigmoid_from_its_result,
+    "DROPS_EVERY_NAN": relu_by_comparing,
+    "ORDER_OF_NAN": largest_in_a_loop,
     "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,
     "EMPTY_SUM": convolution_over_no_channels,

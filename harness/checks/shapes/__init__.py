@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.checks.shapes import proportions
 from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
+from harness.checks.shapes.batch_axes import batch_axes, broadcast
 from harness.checks.shapes.guards import guarded
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -87,6 +88,8 @@ VARIANTS = by_name(
     proportions.in_other_ratios,
     proportions.equal,
     proportions.unequal,
+    batch_axes,
+    broadcast,
     guarded,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
     _size("size-0", 0, _RARE, excuses.EMPTY_SUM, is_outside=always),

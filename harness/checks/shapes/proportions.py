@@ -34,7 +34,8 @@ def unequal(axes: Axes) -> Trials:
             rest = Group(group.size, tuple(axis for axis in group.axes if axis not in first.axes))
             # No size is 1, which would fit by broadcasting.
             few = max(2, group.size // 4 * 2)
-            yield from islice(_valid(axes, {first: few, rest: 2 * few + 2}, {first: 2 * few, rest: few}), 1)
+            trials = _valid(axes, {first: few, rest: 2 * few + 2}, {first: 2 * few, rest: few})
+            yield from islice((trial for trial in trials if not axes.ignores_surplus(trial.call, group)), 1)
 
 
 @variant("equal-sizes", RESIZED, start=Axes)

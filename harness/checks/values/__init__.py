@@ -1,17 +1,32 @@
 """`values`: other arguments, labels, indices and masks; inputs scaled, shifted, tied, zeroed and masked."""
 
-from harness.checks.values import arguments, cotangents, halves, indices, magnitudes, masks, special_points
+from harness.checks.values import (
+    arguments,
+    cotangents,
+    degenerate,
+    formats,
+    halves,
+    indices,
+    magnitudes,
+    masks,
+    non_finite,
+    optional_tensors,
+    special_points,
+)
 from harness.variants.variant import by_name
 
 VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
+    optional_tensors.optional_tensors,
     arguments.constants,
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
     magnitudes.scaled,
     cotangents.cotangents,
+    cotangents.zero_cotangents,
+    formats.coarse_steps,
     magnitudes.unnormalised,
     magnitudes.asymmetric,
     special_points.ties,
@@ -28,4 +43,9 @@ VARIANTS = by_name(
     magnitudes.large,
     magnitudes.beyond_float16,
     magnitudes.shifted,
+    degenerate.axis_aligned,
+    degenerate.repeated_eigenvalues,
+    magnitudes.tails,
+    non_finite.infinite,
+    non_finite.nan,
 )

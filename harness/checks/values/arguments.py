@@ -15,16 +15,42 @@ from harness.model.dtypes import Array, dtype_of
 from harness.model.result import Reason
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import optional_number, plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import plain_arguments, unpinned, with_arguments
 from harness.variants.indexing import mask_levels
-from harness.variants.judging import alike
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
 from harness.variants.traits import is_constant
-from harness.variants.validity import outputs_on, refuses_harmlessly, skip_reason
+from harness.variants.validity import alike, outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
 
-_CHOICES = (("mean", "sum"), ("zeros", "border", "reflection"), ("constant", "reflect", "replicate"))
+_CHOICES = [
+    words.split()
+    for words in (
+        "mean sum none",
+        "none tanh",
+        "sum mean max min amax amin prod",
+        "zeros border reflection",
+        "constant zeros reflect replicate circular",
+        "nearest linear bilinear bicubic",
+        "same valid",
+        "floor trunc",
+        "left right",
+        "backward ortho forward",
+        "L U",
+        "relu gelu silu",
+    )
+]
+# What to try for an argument that is None, by the end of its name. 0 is what `if limit:` overlooks.
+_OPTIONAL: dict[str, tuple[Any, ...]] = {
+    "scale|alpha|eps|momentum|threshold|smoothing": (0.37,),
+    "temperature": (0.75,),
+    "cap|clip|limit|max_norm": (1.5,),
+    "window|window_size": (5, 4096),
+    "padding_idx|ignore_index|dim|axis": (1, 0),
+    "min|max|lower|upper": (0.0, 0.5),
+    "stride|top_k|^k|^n": (1, 3),
+    "rounding_mode": ("floor", "trunc"),
+}
 _MOST_PAIRS = 6
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
@@ -51,6 +77,9 @@ def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]
     for change in changes:
         call = with_arguments(inputs.call, change)
         detail = "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
+        # A word of our list that the reference does not know is no variant of this function.
+        if any(type(word) is str for word in change.values()) and not _knows_the_word(inputs, change):
+            continue
         if why := _unusable(inputs, call, is_count=any(type(n) is int and n > 2 for n in change.values())):
             yield LeftOut(f"{name} ({detail})", why)
             continue
@@ -58,6 +87,16 @@ def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]
             # An epsilon matters only beside small values.
             yield Trial(inputs.contract.edited(call, inputs.varied, made_small), f"{detail}, on small inputs")
         yield Trial(call, detail)
+
+
+def _knows_the_word(inputs: Inputs, change: dict[str, Any]) -> bool:
+    """A reference that ends in `else` takes any word. Only a mean or a sum then stands for that branch."""
+    task, call = inputs.task, inputs.call
+    if (found := outputs_on(task, with_arguments(call, change))) is None:
+        return False
+    return not alike(found, outputs_on(task, with_arguments(call, dict.fromkeys(change, "?"))), 0.0) or (
+        set(change.values()) <= {"mean", "sum"}
+    )
 
 
 def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
@@ -79,7 +118,7 @@ def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
     flags = [(path, not value) for path, value in plain_arguments(call, [bool]).items()]
     yield from ({path: value} for path, value in flags)
     for path, word in plain_arguments(call, [str]).items():
-        choices = next((words for words in _CHOICES if word in words), ())
+        choices = dict.fromkeys(other for words in _CHOICES if word in words for other in words)
         yield from ({path: other} for other in choices if other != word)
     yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
 
@@ -93,6 +132,7 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
                 yield {path: -2 if value == -1 else value + 1}
             elif 4 < value <= 128 and _EXTENTS.search(path):
                 yield from ({path: value + 1}, {path: 2 * value}, {path: value + value // 2 + 1})
+                yield from [{path: 4096}] * ("window" in path)
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
                 yield from ({path: value + 1}, {path: 2 * value})
@@ -108,8 +148,8 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """An optional number gets a value. An index to ignore gets 0, which `if index:` overlooks."""
     for path in plain_arguments(inputs.call, [type(None)]) if inputs.task.oracle.independent else ():
-        if value := optional_number(path):
-            yield {path: value}
+        values = next((values for ends, values in _OPTIONAL.items() if re.search(f"({ends})$", path)), ())
+        yield from ({path: value} for value in values)
     ignored = {label for role in roles_of(inputs.task).values() for label in role.ignored}
     yield from (
         {path: 0}

@@ -1,4 +1,4 @@
-"""Cotangents of the other sign, as large as loss scaling makes them, and as small as a long mean does."""
+"""Cotangents negated, as large as loss scaling makes them, as small as a long mean does, and with zeros."""
 
 from functools import partial
 
@@ -7,9 +7,10 @@ import numpy as np
 from harness.judge.comparison import Comparison
 from harness.judge.elements import identical
 from harness.judge.observing import observe
-from harness.model.dtypes import dtype_of, widen
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
+from harness.oracles.rounding.noise import pattern
 from harness.variants.controls import compare
 from harness.variants.edits import with_cotangents
 from harness.variants.judging import is_sound
@@ -17,6 +18,7 @@ from harness.variants.variant import Trial, Trials, variant
 
 # Powers of two, which change no digit of a linear backward's result.
 _FACTORS, _FACTORS_IN_FLOAT16 = (-1.0, 2.0**24, 2.0**-40), (-1.0, 2.0**6)
+_POLICY = Policy(extreme=True, backward_may_refuse=False)
 
 
 def _scaled(factor: float, base: Comparison, sample: Sample) -> Outcome:
@@ -30,7 +32,7 @@ def _scaled(factor: float, base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed") if exact else compare(base.task, sample)
 
 
-@variant("cotangents", Policy(extreme=True, backward_may_refuse=False))
+@variant("cotangents", _POLICY)
 def cotangents(base: Comparison) -> Trials:
     if base.seen.gradients is None:
         return
@@ -40,3 +42,23 @@ def cotangents(base: Comparison) -> Trials:
         detail = "with the cotangent " + ("negated" if factor < 0 else f"scaled by {factor:.0e}")
         scaled = with_cotangents(base.sample, partial(np.multiply, factor)).cotangents
         yield Trial(base.call, detail, scaled, base, rerun=partial(_scaled, factor))
+
+
+@variant("zero-cotangents", _POLICY)
+def zero_cotangents(base: Comparison) -> Trials:
+    """As a ReLU, a mask or an ignored label sends them back."""
+    if base.seen.gradients is None:
+        return
+    zero, holed = (with_cotangents(base.sample, change).cotangents for change in (np.zeros_like, _with_zeros))
+    if any(cotangent is not None and widen(cotangent).any() for cotangent in holed or ()):
+        yield Trial(base.call, "with zeros in the cotangent", holed)
+    yield Trial(base.call, "with a cotangent of zeros", zero, base, rerun=partial(_scaled, 0.0))
+
+
+def _with_zeros(cotangent: Array) -> Array:
+    """In the first row, and scattered over the rest."""
+    if not cotangent.size:
+        return cotangent
+    holed = np.where(pattern(cotangent.shape, 0) > 0.4, 0, cotangent)
+    holed[(0,) * max(holed.ndim - 1, holed.ndim > 0)] = 0
+    return holed

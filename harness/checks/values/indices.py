@@ -13,12 +13,11 @@ from harness.model.result import Reason
 from harness.variants import excuses
 from harness.variants.arguments import plain_arguments, with_arguments
 from harness.variants.indexing import declared_labels, indices_in
-from harness.variants.integers import Consecutive, Distinct, Partition
-from harness.variants.judging import alike
+from harness.variants.integers import Consecutive, Distinct, Partition, Starts
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.variants.traits import Sorted, has
-from harness.variants.validity import outputs_on, refuses_harmlessly
+from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, Trial, Trials
 
 
@@ -157,6 +156,9 @@ def empty_sequence(inputs: Inputs) -> Trials:
         if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:
             for part, length in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
                 yield _of_length(call, at, partition, part, length)
+        elif has(traits, Starts):
+            emptied = contract.without(at, Starts).edited(call, [at], partial(_put, np.s_[1:2], 0))
+            yield Trial(emptied, f"with part 0 of {call.names[at]} of length 0")
         elif at in indices_in(contract, call) and array.ndim == 1 and array.min() > 0:
             for length in () if has(traits, Sorted) else (1, 0):
                 yield inputs.edited([at], partial(_put, np.s_[1:2], length), f"{{}}[1] = {length}")

@@ -7,19 +7,22 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
+import numpy as np
+
 from harness.judge.comparison import Comparison
 from harness.judge.crash_context import watched
 from harness.model.call import Call
-from harness.model.dtypes import Array, widen
+from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
+from harness.oracles.rounding.noise import pattern
 from harness.variants.controls import compare
 from harness.variants.dimensions import Resizer
-from harness.variants.edits import free_positions
+from harness.variants.edits import free_positions, like
 from harness.variants.grouping import groups_of, names_of
-from harness.variants.judging import alike, free_sizes, reduced
+from harness.variants.judging import free_sizes, reduced
 from harness.variants.traits import Range, has, range_in
-from harness.variants.validity import asks_the_cpu, on_the_cpu, refuses_harmlessly
+from harness.variants.validity import alike, asks_the_cpu, on_the_cpu, outputs_on, refuses_harmlessly
 from harness.variants.variant import Trial, variant
 
 # A blocked kernel meets a block that is all masked only in a row as long as this.
@@ -39,7 +42,7 @@ class Inputs(Resizer):
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
-        self.is_logits = cache(self._ignores_a_shift)
+        self.is_logits, self.is_pointwise = cache(self._ignores_a_shift), cache(self._is_pointwise)
 
     @cached_property
     def few(self) -> Call:
@@ -83,6 +86,24 @@ class Inputs(Resizer):
                 return list(found.outputs), list(found.pullback(cotangents) if cotangents else ())
         except Refusal:
             return [], []
+
+    def reach_of(self, call: Call, at: int, change: Change) -> list[Array] | None:
+        """Which elements of the reference's outputs differ after a change to one input."""
+        changed = call.with_array(at, like(change(widen(call.arrays[at]).copy()), call.arrays[at]))
+        before = self.base.evaluation.outputs if call is self.call else outputs_on(self.task, call)
+        after = outputs_on(self.task, changed)
+        if before is None or after is None or [y.shape for y in before] != [y.shape for y in after]:
+            return None
+        return [~np.isclose(a, b, 1e-9, 0, equal_nan=True) for a, b in zip(before, after)]
+
+    def _is_pointwise(self, at: int) -> bool:
+        """Whether each of this input's elements goes to the same place in the output, and nowhere else."""
+        x, outputs = self.call.arrays[at], self.base.evaluation.outputs
+        if x.size < 4 or dtype_of(x).complex or [y.shape for y in outputs] != [x.shape]:
+            return False
+        moved = pattern(x.shape, 1) > 0
+        reach = self.reach_of(self.call, at, lambda values: np.where(moved, 0.75 * values, values))
+        return bool(reach and reach[0].any() and not (reach[0] & ~moved).any())
 
     def _ignores_a_shift(self, at: int) -> bool:
         """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""

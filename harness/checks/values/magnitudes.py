@@ -9,11 +9,11 @@ import numpy as np
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.finding import Policy
+from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.judging import alike
 from harness.variants.matrices import Definite, Symmetric
 from harness.variants.traits import Normalised, Range, has, range_in
-from harness.variants.validity import outputs_on, refuses_harmlessly
+from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
 
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
@@ -77,6 +77,20 @@ def shifted(inputs: Inputs) -> Trials:
 
     for group, shift in itertools.product(inputs.groups(suits), (_SHIFT, -_SHIFT)):
         yield inputs.edited(group, partial(np.add, shift), f"{{}} shifted by {shift:g}")
+
+
+@value_variant("tails", Policy(rare=True, tests_rounding=True), excuses=[excuses.SATURATED])
+def tails(inputs: Inputs) -> Trials:
+    """Where e^-|x| is lost beside 1. Every element goes there, or the larger results would hide the rest."""
+    for at in inputs.varied[:1] if inputs.task.oracle.independent else ():
+        if not inputs.contract.traits[at] and inputs.is_pointwise(at):
+            far = 40.0 if inputs.call.arrays[at].dtype == np.float64 else 20.0
+            for centre in (-far, far):
+                yield inputs.edited([at], partial(_near, centre), f"{{}} near {centre:g}")
+
+
+def _near(centre: float, x: Array) -> Array:
+    return np.asarray(centre + pattern(x.shape, 0))
 
 
 @value_variant("unnormalised", excuses=[excuses.UNIT_LENGTH])

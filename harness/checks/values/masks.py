@@ -123,6 +123,8 @@ def masked(inputs: Inputs) -> Trials:
         # Keys ignore a shift too, but an infinite one leaves some gradient without a value.
         if outputs and not any(np.isnan(tensor).any() for tensor in outputs + gradients):
             yield trial
+            forward = inputs.call.with_wrt(())
+            yield inputs.edited([at], partial(_in_rows, 0, -np.inf), "a whole row of -inf in {}", forward)
             if longer := inputs.with_long_rows(at):
                 words = f"{3 * LONG_ROW // 4} leading -inf in rows of {LONG_ROW} in {{}}"
                 yield inputs.edited([at], _with_masked_run, words, longer)

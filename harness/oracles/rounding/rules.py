@@ -104,7 +104,7 @@ def terms_of(name: str, args: Sequence[Any], result: Any) -> tuple[float, int | 
         return max(_count(args[0]) / channels, math.prod(args[2].shape[2:]) * channels), 0
     if name.startswith("grid_sampler") and name.endswith("backward"):
         return math.prod(args[0].shape[2:]), 0
-    if name == "embedding_dense_backward":
+    if name == "embedding_dense_backward" or name.startswith("_embedding_bag"):
         return _count(args[1]), 0
     return 1, None
 

@@ -132,6 +132,15 @@ class Rounding(Mode):
         noise = self._noise
         if name in ("_softmax", "_safe_softmax"):
             return noise.rebuilt_softmax(in_place(args[0].amax(args[1], keepdim=True)))
+        if name == "_log_softmax":
+            # Even where it is exactly 0, as for a single class, a logit and the logsumexp have cancelled.
+            error = noise.rebuilt_softmax(in_place(args[0].amax(args[1], keepdim=True)))
+            outputs[0].copy_(self._blurred(outputs[0], error))
+        if name == "_ctc_loss_backward" and noise.grants(allowances.LOGSUMEXP):
+            # Each probability is rebuilt from sums of logarithms, which are as large as the whole loss.
+            cotangent, steps, loss = args[0], len(args[1]), args[5]
+            error = finite_sizes(cotangent * loss)[:, None] * max(noise.summing(steps), noise.accumulator)
+            outputs[0].copy_(self._blurred(outputs[0], in_place(error)))
         if (cancelling := _cancelling_terms(name, args, outputs)) and noise.grants(allowances.COORDINATES):
             output, size = cancelling
             output.copy_(self._blurred(output, size * noise.accumulator))

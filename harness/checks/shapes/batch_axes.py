@@ -1,0 +1,59 @@
+"""One batch axis more, one fewer, and an operand that broadcasts."""
+
+from harness.checks.shapes.axes import RESIZED, Axes, resized
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.variants import excuses
+from harness.variants.arguments import unpinned
+from harness.variants.dimensions import may_part
+from harness.variants.resizing import Group
+from harness.variants.validity import alike, outputs_on, runs_no_raw_kernel
+from harness.variants.variant import Trials, always, variant
+
+_TWO_AXES, _MOST_ELEMENTS = (2, 3), 1 << 14
+
+
+@variant("batch-axes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
+def batch_axes(axes: Axes) -> Trials:
+    """Only where the reference gives the same rows at the other rank, so that it leaves the rank open."""
+    leading = [group for group in axes.finest if not any(axis for _, axis in group.axes)]
+    for group in leading[:2] if may_part(axes.task) else ():
+        for size, shape in ((6, _TWO_AXES), (1, ())):
+            if (call := axes.valid_at({group: size}, _MOST_ELEMENTS)) is None:
+                continue
+            # A raw kernel would take the features for rows as well, and run past the end.
+            if (shape or axes.task.once(runs_no_raw_kernel)) and (
+                other := _split(axes.task, call, group, shape)
+            ):
+                yield resized(other, [position for position, _ in group.axes])
+
+
+def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Call | None:
+    """With `leading` in place of the group's axes, if the reference then computes the same."""
+    arrays = enumerate(call.arrays)
+    other = call.with_arrays(
+        [x.reshape(leading + x.shape[1:]) if (at, 0) in group.axes else x for at, x in arrays]
+    )
+    if not (found := outputs_on(task, other)):
+        return None
+    flat = [[y.reshape(-1) for y in outputs] for outputs in (found, outputs_on(task, call) or ())]
+    return other if alike(flat[0], flat[1], max(1e-9, 8 * task.oracle.own_roundoff)) else None
+
+
+@variant("broadcast", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SHAPES])
+def broadcast(axes: Axes) -> Trials:
+    """Of two inputs of one shape, the later gets an axis of 1, if the reference then repeats it."""
+    task, call = axes.task, axes.call
+    shapes = {at: x.shape for at, x in unpinned(call).items() if x.size > 1 and at not in call.mutates}
+    later = [
+        at for at in shapes if call.wrt and any(shapes[other] == shapes[at] for other in shapes if other < at)
+    ]
+    for at in (
+        later[-1:] if task.oracle.independent and may_part(task) and task.once(runs_no_raw_kernel) else ()
+    ):
+        for axis in {0, len(shapes[at]) - 1}:
+            thin = call.with_array(at, call.arrays[at].take([0], axis))
+            repeated = call.with_array(at, thin.arrays[at].repeat(shapes[at][axis], axis))
+            found = outputs_on(task, thin) if axes.contract.holds(repeated) else None
+            if found and alike(found, outputs_on(task, repeated), max(1e-9, 8 * task.oracle.own_roundoff)):
+                yield resized(thin, [at])

@@ -1,0 +1,82 @@
+"""A tensor for an argument that the example leaves at None, in a shape that the reference takes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from harness.checks.values.inputs import Inputs, value_variant
+from harness.judge.observing import draw_cotangents
+from harness.model.call import Call
+from harness.model.dtypes import Array, round_to, widen
+from harness.model.tree import Slot
+from harness.oracles.rounding.noise import pattern
+from harness.variants import excuses
+from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.validity import (
+    alike,
+    outputs_on,
+    probe,
+    probing,
+    refuses_harmlessly,
+    runs_no_raw_kernel,
+)
+from harness.variants.variant import EXTREME, Trial, Trials, always
+
+_MASK, _NUMBERS = re.compile("mask$"), re.compile("(weights?|bias|residual|state|h0|gamma|beta|gate)$")
+_MOST_ARGUMENTS = 4
+
+
+@value_variant("optional-tensors", EXTREME, is_outside=always, excuses=[excuses.EMPTY_ROW])
+def optional_tensors(inputs: Inputs) -> Trials:
+    task, call = inputs.task, inputs.call
+    unset = [
+        path for path in plain_arguments(call, [type(None)]) if _MASK.search(path) or _NUMBERS.search(path)
+    ]
+    # Only the reference tells a shape that fits, and a raw kernel may need more than that.
+    if not (unset and inputs.floating and task.oracle.independent and refuses_harmlessly(task)):
+        return
+    for path in unset[:_MOST_ARGUMENTS] if task.once(runs_no_raw_kernel) else ():
+        outputs = inputs.base.evaluation.outputs
+        for shape in _shapes(inputs, is_mask=bool(_MASK.search(path))):
+            given = _with_tensor(call, path, shape)
+            found = outputs_on(task, given)
+            same_form = found is not None and [y.shape for y in found] == [y.shape for y in outputs]
+            if same_form and not alike(found, outputs, 1e-9):
+                yield Trial(_with_its_gradient(inputs, given), f"with a tensor of shape {shape} for {path}")
+                break
+
+
+def _shapes(inputs: Inputs, is_mask: bool) -> Iterator[tuple[int, ...]]:
+    """The usual ones first: a mask has one entry for each token, and a weight one for each feature."""
+    shapes = [inputs.call.arrays[at].shape for at in inputs.floating[:3]]
+    x, last, y = shapes[0], shapes[-1], inputs.base.evaluation.outputs[0].shape
+    tokens = x[-2:-1]
+    if is_mask:
+        return iter(dict.fromkeys([x[:-1], x[:1] + tokens, tokens + last[-2:-1], x[:-1] + last[-2:-1], x]))
+    rows = [shape[:1] for shape in shapes]
+    return iter(filter(None, dict.fromkeys([y[-1:], x[-1:], y[1:2], *rows, y, x[:1] + x[2:], x])))
+
+
+def _with_tensor(call: Call, path: str, shape: tuple[int, ...]) -> Call:
+    tensor: Array = round_to(0.75 + 0.5 * pattern(shape, len(path)), call.working_dtype)
+    if _MASK.search(path):
+        # Padding at the end of each row, which any masked kernel takes.
+        lengths = np.ceil((0.6 + 0.25 * pattern((*shape[:-1], 1), 0)) * (shape[-1:] or (1,))[0])
+        tensor = (np.arange((shape[-1:] or (1,))[0]) < lengths).reshape(shape)
+    named = with_arguments(call, {path: Slot(len(call.arrays))})
+    return replace(named, arrays=[*call.arrays, tensor], names=(*call.names, path))
+
+
+def _with_its_gradient(inputs: Inputs, call: Call) -> Call:
+    """If both sides give one."""
+    task, at = inputs.task, len(call.arrays) - 1
+    if call.arrays[at].dtype.kind == "b" or not (call.wrt and task.wants_gradients):
+        return call
+    wanting = call.with_wrt([*call.wrt, at])
+    seen = probe(task, wanting)
+    if seen.error is None and outputs_on(task, wanting) is not None:
+        probing(task, wanting, seen.pull, draw_cotangents(seen.outputs, None, 0))
+    gradient = seen.gradients[-1] if seen.gradients else None
+    return wanting if gradient is not None and widen(gradient).any() else call

@@ -1,0 +1,38 @@
+"""What the ops of either side say about it. A side that is not torch's shows none."""
+
+import re
+
+from harness.judge.observing import observe
+from harness.judge.task import Task
+from harness.model.call import Call
+from harness.model.finding import Sample
+from harness.oracles.op_log import OpLog
+from harness.variants import torch_contexts
+
+_EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
+_SELECTING = ("topk", "sort", "argmax", "argmin", "kthvalue")
+
+
+def of_the_reference(task: Task, call: Call) -> set[str]:
+    """In its forward, without views and casts."""
+    log = OpLog()
+    if task.oracle.independent:
+        task.oracle.run_natively(call, log)
+    return {entry.name for entry in log.entries if not entry.is_view} - {"_to_copy", "clone"}
+
+
+def of_the_function(task: Task, sample: Sample) -> set[str]:
+    """With those of the backward, if the sample has cotangents."""
+    log = OpLog()
+    if torch_contexts.can_look_inside(task):
+        observe(torch_contexts.inside(task, log, forward=True), sample)
+    return log.names
+
+
+def only_takes_extremes(task: Task, call: Call) -> bool:
+    names = of_the_reference(task, call)
+    return bool(names) and all(map(_EXTREMES.match, names))
+
+
+def selects(task: Task, call: Call) -> bool:
+    return not of_the_reference(task, call).isdisjoint(_SELECTING)

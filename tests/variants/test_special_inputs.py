@@ -1,0 +1,122 @@
+"""Faults that need a rare input, and sound functions that inputs of our making once failed."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import harness
+from tests.variants.checking import failure
+from tests.variants.special_inputs import PAIRS
+from tests.variants.test_variants import CHECK_OF
+
+
+def only(variant):
+    check = CHECK_OF[variant]
+    others = [name for name in CHECK_OF if CHECK_OF[name] == check and name != variant]
+    return {"checks": ["output", "gradient", check], "skip": others}
+
+
+@pytest.mark.filterwarnings("ignore:.*no variant applies")
+@pytest.mark.parametrize("faulty, sound", PAIRS, ids=[faulty.name for faulty, _ in PAIRS])
+def test_the_variant_tells_the_two_apart(faulty, sound, verdicts_only):
+    assert failure(faulty.check, **only(faulty.kind)).finding.sample.variant == faulty.kind
+    assert sound.check(**only(sound.kind), strict=False).status == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty, sound", PAIRS, ids=[faulty.name for faulty, _ in PAIRS])
+def test_the_failure_replays_and_the_sound_one_passes_everything(faulty, sound, tmp_path):
+    saved = failure(faulty.check, error_dir=tmp_path, **only(faulty.kind)).saved
+    assert failure(harness.replay, saved, faulty.fn, reference=faulty.reference).finding.sample.variant
+    assert harness.replay(saved, sound.fn, reference=sound.reference).status == "passed"
+    assert sound.check().status == "passed"
+
+
+def loss_in_base_two(x, labels):
+    return (x * 1.442695041).mul(0.693147181).logsumexp(-1).sub(x.gather(1, labels[:, None])[:, 0]).mean()
+
+
+def projected_loss(h, w, labels):
+    return (h @ w.T).logsumexp(-1) - (h * w[labels]).sum(-1)
+
+
+def token_loss(h, w, labels):
+    return (h @ w.T).log_softmax(-1).gather(-1, labels[..., None]).mean()
+
+
+def chunked_token_loss(h, w, labels):
+    return sum(token_loss(rows, w, own) for rows, own in zip(h.split(1), labels.split(1))) / len(h)
+
+
+def bags_in_a_loop(table, ids, offsets):
+    ends = [*offsets.tolist(), len(ids)]
+    return torch.stack([table[ids[start:end]].sum(0) for start, end in pairwise(ends)])
+
+
+def bags_by_searching(table, ids, offsets):
+    owners = torch.bucketize(torch.arange(len(ids)), offsets, right=True) - 1
+    return table.new_zeros(len(offsets), table.shape[1]).index_add(0, owners, table[ids])
+
+
+def expanded_square(x, y):
+    return (x * x).sum(-1) - 2 * (x * y).sum(-1) + (y * 3 * y / 3).sum(-1)
+
+
+def bags():
+    return torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 4])
+
+
+def alignment():
+    return torch.randint(1, 6, (3, 4)), torch.tensor([12, 10, 11]), torch.tensor([4, 2, 3])
+
+
+ONCE_FLAGGED = {
+    "one_class": lambda: (
+        loss_in_base_two,
+        functional.cross_entropy,
+        torch.randn(64, 1),
+        torch.zeros(64).long(),
+    ),
+    "certain_labels": lambda: (
+        projected_loss,
+        lambda h, w, labels: functional.cross_entropy(h @ w.T, labels, reduction="none"),
+        *(torch.randn(6, 8), torch.randn(10, 8), torch.randint(10, (6,))),
+    ),
+    "distance_to_itself": lambda: (
+        expanded_square,
+        lambda x, y: (x - y).square().sum(-1),
+        *(x := torch.randn(16, 8), x.clone()),
+    ),
+    "labels_stay_with_their_rows": lambda: (
+        chunked_token_loss,
+        token_loss,
+        *(torch.randn(3, 5, 8), torch.randn(11, 8), torch.randint(11, (3, 5))),
+    ),
+    "stock_bags": lambda: (nn.EmbeddingBag(10, 3), None, *bags()),
+    "offsets_stay_sorted": lambda: (bags_by_searching, bags_in_a_loop, torch.randn(10, 3), *bags()),
+    "stock_ctc": lambda: (
+        lambda x, *rest: functional.ctc_loss(x.log_softmax(-1), *rest),
+        None,
+        *(torch.randn(12, 3, 6), *alignment()),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ONCE_FLAGGED)
+def test_a_sound_function_does_not_fail(name):
+    torch.manual_seed(0)
+    fn, reference, *inputs = ONCE_FLAGGED[name]()
+    assert harness.check(fn, *inputs, reference=reference).status == "passed"
+
+
+def test_a_loss_that_should_be_zero_may_not_be_more_than_rounding():
+    def biased(x, labels):
+        return loss_in_base_two(x, labels) + 1e-4
+
+    inputs = torch.randn(64, 1), torch.zeros(64).long()
+    result = failure(harness.check, biased, *inputs, reference=functional.cross_entropy, checks=["output"])
+    assert result.failed_checks == ["output"]
