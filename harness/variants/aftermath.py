@@ -19,10 +19,10 @@ from harness.model.finding import Sample
 from harness.model.result import Outcome, Reason
 from harness.variants.edits import free_positions, other_values
 from harness.variants.histories import History, Session, entering, living, overrides_train
-from harness.variants.judging import alike, is_sound, judge
+from harness.variants.judging import is_sound, judge
 from harness.variants.torch_contexts import modules_of, reference_of
 from harness.variants.training import state_positions
-from harness.variants.validity import probe
+from harness.variants.validity import alike, probe
 
 
 @dataclass(frozen=True)

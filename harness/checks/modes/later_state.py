@@ -9,9 +9,9 @@ from harness.model.dtypes import Array, dtype_of
 from harness.model.finding import Policy
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, other_values
-from harness.variants.judging import alike, free_sizes, has_no_value
+from harness.variants.judging import free_sizes, has_no_value
 from harness.variants.training import state_positions
-from harness.variants.validity import outputs_on, probe, probing
+from harness.variants.validity import alike, outputs_on, probe, probing
 from harness.variants.variant import EXTREME, Trial, Trials, variant
 
 # Enough for a small ring buffer to wrap, and for a warm-up or a period of 10 steps to end.

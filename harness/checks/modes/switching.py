@@ -12,10 +12,10 @@ from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.controls import compare
 from harness.variants.histories import entering, living
-from harness.variants.judging import alike, judge
+from harness.variants.judging import judge
 from harness.variants.torch_contexts import calling, modules_of, reference_of, without_grad
 from harness.variants.training import trained
-from harness.variants.validity import answer
+from harness.variants.validity import alike, answer
 from harness.variants.variant import EXTREME, rerun_variant
 
 

@@ -3,10 +3,14 @@
 from harness.checks.values import (
     arguments,
     cotangents,
+    degenerate,
+    formats,
     halves,
     indices,
     magnitudes,
     masks,
+    non_finite,
+    optional_tensors,
     parameters,
     special_points,
 )
@@ -15,6 +19,7 @@ from harness.variants.variant import by_name
 VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
+    optional_tensors.optional_tensors,
     arguments.constants,
     parameters.parameters,
     indices.ignored_labels,
@@ -22,6 +27,8 @@ VARIANTS = by_name(
     indices.boundaries,
     magnitudes.scaled,
     cotangents.cotangents,
+    cotangents.zero_cotangents,
+    formats.coarse_steps,
     magnitudes.unnormalised,
     magnitudes.asymmetric,
     special_points.ties,
@@ -39,4 +46,9 @@ VARIANTS = by_name(
     magnitudes.beyond_float16,
     magnitudes.shifted,
     parameters.far_parameters,
+    degenerate.axis_aligned,
+    degenerate.repeated_eigenvalues,
+    magnitudes.tails,
+    non_finite.infinite,
+    non_finite.nan,
 )
