@@ -29,7 +29,8 @@ from harness.ranks.torchrun import current_group
 _DEFAULT_WORLD_SIZE = 2
 # Variants that act on the caller's side alone. They would pass without having tested the ranks.
 _OUT_OF_REACH = frozenset(
-    """updated opcheck vmap optimizer-step earlier-calls inference-first used-twice loaded data-update""".split()
+    """updated opcheck vmap optimizer-step earlier-calls inference-first
+    used-twice loaded data-update""".split()
 )
 
 

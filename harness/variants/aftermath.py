@@ -76,14 +76,18 @@ def _traces(base: Comparison, fn: Any) -> tuple[list[Any], bool]:
     return stored, marks[:1] != marks[1:2]
 
 
+def _may_remember(task: Task) -> bool:
+    """Whether there is a reference, and of a kind that keeps state."""
+    return task.oracle.independent and bool(modules_of(reference_of(task)) or task.fn.keeps_state)
+
+
 def memory_of(base: Comparison) -> Memory:
     task, fn = base.task, base.task.fn
-    if not (getattr(fn, "forgets", False) and (modules_of(fn) or fn.captured)):
+    if not getattr(fn, "forgets", False):
         return Memory()
     stored, counts = _traces(base, fn)
     if task.oracle.independent:
-        reference = reference_of(task)
-        counts = bool(modules_of(reference)) and (counts or _traces(base, reference)[1])
+        counts = _may_remember(task) and (counts or _traces(base, reference_of(task))[1])
     others = [held for held in fn.captures.tensors if held.role != "parameter"]
     # A norm's statistics are no cache.
     tables = any(not (held.persistent and held in fn.updated_buffers) for held in others)
@@ -163,7 +167,7 @@ def _beside_no_past(story: Story, base: Comparison, task: Task, sample: Sample) 
             return Outcome("skipped", "the two sides differ from that state even with no earlier call")
         outcome = judge(comparison.judging(start, seen), differences=False)
     # The reference may remember the same.
-    may_be_meant = outcome.status == "failed" and task.oracle.independent and modules_of(reference_of(task))
+    may_be_meant = outcome.status == "failed" and _may_remember(task)
     return both if may_be_meant and (both := _on_both(story, task, sample)).status == "passed" else outcome
 
 

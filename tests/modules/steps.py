@@ -165,3 +165,45 @@ class ActNorm(nn.Module):
 @sound(alone=False)
 def shift_is_taken_from_the_first_batch():
     return ActNorm(lambda x, shift: -shift + x), ActNorm(torch.sub), rows()
+
+
+class Momentum:
+    def __init__(self, correction):
+        self.correction, self.steps, self.means = correction, 0, [torch.zeros(5, 6)]
+
+    @torch.no_grad()
+    def __call__(self, p, g):
+        self.steps += 1
+        p -= 0.1 * self.means[0].lerp_(g.to(self.means[0]), 0.1) / self.correction(self.steps)
+
+
+@sound(alone=False)
+def optimizer_is_an_object():
+    return Momentum(lambda t: -(0.9**t - 1)), Momentum(lambda t: 1 - 0.9**t), rows(), rows()
+
+
+@found_by("earlier-calls", alone=False)
+def optimizer_object_corrects_linearly():
+    return Momentum(lambda t: 0.1 * t), Momentum(lambda t: 1 - 0.9**t), rows(), rows()
+
+
+def momentum_in_a_closure(dampening):
+    state = {}
+
+    @torch.no_grad()
+    def step(p, g):
+        state["mean"] = 0.9 * state["mean"] + (1 - dampening) * g if state else g.clone()
+        p -= 0.1 * state["mean"]
+
+    return step
+
+
+@sound(alone=False)
+def optimizer_is_a_closure():
+    step = momentum_in_a_closure(0.5)
+    return lambda p, g: step(p, g + 0), momentum_in_a_closure(0.5), rows(), rows()
+
+
+@found_by("earlier-calls", alone=False)
+def closure_ignores_its_dampening():
+    return momentum_in_a_closure(0), momentum_in_a_closure(0.5), rows(), rows()

@@ -18,7 +18,11 @@ FAULTY, SOUND = ([entry for entry in ENTRIES if bool(entry.variant) == faulty] f
 ONE_FOR_EACH_VARIANT = list({entry.variant: entry for entry in reversed(FAULTY)}.values())
 OF_MODULES = {entry.variant for entry in FAULTY}
 VARIANTS = {name for check in CHECKS for name in engine.variants_of(check)}
-OPTIONS = {"checks": ["output", "gradient", "modes", "values"]}
+
+
+def all_but(*names):
+    """`earlier-calls` and `later-state` try other sizes only if the check `shapes` is not waived."""
+    return [*(VARIANTS - set(names)), "forward-mode"]
 
 
 def cases(entries, quick):
@@ -48,10 +52,12 @@ def all_that_is_in(fn):
     ]
 
 
-@pytest.mark.parametrize(("entry", "alone"), cases(FAULTY, ONE_FOR_EACH_VARIANT))
+@pytest.mark.parametrize(
+    ("entry", "alone"), cases(FAULTY, [entry for entry in ONE_FOR_EACH_VARIANT if entry.variant != "train"])
+)
 def test_the_variant_finds_the_fault(entry, alone, verdicts_only):
     with raises_failure() as raised:
-        entry.check(alone, skip=VARIANTS - {entry.variant, "parameters"}, **OPTIONS)
+        entry.check(alone, skip=all_but(entry.variant, "parameters"))
     assert raised.value.result.finding.sample.variant == entry.variant
 
 
@@ -62,9 +68,7 @@ def test_the_variant_finds_the_fault(entry, alone, verdicts_only):
 def test_a_sound_module_passes_and_is_left_as_it_was(entry, alone):
     fn, reference, *inputs = entry.build()
     before = all_that_is_in(fn), all_that_is_in(reference)
-    result = harness.check(
-        fn, *inputs, reference=None if alone else reference, skip=VARIANTS - OF_MODULES, **OPTIONS
-    )
+    result = harness.check(fn, *inputs, reference=None if alone else reference, skip=all_but(*OF_MODULES))
     assert result.status == "passed"
     assert (all_that_is_in(fn), all_that_is_in(reference)) == before
 
@@ -72,22 +76,21 @@ def test_a_sound_module_passes_and_is_left_as_it_was(entry, alone):
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", ONE_FOR_EACH_VARIANT, ids=repr)
 def test_the_failure_replays_on_a_new_module(entry, tmp_path):
-    with raises_failure():
-        entry.check(skip=VARIANTS - {entry.variant, "parameters"}, error_dir=tmp_path, **OPTIONS)
-    [path] = (path for path in tmp_path.rglob("*") if path.is_file())
+    with raises_failure() as raised:
+        entry.check(skip=all_but(entry.variant, "parameters"), error_dir=tmp_path)
     fn, reference, *_ = entry.build()
     with raises_failure(match=f'variant "{entry.variant}"'):
-        harness.replay(path, fn, reference=reference)
+        harness.replay(raised.value.result.saved, fn, reference=reference)
 
 
 def test_a_cache_that_goes_by_version_counters_needs_just_one_waiver():
-    assert caches.packed_by_version.check(skip=["data-update"], **OPTIONS).status == "passed"
+    assert caches.packed_by_version.check(skip=all_but(*OF_MODULES - {"data-update"})).status == "passed"
 
 
 @pytest.mark.slow
 def test_a_spectral_norm_with_no_reference_needs_its_excuse(verdicts_only):
     with withheld("mode-unknown"), raises_failure(match="in training mode"):
-        weights.spectral_norm.check(alone=True, skip=VARIANTS - {"train"}, **OPTIONS)
+        weights.spectral_norm.check(alone=True, skip=all_but("train"))
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "failed")])

@@ -21,20 +21,21 @@ Changes = list[tuple[Ref, dict[Any, Any]]]
 class Watch:
     """The changes since it was made. They are undone if `forgets` is set when `watching` ends."""
 
-    def __init__(self, captures: Captures, forgets: bool) -> None:
+    def __init__(self, captures: Captures, forgets: bool, counts: bool = False) -> None:
+        """With `counts`, plain numbers outside a module are undone too."""
         self.forgets = forgets
         self.undone: Changes = []
         self._before = [(ref, ref.get(), True) for ref in captures.attributes]
-        self._before += [(ref, ref.get(), False) for ref in captures.tables]
+        self._before += [(ref, ref.get(), counts) for ref in captures.tables]
         self._misses = [(memo, memo.cache_info().misses) for memo in captures.memos]
 
     def undo(self) -> None:
-        for ref, before, of_module in self._before:
+        for ref, before, wholly in self._before:
             after = ref.get()
             new = {key: after[key] for key in after if key not in before or before[key] is not after[key]}
             # A count of calls, or a kernel that was built, is left alone.
             gone = [before[key] for key in before.keys() - after.keys()]
-            if (new or gone) and (of_module or _has_tensors([*new.values(), *gone])):
+            if (new or gone) and (wholly or _has_tensors([*new.values(), *gone])):
                 self.undone.append((ref, new))
                 ref.set(before)
         for memo, misses in self._misses:
@@ -43,8 +44,8 @@ class Watch:
 
 
 @contextmanager
-def watching(captures: Captures, forgets: bool = True) -> Iterator[Watch]:
-    watch = Watch(captures, forgets)
+def watching(captures: Captures, forgets: bool = True, counts: bool = False) -> Iterator[Watch]:
+    watch = Watch(captures, forgets, counts)
     try:
         yield watch
     finally:

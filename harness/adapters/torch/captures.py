@@ -71,13 +71,18 @@ class Captures:
         self.tensors = list(self._held.values())
 
     @cached_property
-    def plain_attributes(self) -> list[CapturedTensor]:
-        """The tensors that a module holds without registering them, and for which a copy can stand in."""
-        attributes = {id(value) for module in self.modules for value in vars(module).values()}
-        found = [held for held in self.tensors if held.role == "constant" and id(held.tensor) in attributes]
+    def constants(self) -> list[CapturedTensor]:
+        """The tensors that are neither parameters nor buffers, and for which a copy can stand in."""
+        found = [held for held in self.tensors if held.role == "constant"]
         owners = Counter(storage_id(held.tensor) for held in self.tensors if found)
         plain = (held for held in found if _is_plain(held.tensor) and not vars(held.tensor))
         return [held for held in plain if owners[storage_id(held.tensor)] == 1]
+
+    @cached_property
+    def plain_attributes(self) -> list[CapturedTensor]:
+        """Those of `constants` that a module holds."""
+        attributes = {id(value) for module in self.modules for value in vars(module).values()}
+        return [held for held in self.constants if id(held.tensor) in attributes]
 
     @property
     def functions(self) -> list[FunctionType]:

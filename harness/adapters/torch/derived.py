@@ -1,12 +1,17 @@
-"""Tensors that a module keeps beside its weights, and that may have been derived from them."""
+"""What a function keeps beside its weights: state, and tensors that may have been derived from them."""
 
 from collections import Counter
+from functools import partial
+from types import FunctionType
 from typing import Any
+
+import torch
 
 from harness.adapters.torch.captures import CapturedTensor, storage_id
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.paths import STATE
 from harness.adapters.torch.probe import run_forward
+from harness.model import objects
 from harness.model.call import Call
 from harness.model.tree import slots_in
 from harness.oracles.op_log import is_inexact
@@ -17,7 +22,7 @@ from harness.variants.histories import Session, entering, living, overrides_trai
 def as_found_each_time(fn: FlatFunction, call: Call, training: bool) -> FlatFunction:
     """Each call starts from the module as it was handed over, or from that put in training mode.
 
-    A sound cache cannot know that its weights were swapped, and a failure must not depend on earlier variants.
+    A sound cache cannot know that its weights were swapped, and no verdict may depend on earlier variants.
     """
     modules = fn.captures.modules
     if not (modules or fn.substitutions):
@@ -30,6 +35,28 @@ def as_found_each_time(fn: FlatFunction, call: Call, training: bool) -> FlatFunc
         # What it has folded for inference is folded again, from the call's own weights.
         fn.histories.append(entering(None))
     return fn.replace(overwritten=_overwritten(fn, call)) if fn.captures.plain_attributes else fn
+
+
+def keeps_state(reference: FlatFunction, call: Call) -> bool:
+    """Whether one that is no module changes what it holds in every call, as an optimizer object does."""
+    captures, moves = reference.captures, []
+    is_object = type(reference.fn) not in (FunctionType, partial) and bool(captures.tables)
+    holds_dicts = any(isinstance(value, dict) for ref in captures.tables for value in ref.get().values())
+    if captures.modules or not (is_object or holds_dicts or captures.constants):
+        return False
+
+    def history(session: Session) -> list[Any]:
+        session.call(call.with_wrt(()))
+        stored, marks = session.stored, session.marks
+        outputs = session.judged()
+        # A function may count its calls for other ends.
+        has_tensors = captures.constants or objects.leaves(stored, torch.Tensor)
+        moves.append(session.marks != marks and (is_object or has_tensors))
+        return outputs
+
+    with living(history, reference):
+        run_forward(reference, call, keeps_state=True)
+    return any(moves)
 
 
 def _overwritten(fn: FlatFunction, call: Call) -> list[CapturedTensor]:

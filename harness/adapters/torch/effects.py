@@ -144,7 +144,7 @@ def advanced(fn: FlatFunction, call: Call) -> tuple[Sequence[Array], Call | None
         stored.extend(session.stored)
         return outputs
 
-    with living(history, fn) if fn.captures.modules else nullcontext():
+    with living(history, fn) if fn.forgets else nullcontext():
         run = NativeRun(fn, call.with_wrt(())).run()
     # A plain number may mirror a buffer.
     if run.outputs is None or any(isinstance(value, int | float) for value in stored):

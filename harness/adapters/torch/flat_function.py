@@ -63,6 +63,8 @@ class FlatFunction:
     seeds: Seeds | None = None
     # Whether each call's changes to attributes and caches are undone.
     forgets = False
+    # Whether it is no module, yet keeps state as one does: an optimizer in an object or a closure.
+    keeps_state = False
     # Plain attributes that it writes into, of which it gets copies.
     overwritten: Sequence[CapturedTensor] = ()
     eager = False
@@ -92,7 +94,8 @@ class FlatFunction:
     @property
     def copied_in_history(self) -> list[CapturedTensor]:
         given = {id(held.tensor) for tied in self.substitutions.values() for held in tied}
-        return [held for held in self.captures.plain_attributes if id(held.tensor) not in given]
+        tensors = self.captures.constants if self.keeps_state else self.captures.plain_attributes
+        return [held for held in tensors if id(held.tensor) not in given]
 
     @property
     def updated_buffers(self) -> list[CapturedTensor]:
@@ -154,12 +157,12 @@ class FlatFunction:
         for name in self.own_constants:
             state[name] = self.substitutions[name][0].tensor.to(state[name], copy=True)
         swaps = [(captured, state[name]) for name, tied in self.substitutions.items() for captured in tied]
-        copied = self.copied_in_history if self.histories else self.overwritten
+        copied = self.copied_in_history if self.histories or self.keeps_state else self.overwritten
         swaps += [(captured, captured.tensor.clone()) for captured in (*self.private, *copied)]
         watch = None
         with ExitStack() as stack:
             if self.forgets or any(captured.role == "buffer" for captured, _ in swaps):
-                watch = stack.enter_context(watching(self.captures, self.forgets))
+                watch = stack.enter_context(watching(self.captures, self.forgets, self.keeps_state))
             self._enter(stack, swaps, backward=False)
             outputs = self._after_history(args, kwargs) if self.histories else self._run(args, kwargs)
             for name, captured in self.captured.items():

@@ -12,7 +12,7 @@ from harness.adapters.randomness import Seeds, generator_states
 from harness.adapters.torch.attempt import Attempt
 from harness.adapters.torch.backend import UsersFunction
 from harness.adapters.torch.captures import Captures
-from harness.adapters.torch.derived import as_found_each_time
+from harness.adapters.torch.derived import as_found_each_time, keeps_state
 from harness.adapters.torch.effects import with_effects
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.matching import differs, is_weight
@@ -82,6 +82,10 @@ class Pair:
         if attempt.reference is not None and not self.op:
             reference = adapt_reference(attempt.reference, candidate, call)
             reference = as_found_each_time(reference, call, attempt.training)
+            if keeps_state(reference, call):
+                candidate, reference = (
+                    fn.replace(keeps_state=True, forgets=True) for fn in (candidate, reference)
+                )
             if carries_state(reference, call):
                 note = "the modules keep state in plain attributes, so each call started from the same"
                 self.notes.append(note)

@@ -26,7 +26,8 @@ def _is_stateful(base: Comparison) -> bool:
         return False
     if set(call.mutates) & set(state_positions(task, call)):
         return True
-    is_step = base.seen.gradients is None or set(call.mutates) - set(call.wrt)
+    returns_nothing = len(base.seen.outputs) == len(task.fn.written) > 1
+    is_step = returns_nothing or base.seen.gradients is None or set(call.mutates) - set(call.wrt)
     return bool(task.oracle.independent and is_step and len(call.arrays) > 1)
 
 
