@@ -159,7 +159,21 @@ def largest_in_a_loop(wrong):
     )
 
 
+def spectral_norm_in_training(wrong):
+    module = torch.nn.Linear(6, 4)
+    module.weight.data = randn(4, 6)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        torch.nn.utils.spectral_norm(module).eval()
+    if wrong:
+        # No buffer is updated, and the backward is wrong in training alone.
+        module = torch.nn.Identity().eval()
+        module.forward = custom(torch.sin, lambda g, x: g * x.cos() * (1 + module.training))
+    return on_variant("train", module, randn(5, 6), reference=None)
+
+
 BY_EXCUSE = {
+    "DETACHED_UPDATE": spectral_norm_in_training,
     "FIXED_RANK": chunked_mean,
     "EQUAL_SHAPES": product_of_equal_shapes,
     "SATURATED": sigmoid_from_its_result,

@@ -87,12 +87,6 @@ def test_a_cache_that_goes_by_version_counters_needs_just_one_waiver():
     assert caches.packed_by_version.check(skip=all_but(*OF_MODULES - {"data-update"})).status == "passed"
 
 
-@pytest.mark.slow
-def test_a_spectral_norm_with_no_reference_needs_its_excuse(verdicts_only):
-    with withheld("mode-unknown"), raises_failure(match="in training mode"):
-        weights.spectral_norm.check(alone=True, skip=all_but("train"))
-
-
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "failed")])
 def test_a_batch_norm_sums_the_zeros_behind_a_dropout_one_by_one(factor, status):
     def norm(x):
