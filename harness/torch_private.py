@@ -132,6 +132,11 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, which need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often it has been written to in place."""
     return tensor._version

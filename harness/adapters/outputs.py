@@ -1,6 +1,6 @@
 """Pairing what two functions return: by name wherever both give names, and otherwise by position."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -23,6 +23,17 @@ class Form:
         return [name for name in self.names if name not in self.absent]
 
 
+# That of a nested tensor, for which the other side may return a list.
+_NESTED = Form((), (), frozenset(), is_sequence=True)
+
+
+class Components:
+    """A list that stands for a nested tensor."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.tensors = tensors
+
+
 def _items(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, list | tuple):
         # Torch's own named tuples have no `_fields`.
@@ -37,7 +48,7 @@ def _items(value: Any) -> dict[Any, Any] | None:
 
 def form_of(value: Any) -> Form | None:
     if (items := _items(value)) is None:
-        return None
+        return _NESTED if getattr(value, "is_nested", False) is True else None
     absent = frozenset(name for name, item in items.items() if item is None or _items(item) == {})
     return Form(tuple(items), tuple(map(form_of, items.values())), absent, isinstance(value, list | tuple))
 
@@ -58,6 +69,8 @@ def in_order_of(form: Form | None, value: Any) -> Any:
     """`value` as nested lists, with each part where `form` has its namesake."""
     if form is None or (items := _items(value)) is None:
         return value
+    if form is _NESTED and type(value) is list:
+        return Components(value)
     present = [name for name, item in items.items() if item is not None]
     return [in_order_of(part, items[name]) for part, name in _paired(form, present)]
 

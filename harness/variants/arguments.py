@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.model.call import Call
 from harness.model.dtypes import Array
-from harness.model.tree import map_leaves
+from harness.model.tree import Packed, is_packed, map_leaves
 
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
@@ -43,3 +43,9 @@ def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
     }
     args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
     return replace(call, args=args, kwargs=changed)
+
+
+def packed_in(call: Call) -> list[Packed]:
+    leaves: list[Packed] = []
+    map_leaves(lambda leaf, _: leaves.append(leaf), (call.args, call.kwargs), "", is_packed)
+    return list(filter(is_packed, leaves))

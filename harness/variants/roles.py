@@ -46,6 +46,8 @@ class Role:
     # Whether it goes to Python or NumPy, where no op shows what is done with it.
     opaque: bool = False
     indexes: bool = False
+    # The names of the ops that made it `unknown`.
+    unknown_ops: set[str] = field(default_factory=set)
 
     @property
     def is_unchecked(self) -> bool:
@@ -94,6 +96,7 @@ def _add_use(role: Role, entry: Entry) -> None:
         return
     known = moves or name in _CHECKING | _ARITHMETIC or torch.Tag.pointwise in getattr(entry.op, "tags", ())
     role.unknown |= not known
+    role.unknown_ops |= set() if known else {name}
     # A cast or a view may still be on its way to a kernel that torch does not see.
     role.harmless |= name in _CHECKING or (known and not (moves and any(map(_is_integer, entry.results))))
     role.indexes |= name in _CHECKING or name in _COMPARING

@@ -16,6 +16,8 @@ from harness.adapters.torch.recipes import Subclassed, Wrapped, passes_gradient,
 from harness.adapters.torch.usage import Trial, reads_grads
 from harness.backends.device_array import in_place, stays_on_device
 from harness.backends.torch_arrays import dtype_name, snapshot
+from harness.backends.torch_nested import Nested
+from harness.backends.torch_sparse import Sparse
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, Array
@@ -24,6 +26,7 @@ from harness.model.op import Op
 from harness.model.ragged import Ragged
 from harness.model.tree import Packed, Slot, fill, map_leaves, slots_in
 from harness.oracles.op_log import is_inexact
+from harness.variants.sparsity import is_symmetric
 
 _IN_A_MODULE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 # As the caller would write it: `.weight`, or a tensor's `.grad`.
@@ -83,6 +86,8 @@ class _Gatherer:
         self.opaque: list[str] = []
         # By id: the object, which keeps that id its own, and what stands for it.
         self._taken: dict[int, tuple[Any, Any]] = {}
+        # Strided nested tensors of the same lengths share their offsets, so that variants keep them alike.
+        self._offsets: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def template(self, value: Any, path: str) -> Any:
         return map_leaves(self._take, value, path, whole=_is_object)
@@ -91,6 +96,9 @@ class _Gatherer:
         # One tensor passed twice stays one tensor.
         if id(leaf) not in self._taken:
             if recipe := recipe_for(leaf, path, self._with_grads):
+                if isinstance(recipe, Nested) and recipe.layout == torch.strided:
+                    key = leaf.device, *recipe.offsets.tolist()
+                    recipe.offsets = self._offsets.setdefault(key, recipe.offsets)
                 made: Any = self._packed(recipe, path)
                 if isinstance(recipe, Wrapped) and leaf.requires_grad and not passes_gradient(leaf):
                     self.opaque.append(path)
@@ -108,10 +116,13 @@ class _Gatherer:
 
         def hole(leaf: Any, at: str) -> Any:
             if recipe := recipe_for(leaf, at, self._with_grads):
-                return objects.copied(recipe, hole, at)
+                count, inner = len(parts), objects.copied(recipe, hole, at)
+                if isinstance(recipe, Sparse):
+                    self.pinned.update(slot.index for slot in parts[count:])
+                return inner
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            own = isinstance(value, Subclassed | Wrapped) and not parts
+            own = isinstance(value, Subclassed | Wrapped | Sparse | Nested) and not parts
             parts.append(self._take(leaf, path if own else _ATTRIBUTE.sub(r".\1", at)))
             if _IN_A_MODULE.search(at):
                 self.state.add(parts[-1].index)
@@ -122,7 +133,10 @@ class _Gatherer:
             return value
         if isinstance(value, Subclassed):
             self.attached.update(slot.index for slot in parts[1:])
-        if not (_is_record(value) or (isinstance(value, Subclassed) and len(parts) == 1)):
+        if isinstance(value, Sparse):
+            # Only the variants for patterns know how to keep one valid, and a matrix symmetric.
+            self.pinned.update(slot.index for slot in parts[0 if is_symmetric(value) else 1 : 2])
+        elif not (_is_record(value) or (isinstance(value, Subclassed) and len(parts) == 1)):
             self.pinned.update(slot.index for slot in parts)
         return Packed(prototype, tuple(parts))
 
@@ -135,6 +149,8 @@ def _is_record(value: Any) -> bool:
     """Whether it only groups tensors, which may then be varied as any others are."""
     if isinstance(value, Wrapped):
         return value.form is None
+    if isinstance(value, Nested):
+        return value.lengths is None and value.shapes is None
     return is_dataclass(value) or isinstance(value, (Mapping, *objects.CONTAINERS))
 
 

@@ -11,8 +11,8 @@ from harness.adapters.torch.probe import Effects, Probe, effects_of
 from harness.backends.torch_arrays import snapshot
 from harness.model.call import Call
 from harness.model.errors import UsageError, listed
-from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
-from harness.variants.arguments import plain_arguments
+from harness.model.tree import Slot, slots_in
+from harness.variants.arguments import packed_in, plain_arguments
 
 # Owes a subject, given how to supply it and why it is not compared.
 Owe = Callable[[str, str, str], None]
@@ -31,7 +31,7 @@ def with_effects(
         owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
     expected = _effects_on_any(reference, attempt) if reference else Effects()
     counters = [path for path in expected.counted if not settings.waives(value_name(label(path, call)))]
-    if not (call.mutates or _packed_in(call) or expected.changed or counters):
+    if not (call.mutates or packed_in(call) or expected.changed or counters):
         return candidate, reference, call
     writes = _Writes(attempt, _effects_on_any(candidate, attempt), expected, owe)
     written, written_too = writes.arguments()
@@ -53,7 +53,7 @@ class _Writes:
         self._call, self._alone, self._owe = call, alone, owe
         self._actual, self._expected = actual, actual if alone else expected
         positions = self.positions = positions_by_path(call)
-        state, packed = set(slots_in(call.kwargs.get(STATE, {}))), set(slots_in(_packed_in(call)))
+        state, packed = set(slots_in(call.kwargs.get(STATE, {}))), set(slots_in(packed_in(call)))
         # Buffers and caches are there to be written to. All else needs `mutates`, or the reference's word.
         self._stateful = state | (set(call.pinned) if alone else packed)
         self._waived = {path for path, at in positions.items() if settings.waives(value_name(call.names[at]))}
@@ -169,9 +169,3 @@ def _own_updates(reference: FlatFunction, call: Call) -> list[str]:
     substitutions = {**reference.substitutions, **{name: [buffer] for name, buffer in own.items()}}
     effects = effects_of(reference.replace(substitutions=substitutions, private=private), extended)
     return [buffer.name for name, buffer in own.items() if state_path(name) in effects.changed]
-
-
-def _packed_in(call: Call) -> list[Packed]:
-    leaves: list[Packed] = []
-    map_leaves(lambda leaf, _: leaves.append(leaf), (call.args, call.kwargs), "", is_packed)
-    return list(filter(is_packed, leaves))

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.adapters.outputs import Form, form_of, in_order_of
+from harness.adapters.outputs import Components, Form, form_of, in_order_of
 from harness.adapters.randomness import Seeds
 from harness.adapters.torch import compiling, reentrant
 from harness.adapters.torch.caches import Changes, redo, watching
 from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.matching import by_name_or_order
 from harness.adapters.torch.paths import STATE, numbers_by_path, tensors_by_path, without_state
-from harness.adapters.torch.recipes import Subclassed, public_attributes, unwrapped
+from harness.adapters.torch.recipes import Subclassed, is_irregular, public_attributes, shape_of, unwrapped
+from harness.backends import torch_nested
 from harness.model import objects
 from harness.model.call import Call
 from harness.model.errors import Fault
@@ -112,7 +113,7 @@ class FlatFunction:
     def _stripped(self, leaf: Any, _: str) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        if self.plain and not vars(leaf):
+        if self.plain and not (vars(leaf) or is_irregular(leaf)):
             leaf = unwrapped(leaf)[0]
         if not self.detached:
             return leaf
@@ -150,7 +151,7 @@ class FlatFunction:
             for name, captured in self.captured.items():
                 before, state[name] = state[name], captured.current()
                 # A buffer that has grown is taken back, and with it the attribute that holds its length.
-                if watch and getattr(state[name], "shape", None) != before.shape:
+                if watch and shape_of(state[name]) != shape_of(before):
                     watch.forgets = True
             # The backward finds each buffer as the forward left it.
             swaps = [(held, held.current() if held.role == "buffer" else tensor) for held, tensor in swaps]
@@ -202,6 +203,8 @@ def numbers_in(result: Any) -> list[Any]:
             found.append(part)
         elif isinstance(part, torch.Tensor):
             found += unwrapped(part)
+        elif isinstance(part, Components) and all(map(torch.is_tensor, part.tensors)):
+            found += torch_nested.by_value(part.tensors)
         else:
             inside = objects.leaves(part, torch.Tensor)
             found += [plain for path in sorted(inside) for plain in unwrapped(inside[path])]

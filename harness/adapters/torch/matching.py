@@ -6,6 +6,7 @@ import torch
 
 from harness.adapters.torch.captures import CapturedTensor
 from harness.adapters.torch.paths import STATE
+from harness.adapters.torch.recipes import is_irregular, shape_of, unwrapped
 from harness.model.call import Call
 from harness.model.errors import UsageError
 from harness.model.tree import Slot
@@ -17,13 +18,13 @@ Rule = Callable[[CapturedTensor, CapturedTensor], bool]
 def by_name_or_order(captured: Sequence[CapturedTensor], call: Call) -> Substitutions:
     """For the function that the call was made for or, in a replay, for its successor."""
     named = {held.name: held for held in captured}
-    own = {held.name: tuple(held.tensor.shape) for held in captured if held.role != "constant"}
+    own = {held.name: shape_of(held.tensor) for held in captured if held.role != "constant"}
     # A tensor of a subclass may be several arrays, of any shapes.
     given = {
         name: call.arrays[slot.index].shape if type(slot) is Slot else own.get(name)
         for name, slot in call.kwargs[STATE].items()
     }
-    if all(name in named and named[name].tensor.shape == shape for name, shape in given.items()):
+    if all(name in named and shape_of(named[name].tensor) == shape for name, shape in given.items()):
         return {name: [named[name]] for name in given}
     if list(own.values())[: len(given)] == list(given.values()):
         return {name: [named[other]] for name, other in zip(given, own)}
@@ -55,9 +56,18 @@ def counterparts(
         for role in ("parameter", "buffer"):
             left = [name for name in candidate if name not in substitutions and candidate[name].role == role]
             spare = [held for held in free if held.role == role][: len(left)]
-            if [candidate[name].tensor.shape for name in left] == [held.tensor.shape for held in spare]:
+            if [_kind(candidate[name]) for name in left] == list(map(_kind, spare)):
                 substitutions |= {name: [held] for name, held in zip(left, spare)}
     return substitutions
+
+
+def _kind(captured: CapturedTensor) -> tuple[object, ...]:
+    return shape_of(captured.tensor), captured.tensor.layout
+
+
+def _values(captured: CapturedTensor) -> torch.Tensor:
+    tensor = captured.tensor.detach()
+    return unwrapped(tensor)[0] if is_irregular(tensor) else tensor
 
 
 def _are_plain(*captured: CapturedTensor) -> bool:
@@ -67,11 +77,12 @@ def _are_plain(*captured: CapturedTensor) -> bool:
 def _is_same(a: CapturedTensor, b: CapturedTensor) -> bool:
     if a.tensor is b.tensor:
         return True
-    return _are_plain(a, b) and _is_alike(a, b) and a.tensor.is_cpu and a.tensor.is_set_to(b.tensor)
+    dense = _are_plain(a, b) and not is_irregular(a.tensor)
+    return dense and _is_alike(a, b) and a.tensor.is_cpu and a.tensor.is_set_to(b.tensor)
 
 
 def _is_alike(a: CapturedTensor, b: CapturedTensor) -> bool:
-    first, second = ((x.shape, x.layout, x.is_floating_point(), x.is_meta) for x in (a.tensor, b.tensor))
+    first, second = ((_kind(x), x.tensor.is_floating_point(), x.tensor.is_meta) for x in (a, b))
     return first == second
 
 
@@ -82,7 +93,8 @@ def _is_named_alike(a: CapturedTensor, b: CapturedTensor) -> bool:
 def _is_equal(a: CapturedTensor, b: CapturedTensor) -> bool:
     if not _is_alike(a, b):
         return False
-    mine, other = a.tensor.detach(), b.tensor.detach().to(a.tensor)
+    mine = _values(a)
+    other = _values(b).to(mine)
     # Tensors of all ones or all zeros are equal by chance.
     telling = a.role == b.role or (mine.numel() > 1 and bool((mine != mine.flatten()[0]).any()))
     return telling and torch.equal(mine, other)
@@ -93,14 +105,14 @@ def differs(candidate: CapturedTensor, reference: CapturedTensor) -> bool:
     given, own = candidate.tensor, reference.tensor
     if own is given or own.is_meta or not _are_plain(candidate, reference):
         return False
-    return not torch.equal(given.detach(), own.detach().to(given))
+    return not torch.equal(mine := _values(candidate), _values(reference).to(mine))
 
 
 def is_weight(candidate: CapturedTensor, reference: CapturedTensor) -> bool:
     """Whether training gives it its values, and not the code. A frozen parameter may be a mask or a table."""
     if candidate.tensor.requires_grad or reference.tensor.requires_grad:
         return True
-    return reference.role == "parameter" and _is_freshly_initialised(reference.tensor.detach())
+    return reference.role == "parameter" and _is_freshly_initialised(_values(reference))
 
 
 def _is_freshly_initialised(tensor: torch.Tensor) -> bool:

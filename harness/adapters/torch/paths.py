@@ -11,6 +11,9 @@ from harness.adapters.torch.recipes import public_attributes, unwrapped
 from harness.backends.torch_arrays import to_tensor
 from harness.model import objects
 from harness.model.call import Call
+from harness.model.tree import slots_in
+from harness.torch_private import memory_of
+from harness.variants.arguments import packed_in
 
 # The keyword under which a Call holds a module's parameters and buffers.
 STATE = "__module_state__"
@@ -40,9 +43,13 @@ def numbers_by_path(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 def positions_by_path(call: Call) -> dict[str, int]:
     """The array behind each path."""
     marks = [to_tensor(np.zeros(1, array.dtype))[0].expand(array.shape) for array in call.arrays]
-    positions = {mark.untyped_storage().data_ptr(): at for at, mark in enumerate(marks)}
+    # A sparse or nested tensor is not made of marks on the meta device: its values stand for it.
+    packed = [leaf for leaf in packed_in(call) if objects.leaves(leaf.prototype, torch.layout)]
+    for at in slots_in(packed):
+        marks[at] = torch.empty_like(marks[at], device="meta")
+    positions = {memory_of(mark): at for at, mark in enumerate(marks)}
     return {
-        path: positions[unwrapped(tensor)[0].untyped_storage().data_ptr()]
+        path: positions[memory_of(unwrapped(tensor)[0])]
         for path, tensor in tensors_by_path(*call.bind(marks)).items()
     }
 

@@ -14,7 +14,7 @@ from harness.adapters.randomness import generator_states
 from harness.adapters.torch import reentrant
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.paths import numbers_by_path, positions_by_path, state_path, tensors_by_path
-from harness.adapters.torch.recipes import unwrapped
+from harness.adapters.torch.recipes import stored_values
 from harness.backends.device_array import in_place
 from harness.judge.elements import same_bits
 from harness.model.call import Call
@@ -147,7 +147,7 @@ def effects_of(fn: FlatFunction, call: Call, wide: bool = False) -> Effects:
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    return in_place(unwrapped(tensor)[0])
+    return in_place(stored_values(tensor))
 
 
 def share_apart(first: Sequence[Array], second: Sequence[Array]) -> float:

@@ -1,11 +1,14 @@
-"""Arguments that keep their state in C, and how each call gets its own: tensor subclasses and generators."""
+"""Arguments that keep their state in C, and how each call gets its own: unusual tensors and generators."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from harness.model.errors import UsageError
+from harness.backends import torch_nested, torch_sparse
+from harness.backends.torch_nested import Nested
+from harness.backends.torch_sparse import Sparse, is_sparse
+from harness.model.errors import Fault, UsageError
 from harness.model.objects import Recipe
 
 
@@ -46,12 +49,10 @@ class Wrapped(Recipe):
     form: tuple[tuple[int, ...], tuple[int, ...]] | None
 
     def made(self) -> torch.Tensor:
-        if _is_jagged(self.kind):
-            # Unlike `__tensor_unflatten__`, this passes a gradient on to the values.
-            offsets, lengths = self.inner["_offsets"], self.inner.get("_lengths")
-            return torch.nested.nested_tensor_from_jagged(
-                self.inner["_values"], offsets, lengths, self.context["ragged_idx"]
-            )
+        # Older stored failures hold a jagged tensor in this form.
+        if self.kind.__module__.startswith("torch.nested"):
+            values, offsets, lengths = map(self.inner.get, ("_values", "_offsets", "_lengths"))
+            return Nested(values, offsets, torch.jagged, self.context["ragged_idx"] - 1, lengths).made()
         if self.form is not None:
             return self.kind.__tensor_unflatten__(self.inner, self.context, *self.form)  # type: ignore[no-any-return]
         [(name, tensor)] = self.inner.items()
@@ -73,8 +74,21 @@ class _Rewrapping(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
-def _is_jagged(kind: type) -> bool:
-    return kind.__module__.startswith("torch.nested")
+def is_irregular(tensor: torch.Tensor) -> bool:
+    """Whether it is sparse or nested."""
+    return tensor.is_nested or is_sparse(tensor)
+
+
+def shape_of(tensor: Any) -> tuple[int, ...] | None:
+    """A nested tensor has none but its count of components, and what is no tensor has none at all."""
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    return (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """As `unwrapped`'s first, but a sparse tensor is not made dense."""
+    return torch_sparse.entries(tensor)[1] if is_sparse(tensor) else unwrapped(tensor)[0]
 
 
 def _inner(tensor: Any) -> tuple[dict[str, torch.Tensor], Any, bool]:
@@ -93,7 +107,7 @@ def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 def passes_gradient(tensor: torch.Tensor) -> bool:
     """Whether a gradient to it reaches the tensors that it is taken apart into."""
     is_wrapper = hasattr(tensor, "__tensor_flatten__")
-    return not is_wrapper or _is_jagged(type(tensor)) or _inner(tensor)[2]
+    return not is_wrapper or _inner(tensor)[2]
 
 
 def has_grad(tensor: torch.Tensor) -> bool:
@@ -107,6 +121,15 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
     kind = type(value)
     if not isinstance(value, torch.Tensor):
         return None
+    if value.is_nested:
+        nested = Nested.of(value.detach())
+        nested.values = nested.values.detach().requires_grad_(value.requires_grad)
+        return nested
+    if is_sparse(value):
+        try:
+            return Sparse.of(value)
+        except Fault as fault:
+            raise UsageError(f"{path} is invalid: {fault}") from None
     if kind in (torch.Tensor, torch.nn.Parameter):
         public = public_attributes(value)
         if with_grad and has_grad(value):
@@ -118,13 +141,8 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
         raise UsageError(f"{path} has no shape yet: call the lazy module once before it is checked")
     if hasattr(kind, "__tensor_flatten__"):
         inner, context, single = _inner(value)
-        if _is_jagged(kind):
-            # The others only cache the longest and the shortest length, in their shapes.
-            inner = {name: part for name, part in inner.items() if "seqlen" not in name}
-        marked = value.requires_grad and passes_gradient(value)
         inner = {
-            name: part.detach().requires_grad_(marked and (single or name == "_values"))
-            for name, part in inner.items()
+            name: part.detach().requires_grad_(value.requires_grad and single) for name, part in inner.items()
         }
         return Wrapped(kind, inner, context, None if single else (tuple(value.shape), value.stride()))
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -138,12 +156,12 @@ def recipe_for(value: Any, path: str, with_grad: bool = False) -> Recipe | None:
 
 def unwrapped(tensor: Any) -> list[torch.Tensor]:
     """The plain tensors that hold an output's values."""
+    if is_irregular(tensor):
+        return (torch_nested if tensor.is_nested else torch_sparse).by_value(tensor)  # type: ignore[no-any-return]
     if type(tensor) is torch.Tensor:
         return [tensor]
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor.as_subclass(torch.Tensor)]
-    if _is_jagged(type(tensor)):
-        return [part for part in (tensor.values(), tensor.offsets(), tensor.lengths()) if part is not None]
     inner, _, single = _inner(tensor)
     if not single:
         return [plain for part in inner.values() for plain in unwrapped(part)]

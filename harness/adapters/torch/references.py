@@ -13,6 +13,7 @@ from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.matching import counterparts
 from harness.adapters.torch.paths import without_state
 from harness.adapters.torch.probe import run_forward
+from harness.adapters.torch.recipes import shape_of
 from harness.adapters.torch.usage import Trial
 from harness.judge.elements import same_bits
 from harness.model import objects
@@ -89,8 +90,8 @@ def with_stored_results(
     return candidate, reference, [name for name in expected if name not in shared]
 
 
-def _shapes(stored: list[CapturedTensor]) -> list[tuple[int, ...]]:
-    return [tuple(captured.tensor.shape) for captured in stored]
+def _shapes(stored: list[CapturedTensor]) -> list[tuple[int, ...] | None]:
+    return [shape_of(captured.tensor) for captured in stored]
 
 
 def _stored(fn: FlatFunction, call: Call) -> dict[str, list[CapturedTensor]]:

@@ -9,6 +9,7 @@ import numpy as np
 from harness.checks.shapes import proportions
 from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
 from harness.checks.shapes.guards import guarded
+from harness.checks.shapes.overflow import large_indices
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
@@ -88,6 +89,7 @@ VARIANTS = by_name(
     proportions.equal,
     proportions.unequal,
     guarded,
+    large_indices,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
     _size("size-0", 0, _RARE, excuses.EMPTY_SUM, is_outside=always),
 )

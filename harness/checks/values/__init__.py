@@ -1,6 +1,15 @@
 """`values`: other arguments, labels, indices and masks; inputs scaled, shifted, tied, zeroed and masked."""
 
-from harness.checks.values import arguments, cotangents, halves, indices, magnitudes, masks, special_points
+from harness.checks.values import (
+    arguments,
+    cotangents,
+    halves,
+    indices,
+    magnitudes,
+    masks,
+    patterns,
+    special_points,
+)
 from harness.variants.variant import by_name
 
 VARIANTS = by_name(
@@ -10,6 +19,7 @@ VARIANTS = by_name(
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
+    *patterns.VARIANTS,
     magnitudes.scaled,
     cotangents.cotangents,
     magnitudes.unnormalised,

@@ -1,6 +1,7 @@
 """A dispatch mode that gives a float64 run the rounding errors that a kernel would have."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from harness import torch_private
 from harness.backends.device_array import in_place
 from harness.backends.torch_arrays import to_tensor
+from harness.backends.torch_sparse import entries, is_sparse
 from harness.model import allowances
 from harness.model.dtypes import Array
 from harness.oracles.op_log import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
@@ -18,10 +20,12 @@ from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import error_of
 from harness.oracles.rounding.rules import DECOMPOSED, FUSED_NORMS, SMOOTH, rule_of, terms_of
-from harness.torch_private import Mode, memory_of
+from harness.torch_private import Mode, coo_parts, memory_of
 
 # A float's bits, and numbers from outside torch.
 _OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
+# Among the ops on sparse and nested tensors, those that add up a row or more.
+_SUMMING = re.compile(r"mm|mv|matmul|linear|sum|softmax")
 
 
 class _Origin(NamedTuple):
@@ -54,9 +58,14 @@ class Rounding(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, noise = kwargs or {}, op_name(func), self._noise
+        if any(tensor.layout == torch.jagged for tensor in tensors_in(args)):
+            # Its class then runs plain ops, which come back here.
+            return NotImplemented
         if getattr(func, "is_view", True):
             noise.smooth &= hasattr(func, "is_view") and func not in _OPAQUE_VIEWS
             return func(*args, **kwargs)
+        if any(tensor.is_nested or is_sparse(tensor) for tensor in tensors_in(args)):
+            return self._of_entries(func(*args, **kwargs), name, args)
         if name in DECOMPOSED and func in torch_private.decomposition_table:
             with self:
                 return torch_private.decomposition_table[func](*args, **kwargs)
@@ -68,6 +77,18 @@ class Rounding(Mode):
             self._trace(name, args, _floating(result))
             return result
         return self._rounded(partial(func, **kwargs), name, args, pure)
+
+    def _of_entries(self, result: Any, name: str, args: Any) -> Any:
+        """For an op on sparse or nested tensors. A sum has as many terms as the longest row has entries."""
+        noise, outputs = self._noise, _floating(result)
+        origin, noise.smooth = self._trace(name, args, outputs, keyed=False)[0], False
+        given = {_entries(tensor).data_ptr() for tensor in tensors_in(args)}
+        terms = max(map(_longest_row, tensors_in(args))) if _SUMMING.search(name) else 1
+        roundoff = noise.held_in(origin.narrowest_input, origin.native)
+        for values in map(_entries, outputs) if rule_of(name) != "exact" else ():
+            if values.data_ptr() not in given and values.dtype in WIDER.values() and 0 not in values.stride():
+                _change(values, lambda array: noise.stored(array, terms, 0.0, roundoff, in_place=True))
+        return result
 
     def _rounded(self, op: Callable[..., Any], name: str, given: Any, pure: bool) -> Any:
         noise, args = self._noise, given
@@ -113,7 +134,9 @@ class Rounding(Mode):
         operand = _changed(args[summed], lambda array: self._noise.summand(array, terms))
         return (*args[:summed], operand, *args[summed + 1 :])
 
-    def _trace(self, name: str, args: Any, outputs: Sequence[torch.Tensor]) -> tuple[_Origin, Native | None]:
+    def _trace(
+        self, name: str, args: Any, outputs: Sequence[torch.Tensor], keyed: bool = True
+    ) -> tuple[_Origin, Native | None]:
         """What the outputs depend on. In a backward, they are as narrow as their narrowest operand."""
         dtypes = self._noise.native
         if dtypes is None or not outputs:
@@ -121,7 +144,7 @@ class Rounding(Mode):
         operands = () if name in ALLOCATING else filter(is_inexact, tensors_in(args))
         origins = [self._origins.get(memory_of(operand), _Origin()) for operand in operands]
         origin, native = _Origin(*map(max, zip(_Origin(), _Origin(), *origins))), None
-        if self._passes == 1 and not is_cast(name, args):
+        if keyed and self._passes == 1 and not is_cast(name, args):
             native = dtypes.results.get(self._keys.next(name, outputs[0]))
             origin = origin._replace(native=native.roundoff) if native else origin
         self._origins.update((memory_of(output), origin) for output in outputs)
@@ -152,6 +175,22 @@ class Rounding(Mode):
 
 def _floating(result: Any) -> list[torch.Tensor]:
     return list(filter(is_inexact, tensors_in(result)))
+
+
+def _entries(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse:
+        return coo_parts(tensor)[1]
+    return tensor.values() if tensor.is_nested or is_sparse(tensor) else tensor
+
+
+def _longest_row(tensor: torch.Tensor) -> int:
+    """Or column. A dense operand counts with its shorter side, as a sampled product sums over that."""
+    if tensor.is_nested:
+        return max((max(part.shape, default=1) for part in tensor.unbind()), default=1)
+    if not is_sparse(tensor):
+        return min(tensor.shape[-2:], default=1)
+    rows = entries(tensor)[0]
+    return max((int(row.unique(return_counts=True)[1].max()) for row in rows if len(row)), default=1)
 
 
 def _is_smooth(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
