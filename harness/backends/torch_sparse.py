@@ -35,6 +35,8 @@ class Sparse(Recipe):
     extent: Any
     layout: torch.layout
     coalesced: bool
+    # It must then stay square.
+    symmetric: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Sparse":
@@ -54,6 +56,10 @@ class Sparse(Recipe):
         with users_code():
             if len(self.values) > self.indices.shape[1] or self.extent.ndim != len(self.indices) + 1:
                 raise ValueError("the values of a sparse tensor do not fit its indices")
+            if self.symmetric and self.extent.shape[0] != self.extent.shape[1]:
+                raise ValueError("a symmetric matrix must be square")
+            if self.layout in _BLOCKED and 0 in self.values.shape[1:]:
+                raise ValueError("torch's kernels crash on blocks that have no elements")
             indices, values = self.indices[:, : len(self.values)], self.values
             if not (inside := _inside(indices, self.grid())).all():
                 indices, values = indices[:, inside], values[inside]

@@ -96,6 +96,8 @@ class _Gatherer:
         # One tensor passed twice stays one tensor.
         if id(leaf) not in self._taken:
             if recipe := recipe_for(leaf, path, self._with_grads):
+                if isinstance(recipe, Sparse):
+                    recipe.symmetric = is_symmetric(recipe)
                 if isinstance(recipe, Nested) and recipe.layout == torch.strided:
                     key = leaf.device, *recipe.offsets.tolist()
                     recipe.offsets = self._offsets.setdefault(key, recipe.offsets)
@@ -135,7 +137,7 @@ class _Gatherer:
             self.attached.update(slot.index for slot in parts[1:])
         if isinstance(value, Sparse):
             # Only the variants for patterns know how to keep one valid, and a matrix symmetric.
-            self.pinned.update(slot.index for slot in parts[0 if is_symmetric(value) else 1 : 2])
+            self.pinned.update(slot.index for slot in parts[0 if value.symmetric else 1 : 2])
         elif not (_is_record(value) or (isinstance(value, Subclassed) and len(parts) == 1)):
             self.pinned.update(slot.index for slot in parts)
         return Packed(prototype, tuple(parts))

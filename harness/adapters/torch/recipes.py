@@ -33,7 +33,7 @@ class Subclassed(Recipe):
     def made(self) -> torch.Tensor:
         tensor = self.data.as_subclass(self.kind)
         vars(tensor).update(self.attributes)
-        if "grad" in self.attributes:
+        if "grad" in self.attributes and not self.data.is_meta:
             tensor.grad = self.attributes["grad"]
         return tensor
 

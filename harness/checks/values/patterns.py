@@ -16,7 +16,7 @@ from harness.model.finding import Finding, Policy
 from harness.model.tree import Packed, is_packed, map_leaves, slots_in
 from harness.variants import excuses
 from harness.variants.filling import refilled
-from harness.variants.sparsity import held_by, is_matrix, is_symmetric, sparse_in
+from harness.variants.sparsity import held_by, is_matrix, sparse_in
 from harness.variants.variant import EXTREME, Trial, Trials, Variant
 
 # Of the last two sparse axes in a larger matrix, in which a row spans several blocks of a kernel.
@@ -52,7 +52,7 @@ def _filled(sparse: Sparse) -> Patterns:
 def _with_pattern(inputs: Inputs, call: Call, packed: Packed, indices: Array) -> Call:
     """With new values too."""
     example, (at, of_indices, _) = held_by(inputs.call, packed), slots_in(packed)
-    symmetric = is_symmetric(example)
+    symmetric = example.symmetric
     if is_matrix(example):
         # The diagonal, or a side of it, that is empty in the example stays so.
         indices = indices[
