@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -17,6 +18,7 @@ from harness.model.tree import slots_in
 from harness.oracles.op_log import OpLog, is_inexact
 from harness.variants.arguments import plain_arguments, unpinned, with_arguments
 from harness.variants.contract import example_contract
+from harness.variants.indexing import edges
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
 from harness.variants.roles import roles_of
 from harness.variants.sparsity import held_by, sparse_in
@@ -42,9 +44,19 @@ class Spread:
     # The size to spread them over.
     large: int = LARGE
 
+    @cached_property
+    def run(self) -> int:
+        """How many indices go into a quarter. If it can be, two entries of a column are that far apart."""
+        given = [*edges(self.task, self.call), *(held_by(self.call, x).indices for x in sparse_in(self.call))]
+        rows, columns = next(
+            (pairs[-2:, :256] for pairs in given if pairs is not None), np.zeros((2, 0), int)
+        )
+        gaps, least = (rows[:, None] - rows)[columns[:, None] == columns], -(-self.count // 4)
+        return int(min(gaps[(least <= gaps) & (gaps <= max(self.count // 3, 128))], default=least))
+
     def places(self, size: int) -> Array:
-        """In four runs, at the end of each quarter."""
-        quarter, step = np.divmod(np.arange(self.count)[::-1], -(-self.count // 4))
+        """In up to four runs, each at the end of a quarter."""
+        quarter, step = np.divmod(np.arange(self.count)[::-1], self.run)
         return np.asarray(size - 1 - quarter * (size // 4) - step)
 
     def to(self, size: int) -> Call:
@@ -84,7 +96,7 @@ class Spread:
 
     @property
     def trial_size(self) -> int:
-        return self.count // 4 * 4 + 32
+        return 4 * self.run + 32
 
 
 def _sparse_parts(call: Call) -> tuple[list[int], list[int]]:

@@ -7,9 +7,11 @@ new places, so the reference is not run at that size. For any other it is, if th
 import math
 import re
 import tracemalloc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from harness.model.dtypes import widen
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Reason
+from harness.oracles.differenced import DifferencedOracle
 from harness.oracles.op_log import OpLog, PythonCalls
 from harness.variants.controls import compare
 from harness.variants.dimensions import Resizer
@@ -35,7 +38,8 @@ from harness.variants.variant import LeftOut, Trial, Trials, variant
 
 # What a run may add at the large size. From `_MEASURED` to twice that, a byte for each pair adds more.
 _MOST_BYTES, _MOST_PYTHON_CALLS, _MEASURED = 1 << 27, 500_000, 512
-_FEATURES = 4
+_FEATURES, _TOO_LARGE = 4, "it would be too large"
+Run = Callable[[Task, Call], None]
 _OUT_OF_RANGE = re.compile("out of (range|bounds)|negative", re.IGNORECASE)
 
 
@@ -58,33 +62,45 @@ def _run_reference(task: Task, call: Call) -> None:
             found.pullback(draw_cotangents(found.outputs, found.tracked, 0))
 
 
-def _cost(run: Callable[[Task, Call], None], spread: Spread, size: int) -> tuple[int, int]:
-    """Its Python calls, and the bytes of torch's results and of NumPy's arrays."""
-    task, call, places = spread.task, spread.to(size), spread.places(size).tolist()
-    if not (was_tracing := tracemalloc.is_tracing()):
-        tracemalloc.start()
-    tracemalloc.reset_peak()
-    try:
+def _watched(run: Run, spread: Spread, size: int, watcher: AbstractContextManager[Any]) -> tuple[OpLog, Any]:
+    call = spread.to(size)
+    with read_at(spread.places(size).tolist(), size), OpLog() as log, watcher as seen:
+        probing(spread.task, call, run, spread.task, call)
+    return log, seen
+
+
+def _python_calls(run: Run, spread: Spread, size: int) -> int:
+    return int(_watched(run, spread, size, PythonCalls().recording())[1].count)
+
+
+def _bytes(run: Run, spread: Spread, size: int) -> int:
+    """Of torch's results and of NumPy's arrays."""
+    with ExitStack() as stack:
+        if not tracemalloc.is_tracing():
+            tracemalloc.start()
+            stack.callback(tracemalloc.stop)
+        tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
-        with OpLog() as log, PythonCalls().recording() as calls, read_at(places, size):
-            probing(task, call, run, task, call)
+        log, _ = _watched(run, spread, size, nullcontext())
         traced = tracemalloc.get_traced_memory()[1] - before
-    finally:
-        if not was_tracing:
-            tracemalloc.stop()
     # A sparse result has no memory of its own.
     made = (y for entry in log.entries if not entry.is_view for y in entry.results if y.memory != y.id)
-    return calls.count, traced + sum(math.prod(y.shape) * y.dtype.itemsize for y in made)
+    return traced + sum(math.prod(y.shape) * y.dtype.itemsize for y in made)
 
 
-def _affords(run: Callable[[Task, Call], None], spread: Spread) -> bool:
-    """A loop over the rows shows at a small size already, and would be slow to watch at a larger one."""
-    sizes = spread.trial_size, max(spread.trial_size, _MEASURED)
-    for kind, (size, limit) in enumerate(zip(sizes, (_MOST_PYTHON_CALLS, _MOST_BYTES))):
-        less, more = (_cost(run, spread, n)[kind] for n in (size, 2 * size))
-        if (more - less) * spread.large / size > limit:
-            return False
-    return True
+def _added(cost: Callable[[Run, Spread, int], int], run: Run, spread: Spread, size: int) -> float:
+    """At the large size, if the cost goes on growing as it does from `size` to twice that."""
+    less = cost(run, spread, size)
+    return (cost(run, spread, 2 * size) - less) * spread.large / size
+
+
+def _loops(run: Run, spread: Spread) -> bool:
+    return _added(_python_calls, run, spread, spread.trial_size) > _MOST_PYTHON_CALLS
+
+
+def _affords(run: Run, spread: Spread) -> bool:
+    size = max(spread.trial_size, _MEASURED)
+    return not _loops(run, spread) and _added(_bytes, run, spread, size) <= _MOST_BYTES
 
 
 def _at_size(base: Comparison, sample: Sample, spread: Spread, size: int) -> Outcome:
@@ -125,7 +141,7 @@ def _judge(task: Task, sample: Sample) -> Outcome:
         return compare(replace(task, call=call) if may_crash(task, call) else task, sample)
     spread = spread_of(task, call)
     if not (isinstance(spread, Spread) and _affords(_run_function, spread)):
-        return Outcome("skipped", "it would be too large")
+        return Outcome("skipped", _TOO_LARGE)
     if not _is_assumed(task, spread.to(spread.large)):
         return Outcome("skipped", Reason.NOT_ASSUMED.value)
     base = Comparison(task, sample)
@@ -150,6 +166,15 @@ def _with_few_features(spread: Spread) -> Call:
     )
 
 
+def _trials(spread: Spread) -> Iterator[Trial]:
+    """Against the example's own results, and then against the reference at the large size."""
+    oracle, detail = spread.task.oracle, f"with its indices spread over a size of {spread.large:,}"
+    yield Trial(spread.call, detail, label=detail)
+    has_reference = oracle.independent or (isinstance(oracle, DifferencedOracle) and not spread.call.wrt)
+    if has_reference and _affords(_run_reference, spread) and _affords(_run_function, spread):
+        yield Trial(spread.to(spread.large), detail, label=detail)
+
+
 @variant("large-indices", RESIZED, judge=_judge)
 def large_indices(base: Comparison) -> Trials:
     task, name = base.task, "large-indices"
@@ -157,19 +182,15 @@ def large_indices(base: Comparison) -> Trials:
     if not isinstance(spread, Spread):
         yield from [LeftOut(name, spread)] if spread else []
         return
-    call, detail = _with_few_features(spread), f"with its indices spread over a size of {spread.large:,}"
-    grown, why = spread.to(spread.trial_size).arrays, "it would be too large"
+    call, grown = _with_few_features(spread), spread.to(spread.trial_size).arrays
     # The gradient to the entries alone may take a dense matrix, as that of torch.sparse.mm does.
     of_rows = tuple(at for at in call.wrt if grown[at].shape != base.call.arrays[at].shape)
-    for wrt in dict.fromkeys([call.wrt, of_rows, ()]):
-        spread = replace(spread, call=call.with_wrt(wrt))
-        yield (trial := Trial(spread.call, detail, label=detail))
-        undecided = trial.outcome and trial.outcome.status == "skipped" and task.oracle.independent
-        if undecided and _affords(_run_reference, spread) and _affords(_run_function, spread):
-            yield (trial := Trial(spread.to(spread.large), detail, label=detail))
-        if trial.outcome and trial.outcome.status != "skipped":
-            if wrt != call.wrt:
-                yield LeftOut(f"{name} (some gradients)", "they would take too much memory")
+    spreads = [replace(spread, call=call.with_wrt(wrt)) for wrt in dict.fromkeys([call.wrt, of_rows, ()])]
+    outcome = Outcome("skipped", _TOO_LARGE)
+    for trial in () if _loops(_run_function, spreads[-1]) else chain.from_iterable(map(_trials, spreads)):
+        yield trial
+        if (outcome := trial.outcome or outcome).status != "skipped":
+            if trial.call and trial.call.wrt != call.wrt:
+                yield LeftOut(f"{name} (some gradients)", _TOO_LARGE)
             return
-        why = trial.outcome.message if trial.outcome else why
-    yield LeftOut(name, why)
+    yield LeftOut(name, outcome.message)

@@ -41,12 +41,13 @@ def _emptied(sparse: Sparse) -> Patterns:
 def _filled(sparse: Sparse) -> Patterns:
     grid, random = sparse.grid(), np.random.default_rng(0)
     scattered = random.integers(0, grid, (min(_SCATTERED, np.prod(grid) // 3), len(grid))).T
+    # No line is left empty, since another variant is for that.
+    band = (np.arange(max(grid)) + np.arange(len(grid))[:, None]) % np.array(grid)[:, None]
     for axis, size, line in _lines(sparse):
-        # Both lie in the last line, so that no tile is without entries.
         dense = np.repeat(np.array(grid)[:, None] - 1, size, 1)
         dense[axis] = np.arange(size)
         across = "row" if line == "column" or len(grid) == 1 else "column"
-        yield np.hstack([sparse.indices, scattered, dense]), f"one dense {across} in {{}}"
+        yield np.hstack([sparse.indices, scattered, band, dense]), f"one dense {across} in {{}}"
 
 
 def _with_pattern(inputs: Inputs, call: Call, packed: Packed, indices: Array) -> Call:
