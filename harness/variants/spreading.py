@@ -91,7 +91,7 @@ class Spread:
     def is_spread(self, large: Array, small: Array, size: int) -> bool:
         sizes = zip(large.shape, small.shape)
         return large.ndim == small.ndim and all(
-            a == b or (a in (size, self.count) and b in self.sizes) for a, b in sizes
+            a == b or (a in (size, self.count) and b <= self.count) for a, b in sizes
         )
 
     @property
@@ -149,13 +149,16 @@ def _spreads(task: Task, call: Call) -> Iterator[Spread]:
     if not (paired or rows or factors):
         return
     others = (x for at, x in unpinned(call).items() if at not in plain and x.shape not in shapes)
-    known = {*_counts(call).values(), *(size for x in others for size in x.shape)} - moduli
+    axes = {size for x in others for size in x.shape}
+    known = {*_counts(call).values(), *axes} - moduli
     highest = max(int(call.arrays[at].max()) for at in plain)
     fitting = sorted(size for size in known if size > highest)
     # The rows and the columns may count different things, and the fewer of them need not fit all indices.
     pairs = (pair for pair in combinations(sorted(known, reverse=True), 2) if pair[0] in fitting[:1])
     for sizes in [*({size} for size in fitting[:2]), *map(set, pairs)][:_MOST_GUESSES]:
-        yield Spread(task, call, tuple(plain), rows | sizes, max(*rows, *sizes, 0))
+        # An argument far above the indices, such as the size of a vocabulary, would leave them all low.
+        near = (size for size in sizes if size in axes or size <= 4 * highest)
+        yield Spread(task, call, tuple(plain), rows | sizes, max(*rows, *near, highest + 1, 0))
     if factors and not fitting:
         # Where nothing counts the indices, a factor may be what they must stay below.
         large = min([LARGE, *(factor for factor in factors if factor > highest)])
@@ -164,10 +167,10 @@ def _spreads(task: Task, call: Call) -> Iterator[Spread]:
 
 def spread_of(task: Task, call: Call) -> Spread | str | None:
     """The first guess that the reference takes, or why there is none. None if there are no pairs."""
-    if not (
-        guesses := [guess for guess in _spreads(task, call) if guess.trial_size <= FITTING < guess.large]
-    ):
+    if not (guesses := [guess for guess in _spreads(task, call) if guess.large > FITTING]):
         return None
+    if not (guesses := [guess for guess in guesses if guess.trial_size <= FITTING]):
+        return "the example's own indices are too large to spread"
     for role in (roles_of(task)[at] for at in guesses[0].indices if at not in call.pinned):
         seen = role.harmless or role.unknown_ops
         if role.is_unchecked and not (seen and all(map(_SAFE.search, role.unknown_ops))):

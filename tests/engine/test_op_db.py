@@ -2,8 +2,8 @@ import pytest
 
 from tests.engine.op_db import alarm, differentiable_ops
 
-# Sparse inputs are refused, and a reference is given the elements of a view, not the storage around them.
-BEYOND_ITS_LIMITS = {"sparse.sampled_addmm", "sparse.mm.reduce", "as_strided.partial_views"}
+# A reference is given the elements of a view, not the storage around them.
+BEYOND_ITS_LIMITS = {"as_strided.partial_views"}
 
 
 @pytest.mark.slow

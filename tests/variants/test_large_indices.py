@@ -84,6 +84,7 @@ FORMS = {
         lambda rows, columns, n: columns + n * rows,
         (ROWS, COLUMNS, 6),
     ),
+    "a vocabulary": (merged, partial(merged, torch.long), (*PLAIN[:3], 40_000)),
     "a sparse result": (transposed, lambda A: A.to_dense().T, (MATRIX,)),
     "a hash": (
         bigrams,

@@ -3,10 +3,14 @@
 from harness.checks.values import (
     arguments,
     cotangents,
+    degenerate,
+    formats,
     halves,
     indices,
     magnitudes,
     masks,
+    non_finite,
+    optional_tensors,
     patterns,
     special_points,
 )
@@ -15,6 +19,7 @@ from harness.variants.variant import by_name
 VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
+    optional_tensors.optional_tensors,
     arguments.constants,
     indices.ignored_labels,
     indices.repeated_indices,
@@ -22,6 +27,8 @@ VARIANTS = by_name(
     *patterns.VARIANTS,
     magnitudes.scaled,
     cotangents.cotangents,
+    cotangents.zero_cotangents,
+    formats.coarse_steps,
     magnitudes.unnormalised,
     magnitudes.asymmetric,
     special_points.ties,
@@ -38,4 +45,9 @@ VARIANTS = by_name(
     magnitudes.large,
     magnitudes.beyond_float16,
     magnitudes.shifted,
+    degenerate.axis_aligned,
+    degenerate.repeated_eigenvalues,
+    magnitudes.tails,
+    non_finite.infinite,
+    non_finite.nan,
 )
