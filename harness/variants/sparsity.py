@@ -1,6 +1,7 @@
 """The sparse tensors of a call, and what their patterns show."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def held_by(call: Call, packed: Packed) -> Sparse:
     values, indices, extent = (call.arrays[at] for at in slots_in(packed))
     sparse: Sparse = replace(packed.prototype, values=values, extent=extent)
     indices = indices[:, : len(values)]
-    inside = (indices < np.array(sparse.grid())[:, None]).all(0)
+    inside: Any = (indices < np.array(sparse.grid())[:, None]).all(0)
     return replace(sparse, values=values[: len(inside)][inside], indices=indices[:, inside])
 
 

@@ -137,10 +137,10 @@ def _spreads(task: Task, call: Call) -> Iterator[Spread]:
     if any(len(sparse.indices) < 2 or sparse.grid() != [*sparse.extent.shape[:-1]] for sparse in matrices):
         return
     if matrices:
-        sizes = frozenset(size for sparse in matrices for size in sparse.grid())
+        sides = frozenset(size for sparse in matrices for size in sparse.grid())
         indices = tuple(slots_in(packed)[1] for packed in sparse_in(call))
         highest = max(int(call.arrays[at].max(initial=0)) for at in indices)
-        yield Spread(task, call, indices, sizes, max(*sizes, highest + 1))
+        yield Spread(task, call, indices, sides, max(*sides, highest + 1))
     if matrices or not plain:
         return
     shapes, (factors, moduli) = [call.arrays[at].shape for at in plain], task.once(_arithmetic)

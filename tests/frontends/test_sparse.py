@@ -37,6 +37,13 @@ def dense(x):
     return torch.randn(4, 4) * PATTERN
 
 
+def only(variant):
+    return {
+        "checks": ["output", "values"],
+        "skip": [name for name in variants_of("values") if name != variant],
+    }
+
+
 def densely(A, x):
     return A.to_dense() @ x
 
@@ -190,11 +197,9 @@ def _reads_int64(A, x):
     ],
 )
 def test_each_pattern_finds_its_fault(dense, x, variant, layout, fn):
-    checks = ["output", "values"]
-    result = fails(
-        "output is wrong", fn, LAYOUTS[layout](dense), x, reference=densely, checks=checks, skip=[]
-    )
-    assert result.finding.sample.variant == variant
+    A, options = LAYOUTS[layout](dense), {"reference": densely, **only(variant)}
+    fails(f'in its variant "{variant}"', fn, A, x, **options)
+    passes(by_entries(product), A, x, **options)
 
 
 @pytest.mark.slow
@@ -232,8 +237,7 @@ def test_a_convention_for_an_empty_row_excuses_that_row_alone(dense):
     def up_to_an_empty_row(A):
         return softmax(A) * softmax(A).any(1, keepdim=True).cumprod(0)
 
-    others = [name for name in variants_of("values") if name != "empty-rows"]
-    options = {"reference": masked, "checks": ["output", "values"], "skip": others}
+    options = {"reference": masked, **only("empty-rows")}
     assert harness.check(softmax, dense.to_sparse(), **options).checks["values"].excused
     fails("no entry in the middle row of A", up_to_an_empty_row, dense.to_sparse(), **options)
 
@@ -241,7 +245,7 @@ def test_a_convention_for_an_empty_row_excuses_that_row_alone(dense):
 @pytest.mark.slow
 def test_a_failure_is_shrunk_saved_and_replayed(dense, x, tmp_path):
     wrong, options = by_entries(_last_write_wins), {"reference": densely, "error_dir": tmp_path}
-    result = fails("still fails with", wrong, dense.to_sparse(), x, skip=ONLY_VALUES, **options)
+    result = fails("still fails with", wrong, dense.to_sparse(), x, **only("uncoalesced"), **options)
     [path] = tmp_path.rglob("*.pt")
     assert "repeated, unsorted entries in A" in result.message
     with raises_failure("the output is wrong"):

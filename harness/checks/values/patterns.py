@@ -1,5 +1,6 @@
 """Other patterns for sparse inputs. A matrix stays symmetric or triangular, and an empty diagonal empty."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -40,7 +41,7 @@ def _emptied(sparse: Sparse) -> Patterns:
 
 def _filled(sparse: Sparse) -> Patterns:
     grid, random = sparse.grid(), np.random.default_rng(0)
-    scattered = random.integers(0, grid, (min(_SCATTERED, np.prod(grid) // 3), len(grid))).T
+    scattered = random.integers(0, grid, (min(_SCATTERED, math.prod(grid) // 3), len(grid))).T
     # No line is left empty, since another variant is for that.
     band = (np.arange(max(grid)) + np.arange(len(grid))[:, None]) % np.array(grid)[:, None]
     for axis, size, line in _lines(sparse):
@@ -95,7 +96,7 @@ def _repatterned(patterns: Callable[[Sparse], Patterns], grows: bool, inputs: In
         if (sparse := held_by(inputs.call, packed)).values.size:
             sharing.setdefault(sparse.indices.tobytes(), []).append(packed)
     for alike in sharing.values():
-        for call in filter(None, (inputs.call, grows and _larger(inputs, alike[0]))):
+        for call in filter(None, (inputs.call, _larger(inputs, alike[0]) if grows else None)):
             sparse, name = held_by(call, alike[0]), call.names[slots_in(alike[0])[0]]
             for indices, words in patterns(sparse):
                 changed = call
