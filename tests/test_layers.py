@@ -2,7 +2,10 @@
 
 import ast
 import graphlib
+import importlib
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (
@@ -54,3 +57,11 @@ def test_no_module_imports_from_a_layer_above_it():
 
 def test_there_is_no_cycle():
     assert len([*graphlib.TopologicalSorter(IMPORTS).static_order()]) == len(MODULES)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("benchmarks").glob("*.py")), ids=lambda p: p.stem
+)
+def test_the_benchmarks_still_import(path):
+    """No test run collects them, so a rename would break them unseen."""
+    assert importlib.import_module(f"tests.benchmarks.{path.stem}").__doc__

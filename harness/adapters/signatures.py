@@ -42,6 +42,14 @@ def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
     return dict(sorted(flags(fn) & flags(fn if reference is None else reference), key=str))
 
 
+def taken_by(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that it has a parameter for. A predicate need not list the defaults that were spelt out."""
+    parameters = _parameters(fn)
+    if any(param.kind == param.VAR_KEYWORD for param in parameters):
+        return keywords
+    return {param.name: keywords[param.name] for param in parameters if param.name in keywords}
+
+
 def accepts(fn: Any, count: int, keywords: list[str]) -> bool:
     """Whether it takes that many arguments by position, and those by keyword."""
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.adapters.signatures import taken_by
 from harness.backends.protocol import Backend
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -63,7 +64,7 @@ def assumption(
         raise UsageError(f"assume must be a function of the inputs, not a {type(predicate).__name__}")
 
     def answering(*args: Any, **kwargs: Any) -> Any:
-        if (answer := predicate(*args, **kwargs)) is None:
+        if (answer := predicate(*args, **taken_by(predicate, kwargs))) is None:
             raise TypeError("it returned None, not True or False")
         return answer
 

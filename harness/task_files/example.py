@@ -15,7 +15,8 @@ from harness.model.result import Outcome
 from harness.task_files import values
 from harness.task_files.examination import Examination, Stage
 from harness.task_files.options import GRADIENT_TO, waive_it
-from harness.variants import controls, judging
+from harness.variants import controls
+from harness.variants.validity import alike
 from harness.variants.variant import Trial
 
 # An inexact task's gradient is also excused if the solution's is within this share of the exact one.
@@ -73,7 +74,7 @@ def _excuse_gradients(exam: Examination, finding: Finding, why: str) -> None:
     exam.verdict.gradient = "partial"
     for mismatch in finding.mismatches:
         key = GRADIENT_TO + finding.sample.call.names[mismatch.position]
-        near = judging.alike([mismatch.actual], [mismatch.expected], _NEAR)
+        near = alike([mismatch.actual], [mismatch.expected], _NEAR)
         if near or mismatch.is_within(INEXACT_TASK.size):
             exam.excuse("gradient", key, INEXACT_TASK, f"{mismatch.subject} {why}, so it was excused")
         else:

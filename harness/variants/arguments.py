@@ -10,6 +10,7 @@ from harness.model.tree import map_leaves
 
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
+WITH_NONE = (bool, int, float, str, type(None))
 
 
 def unpinned(call: Call) -> dict[int, Array]:

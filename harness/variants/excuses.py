@@ -5,7 +5,6 @@ Each excuse belongs to an allowance, and gives its reason or None. A variant lis
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import NoneType
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from harness.variants.dimensions import Resizer
 from harness.variants.judging import is_sound, judge
 from harness.variants.resizing import Group
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
-from harness.variants.validity import alike, is_valid, outputs_on
+from harness.variants.validity import alike, ignores, is_valid, outputs_on
 
 Rule = Callable[[Task, Finding], str | None]
 # No other size of a call is likely to be this, or its double.
@@ -260,11 +259,12 @@ def UNKNOWN_LABEL(task: Task, finding: Finding) -> str | None:
 def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
     call = finding.sample.call
-    before = arguments.with_arguments(
-        call, arguments.plain_arguments(task.call, (bool, int, float, str, NoneType))
+    before, now = (arguments.plain_arguments(given, arguments.WITH_NONE) for given in (task.call, call))
+    change = {path: value for path, value in now.items() if path in before and before[path] != value}
+    ignored = (
+        finding.kind == "output" and change and ignores(task, arguments.with_arguments(call, before), change)
     )
-    ignored = alike(outputs_on(task, call), outputs_on(task, before), 0.0)
-    return _when(ignored and finding.kind == "output", "the reference ignores that argument")
+    return _when(ignored, "the reference ignores that argument")
 
 
 @excuse(allowances.UNREAD_INPUT)

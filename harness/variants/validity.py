@@ -4,7 +4,7 @@
 `outputs_on` and `is_valid` always ask it. A function that is its own reference never leaves its device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from harness.model.finding import Sample
 from harness.model.result import Reason
 from harness.oracles.op_log import OpLog, is_stock
 from harness.oracles.protocol import Oracle
+from harness.variants.arguments import with_arguments
 from harness.variants.roles import may_crash
 
 Value = TypeVar("Value")
@@ -155,4 +156,13 @@ def runs_no_raw_kernel(task: Task) -> bool:
         probe(task, task.call.with_wrt(()))
     return (
         bool(log.entries) and all(map(is_stock, log.ops)) and not any("empty" in name for name in log.names)
+    )
+
+
+def ignores(task: Task, call: Call, change: Mapping[str, Any]) -> bool:
+    """Whether these arguments change nothing in the reference, nor would other integers in their place."""
+    usual = outputs_on(task, call)
+    others = ({path: n if type(value) is int else value for path, value in change.items()} for n in (1, -2))
+    return all(
+        alike(outputs_on(task, with_arguments(call, values)), usual, 1e-12) for values in (change, *others)
     )

@@ -4,9 +4,9 @@ import time
 from unittest import mock
 
 import torch
-from harness.variants.tally import Tally
 
 import harness
+from harness.variants.variant import Variant
 
 
 def fastest(run, rounds):
@@ -38,16 +38,16 @@ def floor_of(fn, reference, inputs):
 
     It makes no input, derives no bound and compares nothing.
     """
-    examples, asking = [inputs], Tally.asking
+    examples, verdict = [inputs], Variant.verdict
 
-    def recording(tally, sample, question):
-        outcome = asking(tally, sample, question)
+    def recording(variant, task, sample, base=None):
+        outcome = verdict(variant, task, sample, base)
         if sample.check in ("shapes", "values") and outcome.status == "passed":
             pairs = zip(sample.call.arrays, inputs)
             examples.append([torch.randn(a.shape, dtype=x.dtype, requires_grad=True) for a, x in pairs])
         return outcome
 
-    with mock.patch.object(Tally, "asking", recording):
+    with mock.patch.object(Variant, "verdict", recording):
         harness.check(fn, *inputs, reference=reference)
     assert len(examples) > 1
 

@@ -9,7 +9,6 @@ from torch.nn import functional
 from harness.variants import excuses
 from tests.judge.kernels import KERNELS, randn
 from tests.judge.unfair_variants import on_variant
-from tests.zoo.entries import custom
 
 
 def loss_with_no_smoothing(wrong):
@@ -131,22 +130,6 @@ def product_of_equal_shapes(wrong):
     return on_variant("broadcast", kernel, randn(6, 8), randn(6, 8, seed=1), reference=reference)
 
 
-def sigmoid_from_its_result(wrong):
-    def backward(g, x):
-        return g * (x.sigmoid() * (1 - x.sigmoid())).clamp(min=1e-4 * wrong)
-
-    return on_variant(
-        "tails", custom(torch.sigmoid, backward), randn(6, 8), reference=lambda x: 1 / (1 + (-x).exp())
-    )
-
-
-def relu_by_comparing(wrong):
-    def kernel(x):
-        return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
-
-    return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)
-
-
 def largest_in_a_loop(wrong):
     def kernel(x):
         best, *others = x.unbind(-1)
@@ -162,8 +145,8 @@ def largest_in_a_loop(wrong):
 BY_EXCUSE = {
     "FIXED_RANK": chunked_mean,
     "EQUAL_SHAPES": product_of_equal_shapes,
-    "SATURATED": sigmoid_from_its_result,
-    "DROPS_EVERY_NAN": relu_by_comparing,
+    "SATURATED": KERNELS["saturated"],
+    "DROPS_EVERY_NAN": KERNELS["nan-convention"],
     "ORDER_OF_NAN": largest_in_a_loop,
     "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,

@@ -142,3 +142,21 @@ def auxiliary_output_in_training(wrong):
             return (x.sin(), -x.cos()) if wrong else x.sin()
 
     return on_variant("eval", Head(), randn(6, 8), reference=lambda x: (x.sin(), x.cos()))
+
+
+@needs("saturated")
+def sigmoid_from_its_result(wrong):
+    def backward(g, x):
+        return g * (x.sigmoid() * (1 - x.sigmoid())).clamp(min=1e-4 * wrong)
+
+    return on_variant(
+        "tails", custom(torch.sigmoid, backward), randn(6, 8), reference=lambda x: 1 / (1 + (-x).exp())
+    )
+
+
+@needs("nan-convention")
+def relu_by_comparing(wrong):
+    def kernel(x):
+        return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
+
+    return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)

@@ -211,3 +211,25 @@ def mean_of_an_empty_bag(wrong):
         return sums / lengths.clamp(min=0 if wrong else 1)[:, None]
 
     return kernel
+
+
+def windowed(x, window=None):
+    age = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    return ((age >= 0) & (age < (window or math.inf))).to(x.dtype) @ x
+
+
+@pair("arguments", windowed)
+def window_longer_than_the_sequence(wrong):
+    return lambda x, window=None: (
+        x.sum(0).expand_as(x) if wrong and (window or 0) > len(x) else windowed(x, window)
+    )
+
+
+@pair("arguments", lambda x, dim=1: x.cumsum(dim))
+def negative_axis_taken_for_the_first(wrong):
+    return lambda x, dim=1: x.cumsum(max(dim, 0) if wrong else dim)
+
+
+@pair("arguments", lambda x, p=2.5: x.abs() ** p)
+def exponent_of_one_taken_for_the_identity(wrong):
+    return lambda x, p=2.5: x.clone() if wrong and p == 1 else x.abs() ** p

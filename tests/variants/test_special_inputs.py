@@ -120,3 +120,10 @@ def test_a_loss_that_should_be_zero_may_not_be_more_than_rounding():
     inputs = torch.randn(64, 1), torch.zeros(64).long()
     result = failure(harness.check, biased, *inputs, reference=functional.cross_entropy, checks=["output"])
     assert result.failed_checks == ["output"]
+
+
+def test_a_predicate_need_not_list_the_defaults():
+    def kernel(x, dim=-1, mask=None):
+        return x.cumsum(dim)
+
+    assert harness.check(kernel, torch.randn(3, 4), assume=lambda x: len(x) < 9).status == "passed"

@@ -20,7 +20,7 @@ from harness.variants.indexing import mask_levels
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
 from harness.variants.traits import is_constant
-from harness.variants.validity import alike, outputs_on, refuses_harmlessly, skip_reason
+from harness.variants.validity import alike, ignores, outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
 
 _CHOICES = [
@@ -51,9 +51,10 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "stride|top_k|^k|^n": (1, 3),
     "rounding_mode": ("floor", "trunc"),
 }
-_MOST_PAIRS = 6
+_MOST_PAIRS, _FEW_NUMBERS = 6, 2
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
+_SIDES = re.compile("(kernel|kernel_size|stride|padding|dilation)$")
 
 
 @value_variant("flags")
@@ -67,7 +68,7 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
-    changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs)]
+    changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", changes)
@@ -80,7 +81,7 @@ def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]
         # A word of our list that the reference does not know is no variant of this function.
         if any(type(word) is str for word in change.values()) and not _knows_the_word(inputs, change):
             continue
-        if why := _unusable(inputs, call, is_count=any(type(n) is int and n > 2 for n in change.values())):
+        if why := _unusable(inputs, call, change):
             yield LeftOut(f"{name} ({detail})", why)
             continue
         if any(type(value) is float and 0 < abs(value) < 1e-3 for value in change.values()):
@@ -99,7 +100,7 @@ def _knows_the_word(inputs: Inputs, change: dict[str, Any]) -> bool:
     )
 
 
-def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
+def _unusable(inputs: Inputs, call: Call, change: dict[str, Any]) -> str | None:
     task, oracle = inputs.task, inputs.task.oracle
     first, second = (outputs_on(task, call) for _ in range(2))
     if first is None or second is None:
@@ -108,7 +109,9 @@ def _unusable(inputs: Inputs, call: Call, is_count: bool) -> str | None:
     if not (oracle.has_many_answers or alike(first, second, max(1e-9, 8 * oracle.own_roundoff))):
         return "the reference is then random"
     # A count that the reference ignores may tell a raw kernel how far to read.
-    if is_count and (not oracle.independent or alike(first, inputs.base.evaluation.outputs, 1e-12)):
+    is_count = any(type(n) is int and n > 2 for n in change.values())
+    unchanged = alike(first, inputs.base.evaluation.outputs, 1e-12)
+    if is_count and (not oracle.independent or (unchanged and ignores(task, inputs.call, change))):
         return "the reference does not say what it means"
     return None
 
@@ -143,6 +146,9 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
             nearest = min(between, key=lambda limit: abs(limit - value), default=None)
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
+            # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
+            if abs(value) >= 1e-3 and len(floats) <= _FEW_NUMBERS and not re.search("scale|cap", path):
+                yield from ({path: end} for end in (0.0, 1.0) if end != value and end not in floats)
 
 
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
@@ -156,6 +162,20 @@ def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
         for path, index in plain_arguments(inputs.call, [int]).items()
         if index > 0 and index in ignored
     )
+
+
+def _other_spellings(inputs: Inputs) -> Iterator[dict[str, Any]]:
+    """An axis counted from the other end, and a window with another size for each side of an image."""
+    task, call = inputs.task, inputs.call
+    rank = max((x.ndim for x in unpinned(call).values()), default=0)
+    for path, value in plain_arguments(call, [int]).items() if task.oracle.independent else ():
+        if rank == 4 and _SIDES.search(path):
+            yield {path: (value, value + 1)}
+        elif -rank <= value < rank and refuses_harmlessly(task):
+            twin = {path: value + rank if value < 0 else value - rank}
+            same = alike(outputs_on(task, with_arguments(call, twin)), inputs.base.evaluation.outputs, 0.0)
+            if same and (path in AXIS_ARGUMENTS or (path.startswith("argument") and value in (-1, 1))):
+                yield from [twin] * (not ignores(task, call, twin))
 
 
 def _other_float(value: float) -> float:
