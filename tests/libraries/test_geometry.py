@@ -1,0 +1,59 @@
+import geoopt
+import roma
+import torch
+from e3nn import math as e3nn_math
+from e3nn import o3
+
+import harness
+
+
+def test_roma_special_procrustes():
+    harness.check(roma.special_procrustes, torch.randn(4, 3, 3), reference=roma.special_procrustes_naive)
+
+
+def test_roma_procrustes():
+    harness.check(roma.procrustes, torch.randn(2, 4, 4), reference=roma.procrustes_naive)
+
+
+def test_roma_rotvec_to_rotmat():
+    def by_quaternion(rotvec):
+        return roma.unitquat_to_rotmat(roma.rotvec_to_unitquat(rotvec))
+
+    harness.check(roma.rotvec_to_rotmat, torch.randn(5, 3), reference=by_quaternion)
+
+
+def test_roma_rotmat_to_rotvec():
+    harness.check(roma.rotmat_to_rotvec, roma.random_rotmat(5))
+
+
+def test_roma_unitquat_slerp():
+    harness.check(roma.unitquat_slerp, roma.random_unitquat(5), roma.random_unitquat(5), torch.rand(3))
+
+
+def test_geoopt_poincare_distance():
+    ball = geoopt.PoincareBall()
+    x, y = ball.expmap0(0.3 * torch.randn(2, 5, 4))
+    harness.check(ball.dist, x, y)
+
+
+def test_geoopt_poincare_expmap0():
+    harness.check(geoopt.PoincareBall().expmap0, 0.3 * torch.randn(5, 4))
+
+
+def test_geoopt_sphere_expmap():
+    sphere = geoopt.Sphere()
+    x = sphere.projx(torch.randn(5, 4))
+    harness.check(sphere.expmap, x, sphere.proju(x, torch.randn(5, 4)))
+
+
+def test_e3nn_soft_unit_step():
+    harness.check(e3nn_math.soft_unit_step, torch.randn(4, 6))
+
+
+def test_e3nn_spherical_harmonics():
+    harness.check(o3.spherical_harmonics, 2, torch.randn(5, 3), kwargs={"normalize": True})
+
+
+def test_e3nn_tensor_product():
+    product = o3.FullyConnectedTensorProduct("1x0e + 1x1o", "1x1o", "2x0e + 1x1o")
+    harness.check(product, torch.randn(5, 4), torch.randn(5, 3))

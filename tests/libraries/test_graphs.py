@@ -1,0 +1,28 @@
+import torch
+from torch_geometric import nn, utils
+from torch_geometric.utils.cross_entropy import sparse_cross_entropy
+
+import harness
+
+EDGES = torch.tensor([[0, 1, 1, 2, 3, 4, 4], [1, 0, 2, 1, 4, 3, 0]])
+
+
+def test_geometric_softmax():
+    harness.check(utils.softmax, torch.randn(7, 3), torch.tensor([0, 0, 1, 1, 1, 2, 2]))
+
+
+def test_geometric_sparse_cross_entropy():
+    labels = torch.tensor([[0, 0, 1, 2, 3], [0, 4, 2, 1, 5]])
+    harness.check(sparse_cross_entropy, torch.randn(4, 6), labels)
+
+
+def test_geometric_gcn():
+    harness.check(nn.GCNConv(4, 3), torch.randn(5, 4), EDGES, torch.rand(7))
+
+
+def test_geometric_gat():
+    harness.check(nn.GATConv(4, 3, heads=2), torch.randn(5, 4), EDGES)
+
+
+def test_geometric_graph_norm():
+    harness.check(nn.GraphNorm(4), torch.randn(7, 4), torch.tensor([0, 0, 0, 1, 1, 1, 1]))
