@@ -6,16 +6,17 @@ DEVICE = cuda
 WHEELS ?= wheels
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+LIBRARIES := $(VENV)/libraries
 NEW_ENOUGH = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 
-.PHONY: run test test-slow stand-in cuda lint bench setup
+.PHONY: run test test-slow stand-in libraries cuda lint bench setup
 
 run: setup
 	$(BIN)/harness run -n $(WORKERS) $(ARGS)
 
 # One thread each, or the workers fight over the cores.
-test test-slow stand-in: export OMP_NUM_THREADS = 1
-test test-slow stand-in: export OPENBLAS_NUM_THREADS = 1
+test test-slow stand-in libraries: export OMP_NUM_THREADS = 1
+test test-slow stand-in libraries: export OPENBLAS_NUM_THREADS = 1
 
 test: setup
 	$(BIN)/python -m pytest -q -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
@@ -28,6 +29,16 @@ stand-in: setup
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
 		--dtype float32 -n $(WORKERS) --out reports/stand-in $(ARGS)
+
+# harness.check on public libraries. They go in a folder of their own, which only this target sees.
+libraries: setup $(LIBRARIES)/.installed
+	PYTHONPATH="$(abspath $(LIBRARIES))" HF_HUB_OFFLINE=1 \
+		$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal --durations 10 tests/libraries $(ARGS)
+
+$(LIBRARIES)/.installed: tests/libraries/requirements.txt | $(INSTALLED)
+	rm -rf "$(LIBRARIES)"
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target "$(LIBRARIES)" -r $<
+	touch $@
 
 # One part of the run on a GPU: repeat it until nothing is unfinished. It needs no network and no .venv,
 # as it uses the torch that $(PYTHON) has. It takes a worker for each core, unless WORKERS is given.

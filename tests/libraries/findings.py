@@ -9,17 +9,20 @@ from tests.verdicts import raises_failure
 PAGE = (Path(__file__).parents[2] / "docs/findings-libraries.md").read_text()
 INTRODUCTION, *_sections = PAGE.split("\n### ")
 FINDINGS = dict(section.split("\n", 1) for section in _sections)
+EXAMPLE = "the example"
+
+
+def failing_variant(outcome):
+    match = re.search(r'in its variant "(.*?)"', outcome.message)
+    return match[1] if match else EXAMPLE
 
 
 @contextmanager
-def finds(title, check, variant=None):
-    """Only this check may fail, in this variant. With no variant, it is the example that fails."""
+def finds(title, **expected):
+    """Exactly these checks must fail, each in the variant that is given for it."""
     assert title in FINDINGS
     with raises_failure() as raised:
         yield
-    failed = {
-        name: re.findall(r'in its variant "(.*?)"', outcome.message)
-        for name, outcome in raised.value.result.checks.items()
-        if outcome.status == "failed"
-    }
-    assert failed == {check: [variant] if variant else []}, f"{failed} failed: {raised.value}"
+    checks = raised.value.result.checks
+    failed = {name: failing_variant(checks[name]) for name in checks if checks[name].status == "failed"}
+    assert failed == expected, f"{failed} failed, not {expected}"

@@ -5,6 +5,7 @@ from e3nn import math as e3nn_math
 from e3nn import o3
 
 import harness
+from tests.libraries.findings import finds
 
 
 def test_roma_special_procrustes():
@@ -43,7 +44,8 @@ def test_geoopt_poincare_expmap0():
 def test_geoopt_sphere_expmap():
     sphere = geoopt.Sphere()
     x = sphere.projx(torch.randn(5, 4))
-    harness.check(sphere.expmap, x, sphere.proju(x, torch.randn(5, 4)))
+    with finds("geoopt: Sphere.expmap of a zero tangent", values="zero-row"):
+        harness.check(sphere.expmap, x, sphere.proju(x, torch.randn(5, 4)))
 
 
 def test_e3nn_soft_unit_step():

@@ -3,6 +3,7 @@ from torch_geometric import nn, utils
 from torch_geometric.utils.cross_entropy import sparse_cross_entropy
 
 import harness
+from tests.libraries.findings import finds
 
 EDGES = torch.tensor([[0, 1, 1, 2, 3, 4, 4], [1, 0, 2, 1, 4, 3, 0]])
 
@@ -13,7 +14,8 @@ def test_geometric_softmax():
 
 def test_geometric_sparse_cross_entropy():
     labels = torch.tensor([[0, 0, 1, 2, 3], [0, 4, 2, 1, 5]])
-    harness.check(sparse_cross_entropy, torch.randn(4, 6), labels)
+    with finds("torch-geometric: sparse_cross_entropy with a repeated label", shapes="very-long"):
+        harness.check(sparse_cross_entropy, torch.randn(4, 6), labels)
 
 
 def test_geometric_gcn():

@@ -12,6 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import harness
+from tests.libraries.findings import EXAMPLE, finds
 
 
 def test_entmax_sparsemax():
@@ -94,7 +95,8 @@ def test_peft_loha():
 
 
 def test_peft_c3a():
-    harness.check(adapted(peft.C3AConfig(block_size=4, target_modules=["0"])), torch.randn(5, 8))
+    with finds("peft: the input gradient of a C3A adapter", gradient=EXAMPLE, gradcheck=EXAMPLE):
+        harness.check(adapted(peft.C3AConfig(block_size=4, target_modules=["0"])), torch.randn(5, 8))
 
 
 def test_liger_simpo_loss():

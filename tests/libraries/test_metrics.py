@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torchmetrics import functional as metrics
 
 import harness
+from tests.libraries.findings import finds
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
 
@@ -31,16 +32,19 @@ def test_torchmetrics_pearson():
 
 def test_torchmetrics_pairwise_distance():
     x, y = torch.randn(5, 4), torch.randn(3, 4)
-    harness.check(metrics.pairwise_euclidean_distance, x, y, reference=torch.cdist)
+    with finds("torchmetrics: pairwise_euclidean_distance of equal points", values="ties"):
+        harness.check(metrics.pairwise_euclidean_distance, x, y, reference=torch.cdist)
 
 
 def test_torchmetrics_log_cosh():
-    harness.check(metrics.log_cosh_error, torch.randn(9), torch.randn(9))
+    with finds("torchmetrics: log_cosh_error of a large difference", values="large"):
+        harness.check(metrics.log_cosh_error, torch.randn(9), torch.randn(9))
 
 
 def test_torchmetrics_kl_divergence():
     p, q = torch.randn(2, 4, 6).softmax(-1)
-    harness.check(metrics.kl_divergence, p, q)
+    with finds("torchmetrics: kl_divergence with a zero in p", values="zeros"):
+        harness.check(metrics.kl_divergence, p, q)
 
 
 def test_auraloss_si_sdr():
@@ -53,4 +57,5 @@ def test_auraloss_stft():
 
 
 def test_julius_fft_convolution():
-    harness.check(julius.fft_conv1d, torch.randn(2, 3, 20), torch.randn(4, 3, 5), reference=F.conv1d)
+    with finds("julius: fft_conv1d with a kernel of length 1", shapes="size-1"):
+        harness.check(julius.fft_conv1d, torch.randn(2, 3, 20), torch.randn(4, 3, 5), reference=F.conv1d)

@@ -5,6 +5,7 @@ from linear_operator import operators
 from torch import nn
 
 import harness
+from tests.libraries.findings import finds
 
 
 def positive_definite(size):
@@ -13,7 +14,9 @@ def positive_definite(size):
 
 
 def test_linear_operator_solve():
-    harness.check(linear_operator.solve, positive_definite(5), torch.randn(5, 3), reference=torch.linalg.solve)
+    harness.check(
+        linear_operator.solve, positive_definite(5), torch.randn(5, 3), reference=torch.linalg.solve
+    )
 
 
 def test_linear_operator_inv_quad_logdet():
@@ -23,7 +26,8 @@ def test_linear_operator_inv_quad_logdet():
     def dense(matrix, rhs):
         return (rhs * torch.linalg.solve(matrix, rhs)).sum(), matrix.logdet()
 
-    harness.check(lazy, positive_definite(5), torch.randn(5, 3), reference=dense)
+    with finds("linear_operator: inv_quad_logdet with no right-hand side columns", shapes="size-0"):
+        harness.check(lazy, positive_definite(5), torch.randn(5, 3), reference=dense)
 
 
 def test_linear_operator_toeplitz_product():
@@ -56,7 +60,9 @@ class Flow(nn.Module):
 
 def test_torchdiffeq_rk4():
     flow = Flow()
-    harness.check(lambda y: torchdiffeq.odeint(flow, y, torch.linspace(0, 1, 3), method="rk4"), torch.randn(2, 3))
+    harness.check(
+        lambda y: torchdiffeq.odeint(flow, y, torch.linspace(0, 1, 3), method="rk4"), torch.randn(2, 3)
+    )
 
 
 def test_torchdiffeq_adjoint():
