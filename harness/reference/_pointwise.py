@@ -35,7 +35,7 @@ def pointwise(
     """The op `y = function(x)`, whose real or holomorphic derivative is `derivative(y, x)`."""
 
     def forward(x: Array) -> Array:
-        return function(x if keeps_integers else floating(x))
+        return function(x if exact or keeps_integers else floating(x))
 
     # An op belongs to the family whose module holds its mathematics.
     forward.__module__ = derivative.__module__

@@ -49,17 +49,8 @@ softsign = pointwise("softsign", lambda x: x / (1 + np.abs(x)), lambda y, x: (1 
 tanhshrink = pointwise("tanhshrink", lambda x: x - np.tanh(x), lambda y, x: 1 - 1 / np.cosh(x) ** 2)
 hardsigmoid = pointwise("hardsigmoid", _hardsigmoid, lambda y, x: np.where(np.abs(x) < 3, 1 / 6, 0))
 hardswish = pointwise("hardswish", lambda x: x * _hardsigmoid(x), _hardswish_slope)
-relu = pointwise(
-    "relu", lambda x: np.maximum(x, 0), lambda y, x: x > 0, ORDERED, exact=True, keeps_integers=True
-)
-relu6 = pointwise(
-    "relu6",
-    lambda x: np.clip(x, 0, 6),
-    lambda y, x: (x > 0) & (x < 6),
-    ORDERED,
-    exact=True,
-    keeps_integers=True,
-)
+relu = pointwise("relu", lambda x: np.maximum(x, 0), lambda y, x: x > 0, ORDERED, exact=True)
+relu6 = pointwise("relu6", lambda x: np.clip(x, 0, 6), lambda y, x: (x > 0) & (x < 6), ORDERED, exact=True)
 selu = pointwise(
     "selu",
     lambda x: SELU_SCALE * np.where(x > 0, x, SELU_ALPHA * np.expm1(np.minimum(x, 0))),

@@ -6,7 +6,8 @@ from harness.helpers.arrangements import check_permutable, combination_indices
 from harness.helpers.checker import Checker
 from harness.model.dtypes import FLOATS, INTEGERS, Array
 from harness.model.op import in_pytorch, op
-from harness.reference._indexing import in_range, movement, summed_at
+from harness.reference._indexing import in_range
+from harness.reference._moving import moves
 
 # From this length on, a fair shuffle gives the identity less than once in 10^12 draws.
 NEVER_IDENTITY = 15
@@ -14,17 +15,12 @@ NEVER_IDENTITY = 15
 SIGMAS = 7
 
 
-@op(dtypes=FLOATS + INTEGERS, exact=True)
+@moves("x", dtypes=FLOATS + INTEGERS)
 def combinations(x: Array, *, r: int = 2, with_replacement: bool = False) -> Array:
     return x[combination_indices(x.shape, r, with_replacement)]
 
 
-@combinations.vjp
-def _(g: Array, y: Array, x: Array, *, r: int, with_replacement: bool) -> Array:
-    return summed_at(x.shape, combination_indices(x.shape, r, with_replacement), g)
-
-
-@movement
+@moves("x")
 def batch_permute(perm: Array, x: Array) -> Array:
     check_permutable(perm.shape, x.shape)
     try:
@@ -32,11 +28,6 @@ def batch_permute(perm: Array, x: Array) -> Array:
     except AssertionError as error:
         raise ValueError(str(error)) from None
     return x[perm]
-
-
-@batch_permute.vjp
-def _(g: Array, y: Array, perm: Array, x: Array) -> dict[str, Array]:
-    return {"x": summed_at(x.shape, perm, g)}
 
 
 @in_pytorch("n, generator=..., dtype=None, layout=None, device=..., pin_memory=...")

@@ -6,30 +6,20 @@ import numpy as np
 
 from harness.model.dtypes import ALL_DTYPES, Array
 from harness.model.op import Op, in_pytorch, op
-from harness.reference._indexing import movement
+from harness.reference._moving import moves
 
 
 @in_pytorch("A:x, offset, dim1, dim2")
-@movement
+@moves("x")
 def diagonal(x: Array, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
     """With the defaults of torch.linalg.diagonal, which differ from torch.diagonal's."""
     return x.diagonal(offset, dim1, dim2)
 
 
-@diagonal.vjp
-def _(g: Array, y: Array, x: Array, *, offset: int, dim1: int, dim2: int) -> Array:
-    return _on_diagonal(g, (x.shape[dim1], x.shape[dim2]), offset, dim1, dim2)
-
-
-@movement
+@moves("x")
 def diag_embed(x: Array, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
     size = x.shape[-1] + abs(offset)
     return _on_diagonal(x, (size, size), offset, dim1, dim2)
-
-
-@diag_embed.vjp
-def _(g: Array, y: Array, x: Array, *, offset: int, dim1: int, dim2: int) -> Array:
-    return g.diagonal(offset, dim1, dim2)
 
 
 def _triangle(part: Callable[[Array, int], Array]) -> Op:

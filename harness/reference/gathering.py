@@ -4,21 +4,17 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.model.op import in_pytorch, op
-from harness.reference._indexing import element_index, in_range, movement, read, slab_index, summed_at
+from harness.reference._indexing import element_index, in_range, read, slab_index
+from harness.reference._moving import moves
 
 
 @in_pytorch("input, dim, index, sparse_grad=...")
-@movement
+@moves("x")
 def gather(x: Array, *, dim: int, index: Array) -> Array:
     return read(x, element_index(x, dim, index)).reshape(index.shape)
 
 
-@gather.vjp
-def _(g: Array, y: Array, x: Array, *, dim: int, index: Array) -> Array:
-    return summed_at(x.shape, element_index(x, dim, index), np.atleast_1d(g))
-
-
-@movement
+@moves("x")
 def take_along_dim(x: Array, indices: Array, *, dim: int | None = None) -> Array:
     """Like gather, but the other axes broadcast. With no `dim`, both tensors are flattened."""
     if dim is None:
@@ -26,21 +22,10 @@ def take_along_dim(x: Array, indices: Array, *, dim: int | None = None) -> Array
     return np.take_along_axis(x, in_range(indices, x.shape[dim]), dim)
 
 
-@take_along_dim.vjp
-def _(g: Array, y: Array, x: Array, indices: Array, *, dim: int | None) -> Array:
-    sources = take_along_dim(np.arange(x.size).reshape(x.shape), indices, dim=dim)
-    return summed_at((x.size,), sources, g).reshape(x.shape)
-
-
-@movement
+@moves("x")
 def index_select(x: Array, *, dim: int, index: Array) -> Array:
     selected = read(x, slab_index(x, dim, index))
     return selected if x.ndim else selected.reshape(())
-
-
-@index_select.vjp
-def _(g: Array, y: Array, x: Array, *, dim: int, index: Array) -> Array:
-    return summed_at(x.shape, slab_index(x, dim, index), np.atleast_1d(g))
 
 
 @op(dtypes=("int64",), exact=True)

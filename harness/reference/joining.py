@@ -1,40 +1,30 @@
 """Joining tensors, and cutting them apart."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from harness.model.dtypes import Array
 from harness.model.op import in_pytorch
-from harness.reference._indexing import movement, on_axis, written
+from harness.reference._indexing import on_axis
+from harness.reference._moving import moves
 
 Pieces = tuple[Array, ...]
 
 
-@movement
+@moves("tensors")
 def cat(tensors: Sequence[Array], *, dim: int = 0) -> Array:
     return np.concatenate(tensors, dim)
 
 
-@cat.vjp
-def _(g: Array, y: Array, tensors: Sequence[Array], *, dim: int) -> list[Array]:
-    return list(split(g, split_size_or_sections=[tensor.shape[dim] for tensor in tensors], dim=dim))
-
-
-@movement
+@moves("tensors")
 def stack(tensors: Sequence[Array], *, dim: int = 0) -> Array:
     return np.stack(tensors, dim)
 
 
-@stack.vjp
-def _(g: Array, y: Array, tensors: Sequence[Array], *, dim: int) -> list[Array]:
-    return list(unbind(g, dim=dim))
-
-
 @in_pytorch("tensor:x, split_size_or_sections, dim")
-@movement
+@moves("x")
 def split(x: Array, *, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
     length, sizes = x.shape[dim], split_size_or_sections
     if isinstance(sizes, int):
@@ -46,7 +36,7 @@ def split(x: Array, *, split_size_or_sections: int | Sequence[int], dim: int = 0
     return tuple(np.split(x, np.cumsum(sizes)[:-1], dim))
 
 
-@movement
+@moves("x")
 def chunk(x: Array, *, chunks: int, dim: int = 0) -> Pieces:
     """Pieces of the size rounded up, so there may be fewer than `chunks`."""
     if chunks < 1:
@@ -55,31 +45,15 @@ def chunk(x: Array, *, chunks: int, dim: int = 0) -> Pieces:
     return split(x, split_size_or_sections=size or [0] * chunks, dim=dim)
 
 
-@split.vjp
-@chunk.vjp
-def _(g: Pieces, y: Pieces, x: Array, *, dim: int, **_: Any) -> Array:
-    return np.concatenate(g, dim)
-
-
-@movement
+@moves("x")
 def unbind(x: Array, *, dim: int = 0) -> Pieces:
     pieces = np.moveaxis(x, dim, 0)
     return tuple(pieces[position, ...] for position in range(len(pieces)))
 
 
-@unbind.vjp
-def _(g: Pieces, y: Pieces, x: Array, *, dim: int) -> Array:
-    return np.stack(g, dim) if g else np.zeros_like(x)
-
-
-@movement
+@moves("x")
 def narrow(x: Array, *, dim: int, start: int, length: int) -> Array:
     return x[_window(x, dim, start, length)]
-
-
-@narrow.vjp
-def _(g: Array, y: Array, x: Array, *, dim: int, start: int, length: int) -> Array:
-    return written(np.zeros_like(x), _window(x, dim, start, length), g)
 
 
 def _window(x: Array, dim: int, start: int, length: int) -> tuple[slice, ...]:

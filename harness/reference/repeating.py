@@ -7,7 +7,8 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.model.op import in_pytorch
-from harness.reference._indexing import axis_of, fill_value, movement, on_axis, summed_at, written
+from harness.reference._indexing import axis_of, fill_value, movement, on_axis, written
+from harness.reference._moving import moves
 
 
 @movement
@@ -37,33 +38,19 @@ def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
 
 
 @in_pytorch("input, repeats, dim, output_size=...")
-@movement
+@moves("x")
 def repeat_interleave(x: Array, *, repeats: Any, dim: int | None = None) -> Array:
     return np.repeat(x, repeats, dim)
 
 
-@repeat_interleave.vjp
-def _(g: Array, y: Array, x: Array, *, repeats: Any, dim: int | None) -> Array:
-    shape, axis = ((x.size,), 0) if dim is None else (x.shape or (1,), axis_of(x, dim))
-    sources = np.repeat(np.arange(shape[axis]), repeats)
-    return summed_at(shape, on_axis(axis, sources), g).reshape(x.shape)
-
-
-@movement
+@moves("x")
 def unfold_copy(x: Array, *, dimension: int, size: int, step: int) -> Array:
     """Tensor.unfold: windows along one axis, with their contents on a new last axis."""
     axis = axis_of(x, dimension)
     return np.moveaxis(x.take(_windows(x.shape[axis], size, step), axis), axis + 1, -1)
 
 
-@unfold_copy.vjp
-def _(g: Array, y: Array, x: Array, *, dimension: int, size: int, step: int) -> Array:
-    axis = axis_of(x, dimension)
-    places = on_axis(axis, _windows(x.shape[axis], size, step))
-    return summed_at(x.shape, places, np.moveaxis(g, -1, axis + 1))
-
-
-@movement
+@moves("x", fill="value")
 def pad(x: Array, *, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Array:
     """`pad` has the widths before and after each axis, last axis first. A negative width crops."""
     if value and mode != "constant":
@@ -74,15 +61,6 @@ def pad(x: Array, *, pad: Sequence[int], mode: str = "constant", value: float | 
         blank = np.full_like(x, fill_value(value or 0, x), shape=shape)
         x = written(blank, on_axis(axis, inside), x.take(sources[inside], axis))
     return x
-
-
-@pad.vjp
-def _(g: Array, y: Array, x: Array, *, pad: Sequence[int], mode: str, value: float | None) -> Array:
-    for axis, sources in _pad_sources(x.shape, pad, mode):
-        inside = sources >= 0
-        shape = (*g.shape[:axis], x.shape[axis], *g.shape[axis + 1 :])
-        g = summed_at(shape, on_axis(axis, sources[inside]), g[on_axis(axis, inside)])
-    return g
 
 
 def _windows(length: int, size: int, step: int) -> Array:

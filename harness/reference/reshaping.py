@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.reference._indexing import axis_of, movement
+from harness.reference._moving import moves
 
 Dims = int | Sequence[int]
 
@@ -47,50 +48,30 @@ def _(g: Array, y: Array, x: Array, **_: Any) -> Array:
     return g.reshape(x.shape)
 
 
-@movement
+@moves("x")
 def permute(x: Array, *, dims: Sequence[int]) -> Array:
     return x.transpose(dims)
 
 
-@permute.vjp
-def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
-    return g.transpose(np.argsort(_distinct_axes(x, dims)))
-
-
-@movement
+@moves("x")
 def transpose(x: Array, *, dim0: int, dim1: int) -> Array:
     first, second = axis_of(x, dim0), axis_of(x, dim1)
     return x.swapaxes(first, second) if x.ndim else x
 
 
-@transpose.vjp
-def _(g: Array, y: Array, x: Array, *, dim0: int, dim1: int) -> Array:
-    return transpose(g, dim0=dim0, dim1=dim1)
-
-
-@movement
+@moves("x")
 def flip(x: Array, *, dims: Sequence[int]) -> Array:
     return np.flip(np.atleast_1d(x), _distinct_axes(x, dims)).reshape(x.shape)
 
 
-@flip.vjp
-def _(g: Array, y: Array, x: Array, *, dims: Sequence[int]) -> Array:
-    return flip(g, dims=dims)
-
-
-@movement
+@moves("x")
 def roll(x: Array, *, shifts: Any, dims: Any = None) -> Array:
     if np.size(shifts) != np.size(dims):
         raise ValueError(f"shifts {shifts} and dims {dims} do not pair up")
     return np.roll(x, shifts, dims)
 
 
-@roll.vjp
-def _(g: Array, y: Array, x: Array, *, shifts: Any, dims: Any) -> Array:
-    return np.roll(g, np.negative(shifts), dims)
-
-
-@movement
+@moves("x")
 def pixel_shuffle(x: Array, *, upscale_factor: int) -> Array:
     (*batch, channels, height, width), r = x.shape, upscale_factor
     if r < 1 or channels % r**2:
@@ -99,23 +80,13 @@ def pixel_shuffle(x: Array, *, upscale_factor: int) -> Array:
     return np.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(*batch, channels // r**2, height * r, width * r)
 
 
-@pixel_shuffle.vjp
-def _(g: Array, y: Array, x: Array, *, upscale_factor: int) -> Array:
-    return pixel_unshuffle(g, downscale_factor=upscale_factor)
-
-
-@movement
+@moves("x")
 def pixel_unshuffle(x: Array, *, downscale_factor: int) -> Array:
     (*batch, channels, height, width), r = x.shape, downscale_factor
     if r < 1 or height % r or width % r:
         raise ValueError(f"a {height} x {width} image does not divide into blocks of {r} x {r}")
     blocks = x.reshape(*batch, channels, height // r, r, width // r, r)
     return np.moveaxis(blocks, (-3, -1), (-4, -3)).reshape(*batch, channels * r**2, height // r, width // r)
-
-
-@pixel_unshuffle.vjp
-def _(g: Array, y: Array, x: Array, *, downscale_factor: int) -> Array:
-    return pixel_shuffle(g, upscale_factor=downscale_factor)
 
 
 def _distinct_axes(x: Array, dims: Dims) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from harness.reference._indexing import (
     summed_at,
     written,
 )
+from harness.reference._moving import moves
 from harness.reference._pointwise import NUMBERS
 
 Gradients = dict[str, Any]
@@ -32,15 +33,9 @@ def _(g: Array, y: Array, x: Array, *, dim: int, index: Array, source: Array, al
     return {"x": g, "source": np.conj(alpha) * read(g, slab_index(x, dim, index))}
 
 
-@movement
+@moves("x", "source")
 def index_copy(x: Array, *, dim: int, index: Array, source: Array) -> Array:
     return written(x, once_each(x, _slabs_for(source, x, dim, index)), source)
-
-
-@index_copy.vjp
-def _(g: Array, y: Array, x: Array, *, dim: int, index: Array, source: Array) -> Gradients:
-    places = slab_index(x, dim, index)
-    return {"x": written(g, places, 0), "source": read(g, places)}
 
 
 @movement

@@ -10,6 +10,7 @@ from harness.model.dtypes import FLOATS, INTEGERS, Array
 from harness.model.op import op
 from harness.model.ragged import Ragged, innermost_lengths
 from harness.reference._indexing import put_back, segment_argmax, summed_at, take_or_zero
+from harness.reference._moving import moves
 
 Padded = tuple[Array, Array]
 
@@ -80,17 +81,12 @@ def _(g: Ragged, y: Ragged, x: Ragged) -> Array:
     return y.data * (g.data - segments.sum(g.data * y.data)[segments.owners])
 
 
-@op(dtypes=FLOATS + INTEGERS, exact=True)
+@moves("x", dtypes=FLOATS + INTEGERS)
 def sequence_reverse(x: Ragged) -> Ragged:
     return x.with_data(_Segments(x).reversed(x.data))
 
 
-@sequence_reverse.vjp
-def _(g: Ragged, y: Ragged, x: Ragged) -> Array:
-    return _Segments(x).reversed(g.data)
-
-
-@op(dtypes=FLOATS + INTEGERS, exact=True)
+@moves("x", fill="pad_value", dtypes=FLOATS + INTEGERS)
 def sequence_pad(x: Ragged, *, pad_value: float = 0.0, maxlen: int | None = None) -> Padded:
     segments = _Segments(x)
     longest = segments.lengths.max(initial=0)
@@ -102,35 +98,18 @@ def sequence_pad(x: Ragged, *, pad_value: float = 0.0, maxlen: int | None = None
     return padded, segments.lengths
 
 
-@sequence_pad.vjp
-def _(g: Padded, y: Padded, x: Ragged, **_: Any) -> Array:
-    segments = _Segments(x)
-    return g[0][segments.owners, segments.places]
-
-
-@op(dtypes=FLOATS + INTEGERS, exact=True)
+@moves("x", dtypes=FLOATS + INTEGERS)
 def sequence_unpad(x: Array, lengths: Array) -> Ragged:
     counts = unpadded_lengths(x.shape, lengths.tolist())
     return Ragged(x[np.arange(x.shape[1]) < lengths[:, None]], [counts])
 
 
-@sequence_unpad.vjp
-def _(g: Ragged, y: Ragged, x: Array, lengths: Array) -> Array:
-    return sequence_pad(g, maxlen=x.shape[1])[0]
-
-
-@op(dtypes=FLOATS + INTEGERS, exact=True)
+@moves("batch", dtypes=FLOATS + INTEGERS)
 def pad_sequences(batch: Sequence[Array]) -> Padded:
     ordered = [batch[position] for position in _longest_first(batch)]
     data = np.concatenate(ordered)
     data = data if data.dtype.kind == "f" else data.astype(np.int64)
     return sequence_pad(Ragged(data, [[len(sequence) for sequence in ordered]]))
-
-
-@pad_sequences.vjp
-def _(g: Padded, y: Padded, batch: Sequence[Array]) -> list[Array]:
-    rows = np.argsort(_longest_first(batch))
-    return [g[0][row, : len(sequence)] for row, sequence in zip(rows, batch)]
 
 
 def _longest_first(batch: Sequence[Array]) -> Array:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from harness.model.dtypes import Array
-from harness.reference._indexing import movement, on_axis, written
+from harness.reference._indexing import on_axis, written
+from harness.reference._moving import moves
 
 
 def _at(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -19,28 +20,17 @@ def _replaced(x: Array, places: Any, src: Array) -> Array:
     return written(x, places, src)
 
 
-@movement
+@moves("x")
 def select(x: Array, *, dim: int, index: int) -> Array:
     return x[_at(x, dim, index)]
 
 
-@select.vjp
-def _(g: Array, y: Array, x: Array, *, dim: int, index: int) -> Array:
-    return written(np.zeros_like(x), _at(x, dim, index), g)
-
-
-@movement
+@moves("x", "src")
 def select_scatter(x: Array, src: Array, *, dim: int, index: int) -> Array:
     return _replaced(x, _at(x, dim, index), src)
 
 
-@select_scatter.vjp
-def _(g: Array, y: Array, x: Array, src: Array, *, dim: int, index: int) -> tuple[Array, Array]:
-    places = _at(x, dim, index)
-    return written(g, places, 0), g[places]
-
-
-@movement
+@moves("x", "src")
 def slice_scatter(
     x: Array, src: Array, *, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Array:
@@ -49,24 +39,10 @@ def slice_scatter(
     return _replaced(x, _at(x, dim, slice(start, end, step)), src)
 
 
-@slice_scatter.vjp
-def _(
-    g: Array, y: Array, x: Array, src: Array, *, dim: int, start: int | None, end: int | None, step: int
-) -> tuple[Array, Array]:
-    places = _at(x, dim, slice(start, end, step))
-    return written(g, places, 0), g[places]
-
-
 def _diagonal(x: Array, offset: int, dim1: int, dim2: int) -> tuple[Array, ...]:
     return tuple(np.diagonal(axis, offset, dim1, dim2) for axis in np.indices(x.shape))
 
 
-@movement
+@moves("x", "src")
 def diagonal_scatter(x: Array, src: Array, *, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     return _replaced(x, _diagonal(x, offset, dim1, dim2), src)
-
-
-@diagonal_scatter.vjp
-def _(g: Array, y: Array, x: Array, src: Array, *, offset: int, dim1: int, dim2: int) -> tuple[Array, Array]:
-    places = _diagonal(x, offset, dim1, dim2)
-    return written(g, places, 0), g[places]

@@ -48,7 +48,7 @@ sqrt = pointwise("sqrt", np.sqrt, lambda y, x: 0.5 / y, ALL_DTYPES)
 rsqrt = pointwise("rsqrt", lambda x: 1 / np.sqrt(x), lambda y, x: -0.5 * y * y * y, ALL_DTYPES)
 reciprocal = pointwise("reciprocal", lambda x: 1 / x, lambda y, x: -y * y, ALL_DTYPES)
 square = pointwise("square", np.square, lambda y, x: 2 * x, NUMBERS, keeps_integers=True)
-neg = pointwise("neg", np.negative, lambda y, x: -1, NUMBERS, exact=True, keeps_integers=True)
+neg = pointwise("neg", np.negative, lambda y, x: -1, NUMBERS, exact=True)
 
 sin = pointwise("sin", np.sin, lambda y, x: np.cos(x), ALL_DTYPES)
 cos = pointwise("cos", np.cos, lambda y, x: -np.sin(x), ALL_DTYPES)
@@ -64,10 +64,10 @@ acosh = pointwise("acosh", np.arccosh, lambda y, x: 1 / (np.sqrt(x - 1) * np.sqr
 atanh = pointwise("atanh", np.arctanh, lambda y, x: 1 / (1 - x * x), ALL_DTYPES)
 sinc = pointwise("sinc", _sinc, _sinc_slope, ALL_DTYPES)
 
-sign = pointwise("sign", np.sign, lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
-floor = pointwise("floor", _unless_whole(np.floor), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
-ceil = pointwise("ceil", _unless_whole(np.ceil), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
-trunc = pointwise("trunc", _unless_whole(np.trunc), lambda y, x: 0, ORDERED, exact=True, keeps_integers=True)
+sign = pointwise("sign", np.sign, lambda y, x: 0, ORDERED, exact=True)
+floor = pointwise("floor", _unless_whole(np.floor), lambda y, x: 0, ORDERED, exact=True)
+ceil = pointwise("ceil", _unless_whole(np.ceil), lambda y, x: 0, ORDERED, exact=True)
+trunc = pointwise("trunc", _unless_whole(np.trunc), lambda y, x: 0, ORDERED, exact=True)
 frac = pointwise("frac", lambda x: np.fmod(x, 1), lambda y, x: 1, exact=True)
 
 
