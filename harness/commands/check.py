@@ -2,15 +2,12 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from harness.commands.options import Names, option
 from harness.model.errors import UsageError
-
-
-def _option(metavar: str, help: str, default: str | bool = False, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=default)
 
 
 def check(
@@ -20,10 +17,10 @@ def check(
         typer.Argument(metavar="TASK.py", help="Has Model, get_inputs and get_init_inputs. Or a folder."),
     ],
     solution: Annotated[Path, typer.Argument(metavar="SOLUTION.py", help="Has ModelNew. Or a folder.")],
-    dtype: Annotated[str | None, _option("T", "Cast the models and the inputs.", "the task's")] = None,
-    device: Annotated[str | None, _option("D", "Where both run.", "cuda if there is one")] = None,
+    dtype: Annotated[str | None, option("T", "Cast the models and the inputs.", "the task's")] = None,
+    device: Annotated[str | None, option("D", "Where both run.", "cuda if there is one")] = None,
     overrides: Annotated[
-        list[str] | None, _option("NAME=VALUE", "Override a constant, such as a size.", False, "--set")
+        Names, option("NAME=VALUE", "Override a constant, such as a size.", False, "--set")
     ] = None,
     require_gradient: Annotated[
         bool, typer.Option("--require-gradient", help="Fail a solution that lacks a gradient.")
@@ -31,25 +28,23 @@ def check(
     forward_only: Annotated[bool, typer.Option("--forward-only", help="Check no gradient.")] = False,
     layouts: Annotated[bool, typer.Option("--layouts", help="Try other memory layouts too.")] = False,
     shapes: Annotated[bool, typer.Option("--shapes", help="Try other sizes too.")] = False,
-    skip: Annotated[
-        list[str] | None, _option("NAME", "Leave out this variant or tensor. May repeat.")
-    ] = None,
+    skip: Annotated[Names, option("NAME", "Leave out this variant or tensor. May repeat.")] = None,
     strict: Annotated[
         bool, typer.Option("--strict/--no-strict", help="Exit 2 if anything was not compared, or only warn.")
     ] = True,
     eval: Annotated[bool, typer.Option("--eval", help="Put both models in eval mode.")] = False,
-    precision: Annotated[str | None, _option("P", "What a solution may compute in, such as tf32.")] = None,
-    slack: Annotated[float, _option("X", "A factor on the bound.", "1")] = 1.0,
-    seed: Annotated[int, _option("N", "The seed of the models and the inputs.", "0")] = 0,
+    precision: Annotated[str | None, option("P", "What a solution may compute in, such as tf32.")] = None,
+    slack: Annotated[float, option("X", "A factor on the bound.", "1")] = 1.0,
+    seed: Annotated[int, option("N", "The seed of the models and the inputs.", "0")] = 0,
     timeout: Annotated[
-        float | None, _option("SECONDS", "The limit for one call of the solution.", "60 or more")
+        float | None, option("SECONDS", "The limit for one call of the solution.", "60 or more")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as one JSON record.")] = False,
     out: Annotated[
-        str | None, _option("DIR", "For failing inputs, and the reports of folders.", "reports for folders")
+        str | None, option("DIR", "For failing inputs, and the reports of folders.", "reports for folders")
     ] = None,
     workers: Annotated[
-        str, _option("N", "Processes for folders: a number or auto.", "1", "-n", "--workers")
+        str, option("N", "Processes for folders: a number or auto.", "1", "-n", "--workers")
     ] = "1",
 ) -> None:
     """Check a solution against its task, both in KernelBench's format.

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 
 import psutil
 
+from harness.process.surroundings import loaded_modules
 from harness.suite.targets import Target
 
 # These change with their version, which is compared too.
@@ -51,11 +51,8 @@ class Fingerprint:
             packages |= {str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners}
             files |= {str(file) for file in target.known.files}
         packages -= _FRAMEWORKS
-        for name, module in list(sys.modules.items()):
-            if not isinstance(module, ModuleType):
-                continue
-            # Not getattr, which makes a lazy module load itself.
-            file = object.__getattribute__(module, "__dict__").get("__file__")
+        for name, module_globals in loaded_modules().items():
+            file = module_globals.get("__file__")
             if isinstance(file, str) and (name.partition(".")[0] in packages or not _is_installed(file)):
                 files.add(file)
                 if file.endswith(".py") and name.partition(".")[0] != "harness":
