@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from harness.backends import hardware
 from harness.backends.protocol import Backend
@@ -17,29 +18,45 @@ from harness.model.dtypes import DTYPES
 from harness.model.errors import UsageError, unknown_name
 from harness.model.failure import Failure
 from harness.model.result import Outcome, Result
+from harness.model.schemas import validated
 from harness.model.settings import CHECKS, LEVELS
 from harness.model.toml_files import read_toml
 
 FORMAT = 2
-_PATTERN_KEYS = ("op", "case", "dtype", "check", "device")
-_FLAG_KEYS = ("crashes", "intermittent")
+_REQUIRED = ("op", "case", "dtype", "check")
+_KEYS = (*_REQUIRED, "device", "hardware", "versions", "crashes", "intermittent", "symptoms", "reason")
 _NOTE = "known issue: "
 
+Flag = Annotated[bool, "true or false"]
+Patterns = Annotated[
+    Sequence[str],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(tuple),
+    'a string or a list of strings, where "*" matches anything',
+]
+Specifiers = Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))]
+Versions = Annotated[dict[str, Specifiers], 'like { torch = "<2.15" }']
+Symptoms = Annotated[
+    Sequence[dict[str, Any]], Field(min_length=1), 'like [{ tensor = "output", kind = "value", size = 0.01 }]'
+]
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Issue:
-    op: tuple[str, ...]
-    case: tuple[str, ...]
-    dtype: tuple[str, ...]
-    check: tuple[str, ...]
-    device: tuple[str, ...]
-    versions: dict[str, SpecifierSet]
-    crashes: bool
-    intermittent: bool
+    op: Patterns
+    case: Patterns
+    dtype: Patterns
+    check: Patterns
+    device: Patterns = ("*",)
     # Empty for any machine.
-    hardware: tuple[str, ...]
-    pins: tuple[Pin, ...]
+    hardware: Patterns = ()
+    versions: Versions = field(default_factory=dict)
+    crashes: Flag = False
+    intermittent: Flag = False
+    symptoms: Symptoms = ()
     reason: str
+    pins: tuple[Pin, ...]
     # The file, and the entry's number in it.
     place: str
     # The entry as it was read, less the symptoms that are too vague to excuse anything.
@@ -83,7 +100,7 @@ class Issue:
     def holds_for(self, versions: Mapping[str, str]) -> bool:
         try:
             return all(
-                package in versions and wanted.contains(versions[package], prereleases=True)
+                package in versions and SpecifierSet(wanted).contains(versions[package], prereleases=True)
                 for package, wanted in self.versions.items()
             )
         except InvalidVersion:
@@ -222,64 +239,14 @@ def read(path: Path) -> list[Issue]:
 
 
 def _parse(entry: dict[str, Any], place: str) -> Issue:
-    keys = (*_PATTERN_KEYS, *_FLAG_KEYS, "symptoms", "hardware", "versions", "reason")
-    for key in entry:
-        if key not in keys:
-            raise unknown_name("key", key, keys)
-    reason = entry.get("reason")
-    if not isinstance(reason, str) or not reason.strip():
+    given = validated(Issue, entry, _REQUIRED, _KEYS)
+    if not (reason := given.pop("reason", "").strip()):
         raise UsageError("it has no reason; give the wrong and the right value")
-    for key in _FLAG_KEYS:
-        if not isinstance(entry.get(key, False), bool):
-            raise UsageError(f"`{key}` must be true or false")
-    pins = _pins(entry["symptoms"]) if "symptoms" in entry else ()
-    specific = [table for table, pin in zip(entry.get("symptoms", ()), pins) if not pin.is_vague]
-    return Issue(
-        op=_patterns("op", entry.get("op")),
-        case=_patterns("case", entry.get("case")),
-        dtype=_patterns("dtype", entry.get("dtype"), tuple(DTYPES)),
-        check=_patterns("check", entry.get("check"), CHECKS),
-        device=_patterns("device", entry.get("device", "*")),
-        versions=_specifiers(entry.get("versions", {})),
-        crashes=entry.get("crashes", False),
-        intermittent=entry.get("intermittent", False),
-        hardware=_patterns("hardware", entry["hardware"]) if "hardware" in entry else (),
-        pins=pins,
-        reason=reason.strip(),
-        place=place,
-        table=entry | {"symptoms": specific},
-    )
-
-
-def _pins(symptoms: Any) -> tuple[Pin, ...]:
-    if (
-        not symptoms
-        or not isinstance(symptoms, list)
-        or not all(isinstance(symptom, dict) for symptom in symptoms)
-    ):
-        raise UsageError('`symptoms` must look like [{ tensor = "output", kind = "value", size = 0.01 }]')
-    return tuple(map(Pin.parse, symptoms))
-
-
-def _patterns(key: str, value: Any, choices: Sequence[str] = ()) -> tuple[str, ...]:
-    patterns = [value] if isinstance(value, str) else value
-    if (
-        not patterns
-        or not isinstance(patterns, list)
-        or not all(isinstance(pattern, str) for pattern in patterns)
-    ):
-        raise UsageError(f'it needs `{key}`: a string or a list of strings, where "*" matches anything')
-    for pattern in patterns:
-        if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
-            raise unknown_name(key, pattern, choices)
-    return tuple(patterns)
-
-
-def _specifiers(versions: Any) -> dict[str, SpecifierSet]:
-    advice = '`versions` must look like { torch = "<2.15" }'
-    if not isinstance(versions, dict) or not all(isinstance(value, str) for value in versions.values()):
-        raise UsageError(advice)
-    try:
-        return {package: SpecifierSet(wanted) for package, wanted in versions.items()}
-    except InvalidSpecifier as error:
-        raise UsageError(f"{advice}: {error}") from None
+    for key, choices in (("dtype", DTYPES), ("check", CHECKS)):
+        for pattern in given[key]:
+            if not any(fnmatchcase(choice, pattern) for choice in choices):
+                raise unknown_name(key, pattern, choices)
+    symptoms = entry.get("symptoms", ())
+    pins = tuple(map(Pin.parse, symptoms))
+    specific = [symptom for symptom, pin in zip(symptoms, pins) if not pin.is_vague]
+    return Issue(**given, reason=reason, pins=pins, place=place, table=entry | {"symptoms": specific})

@@ -6,8 +6,8 @@ Sizes are measured against the expected values and not the bound, so they outlas
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from harness.model.dtypes import Array
 from harness.model.errors import UsageError, unknown_name
 from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome, Result
+from harness.model.schemas import validated
 
 # Plain data: "check", "variant" if there is one, and either "message" or "tensor", "kind" and "size".
 Symptom = dict[str, Any]
+Text = Annotated[str | None, "a string"]
 
 KINDS = ("value", "zero", "nan", "inf", "finite")
 SECOND_OPINIONS = ("gradcheck", "torch-gradcheck")
@@ -92,30 +94,25 @@ def in_words(symptom: Symptom) -> str:
 class Pin:
     """One element of an entry's `symptoms`."""
 
-    tensor: str | None = None
-    kind: str | None = None
+    tensor: Text = None
+    kind: Text = None
     # The largest.
-    size: float = math.inf
-    message: str | None = None
-    variant: str | None = None
+    size: Annotated[float, "a positive number"] = math.inf
+    message: Text = None
+    variant: Text = None
 
     @classmethod
     def parse(cls, table: dict[str, Any]) -> "Pin":
-        keys = [member.name for member in fields(cls)]
-        for key, value in table.items():
-            if key not in keys:
-                raise unknown_name("key of a symptom", key, keys)
-            if key == "size" and not (type(value) in (int, float) and value > 0):
-                raise UsageError(f"a symptom's `size` must be a positive number, not {value!r}")
-            if key != "size" and not isinstance(value, str):
-                raise UsageError(f"a symptom's `{key}` must be a string, not {value!r}")
+        pin = cls(**validated(cls, table, keys=cls.__annotations__))
+        if not pin.size > 0:
+            raise UsageError(f"`size` must be a positive number, not {table['size']!r}")
         if ("message" in table) == ("tensor" in table) or (
             "message" in table and table.keys() & {"kind", "size"}
         ):
             raise UsageError("a symptom has either a `tensor`, with its `kind` and `size`, or a `message`")
         if table.get("kind", KINDS[0]) not in KINDS:
             raise unknown_name("kind of symptom", table["kind"], KINDS)
-        return cls(**table)
+        return pin
 
     @property
     def is_vague(self) -> bool:

@@ -3,13 +3,12 @@
 import json
 import platform
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
 from harness.model.errors import UsageError, one_line
 from harness.model.result import STATUSES, Outcome, Result
+from harness.model.schemas import validated
 from harness.report.entry_text import completed_entries
 from harness.report.files import os_errors_as
 
@@ -104,11 +103,10 @@ def from_json(document: Any, source: str = "the record") -> RunRecord:
         )
     place = "at its top level"
     try:
-        stored = {key: document[key] for key in _PLAIN_KEYS if key in document}
-        _require_types(stored, RunRecord)
+        stored = validated(RunRecord, {key: document[key] for key in _PLAIN_KEYS if key in document})
         record = RunRecord(stored.pop("environment", {}), [], **stored, shard=_shard(document.get("shard")))
         if not isinstance(document["results"], list):
-            raise TypeError('"results" is not a list')
+            raise TypeError("`results` is not a list")
         for number, entry in enumerate(document["results"], 1):
             place = f"in result {number}"
             record.results.append(_result(entry))
@@ -127,47 +125,22 @@ def _shard(stored: Any) -> tuple[int, int] | None:
             return None
         case [int(index), int(count)] if 1 <= index <= count:
             return index, count
-    raise ValueError(f'"shard" is {stored!r}, not [I, N] with I from 1 to N')
+    raise ValueError(f"`shard` is {stored!r}, not [I, N] with I from 1 to N")
 
 
 def _result(entry: Any) -> Result:
     if not isinstance(entry, dict):
         raise TypeError("it is not an object")
-    for key in ("id", "op", "dtype", "backend", "device", "status", "checks"):
-        if key not in entry:
-            raise ValueError(f'"{key}" is missing')
-    if not isinstance(entry["checks"], dict):
-        raise TypeError('"checks" is not an object')
-    result = Result.from_json(entry)
-    _require_types(entry | {"checks": {}}, Result)
+    validated(Result, entry | {"checks": {}}, required=("id", "op", "dtype", "backend", "device", "status"))
+    if not isinstance(entry.get("checks"), dict):
+        raise TypeError("`checks` is missing, or is not an object")
     for outcome in entry["checks"].values():
-        _require_types(outcome, Outcome)
+        validated(Outcome, outcome, required=["status"])
+    result = Result.from_json(entry)
     try:
         completed_entries([result])
     except (LookupError, ArithmeticError):
-        raise TypeError('"vague_entries" lacks a key, or has a size that is no size') from None
+        raise TypeError("`vague_entries` lacks a key, or has a size that is no size") from None
     if result.status not in STATUSES:
         raise ValueError(f"its status {result.status!r} is not one of {', '.join(STATUSES)}")
     return result
-
-
-_annotations = cache(get_type_hints)
-
-
-def _require_types(stored: dict[str, Any], kind: type) -> None:
-    """Hold each value to the annotation of its field in the dataclass `kind`. Other keys are ignored."""
-    for name, value in stored.items():
-        if not _is_a(value, _annotations(kind).get(name, Any)):
-            raise TypeError(f'"{name}" cannot be {value!r:.60}')
-
-
-def _is_a(value: Any, annotation: Any) -> bool:
-    if type(annotation) is type:
-        # JSON does not tell 1 from 1.0.
-        return isinstance(value, (int, float) if annotation is float else annotation)
-    container, inner = get_origin(annotation), get_args(annotation)
-    if container is UnionType:
-        return any(_is_a(value, choice) for choice in inner)
-    if container in (list, dict) and isinstance(value, container):
-        return all(_is_a(item, inner[-1]) for item in (value.values() if container is dict else value))
-    return annotation is Any

@@ -7,46 +7,42 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from harness.model.errors import UsageError, unknown_name
+from harness.model.schemas import validated
 from harness.model.toml_files import read_toml
 
 _LISTS = ("paths", "backend", "device", "dtype", "op", "check", "known")
-_SCALARS: dict[str, tuple[Any, str]] = {
-    "level": (str, "a string"),
-    "out": (str, "a string"),
-    "seed": (int, "a whole number"),
-    "timeout": (int | float, "a number of seconds"),
-    "strict": (bool, "true or false"),
-    "workers": (int | str, 'a whole number or "auto"'),
-}
+# What `[tool.harness]` may hold.
+_KEYS = (*_LISTS, "level", "out", "seed", "timeout", "strict", "workers")
 # What decides which items run, and their verdicts.
 _SELECTING = (*_LISTS, "level", "seed")
+Names = Annotated[list[str], "a string or a list of strings"]
 
 
 @dataclass(frozen=True)
 class Options:
     """Plain data, so that it crosses to any worker."""
 
-    paths: list[str] = field(default_factory=list)
-    backend: list[str] = field(default_factory=list)
-    device: list[str] = field(default_factory=list)
-    dtype: list[str] = field(default_factory=list)
-    op: list[str] = field(default_factory=list)
-    check: list[str] = field(default_factory=list)
-    known: list[str] = field(default_factory=list)
-    level: str | None = None
-    seed: int = 0
-    out: str = "reports"
+    paths: Names = field(default_factory=list)
+    backend: Names = field(default_factory=list)
+    device: Names = field(default_factory=list)
+    dtype: Names = field(default_factory=list)
+    op: Names = field(default_factory=list)
+    check: Names = field(default_factory=list)
+    known: Names = field(default_factory=list)
+    level: Annotated[str | None, "a string"] = None
+    seed: Annotated[int, "a whole number"] = 0
+    out: Annotated[str, "a string"] = "reports"
     # By default only the ops that the user named or wrote need compared numbers; with False, none does.
-    strict: bool | None = None
+    strict: Annotated[bool | None, "true or false"] = None
     # 0 is no limit, and None the default.
-    timeout: float | None = None
+    timeout: Annotated[float | None, "a number of seconds"] = None
     shard: str | None = None
     resume: bool = False
     draft_known: str | None = None
-    workers: int | str = 1
+    workers: Annotated[int | str, 'a whole number or "auto"'] = 1
 
     @property
     def shard_numbers(self) -> tuple[int, int] | None:
@@ -86,11 +82,11 @@ class Options:
 def resolve(given: Mapping[str, Any], folder: Path) -> Options:
     """The options for a run started in `folder`. What is None or empty in `given` was not given."""
     values = _defaults(folder) | {key: value for key, value in given.items() if value not in (None, [], ())}
-    for key, kind in (("seed", int), ("timeout", float)):
+    for key, kind, words in (("seed", int, "a whole number"), ("timeout", float, "a number of seconds")):
         try:
             values |= {key: kind(values[key])} if key in values else {}
         except ValueError:
-            raise UsageError(f"the {key} must be {_SCALARS[key][1]}, not {values[key]!r}") from None
+            raise UsageError(f"the {key} must be {words}, not {values[key]!r}") from None
     values |= {key: list(dict.fromkeys(values[key])) for key in _LISTS if key in values}
     options = Options(**values)
     options.validate()
@@ -111,7 +107,8 @@ def _defaults(folder: Path) -> dict[str, Any]:
     try:
         if not isinstance(table, dict):
             raise UsageError("it must be a table")
-        values = {key: _checked(key, value) for key, value in table.items()}
+        lone = {key: [value] for key, value in table.items() if key in _LISTS and isinstance(value, str)}
+        values = validated(Options, table | lone, keys=_KEYS)
     except UsageError as error:
         raise UsageError(f"[tool.harness] in {file}: {error}") from None
 
@@ -138,21 +135,7 @@ def _near_misses(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[
             alike = [word for word in words if difflib.get_close_matches(word, ["harness"], cutoff=0.82)]
             # Deeper down, or in a longer name, it may be a dependency, an environment or another tool.
             by_name = len(here) <= 2 and len(words) == 1 and inner is value
-            option_keys = sum(name.lower() in (*_LISTS, *_SCALARS) for name in inner)
+            option_keys = sum(name.lower() in _KEYS for name in inner)
             if alike and (by_name or option_keys > len(inner) / 2):
                 yield here
             yield from _near_misses(inner, here)
-
-
-def _checked(key: str, value: Any) -> Any:
-    if key in _LISTS:
-        listed = [value] if isinstance(value, str) else value
-        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
-            raise UsageError(f"`{key}` must be a string or a list of strings, not {value!r}")
-        return listed
-    if key not in _SCALARS:
-        raise unknown_name("key", key, [*_LISTS, *_SCALARS])
-    kind, in_words = _SCALARS[key]
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-        raise UsageError(f"`{key}` must be {in_words}, not {value!r}")
-    return value

@@ -69,15 +69,15 @@ BAD_FILES = {
     "list": (b"[1]", "not a results file"),
     "other_tool": (b'{"benchmarks": []}', "not a results file"),
     "later_format": (b'{"format": 2, "results": []}', "has format 2"),
-    "results": (b'{"format": 1, "results": {}}', '"results" is not a list'),
-    "shard": (b'{"format": 1, "results": [], "shard": [0, 2]}', '"shard" is'),
-    "no_id": (b'{"format": 1, "results": [{}]}', 'result 1: "id" is missing'),
+    "results": (b'{"format": 1, "results": {}}', "`results` is not a list"),
+    "shard": (b'{"format": 1, "results": [], "shard": [0, 2]}', "`shard` is"),
+    "no_id": (b'{"format": 1, "results": [{}]}', "result 1: it needs `id`"),
     "status": (with_result(status="green"), "status 'green' is not one of"),
-    "op": (with_result(op=3), '"op" cannot be 3'),
-    "notes": (with_result(notes=[3]), '"notes" cannot be'),
-    "required": (b'{"format": 1, "results": [], "required": {"Mine": "add"}}', '"required" cannot be'),
+    "op": (with_result(op=3), "`op` cannot be 3"),
+    "notes": (with_result(notes=[3]), "`notes` cannot be"),
+    "required": (b'{"format": 1, "results": [], "required": {"Mine": "add"}}', "`required` cannot be"),
     "check": (with_result(checks={"output": "passed"}), "malformed in result 1"),
-    "margin": (with_result(checks={"output": {"status": "passed", "margin": "1"}}), '"margin" cannot be'),
+    "margin": (with_result(checks={"output": {"status": "passed", "margin": "1"}}), "`margin` cannot be"),
 }
 
 

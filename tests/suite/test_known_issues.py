@@ -121,7 +121,7 @@ def test_an_entry_is_stale_only_if_its_check_ran_and_none_of_its_items_fails():
         ("[[issue", "not valid TOML"),
         ("format = 3", "has format 3"),
         (f"format = 1\n{ENTRY}hardware = 'avx2'", "needs `format = 2`"),
-        (ENTRY + "symptoms = []", "must look like"),
+        (ENTRY + "symptoms = []", "`symptoms` must be like"),
         (ENTRY + "symptoms = [{ tensor = 'output', kind = 'NaN' }]", "unknown kind"),
         (ENTRY + "symptoms = [{ tensor = 'output', size = 0 }]", "positive number"),
         (ENTRY + "symptoms = [{ kind = 'nan' }]", "either a `tensor`"),
@@ -132,7 +132,7 @@ def test_an_entry_is_stale_only_if_its_check_ran_and_none_of_its_items_fails():
         (ENTRY + ENTRY.replace('case = "*"', ""), "entry 2: it needs `case`"),
         (ENTRY.replace('dtype = "*"', 'dtype = "flaot32"'), "did you mean 'float32'"),
         (ENTRY + "crash = true", "did you mean 'crashes'"),
-        (ENTRY + "versions = { torch = 'old' }", "must look like"),
+        (ENTRY + "versions = { torch = 'old' }", "`versions` must be like"),
     ],
 )
 def test_a_malformed_file_is_refused_with_the_place(tmp_path, text, complaint):
