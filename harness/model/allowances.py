@@ -78,6 +78,7 @@ CONTROL = Allowance("control", "the reference is about as wrong when it runs in 
 STOCK_HALF_SUM = Allowance("stock-half-sum", "PyTorch's own backward kernel sums in half precision")
 NO_ANSWER = Allowance("no-answer", "outside what the example shows, NaN or infinity is a refusal")
 EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
+STORED_ZERO = Allowance("stored-zero", "a dense reference cannot tell a stored zero from no entry")
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")
 SHORT_ROWS = Allowance("short-rows", "among very many short rows, some are ill-conditioned", 4.0)
 SATURATED = Allowance("saturated", "a sigmoid, tanh or erf may round to its limit, as PyTorch's do")

@@ -57,7 +57,9 @@ def _controlled(comparison: Comparison) -> Outcome:
     if not (comparison.broken or _may_tick_off(comparison)) and _repeats_the_reference(task, comparison.seen):
         return Outcome("passed")
     outcome = excused(
-        task, judge(comparison), (excuses.UNREAD_INPUT, excuses.GRAPH_EDGES, excuses.ORDER_OF_TIES)
+        task,
+        judge(comparison),
+        (excuses.UNREAD_INPUT, excuses.GRAPH_EDGES, excuses.ORDER_OF_TIES, excuses.STORED_ZERO),
     )
     if not (outcome.finding and outcome.finding.mismatches):
         return outcome

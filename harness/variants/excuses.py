@@ -18,7 +18,7 @@ from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog
-from harness.variants import arguments, indexing, ops_seen, torch_contexts
+from harness.variants import arguments, indexing, ops_seen, sparsity, torch_contexts
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
 from harness.variants.judging import is_sound, judge
@@ -391,3 +391,14 @@ def NO_EVAL_MODE(task: Task, finding: Finding) -> str | None:
 def NO_SUCH_GRADIENT(task: Task, finding: Finding) -> str | None:
     gives_one = any(mismatch.expected.any() for mismatch in finding.mismatches)
     return _when(not gives_one, "the reference gives no gradient for that")
+
+
+@excuse(allowances.STORED_ZERO)
+def STORED_ZERO(task: Task, finding: Finding) -> str | None:
+    """A dense reference finds the pattern as `A.to_dense() != 0`, so it jumps and the function does not."""
+    call = finding.sample.call
+    if finding.kind != "output" or not (nearly := sparsity.without_zeros(call)):
+        return None
+    at_zero, beside = Observation(task, call), Comparison(task, replace(finding.sample, call=nearly))
+    steady = alike(at_zero.outputs, beside.seen.outputs, 8 * call.roundoff)
+    return _when(steady and is_sound(beside), "the reference takes a stored zero for no entry")

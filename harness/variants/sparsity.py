@@ -8,7 +8,7 @@ import numpy as np
 from harness.backends.torch_arrays import to_array
 from harness.backends.torch_sparse import Sparse
 from harness.model.call import Call
-from harness.model.dtypes import Array
+from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.tree import Packed, slots_in
 from harness.variants.arguments import packed_in
 
@@ -43,3 +43,15 @@ def is_symmetric(sparse: Sparse) -> bool:
     return np.array_equal(indices[:, by_rows], mirrored) and np.array_equal(
         values[by_rows], values[by_columns]
     )
+
+
+def without_zeros(call: Call) -> Call | None:
+    """With a value below rounding in place of each stored zero. None if there is none."""
+    changed = call
+    for at in (slots_in(packed)[0] for packed in sparse_in(call)):
+        values, dtype = widen(call.arrays[at]), dtype_of(call.arrays[at])
+        if dtype.inexact and not values.all():
+            changed = changed.with_array(
+                at, round_to(np.where(values == 0, dtype.roundoff / 8, values), dtype)
+            )
+    return None if changed is call else changed

@@ -61,13 +61,18 @@ class Spread:
 
     def to(self, size: int) -> Call:
         call, places, arrays = self.call, self.places(size), list(self.call.arrays)
-        entries, extents = _sparse_parts(call)
+        parts = [slots_in(packed) for packed in sparse_in(call)]
+        entries, extents = [part[0] for part in parts], {part[1]: part[2] for part in parts}
         lengths = {max(call.arrays[at].shape) for at in self.indices}
         for at, array in enumerate(arrays):
             axes = [axis for axis, old in enumerate(array.shape) if old in self.sizes]
-            if at in self.indices:
+            if at in extents:
+                # An entry that a smaller copy has left out stays out.
+                inside = array < np.array(call.arrays[extents[at]].shape[:-1])[:, None]
+                arrays[at] = np.where(inside, places[array * inside], size).astype(array.dtype)
+            elif at in self.indices:
                 arrays[at] = np.where(array < 0, array, places[array.clip(0)]).astype(array.dtype)
-            elif at in extents:
+            elif at in extents.values():
                 arrays[at] = np.zeros([size if old in self.sizes else old for old in array.shape], bool)
             elif _offsets_count(self.task, call, at):
                 starts = places[: array.size - 1].searchsorted(np.arange(size + 1))
@@ -97,12 +102,6 @@ class Spread:
     @property
     def trial_size(self) -> int:
         return 4 * self.run + 32
-
-
-def _sparse_parts(call: Call) -> tuple[list[int], list[int]]:
-    """The positions of the values of sparse tensors, and of their extents."""
-    parts = [slots_in(packed) for packed in sparse_in(call)]
-    return [part[0] for part in parts], [part[2] for part in parts]
 
 
 def _counts(call: Call) -> dict[str, int]:
@@ -139,8 +138,7 @@ def _spreads(task: Task, call: Call) -> Iterator[Spread]:
     if matrices:
         sides = frozenset(size for sparse in matrices for size in sparse.grid())
         indices = tuple(slots_in(packed)[1] for packed in sparse_in(call))
-        highest = max(int(call.arrays[at].max(initial=0)) for at in indices)
-        yield Spread(task, call, indices, sides, max(*sides, highest + 1))
+        yield Spread(task, call, indices, sides, max(sides))
     if matrices or not plain:
         return
     shapes, (factors, moduli) = [call.arrays[at].shape for at in plain], task.once(_arithmetic)
@@ -163,6 +161,13 @@ def _spreads(task: Task, call: Call) -> Iterator[Spread]:
         # Where nothing counts the indices, a factor may be what they must stay below.
         large = min([LARGE, *(factor for factor in factors if factor > highest)])
         yield Spread(task, call, tuple(plain), rows, max(*rows, highest + 1, 0), large)
+
+
+def is_large(call: Call) -> bool:
+    """Whether its indices are spread already."""
+    sides = [side for packed in sparse_in(call) for side in held_by(call, packed).grid()]
+    wide = (x for x in unpinned(call).values() if x.dtype.kind == "i" and x.itemsize >= 4)
+    return max(sides or [int(x.max(initial=0)) for x in wide], default=0) >= FITTING
 
 
 def spread_of(task: Task, call: Call) -> Spread | str | None:

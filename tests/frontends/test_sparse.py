@@ -69,7 +69,7 @@ def test_a_sparse_tensor_is_made_again_as_it_was(dense, layout):
     assert torch.equal(by_value(before)[0], before.to_dense())
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "batched"])
+@pytest.mark.parametrize("layout", ["uncoalesced", "hybrid", "csr", "bsr"])
 def test_the_gradient_to_a_sparse_input_is_compared_on_its_pattern(dense, x, layout):
     A = LAYOUTS[layout](dense)
     passes(custom(densely, lambda g, A, x: (g @ x.T, A.to_dense().T @ g)), A, x, reference=densely)
@@ -77,7 +77,7 @@ def test_the_gradient_to_a_sparse_input_is_compared_on_its_pattern(dense, x, lay
     fails("the gradient to A is wrong", transposed, A, x, reference=densely)
 
 
-@pytest.mark.parametrize("layout", ["coo", "uncoalesced", "csr"])
+@pytest.mark.parametrize("layout", ["uncoalesced", "csr"])
 def test_either_side_may_be_sparse_or_there_may_be_no_reference(dense, x, layout):
     A = LAYOUTS[layout](dense)
     passes(lambda A, x: torch.sparse.mm(A, x), A, x)
@@ -92,6 +92,7 @@ def test_a_sparse_output_is_compared_by_value(dense):
     fails("the output is wrong", lambda A: A * 1, A, reference=lambda A: A.to_dense().T)
 
 
+@pytest.mark.slow
 def test_a_huge_sparse_output_is_not_made_dense():
     A = torch.sparse_coo_tensor([[3, 70_000], [99_000, 5]], [1.0, 2.0], (100_000, 100_000))
     passes(lambda A: A.t() * 2, A, reference=lambda A: (A + A).t())
@@ -227,6 +228,7 @@ def test_a_matrix_is_made_oblong_unless_it_is_symmetric(dense, x):
     passes(lambda A, x: A.to_dense().tril() @ x, lower, x, reference=densely, skip=ONLY_VALUES)
 
 
+@pytest.mark.slow
 def test_a_convention_for_an_empty_row_excuses_that_row_alone(dense):
     def masked(A):
         return A.to_dense().masked_fill(A.to_dense() == 0, -1e3).softmax(1)

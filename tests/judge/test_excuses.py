@@ -154,6 +154,7 @@ BY_EXCUSE = {
     "NO_ANSWER": KERNELS["no-answer"],
     "INFINITE_ANYWAY": loss_with_no_smoothing,
     "EMPTY_ROW": KERNELS["empty-row"],
+    "STORED_ZERO": KERNELS["stored-zero"],
     "EQUAL_SIZES": self_attention,
     "HALVED_AXIS": rotary,
     "SHORT_ROWS": KERNELS["short-rows"],

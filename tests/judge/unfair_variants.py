@@ -160,3 +160,15 @@ def relu_by_comparing(wrong):
         return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
 
     return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)
+
+
+@needs("stored-zero")
+def softmax_of_stored_entries(wrong):
+    def stored(A):
+        return torch.sparse.softmax(A, 1).to_dense()
+
+    def nonzero(A):
+        return A.to_dense().masked_fill(A.to_dense() == 0, -torch.inf).softmax(1)
+
+    kernel, reference = (nonzero, stored) if wrong else (stored, nonzero)
+    return on_variant("stored-zeros", kernel, randn(4, 5).triu().to_sparse(), reference=reference)

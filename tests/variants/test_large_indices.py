@@ -68,6 +68,11 @@ FORMS = {
     ),
     "a dense reference": (keyed, densely, PLAIN),
     "no reference": (keyed, None, PLAIN),
+    "a copy that is cut down": (
+        lambda dtype, A, x: keyed(dtype, *A.indices(), A.values(), x),
+        lambda A, x: A.to_dense() @ x,
+        (torch.arange(10_000.0).view(100, 100).sin().sub(0.99).relu().to_sparse(), X.repeat(17, 8)[:100]),
+    ),
     "edges": (
         lambda dtype, edges, x: keyed(dtype, *edges, torch.ones_like(edges[0]), x),
         lambda edges, x: torch.zeros_like(x).index_add(0, edges[0], x[edges[1]]),

@@ -31,9 +31,9 @@ from harness.variants.controls import compare
 from harness.variants.dimensions import Resizer
 from harness.variants.judging import compare_again
 from harness.variants.roles import may_crash
-from harness.variants.spreading import FITTING, Spread, spread_of
+from harness.variants.spreading import FITTING, Spread, is_large, spread_of
 from harness.variants.torch_contexts import can_look_inside
-from harness.variants.validity import probing
+from harness.variants.validity import is_valid, probing
 from harness.variants.variant import LeftOut, Trial, Trials, variant
 
 # What a run may add at the large size. From `_MEASURED` to twice that, a byte for each pair adds more.
@@ -136,8 +136,8 @@ def _at_size(base: Comparison, sample: Sample, spread: Spread, size: int) -> Out
 
 def _judge(task: Task, sample: Sample) -> Outcome:
     call = sample.call
-    if any(x.dtype.kind == "i" and x.max(initial=0) >= FITTING for x in call.arrays if x.itemsize >= 4):
-        # These are spread already, and were shown to be in range.
+    if is_large(call):
+        # They were shown to be in range.
         return compare(replace(task, call=call) if may_crash(task, call) else task, sample)
     spread = spread_of(task, call)
     if not (isinstance(spread, Spread) and _affords(_run_function, spread)):
@@ -155,15 +155,14 @@ def _with_few_features(spread: Spread) -> Call:
     call, grown = spread.call, spread.to(spread.trial_size).arrays
     resizer, sizes = Resizer(spread.task, call), {}
     for group in resizer.equal_axes:
-        grows = any(grown[at].shape != call.arrays[at].shape for at, _ in group.axes)
-        if grows and group.size > _FEATURES and group.size not in spread.sizes:
-            sizes[group] = _FEATURES - (_FEATURES in spread.sizes)
-    few = resizer.valid_at(sizes) if sizes else None
-    return (
-        few.with_arrays([call.arrays[at] if at in spread.indices else x for at, x in enumerate(few.arrays)])
-        if few
-        else call
-    )
+        kept = tuple((at, axis) for at, axis in group.axes if grown[at].shape[axis] == group.size)
+        if group.size > _FEATURES and any(grown[at].shape != call.arrays[at].shape for at, _ in kept):
+            sizes[replace(group, axes=kept)] = _FEATURES - (_FEATURES in spread.sizes)
+    few = resizer.at(sizes) if sizes else None
+    # Resizing folds the indices into every axis that they fit.
+    for at in spread.indices:
+        few = few and few.with_array(at, call.arrays[at])
+    return few if few and is_valid(spread.task, few) else call
 
 
 def _trials(spread: Spread) -> Iterator[Trial]:
