@@ -6,6 +6,7 @@ from torch.nn.functional import gelu
 from torch.nn.utils.rnn import pad_sequence
 
 import harness
+from harness.adapters.torch.recipes import Wrapped
 from tests.frontends.checking import doubled_gradient, fails, passes
 from tests.verdicts import raises_failure
 
@@ -88,3 +89,11 @@ def test_other_lengths_are_tried_and_a_failure_is_replayed(rows, tmp_path):
 @pytest.mark.slow
 def test_a_stock_layer_passes_every_variant(rows):
     harness.check(torch.nn.Linear(4, 3), rows)
+
+
+@pytest.mark.slow
+def test_a_jagged_tensor_is_still_made_from_its_older_stored_form(x):
+    rows = torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged)
+    inner = {"_values": rows.values(), "_offsets": rows.offsets()}
+    made = Wrapped(type(rows), inner, {"ragged_idx": 1}, ((), ())).made()
+    assert torch.equal(made.unbind()[1], x[1:])
