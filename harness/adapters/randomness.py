@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,29 @@ import torch
 from harness.backends.torch_devices import seed_generators
 
 
+class RandomState:
+    """That of the global generators, as it is now."""
+
+    def __init__(self, *devices: str) -> None:
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        with_one = filter(_has_generator, devices)
+        self._own = {device: torch.get_device_module(device).get_rng_state(device) for device in with_one}
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._own.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
 def random_state_kept(devices: Sequence[str]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.random.fork_rng([]))
-        for device in filter(_has_generator, devices):
-            stack.enter_context(torch.random.fork_rng([device], device_type=torch.device(device).type))
+    state = RandomState(*devices)
+    try:
         yield
+    finally:
+        state.restore()
 
 
 def _has_generator(device: str) -> bool:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from operator import methodcaller
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -16,11 +15,12 @@ from harness.auditing.choices import Choices
 from harness.auditing.recorder import Recorder
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.tally import Entry
-from harness.helpers.saving import PathLike, write_atomically
+from harness.helpers.saving import PathLike
 from harness.model import strictness
 from harness.model.errors import UsageError
 from harness.model.result import Result
 from harness.reference import catalogue_ops
+from harness.report.files import write_text
 
 
 def audit(
@@ -107,16 +107,8 @@ class Audit:
 
     def save_report(self, path: PathLike) -> None:
         """Write the module tree, with what was judged and how close it came, as one HTML file."""
-        _write(Path(path), page.render(self.result, self._scheduler))
+        write_text(Path(path), page.render(self.result, self._scheduler))
 
     def save_cases(self, path: PathLike) -> None:
         """Write the signatures that were seen as a case file for `harness run`."""
-        _write(Path(path), self.recorder.watchers.signatures.render())
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, methodcaller("write", text.encode()))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+        write_text(Path(path), self.recorder.watchers.signatures.render())

@@ -10,11 +10,6 @@ from harness.reference import catalogue_ops
 
 Binding = tuple[Op, Given]
 
-# They say where and how the result is stored, or how fast, and not what it is.
-_STORAGE = frozenset(
-    "dtype out_dtype layout device pin_memory memory_format non_blocking half_to_float sparse sparse_grad "
-    "unsafe generator".split()
-)
 _OPS = {
     "mm": "matmul",
     "mv": "matmul",
@@ -48,15 +43,6 @@ _PARAMETERS = {
 _REDUCTIONS = ("none", "mean", "sum")
 # The catalogue's op of this name means something else.
 _FALSE_FRIENDS = frozenset({"repeat_interleave", "unfold", "unfold_copy", "embedding_bag", "ctc_loss"})
-
-
-def arguments_of(schema: Schema, given: Given) -> Given:
-    """The arguments that decide the result, with their defaults. A listwise call has lists of one."""
-    left_out = {*_STORAGE, *schema.outs}
-    arguments: Given = {
-        name: value for name, value in (schema.defaults | given).items() if name not in left_out
-    }
-    return arguments | {name: next(iter(arguments[name]), None) for name in schema.lists(arguments)}
 
 
 def bound(schema: Schema, arguments: Given) -> Binding | None:

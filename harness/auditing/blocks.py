@@ -1,16 +1,19 @@
-"""A large call, cut into blocks that are calls of the same op. So memory stays small, and all is judged."""
+"""A call of an ATen op. A large one is cut into blocks that are calls too, so that memory stays small."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from harness.auditing.attention_formulas import heads_first
+from harness.auditing.recorded import Rerun, call_of
 from harness.auditing.schemas import HEADS_LAST, Given, Schema, flat
-from harness.model.dtypes import Array
+from harness.model.call import Call
+from harness.model.dtypes import Array, DType, dtype_of
 
 # A call is cut if its output has this many elements, or its reference holds that many.
 _LONG_OUTPUT, _MUCH = 1 << 19, 1 << 22
@@ -34,59 +37,65 @@ Cut = tuple[int, dict[str, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class OpCall:
+    schema: Schema
     given: Given
+    # Which of its results are compared, and those results as the kernel gave them.
+    positions: Sequence[int]
     outputs: list[Array]
-    # Where it starts in the whole call's first output. It is empty for a whole call.
+    backend: Rerun
+    precision: str | None = None
+    # Where a block starts in the whole call's first output. It is empty for a whole call.
     start: tuple[int, ...] = ()
+    # What its formula raised.
+    errors: list[Exception] = field(default_factory=list, init=False)
+
+    @cached_property
+    def flattened(self) -> Call:
+        return call_of(self.schema.label, *self.schema.arranged(self.given), self.schema.positional)
 
     @property
-    def where(self) -> str:
-        ranges = (f"{first}:{first + size}" for first, size in zip(self.start, self.outputs[0].shape))
-        return f"[{', '.join(ranges)}]"
+    def dtype(self) -> DType:
+        return dtype_of(self.outputs[0])
+
+    @cached_property
+    def size(self) -> int:
+        """How many elements the reference holds, with its largest intermediate result."""
+        given, base, inner = self.given, self.schema.base, 0
+        if self.schema.attention:
+            inner = math.prod(given["query"].shape[:-1]) * heads_first(base, given["key"]).shape[-2]
+        elif base.startswith("convolution"):
+            window = math.prod(given["weight"].shape[2:])
+            inner = given["input"].size * window // math.prod(given["stride"]) // 4
+        return inner + sum(x.size for x in flat([*given.values(), self.outputs]) if isinstance(x, np.ndarray))
 
 
-def blocks(schema: Schema, block: Block) -> Iterator[Block]:
-    large = block.outputs[0].size >= _LONG_OUTPUT or elements(schema, block) >= _MUCH
-    if halves := large and _best_halves(schema, block, _WORTH_CUTTING):
+def blocks(call: OpCall) -> Iterator[OpCall]:
+    large = call.outputs[0].size >= _LONG_OUTPUT or call.size >= _MUCH
+    if halves := large and _best_halves(call, _WORTH_CUTTING):
         for half in halves:
-            yield from blocks(schema, half)
+            yield from blocks(half)
     else:
-        yield block
+        yield call
 
 
-def corner(schema: Schema, block: Block) -> Block:
+def corner(call: OpCall) -> OpCall:
     """A small block from the start of a call, or the call itself if that is small or cannot be cut."""
-    size = _CORNER if elements(schema, block) >= _HAS_CORNER else math.inf
-    while elements(schema, block) > size and block.outputs[0].size > _LEAST_OUTPUT:
-        if not (halves := _best_halves(schema, block, 1.0)):
-            break
-        block = halves[0]
-    return block
+    size = _CORNER if call.size >= _HAS_CORNER else math.inf
+    while call.size > size and call.outputs[0].size > _LEAST_OUTPUT and (halves := _best_halves(call, 1.0)):
+        call = halves[0]
+    return call
 
 
-def _best_halves(schema: Schema, block: Block, largest_share: float) -> tuple[Block, Block] | None:
-    size, cuts = elements(schema, block), _cuts(schema, block.given, block.outputs[0].ndim)
-    halves = (pair for cut in cuts if (pair := _halves(schema, block, cut)))
-    shares = [(elements(schema, pair[1]) / size, pair) for pair in halves]
+def _best_halves(call: OpCall, largest_share: float) -> tuple[OpCall, OpCall] | None:
+    halves = filter(None, (_halves(call, cut) for cut in _cuts(call)))
     # Of cuts that save as much, the first is along the outermost axis.
-    share, best = min(shares, key=lambda option: round(option[0], 1), default=(math.inf, None))
-    return best if share <= largest_share else None
+    best = min(halves, key=lambda pair: round(pair[1].size / call.size, 1), default=None)
+    return best if best and best[1].size / call.size <= largest_share else None
 
 
-def elements(schema: Schema, block: Block) -> int:
-    """How many the reference holds, with its largest intermediate result."""
-    given = block.given
-    arrays = [x for x in flat([*given.values(), block.outputs]) if isinstance(x, np.ndarray)]
-    inner = 0
-    if schema.attention:
-        inner = math.prod(given["query"].shape[:-1]) * heads_first(schema.base, given["key"]).shape[-2]
-    elif schema.base.startswith("convolution"):
-        inner = given["input"].size * math.prod(given["weight"].shape[2:]) // math.prod(given["stride"]) // 4
-    return inner + sum(x.size for x in arrays)
-
-
-def _cuts(schema: Schema, given: Given, rank: int) -> list[Cut]:
+def _cuts(call: OpCall) -> list[Cut]:
+    schema, given, rank = call.schema, call.given, call.outputs[0].ndim
     base, axes = schema.base, range(-rank, 0)
 
     def along(axis: int, *names: str) -> Cut:
@@ -132,17 +141,17 @@ def _attention_cuts(base: str, given: Given, rank: int) -> Iterator[Cut]:
         yield axis, by_name
 
 
-def _halves(schema: Schema, block: Block, cut: Cut) -> tuple[Block, Block] | None:
+def _halves(block: OpCall, cut: Cut) -> tuple[OpCall, OpCall] | None:
     axis, by_name = cut
     length = block.outputs[0].shape[axis]
-    by_name = by_name | dict.fromkeys(schema.outs, axis)
+    by_name = by_name | dict.fromkeys(block.schema.outs, axis)
     cuttable = [(x, at) for name, at in by_name.items() for x in flat(block.given.get(name)) if _has(x, at)]
     cuttable += [(x, axis) for x in block.outputs if _has(x, axis)]
     # With grouped heads, keys have fewer than queries: half of the one goes with half of the other.
     if length < 2 or any(x.shape[at] != length and x.shape[at] % 2 for x, at in cuttable):
         return None
 
-    def half(second: bool) -> Block:
+    def half(second: bool) -> OpCall:
         def part(value: Any, at: int) -> Any:
             if isinstance(value, list | tuple):
                 return [part(item, at) for item in value]
@@ -154,7 +163,7 @@ def _halves(schema: Schema, block: Block, cut: Cut) -> tuple[Block, Block] | Non
         start = list(block.start or [0] * block.outputs[0].ndim)
         start[axis] += length // 2 * second
         given = {k: part(v, by_name[k]) if k in by_name else v for k, v in block.given.items()}
-        return Block(given, part(block.outputs, axis), tuple(start))
+        return replace(block, given=given, outputs=part(block.outputs, axis), start=tuple(start))
 
     return half(False), half(True)
 

@@ -43,7 +43,7 @@ class Signatures:
         if signature in self._seen:
             return
         self._seen.add(signature)
-        binding = _binding(schema, bindings.arguments_of(schema, given))
+        binding = _binding(schema, schema.arguments(given))
         if binding is None or (dtype := _dtype(*binding)) is None:
             self._without_op.add(schema.label)
             return

@@ -7,9 +7,11 @@ from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness import torch_private
+from harness.backends.torch_arrays import to_array, to_tensor
 from harness.process.forking import Template, after_fork
 from harness.process.isolation import Child, Died, Process
 from harness.torch_private import tree_leaves, tree_map_only
@@ -37,9 +39,9 @@ def call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`op(*args, **kwargs)`, with what it overwrites copied back."""
     schema = torch_private.schema_of(op)
     keys = [at if at < len(args) else arg.name for at, arg in enumerate(schema.arguments) if arg.is_write]
-    sent = str(op), *tree_map_only(torch.Tensor, _Elements, (args, kwargs)), keys, torch.get_default_dtype()
+    sent = str(op), _packed((args, kwargs)), keys, torch.get_default_dtype()
     try:
-        error, result, written = _process().call(_run, *sent, timeout=None)
+        error, result, written = _unpacked(_process().call(_run, *sent, timeout=None))
     except Died:
         _process().close()
         _process.cache_clear()
@@ -60,32 +62,26 @@ def _process() -> Process:
 after_fork(_process.cache_clear)
 
 
-def _run(_: Child, name: str, args: Any, kwargs: Any, keys: list[Any], default_dtype: torch.dtype) -> Any:
+def _run(_: Child, name: str, arguments: Any, keys: list[Any], default_dtype: torch.dtype) -> Any:
     """Over there: the op's error, its result, and what it overwrote."""
     torch.set_default_dtype(default_dtype)
+    args, kwargs = _unpacked(arguments)
     try:
         with warnings.catch_warnings(action="ignore"):
             result = attrgetter(name)(torch.ops)(*args, **kwargs)
-        return None, *tree_map_only(torch.Tensor, _Elements, (result, _tensors_at(keys, args, kwargs)))
+        return _packed((None, result, _tensors_at(keys, args, kwargs)))
     except Exception as error:
         return str(error) or type(error).__name__, None, None
 
 
-class _Elements:
-    """Unpickles as a plain, dense tensor. A view would take its whole buffer, and a subclass its module."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-
-    def __reduce__(self) -> Any:
-        # As bytes, which is many times faster than torch's own pickling.
-        return _tensor, (self._dense.view(-1).view(torch.uint8).numpy(), self._dense.dtype, self._dense.shape)
+def _packed(value: Any) -> Any:
+    """Dense arrays pickle fast. A view would take its whole buffer along, and a subclass its module."""
+    return tree_map_only(torch.Tensor, lambda tensor: to_array(tensor.clone()).copy(), value)
 
 
-def _tensor(data: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(data))
-    return tensor
+def _unpacked(value: Any) -> Any:
+    # NumPy's memory cannot be resized.
+    return tree_map_only(np.ndarray, lambda array: to_tensor(array).clone(), value)
 
 
 def _tensors_at(keys: list[Any], args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -22,7 +22,7 @@ from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, flat, signature, tensors_in
 from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import Verdict, against_formula, not_finite, not_judged, proves_nothing
-from harness.model.dtypes import DTYPES, Array, dtype_of
+from harness.model.dtypes import Array, dtype_of
 from harness.model.errors import listed, one_line
 from harness.model.result import Outcome
 
@@ -201,7 +201,7 @@ class Collectives:
 
 
 def _put(store: Any, key: str, arrays: list[Array]) -> None:
-    data = pickle.dumps([(array.dtype.name, array.shape, array.tobytes()) for array in arrays])
+    data = pickle.dumps(arrays)
     starts = range(0, len(data), _CHUNK)
     for index, start in enumerate(starts):
         store.set(f"{key}/{index}", data[start : start + _CHUNK])
@@ -215,7 +215,7 @@ def _take(store: Any, key: str) -> list[Array] | None:
     data = b"".join(map(store.get, keys))
     for taken in (key, *keys):
         store.delete_key(taken)
-    return [np.frombuffer(raw, DTYPES[name].numpy).reshape(shape) for name, shape, raw in pickle.loads(data)]
+    return list(pickle.loads(data))
 
 
 def _verdict(store: Any, name: str, call: Collective, own: list[Array], outputs: list[Array]) -> Verdict:

@@ -17,13 +17,13 @@ from harness import torch_private
 from harness.adapters.signatures import positional_names
 from harness.auditing import compiled_draws
 from harness.auditing.custom_kernel import CustomKernel, autocast_on, on_own_leaves
-from harness.auditing.custom_verdicts import Backward, CustomCall, Decide
+from harness.auditing.custom_verdicts import Backward, CustomCall, Decide, settle
 from harness.auditing.effects import Effects
 from harness.auditing.reach import Reach
 from harness.auditing.reading import Worst, address, copied, first_unreadable, twin, unobserved, viewed, worst
-from harness.auditing.recorded import call_of, placed
+from harness.auditing.recorded import Rerun, call_of
 from harness.auditing.schemas import signature
-from harness.auditing.state import RandomState, State
+from harness.auditing.state import State
 from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
 from harness.auditing.watchers import IN_A_GRAPH, Watchers
@@ -85,7 +85,7 @@ class CompiledRegion:
             self._state = state = State(self._roots())
             if why := _obstacle(state.reach):
                 return not_judged(why)
-            self._drawn, self._autocast = RandomState(state.device), autocast_on(state.device)
+            self._autocast = autocast_on(state.device)
             found = {path: state.reach.tensors[path] for path in state.reach.nearest_paths.values()}
             originals = {path: tensor for path, tensor in found.items() if not first_unreadable(tensor)}
             copies = {path: _like(twin(tensor), tensor) for path, tensor in originals.items()}
@@ -187,11 +187,11 @@ class CompiledRegion:
         call = call_of(self._counted.entry.op, [list(self._arrays.values())], {}, [""])
         wrt = tuple(at for at, x in enumerate(inputs.values()) if x.requires_grad and any(nodes))
         call = replace(call, names=tuple(path.strip(" .") for path in inputs), wrt=wrt)
-        state, self._drew = self._state, self._drawn.has_moved
+        state, self._drew = self._state, self._state.drawn_from()
         compiled, eager = (partial(_rerun, weakref.ref(self), compiled=flag) for flag in (True, False))
         kernel = CustomKernel(compiled, state.device, (), self._autocast)
-        call, precision = placed(call, list(inputs.values())), self._eager.precision(bool(self._autocast))
-        return CustomCall(kernel, call, arrays, eager, state, precision, "its eager code")
+        call = Rerun.beside(list(inputs.values())).placed(call)
+        return CustomCall(kernel, call, arrays, eager, state, self._eager, "its eager code")
 
     def rerun(self, tensors: list[torch.Tensor], compiled: bool, numbers: Any) -> list[torch.Tensor]:
         fn = self._compile(self._fn) if compiled else self._fn
@@ -203,7 +203,7 @@ class CompiledRegion:
 
         def run(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
             if self._drew and numbers is None:
-                self._drawn.restore()
+                self._drew.restore()
             copies = {}
             for at, (path, original) in enumerate(self._inputs.items()):
                 is_written = path in self._written
@@ -240,11 +240,7 @@ class CompiledRegion:
 
     def _settle(self, counted: CountedCall, decide: Decide) -> Verdict:
         assert self._call
-        if isinstance(self._call, CustomCall):
-            scope = counted.site.owner, counted.signature
-            return self._call.settle(self._scheduler, counted, decide, scope)
-        self._scheduler.record(counted, self._call)
-        return self._call
+        return settle(self._scheduler, self._call, counted, decide, (counted.site.owner, counted.signature))
 
 
 def _rerun(region: Callable[[], Any], tensors: Any, *, compiled: bool, numbers: Any = None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from harness.auditing import bindings
+from harness.auditing import bindings, formulas
 from harness.auditing.formulas import NoAnswer, by_channel, formula, forward_of, vjp_of
 from harness.model.dtypes import Array
 from harness.reference import recurrent
@@ -57,9 +57,8 @@ def _(log_probs: Array, targets: Array, blank: int, **rest: Any) -> list[Array]:
 
 @formula("batch_norm_stats")
 def _(input: Array, eps: float) -> list[Array]:
-    axes = (0, *range(2, input.ndim))
-    mean = input.mean(axes)
-    return [mean, 1 / np.sqrt(((input - by_channel(mean, input)) ** 2).mean(axes) + eps)]
+    mean, variance = formulas.statistics(input)
+    return [mean, 1 / np.sqrt(variance + eps)]
 
 
 @formula("batch_norm_gather_stats batch_norm_gather_stats_with_counts")
@@ -69,9 +68,8 @@ def _(mean: Array, invstd: Array, momentum: float, eps: float, **rest: Any) -> l
     total = float(np.asarray(counts).sum())
     overall = (counts * mean).sum(0) / total
     squares = (counts * (1 / invstd**2 - eps + (mean - overall) ** 2)).sum(0)
-    running = zip((rest["running_mean"], rest["running_var"]), (overall, squares / (total - 1)))
-    updated = [old if old is None else (1 - momentum) * old + momentum * new for old, new in running]
-    return [overall, 1 / np.sqrt(squares / total + eps), *updated]
+    running, batch = [rest["running_mean"], rest["running_var"]], (overall, squares / (total - 1))
+    return [overall, 1 / np.sqrt(squares / total + eps), *formulas.averaged_in(running, batch, momentum)]
 
 
 @formula("batch_norm_elemt")
@@ -179,8 +177,7 @@ def _(input: Array, hx: Array, cx: Any, **rest: Any) -> list[Array]:
 @formula("cudnn_rnn_backward")
 def _(input: Array, hx: Array, cx: Any, output: Array, **rest: Any) -> list[Any]:
     state = [hx] if cx is None else [hx, cx]
-    given = zip((rest["grad_output"], rest["grad_hy"], rest["grad_cy"]), (output, *state))
-    cotangents = [np.zeros_like(like) if g is None else g for g, like in given]
+    cotangents = formulas.cotangents_of([output, *state], rest)
     results, to_weights = [np.zeros_like(x) for x in (input, *state)], []
     for places, _, pullback in _runs(input, state, **rest):
         to_input, to_state, to_params = pullback(*(g[place] for g, place in zip(cotangents, places)))

@@ -11,11 +11,11 @@ import torch
 from harness import torch_private
 from harness.auditing import probes
 from harness.auditing.custom_kernel import HELD, Code, CustomKernel, Start, autocast_on, by_key, outputs_of
-from harness.auditing.custom_verdicts import OWN, Backward, CustomCall, Decide
+from harness.auditing.custom_verdicts import OWN, Backward, CustomCall, Decide, settle
 from harness.auditing.effects import Effects
 from harness.auditing.overwrites import copies_of
 from harness.auditing.reading import Span, Worst, address, copied, first_unreadable, unobserved, worst
-from harness.auditing.recorded import placed
+from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Given, signature, tensors_in
 from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
@@ -127,11 +127,11 @@ class ObservedCall:
             kwargs = call.kwargs | {HELD: {name: Slot(at) for at, name in enumerate(held, len(tensors))}}
             arrays = [*call.arrays, *map(copied, held.values())]
             call = replace(call, kwargs=kwargs, arrays=arrays, names=(*call.names, *held))
-        drew = start.random if start.random.has_moved else None
+        drew = state.drawn_from()
         in_reach = [(at, id(tensor)) for at, tensor in enumerate(inputs) if id(tensor) in paths]
         kernel = CustomKernel(self._code.fn, device, written, autocast_on(device), drew, ref(state), in_reach)
-        call, arrays = placed(call.with_wrt(wrt), inputs), list(map(copied, outputs))
-        custom = CustomCall(kernel, call, arrays, self._reference, state)
+        call, arrays = Rerun.beside(inputs).placed(call.with_wrt(wrt)), list(map(copied, outputs))
+        custom = CustomCall(kernel, call, arrays, self._reference, state, self._effects)
         custom.replayable = start.can_be_saved and not held
         custom.parameters = {at: inputs[at] for at in wrt if inputs[at].is_leaf}
         return custom
@@ -139,13 +139,8 @@ class ObservedCall:
     def _settle(self, counted: CountedCall, decide: Decide) -> Verdict:
         if self._effects.obstacle:
             self._give_up(not_judged(self._effects.obstacle))
-        if isinstance(call := self._call, CustomCall):
-            call.precision = self._effects.precision(bool(call.kernel.autocast))
-            return call.settle(self._scheduler, counted, decide, self._scope)
-        assert call
-        # An empty call computes nothing, so any other call will do.
-        self._scheduler.record(counted, call, self._scope if call.after_nan else None)
-        return call
+        assert self._call
+        return settle(self._scheduler, self._call, counted, decide, self._scope)
 
     def _give_up(self, why: Verdict) -> None:
         """The first reason stays."""

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from harness import torch_private
+from harness.adapters.randomness import RandomState
 from harness.adapters.signatures import positional_names
 from harness.auditing.reach import variable_of
 from harness.auditing.reading import copied, device_of, memory_of, viewed
 from harness.auditing.recorded import call_of
 from harness.auditing.schemas import Given, tensors_in
-from harness.auditing.state import RandomState, State
+from harness.auditing.state import State
 from harness.backends.torch_arrays import dtype_name
 from harness.judge.elements import same_bits
 from harness.model.tree import Slot, map_leaves
@@ -69,7 +70,7 @@ class Start:
         self.call, device = call.with_arrays(list(map(copied, tensors))), device_of(tensors)
         self.can_be_saved = all(isinstance(leaf, _PLAIN) for leaf in objects.values())
         sources = {f"source {at}": source for at, source in enumerate([*code.sources, reference])}
-        self.state, self.random = State(objects | sources, device), RandomState(device)
+        self.state = State(objects | sources, device)
 
     def changed(self, given: dict[Any, Any]) -> list[Any]:
         """The arguments whose bytes have changed since. Version counters miss a raw kernel."""

@@ -13,6 +13,7 @@ from harness.adapters.torch.plan import task_for
 from harness.adapters.torch.probe import Probe
 from harness.auditing import probes
 from harness.auditing.custom_kernel import CustomKernel
+from harness.auditing.effects import Effects
 from harness.auditing.recorded import CustomBackend, RecordedCustom
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.state import State
@@ -76,20 +77,14 @@ class CustomCall:
     outputs: list[Array]
     reference: Any
     state: State
-    # What autocast, or the user's flags, let it compute in.
-    precision: str | None = None
+    # They say what autocast, or the user's flags, let it compute in.
+    effects: Effects
     # As the report names the reference.
     against: str = GIVEN
     # Whether the call's arrays are all that a replay needs.
     replayable: bool = False
     # By position in the call, the leaves that take a gradient.
     parameters: Mapping[int, torch.Tensor] = field(default_factory=dict)
-
-    def settle(self, scheduler: Scheduler, counted: CountedCall, decide: Decide, scope: Hashable) -> Verdict:
-        """Judge and record it. Both run the code again, so the step gets its state back afterwards."""
-        with self.state.kept():
-            scheduler.record(counted, verdict := scheduler.verdict(decide, self), scope)
-        return verdict
 
     def run_reference(self) -> None:
         if not isinstance(self.reference, Op):
@@ -153,8 +148,9 @@ class CustomCall:
             yield self._verdict(task, Sample("second-order", call, drawn), plain, remark)
 
     def _task(self, call: Call, checks: tuple[str, ...]) -> engine.Task | Verdict:
+        settings = Settings(checks, precision=self.effects.precision(bool(self.kernel.autocast)))
         try:
-            return custom_task(self.kernel, call, self.reference, Settings(checks, precision=self.precision))
+            return custom_task(self.kernel, call, self.reference, settings)
         except Random as which:
             return not_judged(f"{which} is random")
         except UsageError as error:
@@ -194,3 +190,17 @@ class CustomCall:
         name = f"torch.ops.{self.kernel.fn}" if is_op else f"{call.op}.apply"
         task = replace(task, case=self.kernel.description)
         return verdict.rerun(task, name if alone else f"{name}, reference=...")
+
+
+def settle(
+    scheduler: Scheduler, call: CustomCall | Verdict, counted: CountedCall, decide: Decide, scope: Hashable
+) -> Verdict:
+    """Judge a call and record it. In place of one that cannot be judged stands its verdict."""
+    if isinstance(call, Verdict):
+        # An empty call computes nothing, so any other call will do.
+        scheduler.record(counted, call, scope if call.after_nan else None)
+        return call
+    # Judging and explaining both run the code again, so the step gets its state back afterwards.
+    with call.state.kept():
+        scheduler.record(counted, verdict := scheduler.verdict(decide, call), scope)
+    return verdict

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtr, betainc, chdtri, gammainc, ndtri, pdtr
 
+from harness.auditing.blocks import OpCall
 from harness.auditing.schemas import Given
 from harness.model.dtypes import Array, DType, dtype_of, round_to
 from harness.reference._randomness import FALSE_ALARM, require_binomial, require_independent
@@ -183,12 +184,13 @@ RULES: dict[str, Rule] = {
 }
 
 
-def sensitivity(base: str, drawn: Array, arguments: Given) -> float:
+def sensitivity(call: OpCall) -> float:
     """The relative error that this many draws would show: in their scale, or else in a probability.
 
     It is 1 if they show no more than their range.
     """
-    rule, count = RULES[base], drawn.size
+    drawn, arguments = call.outputs[-1], call.schema.arguments(call.given)
+    rule, count = RULES[call.schema.base], drawn.size
     if rule is _dirichlet:
         count //= max(drawn.shape[-1], 1)
     if rule is _normal and count:

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.adapters.randomness import random_state_kept
+from harness.adapters.randomness import RandomState, random_state_kept
 from harness.auditing import draws, formulas
 from harness.auditing.attention_formulas import heads_first, starts, visible
-from harness.auditing.blocks import Block
-from harness.auditing.op_verdicts import OpCall
+from harness.auditing.blocks import OpCall
+from harness.auditing.op_verdicts import judge
 from harness.auditing.reading import viewed
 from harness.auditing.schemas import Given, Schema, tensors_in
-from harness.auditing.state import RandomState
 from harness.auditing.verdicts import Verdict, not_judged
 from harness.model.dtypes import Array
 from harness.model.failure import Failure
@@ -89,12 +88,12 @@ def _digest(output: torch.Tensor) -> Hashable:
 def verdict(call: OpCall, forward: Forward | None) -> Verdict:
     if forward is None:
         return not_judged("its dropout mask was drawn by a forward that the audit did not see")
-    (kept, seen), given = forward.masks(), call.whole.given
+    (kept, seen), given = forward.masks(), call.given
     if not call.schema.base.endswith("backward"):
         try:
             draws.require_mask(kept, 1 - given["dropout_p"], "attention weights are kept", telling=seen)
         except AssertionError as error:
             failure = Failure("its dropout mask is wrong", [str(error)])
             return Verdict(Outcome.failed(failure), "its properties")
-    found = replace(call, whole=Block(given | {formulas.KEPT: kept}, call.whole.outputs)).verdict()
+    found = judge(replace(call, given=given | {formulas.KEPT: kept}))
     return found.remarking("the dropout mask is the one that its forward draws")

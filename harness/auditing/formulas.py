@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.auditing import bindings
 from harness.model.dtypes import Array
-from harness.reference import catalogue_ops
+from harness.reference import catalogue_ops, recurrent
 
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 FORMULAS: dict[str, Callable[..., Any]] = {}
@@ -180,51 +180,52 @@ def by_channel(values: Array, like: Array) -> Array:
     return values.reshape(-1, *[1] * (like.ndim - 2))
 
 
+def statistics(input: Array) -> tuple[Array, Array]:
+    """The mean and the variance of each channel."""
+    axes = (0, *range(2, input.ndim))
+    mean = input.mean(axes)
+    return mean, ((input - by_channel(mean, input)) ** 2).mean(axes)
+
+
+def averaged_in(running: list[Any], batch: tuple[Array, Array], momentum: float) -> list[Any]:
+    return [old if old is None else (1 - momentum) * old + momentum * new for old, new in zip(running, batch)]
+
+
 @formula("native_batch_norm native_batch_norm_legit cudnn_batch_norm miopen_batch_norm")
 def _(input: Array, weight: Any, bias: Any, training: bool, **rest: Any) -> list[Any]:
     momentum = rest["momentum" if "momentum" in rest else "exponential_average_factor"]
     running = [rest[name] for name in ("running_mean", "running_var") if name in rest]
-    axes, count = (0, *range(2, input.ndim)), input.size // input.shape[1]
-    mean = input.mean(axes) if training else running[0]
-    variance = ((input - by_channel(mean, input)) ** 2).mean(axes) if training else running[1]
+    (mean, variance), count = statistics(input) if training else running, input.size // input.shape[1]
     inverse_std = 1 / np.sqrt(variance + rest.get("eps", rest.get("epsilon")))
     scale = by_channel(inverse_std if weight is None else inverse_std * weight, input)
     # Kernels fold the mean into the bias, and so round these two products apart.
-    output = (
-        input * scale - by_channel(mean, input) * scale + (0 if bias is None else by_channel(bias, input))
-    )
-    batch = (mean, variance * count / max(count - 1, 1))
-    updated = [
-        old if old is None else (1 - momentum) * old + momentum * new for old, new in zip(running, batch)
-    ]
-    return [output, mean, inverse_std, *updated]
+    output = input * scale - by_channel(mean, input) * scale
+    updated = averaged_in(running, (mean, variance * count / max(count - 1, 1)), momentum)
+    return [output + (0 if bias is None else by_channel(bias, input)), mean, inverse_std, *updated]
 
 
-# MKL-DNN's layer is the catalogue's LSTM with one layer and one direction.
-_ONE_LAYER = {"has_biases": True, "num_layers": 1, "bidirectional": False, "batch_first": False}
+def _lstm_layer(first: int, input: Array, cx: Array, rest: dict[str, Any]) -> Any:
+    """MKL-DNN's has one direction. Its two ops number their weights from 0 and from 1."""
+    weights: Any = [rest[f"weight{first + at}"] if rest["has_biases"] or at < 2 else None for at in range(4)]
+    way = -1 if rest["reverse"] else 1
+    return recurrent._unrolled(recurrent._lstm_step, input, [rest["hx_"], cx], weights, way)
 
 
-def _lstm_weights(first: int, has_biases: bool, arguments: dict[str, Any]) -> list[Any]:
-    return [arguments[f"weight{first + at}"] if has_biases or at < 2 else None for at in range(4)]
-
-
-@formula("mkldnn_rnn_layer")
-def _(input: Array, hx_: Array, cx_: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Array]:
-    way, weights = -1 if reverse else 1, _lstm_weights(0, has_biases, rest)
-    y, h, c = forward_of("lstm", input[::way], [hx_[None], cx_[None]], weights, **_ONE_LAYER)
-    return [y[::way], h[0], c[0]]
+formula("mkldnn_rnn_layer")(lambda input, cx_, **rest: _lstm_layer(0, input, cx_, rest)[:2])
 
 
 @formula("mkldnn_rnn_layer_backward")
-def _(input: Array, hx_: Array, cx_tmp: Array, reverse: bool, has_biases: bool, **rest: Any) -> list[Any]:
-    way, weights = -1 if reverse else 1, _lstm_weights(1, has_biases, rest)
-    to_y, to_h, to_c = (
-        np.zeros(rest[like].shape) if rest[name] is None else rest[name]
-        for name, like in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_"))
-    )
-    cotangents, state = (to_y[::way], to_h[None], to_c[None]), [hx_[None], cx_tmp[None]]
-    to_x, (to_h, to_c), to_weights = vjp_of("lstm", cotangents, input[::way], state, weights, **_ONE_LAYER)
-    return [to_x[::way], *to_weights, to_h[0], to_c[0]]
+def _(input: Array, cx_tmp: Array, **rest: Any) -> list[Any]:
+    y, state, pullback = _lstm_layer(1, input, cx_tmp, rest)
+    to_y, *to_state = cotangents_of([y, *state], rest)
+    to_x, to_state, to_weights = pullback(to_y, to_state)
+    return [to_x, to_weights, to_state]
+
+
+def cotangents_of(results: list[Array], given: dict[str, Any]) -> list[Array]:
+    """Those of an RNN's output and final states. One that is missing is zero."""
+    cotangents = given["grad_output"], given["grad_hy"], given["grad_cy"]
+    return [np.zeros_like(like) if g is None else g for g, like in zip(cotangents, results)]
 
 
 def _update(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:

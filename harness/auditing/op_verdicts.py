@@ -10,8 +10,8 @@ import torch
 from harness import engine
 from harness.adapters import memory
 from harness.auditing import bindings, draws, formulas, references
-from harness.auditing.blocks import Block, blocks, corner, elements
-from harness.auditing.recorded import Recorded, Rerun, call_of
+from harness.auditing.blocks import OpCall, blocks, corner
+from harness.auditing.recorded import Recorded
 from harness.auditing.schemas import Given, Schema, flat
 from harness.auditing.verdicts import Verdict, largest, merged, not_judged, proves_nothing
 from harness.judge.task import DEFINED_OP
@@ -38,98 +38,90 @@ class OpKernel:
         return [results[at] for at in self.schema.compared(self.schema.given(args, kwargs), results)]
 
 
-@dataclass(frozen=True, eq=False)
-class OpCall:
-    schema: Schema
-    whole: Block
-    positions: Sequence[int]
-    backend: Rerun
-    precision: str | None
-
-    def verdict(self) -> Verdict:
-        sample, parts = corner(self.schema, self.whole), list(blocks(self.schema, self.whole))
-        if sample is self.whole:
-            return self._of_blocks(parts)
-        margins = [references.screened(self.schema, block) for block in parts]
-        doubtful = [block for block, margin in zip(parts, margins) if margin is None]
-        # The engine sees some of every call, since it alone checks the dtype and says what a pass proves.
-        verdict = self._of_blocks(doubtful or [sample])
-        if verdict.outcome.status == "inconclusive" and len(doubtful) < len(parts):
-            return self._of_blocks(parts)
-        if verdict.passed:
-            verdict.outcome.margin = largest(verdict.outcome.margin, *margins)
-        return verdict
-
-    def run_on(self, given: Given) -> "OpCall":
-        """The call that its kernel makes of other arguments."""
-        call = self._flattened(given)
-        call = call.with_arrays(list(map(copy_with_layout, call.arrays)))
-        outputs = self.backend.forward(OpKernel(self.schema, self.schema.op), call).outputs
-        return replace(self, whole=Block(given, list(map(np.asarray, outputs))))
-
-    def _flattened(self, given: Given) -> Call:
-        return call_of(self.schema.label, *self.schema.arranged(given), self.schema.positional)
-
-    def _of_blocks(self, parts: Sequence[Block]) -> Verdict:
-        verdicts = []
-        for block in parts:
-            verdicts.append(verdict := self._of_block(block))
-            if verdict.failed:
-                return self._traced(verdict, block)
-            if verdict.outcome.status == "skipped":
-                return verdict
-        return merged(verdicts)
-
-    def _of_block(self, block: Block) -> Verdict:
-        schema, needed = self.schema, _BYTES * elements(self.schema, block)
-        if needed > 1 << 28 and needed > memory.available_bytes():
-            return not_judged("there is not enough memory to judge it")
-        form = references.Form(schema, self._flattened(block.given), self.positions, block.outputs)
-        settings, refusals = Settings(("output",), precision=self.precision), []
-        for name, task in tasks(form, Recorded(block.outputs), schema.op, settings):
-            outcome = engine.recheck(task, Sample("output", form.call))
-            if outcome.status == "passed" and name == references.BY_PROPERTIES:
-                outcome.sensitivity = draws.sensitivity(schema.base, block.outputs[-1], form.arguments)
-            if outcome.status == "failed" and (doubt := references.doubt(form)):
-                return not_judged(f"it differs from {name}, but {doubt}")
-            if outcome.status != "skipped":
-                return Verdict(outcome, name, task if outcome.status == "failed" else None)
-            refusals.append(outcome.message)
-            # No lesser reference may cover for a formula: on another device there is none.
-            for error in form.errors:
-                if isinstance(error, formulas.NoAnswer):
-                    return proves_nothing(str(error))
-                return not_judged(f"the audit's own formula for it raised {one_line(error)}", True)
-        return not_judged(refusals[0] if refusals else "it is random, and no properties are known for it")
-
-    def _traced(self, verdict: Verdict, block: Block) -> Verdict:
-        """The failure on the block alone or, if the kernel gets that right, on the whole call."""
-        if formulas.KEPT in block.given:
-            # Run again, it would draw another mask.
-            return replace(verdict, task=None)
-        verdict = self._rerun(verdict)
-        if block is self.whole:
-            return verdict
-        if not verdict.repeats and (whole := self._of_block(self.whole)).failed:
-            return self._rerun(whole)
-        return verdict.remarking(f"this is the block {block.where} of shape {self.whole.outputs[0].shape}")
-
-    def _rerun(self, verdict: Verdict) -> Verdict:
-        task, finding = verdict.task, verdict.outcome.finding
-        assert task and finding
-        call = task.call.with_arrays(list(map(_compact, task.call.arrays)))
-        verdict.outcome.finding = replace(finding, sample=replace(finding.sample, call=call))
-        task = replace(task, call=call, backend=self.backend, assume=_assumption(self.schema, call))
-        return verdict.rerun(task, f"torch.ops.{self.schema.op}")
+def judge(call: OpCall) -> Verdict:
+    sample, parts = corner(call), list(blocks(call))
+    if sample is call:
+        return _of_blocks(call, parts)
+    margins = list(map(references.screened, parts))
+    doubtful = [block for block, margin in zip(parts, margins) if margin is None]
+    # The engine sees some of every call, since it alone checks the dtype and says what a pass proves.
+    verdict = _of_blocks(call, doubtful or [sample])
+    if verdict.outcome.status == "inconclusive" and len(doubtful) < len(parts):
+        return _of_blocks(call, parts)
+    if verdict.passed:
+        verdict.outcome.margin = largest(verdict.outcome.margin, *margins)
+    return verdict
 
 
-def tasks(
-    form: references.Form, backend: Any, fn: Any, settings: Settings
-) -> Iterator[tuple[str, engine.Task]]:
+def run_on(call: OpCall, given: Given) -> OpCall:
+    """The call that its kernel makes of other arguments."""
+    flattened = replace(call, given=given).flattened
+    scratch = flattened.with_arrays(list(map(copy_with_layout, flattened.arrays)))
+    outputs = call.backend.forward(OpKernel(call.schema, call.schema.op), scratch).outputs
+    return replace(call, given=given, outputs=list(map(np.asarray, outputs)))
+
+
+def tasks(call: OpCall, backend: Any, fn: Any, settings: Settings) -> Iterator[tuple[str, engine.Task]]:
     """A task for each reference of the op, best first, with the reference's name."""
-    call, case, dtype, kernel = form.call, str(form.schema.op), form.dtypes[0].name, OpKernel(form.schema, fn)
-    for name, oracle in references.oracles(form):
-        yield name, engine.Task(call.op, case, dtype, call, backend, kernel, oracle, settings, DEFINED_OP)
+    names, kernel = (call.schema.label, str(call.schema.op), call.dtype.name), OpKernel(call.schema, fn)
+    for name, oracle in references.oracles(call):
+        yield name, engine.Task(*names, call.flattened, backend, kernel, oracle, settings, DEFINED_OP)
+
+
+def _of_blocks(whole: OpCall, parts: Sequence[OpCall]) -> Verdict:
+    verdicts = []
+    for block in parts:
+        verdicts.append(verdict := _of_block(block))
+        if verdict.failed:
+            return _traced(verdict, block, whole)
+        if verdict.outcome.status == "skipped":
+            return verdict
+    return merged(verdicts)
+
+
+def _of_block(block: OpCall) -> Verdict:
+    schema, needed = block.schema, _BYTES * block.size
+    if needed > 1 << 28 and needed > memory.available_bytes():
+        return not_judged("there is not enough memory to judge it")
+    settings, refusals = Settings(("output",), precision=block.precision), []
+    for name, task in tasks(block, Recorded(block.outputs), schema.op, settings):
+        outcome = engine.recheck(task, Sample("output", task.call))
+        if outcome.status == "passed" and name == references.BY_PROPERTIES:
+            outcome.sensitivity = draws.sensitivity(block)
+        if outcome.status == "failed" and (doubt := references.doubt(block)):
+            return not_judged(f"it differs from {name}, but {doubt}")
+        if outcome.status != "skipped":
+            return Verdict(outcome, name, task if outcome.status == "failed" else None)
+        refusals.append(outcome.message)
+        # No lesser reference may cover for a formula: on another device there is none.
+        for error in block.errors:
+            if isinstance(error, formulas.NoAnswer):
+                return proves_nothing(str(error))
+            return not_judged(f"the audit's own formula for it raised {one_line(error)}", True)
+    return not_judged(refusals[0] if refusals else "it is random, and no properties are known for it")
+
+
+def _traced(verdict: Verdict, block: OpCall, whole: OpCall) -> Verdict:
+    """The failure on the block alone or, if the kernel gets that right, on the whole call."""
+    if formulas.KEPT in block.given:
+        # Run again, it would draw another mask.
+        return replace(verdict, task=None)
+    verdict = _rerun(verdict, block)
+    if block is whole:
+        return verdict
+    if not verdict.repeats and (of_whole := _of_block(whole)).failed:
+        return _rerun(of_whole, whole)
+    where = ", ".join(f"{first}:{first + size}" for first, size in zip(block.start, block.outputs[0].shape))
+    return verdict.remarking(f"this is the block [{where}] of shape {whole.outputs[0].shape}")
+
+
+def _rerun(verdict: Verdict, block: OpCall) -> Verdict:
+    task, finding = verdict.task, verdict.outcome.finding
+    assert task and finding
+    call = task.call.with_arrays(list(map(_compact, task.call.arrays)))
+    verdict.outcome.finding = replace(finding, sample=replace(finding.sample, call=call))
+    task = replace(task, call=call, backend=block.backend, assume=_assumption(block.schema, call))
+    return verdict.rerun(task, f"torch.ops.{block.schema.op}")
 
 
 def _compact(array: Array) -> Array:
@@ -150,7 +142,7 @@ def _assumption(schema: Schema, example: Call) -> Callable[[Call], bool] | None:
     user's process down.
     """
     given = schema.given(*example.bind(example.arrays))
-    if torch.Tag.pointwise in schema.op.tags or bindings.bound(schema, bindings.arguments_of(schema, given)):
+    if torch.Tag.pointwise in schema.op.tags or bindings.bound(schema, schema.arguments(given)):
         return None
     # An integer tensor may be an index or a workspace, which fits only the tensors that it was made for.
     # cuDNN's RNN reads its weights from `weight_buf`, and so from another array than its reference does.

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from harness.auditing import dropout_masks, formulas, probes
-from harness.auditing.blocks import Block
+from harness.auditing.blocks import OpCall
 from harness.auditing.call_sites import CallSite
-from harness.auditing.op_verdicts import OpCall
+from harness.auditing.op_verdicts import judge, run_on
 from harness.auditing.reading import Worst, address, copied, first_unreadable, special_layout, viewed, worst
-from harness.auditing.recorded import Rerun, placement
+from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import Given, Schema, signature, tensors_in
 from harness.auditing.tally import CountedCall
 from harness.auditing.verdicts import EMPTY, Verdict, not_finite, not_judged, proves_nothing
@@ -106,13 +106,13 @@ class ObservedOp:
     def _of_finite(self, counted: CountedCall, call: OpCall, returned: Any) -> Verdict | None:
         schema, scheduler = self._schema, self._scheduler
         if counted.site.phase != "backward":
-            self._watchers.signatures.add(schema, counted.signature, call.whole.given, counted.site.owner)
+            self._watchers.signatures.add(schema, counted.signature, call.given, counted.site.owner)
         verdict = scheduler.verdict(self._decide, call)
         if not verdict.repeats and len(self._parts) > 1:
             # A kernel that is right for one tensor alone may be wrong for its place in the list.
-            whole = scheduler.verdict(self._call(self._given, schema.results(self._given, returned)).verdict)
+            whole = scheduler.verdict(judge, self._call(self._given, schema.results(self._given, returned)))
             verdict = whole if whole.failed else verdict
-        if schema.base in formulas.EXACT and not (verdict.failed or any(y.size for y in call.whole.outputs)):
+        if schema.base in formulas.EXACT and not (verdict.failed or any(y.size for y in call.outputs)):
             # A copy of nothing has only a shape and a dtype. Those were compared, so nothing is owed.
             counted.entry.add(proves_nothing(EMPTY))
             return None
@@ -137,10 +137,10 @@ class ObservedOp:
         return verdict.remarking(probes.FILLED)
 
     def _decide(self, call: OpCall) -> Verdict:
-        return dropout_masks.verdict(call, self._forward) if self._hides_mask else call.verdict()
+        return dropout_masks.verdict(call, self._forward) if self._hides_mask else judge(call)
 
     def _probed(self, call: OpCall, given: Given) -> Verdict:
-        return self._scheduler.verdict(lambda: self._decide(call.run_on(given)))
+        return self._scheduler.verdict(lambda: self._decide(run_on(call, given)))
 
     def _why_not(self, given: Given, outputs: list[Any]) -> str | None:
         between_layers = given.get("dropout") and given.get("train") and given.get("num_layers", 1) > 1
@@ -158,8 +158,7 @@ class ObservedOp:
 
         positions = self._schema.compared(given, results)
         outputs = [results[at] for at in positions]
-        block = Block(map_leaves(before, given), list(map(viewed, outputs)))
-        backend = Rerun(*placement(list(tensors_in(given)), outputs[0]))
+        arrays, backend = list(map(viewed, outputs)), Rerun.beside(list(tensors_in(given)), outputs[0])
         has_float32 = any(output.dtype == torch.float32 for output in outputs)
         precision = self._schema.allowed_precision(given, backend.device) if has_float32 else None
-        return OpCall(self._schema, block, positions, backend, precision)
+        return OpCall(self._schema, map_leaves(before, given), positions, arrays, backend, precision)

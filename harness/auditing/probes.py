@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from harness.auditing.blocks import OpCall
 from harness.auditing.draws import RULES
-from harness.auditing.op_verdicts import OpCall
 from harness.auditing.schemas import Given, flat
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
@@ -73,7 +73,7 @@ def _is_fresh(array: Array) -> bool:
 
 
 def _read(call: OpCall) -> dict[str, list[Array]]:
-    given = {name: flat(value) for name, value in call.whole.given.items() if name not in call.schema.unread}
+    given = {name: flat(value) for name, value in call.given.items() if name not in call.schema.unread}
     return {name: [x for x in values if isinstance(x, np.ndarray)] for name, values in given.items()}
 
 
@@ -89,7 +89,7 @@ def is_empty(call: OpCall) -> bool:
 
 def is_blank(call: OpCall) -> bool:
     """Whether a wrong factor would not show in it: it computes on tensors, and gives zeros or nothing."""
-    read, outputs = _read(call), call.whole.outputs
+    read, outputs = _read(call), call.outputs
     if call.schema.base in RULES or not any(read.values()):
         return False
     if (cotangents := _cotangents(read)) and all(is_zero(x) for name in cotangents for x in read[name]):
@@ -107,13 +107,13 @@ def filled(call: OpCall) -> Given | None:
     if "weight_buf" in read:
         # cuDNN's RNN is given its weights twice, and they must stay equal.
         names = [name for name in names if not name.startswith("weight")]
-    return _redrawn(call.whole.given, names, is_zero, signed=bool(cotangents))
+    return _redrawn(call.given, names, is_zero, signed=bool(cotangents))
 
 
 def with_our_cotangent(call: OpCall) -> Given | None:
     """A backward op's arguments with another cotangent, or None for any other op."""
     names = _cotangents(_read(call)) if "backward" in call.schema.base else []
-    return _redrawn(call.whole.given, names, _is_inexact, signed=True)
+    return _redrawn(call.given, names, _is_inexact, signed=True)
 
 
 def _redrawn(given: Given, names: list[str], chosen: Callable[[Any], bool], signed: bool) -> Given | None:

@@ -6,27 +6,25 @@ import gc
 import io
 import random
 import sys
-import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from harness.adapters.torch.captures import LIBRARIES, names_in
 from harness.auditing.reading import address
 from harness.model import objects
 
 _MOST_OBJECTS, _LARGEST_BUFFER = 200_000, 1 << 26
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Their objects hold caches and handles, and nothing of the step's.
 _MACHINERY = tuple("harness. triton. _pytest. torch._ torch.distributed. torch.fx. torch.library".split())
 _ATOMS = (type(None), bool, float, complex, str, bytes, torch.dtype, torch.device)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_UNBOUND = object()
 
 
 class Variable(NamedTuple):
@@ -134,7 +132,7 @@ class Reach:
         if (name := f"{module}.").startswith((*_MACHINERY, "torch.")):
             return False
         standard = name.partition(".")[0] in sys.stdlib_module_names
-        return not standard and (module in self._own or not file.startswith(_LIBRARIES))
+        return not standard and (module in self._own or not file.startswith(LIBRARIES))
 
     def _class(self, kind: type) -> None:
         if self._is_own(kind.__module__):
@@ -146,10 +144,10 @@ class Reach:
         code, own = function.__code__, self._is_own(function.__globals__.get("__name__"))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             self.variables.append(variable := _cell(cell))
-            self._add(variable.read()[0], name if own else path)
+            self._add(next(iter(variable.read()), None), name if own else path)
         self._add(vars(function).get("__wrapped__"), path)
         if own:
-            self._names |= (names := set(_names(code))) | set(code.co_freevars)
+            self._names |= (names := set(names_in(code))) | set(code.co_freevars)
             self._globals(function.__globals__, names, "")
             self._attributes(function, path)
             self._add((function.__defaults__, function.__kwdefaults__), f"{code.co_name}.defaults")
@@ -160,13 +158,6 @@ class Reach:
                 self._seen[key] = table
                 self.variables.append(_single(partial(table.get, name), partial(table.__setitem__, name)))
                 self._add(table[name], f"{path}.{name}".lstrip("."))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
 
 
 def variable_of(value: Any) -> Variable | None:
@@ -204,19 +195,15 @@ def _single(get: Callable[[], Any], put: Callable[[Any], None]) -> Variable:
 
 
 def _cell(cell: CellType) -> Variable:
-    def get() -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return _UNBOUND
+    """One that is not bound yet reads as nothing."""
 
-    def put(value: Any) -> None:
-        if value is _UNBOUND:
-            del cell.cell_contents
+    def write(saved: tuple[Any, ...]) -> None:
+        if saved:
+            (cell.cell_contents,) = saved
         else:
-            cell.cell_contents = value
+            del cell.cell_contents
 
-    return _single(get, put)
+    return Variable(lambda: () if cell == CellType() else (cell.cell_contents,), write)
 
 
 def _table(table: dict[Any, Any]) -> Variable:
@@ -249,7 +236,7 @@ def _class_attributes(kind: type) -> Variable:
         for name in vars(kind).keys() - dict(saved).keys():
             delattr(kind, name)
         for name, item in saved:
-            if vars(kind).get(name, _UNBOUND) is not item:
+            if name not in vars(kind) or vars(kind)[name] is not item:
                 setattr(kind, name, item)
 
     return Variable(lambda: tuple(vars(kind).items()), write)

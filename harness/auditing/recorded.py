@@ -47,20 +47,6 @@ def call_of(
     return Call(op, slots, keywords, arrays, tuple(paths), ())
 
 
-def placement(
-    inputs: Sequence[torch.Tensor], *outputs: torch.Tensor
-) -> tuple[str, tuple[tuple[int, str], ...]]:
-    """A call's `device` and `elsewhere`."""
-    device = device_of([*inputs, *outputs])
-    return device, tuple((at, str(x.device)) for at, x in enumerate(inputs) if str(x.device) != device)
-
-
-def placed(call: Call, inputs: Sequence[torch.Tensor]) -> Call:
-    """The call on the devices of the tensors that its arrays came from."""
-    device, elsewhere = placement(inputs)
-    return replace(call, device=device, elsewhere=elsewhere)
-
-
 class Rerun(TorchBackend):
     """Runs the kernel on its own device, for calls that say "cpu" because their reference runs there."""
 
@@ -68,6 +54,12 @@ class Rerun(TorchBackend):
 
     def __init__(self, device: str, elsewhere: tuple[tuple[int, str], ...] = ()) -> None:
         self.device, self.elsewhere = device, elsewhere
+
+    @classmethod
+    def beside(cls, inputs: Sequence[torch.Tensor], *outputs: torch.Tensor) -> "Rerun":
+        """On the devices of the step's own tensors."""
+        device, places = device_of([*inputs, *outputs]), (str(tensor.device) for tensor in inputs)
+        return cls(device, tuple((at, place) for at, place in enumerate(places) if place != device))
 
     def placed(self, call: Call) -> Call:
         return replace(call, device=self.device, elsewhere=self.elsewhere)

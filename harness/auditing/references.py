@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.oracles import reference_oracle
 from harness.adapters.torch.probe import Probe
 from harness.auditing import attention_formulas, bindings, clean_process, cuda_formulas, draws, formulas  # noqa: F401
-from harness.auditing.blocks import PRODUCTS, Block
+from harness.auditing.blocks import PRODUCTS, OpCall
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_tensor
 from harness.judge import screening
@@ -34,79 +34,71 @@ _PARTLY_BOUND = frozenset(
 _MASKS = ("condition", "mask")
 
 
-class Form:
-    """A call, and which of its results are compared, with the dtypes and shapes that the kernel gave them."""
+class _InNumpy(NamedTuple):
+    """As a catalogue op, but each function takes the ATen op's arguments by name, in one dict."""
 
-    def __init__(
-        self, schema: Schema, call: Call, positions: Sequence[int], outputs: Sequence[Array]
-    ) -> None:
-        self.schema, self.call, self.positions, self.outputs = schema, call, positions, outputs
-        self.given = schema.given(*call.bind(call.arrays))
-        self.arguments = bindings.arguments_of(schema, self.given)
-        self.dtypes = list(map(dtype_of, outputs))
-        # The floating dtypes among its inputs.
-        self.floats = {dtype for dtype in map(dtype_of, call.arrays) if dtype.inexact}
-        # What the op's formula raised.
-        self.errors: list[Exception] = []
+    name: str
+    forward: Callable[[Given], Any]
+    exact: bool
+    properties: Any = None
+    follow: Any = None
 
 
-def oracles(form: Form) -> Iterator[tuple[str, Oracle]]:
+def oracles(call: OpCall) -> Iterator[tuple[str, Oracle]]:
     """The independent references, best first, each with its name. One may refuse the call."""
-    schema = form.schema
-    if schema.base in draws.RULES:
-        yield BY_PROPERTIES, _by_properties(form)
-        return
-    if schema.base in formulas.FORMULAS:
-        yield "a formula", _by_formula(form)
-        return
-    if schema.base not in _PARTLY_BOUND and (binding := bindings.bound(schema, form.arguments)):
-        yield "the catalogue", _by_catalogue(form, binding[0])
-    if schema.random:
+    schema = call.schema
+    if in_numpy := _in_numpy(call):
+        yield in_numpy.name, _numpy_oracle(call, in_numpy)
+    if schema.random or schema.base in draws.RULES or schema.base in formulas.FORMULAS:
         return
     if schema.op in torch_private.decomposition_table:
-        reference = _InTorch(form, torch_private.decomposition_table[schema.op])
-        oracle = reference.oracle(form.call)
+        reference = _InTorch(call, torch_private.decomposition_table[schema.op])
+        oracle = reference.oracle(call.flattened)
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
     require_fork(f"judging {schema.label} in a clean process")
-    yield "a clean process", _InTorch(form, schema.op).oracle(form.call)
+    yield "a clean process", _InTorch(call, schema.op).oracle(call.flattened)
 
 
-def doubt(form: Form) -> str | None:
+def doubt(call: OpCall) -> str | None:
     """Why a sound kernel may differ from the reference. Such a difference is unproved, and no failure."""
-    if form.schema.base in ("linalg_eig", "linalg_eigvals"):
+    if call.schema.base in ("linalg_eig", "linalg_eigvals"):
         return "the order of eigenvalues and the phase of eigenvectors are free"
-    if form.schema.base in ("pdist_backward", "cdist_backward") and form.given["p"] == np.inf:
+    if call.schema.base in ("pdist_backward", "cdist_backward") and call.given["p"] == np.inf:
         return "it finds the largest difference by its rounded value"
     return None
 
 
-def screened(schema: Schema, block: Block) -> float | None:
+def screened(block: OpCall) -> float | None:
     """The margin of a block that its NumPy reference clears in float32, or None if it is in doubt."""
-    output, dtype = block.outputs[0], dtype_of(block.outputs[0])
+    schema, dtype = block.schema, block.dtype
     is_plain = len(block.outputs) == 1 and dtype.inexact and not (dtype.quantised or dtype.complex)
-    is_random = schema.random and schema.base not in formulas.FORMULAS
-    if not is_plain or is_random or schema.base in _PARTLY_BOUND or len(schema.elements(block.given)) > 1:
+    reference = is_plain and len(schema.elements(block.given)) <= 1 and _in_numpy(block)
+    if not reference or reference.properties:
         return None
-    arguments = bindings.arguments_of(schema, map_leaves(screening.at_least_float32, block.given))
+    arguments = schema.arguments(map_leaves(screening.at_least_float32, block.given))
     factors = [arguments[name] for name in PRODUCTS.get(schema.base, ()) if arguments.get("alpha", 1) == 1]
     # Whatever a reference raises here, it raises again for the engine, which reports it.
     with np.errstate(all="ignore"), suppress(Exception):
-        if schema.base in formulas.FORMULAS:
-            expected, exact = formulas.FORMULAS[schema.base](**arguments), schema.base in formulas.EXACT
-        elif (binding := bindings.bound(schema, arguments)) and not binding[0].properties_rule:
-            expected, exact = binding[0].forward(**binding[1]), binding[0].exact
-        else:
-            return None
-        if isinstance(expected, np.ndarray) and expected.dtype.kind != "c":
-            return screening.cleared(output, expected, exact, factors)
+        if isinstance(expected := reference.forward(arguments), np.ndarray) and expected.dtype.kind != "c":
+            return screening.cleared(block.outputs[0], expected, reference.exact, factors)
     return None
 
 
-def _by_formula(form: Form) -> Oracle:
-    base, common = form.schema.base, None
+def _in_numpy(call: OpCall) -> _InNumpy | None:
+    schema = call.schema
+    if schema.base in draws.RULES:
+        return _by_properties(call)
+    if schema.base in formulas.FORMULAS:
+        return _by_formula(call)
+    binding = schema.base not in _PARTLY_BOUND and bindings.bound(schema, schema.arguments(call.given))
+    return _by_catalogue(call, binding[0]) if binding else None
+
+
+def _by_formula(call: OpCall) -> _InNumpy:
+    base, common = call.schema.base, None
     if base in formulas.COMPARISONS:
         # Both sides are rounded to one dtype first, so that float32's 0.1 equals the number 0.1.
-        samples = (_sample(form.given[side]) for side in ("self", "other"))
+        samples = (_sample(call.given[side]) for side in ("self", "other"))
         common = DTYPES[dtype_name(torch.result_type(*samples))]
 
     def forward(arguments: Given) -> Any:
@@ -115,10 +107,10 @@ def _by_formula(form: Form) -> Oracle:
         try:
             return formulas.FORMULAS[base](**arguments)
         except Exception as error:
-            form.errors.append(error)
+            call.errors.append(error)
             raise
 
-    return _in_numpy(form, forward, exact=base in formulas.EXACT)
+    return _InNumpy("a formula", forward, base in formulas.EXACT)
 
 
 def _sample(value: Any) -> Any:
@@ -127,17 +119,17 @@ def _sample(value: Any) -> Any:
     return to_tensor(np.zeros(1 if value.ndim else (), value.dtype)) if is_array else value
 
 
-def _by_catalogue(form: Form, op: Op) -> Oracle:
+def _by_catalogue(call: OpCall, op: Op) -> _InNumpy:
     def translated(arguments: Given) -> Given:
-        if form.schema.base == "nan_to_num":
+        if call.schema.base == "nan_to_num":
             # Its defaults are those of the kernel's dtype.
-            limits = {"posinf": form.dtypes[0].largest, "neginf": -form.dtypes[0].largest}
+            limits = {"posinf": call.dtype.largest, "neginf": -call.dtype.largest}
             arguments = arguments | {k: v for k, v in limits.items() if arguments.get(k) is None}
-        binding = bindings.bound(form.schema, arguments)
+        binding = bindings.bound(call.schema, arguments)
         assert binding is not None
         defaults = {k: v.default for k, v in op.signature.parameters.items() if v.default is not v.empty}
         kwargs = defaults | binding[1]
-        if form.dtypes[0].inexact and torch.Tag.pointwise in form.schema.op.tags:
+        if call.dtype.inexact and torch.Tag.pointwise in call.schema.op.tags:
             # An integer that meets a float becomes one.
             for name, value in binding[1].items():
                 if isinstance(value, np.ndarray) and value.dtype.kind in "biu" and name not in _MASKS:
@@ -148,48 +140,45 @@ def _by_catalogue(form: Form, op: Op) -> Oracle:
         return rule and (lambda y, given: rule(y[0] if len(y) == 1 else tuple(y), **translated(given)))
 
     rules = following(op.properties_rule), following(op.follow_rule)
-    return _in_numpy(form, lambda arguments: op.forward(**translated(arguments)), op.exact, *rules)
+    return _InNumpy("the catalogue", lambda arguments: op.forward(**translated(arguments)), op.exact, *rules)
 
 
-def _by_properties(form: Form) -> Oracle:
+def _by_properties(call: OpCall) -> _InNumpy:
     def check(actual: Sequence[Array], arguments: Given) -> None:
-        draws.RULES[form.schema.base](actual[-1], arguments, form.dtypes[0])
+        draws.RULES[call.schema.base](actual[-1], arguments, call.dtype)
 
     def shaped(arguments: Given) -> list[Array]:
-        like = arguments.get("self", arguments.get("input")) if form.schema.base != "multinomial" else None
-        return [np.zeros(output.shape if like is None else like.shape) for output in form.outputs]
+        like = arguments.get("self", arguments.get("input")) if call.schema.base != "multinomial" else None
+        return [np.zeros(output.shape if like is None else like.shape) for output in call.outputs]
 
-    only_draws = len(form.outputs) == 1
+    only_draws = len(call.outputs) == 1
     follow = (lambda actual, _: actual) if only_draws else draws.dropped_out
-    return _in_numpy(form, shaped, only_draws, check, follow)
+    return _InNumpy(BY_PROPERTIES, shaped, only_draws, check, follow)
 
 
-def _in_numpy(
-    form: Form, forward: Callable[[Given], Any], exact: bool, properties: Any = None, follow: Any = None
-) -> Oracle:
-    """An op in the catalogue's form that takes the ATen op's arguments. The rules take them by name."""
-    schema = form.schema
+def _numpy_oracle(call: OpCall, reference: _InNumpy) -> Oracle:
+    schema, (_, forward, exact, properties, follow) = call.schema, reference
 
     def named(args: Any, kwargs: Any) -> Given:
-        return bindings.arguments_of(schema, schema.given(args, kwargs))
+        return schema.arguments(schema.given(args, kwargs))
 
     def results(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
         calls = schema.elements(schema.given(args, kwargs))
-        parts = (forward(bindings.arguments_of(schema, given)) for given in calls)
+        parts = (forward(schema.arguments(given)) for given in calls)
         found = flat(list(zip(*map(flat, parts))))
         # What a kernel overwrites comes last, after any workspace that it returns.
-        spare = len(found) - len(form.positions)
-        return _conformed([found[min(at, spare + index)] for index, at in enumerate(form.positions)], form)
+        spare = len(found) - len(call.positions)
+        return _conformed([found[min(at, spare + index)] for index, at in enumerate(call.positions)], call)
 
     op = Op(results, schema.label, FLOATS, exact, False, ())
     if properties:
         op.properties(lambda actual, /, *args, **kwargs: properties(actual, named(args, kwargs)))
     if follow:
-        op.follow(lambda actual, /, *args, **kw: _conformed(flat(follow(actual, named(args, kw))), form))
-    return OpOracle(op, _working_dtype(form))
+        op.follow(lambda actual, /, *args, **kw: _conformed(flat(follow(actual, named(args, kw))), call))
+    return OpOracle(op, _working_dtype(call))
 
 
-def _conformed(results: Sequence[Any], form: Form) -> tuple[Array, ...]:
+def _conformed(results: Sequence[Any], call: OpCall) -> tuple[Array, ...]:
     """NumPy promotes otherwise than torch, so the kind of each result is taken from the kernel."""
 
     def conformed(result: Any, dtype: DType) -> Array:
@@ -200,31 +189,36 @@ def _conformed(results: Sequence[Any], form: Form) -> tuple[Array, ...]:
         if array.dtype.kind == "f" and dtype.name != "bool":
             limits = np.iinfo(dtype.numpy)
             if not ((array > limits.min - 1.0) & (array < limits.max + 1.0)).all():
-                form.errors.append(formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold"))
-                raise form.errors[-1]
+                call.errors.append(formulas.NoAnswer(f"it casts a value that {dtype.name} cannot hold"))
+                raise call.errors[-1]
         return np.asarray(array).astype(dtype.numpy, copy=False)
 
-    return tuple(map(conformed, results, form.dtypes))
+    return tuple(map(conformed, results, map(dtype_of, call.outputs)))
 
 
-def _working_dtype(form: Form) -> DType | None:
+def _floats(call: OpCall) -> set[DType]:
+    return {dtype for dtype in call.flattened.dtypes if dtype.inexact}
+
+
+def _working_dtype(call: OpCall) -> DType | None:
     """The dtype that a lone floating result must have, where the call leaves no doubt."""
-    chosen = form.schema.written or any(form.given.get(k) for k in ("dtype", "out_dtype", "half_to_float"))
-    numbers = any(isinstance(leaf, float | complex) for leaf in flat(list(form.given.values())))
-    if len(form.floats) != 1 or chosen or len(form.outputs) != 1 or form.dtypes[0].complex:
+    chosen = call.schema.written or any(call.given.get(k) for k in ("dtype", "out_dtype", "half_to_float"))
+    numbers = any(isinstance(leaf, float | complex) for leaf in flat(list(call.given.values())))
+    if len(floats := _floats(call)) != 1 or chosen or len(call.outputs) != 1 or call.dtype.complex:
         return None
-    (dtype,) = form.floats
-    return None if dtype.complex or (numbers and not all(array.ndim for array in form.call.arrays)) else dtype
+    (dtype,) = floats
+    has_scalar = not all(array.ndim for array in call.flattened.arrays)
+    return None if dtype.complex or (numbers and has_scalar) else dtype
 
 
 class _InTorch:
     """A decomposition, or the op itself, on the CPU and with no kernel that is under suspicion."""
 
-    def __init__(self, form: Form, kernel: Callable[..., Any]) -> None:
-        self._schema, self._positions, self._kernel = form.schema, form.positions, kernel
-        self._dtypes = [getattr(torch, dtype.name) for dtype in form.dtypes]
+    def __init__(self, call: OpCall, kernel: Callable[..., Any]) -> None:
+        self._schema, self._positions, self._kernel = call.schema, call.positions, kernel
+        self._dtypes = [getattr(torch, dtype_of(output).name) for output in call.outputs]
         # Of mixed inputs, a decomposition gives the wider dtype where a kernel may keep the narrower.
-        self._mixed = len(form.floats) > 1 and form.dtypes[0] in form.floats
+        self._mixed = {call.dtype} < _floats(call)
         self._suspects_all = clean_process.has_overrides()
         self.used_itself = False
 

@@ -7,7 +7,8 @@ import torch
 
 from harness.adapters.loop import merged
 from harness.adapters.randomness import random_state_kept
-from harness.auditing import clean_process, references
+from harness.auditing import clean_process
+from harness.auditing.blocks import OpCall
 from harness.auditing.custom_kernel import CustomKernel
 from harness.auditing.custom_verdicts import custom_task
 from harness.auditing.op_verdicts import tasks
@@ -75,9 +76,9 @@ def _of_op(saved: SavedFailure, fn: Any, device: str) -> Result:
     args, kwargs = call.bind(backend.tensors(backend.placed(scratch)))
     results = schema.run(fn, *args, **kwargs)
     positions = schema.compared(schema.given(args, kwargs), results)
-    form = references.Form(schema, call, positions, [to_array(results[at]) for at in positions])
+    given, outputs = schema.given(*call.bind(call.arrays)), [to_array(results[at]) for at in positions]
     result = None
-    for _, task in tasks(form, backend, fn, saved.settings):
+    for _, task in tasks(OpCall(schema, given, positions, outputs, backend), backend, fn, saved.settings):
         if (result := replay_task(replace(task, id=saved.id, dtype=saved.dtype), saved)).status != "skipped":
             break
     if result is None:

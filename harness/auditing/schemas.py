@@ -31,6 +31,11 @@ _BATCH_NORMS = frozenset(
 # The attention kernels that take [batch, length, heads, width].
 HEADS_LAST = ("flash_attention", "efficient_attention")
 _ADDING_PRODUCTS = frozenset("addmm addmv addbmm baddbmm".split())
+# They say where and how the result is stored, or how fast, and not what it is.
+_STORAGE = frozenset(
+    "dtype out_dtype layout device pin_memory memory_format non_blocking half_to_float sparse sparse_grad "
+    "unsafe generator".split()
+)
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
@@ -80,6 +85,12 @@ class Schema:
 
     def given(self, args: Any, kwargs: Any) -> Given:
         return dict(zip(self.names, args)) | kwargs
+
+    def arguments(self, given: Given) -> Given:
+        """Those that decide the result, with their defaults. A listwise call has lists of one."""
+        left_out = {*_STORAGE, *self.outs}
+        kept: Given = {name: value for name, value in (self.defaults | given).items() if name not in left_out}
+        return kept | {name: next(iter(kept[name]), None) for name in self.lists(kept)}
 
     def arranged(self, given: Given) -> tuple[list[Any], Given]:
         args = [given[name] for name in self.positional if name in given]

@@ -1,15 +1,13 @@
 """The state that a call starts in. Each rerun starts in it too, and the step gets its own back afterwards."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness import torch_private
-from harness.adapters.randomness import generator_states, random_state_kept
+from harness.adapters.randomness import RandomState, generator_states, random_state_kept
 from harness.auditing.reach import Reach, Variable, variable_of
 from harness.auditing.reading import Span, device_of, memory_of, unobserved
 from harness.auditing.schemas import tensors_in
@@ -20,34 +18,13 @@ _SMALL, _BUDGET = 1 << 18, 1 << 27
 Snapshot = list[tuple[Variable, Any]]
 
 
-class RandomState:
-    """That of the global generators, as it is now."""
-
-    def __init__(self, device: str) -> None:
-        self._device, self._seen = device, generator_states(device)
-        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        module = torch.get_device_module(device)
-        has_own = device != "cpu" and hasattr(module, "get_rng_state")
-        self._own = module.get_rng_state(device) if has_own else None
-
-    @property
-    def has_moved(self) -> bool:
-        return self._seen != generator_states(self._device)
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        if self._own is not None:
-            torch.get_device_module(self._device).set_rng_state(self._own, self._device)
-
-
 class State:
     """The variables, generators and memory within reach of `roots`, and any more that `track` is shown."""
 
     def __init__(self, roots: Mapping[str, Any], device: str | None = None) -> None:
         self.reach, self._settled = Reach(roots), False
         self.device = device or device_of(self.reach.tensors.values())
+        self._random, self._undrawn = RandomState(self.device), generator_states(self.device)
         self._initial: Snapshot = [(variable, variable.read()) for variable in self.reach.variables]
         self._tracked: dict[Any, Any] = {}
         self._large: Snapshot = []
@@ -80,6 +57,10 @@ class State:
             (large, old) for large, old in self._large if not torch.equal(large.read()[0], old[0])
         ]
         self._large, self._settled = [(large, None) for large, _ in self._large], True
+
+    def drawn_from(self) -> RandomState | None:
+        """Where the global generators stood, if they have moved since."""
+        return self._random if generator_states(self.device) != self._undrawn else None
 
     @contextmanager
     def kept(self) -> Iterator[None]:

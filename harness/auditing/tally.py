@@ -6,10 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from harness.auditing.call_sites import CallSite, Owner
 from harness.auditing.verdicts import Verdict, largest
+from harness.failures.heatmap import worst_error
 from harness.model.result import Outcome
 
 
@@ -101,10 +100,6 @@ def total(entries: Sequence[Entry]) -> Entry:
 
 def _excess(outcome: Outcome) -> float:
     """Infinite where no bound was at stake, as for a wrong shape, a wrong integer or a NaN."""
-    shares = []
-    for mismatch in outcome.finding.mismatches if outcome.finding else ():
-        with np.errstate(all="ignore"):
-            share = np.abs(mismatch.actual * 1.0 - mismatch.expected) / mismatch.bound
-        worst = np.max(np.where(np.isnan(share), np.inf, share), where=mismatch.wrong, initial=1)
-        shares.append(float(worst))
-    return max(shares, default=math.inf)
+    mismatches = outcome.finding.mismatches if outcome.finding else ()
+    worst = worst_error(mismatches) if mismatches else None
+    return math.inf if worst is None else max(worst, 1.0)

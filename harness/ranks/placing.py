@@ -99,15 +99,11 @@ def place(
 
     taken = []
     for at, (template, tensors) in enumerate(apart):
-        declared = _for_each(f"tensors in {names[at]}", "inputs", inputs.get(at), len(tensors))
-        wanted = _for_each(f"tensors in {names[at]}", "gradients", gradients.get(at), len(tensors))
+        declared = for_each(f"tensors in {names[at]}", "inputs", inputs.get(at), len(tensors))
+        wanted = for_each(f"tensors in {names[at]}", "gradients", gradients.get(at), len(tensors))
         taken.append(filled(template, [hole(*found, *own) for found, *own in zip(tensors, declared, wanted)]))
     templates = taken[: len(args)], dict(zip(kwargs, taken[len(args) :])), dict(zip(state, taken[given:]))
     return templates, placed
-
-
-def output_placements(declaration: Declaration, count: int) -> list[Placement]:
-    return _for_each("tensors that the function returns", "outputs", declaration.outputs, count)
 
 
 def _by_argument(what: str, declared: Any, names: list[str], readings: list[list[int]]) -> dict[int, Any]:
@@ -124,7 +120,7 @@ def _by_argument(what: str, declared: Any, names: list[str], readings: list[list
     raise UsageError(f"{what} has {len(declared)} placements, but the tensors to place are: {due}")
 
 
-def _for_each(tensors: str, what: str, declared: Any, count: int) -> list[Any]:
+def for_each(tensors: str, what: str, declared: Any, count: int) -> list[Any]:
     """One placement stands for all."""
     if not isinstance(declared, list | tuple | Mapping):
         return [declared] * count

@@ -19,7 +19,7 @@ from harness.model.errors import Fault, UsageError
 from harness.oracles.draws import is_replaying
 from harness.ranks import shares
 from harness.ranks.errors import RankError, RanksStuck
-from harness.ranks.placing import Declaration, Placed, output_placements, place
+from harness.ranks.placing import Declaration, Placed, for_each, place
 from harness.ranks.pool import Pool, pool_of
 from harness.ranks.shares import Share
 from harness.ranks.templates import filled
@@ -118,18 +118,18 @@ class Session:
         if len(counts := {len(reply.values) for reply in replies}) > 1:
             raise self._noted(Fault(f"the ranks return different numbers of tensors: {sorted(counts)}"))
         count = counts.pop()
-        outputs = [
-            self._join(output_name(at, count), [reply.values[at] for reply in replies], placement)
-            for at, placement in enumerate(output_placements(self.declaration, count))
-        ]
+        declared = for_each("tensors that the function returns", "outputs", self.declaration.outputs, count)
+        outputs = {
+            at: self._join(output_name(at, count), [reply.values[at] for reply in replies], placement)
+            for at, placement in enumerate(declared)
+        }
         if self.output_lengths is None:
-            self.output_lengths = {
-                out.whole.shape[out.placement.dim] for out in outputs if isinstance(out.placement, Shard)
-            }
+            sharded = ((out.whole, out.placement) for out in outputs.values())
+            self.output_lengths = {whole.shape[how.dim] for whole, how in sharded if isinstance(how, Shard)}
         # Results that are no tensors must agree too.
         plain = [repr(reply.template) for reply in replies]
         self.dissenters |= {rank for rank, text in enumerate(plain) if text != plain[self.replica]}
-        return dict(enumerate(outputs))
+        return outputs
 
     def pull(self, graph: _Graph, cotangents: Mapping[int, torch.Tensor]) -> list[torch.Tensor | None]:
         # For second derivatives the backward is one more sharded function, of the inputs and the cotangents.
@@ -210,7 +210,7 @@ class Session:
         if all(gradients):
             return list(gradients)
         zeros = shares.split(np.zeros_like(snapshot(of.tensor)), of.gradient, self.size)
-        return [gradient or Share.of(zero, of.tensor.is_cuda) for gradient, zero in zip(gradients, zeros)]
+        return [gradient or Share(zero, of.tensor.is_cuda) for gradient, zero in zip(gradients, zeros)]
 
     def _join(self, name: str, found: Sequence[Share | None], placement: Placement) -> Joined:
         values = [share for share in found if share is not None]
@@ -255,7 +255,7 @@ def program_of(declaration: Declaration) -> Program:
 
 
 def _shares(parts: Sequence[Array], of: torch.Tensor) -> list[Share]:
-    return [Share.of(part, of.is_cuda, requires_grad=of.requires_grad, leaf=of.is_leaf) for part in parts]
+    return [Share(part, of.is_cuda, requires_grad=of.requires_grad, leaf=of.is_leaf) for part in parts]
 
 
 def _overwrite(target: torch.Tensor, values: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ It is all done in NumPy, out of sight of the dispatch modes that watch a functio
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,17 +14,14 @@ from harness.backends.torch_arrays import to_tensor
 from harness.judge.bounds import magnitudes
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, round_to, widen
 from harness.model.errors import UsageError
-from harness.model.layouts import storage_of, view_into
+from harness.model.layouts import copy_with_layout, storage_of, view_into
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's tensor, in a form that keeps its strides when it is pickled."""
+    """One rank's tensor. Our pickler keeps the array's strides."""
 
-    storage: Array
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
+    array: Array
     on_gpu: bool
     requires_grad: bool = False
     # Of an input. Autograd lets a function write only into what is not a leaf.
@@ -32,18 +29,9 @@ class Share:
     # Of a result. A DTensor knows its own placement, and is sent whole.
     whole: bool = False
 
-    @classmethod
-    def of(cls, array: Array, on_gpu: bool, **flags: bool) -> "Share":
-        storage, strides, offset = storage_of(array)
-        return cls(storage, array.shape, strides, offset, on_gpu, **flags)
-
-    @property
-    def array(self) -> Array:
-        return view_into(self.storage, self.shape, self.strides, self.offset)
-
     def tensor(self) -> torch.Tensor:
         """With memory of its own."""
-        array = replace(self, storage=self.storage.copy()).array
+        array = copy_with_layout(self.array)
         return to_tensor(array, "cuda" if self.on_gpu else "cpu").requires_grad_(self.requires_grad)
 
 
@@ -110,8 +98,6 @@ def _shards(array: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
     order = np.argsort(np.negative(array.strides), kind="stable")
     if storage_of(array)[2] or not array.transpose(order).flags.c_contiguous:
         return shards
-    if array.flags.c_contiguous:
-        return [shard.copy() for shard in shards]
     ordered = (shard.transpose(order) for shard in shards)
     return [shard.flatten().reshape(shard.shape).transpose(np.argsort(order)) for shard in ordered]
 

@@ -17,6 +17,7 @@ from harness.backends.torch import TorchBackend, full_precision, writable_copy
 from harness.backends.torch_arrays import to_array
 from harness.judge.elements import same_bits
 from harness.model.dtypes import Array
+from harness.oracles import autograd_graph
 from harness.ranks.shares import Share
 from harness.ranks.templates import filled, taken_apart
 
@@ -154,14 +155,15 @@ class Worker:
                 if name in state:
                     leaves[state[name]] = parameter
                 elif parameter.requires_grad and not any(parameter is leaf for leaf in leaves):
-                    added.append(tuple(parameter.shape))
+                    added.append(parameter)
         template, found = taken_apart(fn(*filled(args, given), **filled(kwargs, given)))
         outputs = [tensor for _, tensor in found]
         watched = [(tensor, share.array) for tensor, share in zip(given, inputs)]
         reply = self._kept(job, _Graph(leaves, outputs, watched, fn))
         reply.template = template
+        strays = [leaf for leaf in autograd_graph.leaves(outputs) if not any(leaf is own for own in leaves)]
         # A prepared module may compute with gathered copies of its parameters, which are no strays.
-        reply.strays = added if self.program.prepare else _strays(outputs, leaves)
+        reply.strays = [tuple(leaf.shape) for leaf in (added if self.program.prepare else strays)]
         return reply
 
     def _prepared(self, module: torch.nn.Module, device_type: str) -> Any:
@@ -213,7 +215,7 @@ def _share(tensor: torch.Tensor, whole: bool) -> Share:
     # The copy waits for an asynchronous collective, and leaves a plain tensor.
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     plain.copy_(tensor.detach().to_dense())
-    return Share.of(to_array(plain), tensor.is_cuda, requires_grad=tensor.requires_grad, whole=whole)
+    return Share(to_array(plain), tensor.is_cuda, requires_grad=tensor.requires_grad, whole=whole)
 
 
 def with_state(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
@@ -225,14 +227,3 @@ def with_state(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> to
     for submodule in module.modules():
         memo |= {id(held): held for held in vars(submodule).values() if isinstance(held, dist.ProcessGroup)}
     return copy.deepcopy(module, memo)
-
-
-def _strays(outputs: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
-    known, pending, seen, found = set(map(id, leaves)), [out.grad_fn for out in outputs], set(), []
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor) and id(leaf) not in known:
-                found.append(tuple(leaf.shape))
-    return found

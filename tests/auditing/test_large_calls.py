@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness.auditing import blocks, references
-from harness.auditing.blocks import Block
-from harness.auditing.op_verdicts import OpCall
+from harness.auditing import blocks, op_verdicts, references
 from harness.auditing.reading import copied
 from harness.auditing.recorded import Rerun
 from harness.auditing.schemas import schema_of
@@ -59,14 +57,14 @@ def test_screening_clears_a_sound_block_and_nothing_that_the_engine_fails(name, 
     tensors = [(torch.randn(each) * (uneven * 3 * torch.randn(each)).exp()).to(dtype) for each in shapes]
     schema, output = schema_of(op), op(*tensors)
     given = schema.given(list(map(copied, tensors)), {})
-    assert uneven or references.screened(schema, Block(given, [copied(output)])) is not None
+    call = partial(blocks.OpCall, schema, given, [0], backend=Rerun("cpu"))
+    assert uneven or references.screened(call([copied(output)])) is not None
     for at in (output.abs().argmin(), output.abs().argmax()):
         worst = None
         for error in np.geomspace(1e-9, 1e9, 120):
             spoilt = output.clone()
             spoilt.view(-1)[at] += error
-            if references.screened(schema, block := Block(given, [copied(spoilt)])) is not None:
+            if references.screened(block := call([copied(spoilt)])) is not None:
                 worst = block
         if worst:
-            call = OpCall(schema, worst, [0], Rerun("cpu"), None)
-            assert call._of_block(worst).outcome.status == "passed"
+            assert op_verdicts._of_block(worst).outcome.status == "passed"

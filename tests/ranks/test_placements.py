@@ -1,5 +1,6 @@
 """What each rank is given, and how the ranks' results are put together."""
 
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import harness
 from harness.model.dtypes import DTYPES, round_to, widen
 from harness.model.layouts import LAYOUTS, layout_of, relayout
+from harness.process import pickling
 from harness.ranks import shares
 from tests.ranks.layers import LAYERS, averaged, gathered, kept, paired, sliced, summed
 
@@ -22,6 +24,10 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
+def sent(array):
+    return pickle.loads(pickling.dumps(array))
+
+
 def fails(pattern):
     return pytest.raises(harness.VerificationError, match=f"(?s){pattern}")
 
@@ -29,7 +35,7 @@ def fails(pattern):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_shard_keeps_the_layout_of_the_whole(layout):
     whole = relayout(np.arange(4 * 3 * 4 * 5.0).reshape(4, 3, 4, 5), layout)
-    parts = [shares.Share.of(each, False).array for each in shares.split(whole, Shard(0), 2)]
+    parts = [sent(each) for each in shares.split(whole, Shard(0), 2)]
     assert [layout_of(each) for each in parts] == [layout] * 2
     assert np.array_equal(np.concatenate(parts), whole)
 
@@ -58,7 +64,7 @@ def test_partial_terms_and_cotangents_keep_the_layout_of_the_whole(layout, op):
     whole = relayout(np.arange(4 * 3 * 4 * 5.0).reshape(4, 3, 4, 5), layout)
     terms = shares.split(whole, Partial(op), 2)
     cotangents = shares.split_cotangent(whole, Partial(op), [whole.shape] * 2)
-    assert [layout_of(shares.Share.of(each, False).array) for each in terms + cotangents] == [layout] * 4
+    assert [layout_of(sent(each)) for each in terms + cotangents] == [layout] * 4
     assert np.array_equal(shares.join("x", terms, Partial(op), 0), whole)
     assert np.array_equal(cotangents[1], whole / 2 if op == "avg" else whole)
 

@@ -22,7 +22,7 @@ from harness.torch_private import gradient_hooks, mark_as_parameter
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
 _MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
 _MEMO = type(cache(int))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
 
@@ -222,17 +222,17 @@ def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Re
         yield defaults[index], label, _in_tuple(_attribute(function, "__defaults__"), index)
     for label, value in (function.__kwdefaults__ or {}).items():
         yield value, label, _item(function.__kwdefaults__, label)
-    if not code.co_filename.startswith(_LIBRARIES):
-        for label in dict.fromkeys(_names(code)):
+    if not code.co_filename.startswith(LIBRARIES):
+        for label in dict.fromkeys(names_in(code)):
             if label in function.__globals__:
                 yield function.__globals__[label], label, _item(function.__globals__, label)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in(inner)
 
 
 def swap_in(stack: ExitStack, substitutions: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:
