@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,6 +12,7 @@ import torch
 from harness.auditing import page, summary
 from harness.auditing.call_sites import CallSites
 from harness.auditing.choices import Choices
+from harness.auditing.reach import forget_addresses
 from harness.auditing.recorder import Recorder
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.tally import Entry
@@ -62,14 +63,20 @@ class Audit:
             raise UsageError("another audit is running" if Audit._running else "an audit can be entered once")
         # The step may be in the middle of an import when its first op is judged.
         catalogue_ops()
-        self._stack = ExitStack()
-        self._stack.enter_context(self.recorder.recording(from_first_op))
+        forget_addresses()
+        with ExitStack() as stack:
+            for context in (closing(self._scheduler), self.recorder.interceptor.patches, self.recorder):
+                stack.enter_context(context)
+            self.recorder.watchers.watch_steps(stack)
+            if not from_first_op:
+                self.recorder.interceptor.patch_torch()
+            self._stack = stack.pop_all()
         Audit._running = True
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         __tracebackhide__ = True
-        self.stop()
+        self.stop(finished=error is None)
         self.cut_short = None if error is None else f"the block raised {type(error).__name__}"
         result = self._findings
         if error is not None and not (isinstance(error, Exception) and result.status == "failed"):
@@ -82,15 +89,16 @@ class Audit:
             warnings.warn(f"audit: {unused}", stacklevel=2)
         strictness.delivered(result, self._strict)
 
-    def stop(self) -> None:
+    def stop(self, finished: bool = True) -> None:
         """Stop recording, and raise nothing."""
         assert self._stack is not None
         Audit._running = False
-        self._stack.close()
+        with self._stack:
+            self.recorder.watchers.close(finished)
 
     @property
     def _findings(self) -> Result:
-        return summary.result_of(self._scheduler, self.recorder.watchers.origins.first, self.cut_short)
+        return summary.result_of(self.recorder.watchers, self.cut_short)
 
     @property
     def result(self) -> Result:
@@ -107,7 +115,8 @@ class Audit:
 
     def save_report(self, path: PathLike) -> None:
         """Write the module tree, with what was judged and how close it came, as one HTML file."""
-        write_text(Path(path), page.render(self.result, self._scheduler))
+        remarks = self.recorder.watchers.parameters.remarks(in_full=True)
+        write_text(Path(path), page.render(self.result, remarks, self._scheduler))
 
     def save_cases(self, path: PathLike) -> None:
         """Write the signatures that were seen as a case file for `harness run`."""

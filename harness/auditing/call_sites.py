@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -25,6 +25,7 @@ _TORCH = Path(torch.__file__).parent
 _NOT_THE_USERS = (_TORCH, Path(__file__).parents[1])
 _LIBRARIES = Path(sysconfig.get_path("stdlib"))
 _UPDATING = (_TORCH / "nn/utils/clip_grad.py", _TORCH / "amp/grad_scaler.py")
+_DDP = nn.parallel.DistributedDataParallel.forward.__code__
 # Autograd nodes whose origin is kept. A graph that is older than this loses its modules' names.
 _REMEMBERED = 1 << 19
 
@@ -57,6 +58,7 @@ class CallSite:
 class CallSites:
     def __init__(self, model: nn.Module | None) -> None:
         self.owners: WeakKeyDictionary[nn.Module, Owner] = WeakKeyDictionary()
+        self.data_parallel: WeakSet[Any] = WeakSet()
         self._roots = Counter[str]()
         # By thread, since each numbers its own nodes: from which node on they were made at which site.
         self._origins: defaultdict[int, list[tuple[int, CallSite]]] = defaultdict(list)
@@ -76,6 +78,7 @@ class CallSites:
         if node is not None and not (stack.modules_in_backward or stack.recomputed):
             return self._of_node(node, stack)
         owner = self._innermost(stack.modules)
+        self.data_parallel.update(frame.f_locals["self"] for frame in stack.modules if frame.f_code is _DDP)
         if stack.updating:
             if stack.optimizer is not self._optimizer:
                 self._holders, self._optimizer = None, stack.optimizer
@@ -96,13 +99,14 @@ class CallSites:
             self._last_updated[index] = found
         return replace(site, owner=self._last_updated.get(index, site.owner))
 
-    def _owned_parameters(self) -> Iterator[tuple[nn.Parameter, Owner]]:
+    def parameters(self) -> Iterator[tuple[str, Owner, nn.Parameter]]:
         # In reverse, so that a tied parameter ends up with the name that `named_parameters` gives it.
         for module, owner in reversed(list(self.owners.items())):
-            yield from ((parameter, owner) for parameter in module.parameters(recurse=False))
+            for name, parameter in reversed(list(module.named_parameters(owner.name, recurse=False))):
+                yield name, owner, parameter
 
     def _held(self, optimizer: Any) -> Iterator[tuple[int, Owner]]:
-        for parameter, owner in self._owned_parameters():
+        for _, owner, parameter in self.parameters():
             state = optimizer.state.get(parameter) if optimizer else None
             tensors = tensors_in([parameter, parameter.grad if parameter.is_leaf else None, state])
             yield from ((x.data_ptr(), owner) for x in map(torch_private.local_part, tensors) if address(x))
@@ -142,7 +146,7 @@ class CallSites:
         self._holders = self._optimizer = None
         if isinstance(parameter := getattr(node, "variable", None), nn.Parameter):
             if id(parameter) not in self._parameters:
-                self._parameters = {id(known): owner for known, owner in self._owned_parameters()}
+                self._parameters = {id(known): owner for _, owner, known in self.parameters()}
             return CallSite(self._parameters.setdefault(id(parameter), Owner()), "backward", stack.lines)
         origins = self._origins[threading.get_ident() if stack.in_checkpoint else self._main]
         # A view's node is made when it is first needed, and takes the place of the next call.

@@ -22,7 +22,7 @@ from harness.model.failure import Failure
 from harness.model.result import Outcome
 
 _FIRST = "its first forward"
-# A tensor is kept as this many sums: element i goes to sum i % _SUMS.
+# A tensor is kept as this many sums.
 _SUMS = 4093
 # Kernels need not repeat their bits, and the difference grows through the ops of a region.
 _SLACK = {"float32": 16.0, "float64": 16.0}
@@ -79,13 +79,9 @@ class Recomputation:
                 return None
             if _is_opaque(tensor) or tensor.untyped_storage() in self._statistics:
                 return None
-            real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-            wide = torch.float64 if real.dtype == torch.float64 else torch.float32
-            flat = real.to(wide).reshape(-1).nan_to_num(0.0, 0.0, 0.0)
-            if len(flat) > _SUMS:
-                flat = torch.nn.functional.pad(flat, (0, -len(flat) % _SUMS)).view(-1, _SUMS).sum(0)
-            dtype = dtype_name(real.dtype if real.is_floating_point() and real.element_size() > 1 else wide)
-            return viewed(flat).copy(), dtype, tuple(tensor.shape)
+            is_wide = tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() > 1)
+            dtype = dtype_name(tensor.dtype.to_real()) if is_wide else "float32"
+            return sums_of(tensor, _SUMS), dtype, tuple(tensor.shape)
 
     def _compare(self, site: CallSite, first: Sequence[Digest], again: Sequence[Digest], what: str) -> None:
         scheduler = self._scheduler
@@ -94,7 +90,7 @@ class Recomputation:
             return
         verdict = Verdict(Outcome("passed", margin=0.0), _FIRST)
         for at, (old, new) in enumerate(zip(first, again)):
-            if old and new and not (verdict.failed or same_bits(old[0], new[0])):
+            if old and new and not verdict.failed:
                 found = scheduler.verdict(_verdict, old, new[0], f"{what} {at}")
                 verdict = verdict if found.passed else found
         scheduler.record(counted, verdict)
@@ -107,13 +103,29 @@ def _is_opaque(tensor: torch.Tensor) -> bool:
     return not (tensor.ndim or tensor.is_floating_point())
 
 
-def _verdict(old: Any, new: Array, subject: str) -> Verdict:
-    sums, dtype, shape = old
+def sums_of(tensor: torch.Tensor, count: int) -> Array:
+    """Element i of this rank's part goes to sum i % count."""
+    tensor = torch_private.local_part(tensor).detach()
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    flat = real.to(torch.float64 if real.dtype == torch.float64 else torch.float32).reshape(-1)
+    flat = flat.nan_to_num(0.0, 0.0, 0.0)
+    if len(flat) > count:
+        flat = torch.nn.functional.pad(flat, (0, -len(flat) % count)).view(-1, count).sum(0)
+    return viewed(flat).copy()
+
+
+def against_sums(name: str, sums: Array, new: Array, dtype: str) -> Verdict:
+    """Whether two computations of one tensor agree up to the rounding of `dtype`."""
+    if same_bits(sums, new):
+        return Verdict(Outcome("passed", margin=0.0), name)
     typical, slack = float(np.sqrt(np.mean(np.square(sums, dtype=float)))), _SLACK.get(dtype, 1.0)
     # Any element may be what is left of terms of the typical size.
-    verdict = against_formula(
-        _FIRST, lambda x: (x + typical) - typical, sums, [new], precision=dtype, slack=slack
-    )
+    return against_formula(name, lambda x: (x + typical) - typical, sums, [new], precision=dtype, slack=slack)
+
+
+def _verdict(old: Any, new: Array, subject: str) -> Verdict:
+    sums, dtype, shape = old
+    verdict = against_sums(_FIRST, sums, new, dtype)
     if found := verdict.outcome.failure:
         headline = f"run again for the backward, it gives other values in {subject}, of shape {shape}"
         cause = "did it draw other random numbers, or has a flag or a tensor that it reads changed since?"

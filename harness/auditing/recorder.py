@@ -1,7 +1,6 @@
 """The dispatch mode that sees every op of the step, and hands each to what judges its kind."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from harness.auditing.call_sites import CallSite
 from harness.auditing.compiled import ReachesOtherRanks
 from harness.auditing.interception import Interceptor
 from harness.auditing.ops import ObservedOp
-from harness.auditing.reach import forget_addresses
 from harness.auditing.reading import unobserved
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema, schema_of, tensors_in
@@ -33,19 +31,6 @@ class Recorder(torch_private.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         # Otherwise compiled code would run eagerly, and the step would be another.
         return True
-
-    @contextmanager
-    def recording(self, from_first_op: bool) -> Iterator[None]:
-        forget_addresses()
-        with closing(self._scheduler), self.interceptor.patches, self:
-            self.watchers.watch_steps(self.interceptor.patches)
-            if not from_first_op:
-                self.interceptor.patch_torch()
-            try:
-                yield
-            finally:
-                with unobserved():
-                    self.watchers.collectives.close()
 
     @torch_private.hidden_from_compiler
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,7 @@ from harness.auditing.references import BY_PROPERTIES
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.tally import Entry, total
 from harness.auditing.verdicts import NOT_FINITE
+from harness.auditing.watchers import Watchers
 from harness.model.errors import listed
 from harness.model.result import Outcome, Result
 
@@ -19,21 +20,25 @@ _ALSO_WRONG = 8
 _PLAIN_ERROR = 0.01
 
 
-def result_of(scheduler: Scheduler, origin: Origin | None, cut_short: str | None) -> Result:
+def result_of(watchers: Watchers, cut_short: str | None) -> Result:
     """Its warnings are what keeps it from being a pass."""
+    scheduler, origin, remarks = watchers.scheduler, watchers.origins.first, watchers.parameters.remarks()
     entries = list(scheduler.entries.values())
     counts = _counts(whole := total(entries))
     result = Result(NAME, "", "", "", NAME, "", "passed", message=counts)
     if scheduler.failures:
-        message = "\n".join([*_failure(scheduler, origin), counts])
+        message = "\n".join([*_failure(scheduler, origin), counts, *remarks])
         result = replace(scheduler.failures[0], id=NAME, message=message)
     elif cut_short:
-        result.status, result.message = "inconclusive", f"{cut_short}; until then, {counts}"
+        result.status, result.message = (
+            "inconclusive",
+            "\n".join([f"{cut_short}; until then, {counts}", *remarks]),
+        )
     elif not whole.passed:
         result.status = "inconclusive"
         result.message = f"no call could be judged: {counts}" if entries else "no op was called"
     else:
-        result.message = "\n".join([counts, *_limits_of_a_pass(scheduler, entries)])
+        result.message = "\n".join([counts, *remarks, *_limits_of_a_pass(scheduler, entries)])
     result.checks, finding = {}, result.finding
     for phase in PHASES:
         if (part := total([entry for entry in entries if entry.phase == phase])).calls:
@@ -49,13 +54,7 @@ def result_of(scheduler: Scheduler, origin: Origin | None, cut_short: str | None
 
 
 def _counts(whole: Entry) -> str:
-    parts = {
-        "failed": whole.failed,
-        "inconclusive": whole.inconclusive,
-        "not judged": whole.not_judged.total(),
-        "repeated a signature": whole.calls - whole.judged - whole.not_judged.total(),
-    }
-    rest = "".join(f", {count:,} {what}" for what, count in parts.items() if count > 0)
+    rest = "".join(f", {part}" for part in whole.others)
     return f"{whole.judged:,} of {whole.calls:,} calls judged{rest}"
 
 

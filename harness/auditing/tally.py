@@ -51,6 +51,17 @@ class Entry:
         return next((status for status, count in counts.items() if count), "skipped")
 
     @property
+    def others(self) -> list[str]:
+        """What became of the calls that did not pass."""
+        counts = {
+            "failed": self.failed,
+            "inconclusive": self.inconclusive,
+            "not judged": self.not_judged.total(),
+            "repeated a signature": self.calls - self.judged - self.not_judged.total(),
+        }
+        return [f"{count:,} {what}" for what, count in counts.items() if count > 0]
+
+    @property
     def subject(self) -> str:
         return f"{self.op} ({self.phase})"
 

@@ -21,8 +21,10 @@ from harness.auditing.dropout_masks import Forwards
 from harness.auditing.effects import Effects
 from harness.auditing.nonfinite import Origins
 from harness.auditing.overwrites import Overwrites
+from harness.auditing.parameters import Parameters
 from harness.auditing.reading import unobserved
 from harness.auditing.recomputation import Recomputation
+from harness.auditing.replicas import Replicas
 from harness.auditing.scheduler import Scheduler
 from harness.auditing.schemas import Given, Schema
 from harness.auditing.unseen import Unseen
@@ -41,6 +43,8 @@ class Watchers:
         self.unseen, self.overwrites = Unseen(scheduler), Overwrites(scheduler)
         self.collectives = Collectives(scheduler)
         self.recomputation = Recomputation(scheduler, self.unseen.is_unwritten)
+        self.parameters = Parameters(scheduler.sites)
+        self.replicas = Replicas(scheduler, self.parameters)
         # The effects of all custom code that is running, outermost first.
         self.running: list[Effects] = []
         # The signatures of the ATen ops that have been run on values of ours.
@@ -104,6 +108,7 @@ class Watchers:
             self.unseen.count_nodes(made=1)
         for effects in self.running:
             effects.before(schema, given, site)
+        self.replicas.saw(schema, given, site, bool(self.running))
         if schema.base == "amp_foreach_non_finite_check_and_unscale":
             self.origins.caught()
         if site is None and not hasattr(node, "variable"):
@@ -166,12 +171,16 @@ class Watchers:
         if self.is_ours and not self.running:
             with unobserved():
                 self.unseen.before_step(optimizer)
+                self.parameters.before_step(optimizer)
+                self.replicas.look()
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.is_ours:
             with unobserved():
                 self.unseen.after_step(optimizer)
                 self.origins.arrived([[group["params"] for group in optimizer.param_groups], optimizer.state])
+                if not self.running:
+                    self.parameters.after_step(optimizer)
 
     def _backward(self, run: Callable[..., Any], roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_ours:
@@ -188,6 +197,20 @@ class Watchers:
             if not self._backwards:
                 with unobserved():
                     self.overwrites.end_of_backward(gradients)
+                    if not (self.running or self.met_a_capture()):
+                        self.replicas.backwards += 1
+                        self._look()
+
+    def _look(self) -> None:
+        self.parameters.look()
+        self.replicas.look()
+
+    def close(self, finished: bool) -> None:
+        with unobserved():
+            self.collectives.close()
+            self._look()
+            self.replicas.close(finished)
+            self.parameters.close()
 
 
 def _without_compiler(function: Callable[..., Any]) -> Any:

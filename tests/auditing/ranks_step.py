@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -52,14 +53,52 @@ def message():
     return [x]
 
 
-def trained(wrap, same_data=False):
-    model = wrap(inner := layers(nn.Tanh(), nn.Identity()))
+def trained(wrap, same_data=False, inner=None):
+    model = wrap(inner := inner or layers(nn.Tanh(), nn.Identity()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     torch.manual_seed(0 if same_data else RANK)
     for _ in range(2):
         model(torch.randn(6, 8)).square().mean().backward()
         optimizer.step()
     return [getattr(each, "_local_tensor", each) for each in inner.parameters()]
+
+
+def data_parallel(reduced=4, seed=0, rate=0.1, steps=2):
+    """Plain data parallelism. Only the first `reduced` gradients are averaged."""
+    model = layers(nn.Sequential(nn.Tanh(), nn.BatchNorm1d(8)))
+    torch.manual_seed(seed)
+    nn.init.normal_(model[0].weight)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    torch.manual_seed(RANK)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(torch.randn(6, 8)) - torch.randn(6, 8)).square().mean().backward()
+        for parameter in list(model.parameters())[:reduced]:
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+    return list(model.state_dict().values())
+
+
+def unsynchronized():
+    """The replicas have parted before their first gradient."""
+    model = DistributedDataParallel(inner := layers(nn.Tanh()))
+    inner[0].bias.data += 1e-3 * RANK
+    return trained(lambda _: model, inner=inner)
+
+
+class Gathered(nn.Linear):
+    """A shard of a wider layer, which began with the same values on every rank."""
+
+    def forward(self, x):
+        return torch.cat(all_gather(super().forward(x)), -1).cumsum(-1)
+
+
+def own_shards(sliced):
+    """Shards that never meet. Their biases, at least, began alike."""
+    whole, model = torch.randn(16, 8), nn.Linear(8, 8) if sliced else Gathered(8, 8)
+    if sliced:
+        model.weight.data, model.bias.data = whole.chunk(2)[RANK], torch.zeros(8)
+    return trained(lambda _: model, same_data=True, inner=model)
 
 
 def summing_backward():
@@ -70,13 +109,13 @@ def summing_backward():
     return [through(function(torch.clone, backward).apply)]
 
 
-def verdict(step, beneath=nullcontext, audits=True):
+def verdict(step, beneath=nullcontext, audits=True, **options):
     def run(context):
         torch.manual_seed(0)
         with beneath(), suppress(harness.VerificationError), context:
             found.append(step())
 
-    found, audit = [], harness.audit()
+    found, audit = [], harness.audit(**options)
     run(audit if audits else nullcontext())
     run(nullcontext())
     return {
@@ -84,6 +123,7 @@ def verdict(step, beneath=nullcontext, audits=True):
         "message": audit.result.message,
         "undisturbed": all(map(torch.equal, *found)),
         "judged": sorted({each.op for each in audit.entries if each.judged and "c10d" in each.op}),
+        "replicas": sum(each.judged for each in audit.entries if each.op == "replicas"),
         "wrong": sorted(op for op, _, _ in wrong(audit)),
     }
 
@@ -106,6 +146,16 @@ if __name__ == "__main__":
         "message": verdict(message),
         "spoilt message": verdict(message, Spoiling),
         "function": verdict(summing_backward),
+        "data parallel": verdict(data_parallel),
+        "one gradient unreduced": verdict(partial(data_parallel, reduced=3)),
+        "no gradient reduced": verdict(partial(data_parallel, reduced=0)),
+        "meant to differ": verdict(partial(data_parallel, reduced=0), skip=["replicas"]),
+        "another start": verdict(partial(data_parallel, seed=RANK, steps=1)),
+        "another rate": verdict(partial(data_parallel, rate=0.1 + 0.01 * RANK, steps=1)),
+        "ddp that has parted": verdict(unsynchronized),
+        "sliced shards": verdict(partial(own_shards, sliced=True)),
+        "equal shards": verdict(partial(own_shards, sliced=False)),
+        "ddp alone": verdict(partial(trained, DistributedDataParallel), audits=RANK == 0),
         "alone": verdict(each_collective, audits=RANK == 0),
     }
     print(json.dumps(verdicts))

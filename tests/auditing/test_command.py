@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.auditing import models
-from tests.auditing.planting import Activation, failing, layers, passing, train
+from tests.auditing.planting import Activation, entry, failing, layers, passing, train
 from tests.report.browser import chromium
 
 SCRIPT = """
@@ -145,3 +145,28 @@ def test_the_report_opens_the_tree_at_the_wrong_module(tmp_path):
                 page.click(f'[data-module="{name}"] > summary')
         assert re.search(r"passed\s+2 of 2\s+\d+%", sound.inner_text())
         assert hostile in page.inner_text("body") and not page.locator("img").count()
+
+
+@pytest.mark.slow
+def test_the_report_explains_its_figures_and_fits_a_phone(tmp_path):
+    model = layers(nn.Tanh(), Activation(0.01))
+    model.unused = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    audit = failing(lambda: [train(model, optimizer) for _ in range(2)], model, calls=1, error_dir=tmp_path)
+    audit.save_report(tmp_path / "report.html")
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 360, "height": 640})
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.goto((tmp_path / "report.html").as_uri())
+        wrong, sound = (page.inner_text(f'[data-module="{name}"] > summary') for name in (3, 1))
+        times = float(re.search(r"([\d,.e+]+)\N{MULTIPLICATION SIGN} its bound", wrong)[1].replace(",", ""))
+        assert times == pytest.approx(entry(audit, "FusedSilu", "backward").margin, rel=0.01) and times > 1
+        assert re.search(r"passed\s+2 of 4\s+2 repeated a signature", sound)
+        assert re.match(r"\d{4}-\d\d-\d\d ", page.inner_text("#environment"))
+        assert f"torch {torch.__version__}" in page.inner_text("#environment")
+        assert re.search(r"no gradient: unused\s+0.0% of the updates", page.inner_text("#training"))
+        edges = "all => all.map(each => each.getBoundingClientRect().right)"
+        assert max(page.eval_on_selector_all(".status, .verdict, .closeness, button", edges)) <= 360
+        page.locator(".copy > button").last.click()
+        page.get_by_text("Copied").wait_for()
+        assert page.evaluate("navigator.clipboard.readText()") == audit.result.replay
