@@ -86,7 +86,7 @@ class Replicas:
             if world and self._size > 1:
                 _audits[number := torch_private.collectives_so_far(world)] += 1
                 store = dist.PrefixStore(f"harness.audit/{number}/{_audits[number]}", world.get_group_store())
-                store.set(f"began/{self._rank}", b"")
+                store.set(f"began/{self._rank}", "")
                 self._store = store
 
     def look(self) -> None:
