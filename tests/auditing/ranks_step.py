@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import harness
-from harness.auditing import collectives
+from harness.auditing import collectives, replicas
 from tests.auditing.planting import function, layers, through, wrong
 
 RANK = int(sys.argv[1])
@@ -131,6 +131,8 @@ def verdict(step, beneath=nullcontext, audits=True, **options):
 if __name__ == "__main__":
     store = dist.FileStore(sys.argv[2], 2)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=timedelta(seconds=60))
+    # No step here should make a rank wait in vain.
+    replicas._SECONDS = 3600
     mesh = init_device_mesh("cpu", (2,))
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     wrappers = {

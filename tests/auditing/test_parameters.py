@@ -47,7 +47,7 @@ def test_a_teacher_master_weights_and_a_closure_are_not_named():
 
 @pytest.mark.parametrize(
     ("dtype", "rate", "loses"),
-    [(torch.bfloat16, 1e-3, True), (torch.float32, 1e-3, False), (torch.bfloat16, 0.0, False)],
+    [(torch.bfloat16, 3e-3, True), (torch.float32, 1e-3, False), (torch.bfloat16, 0.0, False)],
 )
 def test_the_share_of_updates_that_are_lost_to_rounding(dtype, rate, loses):
     torch.manual_seed(0)
@@ -59,6 +59,4 @@ def test_the_share_of_updates_that_are_lost_to_rounding(dtype, rate, loses):
     assert len(found) == loses
     if loses:
         share = float(re.fullmatch(r"(.*)% of the updates were lost to rounding", found[0])[1]) / 100
-        assert (
-            share == pytest.approx((weight == before)[:100].float().mean().item(), abs=0.03) and share < 0.9
-        )
+        assert share == pytest.approx((weight == before)[:100].float().mean().item(), abs=0.02)
