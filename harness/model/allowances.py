@@ -88,6 +88,7 @@ UNIT_LENGTH = Allowance("unit-length", "a forward may take a row to be normalise
 UNKNOWN_LABEL = Allowance("unknown-label", "a label that nobody names need not be ignored")
 UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be kept in step with the rest")
 REPEATS = Allowance("repeats", "repeated indices may have no single answer, or be ruled out by the example")
+OWN_CONSTANTS = Allowance("own-constants", "a function that picks a limit by dtype is another one in float64")
 AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")
 MODE_UNKNOWN = Allowance("mode-unknown", "the reference has no answer for that way of calling it")
 

@@ -163,15 +163,14 @@ def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
 
 @excuse(allowances.FIXED_SIZE)
 def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
-    """A last axis that the reference cuts in two, as a rotary embedding does, must be even."""
+    """An axis that the reference cuts in two, as for rotary pairs or preference pairs, must be even."""
     call = finding.sample.call
     sizes = {
         (at, axis): pair
         for at, (now, before) in enumerate(zip(call.arrays, task.call.arrays))
         for axis, pair in enumerate(zip(now.shape, before.shape))
     }
-    last = {pair for (at, axis), pair in sizes.items() if 0 < axis == call.arrays[at].ndim - 1}
-    for now, before in last if task.treatment.infers_contract else ():
+    for now, before in set(sizes.values()) if task.treatment.infers_contract else ():
         if now % 2 and not before % 2:
             group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
             forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
@@ -185,9 +184,7 @@ def _cuts_in_two(task: Task, call: Call | None) -> bool:
         valid = is_valid(task, call)
     cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
     return valid and any(
-        (cut.args[0].shape[-1], part.shape[-1]) == (2 * _PRIME, _PRIME)
-        for cut in cuts
-        for part in cut.results
+        (2 * _PRIME, _PRIME) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
     )
 
 
@@ -372,6 +369,23 @@ def STOCK_HALF_SUM(task: Task, finding: Finding) -> str | None:
     seen = observe(torch_contexts.inside(task, mode), sample)
     why = f"PyTorch's own {', '.join(sorted(mode.kernels))} sums in half precision"
     return _when(mode.kernels and is_sound(Comparison(task, sample, seen)), why)
+
+
+@excuse(allowances.OWN_CONSTANTS)
+def OTHER_CONSTANTS(task: Task, finding: Finding) -> str | None:
+    """With no reference, the function in float64 stands for one. It cannot if its limits go by dtype."""
+    if task.oracle.independent or not (finding.mismatches and torch_contexts.can_look_inside(task)):
+        return None
+    call, native, wide = finding.sample.call, OpLog(), OpLog()
+    with wide:
+        outputs_on(task, call)
+    if not task.oracle.run_natively(call, native):
+        return None
+    own, widened = (
+        {n for entry in log.entries for n in entry.args if type(n) is float} for log in (native, wide)
+    )
+    numbers = [n for n in own - widened if not np.isclose(n, list(widened), 1e-6, 0).any()]
+    return _when(numbers, f"it uses {min(numbers, default=0):g} in {task.dtype}, and not in float64")
 
 
 @excuse(allowances.AUTOCAST_CHOICE)

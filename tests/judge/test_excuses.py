@@ -142,7 +142,23 @@ def largest_in_a_loop(wrong):
     )
 
 
+def preference_pairs(wrong):
+    def reference(x):
+        chosen, rejected = x.chunk(2)
+        return chosen.sum(0) - (x.sum(0) - chosen.sum(0)) + 0 * rejected.sum(0)
+
+    def kernel(x):
+        return x[: len(x) // 2].sum(0) - x[len(x) // 2 :].sum(0) * (1 + (wrong and len(x) == 2))
+
+    return on_variant("size-2" if wrong else "size-7", kernel, randn(4, 8), reference=reference)
+
+
+def test_pairs_along_the_batch_need_an_even_batch():
+    assert [preference_pairs(wrong).status for wrong in (False, True)] == ["passed", "failed"]
+
+
 BY_EXCUSE = {
+    "OTHER_CONSTANTS": KERNELS["own-constants"],
     "FIXED_RANK": chunked_mean,
     "EQUAL_SHAPES": product_of_equal_shapes,
     "SATURATED": KERNELS["saturated"],

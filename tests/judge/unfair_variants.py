@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from harness.checks import modes, shapes, values
 from tests.judge.kernels import judged, needs, randn
-from tests.zoo.entries import custom
+from tests.zoo.entries import custom, vjp_of
 
 VARIANTS = {"layout", "state", "forward-mode", *modes.VARIANTS, *shapes.VARIANTS, *values.VARIANTS}
 
@@ -160,3 +160,14 @@ def relu_by_comparing(wrong):
         return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
 
     return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)
+
+
+@needs("own-constants")
+def margin_that_depends_on_the_dtype(wrong):
+    def kernel(x):
+        return (x / 5).tanh().clamp(max=1 - (4e-3 if x.dtype == torch.float32 and not wrong else 1e-5))
+
+    def backward(g, x):
+        return vjp_of(kernel)(g, x)[0] + g * wrong * (x > 50)
+
+    return on_variant("large", custom(kernel, backward), randn(6, 8), reference=None)

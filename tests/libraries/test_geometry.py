@@ -34,7 +34,7 @@ def test_roma_unitquat_slerp():
 def test_geoopt_poincare_distance():
     ball = geoopt.PoincareBall()
     x, y = ball.expmap0(0.3 * torch.randn(2, 5, 4))
-    harness.check(ball.dist, x, y)
+    harness.check(ball.dist, x, y, assume=lambda x, y: all((p.norm(dim=-1) < 0.99).all() for p in (x, y)))
 
 
 def test_geoopt_poincare_expmap0():

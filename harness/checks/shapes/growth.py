@@ -99,13 +99,15 @@ class Growth:
         if skip_reason(task, call):
             return None
         try:
-            found = probing(task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise)
+            with OpLog() as log:
+                found = probing(task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise)
         except Refusal:
             return None
         reference = [*noise.sizes, largest_tensor(call), *(output.size for output in found.outputs)]
         elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
-        return np.array([elements, sum(reference), operations / 8, len(reference)], float)
+        steps = max(len(reference), len(log.entries) / 8)
+        return np.array([elements, sum(reference), operations / 8, steps], float)
 
     def _of_the_function(self, call: Call) -> tuple[int, int]:
         """The elements of the forward's results, and the count of operations with those of the backward."""

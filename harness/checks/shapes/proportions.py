@@ -38,7 +38,7 @@ def unequal(axes: Axes) -> Trials:
             yield from islice((trial for trial in trials if not axes.ignores_surplus(trial.call, group)), 1)
 
 
-@variant("equal-sizes", RESIZED, start=Axes)
+@variant("equal-sizes", RESIZED, start=Axes, excuses=[excuses.HALVED_AXIS])
 def equal(axes: Axes) -> Trials:
     """A function that tells its axes apart by their sizes then takes the wrong one."""
     sizes = sorted({size for array in axes.call.arrays for size in array.shape if 2 < size <= 128})
