@@ -5,7 +5,6 @@ Each excuse belongs to an allowance, and gives its reason or None. A variant lis
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import NoneType
 
 import numpy as np
 
@@ -19,13 +18,13 @@ from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 from harness.oracles.op_log import OpLog
-from harness.variants import arguments, indexing, ops_seen, torch_contexts
+from harness.variants import arguments, indexing, ops_seen, sparsity, torch_contexts
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
 from harness.variants.judging import is_sound, judge
 from harness.variants.resizing import Group
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
-from harness.variants.validity import alike, is_valid, outputs_on
+from harness.variants.validity import alike, ignores, is_valid, outputs_on
 
 Rule = Callable[[Task, Finding], str | None]
 # No other size of a call is likely to be this, or its double.
@@ -164,15 +163,14 @@ def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
 
 @excuse(allowances.FIXED_SIZE)
 def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
-    """A last axis that the reference cuts in two, as a rotary embedding does, must be even."""
+    """An axis that the reference cuts in two, as for rotary pairs or preference pairs, must be even."""
     call = finding.sample.call
     sizes = {
         (at, axis): pair
         for at, (now, before) in enumerate(zip(call.arrays, task.call.arrays))
         for axis, pair in enumerate(zip(now.shape, before.shape))
     }
-    last = {pair for (at, axis), pair in sizes.items() if 0 < axis == call.arrays[at].ndim - 1}
-    for now, before in last if task.treatment.infers_contract else ():
+    for now, before in set(sizes.values()) if task.treatment.infers_contract else ():
         if now % 2 and not before % 2:
             group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
             forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
@@ -186,9 +184,7 @@ def _cuts_in_two(task: Task, call: Call | None) -> bool:
         valid = is_valid(task, call)
     cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
     return valid and any(
-        (cut.args[0].shape[-1], part.shape[-1]) == (2 * _PRIME, _PRIME)
-        for cut in cuts
-        for part in cut.results
+        (2 * _PRIME, _PRIME) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
     )
 
 
@@ -260,11 +256,12 @@ def UNKNOWN_LABEL(task: Task, finding: Finding) -> str | None:
 def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     """An argument that the reference ignores, such as a tolerance, may make the function less exact."""
     call = finding.sample.call
-    before = arguments.with_arguments(
-        call, arguments.plain_arguments(task.call, (bool, int, float, str, NoneType))
+    before, now = (arguments.plain_arguments(given, arguments.WITH_NONE) for given in (task.call, call))
+    change = {path: value for path, value in now.items() if path in before and before[path] != value}
+    ignored = (
+        finding.kind == "output" and change and ignores(task, arguments.with_arguments(call, before), change)
     )
-    ignored = alike(outputs_on(task, call), outputs_on(task, before), 0.0)
-    return _when(ignored and finding.kind == "output", "the reference ignores that argument")
+    return _when(ignored, "the reference ignores that argument")
 
 
 @excuse(allowances.UNREAD_INPUT)
@@ -374,6 +371,23 @@ def STOCK_HALF_SUM(task: Task, finding: Finding) -> str | None:
     return _when(mode.kernels and is_sound(Comparison(task, sample, seen)), why)
 
 
+@excuse(allowances.OWN_CONSTANTS)
+def OTHER_CONSTANTS(task: Task, finding: Finding) -> str | None:
+    """With no reference, the function in float64 stands for one. It cannot if its limits go by dtype."""
+    if task.oracle.independent or not (finding.mismatches and torch_contexts.can_look_inside(task)):
+        return None
+    call, native, wide = finding.sample.call, OpLog(), OpLog()
+    with wide:
+        outputs_on(task, call)
+    if not task.oracle.run_natively(call, native):
+        return None
+    own, widened = (
+        {n for entry in log.entries for n in entry.args if type(n) is float} for log in (native, wide)
+    )
+    numbers = [n for n in own - widened if not np.isclose(n, list(widened), 1e-6, 0).any()]
+    return _when(numbers, f"it uses {min(numbers, default=0):g} in {task.dtype}, and not in float64")
+
+
 @excuse(allowances.AUTOCAST_CHOICE)
 def AUTOCAST_CHOICE(task: Task, finding: Finding) -> str | None:
     few = all(np.mean(mismatch.wrong) < 0.5 for mismatch in finding.mismatches)
@@ -398,3 +412,14 @@ def DETACHED_UPDATE(task: Task, finding: Finding) -> str | None:
 def NO_SUCH_GRADIENT(task: Task, finding: Finding) -> str | None:
     gives_one = any(mismatch.expected.any() for mismatch in finding.mismatches)
     return _when(not gives_one, "the reference gives no gradient for that")
+
+
+@excuse(allowances.STORED_ZERO)
+def STORED_ZERO(task: Task, finding: Finding) -> str | None:
+    """A dense reference finds the pattern as `A.to_dense() != 0`, so it jumps and the function does not."""
+    call = finding.sample.call
+    if finding.kind != "output" or not (nearly := sparsity.without_zeros(call)):
+        return None
+    at_zero, beside = Observation(task, call), Comparison(task, replace(finding.sample, call=nearly))
+    steady = alike(at_zero.outputs, beside.seen.outputs, 8 * call.roundoff)
+    return _when(steady and is_sound(beside), "the reference takes a stored zero for no entry")

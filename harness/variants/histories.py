@@ -21,6 +21,12 @@ Values = Mapping[str, torch.Tensor]
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a dense tensor that holds its own elements."""
+    usual = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return usual and not (value.is_nested or value.is_meta)
+
+
 class Session:
     """What a history can do. `fn` is a user's function as the torch adapter wraps it, with its stand-ins."""
 
@@ -31,7 +37,7 @@ class Session:
         inner = {id(child) for module in self._modules for child in module.children()}
         self._roots = [module for module in self._modules if id(module) not in inner]
         self._tables = [(ref, ref.get()) for ref in (*fn.captures.attributes, *fn.captures.tables)]
-        self._copies = [held.current() for held in fn.copied_in_history]
+        self._copies = [held.current() for held in (*fn.copied_in_history, *fn.private)]
         # Whether a change of mode wrote into a weight, as merging an adapter does.
         self.has_merged = False
         # The buffers as the judged call found them. None until it is reached.
@@ -52,7 +58,7 @@ class Session:
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         now = {name: held.current() for name, held in self._fn.captured.items() if held.role == "buffer"}
-        return {name: tensor for name, tensor in now.items() if torch.is_tensor(tensor)}
+        return {name: tensor for name, tensor in now.items() if is_ordinary(tensor)}
 
     @property
     def has_written(self) -> bool:
@@ -109,7 +115,8 @@ class Session:
 
     def train(self, training: bool | None) -> None:
         """By `train`, which a module may override. With None, back to the modes of the example."""
-        before = [(x, version_of(x), x.detach().clone()) for x in self._state.values() if self._is_overridden]
+        watched = filter(is_ordinary, self._state.values() if overrides_train(self._modules) else ())
+        before = [(x, version_of(x), x.detach().clone()) for x in watched]
         modes = dict(zip(self._modules, self._modes))
         for root in self._roots:
             root.train(modes[root] if training is None else training)
@@ -118,10 +125,6 @@ class Session:
         self.has_merged |= any(
             version_of(x) != version or not torch.equal(x, old) for x, version, old in before
         )
-
-    @property
-    def _is_overridden(self) -> bool:
-        return overrides_train(self._modules)
 
     def parameters(self, names: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return {name: self._state[name].detach().clone() for name in names}

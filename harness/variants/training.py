@@ -14,6 +14,7 @@ from harness.model.errors import Refusal
 from harness.model.finding import Policy, Sample
 from harness.oracles.rounding.noise import pattern
 from harness.variants.edits import like
+from harness.variants.histories import is_ordinary
 from harness.variants.judging import has_no_value, is_sound, reduced
 from harness.variants.traits import is_constant
 from harness.variants.validity import probing, skip_reason
@@ -24,8 +25,12 @@ _DORMANT = 0.01
 
 def state_positions(task: Task, call: Call) -> list[int]:
     """Of the parameters and buffers that the function holds itself."""
-    captured = getattr(task.fn, "captured", ())
-    return [at for at in call.pinned if call.names[at] in captured]
+    captured = getattr(task.fn, "captured", {})
+    return [
+        at
+        for at in call.pinned
+        if call.names[at] in captured and is_ordinary(captured[call.names[at]].tensor)
+    ]
 
 
 def changeable(task: Task, call: Call) -> list[int]:
@@ -71,18 +76,27 @@ def _mask_with_holes(x: Array, at: int) -> Array:
 
 def other_constants(task: Task, call: Call) -> Call:
     """Other values for the frozen tensors that hold just one. Any other may be a table, and stays."""
-    values = {}
-    for at in changeable(task, call):
-        array = call.arrays[at]
-        if at in call.wrt or array.size < 2 or not is_constant(array):
-            continue
-        x, kind = widen(array), dtype_of(array)
-        if array.dtype.kind == "b" or ("mask" in call.names[at] and x.flat[0] == 1):
-            values[at] = _mask_with_holes(x * 1.0, at)
-        elif kind.inexact and np.isfinite(x.flat[0]) and "mask" not in call.names[at]:
-            spread = 0.625 + 0.25 * pattern(x.shape, 7919 * at + x.size)
-            values[at] = x * spread if x.any() else x + spread - 0.25
-    return _changed(call, values)
+    frozen = [at for at in changeable(task, call) if at not in call.wrt and is_constant(call.arrays[at])]
+    updated = [task.fn.captured[call.names[at]] in task.fn.updated_buffers for at in frozen]
+    values = {at: _other_constant(call, at, is_updated) for at, is_updated in zip(frozen, updated)}
+    return _changed(call, {at: x for at, x in values.items() if x is not None})
+
+
+def _other_constant(call: Call, at: int, is_updated: bool) -> Array | None:
+    """Flags and counts that a call updates belong together, and `later-state` moves them on together."""
+    array, name = call.arrays[at], call.names[at]
+    x = widen(array)
+    if array.dtype.kind == "b" or "mask" in name:
+        is_open = array.dtype.kind == "b" or x.flat[0] == 1
+        return _mask_with_holes(x * 1.0, at) if is_open and x.size > 1 and not is_updated else None
+    if not dtype_of(array).inexact:
+        # Any other integer may be an index or a size.
+        is_zero_point = "zero" in name and not (is_updated or x.any())
+        return np.asarray(1 + (_noise(x, at) > 0)) if is_zero_point else None
+    if x.size == 1:
+        return np.asarray(x + 1) if x.item() in (0, 1) else None
+    spread = 0.625 + 0.25 * pattern(x.shape, 7919 * at + x.size)
+    return np.asarray(x * spread if x.any() else x + spread - 0.25) if np.isfinite(x.flat[0]) else None
 
 
 def _of_trainable(base: Comparison, call: Call, change: Callable[[Array, int], Array | None]) -> Call:

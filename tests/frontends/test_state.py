@@ -264,4 +264,4 @@ def test_a_frozen_gate_of_zero_is_opened(x):
             return x + self.gate * self.factor * x.sin()
 
     passes(Gated(1.0), x, reference=Gated(1), skip=["shapes"])
-    fails("gate greater by 1", Gated(2.0), x, reference=Gated(1), skip=["shapes"])
+    fails("other values for the parameters", Gated(2.0), x, reference=Gated(1), skip=["shapes"])

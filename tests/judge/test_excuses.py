@@ -131,22 +131,6 @@ def product_of_equal_shapes(wrong):
     return on_variant("broadcast", kernel, randn(6, 8), randn(6, 8, seed=1), reference=reference)
 
 
-def sigmoid_from_its_result(wrong):
-    def backward(g, x):
-        return g * (x.sigmoid() * (1 - x.sigmoid())).clamp(min=1e-4 * wrong)
-
-    return on_variant(
-        "tails", custom(torch.sigmoid, backward), randn(6, 8), reference=lambda x: 1 / (1 + (-x).exp())
-    )
-
-
-def relu_by_comparing(wrong):
-    def kernel(x):
-        return x.fmax(x.new_zeros(())) if wrong else torch.where(x > 0, x, 0)
-
-    return on_variant("nan", kernel, randn(6, 8), reference=torch.relu)
-
-
 def largest_in_a_loop(wrong):
     def kernel(x):
         best, *others = x.unbind(-1)
@@ -172,12 +156,28 @@ def spectral_norm_in_training(wrong):
     return on_variant("train", module, randn(5, 6), reference=None)
 
 
+def preference_pairs(wrong):
+    def reference(x):
+        chosen, rejected = x.chunk(2)
+        return chosen.sum(0) - (x.sum(0) - chosen.sum(0)) + 0 * rejected.sum(0)
+
+    def kernel(x):
+        return x[: len(x) // 2].sum(0) - x[len(x) // 2 :].sum(0) * (1 + (wrong and len(x) == 2))
+
+    return on_variant("size-2" if wrong else "size-7", kernel, randn(4, 8), reference=reference)
+
+
+def test_pairs_along_the_batch_need_an_even_batch():
+    assert [preference_pairs(wrong).status for wrong in (False, True)] == ["passed", "failed"]
+
+
 BY_EXCUSE = {
+    "OTHER_CONSTANTS": KERNELS["own-constants"],
     "DETACHED_UPDATE": spectral_norm_in_training,
     "FIXED_RANK": chunked_mean,
     "EQUAL_SHAPES": product_of_equal_shapes,
-    "SATURATED": sigmoid_from_its_result,
-    "DROPS_EVERY_NAN": relu_by_comparing,
+    "SATURATED": KERNELS["saturated"],
+    "DROPS_EVERY_NAN": KERNELS["nan-convention"],
     "ORDER_OF_NAN": largest_in_a_loop,
     "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,
@@ -185,6 +185,7 @@ BY_EXCUSE = {
     "NO_ANSWER": KERNELS["no-answer"],
     "INFINITE_ANYWAY": loss_with_no_smoothing,
     "EMPTY_ROW": KERNELS["empty-row"],
+    "STORED_ZERO": KERNELS["stored-zero"],
     "EQUAL_SIZES": self_attention,
     "HALVED_AXIS": rotary,
     "SHORT_ROWS": KERNELS["short-rows"],

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from tests.modules.entries import found_by, rows, sound
+from tests.zoo.entries import custom
 
 
 def adam(correction):
@@ -207,3 +208,34 @@ def optimizer_is_a_closure():
 @found_by("earlier-calls", alone=False)
 def closure_ignores_its_dampening():
     return momentum_in_a_closure(0), momentum_in_a_closure(0.5), rows(), rows()
+
+
+class MainGrad(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("main_grad", torch.zeros(6))
+
+    def forward(self, x):
+        def backward(g, x):
+            self.write(self.main_grad, g.sum(0))
+            return g
+
+        return custom(torch.clone, backward)(x)
+
+
+@found_by("accumulated", alone=False)
+def backward_overwrites_what_it_should_add_to():
+    return MainGrad(torch.Tensor.copy_), MainGrad(torch.Tensor.add_), rows()
+
+
+@sound(alone=False)
+def backward_adds_to_a_buffer():
+    return MainGrad(lambda total, g: total.sub_(-g)), MainGrad(torch.Tensor.add_), rows()
+
+
+@sound(alone=False)
+def only_the_function_registers_its_counter():
+    module = Centred(cumulative)
+    module.register_buffer("calls", module.calls, persistent=False)
+    return module, Centred(lambda calls: calls**-1, registered=False), rows()

@@ -107,6 +107,22 @@ def pruned_weights_get_a_gradient():
     return Masked(lambda w, mask: w + (w * mask - w).detach()), Masked(torch.mul), rows()
 
 
+class Quantised(nn.Module):
+    def __init__(self, sign):
+        super().__init__()
+        self.sign = sign
+        self.register_buffer("codes", torch.arange(24, dtype=torch.int8).view(6, 4))
+        self.register_buffer("zero_point", torch.zeros(4, dtype=torch.int8))
+
+    def forward(self, x):
+        return x @ (self.codes + self.sign * self.zero_point).to(x.dtype)
+
+
+@found_by("parameters", alone=False)
+def zero_point_has_the_wrong_sign():
+    return Quantised(1), Quantised(-1), rows()
+
+
 class Norm(nn.BatchNorm1d):
     def __init__(self, deviation):
         super().__init__(6, eps=1e-9)
@@ -193,3 +209,17 @@ def pruned():
 @sound
 def recurrent():
     return nn.GRU(3, 4), nn.GRU(3, 4), rows(3, 2, 3)
+
+
+@sound
+def a_graph_is_a_sparse_buffer():
+    class Graph(nn.Linear):
+        def __init__(self, product):
+            super().__init__(6, 4)
+            self.product = product
+            self.register_buffer("edges", torch.ones(5, 5).tril().to_sparse())
+
+        def forward(self, x):
+            return self.product(self.edges, super().forward(x))
+
+    return Graph(torch.sparse.mm).eval(), Graph(lambda edges, x: edges.to_dense() @ x).eval(), rows()

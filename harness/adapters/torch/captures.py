@@ -18,11 +18,12 @@ import torch
 
 from harness.model import objects
 from harness.torch_private import gradient_hooks, mark_as_parameter
+from harness.variants.histories import is_ordinary
 
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
 _MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
 _MEMO = type(cache(int))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
 
@@ -75,7 +76,7 @@ class Captures:
         """The tensors that are neither parameters nor buffers, and for which a copy can stand in."""
         found = [held for held in self.tensors if held.role == "constant"]
         owners = Counter(storage_id(held.tensor) for held in self.tensors if found)
-        plain = (held for held in found if _is_plain(held.tensor) and not vars(held.tensor))
+        plain = (held for held in found if is_ordinary(held.tensor) and not vars(held.tensor))
         return [held for held in plain if owners[storage_id(held.tensor)] == 1]
 
     @cached_property
@@ -150,14 +151,9 @@ class Captures:
                     yield value, _joined(name, prefix, key), _item(vars(module), key)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    usual = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return usual and not (tensor.is_nested or tensor.is_meta)
-
-
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for views of one tensor. One that autograd made is a result, and no view that is kept."""
-    has_storage = _is_plain(tensor) and tensor.numel() and tensor.is_leaf
+    has_storage = is_ordinary(tensor) and tensor.numel() and tensor.is_leaf
     return tensor.untyped_storage().data_ptr() if has_storage else -id(tensor)
 
 
@@ -256,17 +252,17 @@ def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Re
         yield defaults[index], label, _in_tuple(_attribute(function, "__defaults__"), index)
     for label, value in (function.__kwdefaults__ or {}).items():
         yield value, label, _item(function.__kwdefaults__, label)
-    if not code.co_filename.startswith(_LIBRARIES):
-        for label in dict.fromkeys(_names(code)):
+    if not code.co_filename.startswith(LIBRARIES):
+        for label in dict.fromkeys(names_in(code)):
             if label in function.__globals__:
                 yield function.__globals__[label], label, _item(function.__globals__, label)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in(inner)
 
 
 def swap_in(stack: ExitStack, substitutions: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:

@@ -24,9 +24,9 @@ from harness.judge.elements import identical
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.errors import UsageError, listed
-from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
+from harness.model.tree import Slot, slots_in
 from harness.oracles.native_run import NativeRun
-from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.arguments import packed_in, plain_arguments, with_arguments
 from harness.variants.histories import Session, living
 
 # Owes a subject, given how to supply it and why it is not compared.
@@ -46,7 +46,7 @@ def with_effects(
         owe(value_name(name), "give the function that buffer", "only the reference has and updates it")
     expected = _effects_on_any(reference, attempt) if reference else Effects()
     counters = [path for path in expected.counted if not settings.waives(value_name(label(path, call)))]
-    if not (call.mutates or _packed_in(call) or expected.changed or counters):
+    if not (call.mutates or packed_in(call) or expected.changed or counters):
         return candidate, reference, call
     writes = _Writes(attempt, _effects_on_any(candidate, attempt), expected, owe)
     written, written_too = writes.arguments()
@@ -68,7 +68,7 @@ class _Writes:
         self._call, self._alone, self._owe = call, alone, owe
         self._actual, self._expected = actual, actual if alone else expected
         positions = self.positions = positions_by_path(call)
-        state, packed = set(slots_in(call.kwargs.get(STATE, {}))), set(slots_in(_packed_in(call)))
+        state, packed = set(slots_in(call.kwargs.get(STATE, {}))), set(slots_in(packed_in(call)))
         # Buffers and caches are there to be written to. All else needs `mutates`, or the reference's word.
         self._stateful = state | (set(call.pinned) if alone else packed)
         self._waived = {path for path, at in positions.items() if settings.waives(value_name(call.names[at]))}
@@ -213,9 +213,3 @@ def _own_updates(reference: FlatFunction, call: Call) -> list[str]:
     substitutions = {**reference.substitutions, **{name: [buffer] for name, buffer in own.items()}}
     effects = effects_of(reference.replace(substitutions=substitutions, private=private), extended)
     return [buffer.name for name, buffer in own.items() if state_path(name) in effects.changed]
-
-
-def _packed_in(call: Call) -> list[Packed]:
-    leaves: list[Packed] = []
-    map_leaves(lambda leaf, _: leaves.append(leaf), (call.args, call.kwargs), "", is_packed)
-    return list(filter(is_packed, leaves))

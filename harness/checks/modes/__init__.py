@@ -17,6 +17,7 @@ VARIANTS = by_name(
     switching.in_training,
     calling.updated,
     later_state.later_state,
+    later_state.accumulated,
     order.optimizer_step,
     order.earlier_calls,
     order.inference_first,

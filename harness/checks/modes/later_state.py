@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from harness.checks.gradient import state_after_backward
 from harness.judge.comparison import Comparison
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of
-from harness.model.finding import Policy
+from harness.model.finding import Policy, Sample
+from harness.model.result import Outcome
+from harness.variants.aftermath import memory_of
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, other_values
 from harness.variants.judging import free_sizes, has_no_value
@@ -39,7 +42,8 @@ def _agree(call: Call, actual: Sequence[Array], expected: Sequence[Array] | None
 @variant("later-state", EXTREME)
 def later_state(base: Comparison) -> Trials:
     task, call, advance = base.task, base.call, base.task.advance
-    if not (advance and _is_stateful(base)):
+    # State that no Call holds is moved on by `earlier-calls`.
+    if not (advance and _is_stateful(base)) or base.once(memory_of).counts_calls:
         return
     inputs = [at for at in free_positions(call) if at not in call.mutates]
     if not (inputs or call.pinned or task.fn.counters or any(not dtype_of(x).inexact for x in call.arrays)):
@@ -77,3 +81,18 @@ def _short_inputs(base: Comparison, later: Call) -> Iterator[Trial]:
         if short and not agrees(short) and agrees(Resizer(task, base.call).at({group: size})):
             detail = f"in call 2, with an axis of {size}, from the state that the first left"
             yield Trial(short, detail, policy=Policy(resized=True))
+
+
+def _after_the_backward(base: Comparison, sample: Sample) -> Outcome:
+    return state_after_backward(base) or Outcome("passed")
+
+
+@variant("accumulated", judge=None, rerun=_after_the_backward)
+def accumulated(base: Comparison) -> Trials:
+    """What a backward writes, such as a `main_grad`, when an earlier one has written there too."""
+    call = base.call
+    if (step := base.task.whole_step) is None or (seen := probe(step, call)).error:
+        return
+    after = dict(zip(step.fn.state_names, seen.outputs))
+    arrays = [after.get(name, array) for name, array in zip(call.names, call.arrays)]
+    yield Trial(call.with_arrays(arrays), "in a second step, from the state that the first left")

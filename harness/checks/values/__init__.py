@@ -12,6 +12,7 @@ from harness.checks.values import (
     non_finite,
     optional_tensors,
     parameters,
+    patterns,
     special_points,
 )
 from harness.variants.variant import by_name
@@ -25,6 +26,7 @@ VARIANTS = by_name(
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
+    *patterns.VARIANTS,
     magnitudes.scaled,
     cotangents.cotangents,
     cotangents.zero_cotangents,
