@@ -48,6 +48,8 @@ class Memory:
     holds_tensors: bool = False
     # Whether either side changes a plain attribute in every call.
     counts_calls: bool = False
+    # Whether the reference stores something too.
+    is_mutual: bool = False
     may_matter: bool = False
 
 
@@ -86,13 +88,15 @@ def memory_of(base: Comparison) -> Memory:
     if not getattr(fn, "forgets", False):
         return Memory()
     stored, counts = _traces(base, fn)
+    theirs, they_count = _traces(base, reference_of(task)) if _may_remember(task) else ([], False)
     if task.oracle.independent:
-        counts = _may_remember(task) and (counts or _traces(base, reference_of(task))[1])
+        counts = _may_remember(task) and (counts or they_count)
     others = [held for held in fn.captures.tensors if held.role != "parameter"]
     # A norm's statistics are no cache.
     tables = any(not (held.persistent and held in fn.updated_buffers) for held in others)
     holds = tables or bool(fn.captures.memos or objects.leaves(stored, torch.Tensor))
-    return Memory(holds, counts, holds or counts or bool(stored or others) or overrides_train(modules_of(fn)))
+    may_matter = holds or counts or bool(stored or others) or overrides_train(modules_of(fn))
+    return Memory(holds, counts, bool(theirs), may_matter)
 
 
 def _start_of(task: Task, call: Call, session: Session) -> Call:

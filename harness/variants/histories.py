@@ -81,12 +81,14 @@ class Session:
         """They change with every write to an attribute, for as long as `stored` is kept."""
         return [*map(id, self.stored), *map(version_of, self._copies)]
 
-    def call(self, call: Call, backward: bool = False, in_place: bool = False) -> None:
-        """On copies of that call's inputs or, `in_place`, with their values in the judged call's tensors."""
+    def call(self, call: Call, backward: bool = False, in_place: bool = False, halved: bool = False) -> None:
+        """On copies of that call's inputs, in bfloat16 if `halved`. `in_place` reuses the judged call's."""
         own = objects.leaves(self._arguments, torch.Tensor)
 
         def cast(leaf: Any, path: str) -> Any:
-            return leaf.to(own[path].dtype) if torch.is_tensor(leaf) and path in own else leaf
+            if not (torch.is_tensor(leaf) and path in own):
+                return leaf
+            return leaf.to(torch.bfloat16 if halved and leaf.is_floating_point() else own[path].dtype)
 
         with torch.inference_mode(False):
             run = NativeRun(None, call)

@@ -330,6 +330,19 @@ def key_has_the_offset():
     return Keyed(lambda *both: both), Positions(), rows(), 3
 
 
+@found_by("earlier-calls")
+def key_lacks_the_dtype():
+    class Narrow(Positions):
+        cache = ()
+
+        def forward(self, x):
+            if len(self.cache) != len(x):
+                self.cache = self.table(len(x)).to(x.dtype)
+            return x * self.cache.clone()
+
+    return Narrow(), Positions(), rows()
+
+
 @sound
 def table_is_memoised():
     class Memoised(Positions):

@@ -45,7 +45,11 @@ def all_that_is_in(fn):
         (
             key,
             id(value),
-            value.tolist() if torch.is_tensor(value) else len(value) if type(value) is dict else None,
+            value.to_dense().tolist()
+            if torch.is_tensor(value)
+            else len(value)
+            if type(value) is dict
+            else None,
         )
         for table in tables
         for key, value in table.items()

@@ -100,7 +100,8 @@ def _oracle(pair: Pair) -> Oracle:
 
 
 def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
-    call, settings, reference = pair.call, pair.settings, pair.reference and pair.reference.fn
+    call, settings = pair.call, pair.settings
+    reference = pair.reference.fn if pair.reference else None
     if pair.tapes and isinstance(oracle, ImplementationOracle):
         pair.notes.append("its random numbers depend on the dtype, so it was checked on dense tensors alone")
         settings = without_check(settings, "layout")

@@ -172,6 +172,12 @@ def _after(calls: list[Call], session: Session, in_place: bool = False) -> list[
     return session.judged()
 
 
+def _after_autocast(call: Call, session: Session) -> list[object]:
+    with torch.autocast(torch.device(call.device).type, torch.bfloat16):
+        session.call(call, halved=True)
+    return session.judged()
+
+
 @_history_variant("earlier-calls")
 def earlier_calls(base: Comparison) -> Stories:
     task, call, other = base.task, base.call, base.once(_other_inputs)
@@ -185,6 +191,9 @@ def earlier_calls(base: Comparison) -> Stories:
         yield Story(f"in call {count + 1}", partial(_after, calls), on_both=True)
     if not memory.holds_tensors:
         return
+    # State that is meant to last would rightly keep that call's rounding.
+    if call.working_dtype.name == "float32" and not (memory.counts_calls or memory.is_mutual):
+        yield Story("after a call on bfloat16 inputs under autocast", partial(_after_autocast, call))
     groups = () if "shapes" in task.settings.skip else base.once(free_sizes)[0]
     for group in groups[:_MOST_AXES]:
         position = group.axes[0][0]
