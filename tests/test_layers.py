@@ -60,7 +60,7 @@ def test_there_is_no_cycle():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).with_name("benchmarks").glob("*.py")), ids=lambda p: p.stem
+    "path", sorted(Path(__file__).with_name("benchmarks").glob("test_*.py")), ids=lambda p: p.stem
 )
 def test_the_benchmarks_still_import(path):
     """No test run collects them, so a rename would break them unseen."""

@@ -46,7 +46,9 @@ def to_array(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     if value.layout != torch.strided:
-        value = value.to_dense()
+        # Adding up repeated entries is our doing, and must add no error of its own.
+        wide = torch.float64 if value.is_floating_point() else value.dtype
+        value = value.detach().to(wide).to_dense().to(value.dtype)
     if value.dtype == torch.complex32:
         value = value.to(torch.complex64)
     if value.dtype in _TO_NUMPY:

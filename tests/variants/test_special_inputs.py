@@ -96,6 +96,7 @@ ONCE_FLAGGED = {
         *(torch.randn(3, 5, 8), torch.randn(11, 8), torch.randint(11, (3, 5))),
     ),
     "stock_bags": lambda: (nn.EmbeddingBag(10, 3), None, *bags()),
+    "sparse_bags": lambda: (nn.EmbeddingBag(10, 4, sparse=True), None, bags()[0], torch.tensor([0, 2, 5])),
     "offsets_stay_sorted": lambda: (bags_by_searching, bags_in_a_loop, torch.randn(10, 3), *bags()),
     "stock_ctc": lambda: (
         lambda x, *rest: functional.ctc_loss(x.log_softmax(-1), *rest),

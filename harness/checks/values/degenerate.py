@@ -97,10 +97,9 @@ def repeated_eigenvalues(inputs: Inputs) -> Trials:
     call, traits = inputs.few, inputs.contract.traits
     squares = [at for at in call.wrt if at in inputs.floating and is_square(call.arrays[at])]
     for at in [at for at in squares if call.arrays[at].shape[-1] > 1][:2]:
+        changes: dict[str, Callable[[int], Array]] = {"diagonal, with pairs of equal entries": _in_pairs}
         if has(traits[at], Orthogonal):
             changes = {"the identity": np.ones, "a half turn": _half_turn}
-        else:
-            changes = {"diagonal, with pairs of equal entries": _in_pairs}
         for words, diagonal in changes.items():
             trial = inputs.edited([at], partial(_diagonal, diagonal), f"{{}} {words}", call)
             # Which basis an eigenvector has there is open, and so is all that follows from it.

@@ -83,7 +83,9 @@ def _reach(task: Task, call: Call, index: int) -> Array | bool:
         )
         for sign in (-1, 1)
     )
-    return bool(low and high and low[index].shape == high[index].shape) and abs(low[index] - high[index]) > 0
+    if not (low and high and low[index].shape == high[index].shape):
+        return False
+    return np.asarray(abs(low[index] - high[index]) > 0)
 
 
 def _filled(x: Array, sign: float) -> Array:
