@@ -16,4 +16,4 @@ def raises_failure(match=None):
 
 def unexplained():
     """Diagnosing and shrinking take most of a failure's time, and change no verdict."""
-    return mock.patch("harness.adapters.torch.torch_check.explain", lambda *_: None)
+    return mock.patch("harness.adapters.torch.torch_check.explain", lambda *_, **__: None)

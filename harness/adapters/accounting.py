@@ -1,8 +1,8 @@
 """A result that did not fail, with all that its task still owes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.judge.observing import gradient_name
 from harness.judge.task import Task
 from harness.model.errors import UsageError, listed, unknown_name
 from harness.model.obligations import Ledger
@@ -22,14 +22,35 @@ def owe_forward(ledger: Ledger) -> None:
 def _waived_tensors(task: Task, result: Result) -> list[str]:
     """The tensors in `skip`. Raises UsageError for one that the call does not have."""
     names = sorted(name for name in task.settings.skip if " " in name)
-    call = task.call
-    subjects = [*task.ledger.subjects, *(gradient_name(call, at) for at in range(len(call.arrays)))]
-    subjects += [f"the value of {name}" for name in call.names]
-    for name in names if result.status == "passed" else ():
+    if result.status == "passed":
+        _require_known(task, names, ())
+    return names
+
+
+def require_known_gradients(task: Task, others: Sequence[str] = ()) -> None:
+    """For a failure, which may be the very one that a misspelt name was meant to waive."""
+    _require_known(
+        task, sorted(name for name in task.settings.skip if name.startswith("gradient to")), others
+    )
+
+
+def _require_known(task: Task, names: Sequence[str], others: Sequence[str]) -> None:
+    subjects = [*task.ledger.subjects, *(f"the gradient to {name}" for name in (*task.call.names, *others))]
+    subjects += [f"the value of {name}" for name in task.call.names]
+    for name in names:
         if not any(map(Settings(skip=frozenset([name])).waives, subjects)):
             known = [subject.removeprefix("the ") for subject in subjects]
             raise UsageError(f"skip: {unknown_name('check, variant or tensor', name, known)}")
-    return names
+
+
+def _compares_nothing(task: Task, gradient: Outcome | None) -> bool:
+    """Whether `skip` leaves no output and no gradient. The variants then pass with nothing to look at."""
+    settings, owed = task.settings, task.ledger.subjects
+    if settings.wants_gradients and task.call.wrt and not (gradient and gradient.status == "skipped"):
+        return False
+    return "output" in settings.skip or (
+        "output" in settings.checks and bool(owed) and all(map(settings.waives, owed))
+    )
 
 
 def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bool, marked: bool) -> Result:
@@ -38,6 +59,9 @@ def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bo
     if waived := _waived_tensors(task, result):
         notes.append(f"waived with skip: {', '.join(waived)}")
     gradient = result.checks.get("gradient")
+    if result.status == "passed" and _compares_nothing(task, gradient):
+        message = "skip leaves no output and no gradient to compare"
+        return replace(result, status="inconclusive", message=message, notes=notes)
     # Of a function that ran, the gradient check is skipped only if nothing is differentiable.
     if result.status == "passed" and gradient and gradient.status == "skipped":
         if not has_reference:
@@ -53,7 +77,8 @@ def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bo
         return replace(result, message=result.message + advice, notes=notes, warnings=ledger.shortfalls())
     for name in asked.checks:
         outcome = result.checks.get(name, Outcome("skipped", "it does not apply"))
-        if outcome.status != "passed" and (asked.named or name == "second-order"):
+        # `order` adds higher-order, which owes each order itself, and no forward mode.
+        if outcome.status != "passed" and (asked.named or name == "second-order") and name != "higher-order":
             reason = f"{name} was asked for, and is {outcome.status}: {outcome.message}"
             ledger.require(name, f"the {name} check", f'waive it with skip=["{name}"]', reason)
     if not has_reference:

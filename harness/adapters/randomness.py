@@ -38,15 +38,17 @@ def generator_states(device: str, generators: Sequence[torch.Generator] = ()) ->
 class Seeds:
     """Makes a random function draw the same numbers on every call."""
 
-    def __init__(self, seed: int, device: str, generators: Sequence[torch.Generator]) -> None:
+    def __init__(
+        self, seed: int, device: str, generators: Sequence[torch.Generator], backward_offset: int = 1
+    ) -> None:
         # Not the small seeds that the example itself was probably drawn with.
         self._seed = (2 * seed + 987_654) % 2**31
         self._device = device
-        self.generators = generators
+        self.generators, self._backward_offset = generators, backward_offset
 
     def reset(self, backward: bool) -> None:
         """A backward gets another seed, so that drawing afresh does not give it the forward's numbers."""
-        seed = self._seed + backward
+        seed = self._seed + backward * self._backward_offset
         seed_generators(seed, self._device)
         np.random.seed(seed)
         random.seed(seed)

@@ -14,8 +14,11 @@ from harness.model.dtypes import dtype_of, widen
 from harness.model.errors import Refusal, UsageError, users_code
 from harness.model.op import Op
 from harness.model.settings import Settings
+from harness.model.structure import Structure
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Evaluation, Oracle
+from harness.variants.contract import example_contract
+from harness.variants.matrices import Diagonal, Symmetric, Triangle, is_square
 
 
 def new_task(
@@ -28,7 +31,26 @@ def new_task(
     if unconfirmed and "gradcheck" not in (*settings.checks, *settings.skip):
         settings = replace(settings, checks=(*settings.checks, "gradcheck"))
     dtype = call.working_dtype.name
-    return Task(f"{call.op}-{dtype}-{call.device}", "", dtype, call, backend, fn, oracle, settings)
+    name = f"{call.op}-{dtype}-{call.device}"
+    return Task(name, "", dtype, call, backend, fn, oracle, settings, structure=_structure)
+
+
+def _structure(task: Task, call: Call, position: int) -> Structure:
+    """The symmetry, triangle and fixed diagonal that the example shows, and that the call still has."""
+    if not is_square(array := call.arrays[position]):
+        return Structure()
+    below, x = np.tri(array.shape[-1], k=-1, dtype=bool), widen(array)
+    free, fixed, mirror = np.ones_like(below), np.zeros_like(below), 0
+    for trait in example_contract(task).traits[position]:
+        if isinstance(trait, Symmetric) and trait.holds(x):
+            free, mirror = ~below.T, -1 if trait.skew else 1
+        elif isinstance(trait, Triangle) and trait.holds(x):
+            fixed |= below.T if trait.upper else below
+        elif isinstance(trait, Diagonal) and trait.value is not None and trait.holds(x):
+            fixed |= np.eye(len(below), dtype=bool)
+    # A multiple of the identity shows them all, and must still move.
+    free = free & ~fixed if (free & ~fixed).any() else free
+    return Structure() if free.all() else Structure(free, mirror)
 
 
 def without_check(settings: Settings, name: str) -> Settings:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.backends.declarations import Conventions, Limits
-from harness.model.call import Call
+from harness.model.call import Call, Rule
 from harness.model.dtypes import BOOL, INTEGERS, WIDE_FLOATS, Array
 from harness.model.tree import Slot
 
@@ -72,6 +72,10 @@ class Backend:
     ) -> tuple[Arrays, Arrays]:
         """The gradients of sum(tangents * pullback(cotangents)): to `call.wrt`, and to each cotangent."""
         raise NotImplementedError("the backend has no second derivatives")
+
+    def derivative(self, weights: Arrays, forward: bool) -> Rule:
+        """For `higher-order`: how to take the JVP for these tangents, or the VJP for these cotangents."""
+        raise NotImplementedError("the backend has no higher derivatives")
 
     def is_unsupported(self, error: Exception) -> bool:
         """Whether an exception means "not implemented". Any other one on a valid case is a failure."""

@@ -14,10 +14,11 @@ from harness.backends.device_array import reader_for
 from harness.backends.protocol import Arrays, Backend, NoGraph, Run
 from harness.backends.torch_arrays import to_array, to_tensor
 from harness.backends.torch_asserts import asserts_forestalled
+from harness.backends.torch_derivatives import tangents_of
 from harness.backends.torch_devices import finish, made_current, seed_generators
 from harness.backends.torch_flags import full_precision
 from harness.backends.torch_ops import stock_ops
-from harness.model.call import Call
+from harness.model.call import Call, Derivative, Rule
 from harness.model.dtypes import DTYPES, Array
 from harness.model.errors import one_line
 from harness.model.layouts import ALIGNMENT, copy_with_layout
@@ -114,6 +115,31 @@ class TorchBackend(Backend):
         second = map_present(to_array, differentiate(gradients, inputs + present(weights), directions))
         finish(call.device, backward=True)
         return second[: len(inputs)], with_gaps(second[len(inputs) :], weights)
+
+    def derivative(self, weights: Arrays, forward: bool) -> Rule:
+        def rule(fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
+            def function(varied: Sequence[torch.Tensor]) -> list[Any]:
+                return self.apply(
+                    fn, call, list((dict(enumerate(tensors)) | dict(zip(call.wrt, varied))).values())
+                )
+
+            def like(values: Sequence[Any]) -> list[Any]:
+                return [w if w is None else to_tensor(w.copy()).to(y) for w, y in zip(weights, values)]
+
+            inputs = [tensors[index] for index in call.wrt]
+            if forward:
+                return tangents_of(function, inputs, like(inputs), isinstance(fn, Derivative) and fn.forward)
+            outputs = function(inputs)
+            gradients = differentiate(outputs, inputs, like(outputs), create_graph=True)
+            if _has_error_node(present(gradients)):
+                raise NotImplementedError("a backward is marked once_differentiable")
+            # An empty sum keeps a gradient that is constant in the graph, so that its derivative is zero.
+            return [
+                (torch.zeros_like(x) if g is None else g) + x.reshape(-1)[:0].sum()
+                for g, x in zip(gradients, inputs)
+            ]
+
+        return rule
 
     def is_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or bool(_NOT_IMPLEMENTED.search(str(error)))

@@ -6,6 +6,7 @@ something else too, a control changes only that, and must still fail.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -62,6 +63,8 @@ class _Suspect:
     applies: Callable[[Array], bool]
     remove: Callable[[Array], Array]
     control: Callable[[Array], Array] | None = None
+    # The other end of the range, in a word, and the sizes that stand for it. "Only" means that those pass.
+    opposite: tuple[str, tuple[float, ...]] = ("", ())
 
 
 def values_clue(reruns: Reruns, finding: Finding) -> Clue | None:
@@ -76,7 +79,12 @@ def values_clue(reruns: Reruns, finding: Finding) -> Clue | None:
         alone = (at for at in positions if reruns.passes(with_values(sample, [at], suspect.remove)))
         blamed = list(alone) if 1 < len(positions) <= 4 else []
         names = [sample.call.names[at] for at in blamed or positions]
-        return Clue(suspect.cause, suspect.text.format(" and ".join(names[:4])))
+        text, (word, sizes) = suspect.text.format(" and ".join(names[:4])), suspect.opposite
+        for size in sizes:
+            if reruns.ask(with_values(sample, positions, partial(_to_scale, size))).finding:
+                other = f"a second cause makes it fail at {word} values too, of about {size:.0e}"
+                return Clue(suspect.cause, f"{text.removeprefix('only ')}; {other}")
+        return Clue(suspect.cause, text)
     return None
 
 
@@ -93,11 +101,12 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
         "large",
         "only at large values of {}: it passes when scaled down",
         lambda values: _peak(values) >= 8,
-        _to_unit_scale,
+        partial(_to_scale, 1.0),
+        opposite=("small", (2.0**-10, 2.0**-20)),
     )
     yield _Suspect(
         "large",
-        "only far from zero (cancellation?): it passes with the mean of {} taken out",
+        "only far from zero: it passes with the mean of {} taken out",
         lambda values: bool(
             _peak(values) >= 8 and np.isfinite(values).all() and abs(values.mean()) > 4 * values.std() > 0
         ),
@@ -107,7 +116,8 @@ def _suspects(inputs: Sequence[Array]) -> Iterator[_Suspect]:
         "small",
         "only at small values of {}: it passes when scaled up",
         lambda values: 0 < _peak(values) < 0.125,
-        _to_unit_scale,
+        partial(_to_scale, 1.0),
+        opposite=("large", (2.0**8,)),
     )
     yield _Suspect(
         "at-zero",
@@ -138,9 +148,9 @@ def _typical(values: Array) -> float:
     return float(np.median(sizes)) if sizes.size else 1.0
 
 
-def _to_unit_scale(values: Array) -> Array:
+def _to_scale(size: float, values: Array) -> Array:
     """By a power of two, which keeps zeros, signs and ties."""
-    return values * 2.0 ** (1 - np.ceil(np.log2(_peak(values))))
+    return values * size * 2.0 ** (1 - np.ceil(np.log2(_peak(values))))
 
 
 def _wobble(values: Array, centre: float) -> Array:

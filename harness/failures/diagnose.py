@@ -66,8 +66,7 @@ def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
         if not (before and after):
             continue
         if np.any(np.abs(after.actual * 1.0 - before.actual) > _CLEAR_OF_BOUND * before.bound):
-            hint = "it differs between runs on the same inputs (a race, or unwritten memory?)"
-            return Clue("unstable", hint)
+            return Clue("unstable", "it differs between runs on the same inputs")
     return None
 
 

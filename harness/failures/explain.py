@@ -15,6 +15,7 @@ from harness.failures.heatmap import heatmap
 from harness.failures.patterns import Clue
 from harness.failures.record import crash_record, finding_record, task_record
 from harness.failures.reruns import Reruns, element_count
+from harness.failures.waivers import Waivers
 from harness.failures.wording import still_fails
 from harness.helpers.saving import PathLike
 from harness.model.errors import one_line
@@ -30,6 +31,7 @@ def explain(
     replay_options: Sequence[str] | None = None,
     earlier: dict[str, Sample | None] | None = None,
     may_shrink: Callable[[str], bool] | None = None,
+    waivers: Waivers | None = None,
 ) -> None:
     """Rewrite a failed `result` in place. A step that goes wrong is noted, and the others still run.
 
@@ -64,6 +66,13 @@ def explain(
         result.remark("the budget is spent, so the search for a cause and a smaller example was cut short")
     if task.treatment.is_interactive:
         result.amend(waiver=_waiver(task, result))
+    if waivers and finding is not None and not finding.fatal:
+        with _step(result, "find a waiver for"):
+            if names := waivers.narrowest(task, result):
+                result.amend(gradient_waiver=[*sorted(task.settings.skip), *names])
+                # A whole check would hide the faults of every other gradient, and of the outputs.
+                if set(_waiver(task, result)) & set(result.failed_checks):
+                    result.amend(waiver=())
 
 
 def _waiver(task: engine.Task, result: Result) -> list[str]:

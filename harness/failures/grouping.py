@@ -24,4 +24,6 @@ def group_of(finding: Finding, causes: Collection[str]) -> str:
     sample = finding.sample
     if "layout" in causes:
         return f"{sample.call.op}: layout"
-    return f"{sample.call.op}: {symptom(finding)}"
+    # A formula may overflow at one end of the range, and cancel at the other.
+    end = " at small values" if "small" in causes else ""
+    return f"{sample.call.op}: {symptom(finding)}{end}"

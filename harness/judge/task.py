@@ -11,6 +11,7 @@ from harness.model.call import Call
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
+from harness.model.structure import Structure
 from harness.oracles.protocol import Oracle
 
 Value = TypeVar("Value")
@@ -82,6 +83,8 @@ class Task:
     whole_step: "Task | None" = None
     # Is shown each valid variant before it is compared.
     on_variant: Callable[[Call], None] | None = None
+    # What tangents and finite differences keep of a call's input, given its position.
+    structure: Callable[["Task", Call, int], Structure] = lambda *_: Structure()
     context: Context = field(default_factory=Context)
 
     def once(self, compute: Callable[["Task"], Value]) -> Value:

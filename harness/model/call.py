@@ -7,6 +7,18 @@ from typing import Any
 from harness.model.dtypes import Array, DType, dtype_of
 from harness.model.tree import fill, flatten_outputs
 
+# From a function, a call and its tensors, to the function's tangents or gradients there.
+Rule = Callable[[Any, "Call", Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Derivative:
+    """Stands where a function does. It needs the flat tensors, to differentiate in those of `wrt`."""
+
+    fn: Any
+    rule: Rule
+    forward: bool
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -55,8 +67,10 @@ class Call:
         args = [fill(arg, tensors) for arg in self.args]
         return args, {key: fill(value, tensors) for key, value in self.kwargs.items()}
 
-    def apply(self, fn: Callable[..., Any], tensors: Sequence[Any]) -> list[Any]:
+    def apply(self, fn: Callable[..., Any] | Derivative, tensors: Sequence[Any]) -> list[Any]:
         """Call `fn` with `tensors` in place of `arrays`, and return its outputs as a flat list."""
+        if isinstance(fn, Derivative):
+            return fn.rule(fn.fn, self, tensors)
         args, kwargs = self.bind(tensors)
         return flatten_outputs(fn(*args, **kwargs))
 

@@ -26,11 +26,16 @@ class Failure:
     saved: str = ""
     # What must be skipped for a pass, and how this entry point spells that.
     waiver: Sequence[str] = ()
+    # The same, for a gradient that differs on purpose.
+    gradient_waiver: Sequence[str] = ()
     spelling: Callable[[Sequence[str]], str] = as_skip
 
     def worded(self) -> str:
         lines = [f"{self.title}: {self.headline}" if self.title else self.headline, *self.place]
         lines += [", ".join(self.extent), *self.evidence, *self.remarks, self.saved]
+        if self.gradient_waiver:
+            waiver = self.spelling(self.gradient_waiver)
+            lines.append(f"if that gradient differs on purpose, {waiver} clears this and checks the rest")
         if self.waiver:
             lines.append(f"if that cannot occur in your use, waive it with {self.spelling(self.waiver)}")
         return "\n  ".join(filter(None, lines))

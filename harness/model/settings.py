@@ -12,6 +12,7 @@ CHECKS = (
     "torch-gradcheck",
     "forward-mode",
     "second-order",
+    "higher-order",
     "layout",
     "state",
     "modes",
@@ -20,11 +21,16 @@ CHECKS = (
     "forms",
     "errors",
 )
+# A catalogue's cases are checked to second order in reverse mode, and no further.
+_OF_CASES = tuple(check for check in CHECKS if check != "higher-order")
+HIGHEST_ORDER = 6
 LEVELS = {
     "quick": ("output", "gradient"),
-    "standard": tuple(check for check in CHECKS if check not in ("modes", "shapes", "values")),
-    "thorough": CHECKS,
+    "standard": tuple(check for check in _OF_CASES if check not in ("modes", "shapes", "values")),
+    "thorough": _OF_CASES,
 }
+# In `skip`, a submodule's name or class follows this.
+BACKWARD_OF = "backward of "
 QUICK_CASES_PER_OP = 3
 THOROUGH_SEEDS = 3
 # The other checks derive their own inputs, or ask what no seed changes, so the first seed does for them.
@@ -47,6 +53,8 @@ class Settings:
     named: bool = False
     # Variants and tensors to leave out, by name.
     skip: frozenset[str] = frozenset()
+    # The highest that `higher-order` tries.
+    order: int = 2
     seed: int = 0
     precision: str | None = None
     slack: float = 1.0
@@ -73,6 +81,10 @@ class Settings:
     @property
     def wants_gradients(self) -> bool:
         return "gradient" not in self.skip and self.checks != ("output",)
+
+    @property
+    def waived_backwards(self) -> list[str]:
+        return sorted(name.removeprefix(BACKWARD_OF) for name in self.skip if name.startswith(BACKWARD_OF))
 
     def waives(self, subject: str) -> bool:
         """Whether `skip` names this tensor, such as "the gradient to x", or something that holds it."""

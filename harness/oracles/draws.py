@@ -25,6 +25,8 @@ _DRAWS = frozenset(
     """rand randn randint randperm random uniform normal bernoulli exponential geometric cauchy log_normal
     multinomial poisson binomial native_dropout""".split()
 )
+# Gamma, Chi2 and StudentT draw with the first, and Dirichlet and Beta with the second.
+REJECTION_SAMPLERS = ("_standard_gamma", "_sample_dirichlet")
 # The generator's state, the op, the shape and the parameters; then what was drawn, and the state after that.
 Draws = dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]]
 

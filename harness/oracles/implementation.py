@@ -1,12 +1,13 @@
 """The implementation itself, as the function that finite differences are taken of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from harness.backends.protocol import Arrays, Backend, Run
-from harness.model.call import Call
+from harness.model.call import Call, Derivative
 from harness.model.dtypes import Array, DType, as_array, counterpart, dtype_of, round_to, widen
 from harness.model.errors import users_code
 from harness.oracles.protocol import Evaluation, Oracle
@@ -42,6 +43,9 @@ class ImplementationOracle(Oracle):
             ]
 
         return Evaluation([widen(output, copy=True) for output in outputs], pullback, self.tracked)
+
+    def derivative(self, like: Derivative) -> Oracle:
+        return ImplementationOracle(self.backend, replace(like, fn=self.fn), self.dtype, self.own_roundoff)
 
     def repeats(self, call: Call) -> bool:
         return all(self._dtype_for(dtype) is dtype for dtype in call.dtypes)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from harness.backends.protocol import Arrays
-from harness.model.call import Call
+from harness.model.call import Call, Derivative
 from harness.model.dtypes import Array, DType
 from harness.oracles.native_run import NativeRun
 from harness.oracles.rounding.native_dtypes import NativeDtypes
@@ -41,6 +41,8 @@ class Oracle:
     own_roundoff = 0.0
     # The roundoff of a narrow dtype that the reference asks for by name.
     allowed_roundoff = 0.0
+    # Whether a wide run may keep constants that were rounded to the working dtype.
+    rounds_constants = False
     # The labels that it is declared to ignore by default.
     ignored_labels: Sequence[int] = ()
 
@@ -66,6 +68,10 @@ class Oracle:
 
     def but_of(self, fn: Any) -> "Oracle | None":
         """Another function, run in float64 in the same way, if this oracle can do that."""
+        return None
+
+    def derivative(self, like: Derivative) -> "Oracle | None":
+        """The same derivative of its own function, if it can take that."""
         return None
 
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:

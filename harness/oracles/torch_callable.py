@@ -16,7 +16,7 @@ from harness.backends.torch_arrays import to_array, to_tensor
 from harness.backends.torch_asserts import asserts_forestalled
 from harness.backends.torch_devices import finish, moved_to_host, reference_device
 from harness.backends.torch_flags import without_cudnn
-from harness.model.call import Call
+from harness.model.call import Call, Derivative
 from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
 from harness.model.errors import users_code
 from harness.model.layouts import aligned_copy
@@ -49,6 +49,12 @@ class TorchOracle(Oracle):
         other = copy.copy(self)
         other.fn, other._widens = fn.replace(eager=True), {}
         other.attends, other.dtype_queries = True, DtypeQueries()
+        return other
+
+    def derivative(self, like: Derivative) -> "TorchOracle":
+        other = copy.copy(self)
+        other.fn, other.exact = replace(like, fn=self.fn), False
+        other._widens, other._forms, other._uniform = {}, {}, set()
         return other
 
     def evaluate(self, call: Call, arrays: Sequence[Array], noise: Noise | None = None) -> Evaluation:

@@ -94,6 +94,9 @@ def _check(request: Request) -> Result:
         if result.failure:
             added = _OUT_OF_REACH - request.settings.skip
             result.amend(waiver=[name for name in result.failure.waiver if name not in added])
+            result.amend(
+                gradient_waiver=[name for name in result.failure.gradient_waiver if name not in added]
+            )
         return result
 
     results = {}

@@ -1,7 +1,7 @@
 """Checking and replaying a JAX function, such as a `custom_vjp`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness import engine
-from harness.adapters.accounting import NO_REFERENCE_GRADIENT, accounted_for, owe_forward
+from harness.adapters.accounting import (
+    NO_REFERENCE_GRADIENT,
+    accounted_for,
+    owe_forward,
+    require_known_gradients,
+)
 from harness.adapters.jax.arguments import FlatFunction, device_name, gather, linearized, with_keys
 from harness.adapters.jax.oracles import oracle_for
 from harness.adapters.loop import in_each, replay_saved, usable
@@ -20,12 +25,14 @@ from harness.adapters.request import Request
 from harness.adapters.signatures import positional_names
 from harness.adapters.tasks import assumption, new_task, without_check
 from harness.adapters.torch.flat_function import name_of
-from harness.backends.jax import JaxBackend, device_named
+from harness.backends.jax import JaxBackend, device_named, pull
+from harness.backends.protocol import Arrays
 from harness.failures import store
 from harness.failures.explain import explain
+from harness.failures.waivers import Waivers
 from harness.helpers.saving import PathLike
 from harness.judge.observing import gradient_name
-from harness.model.call import Call
+from harness.model.call import Call, Derivative, Rule
 from harness.model.dtypes import DType, dtype_named
 from harness.model.errors import Refusal, UsageError, users_code
 from harness.model.finding import Sample
@@ -55,7 +62,27 @@ class JaxFunction(JaxBackend):
         return self._x64 or any(array.real.dtype.itemsize == 8 for array in call.arrays)
 
     def jit(self, fn: Any) -> Callable[[Any], Any]:
+        if isinstance(fn, Derivative):
+            return self.jit(fn.fn)
         return (lambda function: function) if fn in self.eager else super().jit(fn)
+
+    def derivative(self, weights: Arrays, forward: bool) -> Rule:
+        def rule(fn: Any, call: Call, tensors: Sequence[Any]) -> list[Any]:
+            def function(varied: list[Any]) -> list[Any]:
+                given = dict(enumerate(tensors)) | dict(zip(call.wrt, varied))
+                return list(map(jnp.asarray, call.apply(fn, list(given.values()))))
+
+            def like(values: list[Any]) -> list[Any]:
+                return [w if w is None else jnp.asarray(w, y.dtype) for w, y in zip(weights, values)]
+
+            inputs = [tensors[index] for index in call.wrt]
+            if forward:
+                pairs = zip(*jax.jvp(function, [inputs], [like(inputs)]))
+                return [y if tangent.dtype == jax.dtypes.float0 else tangent for y, tangent in pairs]
+            outputs, transpose = jax.vjp(function, inputs)
+            return list(pull(transpose, like(outputs), outputs))
+
+        return rule
 
     def probe(self, fn: Any, call: Call) -> None:
         def there_and_back(tensors: list[Any]) -> Any:
@@ -117,7 +144,13 @@ def _judge(request: Request, call: Call, deadline: float) -> Result:
         reason = "the function is a pytree with arrays"
         task.ledger.owe("the gradient to held tensors", "pass it in as an argument", reason, settings)
     if result.status == "failed":
-        explain(task, result, request.error_dir)
+
+        def task_with(names: list[str]) -> AbstractContextManager[engine.Task]:
+            other = _task(fn, reference, call, replace(settings, skip=settings.skip.union(names)))
+            return nullcontext(replace(other, assume=task.assume, deadline=deadline))
+
+        require_known_gradients(task)
+        explain(task, result, request.error_dir, waivers=Waivers(task_with))
         return result
     if reference is not None and not task.oracle.independent:
         result.notes.append(NO_REFERENCE_GRADIENT)

@@ -1,6 +1,7 @@
 """The oracle for a JAX function, given a reference or none."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from harness.adapters.tasks import coarsest_roundoff, op_oracle, try_oracle
 from harness.backends.jax import JaxBackend, pull
 from harness.backends.protocol import Arrays
 from harness.engine.conventions import index_outputs, with_index_dtype
-from harness.model.call import Call
+from harness.model.call import Call, Derivative
 from harness.model.dtypes import DTYPES, FLOAT64_ROUNDOFF, Array, DType, dtype_of, widen
 from harness.model.errors import Refusal, users_code
 from harness.model.op import Op
@@ -28,7 +29,7 @@ class JaxprOracle(Oracle):
     """The function is traced in the call's own dtypes, and its jaxpr is evaluated in float64."""
 
     indices_may_tie = True
-    checks_shapes = True
+    checks_shapes = rounds_constants = True
 
     def __init__(self, fn: Any, independent: bool, backend: JaxBackend) -> None:
         self._fn, self.independent, self._backend = fn, independent, backend
@@ -54,6 +55,9 @@ class JaxprOracle(Oracle):
             return _evaluated(trace.backward, inputs + weights, step)
 
         return Evaluation(outputs, pullback)
+
+    def derivative(self, like: Derivative) -> Oracle:
+        return JaxprOracle(replace(like, fn=self._fn), self.independent, self._backend)
 
     def output_dtypes(self, call: Call, outputs: Sequence[Array]) -> Sequence[DType | None]:
         if not self.independent:

@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
+from harness.adapters.randomness import Seeds
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.paths import label, positions_by_path
 from harness.adapters.torch.plan import Plan
 from harness.adapters.torch.probe import Probe, effects_of
 from harness.adapters.torch.submodules import culprit
+from harness.judge.observing import Observation, draw_cotangents
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.errors import listed
 from harness.model.finding import Finding
@@ -37,16 +41,26 @@ def advice(plan: Plan, finding: Finding) -> Iterator[str]:
             return
         if plan.reference:
             yield from _missing_backwards(candidate, Probe(plan.reference, task.call, watched=False), finding)
-    if isinstance(task.oracle, DifferencedOracle) and not outputs:
+    if isinstance(task.oracle, DifferencedOracle) and not (outputs or task.settings.waived_backwards):
         yield "the reference gives no gradient: the finite differences are those of the reference"
     if plan.reference and plan.reference.own_constants:
         yield f"the reference has other values than the function in {listed(plan.reference.own_constants)}"
     if plan.shared.replaced:
         yield f"the reference runs the same replaced kernel for {', '.join(plan.shared.replaced)}"
-    if fn.seeds and not outputs:
-        yield "the function is random: does its backward use the numbers that its forward drew?"
+    if fn.seeds and finding.kind != "output" and _backward_draws(task, call):
+        yield "the backward draws random numbers of its own: after the same forward, another seed changes it"
     if line := culprit(plan, finding):
         yield line
+
+
+def _backward_draws(task: Task, call: Call) -> bool:
+    runs = []
+    for offset in (1, 1, 2, 3):
+        seeds = Seeds(task.settings.seed, call.device, task.fn.seeds.generators, offset)
+        if (seen := Observation(replace(task, fn=task.fn.replace(seeds=seeds)), call)).error:
+            return False
+        runs.append(seen.pull(draw_cotangents(seen.outputs, None, task.settings.seed)))
+    return runs[1].repeats(runs[0]) and not all(run.repeats(runs[0]) for run in runs[2:])
 
 
 def _outputs_that_are_arguments(fn: FlatFunction, call: Call, wrong: list[int]) -> Iterator[str]:

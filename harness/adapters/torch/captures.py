@@ -55,6 +55,8 @@ class CapturedTensor:
 class Captures:
     def __init__(self, fn: Any) -> None:
         self.modules: list[torch.nn.Module] = []
+        # Each one's name inside the outermost module that has it, and its whole name, where these are any.
+        self.module_names: list[list[str]] = []
         self.generators: list[torch.Generator] = []
         # Where it may remember things. Each Ref holds a dict: a module's attributes, or any other variables.
         self.attributes: list[Ref] = []
@@ -116,7 +118,8 @@ class Captures:
             for path, module in root.named_modules()
             if module is root or id(module) not in self._seen
         ]
-        for _, module in named:
+        for prefix, module in named:
+            self.module_names.append(list(filter(None, [prefix, _joined(name, prefix)])))
             self._seen[id(module)] = module
             self.modules.append(module)
             self.attributes += [_whole(x) for x in (vars(module), module._buffers) if isinstance(x, dict)]

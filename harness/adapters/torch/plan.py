@@ -18,6 +18,7 @@ from harness.adapters.torch.pair import Pair
 from harness.adapters.torch.paths import STATE, positions_by_path
 from harness.adapters.torch.probe import Probe
 from harness.adapters.torch.shared_kernels import SharedKernels, is_itself, is_same, shared_kernels
+from harness.adapters.torch.waived import namesakes
 from harness.adapters.torch.whole_step import whole_step
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -31,6 +32,7 @@ from harness.oracles.protocol import Oracle
 
 # Older releases divide by the number of heads, and so die of SIGFPE if there are none.
 EMPTY_ATTENTION_CRASHES = torch.__version__ < "2.13"
+_NO_NAMESAKE = "the reference lacks the waived submodule, so finite differences judged the gradients"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ def plan_for(attempt: Attempt) -> Plan:
         pair = _pair_for(attempt)
         pair.choose_gradients()
         pair.replay_random_numbers()
-        oracle = _oracle(pair)
+        oracle = _oracle(pair, attempt)
         shared = shared_kernels(pair.candidate, pair.reference)
         task = _task(pair, oracle, doubted=bool(shared.replaced))
     task = replace(task, assume=attempt.assume, deadline=attempt.deadline)
@@ -84,16 +86,19 @@ def _pair_for(attempt: Attempt) -> Pair:
     return pair
 
 
-def _oracle(pair: Pair) -> Oracle:
+def _oracle(pair: Pair, attempt: Attempt) -> Oracle:
     candidate, reference, call = pair.candidate, pair.reference, pair.call
     if pair.op:
-        return op_oracle(pair.op, call)
-    if reference is None:
+        oracle = op_oracle(pair.op, call)
+    elif reference:
+        oracle = reference_oracle(reference, pair.tapes)
+    else:
         return self_reference(candidate, pair.tapes)
-    oracle = reference_oracle(reference, pair.tapes)
-    if not (pair.settings.wants_gradients and reference.fn.detached and any(candidate.tracked)):
+    unpaired = None in namesakes(attempt.fn, attempt.reference, pair.settings.waived_backwards).values()
+    detached = reference and reference.fn.detached
+    if not (pair.settings.wants_gradients and (unpaired or detached) and any(candidate.tracked)):
         return oracle
-    pair.notes.append(NO_REFERENCE_GRADIENT)
+    pair.notes.append(_NO_NAMESAKE if unpaired else NO_REFERENCE_GRADIENT)
     own = self_reference(candidate if candidate.watched else Probe(candidate.fn, call), pair.tapes)
     return DifferencedOracle(oracle, own, candidate.tracked)
 

@@ -66,7 +66,9 @@ def _passes_another_gradient(plan: Plan) -> bool:
     if reference.substitutions or reference.trailing:
         return False
     settings = replace(task.settings, checks=("gradient",), named=False)
-    return engine.run(task_for(reference.fn, task.call, None, settings)).status == "failed"
+    alone = task_for(reference.fn, task.call, None, settings)
+    # A gradient through a rejection sampler is left out of such a task.
+    return alone.call.wrt != task.call.wrt or engine.run(alone).status == "failed"
 
 
 def of_unseeded(pair: Pair) -> Result:
@@ -125,7 +127,9 @@ def _redrawn_in_backward(task: Task) -> str | None:
     first, second = (seen.pull(cotangents).gradients or () for _ in range(2))
     for at, a, b in zip(call.wrt, first, second):
         if a is not None and b is not None and share_apart([widen(a)], [widen(b)]) > 0:
-            return f"{gradient_name(call, at)} changes in a second backward, which must draw another mask"
+            return (
+                f"{gradient_name(call, at)} changes in a second backward from the same forward and cotangent"
+            )
     return None
 
 

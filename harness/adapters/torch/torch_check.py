@@ -1,6 +1,7 @@
 """Checking and replaying a torch function or module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from harness import engine
 from harness.adapters import fatal, memory
-from harness.adapters.accounting import accounted_for
+from harness.adapters.accounting import accounted_for, require_known_gradients
 from harness.adapters.loop import in_each, replay_saved, usable
 from harness.adapters.randomness import random_state_kept
 from harness.adapters.request import Request
@@ -25,10 +26,12 @@ from harness.adapters.torch.pair import Random
 from harness.adapters.torch.plan import Plan, plan_for, task_for
 from harness.adapters.torch.probe import Probe
 from harness.adapters.torch.shared_kernels import owe_shared
+from harness.adapters.torch.waived import backwards_waived, suspects
 from harness.backends.liveness import why_dead
 from harness.backends.torch_arrays import dtype_name
 from harness.failures import store
 from harness.failures.explain import explain
+from harness.failures.waivers import Waivers
 from harness.helpers.saving import PathLike
 from harness.judge.crash_context import DeviceLost, watched
 from harness.judge.observing import gradient_name
@@ -38,7 +41,7 @@ from harness.model.dtypes import dtype_named
 from harness.model.errors import listed
 from harness.model.finding import Sample
 from harness.model.result import Result
-from harness.model.settings import Settings
+from harness.model.settings import BACKWARD_OF, Settings
 from harness.process.interruptions import signal_safe
 
 
@@ -63,7 +66,8 @@ def _check(request: Request) -> Result:
     devices = [usable(UsersFunction(), device) for device in wanted]
     names = (dtype_name(x) if isinstance(x, torch.dtype) else str(x) for x in request.dtypes or ())
     dtypes = request.dtypes and list(map(dtype_named, names))
-    with random_state_kept(devices):
+    waived = backwards_waived(request.fn, request.reference, request.settings.waived_backwards)
+    with random_state_kept(devices), waived:
         call = example.call(name_of(request.fn))
         return in_each(request, call, dtypes, devices, partial(_judge, request, example))
 
@@ -83,12 +87,21 @@ def _judge(request: Request, example: Example, call: Call, deadline: float) -> R
         plan, result = _with_unmatched_parameters(plan, result)
     if result.status != "failed":
         return _qualified(plan, result, settings, example)
+    require_known_gradients(plan.task, example.opaque)
     if result.finding:
         if not why_dead(plan.task.backend, call.device):
             with engine.session(plan.task.backend, call.device):
                 result.remark(*advice(plan, result.finding))
-        explain(plan.task, result, request.error_dir)
+        waivers = Waivers(partial(_task_with, attempt), partial(suspects, plan.task))
+        explain(plan.task, result, request.error_dir, waivers=waivers)
     return result
+
+
+@contextmanager
+def _task_with(attempt: Attempt, names: list[str]) -> Iterator[Task]:
+    with backwards_waived(attempt.fn, attempt.reference, Settings(skip=frozenset(names)).waived_backwards):
+        settings = replace(attempt.settings, skip=attempt.settings.skip.union(names))
+        yield plan_for(replace(attempt, settings=settings)).task
 
 
 def _run_with_retries(attempt: Attempt) -> tuple[Plan, Result]:
@@ -152,6 +165,8 @@ def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) ->
     for name in example.opaque if "gradient" in asked.checks else ():
         remedy, reason = "pass those, and wrap them inside the function", "its class holds several tensors"
         task.ledger.owe(f"the gradient to {name}", remedy, reason, asked, ("opaque", name))
+    for name in asked.waived_backwards:
+        task.ledger.owe(f"the {BACKWARD_OF}{name}", "", "it is waived", asked)
     # A parameter that an optimizer updates requires grad, but not of the step.
     wanted = [at for at in example.wrt if not asked.waives(gradient_name(task.call, at))]
     marked = not (example.wrt_is_default or set(wanted) <= set(task.call.mutates))
@@ -166,7 +181,8 @@ def _replay(path: PathLike, fn: Any, reference: Any) -> Result:
         return watched(UsersFunction(), example, task_for, fn, call, reference, saved.settings)
 
     try:
-        return replay_saved(saved, UsersFunction(), reference is not None, make_task)
+        with backwards_waived(fn, reference, saved.settings.waived_backwards):
+            return replay_saved(saved, UsersFunction(), reference is not None, make_task)
     except DeviceLost as lost:
         return fatal.of_lost_device(lost, saved.settings, None)
     except Random as unseeded:

@@ -18,6 +18,7 @@ from harness.model.errors import Refusal
 from harness.model.result import Outcome
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
+from harness.oracles.stand_ins import anchored
 
 # The subgradients of more elements than this cannot be sampled; smaller variants have ties too.
 _MOST_TIED = 2048
@@ -32,7 +33,7 @@ class Confirmation:
 
 def left_to_finer_dtype(comparison: Comparison) -> Outcome | None:
     """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
-    task, finest = comparison.task, _finest(comparison)
+    task, finest = comparison.task, finest_dtype(comparison)
     if (
         task.treatment.stands_alone
         or task.settings.named
@@ -48,7 +49,7 @@ def confirm(comparison: Comparison) -> Confirmation:
     if why := not_a_derivative(comparison):
         return Confirmation(Outcome("skipped", why))
     try:
-        return _confirm(comparison, Differencer(comparison, _subject(comparison)))
+        return _confirm(comparison, Differencer(comparison, to_difference(comparison, _subject(comparison))))
     except Refusal as error:
         return Confirmation(Outcome("unsupported", f"the function refuses finite differences: {error}"))
 
@@ -59,7 +60,11 @@ def not_a_derivative(comparison: Comparison) -> str | None:
     return None if comparison.task.derivative else "the gradient is on purpose not the derivative"
 
 
-def _finest(comparison: Comparison) -> DType:
+def to_difference(comparison: Comparison, oracle: Oracle) -> Oracle:
+    return anchored(oracle, comparison.call) if comparison.task.settings.waived_backwards else oracle
+
+
+def finest_dtype(comparison: Comparison) -> DType:
     floating = (DTYPES[name] for name in comparison.task.backend.dtypes if DTYPES[name].inexact)
     return min(floating, key=lambda dtype: dtype.roundoff, default=DTYPES["float64"])
 
@@ -70,7 +75,7 @@ def _subject(comparison: Comparison) -> Oracle:
     if not task.oracle.independent:
         return task.oracle
     roundoff = max(comparison.call.dtypes[index].roundoff for index in comparison.call.wrt)
-    if roundoff > (finest := _finest(comparison)).roundoff:
+    if roundoff > (finest := finest_dtype(comparison)).roundoff:
         wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
         with suppress(Refusal):
             wide.evaluate(comparison.call, comparison.arrays)
@@ -85,6 +90,8 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
         nonzero = comparison.arrays[position] != 0
         # Nothing is demanded where a reference says that there is no gradient.
         defined = np.isfinite(comparison.expectation.values[index]) | (not comparison.oracle.independent)
+        if (free := differencer.structures[position].free) is not None:
+            nonzero, defined = nonzero & free, defined & free
         # Zeros are where kinks lie, so they are moved apart from the rest.
         for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
             if not moved.any():

@@ -1,5 +1,6 @@
-"""How the reference's outputs and gradients change along one tangent, for forward mode and second order."""
+"""How the reference's outputs and gradients change along one tangent, for forward mode and higher orders."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from harness.judge import verdicts
 from harness.judge.bounds import Bound, magnitudes, mean, typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.elements import ErrorStats, remaining, within
-from harness.judge.finite_differences.confirmation import left_to_finer_dtype, not_a_derivative
+from harness.judge.finite_differences.confirmation import left_to_finer_dtype, not_a_derivative, to_difference
 from harness.judge.finite_differences.slopes import Line, Slope, direction, steps_for
 from harness.model import allowances
 from harness.model.call import Call
@@ -95,11 +96,17 @@ class Directional:
         self._roundoff = max(FLOAT64_ROUNDOFF, comparison.oracle.own_roundoff)
         self._step = steps_for(self._roundoff)[0]
         self._scale = _tangent_scale(comparison.call)
-        self.tangents = tangents_for(comparison.call, comparison.task.settings.seed, self._roundoff)
+        task, call = comparison.task, comparison.call
+        free = tangents_for(call, task.settings.seed, self._roundoff)
+        self.tangents = [
+            round_to(task.structure(task, call, at).kept(widen(tangent)), dtype_of(tangent))
+            for at, tangent in zip(call.wrt, free)
+        ]
         # How far the line's unit of distance goes along the tangents.
         self._unit = self._step.size * self._scale
         displacement = {at: self._unit * widen(t) for at, t in zip(comparison.call.wrt, self.tangents)}
-        reference = self.expectation.reference
+        reference = copy.copy(self.expectation.reference)
+        reference.oracle = to_difference(comparison, reference.oracle)
         function = partial(reference.at, cotangents=reference.cotangents)
         self._line = Line(function, comparison.arrays, reference.values, displacement)
 
@@ -197,7 +204,9 @@ class Directional:
     def _is_not_derivative(self) -> bool:
         """As for a straight-through estimator, whose outputs do not move as its gradient says."""
         reference = self.expectation.reference
-        pairs = zip(reference.cotangents or (), self._quick)
+        if reference.cotangents is None:
+            return False
+        pairs = zip(reference.cotangents, self._quick)
         measured = np.concatenate([np.ravel(np.conj(g) * slope).real for g, slope in pairs if g is not None])
         gradients = zip(reference.values[reference.output_count :], self.tangents)
         predicted = np.concatenate([np.ravel(np.conj(gradient) * widen(t)).real for gradient, t in gradients])

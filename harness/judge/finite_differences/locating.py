@@ -12,6 +12,7 @@ from harness.model.result import Outcome
 # Up to this many elements, each is differenced on its own.
 _FEW = 256
 _SOURCE = "expected values are finite differences of the function itself"
+_MIRRORED = ", in which each element moves with its mirror image, so their gradients are taken together"
 
 
 def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -> Outcome:
@@ -31,12 +32,13 @@ def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -
         )
         return verdicts.failure(sample, headline, line)
     mismatch = comparison.mismatch(index, gradient, expected, bound, wrong)
+    source = _SOURCE + (_MIRRORED if differencer.structures[reading.position].mirror else "")
     if places is moved:
-        return verdicts.wrong_values(sample, [mismatch], [_SOURCE])
+        return verdicts.wrong_values(sample, [mismatch], [source])
     lines = [
         f"one of {gradient.size} elements was located by bisection; others may be wrong too",
         verdicts.worst_element(mismatch).removeprefix("worst "),
-        _SOURCE,
+        source,
     ]
     return verdicts.failed(Finding(sample, headline, [mismatch], lines, complete=False))
 

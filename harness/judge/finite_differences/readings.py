@@ -84,6 +84,7 @@ class Differencer:
         if comparison.task.autocast and not isinstance(subject, ImplementationOracle):
             settings = replace(settings, precision=None)
         self._settings = settings
+        self.structures = {at: comparison.task.structure(comparison.task, call, at) for at in call.wrt}
         self.cotangents = map_present(widen, comparison.seen.cotangents or ())
         self.used = [index for index, cotangent in enumerate(self.cotangents) if cotangent is not None]
         if subject is comparison.oracle:
@@ -100,6 +101,8 @@ class Differencer:
         )
         iterative = allowances.APPROXIMATION.size if allowances.APPROXIMATION else 0.0
         approximate = expectation.precision.roundoff if settings.slack > 1 else 0.0
+        # Its gradient then matches the differences only as far as the working dtype can tell.
+        self._has_rounded_constants = subject.rounds_constants and not subject.independent
         self._approximation = max(iterative, approximate) * settings.slack
 
     @cached_property
@@ -134,6 +137,7 @@ class Differencer:
         at = self.comparison.call.wrt.index(position)
         whole = all(kept is given for kept, given in zip(cotangents, self.cotangents))
         gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]
+        gradient = self.structures[position].folded(gradient)
         spoilt = moved & ~np.isfinite(gradient)
         if spoilt.any() and not whole:
             # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
@@ -160,7 +164,8 @@ class Differencer:
 
     def _line(self, position: int, displacement: Array) -> Line:
         centre = [self.evaluation.outputs[index] for index in self.used]
-        return Line(self._outputs, self.comparison.arrays, centre, {position: displacement})
+        kept = self.structures[position].kept(displacement)
+        return Line(self._outputs, self.comparison.arrays, centre, {position: kept})
 
     def _slopes(self, position: int, displacement: Array) -> list[Slope]:
         found, self.roundoff = self._line(position, displacement).slopes(self.roundoff)
@@ -210,10 +215,12 @@ class Differencer:
         rounding_of_gradient = 64 * reading.step.size * level
         if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
             # The gradient has rounding errors of its own, which matter where it cancels to about zero.
-            own = self.expectation
+            own = self.comparison.expectation if self._has_rounded_constants else self.expectation
             own.refine(2)
             index = own.output_count + self.comparison.call.wrt.index(reading.position)
-            rounding_of_gradient = _norm(own.bound(index) * reading.displacement)
+            rounding_of_gradient = _norm(
+                own.bound(index) * self.structures[reading.position].kept(reading.displacement)
+            )
             tolerance += rounding_of_gradient
         # Both sides give zero, and a gradient of any ordinary size would have shown.
         is_zero = size <= tolerance and claimed <= rounding_of_gradient
