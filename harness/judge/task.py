@@ -67,6 +67,8 @@ class Task:
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
     derivative: bool = True
+    # Positions that reach a rejection sampler. Its gradient is a quantile's, which its draws do not follow.
+    sampled: tuple[int, ...] = ()
     # What every input of the harness's making must satisfy. It is given a Call on the CPU.
     assume: Callable[[Call], bool] | None = None
     # The `time.monotonic()` after which no variant is started and no failure is explained further.

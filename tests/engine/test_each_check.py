@@ -35,7 +35,7 @@ def backend_of(**kernels):
 
 
 def test_no_check_is_left_out():
-    assert {*PAIRS, "errors", "forms"} == set(CHECKS)
+    assert {*PAIRS, "errors", "forms", "higher-order"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("check", PAIRS)

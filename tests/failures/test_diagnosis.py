@@ -6,6 +6,7 @@ from harness.failures.reruns import Reruns
 from tests.failures.hints import diagnosed
 from tests.verdicts import raises_failure
 from tests.zoo import FAULTY
+from tests.zoo.entries import custom
 
 ENTRIES = {entry.name: entry for entry in FAULTY}
 
@@ -63,3 +64,57 @@ def test_the_equal_axes_of_a_filter_are_not_grown_to_a_block_each(monkeypatch):
             reference=lambda w: w.transpose(0, 1) + w.transpose(1, 2) + w.transpose(2, 3),
         )
     assert max(grown, default=0) < 1e6
+
+
+def message(fn, *inputs, checks=("output", "gradient"), **options):
+    with raises_failure() as raised:
+        harness.check(fn, *inputs, checks=checks, **options)
+    return raised.value.result.message
+
+
+def test_a_detached_norm_is_not_blamed_on_tf32():
+    def weight_decomposed(norm):
+        return lambda x, w, a: x @ ((w + a / 300) / norm((w + a / 300).norm(dim=0)))
+
+    def nearly_detached(norm):
+        return norm + (norm.detach() - norm) / 1000
+
+    torch.manual_seed(0)
+    fn, reference, inputs = (
+        weight_decomposed(nearly_detached),
+        weight_decomposed(torch.clone),
+        torch.randn(3, 8, 8),
+    )
+    harness.check(fn, *inputs, reference=reference, checks=["gradient"], precision="tf32")
+    assert "tf32" not in message(fn, *inputs, reference=reference).lower()
+
+
+def test_random_numbers_are_blamed_only_if_the_backward_draws_some():
+    def mask(x):
+        return torch.rand_like(x) < 0.5
+
+    def passes_through(x):
+        return (x + (x.relu() - x).detach()) * mask(x)
+
+    torch.manual_seed(0)
+    x, redraws = torch.randn(2, 8), custom(lambda x: x * mask(x), lambda g, x: g * mask(x))
+    assert "random" not in message(passes_through, x, reference=lambda x: x.relu() * mask(x))
+    assert "draws random numbers of its own" in message(redraws, x, reference=lambda x: x * mask(x))
+
+
+def naive_tanh(x):
+    return (torch.exp(2 * x) - 1) / (torch.exp(2 * x) + 1)
+
+
+def test_overflow_and_cancellation_are_two_causes():
+    x, options = torch.tensor([0.5, -1.0, 2.0, 1.5]), {"reference": torch.tanh, "checks": ["output"]}
+    assert "a second cause makes it fail at small values" in message(naive_tanh, 50 * x, **options)
+    assert "a second cause makes it fail at large values" in message(naive_tanh, x / 1e6, **options)
+    mended = message(lambda x: torch.expm1(2 * x) / (torch.exp(2 * x) + 1), 50 * x, **options)
+    assert "only at large values" in mended
+    groups = set()
+    for scale in (50, 1e-6):
+        with raises_failure() as raised:
+            harness.check(naive_tanh, scale * x, **options)
+        groups.add(raised.value.result.group)
+    assert len(groups) == 2

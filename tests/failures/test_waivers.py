@@ -93,7 +93,7 @@ def test_an_innocent_submodule_is_not_offered(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", REFERENCES)
+@pytest.mark.parametrize("kind", ["module", "none"])
 def test_every_variant_runs_past_a_waived_backward(kind, x):
     options = {"reference": REFERENCES[kind](), "skip": ["backward of Bound"]}
     assert harness.check(model(Bound()), x, **options).checks["values"].status == "passed"

@@ -82,6 +82,34 @@ def test_the_body_is_judged_although_differentiation_bypasses_it():
     assert "not differentiated" in failure(fn, normal(5), reference=jnp.sin, checks=EXAMPLE, budget=0).message
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_constants_that_jax_rounds_are_no_fault_of_the_gradient(dtype):
+    def cube(slope):
+        return with_rule(lambda x: 0.1 * x**3, lambda g, x: (slope * x * x * g,))
+
+    x, options = normal(5, dtype=dtype), {"checks": EXAMPLE, "budget": 0}
+    for reference in (lambda x: 0.1 * np.asarray(x) ** 3, None):
+        harness.check(cube(0.3), x, reference=reference, **options)
+    wrong = 0.30002 if dtype == "float32" else 0.36
+    assert "gradient to x" in failure(cube(wrong), x, **options).message
+
+
+@pytest.mark.slow
+def test_a_third_derivative_is_judged_and_one_gradient_can_be_waived():
+    def sine(cosine):
+        fn = jax.custom_jvp(lambda x: jnp.sin(x))
+        fn.defjvps(lambda t, y, x: t * cosine(x))
+        return fn
+
+    cosine = jax.custom_jvp(lambda x: jnp.cos(x))
+    cosine.defjvps(lambda t, y, x: -t * lax.stop_gradient(jnp.sin(x)))
+    options = {"reference": jnp.sin, "checks": EXAMPLE, "order": 3}
+    assert harness.check(sine(jnp.cos), normal(1), **options).checks["higher-order"].status == "passed"
+    assert "derivative of order 3" in failure(sine(cosine), normal(1), **options).message
+    result = failure(lambda x, w: sine(jnp.exp)(x) * w, normal(1), normal(1), checks=EXAMPLE)
+    assert 'on purpose, skip=["gradient to x"]' in result.message
+
+
 def test_a_custom_jvp_is_judged_in_both_modes_and_to_second_order():
     def exp(slope):
         fn = jax.custom_jvp(lambda x: jnp.exp(x))

@@ -25,10 +25,8 @@ from harness.model.errors import Refusal, UsageError, listed, one_line, users_co
 from harness.model.obligations import Ledger
 from harness.model.op import Op
 from harness.model.tree import slots_in
-from harness.oracles import autograd_graph
-from harness.oracles.draws import REJECTION_SAMPLERS, Replay, Tapes
+from harness.oracles.draws import Replay, Tapes
 from harness.oracles.native_run import NativeRun, own_tensors
-from harness.oracles.op_log import OpLog, op_name
 from harness.torch_private import has_accumulation_hooks
 from harness.variants.grouping import names_of
 from harness.variants.torch_contexts import in_mode
@@ -117,7 +115,6 @@ class Pair:
         if wanted:
             self._owe_unreachable_gradients()
             self._leave_out_unmatched_parameters()
-            self._leave_out_sampled_gradients()
         if self._attempt.wrt_is_default:
             self._leave_out_refused_gradients()
         if self.call.wrt:
@@ -157,20 +154,6 @@ class Pair:
             )
         self.unmatched = tuple(positions)
         self._differentiate([at for at in call.wrt if at not in positions])
-
-    def _leave_out_sampled_gradients(self) -> None:
-        """A rejection sampler has the gradient of a quantile, which draws from one seed do not follow."""
-        samples = not (self.reference or self.candidate).log.names.isdisjoint(REJECTION_SAMPLERS)
-        if not samples or (self.reference and not self.reference.lacks_backward):
-            return
-        log = OpLog(lambda op, args, _: args[0] if op_name(op) in REJECTION_SAMPLERS else None)
-        run = NativeRun(self.candidate.fn, self.call).run(log)
-        reached = set(map(id, (*log.notes, *autograd_graph.leaves(log.notes))))
-        sampled = [at for at in self.call.wrt if id(run.tensors[at]) in reached]
-        for at in sampled:
-            reason = "finite differences cannot be taken through a rejection sampler"
-            self.owe(gradient_name(self.call, at), "give a reference with a backward", reason)
-        self._differentiate([at for at in self.call.wrt if at not in sampled])
 
     def _leave_out_refused_gradients(self) -> None:
         """Not every floating input has a gradient: a loss's class weights have none."""

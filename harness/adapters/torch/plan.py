@@ -26,8 +26,12 @@ from harness.model.dtypes import widen
 from harness.model.errors import UsageError
 from harness.model.settings import Settings
 from harness.model.tree import slots_in
+from harness.oracles import autograd_graph
 from harness.oracles.differenced import DifferencedOracle
+from harness.oracles.draws import REJECTION_SAMPLERS
 from harness.oracles.implementation import ImplementationOracle
+from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import OpLog, op_name
 from harness.oracles.protocol import Oracle
 
 # Older releases divide by the number of heads, and so die of SIGFPE if there are none.
@@ -117,7 +121,18 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
     not_given = (*reference.unshared(call), *reference.own_constants) if reference else ()
     unshared = tuple(slots_in([call.kwargs[STATE][name] for name in not_given]))
     task = replace(task, ledger=pair.ledger, unshared=unshared, finite_state=_finite_state(pair))
+    task = task if oracle.independent else replace(task, sampled=_sampled(pair))
     return replace(task, whole_step=whole_step(task, pair)) if pair.settings.wants_gradients else task
+
+
+def _sampled(pair: Pair) -> tuple[int, ...]:
+    if (pair.reference or pair.candidate).log.names.isdisjoint(REJECTION_SAMPLERS):
+        return ()
+    floating = [at for at, dtype in enumerate(pair.call.dtypes) if dtype.inexact]
+    log = OpLog(lambda op, args, _: args[0] if op_name(op) in REJECTION_SAMPLERS else None)
+    run = NativeRun(pair.candidate.fn, pair.call.with_wrt(floating)).run(log)
+    reached = set(map(id, (*log.notes, *autograd_graph.leaves(log.notes))))
+    return tuple(at for at in floating if id(run.tensors[at]) in reached)
 
 
 def _finite_state(pair: Pair) -> dict[int, str]:

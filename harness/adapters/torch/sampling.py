@@ -50,7 +50,7 @@ def uses_draws_otherwise(plan: Plan, result: Result) -> bool:
 def in_distribution(plan: Plan, result: Result) -> Result:
     """`result`, whose gradient had no reference, once many runs are compared with the reference's."""
     task = plan.task
-    if result.status == "failed":
+    if result.status == "failed" or set(task.sampled) & set(task.call.wrt):
         if "output" in result.failed_checks or not _passes_another_gradient(plan):
             return result
         return _judged(task, plan.drawing_otherwise, _OTHER_DRAWS, plan.notes)
@@ -67,8 +67,7 @@ def _passes_another_gradient(plan: Plan) -> bool:
         return False
     settings = replace(task.settings, checks=("gradient",), named=False)
     alone = task_for(reference.fn, task.call, None, settings)
-    # A gradient through a rejection sampler is left out of such a task.
-    return alone.call.wrt != task.call.wrt or engine.run(alone).status == "failed"
+    return bool(alone.sampled) or engine.run(alone).status == "failed"
 
 
 def of_unseeded(pair: Pair) -> Result:

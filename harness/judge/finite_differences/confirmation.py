@@ -15,6 +15,7 @@ from harness.judge.observing import gradient_name
 from harness.model import allowances
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_named
 from harness.model.errors import Refusal
+from harness.model.failure import as_skip
 from harness.model.result import Outcome
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
@@ -85,8 +86,10 @@ def _subject(comparison: Comparison) -> Oracle:
 
 def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
     readings: list[tuple[int, Reading]] = []
-    smooth = True
+    call, smooth = comparison.call, True
     for index, position in enumerate(comparison.call.wrt, comparison.expectation.output_count):
+        if position in comparison.task.sampled:
+            continue
         nonzero = comparison.arrays[position] != 0
         # Nothing is demanded where a reference says that there is no gradient.
         defined = np.isfinite(comparison.expectation.values[index]) | (not comparison.oracle.independent)
@@ -107,6 +110,9 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
                 readings.append((position, reading))
     if not smooth and (failure := _outside_own_hull(comparison, differencer)):
         return Confirmation(failure)
+    if sampled := [f"gradient to {call.names[at]}" for at in call.wrt if at in comparison.task.sampled]:
+        why = "finite differences cannot be taken through a rejection sampler"
+        return Confirmation(Outcome("inconclusive", f"{why}; waive that with {as_skip(sampled)}"))
     for position, reading in readings:
         if reading.weak:
             why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"

@@ -13,7 +13,15 @@ from harness.judge.expectation import Expectation
 from harness.judge.finite_differences.slopes import Line, Slope, Step, direction
 from harness.judge.reference_run import ReferenceRun
 from harness.model import allowances
-from harness.model.dtypes import FLOAT64_ROUNDOFF, Array, as_array, dtype_of, map_present, widen
+from harness.model.dtypes import (
+    FLOAT32_ROUNDOFF,
+    FLOAT64_ROUNDOFF,
+    Array,
+    as_array,
+    dtype_of,
+    map_present,
+    widen,
+)
 from harness.model.errors import Refusal
 from harness.model.finding import Policy
 from harness.model.settings import PRECISIONS
@@ -26,6 +34,7 @@ _DEVIATIONS = 6.0
 # One split in about six misses a hidden kink.
 _QUIET_SPLITS, _MOST_SPLITS = 6, 24
 _PLAIN_KINK = 0.3
+_CONSTANTS_ERROR = 8 * FLOAT32_ROUNDOFF
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +112,8 @@ class Differencer:
         approximate = expectation.precision.roundoff if settings.slack > 1 else 0.0
         # Its gradient then matches the differences only as far as the working dtype can tell.
         self._has_rounded_constants = subject.rounds_constants and not subject.independent
+        # The backward of a narrow kernel may have a constant with no more digits than float32 holds.
+        self._constants_error = _CONSTANTS_ERROR * (call.roundoff > FLOAT64_ROUNDOFF)
         self._approximation = max(iterative, approximate) * settings.slack
 
     @cached_property
@@ -177,15 +188,17 @@ class Differencer:
         """The middle of three tied values is straight along any line. Only its slopes do not add up."""
         errors = [slope.error for slope in found]
         kinked = [slope.rough(step.roughness) for slope in found]
-        last_find = 0
+        last_find, whole, of_whole = 0, displacement, [slope.value for slope in found]
         for draw in range(1, _MOST_SPLITS):
             part = self._direction(position, step, draw) * (displacement != 0)
-            halves = (self._line(position, half).central() for half in (part, displacement - part))
-            for index, (slope, first, second) in enumerate(zip(found, *halves)):
-                gap = Slope(slope.value, np.abs(first + second - slope.value))
+            of_part, of_rest = (self._line(position, half).central() for half in (part, whole - part))
+            for index, slope in enumerate(found):
+                gap = Slope(slope.value, np.abs(of_part[index] + of_rest[index] - of_whole[index]))
                 new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
                 errors[index], kinked[index] = np.where(new, gap.error, errors[index]), kinked[index] | new
                 last_find = draw if new.any() else last_find
+            # A direction that moves tied values alike adds up however it is split, so each is split once.
+            whole, of_whole = part, of_part
             if draw >= last_find + _QUIET_SPLITS:
                 break
         return [Slope(slope.value, error) for slope, error in zip(found, errors)]
@@ -221,7 +234,7 @@ class Differencer:
             rounding_of_gradient = _norm(
                 own.bound(index) * self.structures[reading.position].kept(reading.displacement)
             )
-            tolerance += rounding_of_gradient
+            tolerance += rounding_of_gradient + self._constants_error * norm
         # Both sides give zero, and a gradient of any ordinary size would have shown.
         is_zero = size <= tolerance and claimed <= rounding_of_gradient
         is_zero &= tolerance <= 1e-3 * _norm(reading.displacement)
