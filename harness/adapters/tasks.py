@@ -18,7 +18,8 @@ from harness.model.structure import Structure
 from harness.oracles.catalogue import OpOracle
 from harness.oracles.protocol import Evaluation, Oracle
 from harness.variants.contract import example_contract
-from harness.variants.matrices import Diagonal, Symmetric, Triangle, is_square
+from harness.variants.matrices import Diagonal, OfSquares, Symmetric, Triangle, is_square
+from harness.variants.traits import has
 
 
 def new_task(
@@ -37,11 +38,12 @@ def new_task(
 
 def _structure(task: Task, call: Call, position: int) -> Structure:
     """The symmetry, triangle and fixed diagonal that the example shows, and that the call still has."""
-    if not is_square(array := call.arrays[position]):
+    traits = example_contract(task).traits[position] if is_square(array := call.arrays[position]) else ()
+    if not has(traits, OfSquares):
         return Structure()
     below, x = np.tri(array.shape[-1], k=-1, dtype=bool), widen(array)
     free, fixed, mirror = np.ones_like(below), np.zeros_like(below), 0
-    for trait in example_contract(task).traits[position]:
+    for trait in traits:
         if isinstance(trait, Symmetric) and trait.holds(x):
             free, mirror = ~below.T, -1 if trait.skew else 1
         elif isinstance(trait, Triangle) and trait.holds(x):

@@ -194,7 +194,7 @@ def test_an_example_too_large_for_memory_is_refused_before_it_is_copied():
         ({"dtypes": ["flaot16"]}, "did you mean 'float16'"),
         ({"reference": "sofmax"}, "did you mean 'softmax'"),
         ({"devices": ["cuda:99"]}, "cuda:99 cannot be used"),
-        ({"order": 3}, "order must be 1 or 2"),
+        ({"order": 0}, "order must be a whole number"),
         ({"slack": 0}, "slack must be a positive"),
         ({"mutates": [4]}, "no argument at position 4"),
     ],
