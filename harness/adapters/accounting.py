@@ -77,8 +77,14 @@ def accounted_for(result: Result, task: Task, asked: Settings, has_reference: bo
         return replace(result, message=result.message + advice, notes=notes, warnings=ledger.shortfalls())
     for name in asked.checks:
         outcome = result.checks.get(name, Outcome("skipped", "it does not apply"))
-        # `order` adds higher-order, which owes each order itself, and no forward mode.
-        if outcome.status != "passed" and (asked.named or name == "second-order") and name != "higher-order":
+        if name == "higher-order":
+            # Few kernels have a forward mode, but each order was asked for.
+            for order in range(3, asked.order + 1):
+                why = (outcome.refused | outcome.not_checked).get(variant := f"order-{order}")
+                if why and variant not in asked.skip:
+                    subject, remedy = f"the derivative of order {order}", f"ask for order={order - 1}"
+                    ledger.require(variant, subject, remedy, f"it was not judged ({why})")
+        elif outcome.status != "passed" and (asked.named or name == "second-order"):
             reason = f"{name} was asked for, and is {outcome.status}: {outcome.message}"
             ledger.require(name, f"the {name} check", f'waive it with skip=["{name}"]', reason)
     if not has_reference:

@@ -40,7 +40,7 @@ def settings_for(checks: list[str] | None, skip: list[str], order: int, **option
         if name not in known and not (isinstance(name, str) and " " in name):
             raise UsageError(f"skip: {unknown_name('check or variant', name, known)}")
     wanted = list(checks or (check for check in CHECKS if check not in _ONLY_IF_NAMED))
-    if (order > 1 or "higher-order" in wanted) and "second-order" not in skip:
+    if order > 2 or ((order == 2 or "higher-order" in wanted) and "second-order" not in skip):
         wanted += ["second-order", "higher-order"]
     kept = tuple(check for check in dict.fromkeys(wanted) if check not in skip)
     return Settings(kept, named=checks is not None, skip=frozenset(skip), order=max(order, 2), **options)

@@ -74,7 +74,10 @@ class Backend:
         raise NotImplementedError("the backend has no second derivatives")
 
     def derivative(self, weights: Arrays, forward: bool) -> Rule:
-        """For `higher-order`: how to take the JVP for these tangents, or the VJP for these cotangents."""
+        """For `higher-order`: the JVP for these tangents, or the VJP for weights * (2 + tanh(outputs)).
+
+        A cotangent depends on the output, as a loss's does, so that derivatives in the cotangent count too.
+        """
         raise NotImplementedError("the backend has no higher derivatives")
 
     def is_unsupported(self, error: Exception) -> bool:

@@ -125,9 +125,8 @@ class TorchBackend(Backend):
     def derivative(self, weights: Arrays, forward: bool) -> Rule:
         def rule(fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
             def function(varied: Sequence[torch.Tensor]) -> list[Any]:
-                return self.apply(
-                    fn, call, list((dict(enumerate(tensors)) | dict(zip(call.wrt, varied))).values())
-                )
+                given = dict(enumerate(tensors)) | dict(zip(call.wrt, varied))
+                return self.apply(fn, call, list(given.values()))
 
             def like(values: Sequence[Any]) -> list[Any]:
                 return [w if w is None else to_tensor(w.copy()).to(y) for w, y in zip(weights, values)]
@@ -136,7 +135,8 @@ class TorchBackend(Backend):
             if forward:
                 return tangents_of(function, inputs, like(inputs), isinstance(fn, Derivative) and fn.forward)
             outputs = function(inputs)
-            gradients = differentiate(outputs, inputs, like(outputs), create_graph=True)
+            cotangents = [g if g is None else g * (2 + y.real.tanh()) for g, y in zip(like(outputs), outputs)]
+            gradients = differentiate(outputs, inputs, cotangents, create_graph=True)
             if _has_error_node(present(gradients)):
                 raise NotImplementedError("a backward is marked once_differentiable")
             # An empty sum keeps a gradient that is constant in the graph, so that its derivative is zero.

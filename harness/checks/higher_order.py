@@ -73,13 +73,10 @@ def _pushed(comparison: Comparison) -> Observation:
 
 def _claim(base: Comparison, index: int, actual: Array | None, of_output: bool) -> Claim:
     if of_output:
-        return Claim(
-            "tangent", index, f"the second tangent of {output_name(index, len(base.seen.outputs))}", actual
-        )
-    position = base.call.wrt[index]
-    return Claim(
-        "second derivative", position, f"the second derivative in {base.call.names[position]}", actual
-    )
+        subject = f"the second tangent of {output_name(index, len(base.seen.outputs))}"
+        return Claim("tangent", index, subject, actual)
+    at = base.call.wrt[index]
+    return Claim("second derivative", at, f"the second derivative in {base.call.names[at]}", actual)
 
 
 def _of_order(order: int, comparison: Comparison) -> Outcome:
@@ -105,17 +102,11 @@ def _verdict(judge: Judge, task: Task, sample: Sample) -> Outcome:
 
 def _variant(name: str, order: int, judge: Judge) -> Variant:
     def trials(base: Comparison) -> Trials:
-        task, what = base.task, f"the derivative of order {order}"
-        if order > task.settings.order:
-            return
+        if order > base.task.settings.order:
+            return []
         if (second := base.once(second_order.run)).status != "passed":
-            yield LeftOut(name, f"second-order is {second.status}")
-            return
-        yield (trial := Trial(base.call, f"in {name.replace('-', ' ')} mode" if order == 2 else ""))
-        # Few kernels have a forward mode, but an order was asked for.
-        if order > 2 and trial.outcome and trial.outcome.status != "passed":
-            reason = f"it is {trial.outcome.status} ({trial.outcome.headline})"
-            task.ledger.require(name, what, f"ask for order={order - 1}", reason)
+            return [LeftOut(name, f"second-order is {second.status}")]
+        return [Trial(base.call, f"in {name.replace('-', ' ')} mode" if order == 2 else "")]
 
     return Variant(name, trials, judge=partial(_verdict, judge))
 

@@ -35,7 +35,7 @@ class Failure:
         lines += [", ".join(self.extent), *self.evidence, *self.remarks, self.saved]
         if self.gradient_waiver:
             waiver = self.spelling(self.gradient_waiver)
-            lines.append(f"if that gradient differs on purpose, {waiver} clears this and checks the rest")
+            lines.append(f"if that gradient differs on purpose, waive only that with {waiver}")
         if self.waiver:
             lines.append(f"if that cannot occur in your use, waive it with {self.spelling(self.waiver)}")
         return "\n  ".join(filter(None, lines))

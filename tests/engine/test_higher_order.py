@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import harness
 from tests.verdicts import raises_failure
+from tests.zoo.entries import custom
 
 EXAMPLE = ["output", "gradient"]
 
@@ -81,12 +82,19 @@ class SineByCosine(torch.autograd.Function):
         return t * ctx.saved_tensors[0].cos()
 
 
+@pytest.fixture(autouse=True)
+def _verdicts_only(request):
+    if "tmp_path" not in request.fixturenames:
+        request.getfixturevalue("verdicts_only")
+
+
 @pytest.fixture
 def x():
     torch.manual_seed(0)
     return torch.randn(2, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [torch.exp, None])
 @pytest.mark.parametrize("order", [3, 4])
 def test_a_derivative_is_judged_up_to_the_order_that_is_asked_for(order, reference, x):
@@ -94,6 +102,26 @@ def test_a_derivative_is_judged_up_to_the_order_that_is_asked_for(order, referen
     assert harness.check(exp_to_order(order), x, **options).checks["higher-order"].status == "passed"
     with raises_failure(match=f"the derivative of order {order} in x is wrong"):
         harness.check(exp_to_order(order - 1), x, **options)
+
+
+def test_a_third_derivative_that_is_wrong_only_through_the_cotangent_fails(x):
+    class Backward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, g, x):
+            ctx.save_for_backward(g, x)
+            return g * x.exp()
+
+        @staticmethod
+        def backward(ctx, gg):
+            g, x = ctx.saved_tensors
+            return gg * x.exp(), gg * g.detach() * x.exp()
+
+    fn = custom(torch.exp, Backward.apply)
+    harness.check(fn, x, checks=EXAMPLE, order=2)
+    with raises_failure(match="derivative of order 3"):
+        harness.check(fn, x, checks=EXAMPLE, order=3)
+    with pytest.raises(harness.Unproved, match="the budget is spent"):
+        harness.check(fn, x, checks=EXAMPLE, order=3, budget=0)
 
 
 def test_an_order_that_the_function_does_not_have_is_unproved(x):
@@ -110,6 +138,7 @@ def test_an_order_that_the_function_does_not_have_is_unproved(x):
         harness.check(Twice.apply, x, checks=EXAMPLE, order=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "mode"),
     [
@@ -132,6 +161,7 @@ def plain_norm(x):
     return (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-5).sqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [

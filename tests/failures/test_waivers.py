@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import harness
+from harness.adapters.torch import torch_check
 from harness.failures import diagnose, shrink
 from tests.frontends.checking import NO_VARIANTS, doubled_gradient, fails, passes, unproved
-from tests.verdicts import raises_failure
+from tests.verdicts import raises_failure, unexplained
 from tests.zoo.entries import custom
 
 
@@ -48,7 +49,7 @@ WAIVED = [*NO_VARIANTS, "backward of 2"]
 
 
 def offered(result):
-    found = re.search(r"on purpose, skip=(\[.*\])", result.message)
+    found = re.search(r"waive only that with skip=(\[.*\])", result.message)
     return found and [name for name in json.loads(found[1]) if name not in NO_VARIANTS]
 
 
@@ -57,6 +58,7 @@ def _no_search(monkeypatch):
     """A cause and a smaller example take most of a failure's time."""
     monkeypatch.setattr(diagnose, "diagnose", lambda *_: [])
     monkeypatch.setattr(shrink, "shrink", lambda reruns, _: reruns.finding)
+    monkeypatch.setattr(torch_check, "advice", lambda *_: ())
 
 
 @pytest.fixture
@@ -73,18 +75,20 @@ def test_a_submodules_backward_is_offered_for_waiving_and_all_else_is_still_chec
     assert "waived with skip: backward of 2" in result.notes
     for place in ("before", "after"):
         wrong = model(Bound(), **{place: doubled_gradient})
-        fails("the gradient to", wrong, x, reference=reference, skip=WAIVED)
+        with unexplained():
+            fails("the gradient to", wrong, x, reference=reference, skip=WAIVED)
 
 
 def test_the_forward_of_a_waived_submodule_is_compared(x):
     fails("the output is wrong", model(Apply(torch.relu)), x, reference=model(Clamp()), skip=WAIVED)
 
 
-def test_a_gradient_that_only_the_reference_stops_is_still_compared(x):
+def test_a_gradient_that_only_the_reference_stops_is_still_compared(x, verdicts_only):
     reference = model(Clamp(), before=lambda x: (x + x.detach()) / 2)
     fails("the gradient to", model(Bound()), x, reference=reference, skip=WAIVED)
 
 
+@pytest.mark.slow
 def test_an_innocent_submodule_is_not_offered(x):
     def reference(x, *weights):
         return function((x + x.detach()) / 2, *weights)
@@ -98,7 +102,7 @@ def test_every_variant_runs_past_a_waived_backward(kind, x):
     options = {"reference": REFERENCES[kind](), "skip": ["backward of Bound"]}
     assert harness.check(model(Bound()), x, **options).checks["values"].status == "passed"
     saturating = custom(torch.clone, lambda g, x: g * (x.abs() < 20))
-    with raises_failure(match="found by the values check"):
+    with unexplained(), raises_failure(match="found by the values check"):
         harness.check(model(Bound(), before=saturating), x, checks=["gradient", "values"], **options)
 
 
@@ -124,6 +128,7 @@ def test_a_straight_through_estimator_in_a_closure_needs_no_reference(x):
     passes(fn, x, x[0], skip=[*NO_VARIANTS, "backward of quantiser"])
 
 
+@pytest.mark.slow
 def test_several_submodules_are_waived_by_their_class(x):
     def twice(kind):
         return nn.Sequential(nn.Linear(4, 4), kind(), nn.Linear(4, 4), kind())
@@ -175,6 +180,7 @@ def test_a_misspelt_waiver_is_an_error_even_if_the_check_fails(fn, name, words, 
         passes(fn, x, skip=[*NO_VARIANTS, name])
 
 
+@pytest.mark.slow
 def test_a_waiver_is_saved_with_a_failure_and_replayed(x, tmp_path):
     reference, wrong = model(Clamp()), model(Bound(), before=doubled_gradient)
     saved = fails("the gradient", wrong, x, reference=reference, skip=WAIVED, error_dir=tmp_path).saved

@@ -82,6 +82,7 @@ def test_the_body_is_judged_although_differentiation_bypasses_it():
     assert "not differentiated" in failure(fn, normal(5), reference=jnp.sin, checks=EXAMPLE, budget=0).message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_constants_that_jax_rounds_are_no_fault_of_the_gradient(dtype):
     def cube(slope):
@@ -95,7 +96,9 @@ def test_constants_that_jax_rounds_are_no_fault_of_the_gradient(dtype):
 
 
 @pytest.mark.slow
-def test_a_third_derivative_is_judged_and_one_gradient_can_be_waived():
+def test_a_third_derivative_is_judged_and_one_gradient_can_be_waived(monkeypatch):
+    monkeypatch.setattr("harness.failures.reruns.Reruns.spent", True)
+
     def sine(cosine):
         fn = jax.custom_jvp(lambda x: jnp.sin(x))
         fn.defjvps(lambda t, y, x: t * cosine(x))
@@ -107,7 +110,7 @@ def test_a_third_derivative_is_judged_and_one_gradient_can_be_waived():
     assert harness.check(sine(jnp.cos), normal(1), **options).checks["higher-order"].status == "passed"
     assert "derivative of order 3" in failure(sine(cosine), normal(1), **options).message
     result = failure(lambda x, w: sine(jnp.exp)(x) * w, normal(1), normal(1), checks=EXAMPLE)
-    assert 'on purpose, skip=["gradient to x"]' in result.message
+    assert 'waive only that with skip=["gradient to x"]' in result.message
 
 
 def test_a_custom_jvp_is_judged_in_both_modes_and_to_second_order():

@@ -68,7 +68,12 @@ def test_the_backward_must_use_the_forwards_mask(reference, dtype):
     x, options = torch.linspace(-2, 2, 2000).view(40, 50).to(dtype), {"reference": reference}
     passes(fused(lambda ctx, g: ctx.mask), x, **options, skip=["shapes", "values"])
     passes(fused(lambda ctx, g: redrawn(ctx, torch.empty_like(ctx.mask, dtype=g.dtype))), x, **options)
-    fails("the backward draws random numbers of its own", fused(lambda ctx, g: torch.rand_like(g) < 0.7), x, **options)
+    fails(
+        "the backward draws random numbers of its own",
+        fused(lambda ctx, g: torch.rand_like(g) < 0.7),
+        x,
+        **options,
+    )
     fails("transposed", fused(redrawn), x, **options, skip=["shapes", "values"])
 
 

@@ -61,6 +61,7 @@ def test_a_gradient_through_a_rejection_sampler_is_unproved(draw, names):
     unproved(rf"rejection sampler; waive that with skip=\[{names}\]", draw, *torch.rand(2, 3, 4) + 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [distributions.Gamma, distributions.Normal])
 def test_the_other_gradients_of_a_sample_are_checked(kind):
     a, b = torch.rand(2, 3, 4) + 0.5

@@ -80,7 +80,10 @@ class JaxFunction(JaxBackend):
                 pairs = zip(*jax.jvp(function, [inputs], [like(inputs)]))
                 return [y if tangent.dtype == jax.dtypes.float0 else tangent for y, tangent in pairs]
             outputs, transpose = jax.vjp(function, inputs)
-            return list(pull(transpose, like(outputs), outputs))
+            pairs = zip(like(outputs), outputs)
+            return list(
+                pull(transpose, [g if g is None else g * (2 + jnp.tanh(y.real)) for g, y in pairs], outputs)
+            )
 
         return rule
 
