@@ -11,6 +11,7 @@ from harness.checks.values import (
     masks,
     non_finite,
     optional_tensors,
+    patterns,
     special_points,
 )
 from harness.variants.variant import by_name
@@ -23,6 +24,7 @@ VARIANTS = by_name(
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
+    *patterns.VARIANTS,
     magnitudes.scaled,
     cotangents.cotangents,
     cotangents.zero_cotangents,
