@@ -18,6 +18,7 @@ from harness.adapters.torch.pair import Pair
 from harness.adapters.torch.paths import STATE, positions_by_path
 from harness.adapters.torch.probe import Probe
 from harness.adapters.torch.shared_kernels import SharedKernels, is_itself, is_same, shared_kernels
+from harness.adapters.torch.waived import namesakes
 from harness.adapters.torch.whole_step import whole_step
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -25,12 +26,17 @@ from harness.model.dtypes import widen
 from harness.model.errors import UsageError
 from harness.model.settings import Settings
 from harness.model.tree import slots_in
+from harness.oracles import autograd_graph
 from harness.oracles.differenced import DifferencedOracle
+from harness.oracles.draws import REJECTION_SAMPLERS
 from harness.oracles.implementation import ImplementationOracle
+from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import OpLog, op_name
 from harness.oracles.protocol import Oracle
 
 # Older releases divide by the number of heads, and so die of SIGFPE if there are none.
 EMPTY_ATTENTION_CRASHES = torch.__version__ < "2.13"
+_NO_NAMESAKE = "the reference lacks the waived submodule, so finite differences judged the gradients"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +63,7 @@ def plan_for(attempt: Attempt) -> Plan:
         pair = _pair_for(attempt)
         pair.choose_gradients()
         pair.replay_random_numbers()
-        oracle = _oracle(pair)
+        oracle = _oracle(pair, attempt)
         shared = shared_kernels(pair.candidate, pair.reference)
         task = _task(pair, oracle, doubted=bool(shared.replaced))
     task = replace(task, assume=attempt.assume, deadline=attempt.deadline)
@@ -84,16 +90,19 @@ def _pair_for(attempt: Attempt) -> Pair:
     return pair
 
 
-def _oracle(pair: Pair) -> Oracle:
+def _oracle(pair: Pair, attempt: Attempt) -> Oracle:
     candidate, reference, call = pair.candidate, pair.reference, pair.call
     if pair.op:
-        return op_oracle(pair.op, call)
-    if reference is None:
+        oracle = op_oracle(pair.op, call)
+    elif reference:
+        oracle = reference_oracle(reference, pair.tapes)
+    else:
         return self_reference(candidate, pair.tapes)
-    oracle = reference_oracle(reference, pair.tapes)
-    if not (pair.settings.wants_gradients and reference.fn.detached and any(candidate.tracked)):
+    unpaired = None in namesakes(attempt.fn, attempt.reference, pair.settings.waived_backwards).values()
+    detached = reference and reference.fn.detached
+    if not (pair.settings.wants_gradients and (unpaired or detached) and any(candidate.tracked)):
         return oracle
-    pair.notes.append(NO_REFERENCE_GRADIENT)
+    pair.notes.append(_NO_NAMESAKE if unpaired else NO_REFERENCE_GRADIENT)
     own = self_reference(candidate if candidate.watched else Probe(candidate.fn, call), pair.tapes)
     return DifferencedOracle(oracle, own, candidate.tracked)
 
@@ -112,7 +121,18 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
     not_given = (*reference.unshared(call), *reference.own_constants) if reference else ()
     unshared = tuple(slots_in([call.kwargs[STATE][name] for name in not_given]))
     task = replace(task, ledger=pair.ledger, unshared=unshared, finite_state=_finite_state(pair))
+    task = task if oracle.independent else replace(task, sampled=_sampled(pair))
     return replace(task, whole_step=whole_step(task, pair)) if pair.settings.wants_gradients else task
+
+
+def _sampled(pair: Pair) -> tuple[int, ...]:
+    if (pair.reference or pair.candidate).log.names.isdisjoint(REJECTION_SAMPLERS):
+        return ()
+    floating = [at for at, dtype in enumerate(pair.call.dtypes) if dtype.inexact]
+    log = OpLog(lambda op, args, _: args[0] if op_name(op) in REJECTION_SAMPLERS else None)
+    run = NativeRun(pair.candidate.fn, pair.call.with_wrt(floating)).run(log)
+    reached = set(map(id, (*log.notes, *autograd_graph.leaves(log.notes))))
+    return tuple(at for at in floating if id(run.tensors[at]) in reached)
 
 
 def _finite_state(pair: Pair) -> dict[int, str]:
