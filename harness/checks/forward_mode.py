@@ -1,5 +1,8 @@
 """`forward-mode`: the JVP, where the implementation offers one."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.directional import Claim, Directional, run_in_float64_too
@@ -8,9 +11,21 @@ from harness.model.errors import Refusal, one_line, users_code
 from harness.model.result import Outcome
 from harness.variants.judging import reduced
 
+_MOST_ALONE = 3
+
 
 def run(example: Comparison) -> Outcome:
-    return run_in_float64_too(example, reduced, _judge)
+    outcome = run_in_float64_too(example, reduced, _judge)
+    if outcome.status != "passed" or not example.task.treatment.looks_inside:
+        return outcome
+    # A hand-written rule has a branch for each input that comes with no tangent.
+    base = example.once(reduced)
+    for at in base.call.wrt[-_MOST_ALONE:] if len(base.call.wrt) > 1 and base.task.has_own_backward else ():
+        with suppress(Refusal):
+            alone = Comparison(base.task, replace(base.sample, call=base.call.with_wrt([at])))
+            if (found := run_in_float64_too(alone, reduced, _judge)).status == "failed":
+                return found
+    return outcome
 
 
 def _judge(comparison: Comparison) -> Outcome:

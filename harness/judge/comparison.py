@@ -14,7 +14,9 @@ from harness.judge.agreement import Agreement
 from harness.judge.expectation import Expectation
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.reference_run import ReferenceRun
+from harness.judge.symmetry import on_symmetric_matrices
 from harness.judge.task import Task
+from harness.model import allowances
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Refusal
@@ -176,7 +178,17 @@ class Comparison:
             index: np.zeros_like(values[index]) if gradient is None else gradient
             for index, gradient in enumerate(self.seen.gradients or (), first)
         }
-        return Agreement(self.task, self.sample, self.expectation, actual, self.subject)
+        agreement = Agreement(self.task, self.sample, self.expectation, actual, self.subject)
+        mirrored = {}
+        for index in agreement.wrong if allowances.SYMMETRIC else ():
+            tensors = actual[index], values[index]
+            part = on_symmetric_matrices(self.task, self.call, self.call.wrt[index - first], *tensors)
+            mirrored |= {} if part is None else {index: part}
+        if mirrored:
+            agreement = Agreement(self.task, self.sample, self.expectation, actual | mirrored, self.subject)
+            for index in mirrored:
+                agreement.stats[index].allowances.add(allowances.SYMMETRIC.name)
+        return agreement
 
     def subject(self, index: int) -> str:
         count = self.expectation.output_count

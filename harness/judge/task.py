@@ -67,6 +67,8 @@ class Task:
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
     derivative: bool = True
+    # False if its gradient is only PyTorch's own rules, chained.
+    has_own_backward: bool = True
     # Positions that reach a rejection sampler. Its gradient is a quantile's, which its draws do not follow.
     sampled: tuple[int, ...] = ()
     # What every input of the harness's making must satisfy. It is given a Call on the CPU.

@@ -65,6 +65,7 @@ UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics ha
 TIE = Allowance("tie", "any subgradient is right at a kink, and any of several tied indices")
 WIDE_TIE = Allowance("wide-tie", "a gradient may go to any of more tied elements than can be sampled", 4)
 NEAR_KINK = Allowance("near-kink", "a value that rounding may carry across a kink may take either side", 1.5)
+SYMMETRIC = Allowance("symmetric", "off the symmetric matrices, the two sides are other functions")
 OTHER_ALGORITHM = Allowance(
     "other-algorithm", "an algorithm that is right in float64 may round a little more", 2.0**10
 )

@@ -213,6 +213,18 @@ def root_by_iteration(wrong):
     return judged(kernel, randn(32, dtype=torch.float64).abs() / 4 + 1, checks=["gradcheck"])
 
 
+@needs("symmetric")
+def solve_by_cholesky(wrong):
+    def kernel(a, b):
+        if wrong:
+            return torch.linalg.solve(a + (a.mT - a) / 2 - (a.mT - a).detach() / 2, b)
+        return torch.cholesky_solve(b, torch.linalg.cholesky(a))
+
+    root = randn(4, 4)
+    inputs = root @ root.T + torch.eye(4), randn(4, 2, seed=1)
+    return judged(kernel, *inputs, reference=torch.linalg.solve, checks=["gradient"])
+
+
 def test_every_allowance_is_tested():
     assert KERNELS.keys() == ALLOWANCES.keys()
 

@@ -1,5 +1,6 @@
 """Faults that need a rare input, and sound functions that inputs of our making once failed."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -128,3 +129,29 @@ def test_a_predicate_need_not_list_the_defaults():
         return x.cumsum(dim)
 
     assert harness.check(kernel, torch.randn(3, 4), assume=lambda x: len(x) < 9).status == "passed"
+
+
+@pytest.mark.parametrize("wrong", [True, False])
+def test_forward_mode_is_tried_with_a_tangent_for_one_input_alone(wrong, verdicts_only):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.set_materialize_grads(False)
+            ctx.operands = a, b
+            return a * b
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.operands[1], g * ctx.operands[0]
+
+        @staticmethod
+        def jvp(ctx, of_a, of_b):
+            a, b = ctx.operands
+            if of_a is None:
+                return of_b if wrong else a * of_b
+            return of_a * b + (0 if of_b is None else a * of_b)
+
+    check = partial(
+        harness.check, Product.apply, *torch.randn(2, 3, 4), reference=torch.mul, checks=["forward-mode"]
+    )
+    assert (failure(check) if wrong else check()).status == ("failed" if wrong else "passed")

@@ -1,5 +1,6 @@
 """Functions that differ from their references in ways that are no fault."""
 
+import math
 from functools import partial
 
 import torch
@@ -20,8 +21,8 @@ def one_after_another(x):
 
 
 def in_any_order(g, x, b):
-    order = torch.randperm(len(g), generator=shuffler)
-    return g, wide(g)[order].sum(0).to(g.dtype)
+    rows = wide(g).reshape(math.prod(g.shape[:-1]), g.shape[-1])
+    return g, rows[torch.randperm(len(rows), generator=shuffler)].sum(0).to(g.dtype)
 
 
 def online_softmax(x):

@@ -121,8 +121,14 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
     not_given = (*reference.unshared(call), *reference.own_constants) if reference else ()
     unshared = tuple(slots_in([call.kwargs[STATE][name] for name in not_given]))
     task = replace(task, ledger=pair.ledger, unshared=unshared, finite_state=_finite_state(pair))
+    task = replace(task, has_own_backward=_has_own_backward(pair.candidate))
     task = task if oracle.independent else replace(task, sampled=_sampled(pair))
     return replace(task, whole_step=whole_step(task, pair)) if pair.settings.wants_gradients else task
+
+
+def _has_own_backward(probe: Probe) -> bool:
+    nodes = list(autograd_graph.nodes(probe.outputs or ()))
+    return not nodes or any(autograd_graph.is_custom(node) or "CppNode" in node.name() for node in nodes)
 
 
 def _sampled(pair: Pair) -> tuple[int, ...]:

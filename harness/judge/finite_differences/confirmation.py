@@ -157,7 +157,8 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
 def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:
     """At a kink, the gradient must lie between the function's own gradients at nearby points."""
     size = sum(comparison.arrays[position].size for position in comparison.call.wrt)
-    if comparison.oracle.independent or size > _MOST_TIED:
+    # Where kinks meet, PyTorch's own chain rule need not give a subgradient, and no user wrote that.
+    if comparison.oracle.independent or size > _MOST_TIED or not comparison.task.has_own_backward:
         return None
     own = differencer.expectation
     own.refine(4)
