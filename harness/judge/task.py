@@ -12,6 +12,7 @@ from harness.model.dtypes import Array
 from harness.model.obligations import Ledger
 from harness.model.result import Outcome, Result
 from harness.model.settings import Settings
+from harness.model.structure import Structure
 from harness.oracles.protocol import Oracle
 
 Value = TypeVar("Value")
@@ -67,6 +68,10 @@ class Task:
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
     derivative: bool = True
+    # False if its gradient is only PyTorch's own rules, chained.
+    has_own_backward: bool = True
+    # Positions that reach a rejection sampler. Its gradient is a quantile's, which its draws do not follow.
+    sampled: tuple[int, ...] = ()
     # What every input of the harness's making must satisfy. It is given a Call on the CPU.
     assume: Callable[[Call], bool] | None = None
     # The `time.monotonic()` after which no variant is started and no failure is explained further.
@@ -87,6 +92,8 @@ class Task:
     advance: Callable[[Call], tuple[Sequence[Array], Call | None]] | None = None
     # Is shown each valid variant before it is compared.
     on_variant: Callable[[Call], None] | None = None
+    # What tangents and finite differences keep of a call's input, given its position.
+    structure: Callable[["Task", Call, int], Structure] = lambda *_: Structure()
     context: Context = field(default_factory=Context)
 
     def once(self, compute: Callable[["Task"], Value]) -> Value:

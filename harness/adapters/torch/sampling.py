@@ -50,7 +50,7 @@ def uses_draws_otherwise(plan: Plan, result: Result) -> bool:
 def in_distribution(plan: Plan, result: Result) -> Result:
     """`result`, whose gradient had no reference, once many runs are compared with the reference's."""
     task = plan.task
-    if result.status == "failed":
+    if result.status == "failed" or set(task.sampled) & set(task.call.wrt):
         if "output" in result.failed_checks or not _passes_another_gradient(plan):
             return result
         return _judged(task, plan.drawing_otherwise, _OTHER_DRAWS, plan.notes)
@@ -66,7 +66,8 @@ def _passes_another_gradient(plan: Plan) -> bool:
     if reference.substitutions or reference.trailing:
         return False
     settings = replace(task.settings, checks=("gradient",), named=False)
-    return engine.run(task_for(reference.fn, task.call, None, settings)).status == "failed"
+    alone = task_for(reference.fn, task.call, None, settings)
+    return bool(alone.sampled) or engine.run(alone).status == "failed"
 
 
 def of_unseeded(pair: Pair) -> Result:
@@ -125,7 +126,9 @@ def _redrawn_in_backward(task: Task) -> str | None:
     first, second = (seen.pull(cotangents).gradients or () for _ in range(2))
     for at, a, b in zip(call.wrt, first, second):
         if a is not None and b is not None and share_apart([widen(a)], [widen(b)]) > 0:
-            return f"{gradient_name(call, at)} changes in a second backward, which must draw another mask"
+            return (
+                f"{gradient_name(call, at)} changes in a second backward from the same forward and cotangent"
+            )
     return None
 
 
