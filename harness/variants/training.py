@@ -131,8 +131,11 @@ def trained_call(base: Comparison) -> Call:
 
 
 def trained(example: Comparison) -> Comparison:
-    """The small example at trained values. If the sides disagree on those, `parameters` says so."""
-    base = example.once(reduced)
+    return example.once(reduced).once(at_trained_values)
+
+
+def at_trained_values(base: Comparison) -> Comparison:
+    """It is `base` if the sides disagree on those, which is for `parameters` to say."""
     task, call = base.task, base.once(trained_call)
     if call is base.call or "parameters" in task.settings.skip or skip_reason(task, call):
         return base

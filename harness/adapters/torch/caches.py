@@ -7,6 +7,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class Watch:
     def undo(self) -> None:
         for ref, before, wholly in self._before:
             after = ref.get()
+            if after.keys() == before.keys() and all(map(is_, after.values(), before.values())):
+                continue
             new = {key: after[key] for key in after if key not in before or before[key] is not after[key]}
             # A count of calls, or a kernel that was built, is left alone.
             gone = [before[key] for key in before.keys() - after.keys()]

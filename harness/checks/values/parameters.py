@@ -1,7 +1,14 @@
 """Other values for a module's parameters and buffers."""
 
 from harness.judge.comparison import Comparison
-from harness.variants.training import far_weights, other_constants, other_weights, trained_call
+from harness.variants.judging import judge
+from harness.variants.training import (
+    at_trained_values,
+    far_weights,
+    other_constants,
+    other_weights,
+    trained_call,
+)
 from harness.variants.variant import EXTREME, Trial, Trials, always, variant
 
 
@@ -9,7 +16,11 @@ from harness.variants.variant import EXTREME, Trial, Trials, always, variant
 def parameters(base: Comparison) -> Trials:
     if (call := base.once(trained_call)) is base.call:
         return
-    yield (whole := Trial(call, "with other values for the parameters and buffers"))
+    whole = Trial(call, "with other values for the parameters and buffers")
+    if base.task.oracle.independent and (known := base.once(at_trained_values)) is not base:
+        # `modes` starts from this comparison too, so it is made only once.
+        whole.base, whole.rerun = known, lambda known, _: judge(known)
+    yield whole
     if whole.outcome and whole.outcome.status != "passed":
         # One of them may have a domain that its values do not show.
         parts = {

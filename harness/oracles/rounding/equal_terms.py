@@ -57,14 +57,6 @@ def roundings_of_equal_terms(terms: Array) -> float:
     return math.sqrt(int(np.count_nonzero(terms)) * count / distinct)
 
 
-def roundings_of_a_common_term(terms: Array) -> float:
-    """As `roundings_of_equal_terms`, where only some terms recur, as the zeros behind a dropout do."""
-    ordered = np.sort(terms[:_MOST_SORTED])
-    apart = np.asarray(ordered[1:] - ordered[:-1] > _SAME * np.abs(ordered[1:]))
-    repeats = int(np.diff(np.flatnonzero(np.r_[True, apart, True])).max())
-    return repeats * terms.size / ordered.size if repeats >= LEAST_REPEATS else 0.0
-
-
 def _counts(terms: Array) -> tuple[int, int]:
     """Of the terms that are not zero, and of the distinct values among those."""
     ordered, count = np.sort(terms), int(np.count_nonzero(terms))

@@ -16,10 +16,10 @@ from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array
 from harness.oracles.op_log import ALLOCATING, WIDER, is_inexact, op_name, tensors_in
 from harness.oracles.rounding.equal_terms import (
+    LEAST_REPEATS,
     drift_of_equal_terms,
     finite_sizes,
     relative_drift,
-    roundings_of_a_common_term,
 )
 from harness.oracles.rounding.native_dtypes import Keys, Native, is_cast
 from harness.oracles.rounding.noise import Noise
@@ -29,7 +29,6 @@ from harness.torch_private import Mode, coo_parts, memory_of
 
 # A float's bits, and numbers from outside torch.
 _OPAQUE_VIEWS = {torch.ops.aten.view.dtype, torch.ops.aten.lift_fresh.default}
-_SORTED_CHANNELS = 8
 # Among the ops on sparse and nested tensors, those that add up a row or more.
 _SUMMING = re.compile(r"mm|mv|matmul|linear|sum|softmax")
 
@@ -189,7 +188,9 @@ class Rounding(Mode):
         rows = x.transpose(0, 1).flatten(1)
         if not noise.is_long(terms := rows.shape[1], min(roundoff, FLOAT32_ROUNDOFF)):
             return
-        steps = max(roundings_of_a_common_term(in_place(row)) for row in rows[:_SORTED_CHANNELS])
+        # The zeros behind a dropout or a ReLU all add the same term to the variance.
+        zeros = int((rows == 0).sum(1).max())
+        steps = zeros if zeros >= LEAST_REPEATS else 0
         share = noise.summing(terms) + relative_drift(noise, steps, roundoff)
         output, mean, scale = outputs
         zero, shape = torch.zeros_like(mean), (-1, *[1] * (x.ndim - 2))
