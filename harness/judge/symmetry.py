@@ -29,7 +29,7 @@ def on_symmetric_matrices(task: Task, call: Call, at: int, actual: Array, expect
 
 def _forwards_differ_off_it(task: Task, call: Call, at: int) -> bool:
     x = widen(call.arrays[at])
-    lopsided = np.where(np.tri(x.shape[-1], dtype=bool), x, 0.5 * x)
+    lopsided = np.where(np.tri(x.shape[-1], dtype=bool), x, x + 0.25 * np.abs(x).max())
     call = call.with_array(at, round_to(lopsided, dtype_of(call.arrays[at])))
     if (seen := Observation(task, call)).error is None:
         with suppress(Refusal):

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from vector_quantize_pytorch import FSQ, VectorQuantize
 
 import harness
+from tests.verdicts import raises_failure
 
 
 def test_diffusers_attention():
@@ -26,11 +27,14 @@ def test_diffusers_add_noise():
 
 
 def test_vector_quantize():
-    harness.check(VectorQuantize(dim=4, codebook_size=6), torch.randn(2, 5, 4))
+    # Its gradient is straight-through, and with no reference there is nothing else to compare.
+    with raises_failure("the gradient to x is wrong"):
+        harness.check(VectorQuantize(dim=4, codebook_size=6), torch.randn(2, 5, 4))
 
 
 def test_vector_quantize_finite_scalars():
-    harness.check(FSQ([5, 4, 3]), torch.randn(2, 6, 3))
+    with raises_failure("the gradient to z is wrong"):
+        harness.check(FSQ([5, 4, 3]), torch.randn(2, 6, 3))
 
 
 def test_einops_max_pool():

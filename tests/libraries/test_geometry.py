@@ -1,3 +1,5 @@
+from functools import partial
+
 import geoopt
 import roma
 import torch
@@ -9,7 +11,9 @@ from tests.libraries.findings import finds
 
 
 def test_roma_special_procrustes():
-    harness.check(roma.special_procrustes, torch.randn(4, 3, 3), reference=roma.special_procrustes_naive)
+    # By default its backward is damped, which shows on small matrices.
+    undamped = partial(roma.special_procrustes, gradient_eps=1e-30)
+    harness.check(undamped, torch.randn(4, 3, 3), reference=roma.special_procrustes_naive)
 
 
 def test_roma_procrustes():

@@ -87,7 +87,8 @@ def test_peft_lora():
 
 def test_peft_dora():
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False, use_dora=True)
-    harness.check(adapted(config), torch.randn(5, 8))
+    # DoRA detaches the weight's norm.
+    harness.check(adapted(config), torch.randn(5, 8), skip=["backward of DoraLinearLayer"])
 
 
 def test_peft_loha():

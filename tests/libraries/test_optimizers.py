@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytorch_optimizer
 import torch
 from lion_pytorch import Lion
@@ -29,4 +31,7 @@ def test_optimizer_radam():
 
 
 def test_optimizer_bi_tempered_loss():
-    harness.check(bi_tempered_logistic_loss, torch.randn(4, 6), torch.randint(6, (4,)), 0.8, 1.2)
+    # Its gradient is that of the fixed point, which the default of 5 iterations does not reach.
+    harness.check(
+        partial(bi_tempered_logistic_loss, num_iters=50), torch.randn(4, 6), torch.randint(6, (4,)), 0.8, 1.2
+    )

@@ -119,4 +119,5 @@ class Growth:
             elements = sum(log.result_sizes)
             if seen.error is None and call.wrt and task.wants_gradients:
                 probing(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
-        return elements, len(log.result_sizes)
+        # A backward usually makes a few times as much as its forward, and sometimes far more.
+        return max(elements, sum(log.result_sizes) // 16), len(log.result_sizes)
