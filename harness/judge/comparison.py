@@ -179,7 +179,7 @@ class Comparison:
             for index, gradient in enumerate(self.seen.gradients or (), first)
         }
         agreement = Agreement(self.task, self.sample, self.expectation, actual, self.subject)
-        mirrored = {}
+        mirrored: dict[int, Array] = {}
         for index in agreement.wrong if allowances.SYMMETRIC else ():
             tensors = actual[index], values[index]
             part = on_symmetric_matrices(self.task, self.call, self.call.wrt[index - first], *tensors)

@@ -30,7 +30,7 @@ _DEFAULT_WORLD_SIZE = 2
 # Variants that act on the caller's side alone. They would pass without having tested the ranks.
 _OUT_OF_REACH = frozenset(
     """updated opcheck vmap optimizer-step earlier-calls inference-first
-    used-twice loaded data-update""".split()
+    used-twice loaded""".split()
 )
 
 

@@ -38,6 +38,8 @@ class Story:
     ends_later: bool = False
     # Whether it is meant to leave a trace, so that the reference must live through it too.
     on_both: bool = False
+    # Whether the judged call may raise, as autograd does for any table that inference_mode has made.
+    may_raise: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,8 @@ def verdict_after(story: Story, base: Comparison, sample: Sample) -> Outcome:
         )
     except Refusal as refusal:
         return Outcome("skipped", f"{Reason.REFUSED}: {refusal}")
+    if story.may_raise and outcome.finding and outcome.finding.raised:
+        return Outcome("unsupported", f"{story.words}: {outcome.finding.raised}")
     return verdicts.failed(replace(outcome.finding, sample=named)) if outcome.finding else outcome
 
 

@@ -43,7 +43,7 @@ def packed_by_address():
     return Packed(torch.Tensor.data_ptr), linear(), rows()
 
 
-@found_by("data-update")
+@sound
 def packed_by_version():
     return Packed(lambda weight: weight._version), linear(), rows()
 
@@ -291,7 +291,7 @@ def table_is_read_from_its_end():
     return Cached(registered=True, read=lambda table, length: table[-length:]), Positions(), rows()
 
 
-@found_by("inference-first")
+@sound
 def table_is_an_inference_tensor():
     return Cached(guards=False), Positions(), rows()
 

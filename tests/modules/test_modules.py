@@ -87,8 +87,9 @@ def test_the_failure_replays_on_a_new_module(entry, tmp_path):
         harness.replay(raised.value.result.saved, fn, reference=reference)
 
 
-def test_a_cache_that_goes_by_version_counters_needs_just_one_waiver():
-    assert caches.packed_by_version.check(skip=all_but(*OF_MODULES - {"data-update"})).status == "passed"
+def test_a_table_that_autograd_rejects_is_listed_as_a_refusal():
+    result = caches.table_is_an_inference_tensor.check(skip=all_but("inference-first"))
+    assert "Inference tensors" in str(result.checks["modes"].refused)
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.01, "failed")])

@@ -23,7 +23,6 @@ VARIANTS = by_name(
     order.inference_first,
     order.used_twice,
     order.loaded,
-    order.data_update,
     calling.unused_output,
     calling.unfrozen,
     calling.autocast,

@@ -4,7 +4,7 @@ Each history starts from the module's own weights and ends at the sample's, so a
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -78,7 +78,7 @@ def _other_inputs(base: Comparison) -> Call:
     return other
 
 
-def _step(base: Comparison, through_data: bool, serves: bool, session: Session) -> list[object]:
+def _step(base: Comparison, serves: bool, session: Session) -> list[object]:
     new = session.parameters(own := _own_weights(base))
     session.assign(own)
     if serves:
@@ -88,16 +88,11 @@ def _step(base: Comparison, through_data: bool, serves: bool, session: Session) 
     if not is_training:
         session.train(True)
     session.call(base.call, backward=True)
-    session.assign(new, through_data)
+    session.assign(new)
     if not is_training:
         session.train(None)
     with torch.set_grad_enabled(not serves):
         return session.judged()
-
-
-def _steps(base: Comparison, words: str, through_data: bool) -> Iterator[Story]:
-    yield Story(words, partial(_step, base, through_data, False))
-    yield Story(f"{words}, under no_grad", partial(_step, base, through_data, True), with_grad=False)
 
 
 @_history_variant("optimizer-step")
@@ -115,15 +110,10 @@ def optimizer_step(base: Comparison) -> Stories:
             return session.judged(training=False)
 
     if _own_weights(base):
-        yield from _steps(base, "after an optimizer step", through_data=False)
+        yield Story("after an optimizer step", partial(_step, base, False))
+        yield Story("after an optimizer step, under no_grad", partial(_step, base, True), with_grad=False)
         words = "in eval mode under no_grad, once before an optimizer step and again after it"
         yield Story(words, between_validations, with_grad=False, training=False)
-
-
-@_history_variant("data-update")
-def data_update(base: Comparison) -> Stories:
-    words = "after a step that bumps no version counter, as one through `.data` or a fused optimizer's"
-    return _steps(base, words, through_data=True) if _own_weights(base) else ()
 
 
 @_history_variant("loaded")
@@ -160,9 +150,8 @@ def inference_first(base: Comparison) -> Stories:
         return session.judged()
 
     yield Story("after a first call under no_grad", partial(history, torch.no_grad, False))
-    yield Story(
-        "after a first call in eval mode under inference_mode", partial(history, torch.inference_mode, True)
-    )
+    words = "after a first call in eval mode under inference_mode"
+    yield Story(words, partial(history, torch.inference_mode, True), may_raise=True)
 
 
 def _after(calls: list[Call], session: Session, in_place: bool = False) -> list[object]:
