@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.judge.bounds import typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
@@ -226,6 +227,8 @@ def SATURATED(task: Task, finding: Finding) -> str | None:
         error <= _SATURATION_ERROR * min(task.call.roundoff, FLOAT32_ROUNDOFF) for error in errors
     )
     ops = " and ".join(sorted(ops_seen.of_the_function(task, sample).intersection(_SATURATING)))
+    if slight and any(0 < typical_size([x]) < 1e-5 for x in sample.call.arrays):
+        return "it is off by a rounding of 1, as `exp(x) - 1` is"
     return _when(ops and slight, f"its {ops} has rounded to the limit")
 
 
@@ -308,10 +311,14 @@ def _blank(call: Call, at: int) -> Call:
 @excuse(allowances.REPEATS)
 def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
     """A graph that has no repeated edge or no self-loop may be meant to have none."""
-    if not _is_like_the_example(task, finding):
+    # Two rows of tokens or labels are a batch of 2.
+    batched = any(
+        name == "embedding" or name.startswith("nll_loss") for name in task.once(ops_seen.of_the_example)
+    )
+    if batched or not _is_like_the_example(task, finding):
         return None
     for before, after in zip(indexing.edges(task, task.call), indexing.edges(task, finding.sample.call)):
-        if before is None or after is None or before.shape[1] < 4:
+        if before is None or after is None or before.shape[1] < 4 or (after < 0).any():
             continue
         had, has = (np.unique(pairs, axis=1).shape[1] < pairs.shape[1] for pairs in (before, after))
         if has and not had:

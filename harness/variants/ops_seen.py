@@ -1,15 +1,17 @@
 """What the ops of either side say about it. A side that is not torch's shows none."""
 
+import math
 import re
 
 from harness.judge.observing import observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
-from harness.oracles.op_log import OpLog
+from harness.oracles.op_log import OpLog, is_inexact
 from harness.variants import torch_contexts
 
 _EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
+_COMPARING = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
 _SELECTING = ("topk", "sort", "argmax", "argmin", "kthvalue")
 
 
@@ -36,3 +38,27 @@ def only_takes_extremes(task: Task, call: Call) -> bool:
 
 def selects(task: Task, call: Call) -> bool:
     return not of_the_reference(task, call).isdisjoint(_SELECTING)
+
+
+def of_the_example(task: Task) -> set[str]:
+    """For `Task.once`."""
+    return of_the_reference(task, task.call)
+
+
+def expects_non_finite(task: Task) -> bool:
+    """Whether the reference looks for infinity or NaN, as a step that is skipped on overflow does."""
+    log = OpLog()
+    if task.oracle.independent:
+        task.oracle.run_natively(task.call, log)
+    tests = (entry for entry in log.entries if entry.name == "ne" and entry.args[1] == math.inf)
+    return any(tests) or not log.names.isdisjoint(["isinf", "isnan", "nansum"])
+
+
+def thresholds(task: Task, sample: Sample) -> list[float]:
+    """The numbers that the function compares with, or clamps to."""
+    log = OpLog()
+    if torch_contexts.can_look_inside(task):
+        observe(torch_contexts.inside(task, log, forward=True), sample)
+    comparing = (entry for entry in log.entries if entry.name in _COMPARING and is_inexact(entry.operands[0]))
+    numbers = (float(n) for entry in comparing for n in entry.args if type(n) in (int, float))
+    return [n for n in dict.fromkeys(numbers) if 1e-6 < abs(n) < 1e4]

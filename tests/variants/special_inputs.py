@@ -233,3 +233,84 @@ def negative_axis_taken_for_the_first(wrong):
 @pair("arguments", lambda x, p=2.5: x.abs() ** p)
 def exponent_of_one_taken_for_the_identity(wrong):
     return lambda x, p=2.5: x.clone() if wrong and p == 1 else x.abs() ** p
+
+
+def pooled(x, ceil_mode=False):
+    return functional.avg_pool1d(x, 2, ceil_mode=ceil_mode)
+
+
+@pair("combined", pooled)
+def overhanging_window_counts_in_full(wrong):
+    def kernel(x, ceil_mode=False):
+        return pooled(functional.pad(x, (0, x.shape[-1] % 2)) if wrong and ceil_mode else x, ceil_mode)
+
+    return kernel
+
+
+def weighted_entropy(x, y):
+    return -2 * y * functional.logsigmoid(x) - (1 - y) * functional.logsigmoid(-x)
+
+
+@pair("loosened", weighted_entropy, lambda: [*trained((6, 32)), torch.randint(2, (6, 32)).float()])
+def gradient_for_hard_labels_only(wrong):
+    def backward(g, x, y):
+        return g * ((1 + y) * (x.sigmoid() - y) if wrong else (1 + y) * x.sigmoid() - 2 * y)
+
+    return custom(weighted_entropy, backward)
+
+
+@pair("loosened", lambda x: x.clamp(0, 1).sin(), lambda: [torch.rand(6, 32).requires_grad_()])
+def clamp_left_out_of_the_backward(wrong):
+    return custom(lambda x: x.clamp(0, 1).sin(), lambda g, x: g * x.cos() * (wrong or (x >= 0) & (x <= 1)))
+
+
+def overlap(a, b, clamps_late=False):
+    sides = torch.minimum(a[:, 2:], b[:, 2:]) - torch.maximum(a[:, :2], b[:, :2])
+    return sides.prod(-1).clamp(min=0) if clamps_late else sides.clamp(min=0).prod(-1)
+
+
+@pair("boxes", overlap, lambda: list(0.4 * torch.rand(2, 10, 4) + torch.tensor([0, 0, 0.6, 0.6])))
+def boxes_apart_on_both_axes_overlap(wrong):
+    return lambda a, b: overlap(a, b, wrong)
+
+
+@pair("thresholds", functional.hardswish)
+def neither_branch_takes_three(wrong):
+    def kernel(x):
+        upper = x > 3 if wrong else x >= 3
+        return torch.where(upper, x, torch.where((x > -3) & (x < 3), x * (x + 3) / 6, 0))
+
+    return kernel
+
+
+@pair("tails", lambda x: (-x.expm1()).log(), lambda: [(-0.3 - torch.rand(6, 32)).requires_grad_()])
+def slope_that_cancels_near_zero(wrong):
+    return custom(
+        lambda x: (-x.expm1()).log(), lambda g, x: g * x.exp() / (x.exp() - 1 if wrong else x.expm1())
+    )
+
+
+def skipping_step(a, b, apart=False):
+    finite = [x.isfinite().all() for x in (a, b)]
+    return [torch.where(own if apart else finite[0] & finite[1], x, 0) for x, own in zip((a, b), finite)]
+
+
+@pair("infinite", skipping_step, lambda: trained((6, 32), (32,)))
+def overflow_skips_one_tensor_only(wrong):
+    return lambda a, b: skipping_step(a, b, wrong)
+
+
+def token_loss(table, tokens, labels, counts_all=False):
+    logits = functional.embedding(tokens, table).flatten(0, 1)
+    losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+    return losses.sum() / (labels.numel() if counts_all else (labels >= 0).sum())
+
+
+@pair("ignored-labels", token_loss, lambda: [*trained((40, 40)), *torch.randperm(24).reshape(2, 2, 6)])
+def a_batch_of_two_is_no_graph(wrong):
+    return lambda table, tokens, labels: token_loss(table, tokens, labels, wrong)
+
+
+@pair("no-grad", lambda x: x + x.sin())
+def inference_path_writes_into_its_input(wrong):
+    return lambda x: x.add_(x.sin()) if wrong and not torch.is_grad_enabled() else x + x.sin()

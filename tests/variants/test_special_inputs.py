@@ -15,9 +15,10 @@ from tests.variants.test_variants import CHECK_OF
 
 
 def only(variant):
-    check = CHECK_OF[variant]
-    others = [name for name in CHECK_OF if CHECK_OF[name] == check and name != variant]
-    return {"checks": ["output", "gradient", check], "skip": others}
+    checks = [CHECK_OF[variant], *["state"] * (variant == "no-grad")]
+    kept = (variant, "mutation", *["flags"] * (variant == "combined"))
+    others = [name for name in CHECK_OF if CHECK_OF[name] in checks and name not in kept]
+    return {"checks": ["output", "gradient", *checks], "skip": others}
 
 
 @pytest.mark.filterwarnings("ignore:.*no variant applies")
@@ -155,3 +156,16 @@ def test_forward_mode_is_tried_with_a_tangent_for_one_input_alone(wrong, verdict
         harness.check, Product.apply, *torch.randn(2, 3, 4), reference=torch.mul, checks=["forward-mode"]
     )
     assert (failure(check) if wrong else check()).status == ("failed" if wrong else "passed")
+
+
+def test_a_step_on_lists_is_not_asked_for_a_gradient_that_nobody_marked():
+    def step(params, grads):
+        scale = (1 / torch.stack(torch._foreach_norm(grads)).norm()).clamp(max=1)
+        return torch._foreach_sub(params, torch._foreach_mul(grads, scale))
+
+    def plain(params, grads):
+        norm = sum(g.square().sum() for g in grads).sqrt()
+        return [p - g * (1 / norm).clamp(max=1) for p, g in zip(params, grads)]
+
+    params, grads = ([torch.randn(3, 4), torch.randn(4)] for _ in range(2))
+    assert harness.check(step, params, grads, reference=plain, skip=["shapes", "values"]).status == "passed"

@@ -26,6 +26,7 @@ from harness.model.errors import Refusal, UsageError, listed, one_line, users_co
 from harness.model.obligations import Ledger
 from harness.model.op import Op
 from harness.model.tree import slots_in
+from harness.oracles import autograd_graph
 from harness.oracles.draws import Replay, Tapes
 from harness.oracles.native_run import NativeRun, own_tensors
 from harness.torch_private import has_accumulation_hooks
@@ -207,6 +208,10 @@ class Pair:
         unmeant = not (wanted and returned) or (by_default and (agreed or updates or quantised))
         # An optimizer step may be written without no_grad, if no input requires grad.
         is_step = by_default and not returned and candidate.overwrites_its_graph
+        # Several of PyTorch's ops for lists of parameters, which only optimizers use, have no sound backward.
+        nodes = autograd_graph.nodes(candidate.outputs) if by_default else []
+        if any("Foreach" in node.name() for node in nodes) and not any(map(autograd_graph.is_custom, nodes)):
+            unmeant, is_step = (True, True) if candidate.backward_error else (unmeant, is_step)
         if unmeant and (candidate.lacks_backward or (wanted and (candidate.refuses_backward or is_step))):
             self._differentiate(())
         elif wanted and by_default and not candidate.fn.substitutions:

@@ -40,6 +40,16 @@ def no_grad(base: Comparison, sample: Sample) -> Outcome:
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
         return Outcome("unsupported", one_line(seen.error))
+    watches_writes = "state" in base.task.settings.checks and "mutation" not in base.task.settings.skip
+    if (
+        watches_writes
+        and seen.error is None
+        and not base.overwritten_by_forward
+        and (victim := seen.overwritten())
+    ):
+        return verdicts.failure(
+            sample, f"the forward overwrote {victim}", "if that is meant, say so with `mutates`"
+        )
     return compare_again(base, replace(sample, cotangents=None), seen)
 
 

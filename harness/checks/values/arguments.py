@@ -55,6 +55,7 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
 _MOST_PAIRS, _FEW_NUMBERS = 6, 2
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
+_STEPS = re.compile("^(step|iteration|t|count|global_step)$")
 _SIDES = re.compile("(kernel|kernel_size|stride|padding|dilation)$")
 
 
@@ -88,7 +89,9 @@ def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]
         if any(type(value) is float and 0 < abs(value) < 1e-3 for value in change.values()):
             # An epsilon matters only beside small values.
             yield Trial(inputs.contract.edited(call, inputs.varied, made_small), f"{detail}, on small inputs")
-        yield Trial(call, detail)
+        yield (trial := Trial(call, detail))
+        if trial.outcome and trial.outcome.status in ("passed", "unsupported"):
+            inputs.sound_changes.append(change)
 
 
 def _knows_the_word(inputs: Inputs, change: dict[str, Any]) -> bool:
@@ -136,7 +139,9 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
     floats = plain_arguments(call, [float]).values()
     for path, value in plain_arguments(call, [int, float]).items():
         if type(value) is int:
-            if value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
+            if _STEPS.search(path):
+                yield from ({path: value + later} for later in (1, 9, 999))
+            elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
             elif 4 < value <= 128 and _EXTENTS.search(path):
                 yield from ({path: value + 1}, {path: 2 * value}, {path: value + value // 2 + 1})
@@ -209,7 +214,9 @@ def constants(inputs: Inputs) -> Trials:
     tensors += [at for at in scalars if at in call.wrt]
     detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
     yield Trial(inputs.contract.edited(call, tensors, _as_trained), detail)
-    for at in scalars:
+    # Counts of steps, which need not be the same for all parameters.
+    counts = [at for at, x in unpinned(call).items() if x.dtype.kind == "i" and not x.ndim and x in (0, 1)]
+    for at in scalars + counts[:3] * (inputs.task.oracle.independent and refuses_harmlessly(inputs.task)):
         if at not in call.wrt:
             yield inputs.edited([at], lambda x: x + 1, "{} greater by 1")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,8 @@ class Inputs(Resizer):
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
+        # The changes of arguments that have passed so far, or that the function has refused.
+        self.sound_changes: list[dict[str, Any]] = []
         self.is_logits, self.is_pointwise = cache(self._ignores_a_shift), cache(self._is_pointwise)
 
     @cached_property

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from harness.checks.values.inputs import Inputs, value_variant
-from harness.model.dtypes import Array, dtype_of, widen
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.oracles.rounding.noise import pattern
-from harness.variants import excuses
+from harness.variants import excuses, ops_seen
 from harness.variants.matrices import Definite, Symmetric
 from harness.variants.traits import Normalised, Range, has, range_in
 from harness.variants.validity import alike, outputs_on, refuses_harmlessly
@@ -32,7 +32,7 @@ def made_small(x: Array) -> Array:
     return x * min(1.0, _SMALL / size_of(x))
 
 
-def _enlarged(factor: float, x: Array) -> Array:
+def enlarged(factor: float, x: Array) -> Array:
     return x * max(1.0, min(factor, _LARGE / size_of(x)))
 
 
@@ -47,16 +47,16 @@ def small(inputs: Inputs) -> Trials:
 
 @value_variant("scaled", EXTREME)
 def scaled(inputs: Inputs) -> Trials:
-    yield inputs.edited(inputs.varied, partial(_enlarged, 5), "{} scaled by 5")
-    yield inputs.edited(inputs.varied[:1], partial(_enlarged, 30), "{} scaled by 30")
+    yield inputs.edited(inputs.varied, partial(enlarged, 5), "{} scaled by 5")
+    yield inputs.edited(inputs.varied[:1], partial(enlarged, 30), "{} scaled by 30")
 
 
 @value_variant("large", RARE)
 def large(inputs: Inputs) -> Trials:
     for group in inputs.groups():
-        yield inputs.edited(group, partial(_enlarged, _LARGE), "{} scaled to a few hundred")
+        yield inputs.edited(group, partial(enlarged, _LARGE), "{} scaled to a few hundred")
     if len(inputs.varied) > 1 and inputs.call.arrays[inputs.varied[0]].dtype == np.float16:
-        yield inputs.edited(inputs.varied[:2], partial(_enlarged, 100), "two inputs scaled by 100")
+        yield inputs.edited(inputs.varied[:2], partial(enlarged, 100), "two inputs scaled by 100")
 
 
 @value_variant("range", RARE)
@@ -83,14 +83,31 @@ def shifted(inputs: Inputs) -> Trials:
 def tails(inputs: Inputs) -> Trials:
     """Where e^-|x| is lost beside 1. Every element goes there, or the larger results would hide the rest."""
     for at in inputs.varied[:1] if inputs.task.oracle.independent else ():
-        if not inputs.contract.traits[at] and inputs.is_pointwise(at):
-            far = 40.0 if inputs.call.arrays[at].dtype == np.float64 else 20.0
+        if all(isinstance(trait, Range) for trait in inputs.contract.traits[at]) and inputs.is_pointwise(at):
+            far, tiny = (40.0, 1e-14) if inputs.call.arrays[at].dtype == np.float64 else (20.0, 1e-6)
             for centre in (-far, far):
                 yield inputs.edited([at], partial(_near, centre), f"{{}} near {centre:g}")
+            if inputs.call.roundoff <= FLOAT32_ROUNDOFF:
+                yield inputs.edited([at], partial(_of_size, tiny), f"{{}} scaled to about {tiny:g}")
 
 
 def _near(centre: float, x: Array) -> Array:
     return np.asarray(centre + pattern(x.shape, 0))
+
+
+@value_variant("thresholds", EXTREME)
+def thresholds(inputs: Inputs) -> Trials:
+    """At and on both sides of each number at which a pointwise function changes its formula."""
+    for at in inputs.varied[:1]:
+        if inputs.is_pointwise(at) and (numbers := ops_seen.thresholds(inputs.task, inputs.base.sample)[:4]):
+            words = f"{{}} at and around {', '.join(f'{n:g}' for n in numbers)}"
+            limits = range_in(inputs.contract.traits[at])
+            yield inputs.edited([at], partial(_around, numbers, limits), words, inputs.few)
+
+
+def _around(numbers: list[float], limits: Range, x: Array) -> Array:
+    points = np.resize(np.outer([1, 0.9, 1.1, -1, -0.9, -1.1, 0.5, 2], numbers), x.shape)
+    return np.where((limits.low < points) & (points < limits.high), points, x)
 
 
 @value_variant("unnormalised", excuses=[excuses.UNIT_LENGTH])

@@ -30,10 +30,17 @@ def _unconstrained(inputs: Inputs) -> list[int]:
     return [at for at in free if arrays[at].size > 3 and inputs.task.oracle.independent][:1]
 
 
-@value_variant("infinite", RARE, excuses=[excuses.INFINITE_ANYWAY])
+def _is_tested_for(task: Task, call: Call) -> bool:
+    """The reference may test another input than this one."""
+    return task.once(ops_seen.expects_non_finite)
+
+
+@value_variant("infinite", RARE, is_outside=_is_tested_for, excuses=[excuses.INFINITE_ANYWAY])
 def infinite(inputs: Inputs) -> Trials:
     """Where elements are added up, a sound algorithm may spread one infinity over all, so none is tried."""
     call, forward = inputs.few, inputs.few.with_wrt(())
+    for group in inputs.groups() if inputs.task.once(ops_seen.expects_non_finite) else ():
+        yield inputs.edited(group[:1], partial(_at_both_ends, np.inf), "inf in {}", forward)
     for at in _unconstrained(inputs):
         if inputs.is_pointwise(at):
             for value in (-np.inf, np.inf):
