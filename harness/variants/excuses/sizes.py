@@ -1,0 +1,124 @@
+"""Excuses for variants of other sizes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from harness.judge.comparison import Comparison
+from harness.judge.observing import Observation, observe
+from harness.judge.task import Task
+from harness.model import allowances
+from harness.model.call import Call
+from harness.model.dtypes import dtype_of, widen
+from harness.model.finding import Finding
+from harness.oracles.op_log import OpLog
+from harness.variants import torch_contexts
+from harness.variants.dimensions import Resizer
+from harness.variants.excuses.rule import Excuse, excuse, when
+from harness.variants.judging import is_sound
+from harness.variants.resizing import Group
+from harness.variants.validity import is_valid, outputs_on
+
+# No other size of a call is likely to be this, or its double.
+_PRIME = 61
+
+
+@excuse(allowances.EMPTY_ROW)
+def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
+    """A convolution over no channels is zero, and PyTorch gives an empty tensor for it."""
+    call = finding.sample.call
+    expected, seen = outputs_on(task, call), Observation(task, call)
+    if seen.error or expected is None or any(y.size for y in expected) or any(y.any() for y in seen.outputs):
+        return None
+    ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
+    usual = [y.shape for y in outputs_on(task, call.with_arrays(ones)) or ()]
+    # An axis of 1 where the input is empty is a row that the function has made up.
+    same = usual == [y.shape for y in seen.outputs] and all(
+        size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
+    )
+    return when(same, "the reference drops an axis of its output where it sums over nothing")
+
+
+@excuse(allowances.FIXED_SIZE)
+def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
+    """Self-attention takes the length from one tensor, and never reads the surplus of another."""
+    call, why = finding.sample.call, "the function takes these sizes to be equal, as they are in the example"
+    if not finding.mismatches:
+        return why
+    arrays = [array.copy() for array in call.arrays]
+    shapes = [(now.shape, before.shape) for now, before in zip(arrays, task.call.arrays)]
+    for array, (now, before) in zip(arrays, shapes):
+        for axis in range(len(now)) if dtype_of(array).inexact else ():
+            sizes = (a[axis] for a, b in shapes if len(a) == len(now) == len(b) and b[axis] == before[axis])
+            np.moveaxis(array, axis, 0)[min(sizes, default=now[axis]) :] = np.nan
+    seen = Observation(task, call.with_arrays(arrays))
+    return when(seen.error is None and not any(np.isnan(widen(y)).any() for y in seen.outputs), why)
+
+
+@excuse(allowances.FIXED_SIZE)
+def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
+    """An axis that the reference cuts in two, as for rotary pairs or preference pairs, must be even."""
+    call = finding.sample.call
+    sizes = {
+        (at, axis): pair
+        for at, (now, before) in enumerate(zip(call.arrays, task.call.arrays))
+        for axis, pair in enumerate(zip(now.shape, before.shape))
+    }
+    for now, before in set(sizes.values()) if task.treatment.infers_contract else ():
+        if now % 2 and not before % 2:
+            group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
+            forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
+            if any(_cuts_in_two(task, Resizer(task, call).at({form: 2 * _PRIME})) for form in forms):
+                return "the reference cuts this axis in halves, so it must be even"
+    return None
+
+
+def _cuts_in_two(task: Task, call: Call | None) -> bool:
+    with OpLog() as log:
+        valid = is_valid(task, call)
+    cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
+    return valid and any(
+        (2 * _PRIME, _PRIME) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
+    )
+
+
+@excuse(allowances.FIXED_SIZE)
+def FIXED_RANK(task: Task, finding: Finding) -> str | None:
+    """A loss may count its rows by one axis. If its forward holds at another rank, so must its backward."""
+    outputs = outputs_on(task, finding.sample.call) or ()
+    reduces = finding.kind == "output" and all(
+        outputs[wrong.position].size == 1 for wrong in finding.mismatches
+    )
+    return when(reduces, "the function reduces over axes that are as in the example")
+
+
+@excuse(allowances.FIXED_SIZE)
+def EQUAL_SHAPES(task: Task, finding: Finding) -> str | None:
+    """If its forward broadcasts, its backward must too."""
+    why = "the function takes these shapes to be equal, as they are in the example"
+    return when(finding.kind != "gradient" and not finding.raised, why)
+
+
+def components(size: int) -> Excuse:
+    """For a short axis such as x, y, z, which fails at twice its size."""
+    return Excuse(allowances.FIXED_SIZE, lambda *_: f"the function is written for a size of {size}")
+
+
+@excuse(allowances.SHORT_ROWS)
+def SHORT_ROWS(task: Task, finding: Finding) -> str | None:
+    """The faults that only a very long axis shows are gross."""
+    near = (mismatch.is_within(allowances.SHORT_ROWS.size) for mismatch in finding.mismatches)
+    return when(finding.mismatches and all(near), "it misses its bound only narrowly")
+
+
+@excuse(allowances.STOCK_HALF_SUM)
+def STOCK_HALF_SUM(task: Task, finding: Finding) -> str | None:
+    """That is a fault, but not the user's: it fails only if their own example shows it."""
+    sample, mode = finding.sample, torch_contexts.StockBackwardInFloat32()
+    grown = any(now.size > before.size for now, before in zip(sample.call.arrays, task.call.arrays))
+    suspect = (grown or sample.policy.resized) and any(dtype_of(x).half for x in sample.call.arrays)
+    if not (suspect and finding.kind == "gradient" and torch_contexts.can_look_inside(task)):
+        return None
+    seen = observe(torch_contexts.inside(task, mode), sample)
+    why = f"PyTorch's own {', '.join(sorted(mode.kernels))} sums in half precision"
+    return when(mode.kernels and is_sound(Comparison(task, sample, seen)), why)
