@@ -9,7 +9,7 @@ from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.call import Call
-from harness.model.dtypes import dtype_of, widen
+from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
 from harness.variants import torch_contexts
@@ -25,10 +25,10 @@ _PRIME = 61
 
 @excuse(allowances.EMPTY_ROW)
 def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
-    """A convolution over no channels is zero, and PyTorch gives an empty tensor for it."""
+    """PyTorch's convolution over no channels is empty, not zero. A loop of no steps may lose its batch."""
     call = finding.sample.call
     expected, seen = outputs_on(task, call), Observation(task, call)
-    if seen.error or expected is None or any(y.size for y in expected) or any(y.any() for y in seen.outputs):
+    if seen.error or expected is None or not all(map(_has_only_lost_an_axis, expected, seen.outputs)):
         return None
     ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
     usual = [y.shape for y in outputs_on(task, call.with_arrays(ones)) or ()]
@@ -37,6 +37,13 @@ def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
         size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
     )
     return when(same, "the reference drops an axis of its output where it sums over nothing")
+
+
+def _has_only_lost_an_axis(expected: Array, actual: Array) -> bool:
+    if not expected.size:
+        return not actual.any()
+    lost = actual.ndim > expected.ndim and actual.shape[actual.ndim - expected.ndim :] == expected.shape
+    return lost and bool((round_to(expected, dtype_of(actual)) == actual).all())
 
 
 @excuse(allowances.FIXED_SIZE)
