@@ -14,6 +14,7 @@ _NAMES_BY_MODULE = {
     "auditing.audit": "audit",
     "backends.declarations": "Conventions Limits",
     "backends.protocol": "Backend Run",
+    "comparing.compare": "compare",
     "ranks.sharded": "sharded",
     "helpers.arrangements": "batch_permute combinations",
     "helpers.checker": "Checker",

@@ -7,6 +7,7 @@ import typer
 from harness.commands.audit import audit
 from harness.commands.bench import bench
 from harness.commands.check import check
+from harness.commands.compare import compare
 from harness.commands.listing import list_ops
 from harness.commands.replay import replay
 from harness.commands.report import report
@@ -28,6 +29,7 @@ app.command()(replay)
 app.command()(report)
 app.command()(bench)
 app.command()(audit)
+app.command()(compare)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -54,6 +54,8 @@ PATHS = {
     "set_multithreading_enabled": "torch._C:_set_multithreading_enabled",
     "functorch_is_active": "torch._C:_are_functorch_transforms_active",
     "current_dual_level": "torch.autograd.forward_ad:_current_level",
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "disable_autocast": "torch._C:_DisableAutocast",
     "is_checkpoint_valid": "torch.autograd:_is_checkpoint_valid",
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = (
     "__main__ api cli commands plugin",
-    "suite bench auditing",
+    "suite bench auditing comparing",
     "ranks task_files",
     "adapters",
     "failures report",

@@ -1,9 +1,6 @@
 """Running a user's script under an audit, as `python SCRIPT` would run it."""
 
 import importlib
-import runpy
-import sys
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,13 +17,10 @@ from harness.auditing.choices import Choices
 from harness.auditing.recorder import Recorder
 from harness.backends.loading import blaming, import_file
 from harness.model.errors import UsageError
+from harness.process.scripts import Enough, run_as_main
 from harness.report.text import printable
 
 _REPORT, _CASES = "report.html", "cases.py"
-
-
-class _Enough(BaseException):
-    """Not an Exception, so that a training loop which catches those lets it through."""
 
 
 def audit_script(
@@ -42,11 +36,10 @@ def audit_script(
         (folder / _REPORT).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write in {out}: {error.strerror}") from None
-    argv, path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
-    with patch.multiple(sys, argv=argv, path=path), _stopping_after(steps, running.recorder) as taken:
+    with _stopping_after(steps, running.recorder) as taken:
         running.start(from_first_op=True)
         try:
-            trouble = _run(script)
+            trouble = run_as_main(script, arguments)
         finally:
             running.stop()
     running.cut_short = trouble or ("the script took no optimizer step" if steps and not taken else None)
@@ -73,22 +66,6 @@ def parse_reference(option: str) -> tuple[str, Any]:
         return op, attrgetter(name)(module)
 
 
-def _run(script: Path) -> str | None:
-    """Why the script did not end well, if it did not."""
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except _Enough:
-        pass
-    except SystemExit as stop:
-        return f"the script exited with {stop.code!r}" if stop.code else None
-    except KeyboardInterrupt:
-        return "the script was interrupted"
-    except Exception as error:
-        traceback.print_exc()
-        return f"the script raised {type(error).__name__}"
-    return None
-
-
 @contextmanager
 def _stopping_after(steps: int | None, recorder: Recorder) -> Iterator[Counter[int]]:
     """With several optimizers, all take their last step: the script stops as one begins another."""
@@ -100,14 +77,14 @@ def _stopping_after(steps: int | None, recorder: Recorder) -> Iterator[Counter[i
 
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if taken[id(optimizer)] >= steps and not recorder.watchers.is_rerun:
-            raise _Enough
+            raise Enough
 
     def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if recorder.watchers.is_rerun:
             return
         taken[id(optimizer)] += 1
         if all(taken[key] >= steps for key in (*made, id(optimizer))):
-            recorder.interceptor.interrupt(_Enough())
+            recorder.interceptor.interrupt(Enough())
 
     def noting(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         made.append(id(optimizer))

@@ -59,6 +59,17 @@ def tf32_allowed() -> Iterator[None]:
 
 
 @contextmanager
+def flags_kept() -> Iterator[None]:
+    """Leave the TF32 flags as they are, and undo what the block does to them."""
+    restore = _take_tf32_flags()
+    restore()
+    try:
+        yield
+    finally:
+        restore()
+
+
+@contextmanager
 def without_cudnn() -> Iterator[None]:
     before = torch.backends.cudnn.enabled
     try:

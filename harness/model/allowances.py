@@ -90,3 +90,6 @@ MODE_UNKNOWN = Allowance("mode-unknown", "the reference has no answer for that w
 # What `harness check` lets through in a solution to a task file.
 INEXACT_TASK = Allowance("inexact-task", "the task's own model misses the bound by about as much", 64.0)
 IDLE_COUNT = Allowance("idle-count", "a batch norm with a momentum never reads its count of batches")
+
+# What `harness.compare` lets through in an update.
+BETAS = Allowance("betas", "an optimizer may hold a decay of 0.999 in float32, and 1 - 0.999 loses bits", 2.0**10)

@@ -1,0 +1,150 @@
+"""A parting in words: the step, the parameter, the module, and what the difference looks like."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from harness.backends.torch_arrays import dtype_name
+from harness.comparing import evidence
+from harness.comparing.findings import Judged, Pair, Parting
+from harness.comparing.following import Follower
+from harness.comparing.pairing import paired_modules
+from harness.comparing.recording import Recording
+from harness.failures.locating import Locator
+from harness.failures.patterns import value_pattern
+from harness.judge.taped import Compared, array_of
+from harness.judge.verdicts import worst_element
+from harness.model.dtypes import Array, widen
+from harness.model.errors import listed
+from harness.model.failure import Failure
+
+
+def explain(follower: Follower, recording: Recording, traced: Callable[[], Recording | None]) -> Failure | str:
+    """The failure, or why the runs cannot be compared after all. `traced` runs the candidate again."""
+    parting, theirs = follower.findings.parting, follower.theirs
+    assert parting
+    # The error of a backward spreads to earlier layers, so the latest is the nearest to its cause.
+    wrong = sorted(parting.wrong, key=lambda x: follower.read.get(id(x.pair.entry.own), -1), reverse=True)
+    wrong = wrong if parting.kind == "gradient" else parting.wrong
+    place, remarks, first = "", [], wrong[0]
+    if untied := next((x for x in parting.wrong[::-1] if x.pair.twins), None):
+        first, place = untied, _tie(untied.pair)
+    elif parting.kind in ("gradient", "value"):
+        again = traced()
+        seen = replace(theirs.evidence, batches=again.rounds[-1].evidence.batches) if again else theirs.evidence
+        if why := evidence.incomparable(seen, follower.evidence):
+            return f"at step {parting.step} {why}"
+        remarks = evidence.remarks(seen, follower.evidence)
+        if parting.kind == "gradient":
+            place, first = _located(follower, again, parting, _beyond_a_common_factor(wrong, parting))
+    elif parting.kind == "update":
+        place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
+    pair, compared = first
+    if parting.kind in ("tie", "stale"):
+        stale = "is not copied from its master weights after the update, so the next forward reads the old values"
+        return Failure(f"step {parting.step}: {pair.name} {'differs' if place else stale}", place=[place])
+    assert compared
+    others = [x.pair.name for x in wrong if x is not first]
+    remarks += [f"also wrong: {listed(others)}"] if others else []
+    if pair.entry.names[0] != pair.name and pair.name not in pair.entry.names:
+        remarks.append(f"the reference has {pair.name} as {pair.entry.names[0]}")
+    if parting.kind == "lost":
+        dtype = dtype_name(pair.theirs.sample.dtype)
+        cause = f"it is held in {dtype} with no float32 copy, and {first.lost:.0%} of its elements did not move"
+        return Failure(f"step {parting.step}: {compared.subject} is lost to rounding", [], "", [cause], [], remarks)
+    mismatch = compared.mismatch()
+    looks = _looks(follower, recording, parting, first)
+    extent = f"{np.count_nonzero(mismatch.wrong)} of {mismatch.wrong.size} elements"
+    headline = f"step {parting.step}: {compared.subject} differs from the reference's"
+    return Failure(headline, [worst_element(mismatch)], place=[place, looks], extent=[extent], remarks=remarks)
+
+
+def _tie(pair: Pair) -> str:
+    twin = pair.twins[0]
+    if twin.entry is pair.entry:
+        return f"{twin.name} and {pair.name} are tied in the reference, and are two tensors in the run"
+    return f"{twin.entry.names[0]} and {pair.entry.names[0]} are tied in the run, and are two tensors in the reference"
+
+
+def _located(follower: Follower, again: Recording | None, parting: Parting, wrong: list[Judged]) -> tuple[str, Judged]:
+    """A line that names the module, and the parameter that is nearest to it."""
+    if again is None:
+        return "", wrong[0]
+    parts = follower.inventory.parts
+    pairs = paired_modules(again.parts, parts.values(), {pair.entry.key: pair.theirs.key for pair in follower.pairs})
+    names = {module: pairs[part] for module, part in parts.items() if part in pairs}
+    names |= {part: part for part in pairs.values()}
+    points = [replace(at, value=at.value.load(), gradient=at.gradient and at.gradient.load()) for at in again.points]
+    locator = Locator(follower.tape, follower.roundoff, follower.trace.points, points, names)
+    # A wrong norm for clipping, or a stale gradient, is in every parameter and in no module.
+    is_general = len(wrong) >= parting.among > 2
+    owners = {part for part in again.parts for x in wrong if _is_owner(part.model, part.name, x.pair)}
+    marks = [x.compared.mark for x in parting.wrong if x.compared]
+    place = locator.place(marks, () if is_general else owners)
+    if place is None:
+        agreed = "every module's output and its gradient agree: look at how gradients are summed, scaled or clipped"
+        return agreed if locator.gradients_agreed and is_general else "", wrong[0]
+    if place.module is None:
+        return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
+    part = place.module
+    inside = [x for x in wrong if x.pair.theirs.key in part.keys]
+    return f"the runs first part in {part.name or 'the model'} ({part.kind}): {place.words}", (inside or wrong)[0]
+
+
+def _is_owner(model: int, name: str, pair: Pair) -> bool:
+    return pair.theirs.model == model and any(own.rpartition(".")[0] == name for own in pair.theirs.names[:1])
+
+
+def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judged]:
+    """Clipping turns one wrong gradient into a factor on all. Those that are more than scaled are to blame."""
+    tensors = [x.compared for x in wrong if x.compared]
+    if len(wrong) < parting.among:
+        return wrong
+    factors = [_fit(x, [x.expected]) for x in tensors]
+    scaled = sorted(float(factor[0]) for factor in factors if factor is not None)
+    if not scaled:
+        return wrong
+    common = scaled[len(scaled) // 2] if 2 * len(scaled) > len(wrong) or factors[0] is None else factors[0][0]
+    return [x for x, tensor in zip(wrong, tensors) if not _is_close(tensor, common * tensor.expected, common)] or wrong
+
+
+def _looks(follower: Follower, recording: Recording, parting: Parting, judged: Judged) -> str:
+    pair, compared = judged
+    key, theirs = pair.theirs.key, follower.theirs
+    assert compared
+    if parting.kind != "value" and not compared.actual.any():
+        if key in theirs.frozen:
+            return "it is frozen in the run"
+        if key not in theirs.gradients and key not in theirs.unseen:
+            return "it is not updated in the run: it is in no optimizer, or gets no gradient"
+        return "it gets no gradient in the run" if theirs.gradients.get(key, 0) is None else "it is all zeros"
+    if parting.kind != "value" and not compared.expected.any():
+        return "it is zero in the reference, which " + ("trains it too" if pair.entry in follower.used else "does not train it")
+    if not np.isfinite(compared.actual).all():
+        return "it is not finite"
+    earlier = [past.gradients.get(key) for past in recording.rounds[: follower.round]]
+    if parting.kind == "gradient" and (last := next(filter(None, earlier[::-1]), None)):
+        terms = [compared.expected, array_of(last.load())]
+        if _fit(compared, terms[:1]) is None and _fit(compared, terms) is not None:
+            return "it is the reference's with the last step's gradient added: is a zero_grad missing?"
+    if clue := value_pattern(replace(compared.mismatch(), subject="it")):
+        return clue.text
+    if (factor := _fit(compared, [compared.expected])) is not None and compared.expected.size > 1:
+        return f"it is about {factor[0]:.3g} times what it should be"
+    distance = np.linalg.norm(widen(compared.actual) * 1.0 - compared.expected) / np.linalg.norm(compared.expected * 1.0)
+    return f"it is off by {100 * distance:.2g}% of its norm" if distance < 0.99 else f"it is off by {distance:.2g} times its norm"
+
+
+def _fit(compared: Compared, terms: list[Array]) -> Array | None:
+    """The factors by which the terms add up to the candidate's tensor, if any do."""
+    if not (np.isfinite(compared.actual).all() and compared.expected.dtype.kind == "f"):
+        return None
+    columns = np.stack([widen(term).reshape(-1) for term in terms], 1)
+    factors = np.linalg.lstsq(columns.T @ columns, columns.T @ widen(compared.actual).reshape(-1))[0]
+    fitted = (columns @ factors).reshape(compared.actual.shape)
+    return factors if _is_close(compared, fitted, np.abs(factors).sum()) else None
+
+
+def _is_close(compared: Compared, predicted: Array, factor: float) -> bool:
+    return bool((np.abs(compared.actual - predicted) <= compared.limits() * max(abs(factor), 1)).all())
