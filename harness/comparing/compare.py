@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.comparing import page
 from harness.comparing.explaining import explain
-from harness.comparing.findings import Findings
+from harness.comparing.findings import CHECKS, Findings
 from harness.comparing.following import Follower
 from harness.comparing.recording import Recording
 from harness.comparing.running import Script, progress, record, run
@@ -25,7 +25,6 @@ from harness.report.text import counted
 
 Train = Callable[[], Any]
 REPORT = "report.html"
-_CHECKS = {"gradient": "gradients", "update": "updates", "value": "buffers"}
 
 
 def compare(train: Train, reference_train: Train, steps: int = 3, *, out: PathLike | None = None) -> Result:
@@ -84,9 +83,11 @@ def _compared(train: Train, reference: Train, steps: int, folder: Path, result: 
     findings = follower.findings
     _summarise(findings, result)
     explained = explain(follower, recording, traced) if findings.parting else findings.incomparable
+    if isinstance(explained, str):
+        findings.incomparable = explained
     if explained and not isinstance(explained, str):
         result.fail(explained)
-    elif why := explained or _too_few(recording, follower, steps) or "\n".join(findings.shortfalls()):
+    elif why := findings.incomparable or _too_few(recording, follower, steps) or "\n".join(findings.shortfalls()):
         result.status, result.message = "inconclusive", why
         result.checks = {name: check for name, check in result.checks.items() if check.status == "passed"}
     else:
@@ -113,13 +114,13 @@ def _too_few(recording: Recording, follower: Follower, steps: int) -> str | None
 
 def _summarise(findings: Findings, result: Result) -> None:
     result.dtype = next(name for name, roundoff in PRECISIONS.items() if roundoff == findings.roundoff)
-    for kind, check in _CHECKS.items():
+    for kind, check in CHECKS.items():
         if not (measures := [measure for measure in findings.measures if measure.kind == kind]):
             continue
         margin = max(measure.margin for measure in measures)
         used = findings.allowances.union(*(measure.stats.allowances for measure in measures))
         telling = [measure.stats.sensitivity or 0.0 for measure in measures if measure.stats.could_have_failed]
-        failed = findings.parting and _CHECKS.get(findings.parting.kind, "updates") == check
+        failed = findings.parting and CHECKS.get(findings.parting.kind, "updates") == check
         sensitivity = max(telling, default=0.0) or None
         result.checks[check] = Outcome("failed" if failed else "passed", "", margin, sensitivity, allowances=sorted(used))
         if not findings.parting and (names := findings.unproved(kind)[0]):  # type: ignore[arg-type]

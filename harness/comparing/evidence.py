@@ -27,6 +27,7 @@ class Draw(NamedTuple):
 class Evidence:
     # Of the narrowest matrix product. A narrow step between wide products is a difference like any other.
     roundoff: float = PRECISIONS["float32"]
+    has_half_sums: bool = False
     batches: list[torch.Tensor] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     redraws: list[Draw] = field(default_factory=list)

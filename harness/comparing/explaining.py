@@ -25,8 +25,7 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
     parting, theirs = follower.findings.parting, follower.theirs
     assert parting
     # The error of a backward spreads to earlier layers, so the latest is the nearest to its cause.
-    wrong = sorted(parting.wrong, key=lambda x: follower.read.get(id(x.pair.entry.own), -1), reverse=True)
-    wrong = wrong if parting.kind == "gradient" else parting.wrong
+    wrong = _latest_first(follower, parting.wrong) if parting.kind == "gradient" else parting.wrong
     place, remarks, first = "", [], wrong[0]
     if untied := next((x for x in parting.wrong[::-1] if x.pair.twins), None):
         first, place = untied, _tie(untied.pair)
@@ -37,7 +36,9 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
             return f"at step {parting.step} {why}"
         remarks = evidence.remarks(seen, follower.evidence)
         if parting.kind == "gradient":
-            place, first = _located(follower, again, parting, _beyond_a_common_factor(wrong, parting))
+            first = (suspects := _beyond_a_common_factor(wrong, parting))[0]
+            if again and first.pair.theirs.key in theirs.gradients and first.pair.entry in follower.used:
+                place, first = _located(follower, again, parting, suspects)
     elif parting.kind == "update":
         place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
     pair, compared = first
@@ -49,6 +50,8 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
     remarks += [f"also wrong: {listed(others)}"] if others else []
     if pair.entry.names[0] != pair.name and pair.name not in pair.entry.names:
         remarks.append(f"the reference has {pair.name} as {pair.entry.names[0]}")
+    if any(other.name == pair.name and other.theirs.model != pair.theirs.model for other in follower.pairs):
+        remarks.append(f"several models have a {pair.name}; this is that of {_model(follower, pair)}")
     if parting.kind == "lost":
         dtype = dtype_name(pair.theirs.sample.dtype)
         cause = f"it is held in {dtype} with no float32 copy, and {first.lost:.0%} of its elements did not move"
@@ -60,6 +63,11 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
     return Failure(headline, [worst_element(mismatch)], place=[place, looks], extent=[extent], remarks=remarks)
 
 
+def _model(follower: Follower, pair: Pair) -> str:
+    kind = next((x.kind for x in follower.inventory.parts.values() if (x.model, x.name) == (pair.entry.model, "")), "")
+    return f"model {pair.theirs.model + 1}{kind and f' ({kind})'}"
+
+
 def _tie(pair: Pair) -> str:
     twin = pair.twins[0]
     if twin.entry is pair.entry:
@@ -67,33 +75,39 @@ def _tie(pair: Pair) -> str:
     return f"{twin.entry.names[0]} and {pair.entry.names[0]} are tied in the run, and are two tensors in the reference"
 
 
-def _located(follower: Follower, again: Recording | None, parting: Parting, wrong: list[Judged]) -> tuple[str, Judged]:
+def _latest_first(follower: Follower, wrong: list[Judged]) -> list[Judged]:
+    """By module. A weight comes before its bias."""
+    read: dict[tuple[int, str], int] = {}
+    for pair, _ in wrong:
+        read[pair.owner] = max(read.get(pair.owner, -1), follower.read.get(id(pair.entry.own), -1))
+    return sorted(wrong, key=lambda x: -read[x.pair.owner])
+
+
+def _located(follower: Follower, again: Recording, parting: Parting, wrong: list[Judged]) -> tuple[str, Judged]:
     """A line that names the module, and the parameter that is nearest to it."""
-    if again is None:
-        return "", wrong[0]
     parts = follower.inventory.parts
     pairs = paired_modules(again.parts, parts.values(), {pair.entry.key: pair.theirs.key for pair in follower.pairs})
     names = {module: pairs[part] for module, part in parts.items() if part in pairs}
     names |= {part: part for part in pairs.values()}
-    points = [replace(at, value=at.value.load(), gradient=at.gradient and at.gradient.load()) for at in again.points]
+    points, recomputed = (
+        [replace(at, value=at.value.load(), gradient=at.gradient and at.gradient.load()) for at in stored]
+        for stored in (again.points, again.recomputed)
+    )
     locator = Locator(follower.tape, follower.roundoff, follower.trace.points, points, names)
     # A wrong norm for clipping, or a stale gradient, is in every parameter and in no module.
     is_general = len(wrong) >= parting.among > 2
-    owners = {part for part in again.parts for x in wrong if _is_owner(part.model, part.name, x.pair)}
+    owners = {part for part in again.parts for x in wrong if x.pair.owner == (part.model, part.name)}
     marks = [x.compared.mark for x in parting.wrong if x.compared]
-    place = locator.place(marks, () if is_general else owners)
+    place = locator.place(marks, () if is_general else owners, recomputed)
     if place is None:
         agreed = "every module's output and its gradient agree: look at how gradients are summed, scaled or clipped"
         return agreed if locator.gradients_agreed and is_general else "", wrong[0]
     if place.module is None:
         return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
     part = place.module
-    inside = [x for x in wrong if x.pair.theirs.key in part.keys]
+    around = [x for x in again.parts if x.model == part.model and f"{part.name}.".startswith(f"{x.name}.")]
+    inside = [x for module in sorted(around, key=lambda x: -len(x.name)) for x in wrong if x.pair.theirs.key in module.keys]
     return f"the runs first part in {part.name or 'the model'} ({part.kind}): {place.words}", (inside or wrong)[0]
-
-
-def _is_owner(model: int, name: str, pair: Pair) -> bool:
-    return pair.theirs.model == model and any(own.rpartition(".")[0] == name for own in pair.theirs.names[:1])
 
 
 def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judged]:
@@ -120,7 +134,7 @@ def _looks(follower: Follower, recording: Recording, parting: Parting, judged: J
             return "it is not updated in the run: it is in no optimizer, or gets no gradient"
         return "it gets no gradient in the run" if theirs.gradients.get(key, 0) is None else "it is all zeros"
     if parting.kind != "value" and not compared.expected.any():
-        return "it is zero in the reference, which " + ("trains it too" if pair.entry in follower.used else "does not train it")
+        return "it is zero in the reference" if pair.entry in follower.used else "the reference does not train it"
     if not np.isfinite(compared.actual).all():
         return "it is not finite"
     earlier = [past.gradients.get(key) for past in recording.rounds[: follower.round]]

@@ -16,6 +16,8 @@ from harness.model.dtypes import FLOAT32_ROUNDOFF
 from harness.model.errors import listed
 
 Kind = Literal["gradient", "update", "value", "lost", "stale", "tie"]
+# The checks of a result.
+CHECKS: dict[Kind, str] = {"gradient": "gradients", "update": "updates", "value": "buffers"}
 
 
 @dataclass(eq=False)
@@ -28,6 +30,10 @@ class Pair:
     @property
     def name(self) -> str:
         return self.theirs.names[0]
+
+    @property
+    def owner(self) -> tuple[int, str]:
+        return self.theirs.owner
 
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:

@@ -81,6 +81,8 @@ class Follower(Watcher):
             result = choices.followed(args, own, made, self.roundoff, self.tape.run)
             if not torch.equal(*(choices.choice_of(args, chosen)[1] for chosen in (own, result))):
                 self.findings.allowances.add(allowances.NEAR_KINK.name)
+                # The reference's first run made its own choices.
+                self._control = None
             return result
         return self.tape.run(func, args, kwargs)
 
@@ -95,10 +97,14 @@ class Follower(Watcher):
                 self._unseen.update([entry] * by_hand)
                 continue
             own = gradient if scale is None else self.tape.run(torch.ops.aten.div.Tensor, (gradient, scale), {})
-            self._gradients[entry] = _Gradient(mark := self.tape.mark(own), array_of(own).copy())
+            kept = self._gradients[entry] = _Gradient(mark := self.tape.mark(own), array_of(own).copy())
             pairs = self._partners[entry]
             if not (stored := pairs and self.theirs.gradients.get(pairs[0].theirs.key)):
                 continue
+            if rewritten := self.theirs.rewritten.get(pairs[0].theirs.key):
+                # An optimizer that clips its gradients stands for a loop that does.
+                stored = min(stored, rewritten, key=lambda x: float(np.abs(array_of(x.load()) - kept.values).sum()))
+                self.theirs.gradients[pairs[0].theirs.key] = stored
             given = stored.load().to(gradient.device, gradient.dtype)
             if not by_hand:
                 given = given if scale is None else given * scale
@@ -159,7 +165,9 @@ class Follower(Watcher):
         self._own_before |= starts
         theirs, roundoff = self.theirs, self.roundoff
         self.findings.roundoff = max(self.findings.roundoff, roundoff)
-        used = {*theirs.gradients, *theirs.unseen}
+        if self.evidence.has_half_sums or theirs.evidence.has_half_sums:
+            self.findings.allowances.add(allowances.STOCK_HALF_SUM.name)
+        used = {key for key, gradient in theirs.gradients.items() if gradient} | theirs.unseen
         trained = [pair for pair in self.pairs if pair.entry in self.used or pair.theirs.key in used]
         self._judge_gradients(trained, roundoff)
         live = list(self.tape.following_overrides())
@@ -193,14 +201,15 @@ class Follower(Watcher):
             blind = [pair for pair, gradient in compared.items() if gradient.stats.doubt]
             again = {pair: self._gradient(pair, self.theirs.gradients.get(pair.theirs.key)) for pair in blind}
             self._judge("gradient", {pair: x for pair, x in again.items() if x}, PRECISIONS["bfloat16"])
-        self._gradients.clear()
+        for gradient in filter(None, self._gradients.values()):
+            gradient.values = np.zeros(0)
 
     def _gradient(self, pair: Pair, stored: Stored | None) -> Compared | None:
         """No gradient counts as zero. One that only one run uses is compared if it moves the parameter."""
         own, key = self._gradients.get(pair.entry), pair.theirs.key
         if not (own or stored) or pair.entry in self._unseen or key in self.theirs.unseen:
             return None
-        if not (pair.entry in self.used and key in self.theirs.gradients):
+        if not (pair.entry in self._gradients and key in self.theirs.gradients):
             update = self._update(pair)
             if not (update.actual.any() or update.expected.any()):
                 return None
@@ -251,7 +260,8 @@ class Follower(Watcher):
     def _update_roundoff(self, pair: Pair) -> float:
         """An optimizer may compute in the dtype of the parameter, or of the gradient."""
         gradient = self.theirs.gradients.get(pair.theirs.key) or self._after(pair)
-        dtypes = gradient.dtype, self._after(pair).dtype, pair.entry.tensor.dtype
+        dtypes = [gradient.dtype, self._after(pair).dtype, pair.entry.tensor.dtype]
+        dtypes += [own.mark.view.memory.dtype] if (own := self._gradients.get(pair.entry)) else []
         return max(FLOAT32_ROUNDOFF, *(ROUNDOFFS.get(dtype, 0.0) for dtype in dtypes))
 
     def _update(self, pair: Pair) -> Compared:
@@ -260,12 +270,24 @@ class Follower(Watcher):
         actual, expected = array_of(after.load()) - array_of(before), array_of(tensor) - base
         error = max(held_in(self._update_roundoff(pair)), allowances.BETAS.factor * FLOAT32_ROUNDOFF)
         stored = held_in(FLOAT32_ROUNDOFF, tensor.dtype, after.dtype)
+        if (compensated := self._compensated(pair, actual, expected)) is not None:
+            # The remainder is rounded too.
+            actual, stored = compensated, max(stored * stored, held_in(FLOAT32_ROUNDOFF, tensor.dtype))
         return Compared(f"the update of {pair.name}", self.tape.mark(tensor), actual, expected, error, base, stored)
+
+    def _compensated(self, pair: Pair, actual: Array, expected: Array) -> Array | None:
+        """The update along with the change in a remainder, if that accounts for what the parameter lost."""
+        now = self.theirs.remainders.get(pair.theirs.key, [])
+        before = self._recording.rounds[self.round - 1].remainders.get(pair.theirs.key, []) if self.round else []
+        olds = [0.0, *(array_of(old.load()) for old in before)]
+        sums = (actual + sign * (array_of(new.load()) - old) for new in now for old in olds for sign in (1, -1))
+        best = min(sums, key=lambda total: float(np.abs(total - expected).sum()), default=actual)
+        return best if now and 4 * np.abs(best - expected).sum() < np.abs(actual - expected).sum() else None
 
     def _state(self, pair: Pair) -> Compared:
         own, after = pair.entry.tensor, self._after(pair)
         error = held_in(FLOAT32_ROUNDOFF, own.dtype, after.dtype)
-        return Compared(pair.name, self.tape.mark(own), array_of(after.load()), array_of(own).copy(), error)
+        return Compared(f"the value of {pair.name}", self.tape.mark(own), array_of(after.load()), array_of(own).copy(), error)
 
     def _after(self, pair: Pair) -> Stored:
         return self.theirs.values.get(pair.theirs.key) or self._before[pair.theirs.key]

@@ -1,6 +1,6 @@
 """The float32 copy of a half-precision parameter, where an optimizer or a loop keeps one out of sight."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,18 +19,32 @@ class Masters:
 
     def __init__(self, is_first: bool) -> None:
         self._is_first = is_first
+        self._states: dict[int, list[torch.Tensor]] = {}
         self._sources: WeakKeyDictionary[torch.UntypedStorage, dict[Layout, None]] = WeakKeyDictionary()
         self._before: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
 
     def before_op(self, name: str, args: Any, written: Sequence[torch.Tensor]) -> None:
         if name in _CASTS:
-            self.note(tensors_in(args[name != "_to_copy"]))
+            self._note(tensors_in(args[name != "_to_copy"]))
         for tensor in filter(_is_wide, written if self._is_first else ()):
             if (storage := tensor.untyped_storage()) not in self._before:
                 self._before[storage] = storage.clone()
 
-    def note(self, values: Iterable[Any]) -> None:
-        for x in filter(_is_wide, filter(torch.is_tensor, values)):
+    def note_state(self, states: Mapping[torch.Tensor, Any]) -> None:
+        """An optimizer's. A kernel outside torch may do the cast."""
+        for parameter, state in states.items():
+            if isinstance(state, dict):
+                self._states[id(parameter)] = list(filter(torch.is_tensor, state.values()))
+                self._note(self._states[id(parameter)])
+
+    def remainders(self, entry: Entry) -> list[torch.Tensor]:
+        """The state of a parameter with no master that is smaller than the steps of its dtype."""
+        own = entry.tensor
+        alike = [x for x in self._states.get(id(own), ()) if is_narrow(own) and x.shape == own.shape]
+        return [x for x in alike if x.abs().max() <= torch.finfo(own.dtype).eps * own.abs().max()]
+
+    def _note(self, tensors: Iterable[torch.Tensor]) -> None:
+        for x in filter(_is_wide, tensors):
             layout = x.dtype, int(x.storage_offset()), tuple(x.shape), x.stride()
             self._sources.setdefault(x.untyped_storage(), {})[layout] = None
 

@@ -23,23 +23,32 @@ def paired(candidate: Iterable[Described], reference: Iterable[Described]) -> Pa
                 [x for x in side if x.is_parameter == is_parameter and id(x) not in ids and x.active >= only_active]
                 for side, ids in zip((mine, theirs), taken)
             )
-            pairs += _of_one_kind(left, right, pairs if not is_parameter else None)
+            pairs += _parameters(left, right) if is_parameter else _buffers(left, right, pairs)
     return pairs + _untied(pairs, mine, theirs)
 
 
-def _of_one_kind(left: list[Described], right: list[Described], parameters: Pairs | None) -> Pairs:
-    def is_beside(a: Described, b: Described) -> bool:
-        """Whether two buffers of one name are in modules whose parameters are paired."""
-        return _attribute(a) == _attribute(b) and (_owner(a), _owner(b)) in owners
+def _buffers(left: list[Described], right: list[Described], parameters: Pairs) -> Pairs:
+    """Two that are in modules whose parameters are paired need no common name."""
+    owners = {(a.owner, b.owner) for a, b in parameters}
 
-    owners = {(_owner(a), _owner(b)) for a, b in parameters or ()}
-    rules: list[Rule] = [_is_named_alike, lambda a, b: _attribute(a) == _attribute(b)]
-    if parameters is not None:
-        return _greedily(left, right, [is_beside, *rules])
+    def is_beside(a: Described, b: Described) -> bool:
+        return (a.owner, b.owner) in owners and a.sample.is_floating_point() == b.sample.is_floating_point()
+
+    rules: list[Rule] = [
+        lambda a, b: is_beside(a, b) and _attribute(a) == _attribute(b),
+        _is_named_alike,
+        lambda a, b: is_beside(a, b) and is_equal(a, b),
+        is_beside,
+        lambda a, b: _attribute(a) == _attribute(b),
+    ]
+    return _greedily(left, right, rules)
+
+
+def _parameters(left: list[Described], right: list[Described]) -> Pairs:
     for whole in (_greedily(left, right, [_is_named_alike]), list(zip(left, right))):
         if len(whole) == len(left) == len(right) and all(a.shape == b.shape and is_equal(a, b) for a, b in whole):
             return whole
-    rules = [lambda a, b: _has_suffix(a, b) and is_equal(a, b), is_equal, _is_named_alike, _has_suffix]
+    rules: list[Rule] = [lambda a, b: _has_suffix(a, b) and is_equal(a, b), is_equal, _is_named_alike, _has_suffix]
     pairs = _greedily(left, right, rules)
     left, right = ([x for x in side if not any(x is pair[at] for pair in pairs)] for at, side in enumerate((left, right)))
     return pairs + (list(zip(left, right)) if [a.shape for a in left] == [b.shape for b in right] else [])
@@ -97,10 +106,6 @@ def _has_suffix(a: Described, b: Described) -> bool:
 
 def _attribute(described: Described) -> str:
     return described.names[0].rpartition(".")[2]
-
-
-def _owner(described: Described) -> tuple[int, str]:
-    return described.model, described.names[0].rpartition(".")[0]
 
 
 def paired_modules(candidate: Sequence[Part], reference: Iterable[Part], keys: Mapping[int, int]) -> dict[Part, Part]:

@@ -1,6 +1,6 @@
 """A run as it went. Its tensors are on disk, so that memory does not grow with the steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -46,6 +46,11 @@ class Described:
     # A few elements of the tensor that the forward reads.
     sample: torch.Tensor
 
+    @property
+    def owner(self) -> tuple[int, str]:
+        """Its model, and its module's name there."""
+        return self.model, self.names[0].rpartition(".")[0]
+
     @classmethod
     def of(cls, entry: Entry, value: torch.Tensor) -> "Described":
         sample = value.reshape(-1)[:: value.numel() // _SAMPLE | 1].to("cpu", entry.own.dtype, copy=True)
@@ -58,6 +63,8 @@ class Round:
 
     # None for a parameter that an optimizer holds, and that got none.
     gradients: dict[int, Stored | None] = field(default_factory=dict)
+    # As an optimizer that changes them has left them.
+    rewritten: dict[int, Stored] = field(default_factory=dict)
     # What was updated or has changed, as the round left it.
     values: dict[int, Stored] = field(default_factory=dict)
     # Those that were updated from a gradient that was never in `.grad`.
@@ -65,6 +72,8 @@ class Round:
     frozen: set[int] = field(default_factory=set)
     # Those that the model has not taken from their master weights.
     stale: set[int] = field(default_factory=set)
+    # An optimizer's state that may hold what rounding took from a half-precision parameter, as Kahan's does.
+    remainders: dict[int, list[Stored]] = field(default_factory=dict)
     choices: dict[Any, list[tuple[Stored, Stored]]] = field(default_factory=dict)
     evidence: Evidence = field(default_factory=Evidence)
 
@@ -77,6 +86,7 @@ class Recording:
     steps: int = 0
     # Of the traced round. A point's module is its Part.
     points: list[Point] = field(default_factory=list)
+    recomputed: list[Point] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
 
 
@@ -108,7 +118,8 @@ class Recorder(Watcher):
 
     def leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         super().leave(module, args, output)
-        self._trace.leave(module, args, output)
+        if self._keeps == "modules" and self.round == self._last:
+            self._trace.leave(module, args, output)
 
     def run_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -130,11 +141,18 @@ class Recorder(Watcher):
             unscaled = gradient if gradient is None or scale is None else gradient / scale
             self._round.gradients[entry.key] = None if unscaled is None else self._store(unscaled)
 
+    def gradients_rewritten(self, entries: Sequence[Entry]) -> None:
+        for entry in entries if self._keeps == "all" else ():
+            if (gradient := entry.tensor.grad) is not None:
+                self._round.rewritten[entry.key] = self._store(gradient)
+
     def round_ended(self, changed: dict[Entry, torch.Tensor], starts: dict[Entry, torch.Tensor]) -> None:
         recording, ended = self.recording, self._round
         if self._keeps == "all":
             recording.starts |= {entry.key: self._store(start) for entry, start in starts.items()}
             ended.values = {entry.key: self._store(value) for entry, value in changed.items()}
+            for entry in self.used if self.masters else ():
+                ended.remainders[entry.key] = list(map(self._store, self.masters.remainders(entry)))
             ended.frozen = {entry.key for entry in self.inventory.entries if not entry.own.requires_grad}
             ended.stale = {entry.key for entry in self.used if self.goes_on and is_stale(entry)}
         ended.evidence, recording.steps, self._round = self.evidence, self.step, Round()
@@ -143,6 +161,7 @@ class Recorder(Watcher):
             part = self.inventory.parts.get
             recording.parts = list(self.inventory.parts.values())
             recording.points = [replace(at, module=part(at.module), within=()) for at in self._trace.points]
+            recording.recomputed = [replace(at, module=part(at.module)) for at in self._trace.recomputed]
             raise Enough
 
     def _store(self, tensor: torch.Tensor) -> Stored:

@@ -15,6 +15,7 @@ from torch.nn.modules import module as hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness import torch_private
+from harness.comparing import half_sums
 from harness.comparing.evidence import Evidence
 from harness.comparing.inventory import Entry, Inventory, digest
 from harness.comparing.masters import Masters, is_narrow
@@ -49,7 +50,8 @@ class Watcher(Mode):
         self._by_memory: dict[int, list[torch.Tensor]] = {}
         self._by_gradient: dict[int, list[torch.Tensor]] = {}
         self._buffers: dict[int, torch.Tensor] = {}
-        self._masters: Masters | None = None
+        self._rewritten: list[torch.Tensor] = []
+        self.masters: Masters | None = None
         self._fed: nn.Module | None = None
 
     def run_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,6 +60,9 @@ class Watcher(Mode):
     def gradients_used(self, gradients: dict[Entry, torch.Tensor | None], scale: Any, by_hand: bool) -> None:
         """Before the update. A fused optimizer is yet to divide them by the loss `scale`, unless that is None."""
         raise NotImplementedError
+
+    def gradients_rewritten(self, entries: Sequence[Entry]) -> None:
+        """After the step of an optimizer that has changed these gradients, as one that clips them does."""
 
     def round_ended(self, changed: dict[Entry, torch.Tensor], starts: dict[Entry, torch.Tensor]) -> None:
         """`starts` has what the master weights, which only the first update shows, were before it."""
@@ -109,9 +114,11 @@ class Watcher(Mode):
             self._busy = False
 
     def _unless_compiled(self, work: Callable[..., None]) -> Callable[..., None]:
+        hidden = torch.compiler.disable(work)
+
         def hook(*args: Any) -> None:
             if not torch.compiler.is_compiling() and not self.done:
-                work(*args)
+                hidden(*args)
 
         return hook
 
@@ -128,14 +135,15 @@ class Watcher(Mode):
         if torch_private.current_graph_task_id() == -1:
             self._depth = max(self._depth - 1, 0)
 
-    def _note_batch(self, module: nn.Module, batch: torch.Tensor) -> None:
+    def _note_batch(self, module: nn.Module | None, batch: torch.Tensor) -> None:
         if batch.grad_fn is None and batch.ndim and batch.numel() and is_plain(batch) and not batch.is_complex():
             positions = torch.arange(batch.shape[-1], device=batch.device)
             if not (batch == positions).all():
+                self.evidence.batches *= module is self._fed
                 self._fed = module
                 self.evidence.batches.append(batch.detach().to("cpu", copy=True))
 
-    @torch_private.hidden_from_compiler
+    @torch.compiler.disable
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.done or not hasattr(func, "tags"):
@@ -146,7 +154,11 @@ class Watcher(Mode):
             self._notice_forward(args)
         if self._had_backward or self._updating:
             self._notice_update(name, args, list(filter(is_plain, written_by(func, args, kwargs))))
+        wide = half_sums.in_float32(func, name, args, kwargs) if self._in_backward else None
         result = self.run_op(func, args, kwargs)
+        if wide is not None:
+            half_sums.overwrite(result, wide)
+            self.evidence.has_half_sums = True
         if self.started and not self._updating:
             self.evidence.note_precision(name, args)
             # Data may be drawn anywhere. Noise is drawn in a module, or for a tensor of the model's.
@@ -168,10 +180,14 @@ class Watcher(Mode):
                     self.inventory.leaves[id(tensor)] = tensor
                     if self._held or self._updating or not self.started:
                         self.aside(self._forward_begins, in_function)
+                    # With no module, the batch is what first meets a parameter.
+                    others = (x for x in tensors_in(args) if x.ndim > 1 and not x.requires_grad)
+                    if not (self._depth or self.evidence.batches) and (batch := next(others, None)) is not None:
+                        self.aside(self._note_batch, None, batch)
 
     def _notice_update(self, name: str, args: Any, written: Sequence[torch.Tensor]) -> None:
-        if self._masters and not self._depth:
-            self._masters.before_op(name, args, written)
+        if self.masters and not self._depth:
+            self.masters.before_op(name, args, written)
         for memory in map(memory_of, written):
             self._buffers.pop(memory, None)
             # An embedding with `max_norm` writes its weight in the forward.
@@ -180,6 +196,7 @@ class Watcher(Mode):
                 # Weight decay that is added to the gradient is part of the update.
                 decays = memory_of(parameter) in map(memory_of, filter(is_plain, tensors_in(args)))
                 updated += [parameter] * (decays or self._is_rebound(parameter))
+                self._rewritten += [parameter] * (self._stepping > 0)
             if updated:
                 self._by_memory.pop(memory, None)
                 self.aside(self._use, updated, None, True)
@@ -205,7 +222,7 @@ class Watcher(Mode):
         self._had_backward, self._depth, self._by_memory = True, 0, {}
         for tensor in (trainable := list(filter(is_plain, self.inventory.trainable()))):
             self._by_memory.setdefault(memory_of(tensor), []).append(tensor)
-        self._masters = Masters(self.round == 0) if any(map(is_narrow, trainable)) else None
+        self.masters = Masters(self.round == 0) if any(map(is_narrow, trainable)) else None
 
     def _backward_ends(self) -> None:
         for tensor in self.inventory.trainable():
@@ -244,8 +261,11 @@ class Watcher(Mode):
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._stepping -= 1
-        for state in optimizer.state.values() if self._masters else ():
-            self._masters.note(state.values() if isinstance(state, dict) else ())  # type: ignore[union-attr]
+        if self._rewritten and not self._stepping:
+            rewritten, self._rewritten = self._rewritten, []
+            self.aside(self.gradients_rewritten, list(self._entries_of(rewritten)))
+        if self.masters:
+            self.masters.note_state(optimizer.state)
 
     def _entries_of(self, tensors: Sequence[torch.Tensor]) -> Iterable[Entry]:
         given = set(map(id, tensors))
@@ -271,12 +291,12 @@ class Watcher(Mode):
             self.step, self._updated = self.step + 1, set()
         self._updating = True
         self._updated |= stepped
-        self.used |= gradients.keys()
+        self.used |= stepped
         self.gradients_used(gradients, scale, by_hand)
 
     def _end_round(self, late: bool) -> None:
         hidden = [entry for entry in self.inventory.entries if entry in self.used and is_narrow(entry.own)]
-        starts = self._masters.assign(hidden) if self._masters else {}
+        starts = self.masters.assign(hidden) if self.masters else {}
         changed = {}
         for entry in self.inventory.entries:
             value = self._buffers.get(memory_of(entry.tensor), entry.tensor) if late else entry.tensor
@@ -286,7 +306,7 @@ class Watcher(Mode):
         self.round_ended(changed, starts)
         self.round, self.evidence, self.used, self._fed = self.round + 1, Evidence(), set(), None
         self._updating = self._had_backward = False
-        self._buffers, self._masters, self._by_memory = {}, None, {}
+        self._buffers, self.masters, self._by_memory = {}, None, {}
         self._on_step(self.step)
         waiting = (entry for entry in self.inventory.entries if entry.active and entry.own.requires_grad)
         if self.step == self.steps and self._updated.issuperset(waiting):

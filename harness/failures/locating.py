@@ -42,6 +42,8 @@ class Point:
 class Trace:
     def __init__(self, keep: Callable[[torch.Tensor], Any]) -> None:
         self.points: list[Point] = []
+        # The outputs of the calls that checkpointing repeats in the backward.
+        self.recomputed: list[Point] = []
         self._keep, self._clock = keep, count()
         self._running: list[torch.nn.Module] = []
         self._sharing: dict[tuple[Any, int], list[Point]] = {}
@@ -58,8 +60,10 @@ class Trace:
     def _note(self, module: torch.nn.Module, is_output: bool, value: Any) -> None:
         tensors = filter(torch.is_tensor, torch_private.tree_leaves(value))
         tensor = next((x for x in tensors if x.is_floating_point() and x.numel() and is_plain(x)), None)
-        # Checkpointing calls modules again in the backward.
-        if tensor is None or torch_private.current_graph_task_id() != -1:
+        if tensor is None:
+            return
+        if torch_private.current_graph_task_id() != -1:
+            self.recomputed += [Point(module, True, (), self._keep(tensor), False)] if is_output else []
             return
         point = Point(module, is_output, tuple(self._running), self._keep(tensor), torch.is_grad_enabled())
         self.points.append(point)
@@ -111,7 +115,9 @@ class Locator:
     gradients_agreed: bool = False
     _values: dict[Mark, torch.Tensor] = field(default_factory=dict)
 
-    def place(self, wrong: Sequence[Mark], owners: Collection[Named] = ()) -> Place | None:
+    def place(
+        self, wrong: Sequence[Mark], owners: Collection[Named] = (), recomputed: Sequence[Point] = ()
+    ) -> Place | None:
         """`wrong` are the results that differ, and `owners` the modules whose own parameters' gradients do."""
         relevant = {0, *self.tape.leading_to(wrong)}
         points = [at for at in self.reference if at.module in self.names and at.value.position in relevant]
@@ -127,7 +133,17 @@ class Locator:
                 forward[point] = self._compared(point.value, value, self._unread(point))
             if gradient is not None:
                 backward[point] = gradient
-        return self._in_the_forward(forward) or self._in_the_backward(backward, owners)
+        place = self._in_the_forward(forward) or self._in_recomputing(recomputed)
+        return place or self._in_the_backward(backward, owners)
+
+    def _in_recomputing(self, recomputed: Sequence[Point]) -> Place | None:
+        for again in (point for point in recomputed if point.module in self.names):
+            firsts = [at.value for at in self.candidate if at.module == again.module and at.is_output]
+            value = again.value.double().nan_to_num(0, 0, 0)
+            errors = [(value - x.nan_to_num(0, 0, 0)).norm() for x in firsts if x.shape == value.shape]
+            if errors and min(errors) > held_in(self.roundoff) * value.norm():
+                return Place(self.names[again.module], "it gives another output when the backward recomputes it")
+        return None
 
     def _in_the_forward(self, compared: dict[Point, Compared]) -> Place | None:
         """A difference that a later module's output no longer shows was another way to the same result."""
@@ -154,23 +170,24 @@ class Locator:
         judge(self.tape, compared, self.roundoff)
         for point, tensor in zip(points, compared):
             if tensor.is_wrong:
-                return self._behind([at for at in points if at.reached == point.reached])
+                how = "differs" if tensor.actual.any() else "is missing"
+                return self._behind([at for at in points if at.reached == point.reached], how)
             self.gradients_agreed = True
             if point.is_output and (name := self.names[point.module]) in owners:
                 return Place(name, "the gradient to its output agrees, and that to its parameters does not")
         return None
 
-    def _behind(self, points: list[Point]) -> Place:
+    def _behind(self, points: list[Point], how: str) -> Place:
         """From the points of one tensor. Its gradient comes from whatever reads it."""
         readers = [point for point in points if not point.is_output]
         outermost = [point for point in readers if len(point.within) == len(readers[0].within)]
         if len(outermost) == 1:
             inner = [self.names[point.module].name for point in readers[1:]]
             hint = f"; inside it, that goes to {listed(inner)}" if inner else ""
-            return Place(self.names[readers[0].module], f"the gradient to its input is the first that differs{hint}")
+            return Place(self.names[readers[0].module], f"the gradient to its input is the first that {how}{hint}")
         point = min(points, key=lambda at: len(at.within))
         subject = f"the {'output' if point.is_output else 'input'} of {self.names[point.module].name or 'the model'}"
-        return Place(self._around(point), f"the gradient to {subject} is the first that differs")
+        return Place(self._around(point), f"the gradient to {subject} is the first that {how}")
 
     def _around(self, point: Point) -> Named | None:
         return next((self.names[module] for module in point.within[::-1] if module in self.names), None)

@@ -49,6 +49,7 @@ class Compared:
     def add(self, value: torch.Tensor, run: int) -> None:
         """The tensor in a noisy run. Its distance from the reference's own holds that one's rounding too."""
         sample = to_array(value) if self.base is None else to_array(value) - self.base
+        sample = sample if self.undefined is None else np.where(self.undefined, self.expected, sample)
         samples = self._sample
         samples.append(np.asarray(sample, self.expected.dtype))
         if self._spread is None:
@@ -61,7 +62,10 @@ class Compared:
 
     def measure(self, kinked: bool = False) -> None:
         dtype = dtype_of(self.expected)
-        if not dtype.inexact or same_bits(self.actual, self.expected):
+        if same_bits(self.actual, self.expected):
+            self.stats = ErrorStats(self.actual.size, strength=np.inf, nonzero=np.count_nonzero(self.expected))
+            return
+        if not dtype.inexact:
             self.stats = exactly(self.actual, self.expected, dtype, self.undefined)
             return
         spread = _pooled(self._spread.means[0], self.expected.shape) if self._spread else 0.0
