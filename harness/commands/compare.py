@@ -10,8 +10,12 @@ from harness.model.errors import UsageError
 
 
 def compare(
-    run: Annotated[str, typer.Argument(metavar="RUN", help='A script and its arguments: "train.py --fused".')],
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help='The one that you trust: "train.py".')],
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help='A script and its arguments: "train.py --fused".')
+    ],
+    reference: Annotated[
+        str, typer.Argument(metavar="REFERENCE", help='The one that you trust: "train.py".')
+    ],
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Stop each after N optimizer steps.")] = 3,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the report.")] = Path("reports/compare"),
 ) -> None:

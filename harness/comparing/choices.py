@@ -22,7 +22,9 @@ Choice = tuple[torch.Tensor, torch.Tensor]
 
 def kind_of(func: Any, args: Any) -> tuple[Any, ...] | None:
     """What the same choice has in the other run too. None unless the op chooses along the last axis."""
-    if func not in _CHOOSERS or not (is_plain(scores := args[0]) and scores.is_floating_point() and scores.ndim):
+    if func not in _CHOOSERS or not (
+        is_plain(scores := args[0]) and scores.is_floating_point() and scores.ndim
+    ):
         return None
     at, name = _CHOOSERS[func], func.__name__
     axis = args[at] if len(args) > at else None if name.startswith("arg") else -1
@@ -39,7 +41,9 @@ def choice_of(args: Any, result: Any) -> Choice:
     return scores, _indices(result).reshape(len(scores), -1)
 
 
-def followed(args: Any, result: Any, theirs: Sequence[Choice], roundoff: float, run: Callable[..., Any]) -> Any:
+def followed(
+    args: Any, result: Any, theirs: Sequence[Choice], roundoff: float, run: Callable[..., Any]
+) -> Any:
     """`result` with the candidate's indices wherever they score the same, within rounding."""
     scores, own = choice_of(args, result)
     pool, chosen = (torch.cat([choice[at] for choice in theirs]).to(scores.device) for at in (0, 1))

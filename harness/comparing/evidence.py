@@ -8,12 +8,15 @@ import torch
 
 from harness import torch_private
 from harness.comparing.inventory import digest
+from harness.model.errors import listed
 from harness.model.settings import PRECISIONS
 from harness.oracles.op_log import ROUNDOFFS, tensors_in
 from harness.oracles.rounding.rules import rule_of
 from harness.oracles.tape import is_plain
 
 _PRODUCTS = ("conv", "attention", "rnn", "_mm", "linear")
+# Padding and a separator.
+_SPECIAL_TOKENS = 2
 
 
 class Draw(NamedTuple):
@@ -27,12 +30,16 @@ class Draw(NamedTuple):
 class Evidence:
     # Of the narrowest matrix product. A narrow step between wide products is a difference like any other.
     roundoff: float = PRECISIONS["float32"]
+    # How many batches a GradScaler has dropped.
+    skipped: int = 0
     has_half_sums: bool = False
     batches: list[torch.Tensor] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     redraws: list[Draw] = field(default_factory=list)
 
-    def note_precision(self, name: str, args: Any) -> None:
+    def note_op(self, name: str, args: Any) -> None:
+        if name == "_amp_update_scale":
+            self.skipped += bool(args[2].any())
         if rule_of(name) in ("product", "contraction") or any(word in name for word in _PRODUCTS):
             for tensor in tensors_in(args[:2]):
                 lowered = tensor.dtype == torch.float32 and _lowered(tensor.device.type, name)
@@ -48,8 +55,10 @@ class Evidence:
 
 def incomparable(candidate: Evidence, reference: Evidence) -> str | None:
     """Why gradients that differ show no fault."""
-    mine, theirs = _samples(candidate, reference), _samples(reference, candidate)
-    if mine - theirs and theirs - mine and len({size for size, _ in mine | theirs}) == 1:
+    if candidate.skipped != reference.skipped:
+        side = "run" if candidate.skipped > reference.skipped else "reference"
+        return f"loss scaling made the {side} skip a batch, as its gradients overflowed. Give a smaller init_scale"
+    if _are_other_batches(candidate, reference):
         return (
             "the runs are given other batches. Give the data a seeded generator of its own, "
             "so that neither run's code can move it"
@@ -58,7 +67,11 @@ def incomparable(candidate: Evidence, reference: Evidence) -> str | None:
     same_ops = {kind[0] for kind in sizes[0]} == {kind[0] for kind in sizes[1]}
     # Another rate, or a dropout more or less, is a fault. Packing changes the counts, and no rate.
     repacked = sizes[0].keys() == sizes[1].keys() and _shapes(candidate) != _shapes(reference)
-    if all(sizes) and candidate.draws != reference.draws and (sizes[0] == sizes[1] or repacked or not same_ops):
+    if (
+        all(sizes)
+        and candidate.draws != reference.draws
+        and (sizes[0] == sizes[1] or repacked or not same_ops)
+    ):
         return (
             "the runs draw other dropout masks or other noise, as they do if they split a batch differently or "
             "one is compiled. Turn dropout off in both, or have both draw the same numbers in the same order"
@@ -72,11 +85,35 @@ def remarks(candidate: Evidence, reference: Evidence) -> list[str]:
     if set(candidate.redraws) - set(candidate.draws) and not set(reference.redraws) - set(reference.draws):
         lines.append("the backward draws other random numbers than the forward did: is a region recomputed?")
     if _sizes(candidate.draws) != _sizes(reference.draws):
-        lines.append(f"the run draws {_worded(candidate.draws)}, and the reference {_worded(reference.draws)}")
+        lines.append(
+            f"the run draws {_worded(candidate.draws)}, and the reference {_worded(reference.draws)}"
+        )
     mine, theirs = _samples(candidate, reference), _samples(reference, candidate)
     if mine and theirs and (mine < theirs or theirs < mine):
         lines.append(f"the run's step sees {len(mine)} different samples, and the reference's {len(theirs)}")
+    if mine and theirs and _shapes(candidate) != _shapes(reference):
+        shapes = [listed([tuple(batch.shape) for batch in run.batches]) for run in (candidate, reference)]
+        lines.append(f"the run's model is given inputs of shape {shapes[0]}, and the reference's {shapes[1]}")
     return lines
+
+
+def _are_other_batches(candidate: Evidence, reference: Evidence) -> bool:
+    """Each has samples that the other lacks. Tokens may be the same, though packed or padded otherwise."""
+    mine, theirs = _samples(candidate, reference), _samples(reference, candidate)
+    if not (mine - theirs and theirs - mine):
+        return False
+    alike = len({size for size, _ in mine | theirs}) == 1
+    if any(batch.is_floating_point() for batch in (*candidate.batches, *reference.batches)):
+        return alike
+    streams = [
+        [token for batch in run.batches for token in batch.flatten().tolist()]
+        for run in (candidate, reference)
+    ]
+    first, second = map(Counter, streams)
+    if min(len(first - second), len(second - first)) <= _SPECIAL_TOKENS < len(first) // 4:
+        return False
+    phrases = [set(zip(stream, stream[1:], stream[2:])) for stream in streams]
+    return (alike and len(mine) == len(theirs)) or 3 * len(phrases[0] & phrases[1]) < min(map(len, phrases))
 
 
 def _samples(run: Evidence, other: Evidence) -> set[tuple[int, int]]:
@@ -96,7 +133,10 @@ def _sizes(draws: list[Draw]) -> Counter[tuple[Any, ...]]:
 
 
 def _worded(draws: list[Draw]) -> str:
-    kinds = [f"{size} by {op}({', '.join(f'{x:g}' for x in given)})" for (op, *given), size in _sizes(draws).items()]
+    kinds = [
+        f"{size} by {op}({', '.join(f'{x:g}' for x in given)})"
+        for (op, *given), size in _sizes(draws).items()
+    ]
     return f"random numbers, {' and '.join(kinds)}" if kinds else "no random numbers"
 
 

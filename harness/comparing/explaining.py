@@ -20,7 +20,9 @@ from harness.model.errors import listed
 from harness.model.failure import Failure
 
 
-def explain(follower: Follower, recording: Recording, traced: Callable[[], Recording | None]) -> Failure | str:
+def explain(
+    follower: Follower, recording: Recording, traced: Callable[[], Recording | None]
+) -> Failure | str:
     """The failure, or why the runs cannot be compared after all. `traced` runs the candidate again."""
     parting, theirs = follower.findings.parting, follower.theirs
     assert parting
@@ -31,7 +33,9 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
         first, place = untied, _tie(untied.pair)
     elif parting.kind in ("gradient", "value"):
         again = traced()
-        seen = replace(theirs.evidence, batches=again.rounds[-1].evidence.batches) if again else theirs.evidence
+        seen = (
+            replace(theirs.evidence, batches=again.rounds[-1].evidence.batches) if again else theirs.evidence
+        )
         if why := evidence.incomparable(seen, follower.evidence):
             return f"at step {parting.step} {why}"
         remarks = evidence.remarks(seen, follower.evidence)
@@ -43,7 +47,9 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
         place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
     pair, compared = first
     if parting.kind in ("tie", "stale"):
-        stale = "is not copied from its master weights after the update, so the next forward reads the old values"
+        stale = (
+            "is not copied from its master weights after the update, so the next forward reads the old values"
+        )
         return Failure(f"step {parting.step}: {pair.name} {'differs' if place else stale}", place=[place])
     assert compared
     others = [x.pair.name for x in wrong if x is not first]
@@ -54,17 +60,25 @@ def explain(follower: Follower, recording: Recording, traced: Callable[[], Recor
         remarks.append(f"several models have a {pair.name}; this is that of {_model(follower, pair)}")
     if parting.kind == "lost":
         dtype = dtype_name(pair.theirs.sample.dtype)
-        cause = f"it is held in {dtype} with no float32 copy, and {first.lost:.0%} of its elements did not move"
-        return Failure(f"step {parting.step}: {compared.subject} is lost to rounding", [], "", [cause], [], remarks)
+        cause = (
+            f"it is held in {dtype} with no float32 copy, and {first.lost:.0%} of its elements did not move"
+        )
+        return Failure(
+            f"step {parting.step}: {compared.subject} is lost to rounding", [], "", [cause], [], remarks
+        )
     mismatch = compared.mismatch()
     looks = _looks(follower, recording, parting, first)
     extent = f"{np.count_nonzero(mismatch.wrong)} of {mismatch.wrong.size} elements"
     headline = f"step {parting.step}: {compared.subject} differs from the reference's"
-    return Failure(headline, [worst_element(mismatch)], place=[place, looks], extent=[extent], remarks=remarks)
+    return Failure(
+        headline, [worst_element(mismatch)], place=[place, looks], extent=[extent], remarks=remarks
+    )
 
 
 def _model(follower: Follower, pair: Pair) -> str:
-    kind = next((x.kind for x in follower.inventory.parts.values() if (x.model, x.name) == (pair.entry.model, "")), "")
+    kind = next(
+        (x.kind for x in follower.inventory.parts.values() if (x.model, x.name) == (pair.entry.model, "")), ""
+    )
     return f"model {pair.theirs.model + 1}{kind and f' ({kind})'}"
 
 
@@ -79,14 +93,18 @@ def _latest_first(follower: Follower, wrong: list[Judged]) -> list[Judged]:
     """By module. A weight comes before its bias."""
     read: dict[tuple[int, str], int] = {}
     for pair, _ in wrong:
-        read[pair.owner] = max(read.get(pair.owner, -1), follower.read.get(id(pair.entry.own), -1))
+        read[pair.owner] = max(read.get(pair.owner, -1), follower.inventory.read.get(id(pair.entry.own), -1))
     return sorted(wrong, key=lambda x: -read[x.pair.owner])
 
 
-def _located(follower: Follower, again: Recording, parting: Parting, wrong: list[Judged]) -> tuple[str, Judged]:
+def _located(
+    follower: Follower, again: Recording, parting: Parting, wrong: list[Judged]
+) -> tuple[str, Judged]:
     """A line that names the module, and the parameter that is nearest to it."""
     parts = follower.inventory.parts
-    pairs = paired_modules(again.parts, parts.values(), {pair.entry.key: pair.theirs.key for pair in follower.pairs})
+    pairs = paired_modules(
+        again.parts, parts.values(), {pair.entry.key: pair.theirs.key for pair in follower.pairs}
+    )
     names = {module: pairs[part] for module, part in parts.items() if part in pairs}
     names |= {part: part for part in pairs.values()}
     points, recomputed = (
@@ -106,8 +124,15 @@ def _located(follower: Follower, again: Recording, parting: Parting, wrong: list
         return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
     part = place.module
     around = [x for x in again.parts if x.model == part.model and f"{part.name}.".startswith(f"{x.name}.")]
-    inside = [x for module in sorted(around, key=lambda x: -len(x.name)) for x in wrong if x.pair.theirs.key in module.keys]
-    return f"the runs first part in {part.name or 'the model'} ({part.kind}): {place.words}", (inside or wrong)[0]
+    inside = [
+        x
+        for module in sorted(around, key=lambda x: -len(x.name))
+        for x in wrong
+        if x.pair.theirs.key in module.keys
+    ]
+    return f"the runs first part in {part.name or 'the model'} ({part.kind}): {place.words}", (
+        inside or wrong
+    )[0]
 
 
 def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judged]:
@@ -120,7 +145,9 @@ def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judge
     if not scaled:
         return wrong
     common = scaled[len(scaled) // 2] if 2 * len(scaled) > len(wrong) or factors[0] is None else factors[0][0]
-    return [x for x, tensor in zip(wrong, tensors) if not _is_close(tensor, common * tensor.expected, common)] or wrong
+    return [
+        x for x, tensor in zip(wrong, tensors) if not _is_close(tensor, common * tensor.expected, common)
+    ] or wrong
 
 
 def _looks(follower: Follower, recording: Recording, parting: Parting, judged: Judged) -> str:
@@ -134,7 +161,11 @@ def _looks(follower: Follower, recording: Recording, parting: Parting, judged: J
             return "it is not updated in the run: it is in no optimizer, or gets no gradient"
         return "it gets no gradient in the run" if theirs.gradients.get(key, 0) is None else "it is all zeros"
     if parting.kind != "value" and not compared.expected.any():
-        return "it is zero in the reference" if pair.entry in follower.used else "the reference does not train it"
+        return (
+            "it is zero in the reference"
+            if pair.entry in follower.used
+            else "the reference does not train it"
+        )
     if not np.isfinite(compared.actual).all():
         return "it is not finite"
     earlier = [past.gradients.get(key) for past in recording.rounds[: follower.round]]
@@ -146,8 +177,14 @@ def _looks(follower: Follower, recording: Recording, parting: Parting, judged: J
         return clue.text
     if (factor := _fit(compared, [compared.expected])) is not None and compared.expected.size > 1:
         return f"it is about {factor[0]:.3g} times what it should be"
-    distance = np.linalg.norm(widen(compared.actual) * 1.0 - compared.expected) / np.linalg.norm(compared.expected * 1.0)
-    return f"it is off by {100 * distance:.2g}% of its norm" if distance < 0.99 else f"it is off by {distance:.2g} times its norm"
+    distance = np.linalg.norm(widen(compared.actual) * 1.0 - compared.expected) / np.linalg.norm(
+        compared.expected * 1.0
+    )
+    return (
+        f"it is off by {100 * distance:.2g}% of its norm"
+        if distance < 0.99
+        else f"it is off by {distance:.2g} times its norm"
+    )
 
 
 def _fit(compared: Compared, terms: list[Array]) -> Array | None:

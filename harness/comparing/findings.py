@@ -1,6 +1,6 @@
 """What a comparison has found so far, as data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -38,11 +38,6 @@ class Pair:
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
         return self.theirs.sample.dtype, self.entry.own.dtype
-
-    @property
-    def is_alike(self) -> bool:
-        """A cache may have grown since the two were paired."""
-        return self.theirs.shape == self.entry.own.shape
 
 
 class Judged(NamedTuple):
@@ -89,9 +84,11 @@ class Findings:
     incomparable: str | None = None
     roundoff: float = FLOAT32_ROUNDOFF
     allowances: set[str] = field(default_factory=set)
-    # The names of what training changes in one run, and the other lacks.
+    # By name: what training changes in one run and the other lacks. The run may keep a cache or an average.
     only_in_run: dict[str, None] = field(default_factory=dict)
-    only_in_reference: dict[str, None] = field(default_factory=dict)
+    uncompared: dict[str, str] = field(default_factory=dict)
+    # Parameters whose gradients were never in `.grad`.
+    unseen: dict[str, None] = field(default_factory=dict)
 
     def add(self, step: int, kind: Kind, judged: Sequence[Judged]) -> None:
         for pair, compared in judged:
@@ -102,13 +99,15 @@ class Findings:
                 stats.allowances.add(allowances.BETAS.name)
             self.measures.append(Measure(step, kind, pair, margin, stats))
 
-    def note_unpaired(self, mine: Sequence[Described], theirs: Sequence[Entry]) -> None:
-        self.only_in_run |= {described.names[0]: None for described in mine}
-        for entry in theirs:
-            if entry.names[0].endswith("num_batches_tracked") and allowances.IDLE_COUNT:
+    def note_unpaired(self, mine: Mapping[str, bool], theirs: Sequence[str]) -> None:
+        """What changed in the run, with whether it is trained, and what changed in the reference."""
+        self.only_in_run |= {name: None for name, trained in mine.items() if not trained}
+        self.uncompared |= {name: "run" for name, trained in mine.items() if trained}
+        for name in theirs:
+            if name.endswith("num_batches_tracked") and allowances.IDLE_COUNT:
                 self.allowances.add(allowances.IDLE_COUNT.name)
             else:
-                self.only_in_reference[entry.names[0]] = None
+                self.uncompared[name] = "reference"
 
     def unproved(self, kind: Kind) -> tuple[list[str], int]:
         """The tensors of which no step showed more than that both runs have nearly zero, and how many there are."""
@@ -119,16 +118,17 @@ class Findings:
 
     def shortfalls(self) -> list[str]:
         """What keeps runs that never parted from a pass."""
-        lines = []
-        if self.only_in_reference:
-            names = listed(list(self.only_in_reference))
-            lines.append(f"not compared: {names}, which the reference updates and the run does not have")
+        lines = [
+            f"not compared: {listed(names)}, which only the {side} has and updates"
+            for side in ("run", "reference")
+            if (names := [name for name, own in self.uncompared.items() if own == side])
+        ]
         for kind in ("gradient", "update"):
-            names_, count = self.unproved(kind)
+            names, count = self.unproved(kind)
             # A bias before a norm has no gradient, and half of a LoRA has none at first.
-            if 3 * len(names_) > 2 * count or (kind == "update" and not count):
+            if 3 * len(names) > 2 * count or (kind == "update" and not count):
                 lines.append(
-                    f"not compared: the {kind}s of {listed(names_) or 'any parameter'}, as they are zero or "
+                    f"not compared: the {kind}s of {listed(names) or 'any parameter'}, as they are zero or "
                     "below their bounds at every step; compare more steps, or at a higher learning rate or precision"
                 )
         return lines

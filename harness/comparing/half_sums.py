@@ -21,7 +21,9 @@ def in_float32(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if not all(map(is_plain, tensors_in(args))):
         return None
-    return func(*map_nested(lambda x: x.float() if torch.is_tensor(x) and is_narrow(x) else x, args), **kwargs)
+    return func(
+        *map_nested(lambda x: x.float() if torch.is_tensor(x) and is_narrow(x) else x, args), **kwargs
+    )
 
 
 def overwrite(result: Any, wide: Any) -> None:

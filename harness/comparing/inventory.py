@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -63,9 +64,16 @@ class Inventory:
         self.modules: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         # Tensors that took a gradient in a forward, by id. A model may be made of these alone.
         self.leaves: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        # By id: the order in which a forward first read them.
+        self.read: dict[int, int] = {}
+        self._clock = count()
         self._known: dict[object, Entry] = {}
         self._first_digests: WeakKeyDictionary[nn.Module, dict[str, int]] = WeakKeyDictionary()
         self._models: list[nn.Module] = []
+
+    def note_read(self, leaf: torch.Tensor) -> None:
+        if id(leaf) not in self.leaves:
+            self.leaves[id(leaf)], self.read[id(leaf)] = leaf, next(self._clock)
 
     def note_buffers(self) -> None:
         """Before the first forward, to tell later which of them training changes."""
@@ -107,7 +115,9 @@ class Inventory:
             return None
         for entry in self.entries:
             copy = entry.own
-            alike = entry.active and entry.master is None and copy.requires_grad and copy.shape == master.shape
+            alike = (
+                entry.active and entry.master is None and copy.requires_grad and copy.shape == master.shape
+            )
             if alike and (own is None or copy.itemsize < master.itemsize) and is_rounded(master, copy):
                 return entry
         return None
@@ -160,7 +170,7 @@ def digest(tensor: torch.Tensor) -> int:
 
 def is_rounded(wide: torch.Tensor, narrow: torch.Tensor) -> bool:
     first, second = wide.detach().reshape(-1), narrow.detach().reshape(-1)
-    return all(torch.equal(first[:count].to(second), second[:count]) for count in (16, None))
+    return all(torch.equal(first[:size].to(second), second[:size]) for size in (16, None))
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,6 +1,7 @@
 """Which of the candidate's parameters, buffers and modules stands for which of the reference's."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -20,7 +21,11 @@ def paired(candidate: Iterable[Described], reference: Iterable[Described]) -> Pa
         for is_parameter in (True, False):
             taken = [{id(pair[side]) for pair in pairs} for side in (0, 1)]
             left, right = (
-                [x for x in side if x.is_parameter == is_parameter and id(x) not in ids and x.active >= only_active]
+                [
+                    x
+                    for x in side
+                    if x.is_parameter == is_parameter and id(x) not in ids and x.active >= only_active
+                ]
                 for side, ids in zip((mine, theirs), taken)
             )
             pairs += _parameters(left, right) if is_parameter else _buffers(left, right, pairs)
@@ -45,13 +50,39 @@ def _buffers(left: list[Described], right: list[Described], parameters: Pairs) -
 
 
 def _parameters(left: list[Described], right: list[Described]) -> Pairs:
-    for whole in (_greedily(left, right, [_is_named_alike]), list(zip(left, right))):
-        if len(whole) == len(left) == len(right) and all(a.shape == b.shape and is_equal(a, b) for a, b in whole):
-            return whole
-    rules: list[Rule] = [lambda a, b: _has_suffix(a, b) and is_equal(a, b), is_equal, _is_named_alike, _has_suffix]
-    pairs = _greedily(left, right, rules)
-    left, right = ([x for x in side if not any(x is pair[at] for pair in pairs)] for at, side in enumerate((left, right)))
-    return pairs + (list(zip(left, right)) if [a.shape for a in left] == [b.shape for b in right] else [])
+    named = _greedily(left, right, [_is_named_alike])
+    if len(named) == len(left) == len(right) and all(is_equal(a, b) for a, b in named):
+        return named
+    pairs: Pairs = []
+
+    def add(rule: Rule, order: Callable[[Described], Any] = lambda _: 0) -> None:
+        taken = {id(x) for pair in pairs for x in pair}
+        sides = (sorted((x for x in side if id(x) not in taken), key=order) for side in (left, right))
+        pairs.extend(_greedily(next(sides), next(sides), [rule]))
+
+    def add_siblings() -> None:
+        owners = {(a.owner, b.owner) for a, b in pairs}
+        add(lambda a, b: (a.owner, b.owner) in owners and _attribute(a) == _attribute(b) and is_equal(a, b))
+
+    add(lambda a, b: _has_suffix(a, b) and _is_telling(a) and is_equal(a, b))
+    add(lambda a, b: _is_telling(a) and is_equal(a, b))
+    # Ones and zeros are equal by chance. They go by names that have held so far, or as the forward reads them.
+    if all(_has_suffix(a, b) for a, b in pairs):
+        add(lambda a, b: _has_suffix(a, b) and is_equal(a, b))
+    add_siblings()
+    taken = {id(x) for pair in pairs for x in pair}
+    seen = all(x.read is not None for x in (*left, *right) if id(x) not in taken)
+    add(is_equal, lambda x: x.read if seen else 0)
+    add(_is_named_alike)
+    add(_has_suffix)
+    taken = {id(x) for pair in pairs for x in pair}
+    left, right = ([x for x in side if id(x) not in taken] for side in (left, right))
+    pairs += zip(left, right) if [a.shape for a in left] == [b.shape for b in right] else ()
+    return sorted(pairs, key=lambda pair: pair[0].key)
+
+
+def _is_telling(described: Described) -> bool:
+    return bool((described.sample != described.sample[:1]).any())
 
 
 def _greedily(left: Sequence[Described], right: Sequence[Described], rules: Sequence[Rule]) -> Pairs:
@@ -74,7 +105,11 @@ def _untied(pairs: Pairs, mine: list[Described], theirs: list[Described]) -> Pai
 
     def fits(spare: Described, own: Described, other: Described) -> bool:
         alike = id(spare) not in taken and spare.model == own.model and spare.shape == other.shape
-        return alike and len(other.names) > len(own.names) and (_has_suffix(spare, other) or is_equal(spare, other))
+        return (
+            alike
+            and len(other.names) > len(own.names)
+            and (_has_suffix(spare, other) or is_equal(spare, other))
+        )
 
     found = [(x, b) for a, b in tied for x in mine if fits(x, a, b)]
     return found + [(a, x) for a, b in tied for x in theirs if fits(x, b, a)]
@@ -108,14 +143,18 @@ def _attribute(described: Described) -> str:
     return described.names[0].rpartition(".")[2]
 
 
-def paired_modules(candidate: Sequence[Part], reference: Iterable[Part], keys: Mapping[int, int]) -> dict[Part, Part]:
+def paired_modules(
+    candidate: Sequence[Part], reference: Iterable[Part], keys: Mapping[int, int]
+) -> dict[Part, Part]:
     """By the reference's. Modules pair if they hold the same parameters, or else by name in paired parents."""
     free = {(part.model, part.name): part for part in candidate}
     pairs: dict[tuple[int, str], tuple[Part, Part]] = {}
     for theirs in sorted(reference, key=lambda part: len(part.name.split(".")) if part.name else 0):
         parent, _, attribute = theirs.name.rpartition(".")
         held = {keys[key] for key in theirs.keys if key in keys}
-        options = sorted((part for part in free.values() if held and part.keys == held), key=lambda x: len(x.name))
+        options = sorted(
+            (part for part in free.values() if held and part.keys == held), key=lambda x: len(x.name)
+        )
         if around := pairs.get((theirs.model, parent)):
             namesake = free.get((around[1].model, f"{around[1].name}.{attribute}".lstrip(".")))
             if namesake and (held & namesake.keys or not (held or namesake.keys)):

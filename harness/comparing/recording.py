@@ -10,7 +10,7 @@ import torch
 
 from harness.comparing import choices
 from harness.comparing.evidence import Evidence
-from harness.comparing.inventory import Entry, Part, is_rounded
+from harness.comparing.inventory import Entry, Inventory, Part, is_rounded
 from harness.comparing.watcher import Watcher
 from harness.failures.locating import Point, Trace
 from harness.process.scripts import Enough
@@ -45,6 +45,8 @@ class Described:
     shape: torch.Size
     # A few elements of the tensor that the forward reads.
     sample: torch.Tensor
+    # When a forward first read it. None if that was not seen.
+    read: int | None
 
     @property
     def owner(self) -> tuple[int, str]:
@@ -52,9 +54,18 @@ class Described:
         return self.model, self.names[0].rpartition(".")[0]
 
     @classmethod
-    def of(cls, entry: Entry, value: torch.Tensor) -> "Described":
+    def of(cls, entry: Entry, value: torch.Tensor, inventory: Inventory) -> "Described":
         sample = value.reshape(-1)[:: value.numel() // _SAMPLE | 1].to("cpu", entry.own.dtype, copy=True)
-        return cls(entry.key, entry.names, entry.model, entry.active, entry.is_parameter, value.shape, sample)
+        return cls(
+            entry.key,
+            entry.names,
+            entry.model,
+            entry.active,
+            entry.is_parameter,
+            value.shape,
+            sample,
+            inventory.read.get(id(entry.own)),
+        )
 
 
 @dataclass
@@ -129,11 +140,12 @@ class Recorder(Watcher):
         return result
 
     def gradients_used(self, gradients: dict[Entry, torch.Tensor | None], scale: Any, by_hand: bool) -> None:
-        for entry in self.inventory.entries if self._keeps != "modules" else ():
+        for entry in self.inventory.entries if self._keeps == "all" else ():
             if entry.key not in self.recording.catalog:
-                self.recording.catalog[entry.key] = Described.of(entry, self.before_update(entry))
-                if self._keeps == "all":
-                    self.recording.starts[entry.key] = self._store(self.before_update(entry))
+                self.recording.catalog[entry.key] = Described.of(
+                    entry, self.before_update(entry), self.inventory
+                )
+                self.recording.starts[entry.key] = self._store(self.before_update(entry))
         for entry, gradient in gradients.items() if self._keeps != "modules" else ():
             if gradient is None and by_hand:
                 self._round.unseen.add(entry.key)
@@ -149,6 +161,7 @@ class Recorder(Watcher):
     def round_ended(self, changed: dict[Entry, torch.Tensor], starts: dict[Entry, torch.Tensor]) -> None:
         recording, ended = self.recording, self._round
         if self._keeps == "all":
+            self.gradients_used({}, None, False)
             recording.starts |= {entry.key: self._store(start) for entry, start in starts.items()}
             ended.values = {entry.key: self._store(value) for entry, value in changed.items()}
             for entry in self.used if self.masters else ():

@@ -99,7 +99,9 @@ def progress(doing: str, steps: int) -> Iterator[Callable[[int], None]]:
         done = _BAR * step // steps
         line = f"[{'#' * done}{'-' * (_BAR - done)}] {step}/{steps} steps, {doing}"
         if terminal:
-            print(f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="\r", file=terminal, flush=True)
+            print(
+                f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="\r", file=terminal, flush=True
+            )
 
     show(0)
     try:
@@ -114,7 +116,12 @@ def _as_found() -> Iterator[None]:
     """A run that is stopped has no chance to undo what it set, and a script never does."""
     with ExitStack() as stack:
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        for context in (torch.random.fork_rng(devices), flags_kept(), chdir(os.getcwd()), patch.dict(os.environ)):
+        for context in (
+            torch.random.fork_rng(devices),
+            flags_kept(),
+            chdir(os.getcwd()),
+            patch.dict(os.environ),
+        ):
             stack.enter_context(context)  # type: ignore[arg-type]
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
@@ -126,5 +133,7 @@ def _as_found() -> Iterator[None]:
         deterministic = torch.are_deterministic_algorithms_enabled()
         stack.callback(torch_private.set_deterministic_algorithms, deterministic, warn_only=warns)
         if torch.distributed.is_available() and not torch.distributed.is_initialized():
-            stack.callback(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+            stack.callback(
+                lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
+            )
         yield

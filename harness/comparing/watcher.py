@@ -5,17 +5,16 @@ the next forward begins, so it holds whatever else changes a weight. A round is 
 update. A step is usually one round, and a GAN's is two: it lasts until some parameter is updated again.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules import module as hooks
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from harness import torch_private
-from harness.comparing import half_sums
+from harness.comparing import half_sums, hooks
 from harness.comparing.evidence import Evidence
 from harness.comparing.inventory import Entry, Inventory, digest
 from harness.comparing.masters import Masters, is_narrow
@@ -43,8 +42,11 @@ class Watcher(Mode):
         # A verdict or a bug of ours. It must not pass through the user's code, which might catch it.
         self.error: Exception | None = None
         self.used: set[Entry] = set()
-        self.started = self.done = self._busy = self._updating = self._in_backward = self._had_backward = False
+        self.started = self.done = self._busy = self._updating = self._in_backward = self._had_backward = (
+            False
+        )
         self.goes_on, self._stepping, self._depth = True, 0, 0
+        self._process = os.getpid()
         self._updated: set[Entry] = set()
         self._held: dict[int, Held] = {}
         self._by_memory: dict[int, list[torch.Tensor]] = {}
@@ -74,24 +76,11 @@ class Watcher(Mode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def made(module: nn.Module, *_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.inventory.modules.setdefault(module, False)
+        def made(module: nn.Module) -> None:
+            self.inventory.modules.setdefault(module, False)
 
-        with ExitStack() as stack:
-            for register, hook in (
-                (hooks.register_module_module_registration_hook, made),
-                (hooks.register_module_parameter_registration_hook, made),
-                (hooks.register_module_forward_pre_hook, self._unless_compiled(self.enter)),
-                (register_optimizer_step_pre_hook, torch.compiler.disable(self._before_step)),
-                (register_optimizer_step_post_hook, torch.compiler.disable(self._after_step)),
-            ):
-                stack.enter_context(register(hook))  # type: ignore[operator]
-            leave = self._unless_compiled(self.leave)
-            stack.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
-            stack.enter_context(_noticing_copies(made))
-            with self:
-                yield
+        with hooks.installed(made, self.enter, self.leave, self._before_step, self._after_step), self:
+            yield
 
     def finish(self) -> None:
         """After the run has returned."""
@@ -113,15 +102,6 @@ class Watcher(Mode):
         finally:
             self._busy = False
 
-    def _unless_compiled(self, work: Callable[..., None]) -> Callable[..., None]:
-        hidden = torch.compiler.disable(work)
-
-        def hook(*args: Any) -> None:
-            if not torch.compiler.is_compiling() and not self.done:
-                hidden(*args)
-
-        return hook
-
     def enter(self, module: nn.Module, args: Any) -> None:
         if torch_private.current_graph_task_id() == -1:
             self.inventory.modules[module] = True
@@ -136,7 +116,13 @@ class Watcher(Mode):
             self._depth = max(self._depth - 1, 0)
 
     def _note_batch(self, module: nn.Module | None, batch: torch.Tensor) -> None:
-        if batch.grad_fn is None and batch.ndim and batch.numel() and is_plain(batch) and not batch.is_complex():
+        if (
+            batch.grad_fn is None
+            and batch.ndim
+            and batch.numel()
+            and is_plain(batch)
+            and not batch.is_complex()
+        ):
             positions = torch.arange(batch.shape[-1], device=batch.device)
             if not (batch == positions).all():
                 self.evidence.batches *= module is self._fed
@@ -146,7 +132,8 @@ class Watcher(Mode):
     @torch.compiler.disable
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.done or not hasattr(func, "tags"):
+        # A data loader's worker is forked with this mode on.
+        if self.done or not hasattr(func, "tags") or os.getpid() != self._process:
             return func(*args, **kwargs)
         name = op_name(func)
         self._notice_backward()
@@ -160,7 +147,7 @@ class Watcher(Mode):
             half_sums.overwrite(result, wide)
             self.evidence.has_half_sums = True
         if self.started and not self._updating:
-            self.evidence.note_precision(name, args)
+            self.evidence.note_op(name, args)
             # Data may be drawn anywhere. Noise is drawn in a module, or for a tensor of the model's.
             in_model = self._depth or name in ("bernoulli", "native_dropout") or self._in_backward
             if is_random(func) and (in_model or any(x.requires_grad for x in tensors_in(args))):
@@ -177,12 +164,15 @@ class Watcher(Mode):
         if torch.is_grad_enabled() or in_function:
             for tensor in tensors_in(args):
                 if tensor.requires_grad and tensor.is_leaf:
-                    self.inventory.leaves[id(tensor)] = tensor
+                    self.inventory.note_read(tensor)
                     if self._held or self._updating or not self.started:
                         self.aside(self._forward_begins, in_function)
                     # With no module, the batch is what first meets a parameter.
                     others = (x for x in tensors_in(args) if x.ndim > 1 and not x.requires_grad)
-                    if not (self._depth or self.evidence.batches) and (batch := next(others, None)) is not None:
+                    if (
+                        not (self._depth or self.evidence.batches)
+                        and (batch := next(others, None)) is not None
+                    ):
                         self.aside(self._note_batch, None, batch)
 
     def _notice_update(self, name: str, args: Any, written: Sequence[torch.Tensor]) -> None:
@@ -248,7 +238,11 @@ class Watcher(Mode):
 
         if not callable(closure):
             return self._optimizer_steps(optimizer)
-        return (args, kwargs | {"closure": evaluate}) if len(args) < 2 else ((args[0], evaluate, *args[2:]), kwargs)
+        return (
+            (args, kwargs | {"closure": evaluate})
+            if len(args) < 2
+            else ((args[0], evaluate, *args[2:]), kwargs)
+        )
 
     def _optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
         self._notice_backward()
@@ -279,7 +273,9 @@ class Watcher(Mode):
             held = self._held.get(id(tensor)) if by_hand else None
             gradient = held.gradient if held and tensor.grad is None else tensor.grad
             # An average of weights is written too, and has no gradient. Nor has any after `autograd.grad`.
-            is_average = by_hand and gradient is None and (self._by_gradient or self._updating and self._in_backward)
+            is_average = (
+                by_hand and gradient is None and (self._by_gradient or (self._updating and self._in_backward))
+            )
             if not is_average and (entry := self.inventory.entry_for(tensor)) and entry not in self.used:
                 gradients[entry] = gradient
         if by_hand and not gradients:
@@ -311,22 +307,3 @@ class Watcher(Mode):
         waiting = (entry for entry in self.inventory.entries if entry.active and entry.own.requires_grad)
         if self.step == self.steps and self._updated.issuperset(waiting):
             raise Enough
-
-
-@contextmanager
-def _noticing_copies(made: Callable[[nn.Module], None]) -> Iterator[None]:
-    """`copy.deepcopy` of a model registers nothing. The compiler wraps this method too, and for good."""
-    listeners, inner = [made], nn.Module.__setstate__
-
-    def set_state(module: nn.Module, state: Any) -> None:
-        inner(module, state)
-        for listener in listeners:
-            listener(module)
-
-    nn.Module.__setstate__ = set_state  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        listeners.clear()
-        if nn.Module.__setstate__ is set_state:
-            nn.Module.__setstate__ = inner  # type: ignore[method-assign]

@@ -53,8 +53,8 @@ class Trace:
         self._running.append(module)
 
     def leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if module in self._running:
-            del self._running[len(self._running) - 1 - self._running[::-1].index(module) :]
+        if self._running[-1:] == [module]:
+            self._running.pop()
             self._note(module, True, output)
 
     def _note(self, module: torch.nn.Module, is_output: bool, value: Any) -> None:
@@ -72,7 +72,9 @@ class Trace:
         elif sharing := self._sharing.get(edge := (tensor.grad_fn, tensor.output_nr)):
             sharing.append(point)
         else:
-            tensor.register_hook(partial(_reach, self._sharing.setdefault(edge, [point]), self._keep, self._clock))
+            tensor.register_hook(
+                partial(_reach, self._sharing.setdefault(edge, [point]), self._keep, self._clock)
+            )
 
     @contextmanager
     def of_every_module(self) -> Iterator[None]:
@@ -94,6 +96,10 @@ class Named(Protocol):
     @property
     def name(self) -> str:
         """As `named_modules` has it in the candidate."""
+
+    @property
+    def kind(self) -> str:
+        """Its class."""
 
 
 class Place(NamedTuple):
@@ -128,7 +134,9 @@ class Locator:
             theirs.setdefault((self.names.get(point.module), point.is_output), []).append(point)
         forward, backward = {}, {}
         for point in points:
-            value, gradient = self._aligned(point, theirs.get((self.names[point.module], point.is_output), []))
+            value, gradient = self._aligned(
+                point, theirs.get((self.names[point.module], point.is_output), [])
+            )
             if value is not None:
                 forward[point] = self._compared(point.value, value, self._unread(point))
             if gradient is not None:
@@ -142,7 +150,9 @@ class Locator:
             value = again.value.double().nan_to_num(0, 0, 0)
             errors = [(value - x.nan_to_num(0, 0, 0)).norm() for x in firsts if x.shape == value.shape]
             if errors and min(errors) > held_in(self.roundoff) * value.norm():
-                return Place(self.names[again.module], "it gives another output when the backward recomputes it")
+                return Place(
+                    self.names[again.module], "it gives another output when the backward recomputes it"
+                )
         return None
 
     def _in_the_forward(self, compared: dict[Point, Compared]) -> Place | None:
@@ -156,10 +166,14 @@ class Locator:
                 name = self.names[point.module]
                 if point.is_output:
                     return Place(name, "its output is the first that differs")
-                return Place(self._around(point), f"the input of {name.name or 'the model'} is the first that differs")
+                return Place(
+                    self._around(point), f"the input of {name.name or 'the model'} is the first that differs"
+                )
         return None
 
-    def _in_the_backward(self, gradients: dict[Point, torch.Tensor], owners: Collection[Named]) -> Place | None:
+    def _in_the_backward(
+        self, gradients: dict[Point, torch.Tensor], owners: Collection[Named]
+    ) -> Place | None:
         points = sorted(gradients, key=lambda point: (point.reached, not point.is_output))
         if not points:
             return None
@@ -184,7 +198,9 @@ class Locator:
         if len(outermost) == 1:
             inner = [self.names[point.module].name for point in readers[1:]]
             hint = f"; inside it, that goes to {listed(inner)}" if inner else ""
-            return Place(self.names[readers[0].module], f"the gradient to its input is the first that {how}{hint}")
+            return Place(
+                self.names[readers[0].module], f"the gradient to its input is the first that {how}{hint}"
+            )
         point = min(points, key=lambda at: len(at.within))
         subject = f"the {'output' if point.is_output else 'input'} of {self.names[point.module].name or 'the model'}"
         return Place(self._around(point), f"the gradient to {subject} is the first that {how}")
@@ -196,7 +212,7 @@ class Locator:
         """The candidate's values and gradients, row for row. It may split, pack or order its batch otherwise."""
         rows = _rows(self._values[point.value])
         theirs = [at for at in theirs if _rows(at.value).shape[1] == rows.shape[1]]
-        if not theirs or self._values[point.value].ndim == 0 and len(theirs) > 1:
+        if not theirs or (self._values[point.value].ndim == 0 and len(theirs) > 1):
             return None, None
         pool = torch.cat([_rows(at.value).to(rows) for at in theirs])
         calls = [at for at in self.reference if at.module is point.module and at.is_output == point.is_output]
@@ -227,7 +243,9 @@ class Locator:
         expected = self._values[mark]
         arrays = array_of(actual.reshape(expected.shape)), array_of(expected)
         undefined = None if unread is None else array_of(unread)
-        return Compared("", mark, *arrays, held_in(self.roundoff, mark.view.memory.dtype), undefined=undefined)
+        return Compared(
+            "", mark, *arrays, held_in(self.roundoff, mark.view.memory.dtype), undefined=undefined
+        )
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

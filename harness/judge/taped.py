@@ -63,7 +63,9 @@ class Compared:
     def measure(self, kinked: bool = False) -> None:
         dtype = dtype_of(self.expected)
         if same_bits(self.actual, self.expected):
-            self.stats = ErrorStats(self.actual.size, strength=np.inf, nonzero=np.count_nonzero(self.expected))
+            self.stats = ErrorStats(
+                self.actual.size, strength=np.inf, nonzero=np.count_nonzero(self.expected)
+            )
             return
         if not dtype.inexact:
             self.stats = exactly(self.actual, self.expected, dtype, self.undefined)
@@ -137,7 +139,9 @@ def judge(
 
 def held_in(roundoff: float, *dtypes: torch.dtype) -> float:
     """The relative error of a tensor that is computed with `roundoff`, and stored in these."""
-    return error_of(max([roundoff, *(torch.finfo(dtype).eps / 2 for dtype in dtypes if dtype.is_floating_point)]))
+    return error_of(
+        max([roundoff, *(torch.finfo(dtype).eps / 2 for dtype in dtypes if dtype.is_floating_point)])
+    )
 
 
 def array_of(tensor: torch.Tensor) -> Array:

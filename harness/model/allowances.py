@@ -96,4 +96,6 @@ INEXACT_TASK = Allowance("inexact-task", "the task's own model misses the bound 
 IDLE_COUNT = Allowance("idle-count", "a batch norm with a momentum never reads its count of batches")
 
 # What `harness.compare` lets through in an update.
-BETAS = Allowance("betas", "an optimizer may hold a decay of 0.999 in float32, and 1 - 0.999 loses bits", 2.0**10)
+BETAS = Allowance(
+    "betas", "an optimizer may hold a decay of 0.999 in float32, and 1 - 0.999 loses bits", 2.0**10
+)

@@ -122,7 +122,10 @@ class _Run:
         """In the layout that it had, on which the views of it rely."""
         memory, dtype = view.memory, _wide(view.memory.dtype)
         layout = tensor.dtype, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
-        if layout == (dtype, view.strides, view.offset, memory.size * dtype.itemsize) and not tensor.is_conj():
+        if (
+            layout == (dtype, view.strides, view.offset, memory.size * dtype.itemsize)
+            and not tensor.is_conj()
+        ):
             self.buffers[memory] = tensor.as_strided([memory.size], [1], 0)
         else:
             self.buffers[memory] = torch.zeros(memory.size, dtype=dtype, device=memory.device)

@@ -130,6 +130,18 @@ def SOME_EMPTY_ROWS(task: Task, finding: Finding) -> str | None:
 
 
 @excuse(allowances.EMPTY_ROW)
+def EMPTY_INNER_ROW(task: Task, finding: Finding) -> str | None:
+    """Deep in a model, the convention changes all that follows. So both sides are given the same."""
+    arrays = finding.sample.call.arrays
+    is_additive = any(dtype_of(x).inexact and (widen(x).real <= indexing.MASKING).any() for x in arrays)
+    if is_additive or not (finding.mismatches and torch_contexts.can_look_inside(task)):
+        return None
+    with torch_contexts.EmptyRowsAreZero() as mode:
+        agrees = is_sound(Comparison(task, finding.sample))
+    return _when(mode.met_one and agrees, "the two sides have other conventions for a query that sees no key")
+
+
+@excuse(allowances.EMPTY_ROW)
 def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
     """A convolution over no channels is zero, and PyTorch gives an empty tensor for it."""
     call = finding.sample.call

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from harness.backends.protocol import Arrays, Run
 from harness.backends.torch import TorchBackend, differentiate
@@ -16,6 +17,7 @@ from harness.model.call import Call
 from harness.oracles import autograd_graph
 from harness.oracles.op_log import op_name
 from harness.torch_private import Mode, schema_of, tree_leaves, tree_map_only
+from harness.variants.indexing import MASKING
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], list[Any]]
@@ -166,3 +168,18 @@ class StockBackwardInFloat32(Mode):
         self.kernels.add(name)
         result = func(*tree_map_only(torch.Tensor, _widened, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda x: x.to(dtypes[0]) if x.is_floating_point() else x, result)
+
+
+class EmptyRowsAreZero(TorchFunctionMode):
+    """A softmax gives zeros for a row that is masked throughout, as PyTorch's own attention does."""
+
+    met_one = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        axis = kwargs.get("dim", args[1] if args[1:] else None)
+        if getattr(func, "__name__", "") != "softmax" or not args or not isinstance(axis, int):
+            return func(*args, **kwargs)
+        empty = (args[0] <= MASKING).all(axis, keepdim=True)
+        self.met_one |= bool(empty.any())
+        return func(args[0].masked_fill(empty, 0), *args[1:], **kwargs) * ~empty

@@ -34,7 +34,11 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, activation=nn.GELU, detached=False, recomputed=None, **attention):
         super().__init__()
-        self.norm1, self.attention, self.norm2 = nn.LayerNorm(WIDTH), Attention(**attention), nn.LayerNorm(WIDTH)
+        self.norm1, self.attention, self.norm2 = (
+            nn.LayerNorm(WIDTH),
+            Attention(**attention),
+            nn.LayerNorm(WIDTH),
+        )
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), activation(), nn.Linear(2 * WIDTH, WIDTH))
         self.detached, self.recomputed, self.gain = detached, recomputed, 1.0
 
@@ -134,7 +138,10 @@ class WithMasters:
 
     def __init__(self, parameters, lr=1e-4, copies_back=True):
         self.pairs = [(p, p.detach().float().clone().requires_grad_()) for p in parameters]
-        self.inner, self.copies_back = torch.optim.AdamW([master for _, master in self.pairs], lr), copies_back
+        self.inner, self.copies_back = (
+            torch.optim.AdamW([master for _, master in self.pairs], lr),
+            copies_back,
+        )
 
     @torch.no_grad()
     def step(self):

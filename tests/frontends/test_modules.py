@@ -152,13 +152,16 @@ def test_a_buffer_that_recomputation_updates_again_fails(x, reentrant):
 
 @pytest.mark.parametrize(
     ("inner", "subject"),
-    [(doubled_gradient, "the gradient to gain"), (lambda gain: gain * 1.01, "the output")],
+    [
+        (doubled_gradient, "that to its parameters does not"),
+        (lambda gain: gain * 1.01, "its output is the first"),
+    ],
 )
 def test_a_failure_names_the_submodule(x, inner, subject):
     def model(inner):
         return nn.Sequential(Scale(), nn.Sequential(nn.Tanh(), Scale(inner)), nn.Linear(8, 2))
 
-    words = rf"first appears in 1\.1 \(Scale\): on its own, {subject} is wrong"
+    words = rf"first appears in 1\.1 \(Scale\): .*{subject}"
     fails(words, model(inner), x, reference=model(torch.clone))
 
 

@@ -53,6 +53,8 @@ class FlatFunction:
     private: Sequence[CapturedTensor] = ()
     # The call's buffers for which it keeps values of its own.
     own_constants: Sequence[str] = ()
+    # Whether it is given weights that differ from its own.
+    is_reweighted = False
     # Whether it is given tensors that need no gradient, and tensors without their subclass.
     detached = False
     plain = False

@@ -106,6 +106,7 @@ class Pair:
             constants = []
         if taken := [name for name in differing if name not in constants]:
             self.notes.append(f"the reference's weights were taken from the function: {listed(taken)}")
+            reference.is_reweighted = True
         return constants
 
     def choose_gradients(self) -> None:

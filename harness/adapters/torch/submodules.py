@@ -1,10 +1,15 @@
-"""The submodule in which a module's error first appears: each is checked alone, on the inputs that it got."""
+"""The submodule in which a module's error first appears.
+
+It is where the module and its reference part, as two training runs do. If they have no submodules in common,
+each is checked alone, on the inputs that it got.
+"""
 
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,22 +21,35 @@ from harness.adapters.torch.flat_function import FlatFunction, name_of
 from harness.adapters.torch.pair import Random
 from harness.adapters.torch.plan import Plan, task_for
 from harness.adapters.torch.probe import Probe
-from harness.judge.observing import Observation, draw_cotangents
-from harness.judge.task import Task
+from harness.backends.torch import differentiate
+from harness.backends.torch_arrays import to_tensor
+from harness.failures.locating import Locator, Trace
 from harness.model.call import Call
-from harness.model.errors import UsageError
-from harness.model.finding import Finding
-from harness.variants.judging import natively
+from harness.model.dtypes import FLOAT32_ROUNDOFF
+from harness.model.errors import Refusal, UsageError, users_code
+from harness.model.finding import Finding, Sample
+from harness.model.settings import PRECISIONS
+from harness.oracles.native_run import NativeRun, uncompiled
+from harness.oracles.tape import Tape
 
 _MOST_SECONDS = 10.0
 
 
+class _Submodule(NamedTuple):
+    name: str
+    kind: str
+
+
 def culprit(plan: Plan, finding: Finding) -> str | None:
-    """A line for the failure's message, if some submodule fails on its own."""
+    """A line for the failure's message, if some submodule is to blame."""
     kinds = {mismatch.kind for mismatch in finding.mismatches}
     if len(_modules(plan.task.fn.fn)) < 2 or not kinds & {"output", "gradient"}:
         return None
-    return _Search(plan, backward="output" not in kinds).innermost(plan.task.fn, finding.sample.call, ("",))
+    backward = "output" not in kinds
+    with suppress(Refusal):
+        if line := _where_they_part(plan, finding, backward):
+            return line
+    return _Search(plan).innermost(plan.task.fn, finding.sample.call, ("",)) if backward else None
 
 
 def _modules(fn: Any) -> dict[str, torch.nn.Module]:
@@ -40,45 +58,65 @@ def _modules(fn: Any) -> dict[str, torch.nn.Module]:
     return {} if root is None else dict(root.named_modules())
 
 
+def _where_they_part(plan: Plan, finding: Finding, backward: bool) -> str | None:
+    mine, theirs = _modules(plan.task.fn.fn), _modules(plan.reference and plan.reference.fn)
+    shared = {name: _Submodule(name, name_of(mine[name])) for name in mine if name in theirs}
+    if len(shared) < 2:
+        return None
+    names = {side[name]: module for name, module in shared.items() for side in (mine, theirs)}
+    sample, tape = finding.sample, Tape()
+    candidate, _ = _traced(plan.task.fn, sample, backward, lambda x: x.detach().clone(), nullcontext())
+    reference, results = _traced(plan.reference, sample, backward, tape.mark, tape)
+    roundoff = max(
+        sample.call.roundoff, FLOAT32_ROUNDOFF, PRECISIONS.get(plan.task.settings.precision or "", 0)
+    )
+    wrong = (sample.call.names[x.position].rpartition(".")[0] for x in finding.mismatches if backward)
+    locator = Locator(tape, roundoff, reference.points, candidate.points, names)
+    place = locator.place(results, {shared[name] for name in wrong if name in shared}, candidate.recomputed)
+    if not (place and place.module and place.module.name):
+        return None
+    return f"the error first appears in {place.module.name} ({place.module.kind}): {place.words}"
+
+
+def _traced(
+    fn: Any, sample: Sample, backward: bool, keep: Callable[[Any], Any], mode: Any
+) -> tuple[Trace, Any]:
+    """What enters and leaves each module, and what `keep` makes of the outputs and gradients."""
+    trace, call = Trace(keep), sample.call
+    run = NativeRun(fn, call)
+    with trace.of_every_module():
+        results = run.run(mode).outputs or []
+        if backward and results and sample.cotangents:
+            cotangents = [None if g is None else to_tensor(g.copy(), call.device) for g in sample.cotangents]
+            with uncompiled(), mode, users_code():
+                gradients = differentiate(results, [run.tensors[at] for at in call.wrt], cotangents)
+            results = [*results, *gradients]
+    return trace, [keep(result) for result in results if torch.is_tensor(result)]
+
+
 class _Search:
-    def __init__(self, plan: Plan, backward: bool) -> None:
-        task, self._backward = plan.task, backward
-        self._candidate = _modules(task.fn.fn)
-        self._reference = _modules(plan.reference and plan.reference.fn)
-        self._settings = replace(task.settings, checks=("gradient" if backward else "output",), named=True)
+    """For a backward that is not the derivative of its forward."""
+
+    def __init__(self, plan: Plan) -> None:
+        task, self._candidate = plan.task, _modules(plan.task.fn.fn)
+        self._settings = replace(task.settings, checks=("gradient",), named=True)
         # Processor time, so that the answer does not depend on how busy the machine is.
         self._deadline, self._enough = task.deadline, time.thread_time() + _MOST_SECONDS
 
     def innermost(self, fn: FlatFunction, call: Call, outer: tuple[str, ...]) -> str | None:
         """Children go before their parent, as a check that fails is slow."""
-        calls = self._calls_of_children(fn, call, outer).items()
-        for name, inner in reversed(calls) if self._backward else calls:
-            # A namesake of another kind of module may well take other arguments. Then there is no reference.
-            for reference in dict.fromkeys([self._reference.get(name), None]):
-                if time.monotonic() > self._deadline or time.thread_time() > self._enough:
-                    return None
-                with suppress(UsageError, Random):
-                    task = task_for(self._candidate[name], inner, reference, self._settings)
-                    if self._repeats_its_reference(task):
-                        break
-                    if found := self.innermost(task.fn, task.call, (*outer, name)):
-                        return found
-                    finding = engine.run(task).finding
-                    if finding and finding.mismatches:
-                        where = f"{name} ({name_of(self._candidate[name])})"
-                        return f"the error first appears in {where}: on its own, {finding.headline}"
-                    if finding is None:
-                        break
+        for name, inner in reversed(self._calls_of_children(fn, call, outer).items()):
+            if time.monotonic() > self._deadline or time.thread_time() > self._enough:
+                return None
+            with suppress(UsageError, Random):
+                task = task_for(self._candidate[name], inner, None, self._settings)
+                if found := self.innermost(task.fn, task.call, (*outer, name)):
+                    return found
+                finding = engine.run(task).finding
+                if finding and finding.mismatches:
+                    where = f"{name} ({name_of(self._candidate[name])})"
+                    return f"the error first appears in {where}: on its own, {finding.headline}"
         return None
-
-    def _repeats_its_reference(self, task: Task) -> bool:
-        with engine.session(task.backend, task.call.device):
-            seen = Observation(task, task.call)
-            if self._backward and seen.error is None:
-                tracked = Probe(task.fn, task.call, watched=False).tracked
-                seen.pull(draw_cotangents(seen.outputs, tracked, 0, True))
-            native = natively(task, task.call, seen.cotangents)
-            return native is not None and seen.repeats(native)
 
     def _calls_of_children(self, fn: FlatFunction, call: Call, outer: tuple[str, ...]) -> dict[str, Call]:
         """The first call of each submodule that is not called from inside another one."""

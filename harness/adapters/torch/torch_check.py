@@ -155,7 +155,11 @@ def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) ->
     # A parameter that an optimizer updates requires grad, but not of the step.
     wanted = [at for at in example.wrt if not asked.waives(gradient_name(task.call, at))]
     marked = not (example.wrt_is_default or set(wanted) <= set(task.call.mutates))
-    return accounted_for(result, task, asked, has_reference, marked)
+    result = accounted_for(result, task, asked, has_reference, marked)
+    if result.status == "passed" and plan.reference and plan.reference.is_reweighted:
+        said = "the reference has other weights, so its weights were taken from the function"
+        result.message = "; ".join(filter(None, [result.message, said]))
+    return result
 
 
 def _replay(path: PathLike, fn: Any, reference: Any) -> Result:

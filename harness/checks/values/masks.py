@@ -61,7 +61,7 @@ def _lost_total(task: Task, sample: Sample) -> Outcome | None:
     return None
 
 
-@value_variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW])
+@value_variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW, excuses.EMPTY_INNER_ROW])
 def masks(inputs: Inputs) -> Trials:
     for at in range(len(inputs.call.arrays)):
         if mask_levels(inputs.contract, inputs.call, at):
@@ -86,7 +86,7 @@ def _hiding(contract: Contract, call: Call, at: int, is_long: bool) -> Trials:
             yield Trial(hidden, f"{detail}, in rows of {LONG_ROW}" if is_long else detail)
 
 
-@value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS])
+@value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS, excuses.EMPTY_INNER_ROW])
 def left_padding(inputs: Inputs) -> Trials:
     """A function may take padding to come last. One that is right with the first element hidden does not."""
     for at in range(len(inputs.call.arrays)):
