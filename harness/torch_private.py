@@ -56,6 +56,7 @@ PATHS = {
     "current_dual_level": "torch.autograd.forward_ad:_current_level",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "disable_autocast": "torch._C:_DisableAutocast",
+    "disable_functorch": "torch._C:_DisableFuncTorch",
     "is_checkpoint_valid": "torch.autograd:_is_checkpoint_valid",
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",

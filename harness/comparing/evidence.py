@@ -57,7 +57,7 @@ def incomparable(candidate: Evidence, reference: Evidence) -> str | None:
     """Why gradients that differ show no fault."""
     if candidate.skipped != reference.skipped:
         side = "run" if candidate.skipped > reference.skipped else "reference"
-        return f"loss scaling made the {side} skip a batch, as its gradients overflowed. Give a smaller init_scale"
+        return f"the {side}'s GradScaler skips a batch whose gradients overflow. Give a smaller init_scale"
     if _are_other_batches(candidate, reference):
         return (
             "the runs are given other batches. Give the data a seeded generator of its own, "
@@ -73,8 +73,8 @@ def incomparable(candidate: Evidence, reference: Evidence) -> str | None:
         and (sizes[0] == sizes[1] or repacked or not same_ops)
     ):
         return (
-            "the runs draw other dropout masks or other noise, as they do if they split a batch differently or "
-            "one is compiled. Turn dropout off in both, or have both draw the same numbers in the same order"
+            "the runs draw other dropout masks or other noise, as they do if they split a batch differently "
+            "or one is compiled. Turn dropout off in both, or have both draw the same numbers in one order"
         )
     return None
 

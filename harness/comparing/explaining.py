@@ -19,74 +19,77 @@ from harness.model.dtypes import Array, widen
 from harness.model.errors import listed
 from harness.model.failure import Failure
 
+_NO_MODULE = (
+    "every module's output and its gradient agree: look at how gradients are summed, scaled or clipped"
+)
+
 
 def explain(
     follower: Follower, recording: Recording, traced: Callable[[], Recording | None]
-) -> Failure | str:
-    """The failure, or why the runs cannot be compared after all. `traced` runs the candidate again."""
-    parting, theirs = follower.findings.parting, follower.theirs
+) -> Failure | None:
+    """None if the runs prove not to be comparable. `traced` runs the candidate again."""
+    parting, seen = follower.findings.parting, follower.theirs.evidence
     assert parting
     # The error of a backward spreads to earlier layers, so the latest is the nearest to its cause.
     wrong = _latest_first(follower, parting.wrong) if parting.kind == "gradient" else parting.wrong
-    place, remarks, first = "", [], wrong[0]
+    first, place, remarks = wrong[0], "", []
     if untied := next((x for x in parting.wrong[::-1] if x.pair.twins), None):
         first, place = untied, _tie(untied.pair)
+    elif parting.kind == "update":
+        place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
     elif parting.kind in ("gradient", "value"):
-        again = traced()
-        seen = (
-            replace(theirs.evidence, batches=again.rounds[-1].evidence.batches) if again else theirs.evidence
-        )
+        # Compiled code shows its batches only now.
+        if again := traced():
+            seen = replace(seen, batches=again.rounds[-1].evidence.batches)
         if why := evidence.incomparable(seen, follower.evidence):
-            return f"at step {parting.step} {why}"
+            follower.findings.incomparable = f"at step {parting.step} {why}"
+            return None
         remarks = evidence.remarks(seen, follower.evidence)
         if parting.kind == "gradient":
             first = (suspects := _beyond_a_common_factor(wrong, parting))[0]
-            if again and first.pair.theirs.key in theirs.gradients and first.pair.entry in follower.used:
+            if (
+                again
+                and first.pair.theirs.key in follower.theirs.gradients
+                and first.pair.entry in follower.used
+            ):
                 place, first = _located(follower, again, parting, suspects)
-    elif parting.kind == "update":
-        place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
-    pair, compared = first
-    if parting.kind in ("tie", "stale"):
-        stale = (
-            "is not copied from its master weights after the update, so the next forward reads the old values"
-        )
-        return Failure(f"step {parting.step}: {pair.name} {'differs' if place else stale}", place=[place])
-    assert compared
-    others = [x.pair.name for x in wrong if x is not first]
-    remarks += [f"also wrong: {listed(others)}"] if others else []
-    if pair.entry.names[0] != pair.name and pair.name not in pair.entry.names:
-        remarks.append(f"the reference has {pair.name} as {pair.entry.names[0]}")
-    if any(other.name == pair.name and other.theirs.model != pair.theirs.model for other in follower.pairs):
-        remarks.append(f"several models have a {pair.name}; this is that of {_model(follower, pair)}")
+    if others := [x.pair.name for x in wrong if x is not first]:
+        remarks.append(f"also wrong: {listed(others)}")
+    if any(x.name == first.pair.name and x.theirs.model != first.pair.theirs.model for x in follower.pairs):
+        remarks.append(f"several models have that name; this is in model {first.pair.theirs.model + 1}")
+    failure = _worded(follower, recording, parting, first)
+    headline = f"step {parting.step}: {failure.headline}"
+    return replace(failure, headline=headline, place=[place, *failure.place], remarks=remarks)
+
+
+def _worded(follower: Follower, recording: Recording, parting: Parting, judged: Judged) -> Failure:
+    pair, compared = judged
+    if parting.kind == "stale":
+        return Failure(f"{pair.name} is not copied from its master weights, so the model does not change")
+    if compared is None:
+        return Failure(f"{pair.name} differs from the reference's")
     if parting.kind == "lost":
-        dtype = dtype_name(pair.theirs.sample.dtype)
-        cause = (
-            f"it is held in {dtype} with no float32 copy, and {first.lost:.0%} of its elements did not move"
-        )
-        return Failure(
-            f"step {parting.step}: {compared.subject} is lost to rounding", [], "", [cause], [], remarks
-        )
-    mismatch = compared.mismatch()
-    looks = _looks(follower, recording, parting, first)
-    extent = f"{np.count_nonzero(mismatch.wrong)} of {mismatch.wrong.size} elements"
-    headline = f"step {parting.step}: {compared.subject} differs from the reference's"
+        held = f"it is held in {dtype_name(pair.dtypes[0])} with no float32 copy"
+        cause = f"{held}, and {judged.lost:.0%} of its elements did not move"
+        return Failure(f"{compared.subject} is lost to rounding", place=[cause])
+    mismatch, alias = (
+        compared.mismatch(),
+        "" if pair.name in pair.entry.names else f" ({pair.entry.names[0]})",
+    )
     return Failure(
-        headline, [worst_element(mismatch)], place=[place, looks], extent=[extent], remarks=remarks
+        f"{compared.subject} differs from the reference's{alias}",
+        [worst_element(mismatch)],
+        place=[_looks(follower, recording, parting, judged)],
+        extent=[f"{np.count_nonzero(mismatch.wrong)} of {mismatch.wrong.size} elements"],
     )
-
-
-def _model(follower: Follower, pair: Pair) -> str:
-    kind = next(
-        (x.kind for x in follower.inventory.parts.values() if (x.model, x.name) == (pair.entry.model, "")), ""
-    )
-    return f"model {pair.theirs.model + 1}{kind and f' ({kind})'}"
 
 
 def _tie(pair: Pair) -> str:
     twin = pair.twins[0]
     if twin.entry is pair.entry:
         return f"{twin.name} and {pair.name} are tied in the reference, and are two tensors in the run"
-    return f"{twin.entry.names[0]} and {pair.entry.names[0]} are tied in the run, and are two tensors in the reference"
+    names = f"{twin.entry.names[0]} and {pair.entry.names[0]}"
+    return f"{names} are tied in the run, and are two tensors in the reference"
 
 
 def _latest_first(follower: Follower, wrong: list[Judged]) -> list[Judged]:
@@ -118,25 +121,25 @@ def _located(
     marks = [x.compared.mark for x in parting.wrong if x.compared]
     place = locator.place(marks, () if is_general else owners, recomputed)
     if place is None:
-        agreed = "every module's output and its gradient agree: look at how gradients are summed, scaled or clipped"
-        return agreed if locator.gradients_agreed and is_general else "", wrong[0]
-    if place.module is None:
+        return _NO_MODULE if locator.gradients_agreed and is_general else "", wrong[0]
+    if (part := place.module) is None:
         return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
-    part = place.module
-    around = [x for x in again.parts if x.model == part.model and f"{part.name}.".startswith(f"{x.name}.")]
-    inside = [
-        x
-        for module in sorted(around, key=lambda x: -len(x.name))
-        for x in wrong
-        if x.pair.theirs.key in module.keys
+    held = [
+        x for x in follower.findings.measures if x.step == parting.step and x.pair.theirs.key in part.keys
     ]
-    return f"the runs first part in {part.name or 'the model'} ({part.kind}): {place.words}", (
-        inside or wrong
-    )[0]
+    # In half precision a difference may only grow past its bound well after its cause.
+    if place.is_forward and any(x.stats.nonzero for x in held) and all(x.stats.wrong is None for x in held):
+        return "", wrong[0]
+    around = [x for x in again.parts if x.model == part.model and f"{part.name}.".startswith(f"{x.name}.")]
+    around.sort(key=lambda module: -len(module.name))
+    nearest = next((x for module in around for x in wrong if x.pair.theirs.key in module.keys), wrong[0])
+    other = next((theirs.name for theirs, mine in pairs.items() if mine is part), part.name)
+    kind = part.kind if other == part.name or not other else f"{part.kind}; the reference's {other}"
+    return f"the runs first part in {part.name or 'the model'} ({kind}): {place.words}", nearest
 
 
 def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judged]:
-    """Clipping turns one wrong gradient into a factor on all. Those that are more than scaled are to blame."""
+    """Clipping makes one wrong gradient a factor on all. Those that are more than scaled are to blame."""
     tensors = [x.compared for x in wrong if x.compared]
     if len(wrong) < parting.among:
         return wrong

@@ -110,7 +110,7 @@ class Findings:
                 self.uncompared[name] = "reference"
 
     def unproved(self, kind: Kind) -> tuple[list[str], int]:
-        """The tensors of which no step showed more than that both runs have nearly zero, and how many there are."""
+        """The tensors that were about zero at every step, and how many were compared."""
         measures = [measure for measure in self.measures if measure.kind == kind]
         proved = {measure.pair for measure in measures if measure.stats.could_have_failed}
         pairs = dict.fromkeys(measure.pair for measure in measures)
@@ -128,7 +128,7 @@ class Findings:
             # A bias before a norm has no gradient, and half of a LoRA has none at first.
             if 3 * len(names) > 2 * count or (kind == "update" and not count):
                 lines.append(
-                    f"not compared: the {kind}s of {listed(names) or 'any parameter'}, as they are zero or "
-                    "below their bounds at every step; compare more steps, or at a higher learning rate or precision"
+                    f"not compared: the {kind}s of {listed(names) or 'any parameter'}, as they are zero "
+                    "or below their bounds at every step; compare more steps, or in a finer dtype"
                 )
         return lines

@@ -216,9 +216,9 @@ class Follower(Watcher):
         )
         if wrong := [x.subject for x in judge(self.tape, filter(None, alike), roundoff) if x.is_wrong]:
             self._give_up(
-                f"the reference does not repeat itself: {wrong[0]} is another after the run than before it. Either "
-                "its batches or random numbers are not seeded, or the run has patched something that both use. "
-                "`harness compare` keeps two scripts in two processes"
+                f"the reference does not repeat itself: {wrong[0]} is another after the run than before it. "
+                "Either its batches or random numbers are not seeded, or the run has patched something that "
+                "both use. `harness compare` keeps two scripts in two processes"
             )
 
     def _judge_updates(self, pairs: list[Pair], roundoff: float) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from harness.model.errors import UsageError
 from harness.oracles.tape import is_plain
+from harness.torch_private import memory_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -99,6 +100,8 @@ class Inventory:
             self.entries = [other for other in self.entries if other is not entry]
             return original
         if entry is None and (id(tensor) in self.leaves or not self._models):
+            if any(other.model >= 0 and memory_of(other.own) == memory_of(tensor) for other in self.entries):
+                return None
             entry = self._entry(id(tensor), tensor)
             entry.names.append(f"parameter {sum(other.model < 0 for other in self.entries) - 1}")
         if entry:
@@ -110,15 +113,12 @@ class Inventory:
         return [tensor for tensor in (owned | dict(self.leaves)).values() if tensor.requires_grad]
 
     def _copied_in(self, master: torch.Tensor, own: Entry | None) -> Entry | None:
-        """The parameter that is this tensor, rounded. A model in float32 may be the master of a narrow twin."""
-        if id(master) in self.leaves:
-            return None
-        for entry in self.entries:
+        """The parameter that is this tensor, rounded. Only a wider master may be in a model, or be read."""
+        is_apart = own is None and id(master) not in self.leaves
+        for entry in (entry for entry in self.entries if entry.active and entry.master is None):
             copy = entry.own
-            alike = (
-                entry.active and entry.master is None and copy.requires_grad and copy.shape == master.shape
-            )
-            if alike and (own is None or copy.itemsize < master.itemsize) and is_rounded(master, copy):
+            fits = copy.requires_grad and copy.shape == master.shape
+            if fits and (is_apart or copy.itemsize < master.itemsize) and is_rounded(master, copy):
                 return entry
         return None
 

@@ -1,4 +1,4 @@
-"""A comparison's report.html: each layer's error against its bound, step by step, as one file with no script."""
+"""A comparison's report.html: each layer's error against its bound, step by step. It has no script."""
 
 import math
 from pathlib import Path

@@ -66,7 +66,7 @@ def _parameters(left: list[Described], right: list[Described]) -> Pairs:
 
     add(lambda a, b: _has_suffix(a, b) and _is_telling(a) and is_equal(a, b))
     add(lambda a, b: _is_telling(a) and is_equal(a, b))
-    # Ones and zeros are equal by chance. They go by names that have held so far, or as the forward reads them.
+    # Ones and zeros are equal by chance. They go by names that have held, or as the forward reads them.
     if all(_has_suffix(a, b) for a, b in pairs):
         add(lambda a, b: _has_suffix(a, b) and is_equal(a, b))
     add_siblings()
@@ -146,7 +146,7 @@ def _attribute(described: Described) -> str:
 def paired_modules(
     candidate: Sequence[Part], reference: Iterable[Part], keys: Mapping[int, int]
 ) -> dict[Part, Part]:
-    """By the reference's. Modules pair if they hold the same parameters, or else by name in paired parents."""
+    """By the reference's. Modules pair by their parameters, or else by name in paired parents."""
     free = {(part.model, part.name): part for part in candidate}
     pairs: dict[tuple[int, str], tuple[Part, Part]] = {}
     for theirs in sorted(reference, key=lambda part: len(part.name.split(".")) if part.name else 0):

@@ -48,6 +48,7 @@ class Watcher(Mode):
         self.goes_on, self._stepping, self._depth = True, 0, 0
         self._process = os.getpid()
         self._updated: set[Entry] = set()
+        self._forward_uses: set[tuple[Any, int, int]] = set()
         self._held: dict[int, Held] = {}
         self._by_memory: dict[int, list[torch.Tensor]] = {}
         self._by_gradient: dict[int, list[torch.Tensor]] = {}
@@ -60,7 +61,7 @@ class Watcher(Mode):
         raise NotImplementedError
 
     def gradients_used(self, gradients: dict[Entry, torch.Tensor | None], scale: Any, by_hand: bool) -> None:
-        """Before the update. A fused optimizer is yet to divide them by the loss `scale`, unless that is None."""
+        """Before the update. A fused optimizer is yet to divide them by the loss `scale`, if given."""
         raise NotImplementedError
 
     def gradients_rewritten(self, entries: Sequence[Entry]) -> None:
@@ -94,7 +95,12 @@ class Watcher(Mode):
             return None
         self._busy = True
         try:
-            with torch_private.disable_current_modes(), torch_private.disable_autocast(), torch.no_grad():
+            with (
+                torch_private.disable_current_modes(),
+                torch_private.disable_autocast(),
+                torch_private.disable_functorch(),
+                torch.no_grad(),
+            ):
                 return work(*args)
         except (Enough, Exception) as error:
             self.done, self.error = True, error if isinstance(error, Exception) else None
@@ -138,7 +144,7 @@ class Watcher(Mode):
         name = op_name(func)
         self._notice_backward()
         if not (self._in_backward or self._stepping or name in ("detach", "alias")):
-            self._notice_forward(args)
+            self._notice_forward(func, args)
         if self._had_backward or self._updating:
             self._notice_update(name, args, list(filter(is_plain, written_by(func, args, kwargs))))
         wide = half_sums.in_float32(func, name, args, kwargs) if self._in_backward else None
@@ -159,21 +165,24 @@ class Watcher(Mode):
             self._in_backward = running
             self.aside(self._backward_begins if running else self._backward_ends)
 
-    def _notice_forward(self, args: Any) -> None:
+    def _notice_forward(self, func: Any, args: Any) -> None:
+        """For a forward that calls no module first. An update may read a parameter in grad mode too."""
         in_function = not torch_private.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-        if torch.is_grad_enabled() or in_function:
-            for tensor in tensors_in(args):
-                if tensor.requires_grad and tensor.is_leaf:
-                    self.inventory.note_read(tensor)
-                    if self._held or self._updating or not self.started:
-                        self.aside(self._forward_begins, in_function)
-                    # With no module, the batch is what first meets a parameter.
-                    others = (x for x in tensors_in(args) if x.ndim > 1 and not x.requires_grad)
-                    if (
-                        not (self._depth or self.evidence.batches)
-                        and (batch := next(others, None)) is not None
-                    ):
-                        self.aside(self._note_batch, None, batch)
+        operands = list(tensors_in(args)) if torch.is_grad_enabled() or in_function else []
+        for leaf in (x for x in operands if x.requires_grad and x.is_leaf):
+            use = func, id(leaf), len(operands)
+            if self._held or self._updating:
+                if not (in_function or use in self._forward_uses):
+                    continue
+                self.aside(self._forward_begins, in_function)
+            elif not self.started:
+                self.aside(self._forward_begins, False)
+            self._forward_uses.add(use)
+            self.inventory.note_read(leaf)
+            # With no module, the batch is what first meets a parameter.
+            batches = [x for x in operands if x.ndim > 1 and not x.requires_grad]
+            if batches and not (self._depth or self.evidence.batches):
+                self.aside(self._note_batch, None, batches[0])
 
     def _notice_update(self, name: str, args: Any, written: Sequence[torch.Tensor]) -> None:
         if self.masters and not self._depth:

@@ -1,4 +1,4 @@
-"""The module in which two runs first part: the earliest whose output differs, or the latest whose gradient does.
+"""Where two runs first part: the earliest module whose output differs, or the latest whose gradient does.
 
 Both runs note the first input and output of each module call, and the gradients to those.
 """
@@ -106,6 +106,7 @@ class Place(NamedTuple):
     # None for code outside any module.
     module: "Named | None"
     words: str
+    is_forward: bool = False
 
 
 @dataclass
@@ -124,7 +125,7 @@ class Locator:
     def place(
         self, wrong: Sequence[Mark], owners: Collection[Named] = (), recomputed: Sequence[Point] = ()
     ) -> Place | None:
-        """`wrong` are the results that differ, and `owners` the modules whose own parameters' gradients do."""
+        """`wrong` are the results that differ, and `owners` the modules whose parameters' gradients do."""
         relevant = {0, *self.tape.leading_to(wrong)}
         points = [at for at in self.reference if at.module in self.names and at.value.position in relevant]
         marks = [mark for at in points for mark in (at.value, at.gradient) if mark]
@@ -165,7 +166,7 @@ class Locator:
             if tensor.is_wrong and point.value.position not in mended:
                 name = self.names[point.module]
                 if point.is_output:
-                    return Place(name, "its output is the first that differs")
+                    return Place(name, "its output is the first that differs", True)
                 return Place(
                     self._around(point), f"the input of {name.name or 'the model'} is the first that differs"
                 )
@@ -209,7 +210,7 @@ class Locator:
         return next((self.names[module] for module in point.within[::-1] if module in self.names), None)
 
     def _aligned(self, point: Point, theirs: list[Point]) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The candidate's values and gradients, row for row. It may split, pack or order its batch otherwise."""
+        """The candidate's values and gradients, row for row. It may split, pack or order its batch."""
         rows = _rows(self._values[point.value])
         theirs = [at for at in theirs if _rows(at.value).shape[1] == rows.shape[1]]
         if not theirs or (self._values[point.value].ndim == 0 and len(theirs) > 1):

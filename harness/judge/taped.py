@@ -24,7 +24,7 @@ _MANY_WRONG, _GROSS, _RUNS_IF_SMOOTH, _RUNS_IF_KINKED = 16, 10.0, 3, 8
 
 @dataclass(eq=False)
 class Compared:
-    """One tensor of each side, as matrices of a floating dtype or as integers. Only a wrong one keeps them."""
+    """One tensor of each side. Once it is judged, only a wrong one keeps its arrays."""
 
     subject: str
     mark: Mark
@@ -90,7 +90,8 @@ class Compared:
     def excess(self) -> Array:
         """Each wrong element's error, as a multiple of its bound."""
         wrong = self.stats.wrong
-        errors = np.abs(self.actual[wrong] * 1.0 - self.expected[wrong]) / self.limits()[wrong]
+        with np.errstate(all="ignore"):
+            errors = np.abs(self.actual[wrong] * 1.0 - self.expected[wrong]) / self.limits()[wrong]
         return np.nan_to_num(errors, nan=1e30, posinf=1e30)
 
     def mismatch(self) -> Mismatch:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 VOCABULARY, WIDTH, LENGTH, BATCH = 24, 16, 8, 4
+ADAMW = partial(torch.optim.AdamW, lr=1e-2)
 
 
 class Attention(nn.Module):
@@ -157,7 +158,7 @@ class WithMasters:
 
 def train(
     backward=whole,
-    optimizer=partial(torch.optim.AdamW, lr=1e-2),
+    optimizer=ADAMW,
     prepare=lambda model: model,
     clip=None,
     zeroes=True,
