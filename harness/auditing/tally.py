@@ -6,10 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from harness.auditing.call_sites import CallSite, Owner
 from harness.auditing.verdicts import Verdict, largest
+from harness.failures.heatmap import worst_error
 from harness.model.result import Outcome
 
 
@@ -50,6 +49,17 @@ class Entry:
     def status(self) -> str:
         counts = {"failed": self.failed, "passed": self.passed, "inconclusive": self.inconclusive}
         return next((status for status, count in counts.items() if count), "skipped")
+
+    @property
+    def others(self) -> list[str]:
+        """What became of the calls that did not pass."""
+        counts = {
+            "failed": self.failed,
+            "inconclusive": self.inconclusive,
+            "not judged": self.not_judged.total(),
+            "repeated a signature": self.calls - self.judged - self.not_judged.total(),
+        }
+        return [f"{count:,} {what}" for what, count in counts.items() if count > 0]
 
     @property
     def subject(self) -> str:
@@ -101,10 +111,6 @@ def total(entries: Sequence[Entry]) -> Entry:
 
 def _excess(outcome: Outcome) -> float:
     """Infinite where no bound was at stake, as for a wrong shape, a wrong integer or a NaN."""
-    shares = []
-    for mismatch in outcome.finding.mismatches if outcome.finding else ():
-        with np.errstate(all="ignore"):
-            share = np.abs(mismatch.actual * 1.0 - mismatch.expected) / mismatch.bound
-        worst = np.max(np.where(np.isnan(share), np.inf, share), where=mismatch.wrong, initial=1)
-        shares.append(float(worst))
-    return max(shares, default=math.inf)
+    mismatches = outcome.finding.mismatches if outcome.finding else ()
+    worst = worst_error(mismatches) if mismatches else None
+    return math.inf if worst is None else max(worst, 1.0)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import geoopt
 import roma
 import torch
@@ -9,7 +11,9 @@ from tests.libraries.findings import finds
 
 
 def test_roma_special_procrustes():
-    harness.check(roma.special_procrustes, torch.randn(4, 3, 3), reference=roma.special_procrustes_naive)
+    # By default its backward is damped, which shows on small matrices.
+    undamped = partial(roma.special_procrustes, gradient_eps=1e-30)
+    harness.check(undamped, torch.randn(4, 3, 3), reference=roma.special_procrustes_naive)
 
 
 def test_roma_procrustes():
@@ -34,7 +38,7 @@ def test_roma_unitquat_slerp():
 def test_geoopt_poincare_distance():
     ball = geoopt.PoincareBall()
     x, y = ball.expmap0(0.3 * torch.randn(2, 5, 4))
-    harness.check(ball.dist, x, y)
+    harness.check(ball.dist, x, y, assume=lambda x, y: all((p.norm(dim=-1) < 0.99).all() for p in (x, y)))
 
 
 def test_geoopt_poincare_expmap0():

@@ -22,7 +22,7 @@ from harness.torch_private import gradient_hooks, mark_as_parameter
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
 _MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
 _MEMO = type(cache(int))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _NUMBERS_AND_TEXT = (type(None), bool, int, float, str, bytes, type)
 
@@ -55,6 +55,8 @@ class CapturedTensor:
 class Captures:
     def __init__(self, fn: Any) -> None:
         self.modules: list[torch.nn.Module] = []
+        # Each one's name inside the outermost module that has it, and its whole name, where these are any.
+        self.module_names: list[list[str]] = []
         self.generators: list[torch.Generator] = []
         # Where it may remember things. Each Ref holds a dict: a module's attributes, or any other variables.
         self.attributes: list[Ref] = []
@@ -116,7 +118,8 @@ class Captures:
             for path, module in root.named_modules()
             if module is root or id(module) not in self._seen
         ]
-        for _, module in named:
+        for prefix, module in named:
+            self.module_names.append(list(filter(None, [prefix, _joined(name, prefix)])))
             self._seen[id(module)] = module
             self.modules.append(module)
             self.attributes += [_whole(x) for x in (vars(module), module._buffers) if isinstance(x, dict)]
@@ -222,17 +225,17 @@ def _variables(function: FunctionType, name: str) -> Iterator[tuple[Any, str, Re
         yield defaults[index], label, _in_tuple(_attribute(function, "__defaults__"), index)
     for label, value in (function.__kwdefaults__ or {}).items():
         yield value, label, _item(function.__kwdefaults__, label)
-    if not code.co_filename.startswith(_LIBRARIES):
-        for label in dict.fromkeys(_names(code)):
+    if not code.co_filename.startswith(LIBRARIES):
+        for label in dict.fromkeys(names_in(code)):
             if label in function.__globals__:
                 yield function.__globals__[label], label, _item(function.__globals__, label)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in(inner)
 
 
 def swap_in(stack: ExitStack, substitutions: Iterable[tuple[CapturedTensor, torch.Tensor]]) -> None:

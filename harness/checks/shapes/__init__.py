@@ -10,6 +10,7 @@ from harness.checks.shapes import proportions
 from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
 from harness.checks.shapes.batch_axes import batch_axes, broadcast
 from harness.checks.shapes.guards import guarded
+from harness.checks.shapes.overflow import large_indices
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
@@ -91,6 +92,7 @@ VARIANTS = by_name(
     batch_axes,
     broadcast,
     guarded,
+    large_indices,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
     _size("size-0", 0, _RARE, excuses.EMPTY_SUM, is_outside=always),
 )

@@ -15,9 +15,11 @@ from harness.judge.observing import gradient_name
 from harness.model import allowances
 from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_named
 from harness.model.errors import Refusal
+from harness.model.failure import as_skip
 from harness.model.result import Outcome
 from harness.oracles.implementation import ImplementationOracle
 from harness.oracles.protocol import Oracle
+from harness.oracles.stand_ins import anchored
 
 # The subgradients of more elements than this cannot be sampled; smaller variants have ties too.
 _MOST_TIED = 2048
@@ -32,7 +34,7 @@ class Confirmation:
 
 def left_to_finer_dtype(comparison: Comparison) -> Outcome | None:
     """A check of a formula alone runs once for a case, in the backend's finest dtype, unless it is named."""
-    task, finest = comparison.task, _finest(comparison)
+    task, finest = comparison.task, finest_dtype(comparison)
     if (
         task.treatment.stands_alone
         or task.settings.named
@@ -48,7 +50,7 @@ def confirm(comparison: Comparison) -> Confirmation:
     if why := not_a_derivative(comparison):
         return Confirmation(Outcome("skipped", why))
     try:
-        return _confirm(comparison, Differencer(comparison, _subject(comparison)))
+        return _confirm(comparison, Differencer(comparison, to_difference(comparison, _subject(comparison))))
     except Refusal as error:
         return Confirmation(Outcome("unsupported", f"the function refuses finite differences: {error}"))
 
@@ -59,7 +61,11 @@ def not_a_derivative(comparison: Comparison) -> str | None:
     return None if comparison.task.derivative else "the gradient is on purpose not the derivative"
 
 
-def _finest(comparison: Comparison) -> DType:
+def to_difference(comparison: Comparison, oracle: Oracle) -> Oracle:
+    return anchored(oracle, comparison.call) if comparison.task.settings.waived_backwards else oracle
+
+
+def finest_dtype(comparison: Comparison) -> DType:
     floating = (DTYPES[name] for name in comparison.task.backend.dtypes if DTYPES[name].inexact)
     return min(floating, key=lambda dtype: dtype.roundoff, default=DTYPES["float64"])
 
@@ -70,7 +76,7 @@ def _subject(comparison: Comparison) -> Oracle:
     if not task.oracle.independent:
         return task.oracle
     roundoff = max(comparison.call.dtypes[index].roundoff for index in comparison.call.wrt)
-    if roundoff > (finest := _finest(comparison)).roundoff:
+    if roundoff > (finest := finest_dtype(comparison)).roundoff:
         wide = ImplementationOracle(task.backend, task.fn, finest, finest.roundoff)
         with suppress(Refusal):
             wide.evaluate(comparison.call, comparison.arrays)
@@ -80,11 +86,15 @@ def _subject(comparison: Comparison) -> Oracle:
 
 def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
     readings: list[tuple[int, Reading]] = []
-    smooth = True
+    call, smooth = comparison.call, True
     for index, position in enumerate(comparison.call.wrt, comparison.expectation.output_count):
+        if position in comparison.task.sampled:
+            continue
         nonzero = comparison.arrays[position] != 0
         # Nothing is demanded where a reference says that there is no gradient.
         defined = np.isfinite(comparison.expectation.values[index]) | (not comparison.oracle.independent)
+        if (free := differencer.structures[position].free) is not None:
+            nonzero, defined = nonzero & free, defined & free
         # Zeros are where kinks lie, so they are moved apart from the rest.
         for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
             if not moved.any():
@@ -100,6 +110,9 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
                 readings.append((position, reading))
     if not smooth and (failure := _outside_own_hull(comparison, differencer)):
         return Confirmation(failure)
+    if sampled := [f"gradient to {call.names[at]}" for at in call.wrt if at in comparison.task.sampled]:
+        why = "finite differences cannot be taken through a rejection sampler"
+        return Confirmation(Outcome("inconclusive", f"{why}; waive that with {as_skip(sampled)}"))
     for position, reading in readings:
         if reading.weak:
             why = "it is at a kink" if reading.coverage < 0.5 else "they are too noisy"
@@ -144,7 +157,8 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
 def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:
     """At a kink, the gradient must lie between the function's own gradients at nearby points."""
     size = sum(comparison.arrays[position].size for position in comparison.call.wrt)
-    if comparison.oracle.independent or size > _MOST_TIED:
+    # Where kinks meet, PyTorch's own chain rule need not give a subgradient, and no user wrote that.
+    if comparison.oracle.independent or size > _MOST_TIED or not comparison.task.has_own_backward:
         return None
     own = differencer.expectation
     own.refine(4)
