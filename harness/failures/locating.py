@@ -164,12 +164,9 @@ class Locator:
         mended = set(self.tape.leading_to(right))
         for point, tensor in compared.items():
             if tensor.is_wrong and point.value.position not in mended:
-                name = self.names[point.module]
-                if point.is_output:
-                    return Place(name, "its output is the first that differs", True)
-                return Place(
-                    self._around(point), f"the input of {name.name or 'the model'} is the first that differs"
-                )
+                module = self.names[point.module] if point.is_output else self._around(point)
+                subject = "its output" if point.is_output else self._subject(point)
+                return Place(module, f"{subject} is the first that differs", is_forward=True)
         return None
 
     def _in_the_backward(
@@ -203,8 +200,11 @@ class Locator:
                 self.names[readers[0].module], f"the gradient to its input is the first that {how}{hint}"
             )
         point = min(points, key=lambda at: len(at.within))
-        subject = f"the {'output' if point.is_output else 'input'} of {self.names[point.module].name or 'the model'}"
-        return Place(self._around(point), f"the gradient to {subject} is the first that {how}")
+        return Place(self._around(point), f"the gradient to {self._subject(point)} is the first that {how}")
+
+    def _subject(self, point: Point) -> str:
+        name = self.names[point.module].name or "the model"
+        return f"the {'output' if point.is_output else 'input'} of {name}"
 
     def _around(self, point: Point) -> Named | None:
         return next((self.names[module] for module in point.within[::-1] if module in self.names), None)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import harness
 from harness.model.allowances import ALLOWANCES, withheld
+from tests.comparing import loops  # noqa: F401  It adds to KERNELS.
 from tests.judge import unfair_variants  # noqa: F401  It adds to KERNELS.
 from tests.judge.kernels import KERNELS, judged, needs, randn
 from tests.tasks import excused  # noqa: F401  It adds to KERNELS.
