@@ -111,16 +111,20 @@ class Follower(Watcher):
             return
         taken = {pair.theirs.key for pair in self.pairs}
         free = [theirs for key, theirs in self._recording.catalog.items() if key not in taken]
+        # Of several copies of a model, the one that is trained pairs first.
+        trained = {*self.theirs.gradients, *self.theirs.unseen}
+        models = {x.model for x in free if x.key in trained}, {entry.model for entry in self.used}
         own = [Described.of(entry, self.before_update(entry), self.inventory) for entry in new.values()]
-        pairs = [Pair(theirs, new[mine.key]) for theirs, mine in paired(free, own)]
+        free.sort(key=lambda x: x.model not in models[0])
+        own.sort(key=lambda x: x.model not in models[1])
+        pairs = [Pair(theirs, new[mine.key]) for theirs, mine in paired(free, own, trained)]
         self.pairs += pairs
         self._partners |= {entry: [] for entry in new.values()}
         others = []
         for pair in pairs:
             self._partners[pair.entry].append(pair)
-            pair.twins = [
-                x for x in pairs if x is not pair and (x.entry is pair.entry or x.theirs is pair.theirs)
-            ]
+            sharing = (x for x in pairs if (x.entry is pair.entry) != (x.theirs is pair.theirs))
+            pair.twins = [x for x in sharing if x.theirs.model == pair.theirs.model]
             if not (pair.entry.is_parameter and pair.entry.active and pair.theirs.active):
                 continue
             start, value = self.tensors.before[pair.theirs.key].load(), self.before_update(pair.entry)

@@ -1,6 +1,6 @@
 """Which of the candidate's parameters, buffers and modules stands for which of the reference's."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ Pairs = list[tuple[Described, Described]]
 Rule = Callable[[Described, Described], bool]
 
 
-def paired(candidate: Iterable[Described], reference: Iterable[Described]) -> Pairs:
+def paired(candidate: Iterable[Described], reference: Iterable[Described], trained: Collection[int]) -> Pairs:
     """By name, or else by order and shape. Equal values decide first, as a name or an order may mislead."""
     mine, theirs = list(candidate), list(reference)
     pairs: Pairs = []
@@ -29,7 +29,15 @@ def paired(candidate: Iterable[Described], reference: Iterable[Described]) -> Pa
                 for side, ids in zip((mine, theirs), taken)
             )
             pairs += _parameters(left, right) if is_parameter else _buffers(left, right, pairs)
-    return pairs + _untied(pairs, mine, theirs)
+    pairs += _untied(pairs, mine, theirs)
+    # Each replica that the candidate trains stands for the same model.
+    taken_keys = {a.key for a, _ in pairs}
+    spare = [x for x in mine if x.key in trained and x.key not in taken_keys]
+    return pairs + [(x, b) for x in spare for a, b in pairs if _is_replica(x, a)]
+
+
+def _is_replica(a: Described, b: Described) -> bool:
+    return a.model != b.model and a.names == b.names and a.shape == b.shape and is_equal(a, b)
 
 
 def _buffers(left: list[Described], right: list[Described], parameters: Pairs) -> Pairs:

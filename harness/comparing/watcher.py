@@ -187,17 +187,22 @@ class Watcher(Mode):
     def _notice_update(self, name: str, args: Any, written: Sequence[torch.Tensor]) -> None:
         if self.masters and not self._depth:
             self.masters.before_op(name, args, written)
+        operands = [x for x in tensors_in(args) if is_plain(x)] if written else []
+        read = set(map(memory_of, operands))
+        # Neither `max_norm` in a forward is an update, nor is a copy to a replica.
+        is_copy = (
+            name.endswith("copy") and read <= self._by_memory.keys() and len({x.dtype for x in operands}) == 1
+        )
         for memory in map(memory_of, written):
             self._buffers.pop(memory, None)
-            # An embedding with `max_norm` writes its weight in the forward.
-            updated = list(self._by_memory.get(memory, ())) if not self._depth else []
+            updated = [] if self._depth or is_copy else list(self._by_memory.get(memory, ()))
+            if updated:
+                self._by_memory[memory] = []
             for parameter in self._by_gradient.get(memory, ()) if not self._in_backward else ():
                 # Weight decay that is added to the gradient is part of the update.
-                decays = memory_of(parameter) in map(memory_of, filter(is_plain, tensors_in(args)))
-                updated += [parameter] * (decays or self._is_rebound(parameter))
+                updated += [parameter] * (memory_of(parameter) in read or self._is_rebound(parameter))
                 self._rewritten += [parameter] * (self._stepping > 0)
             if updated:
-                self._by_memory.pop(memory, None)
                 self.aside(self._use, updated, None, True)
 
     def _is_rebound(self, parameter: torch.Tensor) -> bool:
@@ -259,7 +264,10 @@ class Watcher(Mode):
         again = not self.used.isdisjoint(self._entries_of(parameters)) if not self._had_backward else False
         if (again and self._stepping == 1) or not self.started:
             self.aside(self._forward_begins, False)
-        if not getattr(optimizer, "found_inf", False):
+        if getattr(optimizer, "found_inf", False):
+            # A fused step that a GradScaler skips still counts as a write.
+            self._by_memory, self._by_gradient = {}, {}
+        else:
             self.aside(self._use, parameters, getattr(optimizer, "grad_scale", None), False)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

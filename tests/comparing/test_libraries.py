@@ -87,9 +87,9 @@ def test_check_excuses_the_two_attentions_only_for_a_query_that_sees_no_key():
     excused = checked(llama("sdpa"), llama(), checks=["values"]).checks["values"].excused
     assert any(name.startswith("masks") and "sees no key" in why for name, why in excused.items())
     model = llama("sdpa")
-    model.forward = lambda tokens, attention_mask, own=model.forward: own(
-        tokens, attention_mask.cummin(1).values
-    )
+    forward, first = model.forward, torch.tensor([0])
+    # It never hides the first key.
+    model.forward = lambda tokens, attention_mask: forward(tokens, attention_mask.index_fill(1, first, 1))
     with raises_failure("attention_mask"):
         checked(model, llama(), checks=["values"])
 

@@ -1,5 +1,6 @@
 """Models with kinks, routing, buffers, wrappers and other names."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from harness.model.allowances import withheld
-from tests.comparing.loops import ADAM, IMAGES, Renamed, agree, cnn, loop, mlp, part
+from tests.comparing.loops import ADAM, IMAGES, Renamed, agree, batches, cnn, loop, loss_of, mlp, part
 
 pytestmark = pytest.mark.slow
 BFLOAT16 = {"autocast": torch.bfloat16}
@@ -72,7 +73,8 @@ def test_kinks_that_half_precision_crosses():
         (model := cnn())[0].weight.register_hook(lambda gradient: 2 * gradient)
         return model
 
-    assert "near-kink" in agree(loop(**BFLOAT16), loop()).allowances
+    runs = loop(shape=(64, 12), **BFLOAT16), loop(shape=(64, 12))
+    assert "near-kink" in agree(*runs, steps=5).allowances
     agree(loop(cnn, shape=IMAGES, **BFLOAT16), loop(cnn, shape=IMAGES))
     part(loop(doubled, shape=IMAGES, **BFLOAT16), loop(cnn, shape=IMAGES), "step 1", "in 0 (Conv2d)")
 
@@ -168,8 +170,30 @@ def test_data_parallel_on_either_side():
         return nn.parallel.DistributedDataParallel(make())
 
     agree(loop(partial(parallel, Renamed), **BFLOAT16), loop(partial(parallel, mlp)))
-    part(loop(partial(parallel, partial(mlp, nn.SiLU))), loop(), "to 0.weight", "in 1 (SiLU)")
+    part(loop(partial(parallel, partial(mlp, nn.SiLU))), loop(), "to 4.weight", "in 1 (SiLU)")
     assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_replicas_in_one_process(broadcasts):
+    def train(divisor):
+        models = [first := mlp(), copy.deepcopy(first)]
+        optimizers = [ADAM(model.parameters()) for model in models[: 1 if broadcasts else 2]]
+        pairs = list(zip(*(model.parameters() for model in models)))
+        for x, y in batches():
+            for model, some, labels in zip(models, x.chunk(2), y.chunk(2)):
+                model.zero_grad()
+                loss_of(model, some, labels).backward()
+            for p, other in pairs:
+                p.grad.add_(other.grad).div_(divisor)
+                other.grad = other.grad if broadcasts else p.grad.clone()
+            for optimizer in optimizers:
+                optimizer.step()
+            if broadcasts:
+                models[1].load_state_dict(first.state_dict())
+
+    agree(partial(train, 2), loop(optimizer=ADAM))
+    part(partial(train, 1), loop(optimizer=ADAM), "step 1", "2 times")
 
 
 def test_it_is_the_compiled_code_that_is_compared():
