@@ -34,8 +34,22 @@ class Evidence:
     skipped: int = 0
     has_half_sums: bool = False
     batches: list[torch.Tensor] = field(default_factory=list)
+    # The id of the first module that was given a batch.
+    reader: int | None = None
     draws: list[Draw] = field(default_factory=list)
     redraws: list[Draw] = field(default_factory=list)
+
+    def note_batch(self, reader: int | None, batch: torch.Tensor) -> None:
+        """What a module is given counts for more than what met a parameter outside any."""
+        if (
+            batch.grad_fn is not None
+            or batch.is_complex()
+            or not (batch.ndim and batch.numel() and is_plain(batch))
+        ):
+            return
+        if not (batch == torch.arange(batch.shape[-1], device=batch.device)).all():
+            kept = self.batches if reader == self.reader else []
+            self.reader, self.batches = reader, [*kept, batch.detach().to("cpu", copy=True)]
 
     def note_op(self, name: str, args: Any) -> None:
         if name == "_amp_update_scale":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from harness.backends.torch_arrays import dtype_name
 from harness.comparing import evidence
 from harness.comparing.findings import Judged, Pair, Parting
 from harness.comparing.following import Follower
+from harness.comparing.inventory import Part
 from harness.comparing.pairing import paired_modules
 from harness.comparing.recording import Recording
 from harness.failures.locating import Locator
@@ -47,11 +49,10 @@ def explain(
         remarks = evidence.remarks(seen, follower.evidence)
         if parting.kind == "gradient":
             first = (suspects := _beyond_a_common_factor(wrong, parting))[0]
-            if (
-                again
-                and first.pair.theirs.key in follower.theirs.gradients
-                and first.pair.entry in follower.used
-            ):
+            is_trained = (
+                first.pair.theirs.key in follower.theirs.gradients and first.pair.entry in follower.used
+            )
+            if again and is_trained:
                 place, first = _located(follower, again, parting, suspects)
     if others := [x.pair.name for x in wrong if x is not first]:
         remarks.append(f"also wrong: {listed(others)}")
@@ -72,10 +73,8 @@ def _worded(follower: Follower, recording: Recording, parting: Parting, judged: 
         held = f"it is held in {dtype_name(pair.dtypes[0])} with no float32 copy"
         cause = f"{held}, and {judged.lost:.0%} of its elements did not move"
         return Failure(f"{compared.subject} is lost to rounding", place=[cause])
-    mismatch, alias = (
-        compared.mismatch(),
-        "" if pair.name in pair.entry.names else f" ({pair.entry.names[0]})",
-    )
+    mismatch = compared.mismatch()
+    alias = "" if pair.name in pair.entry.names else f" ({pair.entry.names[0]})"
     return Failure(
         f"{compared.subject} differs from the reference's{alias}",
         [worst_element(mismatch)],
@@ -108,7 +107,7 @@ def _located(
     pairs = paired_modules(
         again.parts, parts.values(), {pair.entry.key: pair.theirs.key for pair in follower.pairs}
     )
-    names = {module: pairs[part] for module, part in parts.items() if part in pairs}
+    names: dict[Any, Part] = {module: pairs[part] for module, part in parts.items() if part in pairs}
     names |= {part: part for part in pairs.values()}
     points, recomputed = (
         [replace(at, value=at.value.load(), gradient=at.gradient and at.gradient.load()) for at in stored]
@@ -122,7 +121,7 @@ def _located(
     place = locator.place(marks, () if is_general else owners, recomputed)
     if place is None:
         return _NO_MODULE if locator.gradients_agreed and is_general else "", wrong[0]
-    if (part := place.module) is None:
+    if (part := names.get(place.module)) is None:
         return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
     held = [
         x for x in follower.findings.measures if x.step == parting.step and x.pair.theirs.key in part.keys
@@ -148,9 +147,8 @@ def _beyond_a_common_factor(wrong: list[Judged], parting: Parting) -> list[Judge
     if not scaled:
         return wrong
     common = scaled[len(scaled) // 2] if 2 * len(scaled) > len(wrong) or factors[0] is None else factors[0][0]
-    return [
-        x for x, tensor in zip(wrong, tensors) if not _is_close(tensor, common * tensor.expected, common)
-    ] or wrong
+    beyond = [x for x, own in zip(wrong, tensors) if not _is_close(own, common * own.expected, common)]
+    return beyond or wrong
 
 
 def _looks(follower: Follower, recording: Recording, parting: Parting, judged: Judged) -> str:
@@ -180,13 +178,12 @@ def _looks(follower: Follower, recording: Recording, parting: Parting, judged: J
         return clue.text
     if (factor := _fit(compared, [compared.expected])) is not None and compared.expected.size > 1:
         return f"it is about {factor[0]:.3g} times what it should be"
-    distance = np.linalg.norm(widen(compared.actual) * 1.0 - compared.expected) / np.linalg.norm(
-        compared.expected * 1.0
-    )
+    with np.errstate(all="ignore"):
+        share = np.linalg.norm(compared.actual * 1.0 - compared.expected) / np.linalg.norm(
+            compared.expected * 1.0
+        )
     return (
-        f"it is off by {100 * distance:.2g}% of its norm"
-        if distance < 0.99
-        else f"it is off by {distance:.2g} times its norm"
+        f"it is off by {100 * share:.2g}% of its norm" if share < 0.99 else "it is off by more than its norm"
     )
 
 

@@ -57,7 +57,7 @@ class Judged(NamedTuple):
         """The share of the elements that the reference moved, and the candidate left as they were."""
         assert self.compared
         moved = self.compared.expected != 0
-        return np.count_nonzero(moved & (self.compared.actual == 0)) / max(np.count_nonzero(moved), 1)
+        return float(np.mean(self.compared.actual[moved] == 0)) if moved.any() else 0.0
 
 
 class Parting(NamedTuple):

@@ -110,7 +110,11 @@ class Inventory:
 
     def trainable(self) -> list[torch.Tensor]:
         owned = {id(entry.own): entry.own for entry in self.entries if entry.is_parameter}
-        return [tensor for tensor in (owned | dict(self.leaves)).values() if tensor.requires_grad]
+        return [
+            tensor
+            for tensor in (owned | dict(self.leaves)).values()
+            if tensor.requires_grad and is_plain(tensor)
+        ]
 
     def _copied_in(self, master: torch.Tensor, own: Entry | None) -> Entry | None:
         """The parameter that is this tensor, rounded. Only a wider master may be in a model, or be read."""

@@ -164,8 +164,8 @@ class Recorder(Watcher):
             self.gradients_used({}, None, False)
             recording.starts |= {entry.key: self._store(start) for entry, start in starts.items()}
             ended.values = {entry.key: self._store(value) for entry, value in changed.items()}
-            for entry in self.used if self.masters else ():
-                ended.remainders[entry.key] = list(map(self._store, self.masters.remainders(entry)))
+            if masters := self.masters:
+                ended.remainders = {x.key: list(map(self._store, masters.remainders(x))) for x in self.used}
             ended.frozen = {entry.key for entry in self.inventory.entries if not entry.own.requires_grad}
             ended.stale = {entry.key for entry in self.used if self.goes_on and is_stale(entry)}
         ended.evidence, recording.steps, self._round = self.evidence, self.step, Round()

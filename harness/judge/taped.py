@@ -63,9 +63,8 @@ class Compared:
     def measure(self, kinked: bool = False) -> None:
         dtype = dtype_of(self.expected)
         if same_bits(self.actual, self.expected):
-            self.stats = ErrorStats(
-                self.actual.size, strength=np.inf, nonzero=np.count_nonzero(self.expected)
-            )
+            nonzero = int(np.count_nonzero(self.expected))
+            self.stats = ErrorStats(self.actual.size, strength=np.inf, nonzero=nonzero)
             return
         if not dtype.inexact:
             self.stats = exactly(self.actual, self.expected, dtype, self.undefined)

@@ -108,9 +108,9 @@ class Tape(Mode):
             return self._constant(x) if is_mask else self._view(x, any(x is other for other in written))
 
         views = {id(x): view(x) for x in plain}
-        given = map_nested(lambda x: views[id(x)] if torch.is_tensor(x) else x, (args, kwargs))
+        given, named = map_nested(lambda x: views[id(x)] if torch.is_tensor(x) else x, (args, kwargs))
         reads, writes = [seen.memory for seen in views.values()], [views[id(x)] for x in written]
-        op = Op(func, *given, reads, writes, learned, torch.is_grad_enabled())
+        op = Op(func, given, named, reads, writes, learned, torch.is_grad_enabled())
         result = func(*args, **kwargs)
         old = {x.untyped_storage() for x in plain}
         for x in tensors_in(result):

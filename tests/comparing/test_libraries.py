@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import harness
+from harness.checks import values
 from tests.comparing.loops import agree, part
 from tests.extras import require
 from tests.verdicts import raises_failure
@@ -83,15 +84,16 @@ def checked(model, reference, **options):
     )
 
 
-def test_check_excuses_the_two_attentions_only_for_a_query_that_sees_no_key():
-    excused = checked(llama("sdpa"), llama(), checks=["values"]).checks["values"].excused
+def test_check_excuses_the_two_attentions_only_for_a_query_that_sees_no_key(verdicts_only):
+    options = {"checks": ["values"], "skip": [name for name in values.VARIANTS if name != "masks"]}
+    excused = checked(llama("sdpa"), llama(), **options).checks["values"].excused
     assert any(name.startswith("masks") and "sees no key" in why for name, why in excused.items())
     model = llama("sdpa")
     forward, first = model.forward, torch.tensor([0])
     # It never hides the first key.
     model.forward = lambda tokens, attention_mask: forward(tokens, attention_mask.index_fill(1, first, 1))
     with raises_failure("attention_mask"):
-        checked(model, llama(), checks=["values"])
+        checked(model, llama(), **options)
 
 
 def test_check_blames_the_layer_that_is_wrong_and_not_the_attention_before_it():
