@@ -40,10 +40,10 @@ def run(comparison: Comparison) -> Outcome:
     outcome = verdicts.proven(by_tensor)
     if not comparison.oracle.independent:
         outcome = _confirmed(comparison, outcome)
-    return outcome if outcome.status == "failed" else _state_after_backward(comparison) or outcome
+    return outcome if outcome.status == "failed" else state_after_backward(comparison) or outcome
 
 
-def _state_after_backward(comparison: Comparison) -> Outcome | None:
+def state_after_backward(comparison: Comparison) -> Outcome | None:
     if (task := comparison.task.whole_step) is None:
         return None
     step = Comparison(task, replace(comparison.asked_as("gradient"), cotangents=None))
@@ -55,6 +55,7 @@ def _state_after_backward(comparison: Comparison) -> Outcome | None:
     names = task.fn.state_names
     wrong = [replace(mismatch, subject=names[mismatch.position]) for mismatch in failure.finding.mismatches]
     lines = ["a checkpointed forward runs again during the backward, and so do its updates"]
+    lines = [] if comparison.sample.variant else lines
     headline = f"after the backward, {listed([mismatch.subject for mismatch in wrong])} is wrong"
     return verdicts.failure(step.sample, headline, verdicts.worst_element(wrong[0]), *lines)
 

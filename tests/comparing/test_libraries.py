@@ -14,9 +14,14 @@ from tests.verdicts import raises_failure
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
-def llama(attention="eager", faulty=False, seed=0):
+def llama(attention="eager", faulty=False, seed=0, layers=2):
     transformers = require("transformers")
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_attention_heads": 2,
+        "num_hidden_layers": layers,
+    }
     config = transformers.LlamaConfig(vocab_size=32, attn_implementation=attention, use_cache=False, **sizes)
     torch.manual_seed(seed)
     model = transformers.LlamaForCausalLM(config)
@@ -85,18 +90,21 @@ def checked(model, reference, **options):
 
 
 def test_check_excuses_the_two_attentions_only_for_a_query_that_sees_no_key(verdicts_only):
-    options = {"checks": ["values"], "skip": [name for name in values.VARIANTS if name != "masks"]}
-    excused = checked(llama("sdpa"), llama(), **options).checks["values"].excused
+    options = {
+        "checks": ["values"],
+        "skip": [name for name in values.VARIANTS if name not in ("masks", "cotangents")],
+    }
+    excused = checked(llama("sdpa", layers=1), llama(layers=1), **options).checks["values"].excused
     assert any(name.startswith("masks") and "sees no key" in why for name, why in excused.items())
-    model = llama("sdpa")
+    model = llama("sdpa", layers=1)
     forward, first = model.forward, torch.tensor([0])
     # It never hides the first key.
     model.forward = lambda tokens, attention_mask: forward(tokens, attention_mask.index_fill(1, first, 1))
     with raises_failure("attention_mask"):
-        checked(model, llama(), **options)
+        checked(model, llama(layers=1), **options)
 
 
-def test_check_blames_the_layer_that_is_wrong_and_not_the_attention_before_it():
+def test_check_blames_the_layer_that_is_wrong_and_not_the_attention_before_it(verdicts_only):
     with raises_failure(r"first appears in model\.layers\.1\.mlp\.act_fn"):
         checked(llama("sdpa", faulty=True), llama(), checks=["output"])
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from harness.variants import excuses
 from tests.judge.kernels import KERNELS, randn
 from tests.judge.unfair_variants import on_variant
+from tests.zoo.entries import custom
 
 
 def loss_with_no_smoothing(wrong):
@@ -142,6 +143,19 @@ def largest_in_a_loop(wrong):
     )
 
 
+def spectral_norm_in_training(wrong):
+    module = torch.nn.Linear(6, 4)
+    module.weight.data = randn(4, 6)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        torch.nn.utils.spectral_norm(module).eval()
+    if wrong:
+        # No buffer is updated, and the backward is wrong in training alone.
+        module = torch.nn.Identity().eval()
+        module.forward = custom(torch.sin, lambda g, x: g * x.cos() * (1 + module.training))
+    return on_variant("train", module, randn(5, 6), reference=None)
+
+
 def preference_pairs(wrong):
     def reference(x):
         chosen, rejected = x.chunk(2)
@@ -159,6 +173,7 @@ def test_pairs_along_the_batch_need_an_even_batch():
 
 BY_EXCUSE = {
     "OTHER_CONSTANTS": KERNELS["own-constants"],
+    "DETACHED_UPDATE": spectral_norm_in_training,
     "FIXED_RANK": chunked_mean,
     "EQUAL_SHAPES": product_of_equal_shapes,
     "SATURATED": KERNELS["saturated"],

@@ -5,11 +5,11 @@ closure or a global name, and tensors that are captured in the same ways.
 """
 
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from operator import getitem, setitem
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ import torch
 
 from harness.model import objects
 from harness.torch_private import gradient_hooks, mark_as_parameter
+from harness.variants.histories import is_ordinary
 
 # A closure may lead to anything, such as a whole test session. What lies beyond these limits gets a warning.
 _MOST_STEPS, _MOST_OBJECTS, _MOST_ENTRIES = 8, 20_000, 1024
@@ -72,6 +73,20 @@ class Captures:
             self._visit(*self._pending.popleft())
         self.tensors = list(self._held.values())
 
+    @cached_property
+    def constants(self) -> list[CapturedTensor]:
+        """The tensors that are neither parameters nor buffers, and for which a copy can stand in."""
+        found = [held for held in self.tensors if held.role == "constant"]
+        owners = Counter(storage_id(held.tensor) for held in self.tensors if found)
+        plain = (held for held in found if is_ordinary(held.tensor) and not vars(held.tensor))
+        return [held for held in plain if owners[storage_id(held.tensor)] == 1]
+
+    @cached_property
+    def plain_attributes(self) -> list[CapturedTensor]:
+        """Those of `constants` that a module holds."""
+        attributes = {id(value) for module in self.modules for value in vars(module).values()}
+        return [held for held in self.constants if id(held.tensor) in attributes]
+
     @property
     def functions(self) -> list[FunctionType]:
         return [value for value in self._seen.values() if type(value) is FunctionType]
@@ -123,6 +138,8 @@ class Captures:
             self._seen[id(module)] = module
             self.modules.append(module)
             self.attributes += [_whole(x) for x in (vars(module), module._buffers) if isinstance(x, dict)]
+            if isinstance(module, torch.jit.ScriptModule):
+                self.attributes.append(_mode_of(module))
         for role in ("parameter", "buffer"):
             for prefix, module in named:
                 table = getattr(module, f"_{role}s")
@@ -135,6 +152,12 @@ class Captures:
             for key, value in vars(module).items():
                 if key not in _MODULE_INTERNALS:
                     yield value, _joined(name, prefix, key), _item(vars(module), key)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for views of one tensor. One that autograd made is a result, and no view that is kept."""
+    has_storage = is_ordinary(tensor) and tensor.numel() and tensor.is_leaf
+    return tensor.untyped_storage().data_ptr() if has_storage else -id(tensor)
 
 
 def registered(fn: Any, captured: list[CapturedTensor]) -> list[CapturedTensor]:
@@ -164,6 +187,13 @@ def _attribute(owner: Any, name: str) -> Ref:
 
 def _whole(table: dict[Any, Any]) -> Ref:
     return Ref(table.copy, partial(_restore, table))
+
+
+def _mode_of(module: torch.nn.Module) -> Ref:
+    """A scripted module keeps it outside its `__dict__`."""
+    return Ref(
+        lambda: {"training": module.training}, lambda new: setattr(module, "training", new["training"])
+    )
 
 
 def _tables(value: Any, variables: list[Ref]) -> list[Ref]:

@@ -11,6 +11,7 @@ from harness.checks.values import (
     masks,
     non_finite,
     optional_tensors,
+    parameters,
     patterns,
     special_points,
 )
@@ -21,6 +22,7 @@ VARIANTS = by_name(
     arguments.numbers,
     optional_tensors.optional_tensors,
     arguments.constants,
+    parameters.parameters,
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
@@ -45,6 +47,7 @@ VARIANTS = by_name(
     magnitudes.large,
     magnitudes.beyond_float16,
     magnitudes.shifted,
+    parameters.far_parameters,
     degenerate.axis_aligned,
     degenerate.repeated_eigenvalues,
     magnitudes.tails,

@@ -19,6 +19,7 @@ from harness.variants.arguments import plain_arguments, unpinned, with_arguments
 from harness.variants.indexing import mask_levels
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
+from harness.variants.training import state_positions
 from harness.variants.traits import is_constant
 from harness.variants.validity import alike, ignores, outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
@@ -116,6 +117,10 @@ def _unusable(inputs: Inputs, call: Call, change: dict[str, Any]) -> str | None:
     return None
 
 
+def other_arguments(call: Call) -> Iterator[dict[str, Any]]:
+    return itertools.chain(_other_numbers(call), _turned_flags(call))
+
+
 def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
     """Each flag and each well-known choice, then pairs of flags."""
     flags = [(path, not value) for path, value in plain_arguments(call, [bool]).items()]
@@ -196,7 +201,7 @@ def constants(inputs: Inputs) -> Trials:
         at
         for at, array in enumerate(call.arrays)
         if dtype_of(array).inexact and is_constant(array) and np.isfinite(array.flat[0])
-        if at not in inputs.task.unshared
+        if at not in (*inputs.task.unshared, *state_positions(inputs.task, call))
     ]
     masks = [at for at in constant if mask_levels(inputs.contract, call, at)]
     tensors = [at for at in constant if call.arrays[at].size > 1 and at not in masks]
