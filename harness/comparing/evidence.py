@@ -33,6 +33,8 @@ class Evidence:
     # How many batches a GradScaler has dropped.
     skipped: int = 0
     has_half_sums: bool = False
+    # Whether the update draws random numbers, as stochastic rounding does.
+    has_random_update: bool = False
     batches: list[torch.Tensor] = field(default_factory=list)
     # The id of the first module that was given a batch.
     reader: int | None = None
@@ -61,6 +63,8 @@ class Evidence:
 
     def note_draw(self, name: str, args: Any, result: Any, in_backward: bool) -> None:
         *_, drawn = tensors_in(result)
+        if name == "native_dropout":
+            name, args = "bernoulli", [1 - args[1]]
         if is_plain(drawn):
             kind = name, *(arg for arg in args if isinstance(arg, float))
             draw = Draw(kind, drawn.numel(), digest(drawn != 0 if name == "bernoulli" else drawn))

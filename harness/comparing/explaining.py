@@ -32,14 +32,17 @@ def explain(
     """None if the runs prove not to be comparable. `traced` runs the candidate again."""
     parting, seen = follower.findings.parting, follower.theirs.evidence
     assert parting
+    # A gradient that was never in `.grad` shows only in its update.
+    is_unseen = parting.kind == "update" and follower.tensors.is_unseen(parting.wrong[0].pair)
+    kind = "gradient" if is_unseen else parting.kind
     # The error of a backward spreads to earlier layers, so the latest is the nearest to its cause.
-    wrong = _latest_first(follower, parting.wrong) if parting.kind == "gradient" else parting.wrong
+    wrong = _latest_first(follower, parting.wrong) if kind == "gradient" else parting.wrong
     first, place, remarks = wrong[0], "", []
     if untied := next((x for x in parting.wrong[::-1] if x.pair.twins), None):
         first, place = untied, _tie(untied.pair)
-    elif parting.kind == "update":
+    elif kind == "update":
         place = "the gradients agree, so the difference is in the optimizer, its settings or its schedule"
-    elif parting.kind in ("gradient", "value"):
+    elif kind in ("gradient", "value"):
         # Compiled code shows its batches only now.
         if again := traced():
             seen = replace(seen, batches=again.rounds[-1].evidence.batches)
@@ -47,12 +50,12 @@ def explain(
             follower.findings.incomparable = f"at step {parting.step} {why}"
             return None
         remarks = evidence.remarks(seen, follower.evidence)
-        if parting.kind == "gradient":
+        if kind == "gradient":
             first = (suspects := _beyond_a_common_factor(wrong, parting))[0]
             is_trained = (
                 first.pair.theirs.key in follower.theirs.gradients and first.pair.entry in follower.used
             )
-            if again and is_trained:
+            if again and (is_trained or is_unseen):
                 place, first = _located(follower, again, parting, suspects)
     if others := [x.pair.name for x in wrong if x is not first]:
         remarks.append(f"also wrong: {listed(others)}")
@@ -120,7 +123,8 @@ def _located(
     marks = [x.compared.mark for x in parting.wrong if x.compared]
     place = locator.place(marks, () if is_general else owners, recomputed)
     if place is None:
-        return _NO_MODULE if locator.gradients_agreed and is_general else "", wrong[0]
+        is_after = locator.gradients_agreed and is_general and parting.kind == "gradient"
+        return _NO_MODULE if is_after else "", wrong[0]
     if (part := names.get(place.module)) is None:
         return f"the runs first part outside the modules, as in the loss: {place.words}", wrong[0]
     held = [

@@ -245,6 +245,8 @@ class Follower(Watcher):
         for own, group in groups.items():
             exact = {self.tape.mark(pair.entry.tensor).view.memory for pair in group}
             self._keep("update", list(map(Judged, group, judge(self.tape, updates(group), own, exact))))
+        if lost and self.theirs.evidence.has_random_update:
+            self._give_up(f"{lost[0].pair.name} is rounded at random, so a few steps cannot show its update")
         if lost:
             self._part("lost", lost)
         if stale := [

@@ -131,7 +131,10 @@ class Watcher(Mode):
         if wide is not None:
             half_sums.overwrite(result, wide)
             self.evidence.has_half_sums = True
-        if self.started and not self._updating:
+        if self._updating:
+            # The next batch may be drawn before the round ends.
+            self.evidence.has_random_update |= bool(self._stepping) and is_random(func)
+        elif self.started:
             self.evidence.note_op(name, args)
             # Data may be drawn anywhere. Noise is drawn in a module, or for a tensor of the model's.
             in_model = self._depth or name in ("bernoulli", "native_dropout") or self._in_backward

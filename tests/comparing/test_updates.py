@@ -107,7 +107,12 @@ def in_a_flat_buffer(lr):
 def test_any_loop_may_be_the_run_or_the_reference(style):
     agree(style(0.05), loop(Renamed))
     agree(loop(Renamed, autocast=torch.bfloat16), style(0.05))
-    part(style(0.051), loop(), "step 1: the update of 0.weight", "1.02 times")
+    part(style(0.051), loop(), "step 1: the update of", "1.02 times")
+
+
+def test_a_gradient_that_shows_only_in_its_update_is_still_located():
+    words = part(without_dot_grad(0.05), loop(partial(mlp, nn.SiLU)), "the update of", "in 1 (ReLU)")
+    assert "the gradients agree" not in words
 
 
 class Compensated(optim.Optimizer):
@@ -136,6 +141,17 @@ def test_an_optimizer_may_keep_what_bfloat16_loses(kahan):
     plain = partial(optim.SGD, lr=1e-3)
     agree(loop(narrow, partial(Compensated, kahan=kahan)), loop(optimizer=plain))
     part(loop(narrow, plain), loop(narrow, partial(Compensated, kahan=False)), "step 1", "lost to rounding")
+
+
+def test_stochastic_rounding_is_no_failure():
+    class Stochastic(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                bits = p.float().sub(p.grad, alpha=1e-3).view(torch.int32)
+                p.copy_(((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32))
+
+    unproved("rounded at random", loop(narrow, Stochastic), loop(optimizer=partial(optim.SGD, lr=1e-3)))
 
 
 def test_bfloat16_weights_pass_if_their_updates_are_large_enough():

@@ -91,6 +91,18 @@ def window_behind_padding(wrong):
     return on_variant("left-padding", kernel, x, mask, reference=partial(attention, -1e3))
 
 
+def attention_before_a_residual(wrong):
+    def reference(x, mask):
+        return x + (x @ x.mT).masked_fill(~mask[:, None], -1e4).softmax(-1) @ x
+
+    def kernel(x, mask):
+        kept = x * (1 + ~mask.any(1))[:, None, None] if wrong else x
+        return kept + functional.scaled_dot_product_attention(x, x, x, mask[:, None], scale=1.0)
+
+    x, mask = randn(3, 6, 4), torch.arange(6) < torch.tensor([[6], [5], [3]])
+    return on_variant("masks", kernel, x, mask, reference=reference)
+
+
 def convolution_over_no_channels(wrong):
     def kernel(x, w):
         return torch.einsum("bclk,ock->bol", x.unfold(-1, w.shape[-1], 1), w) + wrong * (not x.shape[1])
@@ -181,6 +193,7 @@ BY_EXCUSE = {
     "ORDER_OF_NAN": largest_in_a_loop,
     "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,
+    "EMPTY_INNER_ROW": attention_before_a_residual,
     "EMPTY_SUM": convolution_over_no_channels,
     "NO_ANSWER": KERNELS["no-answer"],
     "INFINITE_ANYWAY": loss_with_no_smoothing,
