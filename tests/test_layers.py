@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = (
     "__main__ api cli commands plugin",
-    "suite bench auditing",
+    "suite bench auditing comparing",
     "ranks task_files",
     "adapters",
     "failures report",

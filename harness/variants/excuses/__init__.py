@@ -24,6 +24,7 @@ from harness.variants.excuses.sizes import (
 )
 from harness.variants.excuses.values import (
     DROPS_EVERY_NAN,
+    EMPTY_INNER_ROW,
     EMPTY_ROW,
     INFINITE_ANYWAY,
     NO_ANSWER,
@@ -40,6 +41,7 @@ __all__ = [
     "AUTOCAST_CHOICE",
     "DETACHED_UPDATE",
     "DROPS_EVERY_NAN",
+    "EMPTY_INNER_ROW",
     "EMPTY_ROW",
     "EMPTY_SUM",
     "EQUAL_SHAPES",

@@ -12,7 +12,7 @@ from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
-from harness.variants import ops_seen, sparsity, torch_contexts
+from harness.variants import indexing, ops_seen, sparsity, torch_contexts
 from harness.variants.excuses.rule import excuse, when
 from harness.variants.judging import is_sound, judge
 from harness.variants.validity import alike, outputs_on
@@ -87,6 +87,18 @@ def SOME_EMPTY_ROWS(task: Task, finding: Finding) -> str | None:
     wrong = [mismatch.wrong for mismatch in finding.mismatches[:1] if np.ndim(mismatch.wrong)]
     whole = any(mask.reshape(len(mask), -1).all(1).any() for mask in wrong)
     return None if whole else EMPTY_ROW.reason(task, finding)
+
+
+@excuse(allowances.EMPTY_ROW)
+def EMPTY_INNER_ROW(task: Task, finding: Finding) -> str | None:
+    """Deep in a model, the convention changes all that follows. So both sides are given the same."""
+    arrays = finding.sample.call.arrays
+    is_additive = any(dtype_of(x).inexact and (widen(x).real <= indexing.MASKING).any() for x in arrays)
+    if is_additive or not (finding.mismatches and torch_contexts.can_look_inside(task)):
+        return None
+    with torch_contexts.EmptyRowsAreZero() as mode:
+        agrees = is_sound(Comparison(task, finding.sample))
+    return when(mode.met_one and agrees, "the two sides have other conventions for a query that sees no key")
 
 
 @excuse(allowances.SATURATED)
