@@ -91,8 +91,9 @@ class Resizer:
         return may_part(self.task) and group.size > 1 and not labelled
 
     def ignores_surplus(self, call: Call | None, group: Group) -> bool:
-        """Whether the reference merely tolerates that some of these axes are longer, as `gather` does."""
-        if call is None or (outputs := outputs_on(self.task, call)) is None:
+        """Whether the reference merely tolerates that some of these tensors are longer, as `gather` does."""
+        alone = len({at for at, _ in group.axes}) == 1
+        if alone or call is None or (outputs := outputs_on(self.task, call)) is None:
             return False
         arrays, shortest = list(call.arrays), min(call.arrays[at].shape[axis] for at, axis in group.axes)
         for at, axis in group.axes:

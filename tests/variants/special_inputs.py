@@ -314,3 +314,19 @@ def a_batch_of_two_is_no_graph(wrong):
 @pair("no-grad", lambda x: x + x.sin())
 def inference_path_writes_into_its_input(wrong):
     return lambda x: x.add_(x.sin()) if wrong and not torch.is_grad_enabled() else x + x.sin()
+
+
+@pair(
+    "loosened",
+    lambda a, x: a.tril() @ x,
+    lambda: [torch.randn(5, 5).tril().requires_grad_(), *trained((5, 3))],
+)
+def backward_reads_the_unused_triangle(wrong):
+    return custom(
+        lambda a, x: a.tril() @ x, lambda g, a, x: ((g @ x.mT).tril(), (a if wrong else a.tril()).mT @ g)
+    )
+
+
+@pair("size-1", torch.sin)
+def single_element_taken_for_a_constant(wrong):
+    return lambda x: x.sin().detach() + 0 * x if wrong and x.numel() == 1 else x.sin()

@@ -119,8 +119,8 @@ def optimizer_step(base: Comparison) -> Stories:
 @_history_variant("loaded")
 def loaded(base: Comparison) -> Stories:
     def history(session: Session) -> list[object]:
-        # An adapter of zeros would not show that it is merged.
-        for training in (True, False, True):
+        # An adapter of zeros would not show that it is merged, or merged twice.
+        for training in (True, False, False, True, True):
             session.train(training)
         new = session.parameters(own := _own_weights(base))
         session.assign(own)

@@ -18,7 +18,7 @@ from harness.model.finding import Policy
 from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.contract import example_contract
-from harness.variants.variant import LeftOut, Trials, Variant, always, by_name, variant
+from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by_name, variant
 
 # Axes that can only change together, and those after the first few, get just these sizes.
 _FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
@@ -39,6 +39,8 @@ def _each_axis(name: str, size: int, axes: Axes) -> Trials:
             yield LeftOut(f"other sizes ({axis.name})", f"only {_FULLY_VARIED} axes get every size")
     if size == 65 and (several := axes.past_a_block()):
         yield resized(several)
+    if size == 1 and len(groups := axes.generic(axes.wholes)) > 1:
+        yield resized(call) if (call := axes.valid_at(dict.fromkeys(groups, 1))) else Trial(None)
 
 
 def _at_size(name: str, size: int, axis: Axis) -> Trials:

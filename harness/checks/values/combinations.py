@@ -36,6 +36,8 @@ def combined(example: Comparison) -> Trials:
         words = "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
         if awkward:
             yield Trial(with_arguments(awkward, change), f"{words}, at odd sizes, strided and scaled")
+        if single := axes.at(dict.fromkeys(axes.generic(axes.wholes), 1)):
+            yield Trial(with_arguments(single, change), f"{words}, and every size 1", label="every size 1")
         if any(type(n) is int and (path in AXIS_ARGUMENTS or abs(n) <= 2) for path, n in change.items()):
             groups = axes.generic(axes.wholes)
             square = square or (
@@ -59,7 +61,8 @@ def _far_numbers(inputs: Inputs) -> Iterator[dict[str, Any]]:
 
 
 def _awkward(inputs: Inputs, axes: Axes) -> Call | None:
-    call = axes.together(axes.generic(axes.wholes)[::-1][:3], 5) or axes.call
+    groups = axes.generic(axes.wholes)[::-1][:3]
+    call = axes.together(groups, 5 if groups[1:] else 33) or axes.call
     first = inputs.varied[:1]
     factor = 30 if first and inputs.is_pointwise(first[0]) else 2
     call = inputs.contract.edited(call, first, partial(enlarged, factor)) or call

@@ -10,8 +10,9 @@ from harness.model.dtypes import Array, widen
 from harness.oracles.rounding.noise import pattern
 from harness.variants import ops_seen
 from harness.variants.contract import Contract
+from harness.variants.matrices import Symmetric, Triangle
 from harness.variants.traits import Columns, EvenlySpaced, InEveryRow, Levels, Range, Sorted, has, range_in
-from harness.variants.validity import refuses_harmlessly
+from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, Trial, Trials
 
 _CLAMPING = {"clamp", "clamp_min", "clamp_max", "abs"}
@@ -37,6 +38,11 @@ def _loosenings(inputs: Inputs, at: int) -> Iterator[tuple[Contract, Change, str
         yield contract.without(at, Levels, InEveryRow, Sorted), _softened, "{} between 0 and 1"
     elif has(traits, EvenlySpaced):
         yield contract.without(at, EvenlySpaced), _uneven, "{} unevenly spaced"
+    elif has(traits, Triangle) and not has(traits, Symmetric):
+        loose = contract.without(at, Triangle)
+        filled = outputs_on(inputs.task, loose.edited(inputs.call, [at], _filled))
+        if alike(filled, inputs.base.evaluation.outputs, 1e-12):
+            yield loose, _filled, "numbers in the triangle of {} that the reference does not read"
     # A reference that clamps, or takes a magnitude, expects values beyond the example's range.
     elif (
         at in inputs.call.wrt
@@ -59,6 +65,10 @@ def _uneven(x: Array) -> Array:
 
 def _widened(x: Array) -> Array:
     return np.asarray(x.mean() + (x - x.mean()) * max(2.0, 1.5 * np.abs(x).max() / (np.ptp(x) / 2 or 1)))
+
+
+def _filled(x: Array) -> Array:
+    return np.where(x == 0, 0.5 * pattern(x.shape, 0), x)
 
 
 def _shuffled(x: Array) -> Array:

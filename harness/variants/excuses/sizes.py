@@ -36,6 +36,7 @@ def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
     same = usual == [y.shape for y in seen.outputs] and all(
         size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
     )
+    same = same or all(y.size for y in expected)
     return when(same, "the reference drops an axis of its output where it sums over nothing")
 
 
