@@ -68,7 +68,7 @@ class Task:
     invalid: bool = False
     # False where the gradient is on purpose not the derivative.
     derivative: bool = True
-    # False if its gradient is only PyTorch's own rules, chained.
+    # False if its gradient is only a chain of PyTorch's own rules.
     has_own_backward: bool = True
     # Positions that reach a rejection sampler. Its gradient is a quantile's, which its draws do not follow.
     sampled: tuple[int, ...] = ()

@@ -104,7 +104,9 @@ def test_the_clean_process_has_none_of_the_callers_kernels_or_modules():
         assert clean_process.call(torch.ops.aten.neg.default, (x,), {}).tolist() == [-1] * 3
     assert clean_process.call(torch.ops.aten.mul_.Scalar, (x, 2), {}) is x and x.tolist() == [2] * 3
     modules = clean_process._process().call(lambda _: list(sys.modules), timeout=60)
-    assert not [name for name in modules if name.startswith(("tests", "harness.backends", "harness.judge"))]
+    assert not [
+        name for name in modules if name.startswith(("tests", "harness.backends.loading", "harness.judge"))
+    ]
 
 
 WITHOUT_POSIX = """

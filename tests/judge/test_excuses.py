@@ -132,17 +132,6 @@ def chunked_mean(wrong):
     return on_variant("batch-axes", kernel, randn(6, 8), reference=lambda x: x.square().mean())
 
 
-def product_of_equal_shapes(wrong):
-    def reference(x, y):
-        return (x * y).mean(-1)
-
-    def kernel(x, y):
-        mean = (x * y).sum(-1) / y.shape[-1]
-        return mean + (reference(x, y) - mean).detach() if wrong else mean
-
-    return on_variant("broadcast", kernel, randn(6, 8), randn(6, 8, seed=1), reference=reference)
-
-
 def largest_in_a_loop(wrong):
     def kernel(x):
         best, *others = x.unbind(-1)
@@ -187,7 +176,6 @@ BY_EXCUSE = {
     "OTHER_CONSTANTS": KERNELS["own-constants"],
     "DETACHED_UPDATE": spectral_norm_in_training,
     "FIXED_RANK": chunked_mean,
-    "EQUAL_SHAPES": product_of_equal_shapes,
     "SATURATED": KERNELS["saturated"],
     "DROPS_EVERY_NAN": KERNELS["nan-convention"],
     "ORDER_OF_NAN": largest_in_a_loop,

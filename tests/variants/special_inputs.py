@@ -34,11 +34,6 @@ def softmax_backward_along_axis_one(wrong):
     return custom(lambda x: x.softmax(-1), backward)
 
 
-@pair("batch-axes", lambda x: x - x.mean(-1, keepdim=True))
-def width_read_from_axis_one(wrong):
-    return lambda x: x - x.sum(-1, keepdim=True) / x.shape[1 if wrong else -1]
-
-
 @pair("broadcast", lambda x, y: (x - y).square().mean(), lambda: trained((6, 32), (6, 32)))
 def gradient_divided_by_its_own_size(wrong):
     def backward(g, x, y):

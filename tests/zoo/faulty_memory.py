@@ -83,7 +83,7 @@ shape("row_longer_than_a_block", custom(softmax, first_block_only), softmax, cau
 shape("batch_of_one_squeezed", lambda x: x.sum(-1, keepdim=True).squeeze(), lambda x: x.sum(-1), alone=False)
 shape(
     "empty_batch_gives_nan",
-    custom(torch.add, lambda g, x, b: (g, g.mean(0) * len(g))),
+    custom(torch.add, lambda g, x, b: (g, g.reshape(-1, len(b)).mean(0) * (g.numel() // max(len(b), 1)))),
     torch.add,
     XW,
     alone=False,

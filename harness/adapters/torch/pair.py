@@ -240,6 +240,10 @@ class Pair:
                 self.owe(f"the gradient to {name}", "give the function that parameter, or freeze it", reason)
 
     def _owe_outputs_without_a_reference_gradient(self, tracked: list[bool]) -> None:
+        fn = self.candidate.fn
+        # Nobody has meant a gradient through a step that only updates its arguments, and marks none.
+        if self._attempt.wrt_is_default and len(tracked) == len(fn.written) + len(fn.kept):
+            return
         for at, sides in enumerate(zip(self.candidate.tracked, tracked)):
             if sides == (True, False) and any(tracked):
                 reason = f"output {at} has a backward in the function and none in the reference"

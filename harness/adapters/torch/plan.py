@@ -130,7 +130,9 @@ def _task(pair: Pair, oracle: Oracle, doubted: bool) -> Task:
 
 def _has_own_backward(probe: Probe) -> bool:
     nodes = list(autograd_graph.nodes(probe.outputs or ()))
-    return not nodes or any(autograd_graph.is_custom(node) or "CppNode" in node.name() for node in nodes)
+    # One stock op by itself is what is under test.
+    alone = sum(not hasattr(node, "variable") for node in nodes) <= 1
+    return alone or any(autograd_graph.is_custom(node) or "CppNode" in node.name() for node in nodes)
 
 
 def _sampled(pair: Pair) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Ca
     return other if alike(flat[0], flat[1], max(1e-9, 8 * task.oracle.own_roundoff)) else None
 
 
-@variant("broadcast", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SHAPES])
+@variant("broadcast", RESIZED, start=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
 def broadcast(axes: Axes) -> Trials:
     """Of two inputs of one shape, the later gets an axis of 1, if the reference then repeats it."""
     task, call = axes.task, axes.call

@@ -215,7 +215,7 @@ def constants(inputs: Inputs) -> Trials:
     detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
     yield Trial(inputs.contract.edited(call, tensors, _as_trained), detail)
     # Counts of steps, which need not be the same for all parameters.
-    counts = [at for at, x in unpinned(call).items() if x.dtype.kind == "i" and not x.ndim and x in (0, 1)]
+    counts = [at for at, x in unpinned(call).items() if x.dtype.kind == "i" and not x.ndim and x >= 0]
     for at in scalars + counts[:3] * (inputs.task.oracle.independent and refuses_harmlessly(inputs.task)):
         if at not in call.wrt:
             yield inputs.edited([at], lambda x: x + 1, "{} greater by 1")

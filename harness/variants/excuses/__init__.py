@@ -14,7 +14,6 @@ from harness.variants.excuses.modes import AUTOCAST_CHOICE, DETACHED_UPDATE, NO_
 from harness.variants.excuses.rule import Excuse, as_excused, excused
 from harness.variants.excuses.sizes import (
     EMPTY_SUM,
-    EQUAL_SHAPES,
     EQUAL_SIZES,
     FIXED_RANK,
     HALVED_AXIS,
@@ -44,7 +43,6 @@ __all__ = [
     "EMPTY_INNER_ROW",
     "EMPTY_ROW",
     "EMPTY_SUM",
-    "EQUAL_SHAPES",
     "EQUAL_SIZES",
     "FIXED_RANK",
     "GRAPH_EDGES",

@@ -92,18 +92,8 @@ def _cuts_in_two(task: Task, call: Call | None) -> bool:
 
 @excuse(allowances.FIXED_SIZE)
 def FIXED_RANK(task: Task, finding: Finding) -> str | None:
-    """A loss may count its rows by one axis. If its forward holds at another rank, so must its backward."""
-    outputs = outputs_on(task, finding.sample.call) or ()
-    reduces = finding.kind == "output" and all(
-        outputs[wrong.position].size == 1 for wrong in finding.mismatches
-    )
-    return when(reduces, "the function reduces over axes that are as in the example")
-
-
-@excuse(allowances.FIXED_SIZE)
-def EQUAL_SHAPES(task: Task, finding: Finding) -> str | None:
-    """If its forward broadcasts, its backward must too."""
-    why = "the function takes these shapes to be equal, as they are in the example"
+    """`x[:, 0]` is right for the example. But if a forward holds at another rank, so must its backward."""
+    why = "the forward is written for ranks and equal shapes like the example's"
     return when(finding.kind != "gradient" and not finding.raised, why)
 
 
