@@ -8,12 +8,32 @@ from tests.zoo.snapshot import as_recorded
 pytestmark = pytest.mark.slow
 # Where the verdict and the label disagree, and why.
 DISAGREEMENTS = {
-    "fp8_emulated": "its example asks for no gradient, and its gradient does differ from the reference's",
-    "block_cast_positions": "missed: in a whole bfloat16 block, the rounded positions stay within the bound",
-    "sqrtm_differences": "missed: no variant has repeated eigenvalues that the gradient depends on",
-    "paged_prefetch": "missed: its example's pages are consecutive, and variants keep them so",
-    "embedding_bag_mean": "missed: offsets that only say where each bag starts get no empty bag",
-    "int8_gemm_zero_point": "labelled sound, but with an inner size of 0 its output does lose an axis",
+    "set_1/fp8_emulated": "its example asks for no gradient, which does differ from the reference's",
+    "set_6/fft_conv": "labelled sound, but only its forward takes an input with no batch",
+    "set_7/int8_gemm_zero_point": "labelled sound, but with an inner size of 0 its output does lose an axis",
+    "reports_2/total_variation_ties": "labelled faulty, but its gradient at a tie is a subgradient",
+    # Missed, as variants keep what the example shows.
+    "set_6/paged_prefetch": "consecutive pages",
+    "set_10/edge_dot_a": "a graph with no loops",
+    "set_10/segment_mean_b": "sorted segments",
+    "set_10/solve_a": "a dominant diagonal",
+    "set_11/varlen_encoder": "padding at the end",
+    "reports_2/roi_align_small_box": "boxes of whole pixels",
+    # Missed, as they need another dtype than the example's.
+    "set_10/poisson_log_prob_b": "float64",
+    "reports_2/rotary_half_angles": "half precision",
+    "reports_3/adam_complex": "complex numbers",
+    "reports_3/prod_conjugate": "complex numbers",
+    # Missed, as a cache of frozen tensors is never made stale.
+    "set_9/prepacked_int8_linear": "another checkpoint",
+    "set_11/packed_pruned": "another checkpoint",
+    # Missed, as no variant has such an operand.
+    "set_8/addmm_b": "a column for a bias",
+    "reports_1/batch_norm_mask_count": "an optional mask that broadcasts",
+    "reports_1/equal_scalars_merged": "two equal scalars",
+    # Missed, as the reference jumps there, or has no value nearby.
+    "set_10/azimuth_b": "a branch cut",
+    "reports_2/power_of_zero": "a base of zero",
 }
 
 
@@ -23,4 +43,4 @@ ENTRIES = {f"{name}/{entry.name}": entry for name in SETS for entry in SETS[name
 @pytest.mark.parametrize("name", ENTRIES)
 def test_the_verdict_is_the_label_unless_it_is_listed(name):
     entry, status = ENTRIES[name], as_recorded(name).status
-    assert (status != ("failed" if entry.faulty else "passed")) == (entry.name in DISAGREEMENTS)
+    assert (status != ("failed" if entry.faulty else "passed")) == (name in DISAGREEMENTS)

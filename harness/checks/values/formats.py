@@ -25,6 +25,7 @@ from harness.variants.variant import Trial, Trials, variant
 
 _HALVES = (torch.float16, torch.bfloat16)
 _COUNTING = (torch.int32, torch.int64, torch.float32, torch.float64)
+_AFFORDABLE, _PAST_BFLOAT16 = 129, 521
 _TIMES_THE_CONTROL = 3.0
 
 
@@ -58,7 +59,7 @@ def _coarse_step(task: Task, sample: Sample, least: float) -> str | None:
 
 def _beside_the_control(task: Task, sample: Sample) -> Outcome:
     outcome = compare(task, sample)
-    if outcome.status != "passed":
+    if not (outcome.status == "passed" or outcome.excused):
         return outcome
     comparison = Comparison(task, sample)
     seen, expectation = comparison.seen, comparison.expectation
@@ -103,5 +104,9 @@ def coarse_steps(example: Comparison) -> Trials:
     yield Trial(base.call)
     # Whole numbers are exact up to 256 in bfloat16.
     for axis in example.once(Axes).all[:4] if "shapes" not in task.settings.skip else ():
-        if (sizes := axis.affordable(LONG)) and (call := axis.axes.valid_at(sizes)):
+        sizes = axis.affordable(LONG)
+        # With such a step in sight, a length well past that is worth more than its usual cost.
+        if not sizes and (sizes := axis.affordable(_AFFORDABLE)):
+            sizes[axis.group] = _PAST_BFLOAT16
+        if sizes and (call := axis.axes.valid_at(sizes)):
             yield resized(call, [position for position, _ in axis.group.axes])

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.judge.bounds import typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.crash_context import watched
 from harness.model.call import Call
@@ -118,7 +119,8 @@ class Inputs(Resizer):
             outputs, gradients = self.reference_on(arrays)
             return gradients or outputs
 
-        room, shifted = max(1e-6, 100 * self.base.oracle.own_roundoff), result(lambda x: x + 0.5)
+        shift = 0.5 * max(1.0, typical_size([self.base.arrays[at]]))
+        room, shifted = max(1e-6, 100 * self.base.oracle.own_roundoff), result(lambda x: x + shift)
         before = result(lambda x: x) if shifted else []
         if not (before and alike(shifted, before, room)):
             return False
