@@ -10,13 +10,14 @@ import torch
 
 from harness.adapters import isolated
 from harness.adapters.request import Request, settings_for
+from harness.adapters.signatures import positional_names
 from harness.adapters.torch import torch_check
 from harness.failures import store
 from harness.helpers.saving import PathLike
 from harness.model.errors import UsageError, unknown_name
 from harness.model.result import Result
 from harness.model.strictness import delivered
-from harness.model.tree import map_leaves
+from harness.model.tree import map_leaves, require_shallow
 
 
 def check(
@@ -61,6 +62,8 @@ def check(
         error_dir,
         assume,
     )
+    for name, value in (*zip(positional_names(len(inputs), fn, reference), inputs), *request.kwargs.items()):
+        require_shallow(value, name)
     door = _frontend(fn, _uses_jax(request)).check
     return delivered(isolated.check(request, isolate, door) if isolate else door(request), settings.strict)
 

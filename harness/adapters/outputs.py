@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from harness.model.errors import listed
+from harness.model.objects import deeper
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ def _items(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def form_of(value: Any) -> Form | None:
+def form_of(value: Any, depth: int = 0) -> Form | None:
     if (items := _items(value)) is None:
         return _NESTED if getattr(value, "is_nested", False) is True else None
     absent = frozenset(name for name, item in items.items() if item is None or _items(item) == {})
-    return Form(tuple(items), tuple(map(form_of, items.values())), absent, isinstance(value, list | tuple))
+    parts = [form_of(item, deeper(depth, "the result")) for item in items.values()]
+    return Form(tuple(items), tuple(parts), absent, isinstance(value, list | tuple))
 
 
 def _paired(candidate: Form, reference: list[str | int]) -> Iterator[tuple[Form | None, str | int]]:

@@ -9,6 +9,7 @@ import torch
 
 from harness import torch_private
 from harness.backends.torch_arrays import dtype_name
+from harness.model.objects import deeper
 
 # A call's arguments by their names in the schema, in its order. Tensors may be arrays.
 Given = dict[str, Any]
@@ -184,12 +185,12 @@ def flat(value: Any) -> list[Any]:
     return [value]
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from tensors_in(item, deeper(depth))
 
 
 def signature(value: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from harness import torch_private
 from harness.judge.taped import Compared, array_of, held_in, judge
 from harness.model.errors import listed
+from harness.model.tree import require_shallow
 from harness.oracles.tape import Mark, Tape, is_plain
 from harness.oracles.tape_replay import replay
 
@@ -58,6 +59,7 @@ class Trace:
             self._note(module, True, output)
 
     def _note(self, module: torch.nn.Module, is_output: bool, value: Any) -> None:
+        require_shallow(value, f"{'the result' if is_output else 'an argument'} of {type(module).__name__}")
         tensors = filter(torch.is_tensor, torch_private.tree_leaves(value))
         tensor = next((x for x in tensors if x.is_floating_point() and x.numel() and is_plain(x)), None)
         if tensor is None:

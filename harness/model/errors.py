@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """The request cannot be carried out. It says nothing about any kernel."""
 
 
+class TooDeep(UsageError):
+    """A value is nested beyond the limit. Never a refusal, though results are walked inside `users_code`."""
+
+
 class Fault(RuntimeError):
     """What an implementation did is wrong on any input, such as killing its process: never a refusal."""
 
@@ -31,7 +35,7 @@ def users_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, Refusal) or _is_bug_in_a_mode(error):
+        if isinstance(error, Refusal | TooDeep) or _is_bug_in_a_mode(error):
             raise
         raise Refusal(error) from error
 
@@ -60,8 +64,13 @@ def listed(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
+def encodable(text: str) -> str:
+    """`text` with each lone surrogate spelled out, as no file or pipe takes one."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def one_line(error: BaseException) -> str:
     """An exception's class and the first line of its message."""
     error = error.error if isinstance(error, Refusal) else error
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {encodable(lines[0][:300])}" if lines else type(error).__name__

@@ -5,6 +5,7 @@ A copy is made attribute by attribute. No constructor, `__setattr__` or `__reduc
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +13,15 @@ from enum import Enum
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, cast
 
+from harness.model.errors import TooDeep
+
 Visit = Callable[[Any, str], Any]
 # The classes of the standard library that only hold data. Its others, such as loggers and locks, are shared.
 CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, SimpleNamespace, argparse.Namespace)
+# Walking or pickling a value takes several of Python's 1,000 frames for each level.
+MAX_DEPTH = 200
+# For the containers that the harness puts around a user's value.
+_OWN_LEVELS = 8
 
 
 class Hole(int):
@@ -26,6 +33,14 @@ class Recipe:
 
     def made(self) -> Any:
         raise NotImplementedError
+
+
+def deeper(depth: int, path: str = "") -> int:
+    """The depth of a container's items. Every recursive walk of a user's value counts with this."""
+    if depth >= MAX_DEPTH + _OWN_LEVELS:
+        name = re.split(r"[.\[]", path)[0] or "an argument or a result"
+        raise TooDeep(f"{name} contains itself, or is nested beyond the limit of {MAX_DEPTH} levels")
+    return depth + 1
 
 
 def is_standard(kind: type) -> bool:
@@ -93,11 +108,12 @@ def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> A
     """A deep copy, with `visit(leaf, path)` for all that is not copied. `make` carries out the recipes."""
     copies: dict[int, Any] = {}
 
-    def copy(value: Any, path: str) -> Any:
+    def copy(value: Any, path: str, depth: int) -> Any:
         if id(value) in copies:
             return copies[id(value)]
         if isinstance(value, tuple):
-            parts = [copy(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            depth = deeper(depth, path)
+            parts = [copy(item, f"{path}[{index}]", depth) for index, item in enumerate(value)]
             if all(new is old for new, old in zip(parts, value)):
                 return value
             return like_tuple(value, parts)
@@ -109,17 +125,17 @@ def copied(value: Any, visit: Visit, path: str = "", *, make: bool = False) -> A
             return visit(value, path)
         if isinstance(value, deque):
             deque.__init__(new, (), value.maxlen)
-        copies[id(value)] = new
+        copies[id(value)], depth = new, deeper(depth, path)
         for key, item in items(value):
-            add_item(new, key, copy(item, f"{path}[{key!r}]"))
+            add_item(new, key, copy(item, f"{path}[{key!r}]", depth))
         for name, item in attributes(value).items():
-            set_attribute(new, name, copy(item, f"{path}.{name}"))
+            set_attribute(new, name, copy(item, f"{path}.{name}", depth))
         if make and isinstance(new, Recipe):
             copies[id(value)] = new.made()
         return copies[id(value)]
 
     try:
-        return copy(value, path)
+        return copy(value, path, 0)
     finally:
         # It refers to itself, and would keep the tensors that it has seen until the next garbage collection.
         copy = cast(Any, None)

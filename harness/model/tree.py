@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.objects import Hole, copied, like_tuple
+from harness.model.objects import Hole, copied, deeper, like_tuple
 from harness.model.ragged import Ragged
 
 
@@ -36,21 +36,32 @@ class Packed:
 
 
 def map_leaves(
-    visit: Callable[[Any, str], Any], value: Any, path: str = "", whole: Callable[[Any], bool] | None = None
+    visit: Callable[[Any, str], Any],
+    value: Any,
+    path: str = "",
+    whole: Callable[[Any], bool] | None = None,
+    depth: int = 0,
 ) -> Any:
     """Rebuild `value` with `visit(leaf, path)` for everything that is not a container, or is `whole`."""
     if whole and whole(value):
         return visit(value, path)
     if isinstance(value, list | tuple):
-        items = [map_leaves(visit, item, f"{path}[{index}]", whole) for index, item in enumerate(value)]
+        depth = deeper(depth, path)
+        items = [map_leaves(visit, item, f"{path}[{at}]", whole, depth) for at, item in enumerate(value)]
         return items if isinstance(value, list) else like_tuple(value, items)
     if isinstance(value, Mapping):
-        return {key: map_leaves(visit, item, f"{path}[{key!r}]", whole) for key, item in value.items()}
+        depth = deeper(depth, path)
+        return {key: map_leaves(visit, item, f"{path}[{key!r}]", whole, depth) for key, item in value.items()}
     if isinstance(value, Ragged):
         return value.with_data(visit(value.data, path))
     if type(value) is Packed:
         return Packed(value.prototype, map_leaves(visit, value.parts, path))
     return visit(value, path)
+
+
+def require_shallow(value: Any, name: str) -> None:
+    """Before a walk that has no limit of its own, such as torch's, or that would not know the name."""
+    map_leaves(lambda leaf, _: leaf, value, name, lambda part: type(part) not in (list, tuple, dict))
 
 
 def is_packed(value: Any) -> bool:
@@ -76,14 +87,14 @@ def fill(template: Any, tensors: Sequence[Any]) -> Any:
     )
 
 
-def flatten_outputs(value: Any) -> list[Any]:
+def flatten_outputs(value: Any, depth: int = 0) -> list[Any]:
     """An op's outputs in order. None is dropped; a Ragged gives its data, then each level's offsets."""
     if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in flatten_outputs(item)]
+        return [leaf for item in value for leaf in flatten_outputs(item, deeper(depth, "the result"))]
     if isinstance(value, dict):
-        return flatten_outputs([value[key] for key in sorted(value, key=str)])
+        return flatten_outputs([value[key] for key in sorted(value, key=str)], depth)
     if isinstance(value, Ragged):
         return [value.data, *(np.array(level, dtype=np.int64) for level in value.lod())]
     if hasattr(value, "__dataclass_fields__"):
-        return flatten_outputs([getattr(value, name) for name in value.__dataclass_fields__])
+        return flatten_outputs([getattr(value, name) for name in value.__dataclass_fields__], depth)
     return [] if value is None else [value]

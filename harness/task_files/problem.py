@@ -22,7 +22,7 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Refusal, UsageError, unknown_name, users_code
-from harness.model.tree import Slot, map_leaves
+from harness.model.tree import Slot, map_leaves, require_shallow
 from harness.oracles.native_run import own_tensors
 from harness.oracles.op_log import OpLog
 from harness.task_files import backward, loading
@@ -72,7 +72,9 @@ class Problem:
     def init_arguments(self) -> Sequence[Any]:
         loading.seed_everything(self.options.seed)
         with loading.blaming(f"get_init_inputs() of {self.path} fails", self.path):
-            return list(self.module.get_init_inputs())
+            arguments = list(self.module.get_init_inputs())
+            require_shallow(arguments, "its result")
+        return arguments
 
     def _model(self, seed: int) -> torch.nn.Module:
         arguments = self.init_arguments()
@@ -87,6 +89,7 @@ class Problem:
             inputs = self.module.get_inputs()
             if not isinstance(inputs, list | tuple):
                 raise TypeError(f"it must return a list, not a {type(inputs).__name__}")
+            require_shallow(inputs, "its result")
         return list(inputs)
 
     def _require_room(self) -> None:
@@ -198,6 +201,7 @@ class Problem:
         fails = f"the Model of {self.path} fails on its own inputs"
         with loading.blaming(fails, self.path), torch.no_grad(), memory.Meter(call.device), OpLog() as log:
             result = self._forward(inputs, keywords["state"], evaluating)
+            form = form_of(result)
         after = [*tensors[: len(tensors) - len(call.pinned)], *keywords["state"].values()]
         # By the count of writes too, as an in-place ReLU leaves the task's own inputs as they were.
         written = {
@@ -214,7 +218,7 @@ class Problem:
             why = "is random" if draws else "gives another output each time"
             advice = "--eval turns dropout off" if draws else "keep its state in buffers"
             raise UsageError(f"the Model of {self.path} {why}, so no output can be compared; {advice}")
-        return Effects(computing_ops(log), form_of(result), written)
+        return Effects(computing_ops(log), form, written)
 
     def outputs(self, call: Call, written: Sequence[int] = ()) -> list[Array]:
         """Those of `reference`, on the CPU. On a GPU, an input out of range would be a device-side assert."""
