@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.model.finding import Mismatch
+from harness.model.result import Result
 
 MAX_ROWS, MAX_COLUMNS = 24, 64
 # Stands for an error that is infinite or NaN, or has a bound of zero.
@@ -22,6 +23,13 @@ def worst_error(mismatches: Sequence[Mismatch]) -> float | None:
     """As a multiple of its bound. None if it is infinite or NaN, or has a bound of zero."""
     worst = np.max([_error_ratio(mismatch)[mismatch.wrong].max(initial=0) for mismatch in mismatches])
     return float(worst) if np.isfinite(worst) else None
+
+
+def measure_failures(result: Result) -> None:
+    """Give each failed check that compared values its margin, for the reports."""
+    for name in result.failed_checks:
+        if (finding := result.checks[name].finding) and finding.mismatches:
+            result.checks[name].margin = worst_error(finding.mismatches)
 
 
 def severity(mismatch: Mismatch) -> Array:

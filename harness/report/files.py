@@ -20,7 +20,7 @@ def os_errors_as(complaint: str) -> Iterator[None]:
 def write_text(path: Path, text: str) -> None:
     with os_errors_as(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, lambda file: file.write(text.encode()))
+        write_atomically(path, lambda file: file.write(text.encode(errors="backslashreplace")))
 
 
 def require_writable(folder: Path, complaint: str) -> None:

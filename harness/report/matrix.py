@@ -38,12 +38,11 @@ def in_dtype_order(names: Iterable[str]) -> list[str]:
 
 
 def tally(counts: Counter[str]) -> str:
-    """Such as "90 passed (4 with no number compared), 3 failed"."""
-    parts = {status: f"{counts[status]:,} {status}" for status in STATUSES if counts[status]}
-    if empty := counts[NO_NUMBERS]:
-        parts.pop("passed", None)
-        parts = {"passed": f"{counts['passed'] + empty:,} passed ({empty:,} with no number compared)"} | parts
-    return ", ".join(parts.values()) or "no items"
+    """Such as "90 passed, 3 failed, 4 with no number compared". Each item is counted once."""
+    parts = [f"{counts[status]:,} {status}" for status in STATUSES if counts[status]]
+    if counts[NO_NUMBERS]:
+        parts.append(f"{counts[NO_NUMBERS]:,} with no number compared")
+    return ", ".join(parts) or "no items"
 
 
 def cell_parts(counts: Counter[str]) -> list[tuple[str, str]]:

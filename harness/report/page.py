@@ -29,7 +29,8 @@ _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("data.js", "address.js", "searching.js", "elements.js", "matrix.js", "panels.js", "main.js")
 
 
-def render(overview: Overview) -> str:
+def render(overview: Overview, started_in: str = "") -> str:
+    """`started_in` is the folder that the paths in the replay commands are relative to."""
     script = "\n".join(map(_asset, _SCRIPTS))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["printable"] = printable
@@ -39,7 +40,7 @@ def render(overview: Overview) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         # With no "<" in it, nothing can end the element that holds it.
-        data=strict_json(_payload(overview)).replace("<", "\\u003c"),
+        data=strict_json(_payload(overview) | {"startedIn": started_in}).replace("<", "\\u003c"),
     )
 
 
@@ -106,30 +107,31 @@ def _check(result: Result, name: str, outcomes: _Table) -> list[Any]:
         remarks += f"\nallowing for {', '.join(outcome.allowances)}"
     entry: list[Any] = [outcomes[name, status, remarks]]
     figures: list[Any] = list(map(_rounded, (outcome.margin, outcome.sensitivity, outcome.blind_share)))
-    if status == "failed" and outcome.margin is None:
+    if status == "failed" and not (outcome.margin or 0) > 1:
         figures[0] = _unmeasured_error(result, name)
     return entry if figures == [None, None, None] else entry + figures
 
 
 def _unmeasured_error(result: Result, check: str) -> str:
-    """What stands for the margin of a failed check that has no finite one."""
+    """What stands for the margin of a failed check, if it has no finite one above 1."""
     kinds = {symptom.get("kind") for symptom in result.symptoms if symptom.get("check") == check}
     if kinds & {"nan", "inf", "finite"}:
         return "infinite"
-    return "beyond the bound" if kinds - {None} else "not measured"
+    return "beyond the bound" if kinds - {None} or result.checks[check].margin else "not measured"
 
 
 def _particulars(result: Result, words: _Table) -> dict[str, Any]:
     """What most items lack."""
     usual_id = f"{result.op}-{result.case}-{result.dtype}-{result.backend}-{result.device}"
     verified = shown_status(result) == "passed"
+    excuses = (why for outcome in result.checks.values() for why in outcome.excused.values())
     texts = {
         "id": result.id != usual_id and result.id,
         "reason": not verified and reason(result),
         "details": not verified and details(result),
         **{key: getattr(result, key) for key in ("replay", "saved", "hint", "stale")},
         "warnings": "\n".join(f"Warning: {warning}" for warning in result.warnings),
-        "allowances": " ".join(result.allowances),
+        "allowances": " ".join([*result.allowances, *excuses]),
         "notes": "\n".join(result.notes),
     }
     found = {key: words[text] for key, text in texts.items() if text}
@@ -137,4 +139,6 @@ def _particulars(result: Result, words: _Table) -> dict[str, Any]:
 
 
 def _rounded(value: float | None) -> float | None:
-    return value and float(f"{value:.2g}")
+    """To two digits, unless that would put it exactly at the bound."""
+    rounded = value and float(f"{value:.2g}")
+    return value if rounded == 1 else rounded

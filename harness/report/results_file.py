@@ -2,11 +2,13 @@
 
 import json
 import platform
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.model.errors import UsageError, one_line
+from harness.model.errors import UsageError, encodable, one_line
 from harness.model.result import STATUSES, Outcome, Result
 from harness.model.schemas import validated
 from harness.report.entry_text import completed_entries
@@ -16,6 +18,7 @@ FORMAT = 1
 NAME = "results.json"
 # The keys at the top level that are taken as they stand.
 _PLAIN_KEYS = ("environment", "partial", "not_run", "gaps", "finished", "code", "required")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass
@@ -60,11 +63,12 @@ def loads(text: str) -> Result:
 
 
 def strict_json(value: Any) -> str:
-    """ASCII JSON that any parser takes: a number that is not finite becomes null."""
-    try:
-        return json.dumps(value, allow_nan=False, default=str)
-    except ValueError:
-        return json.dumps(_parse(json.dumps(value, default=str)))
+    """ASCII JSON that any parser takes: a number that is not finite becomes null, a lone surrogate text."""
+    with suppress(ValueError):
+        if "\\ud" not in (text := json.dumps(value, allow_nan=False, default=str)):
+            return text
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return json.dumps(_parse(_SURROGATE.sub(lambda found: f"\\{encodable(found[0])}", text)))
 
 
 def read(path: Path | str) -> RunRecord:

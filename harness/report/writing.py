@@ -24,12 +24,12 @@ def set_aside(folder: Path) -> None:
                 (folder / name).replace(folder / _SET_ASIDE.format(name))
 
 
-def write_reports(overview: Overview, folder: Path) -> None:
+def write_reports(overview: Overview, folder: Path, started_in: Path | None = None) -> None:
     """Replace results.json, junit.xml, summary.md and report.html: all four, or none if the disk is full."""
     texts = {
         "junit.xml": junit.render(overview),
         "summary.md": markdown.render(overview),
-        "report.html": page.render(overview),
+        "report.html": page.render(overview, str(started_in or Path.cwd())),
         results_file.NAME: results_file.render(overview.record),
     }
     with os_errors_as(f"cannot write the reports in {folder}"):
@@ -46,7 +46,7 @@ def _replace_together(folder: Path, texts: dict[str, str]) -> None:
         for name, text in texts.items():
             if (folder / name).is_dir():
                 raise OSError(f"{name} is a folder")
-            write_atomically(staging / name, methodcaller("write", text.encode()))
+            write_atomically(staging / name, methodcaller("write", text.encode(errors="backslashreplace")))
         for name in texts:
             (staging / name).replace(folder / name)
             (folder / _SET_ASIDE.format(name)).unlink(missing_ok=True)

@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from harness.model.errors import UsageError
+from harness.model.errors import UsageError, encodable
+from harness.model.tree import map_leaves
 from harness.suite.controller import Controller, WorkerSlot
 
 
@@ -109,8 +110,13 @@ class Channel:
         self._channel = channel
 
     def notify(self, method: str, *args: Any) -> None:
-        self._channel.send((method, False, args))
+        self._send(method, False, args)
 
     def call(self, method: str, *args: Any) -> Any:
-        self._channel.send((method, True, args))
+        self._send(method, True, args)
         return self._channel.receive()
+
+    def _send(self, *message: Any) -> None:
+        self._channel.send(
+            map_leaves(lambda leaf, _: encodable(leaf) if type(leaf) is str else leaf, message)
+        )

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from harness.model.errors import encodable
 from harness.model.result import Result
 from harness.model.strictness import VerificationError
 from harness.report.coverage import shortfall
@@ -30,15 +31,15 @@ class CaseItem(pytest.Item):
         if self._strict and result.warnings:
             raise VerificationError(f"a warning, which is a failure under --strict: {result.warnings[0]}")
         if result.status == "known":
-            pytest.xfail(reason(result))
+            pytest.xfail(encodable(reason(result)))
         if result.status != "passed":
-            pytest.skip(f"{result.status}: {without_id(result)}")
+            pytest.skip(encodable(f"{result.status}: {without_id(result)}"))
         if why := shortfall(result):
-            pytest.skip(why)
+            pytest.skip(encodable(why))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, VerificationError | pytest.xfail.Exception):
-            return str(excinfo.value)
+            return encodable(str(excinfo.value))
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:

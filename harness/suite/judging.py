@@ -13,7 +13,7 @@ from harness.backends.liveness import sticky_error
 from harness.backends.loading import implementation
 from harness.backends.symptoms import failed_checks, symptoms_of
 from harness.engine.op_tasks import OpTask
-from harness.failures.heatmap import worst_error
+from harness.failures.heatmap import measure_failures
 from harness.model.dtypes import widen
 from harness.model.result import Result
 from harness.model.settings import CHECKS_OF_EVERY_SEED, THOROUGH_SEEDS
@@ -68,9 +68,7 @@ def judge(entry: Entry, drafting: bool = False) -> tuple[Result, engine.Task | N
     if target.level == "thorough" and not task.invalid and result.status in ("passed", "inconclusive"):
         result, task = _with_more_seeds(entry, result, task)
     _discount_empty(task, result)
-    for _, outcome in failed_checks(result):
-        if outcome.finding and outcome.finding.mismatches:
-            outcome.margin = worst_error(outcome.finding.mismatches)
+    measure_failures(result)
     issues, hidden = issues_of(entry), []
     if result.status == "failed":
         hidden = list(hidden_failures(task, result)) if drafting or issues else []

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from unittest import mock
 
-from harness.model.errors import UsageError, unknown_name
+from harness.model.errors import UsageError, encodable, unknown_name
 from harness.suite.launching import launch
 from harness.task_files.loading import constants_of
 from harness.task_files.options import Options
@@ -51,7 +51,8 @@ def pairs(tasks: Path, solutions: Path) -> dict[str, tuple[Path | None, Path | N
     places = sorted(place for place in found[0].keys() | found[1].keys() if _is_ours(place, found))
     if not any(place in found[0] and place in found[1] for place in places):
         raise UsageError(f"no file in {tasks} has a solution of the same name in {solutions}")
-    return {place.with_suffix("").as_posix(): (found[0].get(place), found[1].get(place)) for place in places}
+    names = (encodable(place.with_suffix("").as_posix()) for place in places)
+    return {name: (found[0].get(place), found[1].get(place)) for name, place in zip(names, places)}
 
 
 def _is_ours(place: Path, found: list[dict[Path, Path]]) -> bool:

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.backends.symptoms import failed_checks, symptoms_of
 from harness.backends.torch import TorchBackend
 from harness.model.case import Case, cases
 from harness.model.errors import UsageError
@@ -42,6 +43,8 @@ class _Pair(SelfJudging):
         # Solutions have no cause in common.
         result = replace(verdict.result or blank, **names, group=None, status=verdict.status)
         result = replace(result, message=verdict.message, notes=verdict.notes, warnings=verdict.unproved)
+        failures = failed_checks(result)
+        result.symptoms = [symptom for failure in failures for symptom in symptoms_of(*failure, failures)]
         return Result.from_json(escaped(result.to_json()))
 
 

@@ -10,6 +10,7 @@ import torch
 from harness import engine
 from harness.adapters import memory
 from harness.backends.torch import TorchBackend
+from harness.failures.heatmap import measure_failures
 from harness.model.errors import UsageError, unknown_name
 from harness.model.failure import Failure
 from harness.model.settings import holds
@@ -56,6 +57,8 @@ def judge(task_path: Path, solution_path: Path, options: Options, alone: bool = 
         verdict.status, verdict.message = "error", f"{task_path}: {error.need}. {advice}"
     except UsageError as error:
         verdict.status, verdict.message = "error", str(error)
+    if verdict.result:
+        measure_failures(verdict.result)
     return verdict
 
 

@@ -29,25 +29,21 @@ def record(*results, **fields):
     return RunRecord(fields.pop("environment", {"python": "3.11.7"}), list(results), **fields)
 
 
-def hostile_record():
-    """HOSTILE in every place that takes text."""
-    names = {"dtype": HOSTILE, "backend": HOSTILE, "device": HOSTILE, "message": f"{HOSTILE}\n{HOSTILE}\n```"}
-    texts = dict.fromkeys(("saved", "replay", "hint", "group", "stale"), HOSTILE)
-    heatmap = {"subject": HOSTILE, "shape": [HOSTILE], "cells": [[0, 5.0]]}
+def hostile_record(text=HOSTILE):
+    """`text` in every place that takes text."""
+    names = {"dtype": text, "backend": text, "device": text, "message": f"{text}\n{text}\n```"}
+    texts = dict.fromkeys(("saved", "replay", "hint", "group", "stale"), text)
+    heatmap = {"subject": text, "shape": [text], "cells": [[0, 5.0]]}
     results = [
-        result(HOSTILE, f"{HOSTILE}{index}", status, notes=[HOSTILE], heatmap=heatmap, **names, **texts)
+        result(text, f"{text}{index}", status, notes=[text], heatmap=heatmap, **names, **texts)
         for index, status in enumerate(["passed", "failed", "failed", "known", "inconclusive", "unsupported"])
     ]
     for each in results:
-        each.checks[HOSTILE] = Outcome(
-            HOSTILE, HOSTILE, refused={HOSTILE: HOSTILE}, excused={HOSTILE: HOSTILE}
-        )
-    symptoms = [{"check": HOSTILE, "message": HOSTILE}]
-    results[1].vague_entries = [{"place": HOSTILE, "entry": {HOSTILE: HOSTILE}, "symptoms": symptoms}]
+        each.checks[text] = Outcome(text, text, refused={text: text}, excused={text: text})
+    symptoms = [{"check": text, "message": text}]
+    results[1].vague_entries = [{"place": text, "entry": {text: text}, "symptoms": symptoms}]
     results += [result("__proto__", "constructor", dtype="toString")]
-    return record(
-        *results, environment={HOSTILE: HOSTILE}, not_run={HOSTILE: HOSTILE}, partial=True, gaps=[HOSTILE]
-    )
+    return record(*results, environment={text: text}, not_run={text: text}, partial=True, gaps=[text])
 
 
 def large_record(count, ops=230):

@@ -51,8 +51,8 @@ def opened(browser, tmp_path):
     tab.on("console", lambda message: errors.append(message.text))
     tab.on("request", lambda request: requests.append(request.url))
 
-    def open_report(run, baseline=None):
-        path.write_text(page.render(Overview(run, baseline)), encoding="utf-8")
+    def open_report(run, baseline=None, started_in=""):
+        path.write_text(page.render(Overview(run, baseline), started_in), encoding="utf-8")
         tab.goto(path.as_uri())
         return tab
 
@@ -94,7 +94,7 @@ def test_each_kind_of_result_has_a_tab_of_its_own(opened, expect):
         tab.locator(".tab", has_text=name).click()
         expect(tab.locator("#panel")).to_contain_text(text)
     tab.locator(".tab", has_text="Passed").click()
-    expect(tab.locator("#panel .item .gauge")).to_have_text(["93%", "10%", "2%"])
+    expect(tab.locator("#panel .item .gauge")).to_contain_text(["93%", "10%", "2%"])
 
 
 def test_filters_combine(opened, expect):
@@ -217,6 +217,7 @@ def test_a_pass_on_empty_tensors_has_no_tick(opened, expect):
     tab = opened(record(result("exp"), on_empty_tensors("neg")))
     expect(tab.locator(".cell")).to_have_text(["✓1", "N1"])
     expect(tab.locator(".tab")).to_have_text(["Passed 1", "No numbers 1"])
+    expect(tab.locator("h1")).to_contain_text("1 passed, 1 with no number compared")
     tab.get_by_title("neg", exact=True).click()
     expect(tab.locator(".checks")).to_contain_text("shapes checked, no number compared")
     assert "✓" not in tab.inner_text("#panel")
@@ -250,6 +251,66 @@ def test_filters_the_chosen_op_and_the_theme_are_kept(opened, expect):
     tab.click("#theme")
     tab.reload()
     assert tab.evaluate("document.documentElement.style.colorScheme") == "dark"
+
+
+def test_the_browsers_back_after_a_link_keeps_the_filters_and_the_op(opened, expect):
+    tab = opened(RUN)
+    tab.select_option("#dtype", "bfloat16")
+    tab.get_by_title("softmax", exact=True).click()
+    tab.get_by_text("Link", exact=True).click()
+    tab.go_back()
+    expect(tab.locator("#dtype")).to_have_value("bfloat16")
+    expect(tab.locator(".selected")).to_have_text("softmax")
+
+
+def test_an_allowance_that_excused_a_variant_is_found(opened, expect):
+    tab = opened(record(result(), partly_checked("gelu")))
+    tab.fill("#text", "singular-point")
+    expect(tab.locator(".op")).to_have_text(["gelu"])
+
+
+def test_an_op_opens_a_saved_failure_before_a_graver_one_that_was_not_saved(opened, expect):
+    tab = opened(record(result(status="crashed"), result(case="b", status="failed", replay=REPLAY)))
+    tab.locator(".op").click()
+    expect(tab.locator(".item[open] .replay code")).to_have_text(REPLAY)
+
+
+@pytest.mark.parametrize(
+    ("out", "rest"),
+    [("/elsewhere", ""), ("../up", ""), ("out", ", or in a copy of it that holds out/failures/")],
+)
+def test_a_command_names_its_folder_wherever_the_report_lies(opened, expect, out, rest):
+    failed = result(status="failed", saved=f"{out}/failures/softmax/T_1.pt", replay=REPLAY)
+    tab = opened(record(failed), started_in="/my project")
+    expect(tab.locator(".replay + .help")).to_have_text(f"Run it in /my project{rest}")
+
+
+def test_no_figure_is_blank_or_rounded_to_the_other_side_of_the_bound(opened, expect):
+    shown = {1.004: "just over 1\u00d7", 0.4: "beyond the bound", None: "not measured"}
+    failed = [result(f"op{at}", status="failed", margin=margin) for at, margin in enumerate(shown)]
+    tab = opened(record(*failed, result("op3", margin=0.998)))
+    for at, text in enumerate([*shown.values(), ">99%"]):
+        tab.get_by_title(f"op{at}", exact=True).click()
+        expect(tab.locator(".checks td").nth(1)).to_have_text(text)
+    expect(tab.locator("summary .gauge")).to_have_text(">99% of its bound")
+
+
+def test_a_card_gives_each_clue_once_and_no_multiple_of_a_bound_of_zero(opened, expect):
+    clues = {"message": "it is wrong\n  at large x\n  in the tail", "hint": "at large x; in the tail"}
+    card = opened(record(result(status="failed", heatmap=HEATMAP | {"worst": None}, **clues))).locator(".bug")
+    expect(card.locator(".key")).to_contain_text("off where it must be exact")
+    assert card.inner_text().count("in the tail") == 1
+
+
+def test_a_phone_shows_every_caveat_and_a_level_histogram(opened):
+    tab = opened(record(result(), not_run={f"device {at}": "it is missing" for at in range(12)}))
+    tab.set_viewport_size({"width": 375, "height": 800})
+    assert tab.locator("#caveats").evaluate("node => node.scrollHeight - node.clientHeight") == 0
+    feet = tab.locator(".column").evaluate_all(
+        "bars => bars.map((bar) => bar.getBoundingClientRect().bottom)"
+    )
+    assert len(feet) == 10 and len(set(feet)) == 1
+    assert tab.evaluate("document.documentElement.scrollWidth") == 375
 
 
 def test_copied_resets(opened, expect):

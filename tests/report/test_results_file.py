@@ -7,7 +7,7 @@ import pytest
 from harness import UsageError
 from harness.model.result import STATUSES
 from harness.report import results_file
-from tests.report.records import hostile_record, record, result
+from tests.report.records import HOSTILE, hostile_record, record, result
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "results_format_1.json"
 
@@ -34,9 +34,9 @@ def test_every_result_has_the_promised_keys():
     assert [promised - set(entry) for entry in document["results"]] == [set()] * len(STATUSES)
 
 
-def test_any_text_survives_the_round_trip(tmp_path):
+def test_any_text_survives_the_round_trip_with_its_lone_surrogates_spelled_out(tmp_path):
     (tmp_path / "results.json").write_text(results_file.render(hostile_record()), encoding="ascii")
-    assert results_file.read(tmp_path) == hostile_record()
+    assert results_file.read(tmp_path) == hostile_record(HOSTILE.replace("\ud800", "\\ud800"))
 
 
 def test_a_number_that_is_not_finite_is_written_as_null():

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 import harness
@@ -54,6 +55,10 @@ def refuse():
     raise NotImplementedError("no kernel yet")
 
 
+def garble(kind):
+    raise kind("caf\udce9")
+
+
 FATES = {
     "segfault": lambda: ctypes.string_at(0),
     "abort": lambda: os.write(2, b"assertion in cube.c\n") and os.abort(),
@@ -64,6 +69,9 @@ FATES = {
     "poison": poison,
     "forked": fork_and_segfault,
     "refused": refuse,
+    "garbled": lambda: garble(ValueError),
+    "garbled_refusal": lambda: garble(NotImplementedError),
+    "garbled_skip": lambda: pytest.skip("caf\udce9"),
 }
 
 

@@ -81,3 +81,17 @@ def test_each_worker_gets_its_share_of_threads_and_one_gpu(project):
     project.spawn("run", *CUBES, "-n", "2", env={"OMP_NUM_THREADS": "999", "CUDA_VISIBLE_DEVICES": "4,5"})
     share = str(max(1, resources.usable_cores() // 2))
     assert {call[2:] for call in project.calls()} == {(share, "4"), (share, "5")}
+
+
+@pytest.mark.slow
+def test_a_lone_surrogate_in_an_error_stops_no_run_and_can_be_a_known_issue(project):
+    project.fate("garbled", "garbled_refusal", "garbled_skip", "fine")
+    code, text = project.spawn("run", *CUBES, "-n", "1", "--draft-known", "known.toml")
+    results = project.results()
+    assert results.pop("fine")["status"] == "passed" and code == 1, text
+    assert [each["status"] for each in results.values()] == ["failed", "unsupported", "skipped"]
+    assert all("caf\\udce9" in each["message"] for each in results.values())
+    draft = (project.folder / "known.toml").read_text()
+    project.write("known.toml", draft.replace('reason = ""', 'reason = "it raises"'))
+    project.run(*CUBES, "--known", "known.toml")
+    assert project.statuses()["garbled"] == "known"

@@ -11,8 +11,18 @@ const button = (className, onclick, ...children) =>
   element("button", { type: "button", className, onclick }, ...children);
 const number = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const percent = (share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`);
-const multiple = (ratio) => (ratio < 1000 ? `${+ratio.toPrecision(2)}×` : `${ratio.toExponential(0)}×`);
+
+// Rounding makes no figure look like nothing, or like exactly the bound.
+function percent(share) {
+  if (share > 0 && share < 0.01) return "<1%";
+  return share > 0.99 && share < 1 ? ">99%" : `${Math.round(share * 100)}%`;
+}
+
+function multiple(ratio) {
+  if (ratio > 1 && ratio < 1.05) return "just over 1×";
+  return ratio < 1000 ? `${+ratio.toPrecision(2)}×` : `${ratio.toExponential(0)}×`;
+}
+
 const sign = (status) =>
   element("span", { className: `sign ${status}`, title: inWords(status) }, STATUSES.includes(status) ? SIGNS[status] : "");
 
@@ -28,7 +38,7 @@ function bar(share) {
   return span("bar", filled);
 }
 
-const marginGauge = (margin) => margin != null && span("gauge", bar(margin), percent(margin));
+const marginGauge = (margin, unit = "") => margin != null && span("gauge", bar(margin), percent(margin) + unit);
 
 // Appends `list` to `parent` a page at a time, and at first as far as the entry at `reach`.
 function paged(parent, list, draw, size, { wrap = (more) => more, reach = 0 } = {}) {
@@ -52,9 +62,8 @@ function folded(className, summary, drawBody, open = false) {
   return node;
 }
 
-// Cells stop at a ceiling. `worst` is the true figure: null if it is not finite, and absent from older files.
+// Cells stop at a ceiling. `worst` is the true figure, which older files lack.
 function worstInWords(worst, worstCell) {
-  if (worst === null) return "an infinite multiple of";
   if (worst > 0) return multiple(Math.max(worst, worstCell));
   return `${worstCell >= data.ceiling ? "at least " : ""}${multiple(worstCell)}`;
 }
@@ -72,9 +81,10 @@ function heatmap({ subject, shape, cells, starts, worst: trueWorst }) {
     cell.style.opacity = 0.4 + (0.6 * Math.log(ratio)) / Math.log(worst);
     grid.append(cell);
   }));
-  const key = span("key", span("swatch"), "within the bound",
-    worst > 1 && [span("swatch ramp"), `1× to ${worstInWords(trueWorst, worst)} the bound`]);
-  const from = Array.isArray(starts) && starts.some(Boolean) ? `, from index (${starts.join(", ")}) on` : "";
+  const beyond = trueWorst === null ? "beyond it: at worst not finite, or off where it must be exact"
+    : `up to ${worstInWords(trueWorst, worst)} the bound`;
+  const key = span("key", span("swatch"), "within the bound", worst > 1 && [span("swatch ramp"), beyond]);
+  const from = Array.isArray(starts) && starts.some(Boolean) ? `, none before index (${starts.join(", ")})` : "";
   const title = printable(`Errors in ${subject ?? "the result"}, shape (${[shape ?? []].flat().join(", ")})${from}`);
   const plot = element("div", { className: "plot" }, grid, lastAxis([shape ?? []].flat()));
   plot.style.maxWidth = `${Math.max(cells[0].length * 36, 180)}px`;
@@ -91,8 +101,9 @@ function whereToReplay(saved = "") {
   const here = location.protocol === "file:" && location.pathname.replace(/[^/]*$/, "");
   const folder = here && failures && decoded(here);
   if (folder && folder.endsWith(report)) return `Run it in ${printable(folder.slice(0, -report.length) || "/")}`;
-  const holds = failures && !/^(\/|\.\.|\w:)/.test(failures) ? `, which must hold ${failures}/` : "";
-  return `Run it in the folder where the harness was started${holds}`;
+  const start = data.startedIn ? printable(data.startedIn) : "the folder where the harness was started";
+  const isInside = failures && !/^(\/|\.\.|\w:)/.test(failures);
+  return `Run it in ${start}${isInside ? `, or in a copy of it that holds ${failures}/` : ""}`;
 }
 
 function decoded(path) {
@@ -159,7 +170,7 @@ function checksTable(item) {
 function evidence(item) {
   return [
     item.details && element("pre", {}, item.details),
-    item.hint && !item.details?.includes(item.hint) && element("p", {}, `Likely cause: ${item.hint}`),
+    item.hint?.split("; ").some((clue) => !item.details?.includes(clue)) && element("p", {}, `Likely cause: ${item.hint}`),
     item.warnings && element("pre", { className: "warning" }, item.warnings),
     item.notes && element("pre", {}, item.notes),
     item.stale && element("p", {}, `A known-issues entry still says: ${item.stale}`),
@@ -174,7 +185,7 @@ const linkTo = (item, text = "Link") => element("a", {
 
 function itemRow(item, open = isOpen(item)) {
   const summary = [sign(item.status), span("id", item.id), item.stale && span("tag", "stale"),
-    item.partly && span("tag", PARTLY_CHECKED), marginGauge(item.margin)];
+    item.partly && span("tag", PARTLY_CHECKED), marginGauge(item.margin, " of its bound")];
   const node = folded("item", summary, () => element("div", { className: "body" },
     element("p", { className: "lead" }, span("reason", item.reason), linkTo(item)), evidence(item), checksTable(item)), open);
   // Not "toggle", which also tells of a row that was drawn open.

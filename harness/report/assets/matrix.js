@@ -78,6 +78,7 @@ function matrices(shown, onSelect) {
     STATUSES.filter((status) => present.has(status)).map((status) => span("", sign(status), ` ${inWords(status)}`)),
     shown.some((item) => item.partly) && span("", span("partly", "*"), ` ${PARTLY_CHECKED}`),
     present.has("passed") && span("", bar(0.35), " closest pass to its bound"),
+    present.size > 1 && span("", "2/7: of 7 items, 2 have the gravest status"),
     shown.length > 0 && span("keys", "Arrow keys move, Enter opens"));
   const targets = [...groupBy(shown, (item) => item.target)].sort((a, b) => gravest(a[1]) - gravest(b[1]));
   return [legend, ...targets.map(([target, members]) => matrix(target, members, onSelect))];

@@ -28,7 +28,7 @@ function passesPanel(list) {
   const columns = bins.map((count, index) => {
     const column = span("column");
     column.style.height = `${(64 * count) / Math.max(...bins)}px`;
-    return span("bin", number(count), column, span("muted", `${index * 10}–${index * 10 + 10}%`));
+    return span("bin", number(count), column, span("muted", `${index * 10}–\n${index * 10 + 10}%`));
   });
   return element("div", {},
     measured.length > 0 && element("div", { className: "histogram" }, columns), itemList(list.sort(closestFirst)));
@@ -108,6 +108,6 @@ const TABS = [
 
 function selectionPanel(members) {
   const list = members.toSorted((a, b) => gravity(a) - gravity(b) || !a.replay - !b.replay || closestFirst(a, b));
-  const open = list.find(isOpen) ?? list[0];
+  const open = list.find(isOpen) ?? list.find((item) => item.bug != null && item.replay) ?? list[0];
   return itemList(list, (item) => itemRow(item, item === open));
 }
