@@ -40,7 +40,9 @@ MINE = ("--backend", "mine.py:Mine", "--dtype", "float32", "--check", "output", 
 def test_to_refuse_invalid_input_or_pass_with_no_elements_verifies_nothing(project, ops):
     project.write("mine.py", BACKEND % ops)
     code, text = project.run(*MINE, "--check", "errors")
-    assert (code, "NOTHING VERIFIED: 1 with no number compared" in text) == (2, True), text
+    assert code == 2 and re.search(r"NOTHING VERIFIED: \d+ unsupported, 1 with no number compared", text), (
+        text
+    )
 
 
 def test_every_op_that_the_user_lists_needs_compared_numbers(project):
