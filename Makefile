@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 LIBRARIES := $(VENV)/libraries
 NEW_ENOUGH = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 
-.PHONY: run test test-slow stand-in libraries cuda lint bench setup
+.PHONY: run test test-slow stand-in libraries cuda lint bench docs reference setup
 
 run: setup
 	$(BIN)/harness run -n $(WORKERS) $(ARGS)
@@ -24,7 +24,7 @@ test: setup
 test-slow: setup
 	$(BIN)/python -m pytest -q -m slow -n $(WORKERS) --dist worksteal --durations 10 $(ARGS)
 
-# The catalogue and the zoo on a stand-in device, which needs no GPU. See docs/devices.md.
+# The catalogue and the zoo on a stand-in device, which needs no GPU. See docs/contributing.md.
 stand-in: setup
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
@@ -55,6 +55,18 @@ lint: setup
 # The speed of the harness itself. `harness bench` times a backend's ops.
 bench: setup
 	$(BIN)/python -m pytest tests/benchmarks $(ARGS)
+
+# The manual, in build/site. A broken link or anchor fails.
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build
+
+$(VENV)/.docs: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[docs]"
+	touch $@
+
+# Rewrites the generated parts of the manual from the code. A test fails while they are stale.
+reference: setup
+	$(BIN)/python -m docs.tools
 
 setup: $(INSTALLED)
 

@@ -42,7 +42,29 @@ def check(
     """Check the outputs and gradients of `fn(*inputs, **kwargs)`, and of variants of that example.
 
     Raises VerificationError if something is wrong, and Unproved if something was not compared.
-    docs/check.md describes each argument.
+
+    Args:
+        fn: A torch or JAX function, or an `nn.Module`. Its outputs may be nested.
+        *inputs: Tensors, containers and objects that hold them, and plain arguments.
+        kwargs: Keyword arguments for `fn` and the reference.
+        reference: The same mathematics as a plain function or module, or the name of a catalogue op. With
+            None, a pass shows only that the backward is the derivative of the forward.
+        dtypes: Repeat the example in each. The default is its own.
+        devices: Likewise.
+        checks: Run only these checks.
+        skip: Checks, variants or tensors to leave out, such as `"vmap"` or `"gradient to w"`.
+        order: The highest order of derivative to check, up to 6.
+        mutates: Positions or names of the arguments that `fn` is meant to overwrite.
+        precision: What the kernel computes in, if that is coarser than its dtype: `"tf32"`, `"float32"`,
+            `"float16"` or `"bfloat16"`.
+        slack: A factor on the bound, for a knowingly approximate kernel.
+        seed: For every random choice that the check makes.
+        error_dir: Where to save a failure for `replay`. By default nothing is written.
+        strict: False gives a warning in place of Unproved.
+        assume: A predicate with the signature of `fn`, which every variant must satisfy.
+        isolate: Run in another process, so that a segfault, a hang or a dead device is a
+            VerificationError. A number is the seconds after which a call counts as hung.
+        budget: Seconds after which no variant starts, and a failure is explained no further.
     """
     __tracebackhide__ = True
     reference = _resolved(fn, reference)

@@ -1,26 +1,24 @@
-"""The docs' code runs, their links lead somewhere, and their lists are whole."""
+"""The docs' code runs, their links lead somewhere, they are short, and their generated parts are current."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import harness
+from docs.tools.regions import REGION, filled
 from harness import engine
 from harness.backends import known_issues
+from harness.model.allowances import ALLOWANCES
 from harness.model.settings import CHECKS
+from tests.catalogue.inventory import OPS
+from tests.pages import DOCS, ROOT, blocks, commands, files, script
 from tests.verdicts import raises_failure
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+MOST_WORDS = 18_000
 
 
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -32,28 +30,44 @@ def test_links_lead_somewhere(page):
         ]
 
 
-@pytest.mark.parametrize("page", [DOCS / "check.md", DOCS / "audit.md"], ids=lambda page: page.name)
-def test_the_first_example_passes(page):
-    names = {}
-    exec(blocks(page)[0], names)
+def test_the_generated_parts_are_current():
+    stale = [page.name for page in PAGES if filled(page.read_text()) != page.read_text()]
+    assert not stale, "run: make reference"
+
+
+def test_the_manual_is_short():
+    written = (REGION.sub("", page.read_text()) for page in PAGES if not page.name.startswith("findings"))
+    assert sum(bool(re.search(r"\w", word)) for text in written for word in text.split()) <= MOST_WORDS
+
+
+@pytest.mark.parametrize(("page", "at"), [("check.md", 0), ("audit.md", 1)])
+def test_the_first_call_passes(page, at):
+    exec(blocks(DOCS / page)[at], names := {})
     assert names["result"].status == "passed"
 
 
-def test_the_readme_finds_its_bug_and_passes_a_sound_kernel():
-    bug, kernel, *_ = blocks(ROOT / "README.md")
-    names = {"my_softmax": lambda x, dim: x.softmax(dim)}
+def test_the_readme_finds_its_bug():
     with raises_failure() as raised:
-        exec(bug, names)
-    headline, _, _, *causes, _ = blocks(ROOT / "README.md", "text")[0].splitlines()
-    assert all(line in f"VerificationError: {raised.value}" for line in (headline, *causes))
-    exec(kernel, names)
-    assert names["result"].status == "passed"
+        exec(script(ROOT / "README.md"), {})
+    shown = [line for line in blocks(ROOT / "README.md", "text")[0].splitlines() if line.strip() != "..."]
+    assert shown and all(line in f"VerificationError: {raised.value}" for line in shown)
 
 
 @pytest.mark.slow
-def test_every_example_of_check_passes_without_a_warning(recwarn):
-    exec("\n".join(blocks(DOCS / "check.md")), {})
+@pytest.mark.parametrize("page", ["check.md", "functions.md"])
+def test_every_example_of_check_passes_without_a_warning(page, recwarn):
+    exec(script(DOCS / page), {})
     assert not [each.message for each in recwarn if each.filename == "<string>"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["audit.md", "compare.md", "backends.md", "ci.md"])
+def test_the_commands_of_a_how_to_do_what_it_shows(page, project):
+    for name, text in (files(DOCS / "backends.md") | files(DOCS / page)).items():
+        project.write(name, text)
+    for arguments, exit_code, printed in commands(DOCS / page):
+        code, text = project.harness(*arguments)
+        assert code == exit_code and all(line in text for line in printed), text
 
 
 def test_the_example_of_cases_is_collected_and_passes(project):
@@ -67,8 +81,18 @@ def test_the_example_of_a_known_issue_is_read(tmp_path):
     assert len(known_issues.read(tmp_path / "known.toml")) == 1
 
 
-def test_every_public_name_and_every_variant_is_listed():
-    interface, checks = ((DOCS / name).read_text() for name in ("interface.md", "variants.md"))
+def test_every_public_name_variant_and_allowance_is_listed():
+    def text_of(*names):
+        return "".join((DOCS / f"{name}.md").read_text() for name in names)
+
+    interface, reference = text_of("interface"), text_of("api", "cases", "helpers")
     assert not [name for name in harness.__all__ if not re.search(rf"[`.]{name}`", interface)]
-    variants = [name for check in CHECKS for name in getattr(engine.check_named(check), "VARIANTS", ())]
-    assert not [name for name in (*CHECKS, *variants) if f"`{name}`" not in checks]
+    assert not [name for name in harness.__all__ if not re.search(rf"(`|### ){name}[`(\n]", reference)]
+    variants = [name for check in CHECKS for name in engine.variants_of(check)]
+    assert not {*CHECKS, *variants} - set(text_of("checks").split("`"))
+    assert re.findall(r"^\| `([\w-]+)` ", text_of("allowances"), re.MULTILINE) == list(ALLOWANCES)
+
+
+def test_every_op_is_listed():
+    page = (DOCS / "ops.md").read_text()
+    assert not [name for name in OPS if f"| `{name}(" not in page]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.test_docs import DOCS, blocks
+from tests.pages import DOCS, blocks
 
 PAGE = DOCS / "tutorial.md"
 

@@ -35,8 +35,19 @@ def audit(
 ) -> "Audit":
     """Judge every op that runs in the `with` block, on its own inputs, and leave the step as it would be.
 
-    Leaving the block raises VerificationError if a call was wrong, and Unproved if one could not be compared.
-    docs/audit.md describes each argument.
+    Leaving the block raises VerificationError if a call was wrong, and Unproved if one could not be
+    compared.
+
+    Args:
+        model: Gives modules their names. Without it they are named from the outermost module that runs.
+        references: From an `autograd.Function`, a custom op, or the name of one or of a Triton kernel, to
+            a plain torch function of the same arguments or a catalogue op.
+        skip: Ops, Functions and modules to leave out, or their names, or a name that Unproved gives. A
+            module takes its submodules with it.
+        error_dir: Where to save failures. By default nothing is written.
+        calls: How many calls of each signature to judge in each module and phase: a number or `"all"`. By
+            default 3 of an ATen op, and all of custom code, compiled regions and collectives.
+        strict: False gives a warning in place of Unproved.
     """
     if not isinstance(model, torch.nn.Module | None):
         raise UsageError(f"the first argument must be the model, an nn.Module, not a {type(model).__name__}")
@@ -44,6 +55,8 @@ def audit(
 
 
 class Audit:
+    """What `harness.audit` returns: a context manager that holds the findings."""
+
     _running = False
 
     def __init__(
@@ -110,7 +123,8 @@ class Audit:
 
     @property
     def entries(self) -> list[Entry]:
-        """One for each module, phase and op."""
+        """One for each `module`, `phase` and `op`, with its `status`, `calls`, `judged`, `references`,
+        `margin` and `sensitivity`."""
         return list(self._scheduler.entries.values())
 
     def save_report(self, path: PathLike) -> None:

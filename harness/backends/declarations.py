@@ -16,6 +16,7 @@ class Limits:
 
     # The values that `dim` may have.
     axis: int | Sequence[int] | None = None
+    # The numbers of axes that a tensor may have.
     rank: int | Sequence[int] | None = None
     # What the size of the last axis is a multiple of; or the same by axis, as in {-2: 64, -1: 16}.
     multiple: int | Mapping[int, int] | None = None
@@ -60,12 +61,13 @@ class Conventions:
 
     # Of the indices that argmax, sort and the like return.
     index_dtype: str = "int64"
-    # False if an op may raise when given an axis of a 0-dim tensor, or a tensor with no elements.
+    # False if an op may raise when given an axis of a 0-dim tensor.
     scalar_axis: bool = True
+    # False if an op may raise when given a tensor with no elements.
     empty_inputs: bool = True
-    # False if an index out of range is undefined behaviour.
+    # False if an index out of range is undefined behaviour. Such cases are then not run.
     bounds_checks: bool = True
-    # The corner of the scores in which the causal mask's diagonal lies.
+    # The corner of the scores in which the causal mask's diagonal lies. FlashAttention 2 has "bottom-right".
     causal: str = "top-left"
     # True, or the names of the ops that have no backward.
     forward_only: bool | Collection[str] = False

@@ -20,6 +20,7 @@ class NoGraph(NotImplementedError):
 class Run(NamedTuple):
     """A finished forward. A plain `(outputs, pullback)` pair does as well."""
 
+    # As NumPy arrays, with bfloat16 as `ml_dtypes.bfloat16`.
     outputs: Sequence[Array]
     # From one cotangent per output (None for those that are not floating) to one gradient per entry of
     # `call.wrt`, where None means zero. It may be called more than once.
@@ -36,6 +37,7 @@ class Backend:
 
     # Op name to implementation. Only these ops are run.
     ops: Mapping[str, Any] = {}
+    # What it runs in. A report lists the other dtypes as not run.
     dtypes: Collection[str] = WIDE_FLOATS + INTEGERS + BOOL
     # The devices tried by default.
     devices: Sequence[str] = ("cpu",)
@@ -43,20 +45,24 @@ class Backend:
     strides: bool = False
     # The default level; "quick" for a backend that compiles slowly.
     level: str = "standard"
-    # By op: what its kernel computes in, and a factor on the bound for a knowingly approximate one.
+    # By op: what its kernel computes in, if that is coarser than its dtype.
     precision: Mapping[str, str] = {}
+    # By op: a factor on the bound, for a knowingly approximate kernel.
     slack: Mapping[str, float] = {}
     # By op: the inputs that its kernel takes. Cases are fitted to them.
     limits: Mapping[str, Limits] = {}
+    # Where it departs from PyTorch on purpose.
     conventions: Conventions = Conventions()
     # Ops that must refuse invalid input with the same exception class as the reference.
     pinned_errors: Collection[str] = ()
+    # Its known-issues file, relative to the file that defines the class.
     known_issues: Path | str | None = None
     # Whether its kernels lie below `ops`, which may or may not reach them. `kernel_calls` then tells.
     overrides_kernels: bool = False
 
     @property
     def name(self) -> str:
+        """Its name in ids and reports."""
         return type(self).__name__
 
     def forward(self, fn: Any, call: Call) -> Run | tuple[Sequence[Array], Callable[[Arrays], Arrays] | None]:

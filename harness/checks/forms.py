@@ -43,4 +43,13 @@ def _in_form(task: Task, sample: Sample) -> Outcome:
         return compare(task, sample)
 
 
-VARIANTS = by_name(*(Variant(name, partial(_trials, name), start=None, judge=_in_form) for name in FORMS))
+def _variant(name: str) -> Variant:
+    kind, target = (
+        "in-place" if name.startswith("in-place") else "`out=`",
+        "strided" if FORMS[name].strided else "dense",
+    )
+    doc = f"The overridden {kind} kernel writes into a {target} tensor."
+    return Variant(name, partial(_trials, name), start=None, judge=_in_form, doc=doc)
+
+
+VARIANTS = by_name(*map(_variant, FORMS))

@@ -1,4 +1,4 @@
-"""`forward-mode`: the JVP, where the implementation offers one."""
+"""`forward-mode`: the Jacobian-vector product, where the implementation offers one."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""`gradient`: the VJP for a random signed cotangent, every element, in the working dtype."""
+"""`gradient`: every element of the backward's result for a random cotangent, in the example's dtype."""
 
 from dataclasses import replace
 

@@ -108,7 +108,9 @@ def _variant(name: str, order: int, judge: Judge) -> Variant:
             return [LeftOut(name, f"second-order is {second.status}")]
         return [Trial(base.call, f"in {name.replace('-', ' ')} mode" if order == 2 else "")]
 
-    return Variant(name, trials, judge=partial(_verdict, judge))
+    mode = name.replace("-", " ") if order == 2 else "reverse"
+    doc = f"Derivatives of order {order} in {mode} mode, if the function has that mode."
+    return Variant(name, trials, judge=partial(_verdict, judge), doc=doc)
 
 
 VARIANTS = by_name(

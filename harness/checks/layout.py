@@ -24,6 +24,14 @@ _IN_WORDS = {
     "offset": "at a storage offset",
     "stride-0": "expanded along an axis",
 }
+_DOCS = {
+    "dense": "Contiguous, where the example's tensor is not.",
+    "transposed": "Stored with its axes in another order.",
+    "stepped": "A slice with gaps, which hold NaN.",
+    "offset": "A slice that starts inside its storage, which is itself aligned to 64 bytes.",
+    "stride-0": "Expanded, as the cotangent of `y.sum().backward()` is.",
+    "channels-last": "Stored with the channel axis innermost.",
+}
 
 
 def inapplicable(task: Task) -> Outcome | None:
@@ -103,7 +111,8 @@ def _expanded(base: Comparison, sample: Sample) -> Outcome:
 def _variant(layout: str) -> Variant:
     repeats = layout == "stride-0"
     rerun = _expanded if repeats else _laid_out
-    return Variant(layout, partial(_trials, layout), Policy(extreme=repeats), judge=_alone, rerun=rerun)
+    trials, policy = partial(_trials, layout), Policy(extreme=repeats)
+    return Variant(layout, trials, policy, judge=_alone, rerun=rerun, doc=_DOCS[layout])
 
 
 VARIANTS = by_name(*map(_variant, LAYOUTS))

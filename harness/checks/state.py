@@ -29,6 +29,7 @@ _NO_REFUSAL = Policy(forward_may_refuse=False, backward_may_refuse=False)
 
 @rerun_variant("mutation", "", start=None)
 def mutation(base: Comparison, sample: Sample) -> Outcome:
+    """Finds an overwritten input, output or cotangent. Declare intended updates with `mutates`."""
     if victim := base.overwritten_by_forward:
         advice = "if that is meant, say so with `mutates`"
         return verdicts.failure(sample, f"the forward overwrote {victim}", advice)
@@ -42,7 +43,10 @@ def mutation(base: Comparison, sample: Sample) -> Outcome:
     "second-backward", "in a second backward", lambda base: base.seen.gradients is not None, start=None
 )
 def second_backward(base: Comparison, sample: Sample) -> Outcome:
-    """For the opposite cotangent, so that handing back the first answer does not do."""
+    """A second backward through one graph, which finds a backward that spoils what the forward saved.
+
+    For the opposite cotangent, so that handing back the first answer does not do.
+    """
     # A large example has let go of its graph.
     first = base.seen if base.seen.is_live else observe(base.task, sample)
     # What is wrong in a first backward is for `repeat` to say.
@@ -59,12 +63,13 @@ def second_backward(base: Comparison, sample: Sample) -> Outcome:
 
 @variant("repeat", _NO_REFUSAL, start=None, judge=None)
 def repeat(example: Comparison) -> Trials:
-    """At full size, where there are threads to race."""
+    """The same call again, at full size, which finds races."""
     yield Trial.like(example, "when run again")
 
 
 @rerun_variant("poisoned-memory", "when fresh memory holds NaN")
 def poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
+    """`torch.empty` gives NaN, which finds reads of uninitialised memory."""
     try:
         with base.task.backend.poisoned_memory():
             seen = observe(base.task, sample)
@@ -75,6 +80,7 @@ def poisoned_memory(base: Comparison, sample: Sample) -> Outcome:
 
 @rerun_variant("interleaved", "after another forward")
 def interleaved(base: Comparison, sample: Sample) -> Outcome:
+    """Another forward runs before the backward, which finds a shared workspace."""
     task, call = base.task, sample.call
     seen = Observation(task, call)
     if seen.error is None:
@@ -94,6 +100,7 @@ def interleaved(base: Comparison, sample: Sample) -> Outcome:
 
 @variant("frozen", _NO_REFUSAL, judge=partial(compare, controlled=False))
 def frozen(base: Comparison) -> Trials:
+    """Some inputs take no gradient."""
     if base.seen.gradients is None:
         return
     call = base.call
@@ -107,6 +114,7 @@ def frozen(base: Comparison) -> Trials:
 
 @variant("aliased", EXTREME)
 def aliased(base: Comparison) -> Trials:
+    """One tensor is passed for two arguments."""
     call = base.call
     free = [at for at in call.wrt if at not in (*call.pinned, *call.mutates) and base.seen.gradients]
     # Neighbours come first, so that every input is in some pair before any is in many.

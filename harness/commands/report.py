@@ -14,7 +14,8 @@ def report(
         list[Path], typer.Argument(metavar="RESULTS...", help="Results files, or the folders that hold them.")
     ],
     baseline: Annotated[
-        Path | None, option("RESULTS", "An earlier results file to compare with.", "the best run")
+        Path | None,
+        option("RESULTS", "An earlier results file to compare with.", "the last whole run that passed"),
     ] = None,
     out: Annotated[Path | None, option("DIR", "Where to write the reports.", "reports")] = None,
 ) -> None:

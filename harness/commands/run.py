@@ -38,7 +38,10 @@ def run(
     shard: Annotated[str | None, option("I/N", "Run the I-th of N parts, from 1.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint.")] = False,
     workers: Annotated[
-        str | None, option("N", "Processes: a number or auto.", "1", "-n", "--workers")
+        str | None,
+        option(
+            "N", "Processes: a number or auto. 0 runs in this one, for a debugger.", "1", "-n", "--workers"
+        ),
     ] = None,
 ) -> None:
     """Check the catalogue's cases, or your own, on a backend.

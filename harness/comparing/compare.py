@@ -29,8 +29,14 @@ REPORT = "report.html"
 def compare(train: Train, reference_train: Train, steps: int = 3, *, out: PathLike | None = None) -> Result:
     """Check that two functions train alike: the same gradients, updates and buffers at each step.
 
-    Raises VerificationError if the runs part, and Unproved if they cannot be compared. With `out`, a report
-    is written in that folder. docs/compare.md says what a function may do.
+    Raises VerificationError if the runs part, and Unproved if they cannot be compared.
+
+    Args:
+        train: Builds a model, its data and an optimizer, and loops. It is called with no arguments, up to
+            twice, from the same seed as the reference.
+        reference_train: The run that you trust, in the same form.
+        steps: Each is stopped after this many optimizer steps.
+        out: A folder for `report.html`.
     """
     __tracebackhide__ = True
     for name, given in (("train", train), ("reference_train", reference_train)):

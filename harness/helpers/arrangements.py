@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 def combinations(x: Any, r: int = 2, with_replacement: bool = False) -> "Tensor":
-    """Every choice of `r` elements of the 1-D `x`, one a row, in the order of itertools."""
+    """Every choice of `r` elements of the 1-D `x`, one a row, in the order of itertools.
+
+    With `r = 0` the shape is `(0,)`, and with no such row `(0, r)`. Raises TypeError unless `x` is 1-D,
+    and ValueError for a negative `r`.
+    """
     x = as_tensor(x)
     return take_rows(x, combination_indices(x.shape, r, with_replacement))
 

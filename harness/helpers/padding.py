@@ -28,7 +28,7 @@ def pad_sequences(batch: Iterable[Any]) -> tuple["Tensor", "Tensor"]:
 def prepare_input_sequence(
     texts: Iterable[str], text_processor: Callable[[str], Any]
 ) -> tuple["Tensor", "Tensor"]:
-    """`pad_sequences` of the ids that `text_processor` gives for each text."""
+    """`pad_sequences` of the ids that `text_processor`, or its `encode_text`, gives for each text."""
     if isinstance(texts, str):
         raise TypeError("texts must be a list of strings, not one string")
     # Tacotron-style processors are objects with this method.

@@ -22,6 +22,8 @@ class Derivative:
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """The arguments of one call of an op, with its tensors as NumPy arrays."""
+
     op: str
     # The arguments, with a Slot wherever one of `arrays` goes.
     args: tuple[Any, ...]
@@ -31,6 +33,7 @@ class Call:
     names: tuple[str, ...]
     # Positions in `arrays` whose gradients are wanted.
     wrt: tuple[int, ...]
+    # Where to run.
     device: str = "cpu"
     # Positions of a module's parameters and buffers, which variants leave as they are.
     pinned: tuple[int, ...] = ()

@@ -52,6 +52,7 @@ def normal(*shape: int, mean: float = 0.0, std: float = 1.0) -> Input:
 
 
 def uniform(*shape: int, low: float = 0.0, high: float = 1.0) -> Input:
+    """Uniform values from `low` to `high`."""
     return _sampled(lambda rng: rng.uniform(low, high, shape), integer_scale=1)
 
 

@@ -28,6 +28,7 @@ class Reason(StrEnum):
 class Outcome:
     """One check's verdict, and how much it proves."""
 
+    # "passed", "failed", "inconclusive", "unsupported" or "skipped".
     status: str
     # What went wrong, or why the check proves nothing.
     message: str = ""
@@ -37,11 +38,13 @@ class Outcome:
     sensitivity: float | None = None
     # The share of non-zero elements for which zero would have passed.
     blind_share: float | None = None
-    # Variants that the implementation declined, and those left out or undecided, each with the reason.
+    # Variants on which the function raised, each with the reason.
     refused: dict[str, str] = field(default_factory=dict)
+    # Variants that were left out or undecided.
     not_checked: dict[str, str] = field(default_factory=dict)
+    # Variants that failed and were no fair test, each with its allowance.
     excused: dict[str, str] = field(default_factory=dict)
-    # The allowances that the verdict rests on, by their names in docs/bound.md.
+    # The allowances that the verdict rests on, by their names in docs/allowances.md.
     allowances: list[str] = field(default_factory=list)
     finding: Finding | None = field(default=None, repr=False, compare=False)
     failure: Failure | None = field(default=None, repr=False, compare=False)
@@ -79,12 +82,16 @@ class Result:
     dtype: str
     backend: str
     device: str
+    # "passed", "failed" or "inconclusive"; in `harness run`, also "crashed", "known", "unsupported" or
+    # "skipped".
     status: str
+    # By the name of the check.
     checks: dict[str, Outcome] = field(default_factory=dict)
     # The whole text for a person; for any status but "passed" it gives the reason.
     message: str = ""
     # What qualifies the verdict, such as a declared precision or slack.
     notes: list[str] = field(default_factory=list)
+    # The file with the failing inputs.
     saved: str | None = None
     # The shell command that replays `saved`.
     replay: str | None = None

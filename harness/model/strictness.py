@@ -10,7 +10,7 @@ everywhere = False
 
 
 class VerificationError(AssertionError):
-    """An implementation gave a wrong result."""
+    """A kernel gave a wrong result, or crashed. `result` has the details."""
 
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)

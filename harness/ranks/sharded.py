@@ -28,7 +28,18 @@ def sharded(
 ) -> "Whole | WholeModule":
     """`fn`, which runs on each rank's shares, as a function of whole tensors to give to `harness.check`.
 
-    docs/sharded.md describes each argument.
+    Args:
+        fn: A function or module. It runs with the default process group up.
+        inputs: A list with a placement for each argument, or a dict by name. A tensor that is given no
+            placement is replicated.
+        outputs: A list with a placement for each tensor that `fn` returns.
+        gradients: As `inputs`, for gradients that are not placed as their input is. `Partial("sum")` suits
+            a replicated weight whose gradient is reduced later.
+        world_size: A number, or a list to check at each. The default is 2, or the running group's size.
+        uneven: Allow shards of unequal sizes, cut as `torch.chunk` cuts. The last may be empty.
+        timeout: Seconds for one forward or backward.
+        prepare: For a module. `prepare(module, mesh)` runs on each rank before each forward, and may
+            return a wrapper.
     """
     if not callable(fn):
         raise UsageError(f"the first argument must be a function or a module, not a {type(fn).__name__}")

@@ -23,10 +23,20 @@ from harness.variants.roles import roles_of
 from harness.variants.traits import Normalised, Range, has
 from harness.variants.variant import Trial, Variant
 
+_DOCS = {
+    "redrawn": "`get_inputs()` under another seed.",
+    "signed": "Inputs are centred on zero, and negated. So are integers that the task only computes with.",
+    "wide": "Inputs are spread to about 10, 200 and 10,000.",
+    "in-place": "The same tensors are given new values.",
+    "trained": "Parameters and buffers get other values, also on `redrawn`, `signed` and `wide` inputs.",
+    "eval": "Both models go into eval mode, after one call in training mode.",
+}
 # Their trials come from the task's file, so they are handed to the loop and not made from a Comparison.
 VARIANTS = {
-    name: Variant(name, lambda _: (), Policy(extreme=name == "wide", forward_may_refuse=name == "eval"))
-    for name in ("redrawn", "signed", "wide", "in-place", "trained", "eval")
+    name: Variant(
+        name, lambda _: (), Policy(extreme=name == "wide", forward_may_refuse=name == "eval"), doc=doc
+    )
+    for name, doc in _DOCS.items()
 }
 Changes = Mapping[str, Callable[[Array], Array]]
 _SIGNED: Changes = {"centred on zero": lambda x: _standard(x), "negated": np.negative}

@@ -1,4 +1,4 @@
-"""What `harness check` says of one solution. docs/tasks.md lists the keys of its record."""
+"""What `harness check` says of one solution. docs/reports.md lists the keys of its record."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

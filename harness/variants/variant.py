@@ -77,6 +77,8 @@ class Variant:
     is_outside: Callable[[Task, Call], bool] = lambda *_: False
     # Why else a failure may be no fault.
     excuses: Sequence[Excuse] = ()
+    # What it tries. The manual has the first paragraph.
+    doc: str | None = None
 
     def trials(self, example: Comparison) -> Trials:
         if why := self.skip_reason(example.task):
@@ -100,7 +102,7 @@ class Variant:
 
 def variant(name: str, policy: Policy = _ORDINARY, **parts: Any) -> Callable[[Any], Variant]:
     """Makes a Variant of the function that yields its trials."""
-    return lambda make: Variant(name, make, policy, **parts)
+    return lambda make: Variant(name, make, policy, doc=make.__doc__, **parts)
 
 
 def rerun_variant(
@@ -111,7 +113,7 @@ def rerun_variant(
     def make(base: Comparison) -> Trials:
         return [Trial.like(base, detail)] if when(base) else []
 
-    return lambda rerun: Variant(name, make, judge=None, rerun=rerun, **parts)
+    return lambda rerun: Variant(name, make, judge=None, rerun=rerun, doc=rerun.__doc__, **parts)
 
 
 def by_name(*variants: Variant) -> dict[str, Variant]:

@@ -14,8 +14,8 @@ from torch.nn.modules import module as modules
 
 import harness
 from tests.comparing.loops import SGD, Renamed, agree, batches, loop, loss_of, mlp, unproved
+from tests.pages import DOCS, blocks
 from tests.report.browser import chromium
-from tests.test_docs import DOCS, blocks
 from tests.verdicts import raises_failure
 
 SCRIPT = """
@@ -118,7 +118,7 @@ def test_a_data_loaders_workers_are_left_alone():
 
 
 def test_the_example_in_the_docs_passes():
-    exec(blocks(DOCS / "compare.md")[0], names := {})
+    exec(blocks(DOCS / "compare.md")[1], names := {})
     assert names["result"].status == "passed"
 
 

@@ -14,8 +14,8 @@ import torch
 
 import harness
 from harness.failures import store
+from tests.pages import DOCS, blocks
 from tests.suite.project import wait_for
-from tests.test_docs import DOCS, blocks
 from tests.verdicts import raises_failure
 
 

@@ -11,7 +11,7 @@ import torch
 
 import harness
 from tests.extras import require
-from tests.test_docs import DOCS, blocks
+from tests.pages import DOCS, blocks
 from tests.verdicts import raises_failure
 
 jax = require("jax")

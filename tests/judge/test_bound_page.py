@@ -6,15 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.model.allowances import ALLOWANCES
 from tests.judge.kernels import judged
 
 PAGE = (Path(__file__).parents[2] / "docs/bound.md").read_text()
-
-
-def test_it_lists_every_allowance():
-    table = PAGE.split("## Allowances")[1].split("\n## ")[0]
-    assert re.findall(r"^\| `([\w-]+)` ", table, re.MULTILINE) == list(ALLOWANCES)
 
 
 @pytest.mark.parametrize("element", range(3))

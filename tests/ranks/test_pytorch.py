@@ -19,8 +19,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 import harness
+from tests.pages import DOCS, blocks
 from tests.ranks.layers import kept, paired, summed
-from tests.test_docs import DOCS, blocks
 
 R = Replicate()
 EXAMPLE_ONLY = {"checks": ["output", "gradient"], "skip": ["shapes", "values"]}

@@ -1,4 +1,4 @@
-"""Small tasks in KernelBench's format, with wrong and sound solutions. docs/tasks.md has their table."""
+"""Small tasks in KernelBench's format, with wrong and sound solutions."""
 
 import textwrap
 from typing import NamedTuple

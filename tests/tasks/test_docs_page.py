@@ -1,13 +1,11 @@
 """What docs/tasks.md shows is true."""
 
-import re
 from pathlib import Path
 
-import pytest
 import torch
 
+from tests.pages import commands, files
 from tests.tasks.files import WRONG
-from tests.test_docs import blocks
 
 PAGE = Path(__file__).parents[2] / "docs" / "tasks.md"
 DRAWS = 5
@@ -32,17 +30,15 @@ def by_allclose(wrong, tolerance):
     return "passes"
 
 
-@pytest.mark.parametrize("name", WRONG)
-def test_the_row_is_true(name):
-    row = re.search(rf"^\| {re.escape(name)} \| (.*?) \| (.*?) \|", PAGE.read_text(), re.MULTILINE)
-    assert row
-    if name != "uninitialised memory":
-        assert row.groups() == tuple(by_allclose(WRONG[name], each) for each in (1e-4, 1e-2))
+def test_most_wrong_solutions_pass_allclose():
+    by_chance = "uninitialised memory"
+    caught = [name for name in WRONG if name != by_chance and by_allclose(WRONG[name], 1e-4) == "fails"]
+    assert caught == ["an answer cached by shape", "a refusal of every other input"]
 
 
 def test_the_first_example_fails_as_shown(project):
-    for name, text in zip(("task.py", "solution.py"), blocks(PAGE)):
+    for name, text in files(PAGE).items():
         project.write(name, text)
-    command, first_line = blocks(PAGE, "console")[0].splitlines()[:2]
-    code, text = project.harness(*command.split()[2:])
-    assert (code, text.splitlines()[0]) == (1, first_line)
+    ((arguments, exit_code, printed),) = commands(PAGE)
+    code, text = project.harness(*arguments)
+    assert (code, text.splitlines()[0]) == (exit_code, printed[0])

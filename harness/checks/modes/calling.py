@@ -36,6 +36,7 @@ _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
 
 @rerun_variant("no-grad", "under no_grad", policy=Policy(forward_may_refuse=False))
 def no_grad(base: Comparison, sample: Sample) -> Outcome:
+    """A call under `torch.no_grad()`. The function may neither refuse it nor overwrite its input."""
     seen = Observation(calling(base.task, torch_contexts.without_grad), sample.call)
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
@@ -60,6 +61,7 @@ def _trained(call: Call) -> list[int]:
 
 @rerun_variant("updated", "after its inputs were updated in place", lambda base: _trained(base.call))
 def updated(base: Comparison, sample: Sample) -> Outcome:
+    """A second call after an in-place update of the inputs, which finds stale caches."""
     task, positions = base.task, _trained(sample.call)
     other = other_values(task, sample.call, positions)
     there, back = (calling(task, torch_contexts.after_update(c, positions)) for c in (other, sample.call))
@@ -86,6 +88,7 @@ def _with_given_cotangents(task: Task, sample: Sample) -> Outcome:
 
 @variant("unused-output", Policy(backward_may_refuse=False), judge=_with_given_cotangents)
 def unused_output(base: Comparison) -> Trials:
+    """Only one of several outputs gets a cotangent."""
     cotangents = Trial.like(base, "").cotangents or ()
     used = [at for at, cotangent in enumerate(cotangents) if cotangent is not None]
     for kept in groups_of(used) if len(used) > 1 else ():
@@ -105,9 +108,10 @@ def _unfrozen(base: Comparison, sample: Sample) -> Outcome:
 
 @variant("unfrozen", judge=None, rerun=_unfrozen, excuses=[excuses.NO_SUCH_GRADIENT])
 def unfrozen(base: Comparison) -> Trials:
-    """Each frozen input, and a module's frozen parameters together.
+    """A weight that the example freezes requires grad. No gradient is demanded, but a wrong one fails.
 
-    A mask or a table is no weight, and the gradient to a rotation is open in the directions that leave it.
+    Each frozen input, and a module's frozen parameters together. A mask or a table is no weight, and the
+    gradient to a rotation is open in the directions that leave it.
     """
     task, call, contract = base.task, base.call, example_contract(base.task)
     frozen = [
@@ -134,6 +138,7 @@ def _is_float32(base: Comparison) -> bool:
 
 @rerun_variant("autocast", "under autocast", _is_float32, policy=EXTREME, excuses=[excuses.AUTOCAST_CHOICE])
 def autocast(base: Comparison, sample: Sample) -> Outcome:
+    """A call under bfloat16 autocast."""
     task = calling(base.task, torch_contexts.autocast)
     seen = observe(task, sample)
     if seen.error is not None:
@@ -152,6 +157,7 @@ def _mappable(call: Call) -> list[int]:
 
 @rerun_variant("vmap", "under vmap", lambda base: _mappable(base.call), policy=Policy(rare=True))
 def vmap(base: Comparison, sample: Sample) -> Outcome:
+    """A call under `torch.vmap`."""
     every, outcome = _mappable(sample.call), Outcome("skipped", "no input can be mapped over")
     other = other_values(base.task, sample.call, every)
     # A batching rule must heed which inputs have the batch, and where.
@@ -189,7 +195,7 @@ def _calls_registered_ops(base: Comparison) -> bool:
 
 @rerun_variant("opcheck", "", _calls_registered_ops)
 def opcheck(base: Comparison, sample: Sample) -> Outcome:
-    """The schema and the fake kernel of each registered op, on which torch.compile relies."""
+    """`torch.library.opcheck` on each registered op, for the schema and fake kernel that compile needs."""
     outcome = Outcome("skipped", "the function calls no registered op")
     tests = {"test_schema": "schema", "test_faketensor": "fake kernel"}
     for (op, arguments), test in itertools.product(_registered_calls(base.task, sample).items(), tests):

@@ -41,6 +41,7 @@ def _agree(call: Call, actual: Sequence[Array], expected: Sequence[Array] | None
 
 @variant("later-state", EXTREME)
 def later_state(base: Comparison) -> Trials:
+    """The buffers or optimizer state that up to 11 earlier calls leave; also inputs of length 1 and 2."""
     task, call, advance = base.task, base.call, base.task.advance
     # State that no Call holds is moved on by `earlier-calls`.
     if not (advance and _is_stateful(base)) or base.once(memory_of).counts_calls:
@@ -89,7 +90,7 @@ def _after_the_backward(base: Comparison, sample: Sample) -> Outcome:
 
 @variant("accumulated", judge=None, rerun=_after_the_backward)
 def accumulated(base: Comparison) -> Trials:
-    """What a backward writes, such as a `main_grad`, when an earlier one has written there too."""
+    """A second backward, for state that the backward adds to, such as a `main_grad`."""
     call = base.call
     if (step := base.task.whole_step) is None or (seen := probe(step, call)).error:
         return

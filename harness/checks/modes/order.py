@@ -50,6 +50,7 @@ def _history_variant(
                     return outcomes[-1]
             return next((outcome for outcome in outcomes if outcome.status != "passed"), Outcome("passed"))
 
+        rerun.__doc__ = stories.__doc__
         return rerun_variant(
             name, "", lambda base: base.once(memory_of).may_matter, policy=policy, start=trained
         )(rerun)
@@ -97,6 +98,8 @@ def _step(base: Comparison, serves: bool, session: Session) -> list[object]:
 
 @_history_variant("optimizer-step")
 def optimizer_step(base: Comparison) -> Stories:
+    """A module is called again after its trainable weights change in place; also in eval mode."""
+
     def between_validations(session: Session) -> list[object]:
         new = session.parameters(own := _own_weights(base))
         session.assign(own)
@@ -118,6 +121,8 @@ def optimizer_step(base: Comparison) -> Stories:
 
 @_history_variant("loaded")
 def loaded(base: Comparison) -> Stories:
+    """A module is called again after a call in eval mode and `load_state_dict`."""
+
     def history(session: Session) -> list[object]:
         # An adapter of zeros would not show that it is merged, or merged twice.
         for training in (True, False, False, True, True):
@@ -140,6 +145,8 @@ def loaded(base: Comparison) -> Stories:
 
 @_history_variant("inference-first")
 def inference_first(base: Comparison) -> Stories:
+    """A module's first call is under `no_grad`, or in eval mode under `inference_mode`."""
+
     def history(context: Callable[[], object], in_eval: bool, session: Session) -> list[object]:
         if in_eval:
             session.train(False)
@@ -169,6 +176,7 @@ def _after_autocast(call: Call, session: Session) -> list[object]:
 
 @_history_variant("earlier-calls")
 def earlier_calls(base: Comparison) -> Stories:
+    """A module has already run on other values, lengths or arguments, or in bfloat16."""
     task, call, other = base.task, base.call, base.once(_other_inputs)
     memory, state = base.once(memory_of), set(state_positions(task, call))
     writable = state >= {*call.pinned, *call.mutates} and all(
@@ -199,6 +207,8 @@ def earlier_calls(base: Comparison) -> Stories:
 
 @_history_variant("used-twice", Policy(extreme=True))
 def used_twice(base: Comparison) -> Stories:
+    """A module's second forward and backward come before the backward that is judged."""
+
     def history(session: Session) -> list[object]:
         outputs, state = session.judged(), set(map(id, session.buffers.values()))
         outputs = [output.clone() if id(output) in state else output for output in outputs]

@@ -31,6 +31,7 @@ def _is_training(base: Comparison) -> bool:
     "eval", "in eval mode", _has_modules, policy=EXTREME, start=trained, excuses=[excuses.NO_EVAL_MODE]
 )
 def in_eval(base: Comparison, sample: Sample) -> Outcome:
+    """Modules that the example has in training mode are put in eval mode."""
     task, call, reference = base.task, sample.call, reference_of(base.task)
     serving = replace(sample, detail=f"{sample.detail}, under no_grad")
     if not _is_training(base):
@@ -58,7 +59,10 @@ def _is_evaluating(base: Comparison) -> bool:
 
 @rerun_variant("train", "in training mode", _is_evaluating, start=trained)
 def in_training(base: Comparison, sample: Sample) -> Outcome:
-    """There a module may draw numbers and update buffers, so it is planned anew, as an example is."""
+    """Modules that the example has in eval mode are put in training mode.
+
+    There a module may draw numbers and update buffers, so it is planned anew, as an example is.
+    """
     task, call = base.task, sample.call
     if task.in_training is None:
         return Outcome("skipped", "the function has no training mode")

@@ -23,10 +23,15 @@ from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by
 # Axes that can only change together, and those after the first few, get just these sizes.
 _FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
 _RARE, _UNSIGNED = replace(RESIZED, rare=True), replace(RESIZED, signed=False)
+_MORE = dict.fromkeys((1, 65), ", and then several axes at once") | {
+    LONG: " (less if that costs too much), with values of one sign, which finds a narrow accumulator",
+    VERY_LONG[0]: " (less if that costs too much); in half precision, also with values of one sign",
+}
 
 
 @variant("cut-down", RESIZED, start=Axes)
 def cut_down(axes: Axes) -> Trials:
+    """A smaller copy of a large example."""
     if axes.call is not axes.base.call:
         yield resized(axes.call)
 
@@ -80,7 +85,8 @@ def _of_one_sign(task: Task, call: Call) -> Call:
 
 def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse, **parts: Any) -> Variant:
     trials = partial(_each_axis, name, size)
-    return Variant(name, trials, policy, start=Axes, excuses=[*more, excuses.HALVED_AXIS], **parts)
+    doc = f"Each axis in turn has size {size:,}{_MORE.get(size, '')}."
+    return Variant(name, trials, policy, start=Axes, excuses=[*more, excuses.HALVED_AXIS], doc=doc, **parts)
 
 
 VARIANTS = by_name(

@@ -15,7 +15,10 @@ _TWO_AXES, _MOST_ELEMENTS = (2, 3), 1 << 14
 
 @variant("batch-axes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
 def batch_axes(axes: Axes) -> Trials:
-    """Only where the reference gives the same rows at the other rank, so that it leaves the rank open."""
+    """One leading axis more, and one fewer. If the forward is right there, the backward must be.
+
+    Only where the reference gives the same rows at the other rank, so that it leaves the rank open.
+    """
     leading = [group for group in axes.finest if not any(axis for _, axis in group.axes)]
     for group in leading[:2] if may_part(axes.task) else ():
         for size, shape in ((6, _TWO_AXES), (1, ())):

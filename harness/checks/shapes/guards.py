@@ -97,6 +97,7 @@ def _with_guards(task: Task, sample: Sample) -> Outcome:
 
 @variant("guarded", RESIZED, start=Axes, judge=_with_guards)
 def guarded(axes: Axes) -> Trials:
+    """NaN follows each tensor's last element, which finds a load or store past the end."""
     if axes.task.backend.strides:
         for call in filter(None, (axes.base.call, axes.together(axes.generic(axes.wholes), 7))):
             yield Trial(call, resized(call).detail + _IN_WORDS)

@@ -176,6 +176,7 @@ def _trials(spread: Spread) -> Iterator[Trial]:
 
 @variant("large-indices", RESIZED, judge=_judge)
 def large_indices(base: Comparison) -> Trials:
+    """Paired indices are spread over 131,072 places, so that `row * n + column` overflows 32 bits."""
     task, name = base.task, "large-indices"
     spread = spread_of(task, base.call) if can_look_inside(task) else None
     if not isinstance(spread, Spread):

@@ -23,7 +23,7 @@ def _valid(axes: Axes, *plans: Sizes) -> Iterator[Trial]:
 
 @variant("unequal-sizes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SIZES])
 def unequal(axes: Axes) -> Trials:
-    """Fewer queries than keys, or else more heads of queries than of keys."""
+    """Sizes that are equal in the example differ: fewer queries than keys, or more query heads."""
     for group in filter(axes.may_split, axes.generic(axes.finest)) if axes.task.oracle.independent else ():
         counts = Counter(position for position, _ in group.axes)
         once = [axis for axis in group.axes if counts[axis[0]] == 1]
@@ -40,7 +40,7 @@ def unequal(axes: Axes) -> Trials:
 
 @variant("equal-sizes", RESIZED, start=Axes, excuses=[excuses.HALVED_AXIS])
 def equal(axes: Axes) -> Trials:
-    """A function that tells its axes apart by their sizes then takes the wrong one."""
+    """One axis is as long as another, which misleads a function that tells axes apart by size."""
     sizes = sorted({size for array in axes.call.arrays for size in array.shape if 2 < size <= 128})
     groups = axes.generic(axes.finest)
     plans = [{group: size} for size in sizes for group in groups if size != group.size]
@@ -49,7 +49,7 @@ def equal(axes: Axes) -> Trials:
 
 @variant("linked-sizes", RESIZED, start=Axes)
 def linked(axes: Axes) -> Trials:
-    """Sizes that cannot change alone: in a ratio, as packed weights are, or a step apart, as edges are."""
+    """Sizes that can only change together, as those of packed weights and their input, or of bin edges."""
     if not may_part(axes.task):
         return
     free = {axis.group.size for axis in axes.all}
@@ -71,7 +71,7 @@ def linked(axes: Axes) -> Trials:
 
 @variant("size-ratios", RESIZED, start=Axes)
 def in_other_ratios(axes: Axes) -> Trials:
-    """Where one size must divide another, as the heads of keys divide those of queries."""
+    """Other ratios where one size must divide another, as key heads divide query heads."""
     groups = axes.equal_axes
     ones = [Group(1, strand) for group in groups if group.size == 1 for strand in strands(axes.call, group)]
     pairs = product([*ones, *(group for group in groups if group.size > 1)], groups)

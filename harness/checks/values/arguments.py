@@ -61,6 +61,7 @@ _SIDES = re.compile("(kernel|kernel_size|stride|padding|dilation)$")
 
 @value_variant("flags")
 def flags(inputs: Inputs) -> Trials:
+    """Each boolean argument is flipped, alone and in pairs. Well-known strings, such as `reduction`, vary."""
     call = inputs.call
     yield from _with_arguments(inputs, "flags", _turned_flags(call))
     for at, array in unpinned(call).items():
@@ -70,6 +71,8 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
+    """Each number changes, also to 0 and 1; an axis counts from the other end; a window exceeds the
+    sequence; a scale, limit, stride or axis that is None gets a value."""
     changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
@@ -201,6 +204,7 @@ def _other_float(value: float) -> float:
 
 @value_variant("constants")
 def constants(inputs: Inputs) -> Trials:
+    """An input that holds one value, such as a weight of ones, gets other values."""
     call = inputs.call
     constant = [
         at

@@ -25,7 +25,11 @@ _MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
 
 @variant("combined", Policy(extreme=True, resized=True), start=None, excuses=[excuses.HALVED_AXIS])
 def combined(example: Comparison) -> Trials:
-    """Each change that `flags` and `arguments` did not fail, on an input that is sound without it."""
+    """Each other flag or count, together with odd sizes, a strided layout and larger values, or with every
+    size 1; another axis, with all sizes equal.
+
+    Each change that `flags` and `arguments` did not fail, on an input that is sound without it.
+    """
     inputs = example.once(Inputs)
     if not inputs.sound_changes or "shapes" in example.task.settings.skip:
         return

@@ -34,6 +34,7 @@ def _scaled(factor: float, base: Comparison, sample: Sample) -> Outcome:
 
 @variant("cotangents", _POLICY)
 def cotangents(base: Comparison) -> Trials:
+    """The cotangent is negated, and scaled by 2^24 and 2^-40 (in float16, by 2^6), as loss scaling does."""
     if base.seen.gradients is None:
         return
     dtypes = map(dtype_of, (*base.call.arrays, *base.seen.outputs))
@@ -46,7 +47,7 @@ def cotangents(base: Comparison) -> Trials:
 
 @variant("zero-cotangents", _POLICY)
 def zero_cotangents(base: Comparison) -> Trials:
-    """As a ReLU, a mask or an ignored label sends them back."""
+    """Part or all of the cotangent is zero, as behind a ReLU, a mask or an ignored label."""
     if base.seen.gradients is None:
         return
     zero, holed = (with_cotangents(base.sample, change).cotangents for change in (np.zeros_like, _with_zeros))

@@ -73,7 +73,10 @@ def _nudged(comparison: Comparison, draw: int) -> list[Array]:
 
 @value_variant("axis-aligned", _POLICY)
 def axis_aligned(inputs: Inputs) -> Trials:
-    """Such rows are the poles of a sphere. They also give a tall matrix orthogonal columns of one length."""
+    """Short or normalised rows are unit vectors along one axis, in either direction.
+
+    Such rows are the poles of a sphere. They also give a tall matrix orthogonal columns of one length.
+    """
     call, traits = inputs.few, inputs.contract.traits
 
     def suits(at: int) -> bool:
@@ -94,6 +97,8 @@ def _along_the_axes(x: Array) -> Array:
 
 @value_variant("repeated-eigenvalues", _POLICY, judge=_beside_the_limit)
 def repeated_eigenvalues(inputs: Inputs) -> Trials:
+    """A square matrix is diagonal with equal pairs, or a rotation is the identity or a half turn. Where
+    autograd gives NaN, the gradient must be the one that all nearby points have."""
     call, traits = inputs.few, inputs.contract.traits
     squares = [at for at in call.wrt if at in inputs.floating and is_square(call.arrays[at])]
     for at in [at for at in squares if call.arrays[at].shape[-1] > 1][:2]:

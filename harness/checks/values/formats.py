@@ -93,6 +93,8 @@ def _beside_the_control(task: Task, sample: Sample) -> Outcome:
 
 @variant("coarse-steps", RESIZED, judge=_beside_the_control, start=None)
 def coarse_steps(example: Comparison) -> Trials:
+    """If a half-precision function's ops use a coarser format, or large whole numbers in its own, it may
+    be at most 3 times as far off as the reference in the same dtypes. Needs a reference."""
     task = example.task
     suspect = task.call.roundoff > FLOAT32_ROUNDOFF and not task.settings.precision
     if not (suspect and task.oracle.independent and torch_contexts.can_look_inside(task)):

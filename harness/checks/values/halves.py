@@ -59,6 +59,7 @@ def _rounding_exactly(task: Task, sample: Sample) -> Outcome:
 
 @value_variant("halves", judge=_rounding_exactly)
 def halves(inputs: Inputs) -> Trials:
+    """A quantiser's inputs lie exactly halfway between two steps."""
     task, call, contract = inputs.task, inputs.call, inputs.contract
     if not _rounded(task, call):
         return

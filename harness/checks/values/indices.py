@@ -29,6 +29,7 @@ def _needs_the_cpu(task: Task) -> str | None:
 
 @value_variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL], skip_reason=_needs_the_cpu)
 def ignored_labels(inputs: Inputs) -> Trials:
+    """A third of the labels, and then all, are one that the reference singles out, as `ignore_index`."""
     task, call, declared = inputs.task, inputs.call, declared_labels(inputs.task.call)
     for at in indices_in(inputs.contract, call):
         loose, name, role = inputs.contract.without(at, Distinct), call.names[at], roles_of(task)[at]
@@ -73,7 +74,7 @@ def _is_special(task: Task, call: Call, at: int, label: int, declared: bool) -> 
 
 @value_variant("repeated-indices", excuses=[excuses.ORDER_OF_REPEATS])
 def repeated_indices(inputs: Inputs) -> Trials:
-    """They leave other indices unused as well. A row that has no repeats gets none."""
+    """Indices repeat, which leaves others unused; one segment has 600. A row with no repeats gets none."""
     call, contract = inputs.call, inputs.contract
     for at in indices_in(contract, call):
         array, name, loose = call.arrays[at], call.names[at], contract.without(at, Distinct)
@@ -108,7 +109,7 @@ def _all_alike(x: Array) -> Array:
 
 @value_variant("boundaries", skip_reason=_needs_the_cpu)
 def boundaries(inputs: Inputs) -> Trials:
-    """Lengths and indices at the ends of blocks and of their range, and positions that start later."""
+    """Lengths and indices lie at the ends of blocks and of their range, and positions start later."""
     call, contract = inputs.call, inputs.contract
     for at in indices_in(contract, call):
         for values in _boundary_values(call, call.arrays[at]):
@@ -151,6 +152,7 @@ def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
 
 @value_variant("empty-sequence", EXTREME, excuses=[excuses.EMPTY_ROW], skip_reason=_needs_the_cpu)
 def empty_sequence(inputs: Inputs) -> Trials:
+    """A packed sequence, a bag or a component of a nested tensor has length 1 or 0."""
     call, contract = inputs.call, inputs.contract
     for at, (array, traits) in enumerate(zip(call.arrays, contract.traits)):
         if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:

@@ -20,7 +20,8 @@ _CLAMPING = {"clamp", "clamp_min", "clamp_max", "abs"}
 
 @value_variant("loosened", EXTREME)
 def loosened(inputs: Inputs) -> Trials:
-    """If the forward is right without the property, the backward must be."""
+    """A property of the example is dropped: hard labels, an even grid, an unread triangle, a clamped
+    range, a sorted order. If the forward is right without it, the backward must be."""
     task, call = inputs.task, inputs.call
     for at in inputs.floating if task.oracle.independent and refuses_harmlessly(task) else ():
         for contract, change, words in _loosenings(inputs, at) if call.wrt else ():
@@ -77,7 +78,7 @@ def _shuffled(x: Array) -> Array:
 
 @value_variant("boxes", EXTREME)
 def boxes(inputs: Inputs) -> Trials:
-    """Small and scattered, so that most of them do not meet."""
+    """Bounding boxes are small and scattered, so that most of them do not meet."""
     traits, arrays = inputs.contract.traits, inputs.call.arrays
     positions = [at for at in inputs.floating if has(traits[at], Columns) and _are_boxes(widen(arrays[at]))]
     call = inputs.call

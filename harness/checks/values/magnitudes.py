@@ -42,17 +42,20 @@ def _of_size(size: float, x: Array) -> Array:
 
 @value_variant("small", RARE)
 def small(inputs: Inputs) -> Trials:
+    """Values of about 0.001."""
     yield inputs.edited(inputs.varied, made_small, "{} scaled to about 0.001")
 
 
 @value_variant("scaled", EXTREME)
 def scaled(inputs: Inputs) -> Trials:
+    """Inputs 5 and 30 times as large."""
     yield inputs.edited(inputs.varied, partial(enlarged, 5), "{} scaled by 5")
     yield inputs.edited(inputs.varied[:1], partial(enlarged, 30), "{} scaled by 30")
 
 
 @value_variant("large", RARE)
 def large(inputs: Inputs) -> Trials:
+    """Values of a few hundred."""
     for group in inputs.groups():
         yield inputs.edited(group, partial(enlarged, _LARGE), "{} scaled to a few hundred")
     if len(inputs.varied) > 1 and inputs.call.arrays[inputs.varied[0]].dtype == np.float16:
@@ -61,7 +64,7 @@ def large(inputs: Inputs) -> Trials:
 
 @value_variant("range", RARE)
 def beyond_float16(inputs: Inputs) -> Trials:
-    """bfloat16 is chosen for its range, which a kernel loses if it passes through float16."""
+    """bfloat16 values outside float16's range, which a kernel loses if it passes through float16."""
     groups = inputs.groups(lambda at: dtype_of(inputs.call.arrays[at]).name == "bfloat16")
     for group, size in itertools.product(groups, _BEYOND_FLOAT16):
         yield inputs.edited(group, partial(_of_size, size), f"{{}} scaled to about {size:.0e}")
@@ -69,6 +72,7 @@ def beyond_float16(inputs: Inputs) -> Trials:
 
 @value_variant("shifted", Policy(extreme=True, rare=True, tests_rounding=True))
 def shifted(inputs: Inputs) -> Trials:
+    """Values moved by 200."""
 
     def suits(at: int) -> bool:
         # A shift would make a log-decay a plain zero, and a structured tensor nearly singular.
@@ -81,7 +85,10 @@ def shifted(inputs: Inputs) -> Trials:
 
 @value_variant("tails", Policy(rare=True, tests_rounding=True), excuses=[excuses.SATURATED])
 def tails(inputs: Inputs) -> Trials:
-    """Where e^-|x| is lost beside 1. Every element goes there, or the larger results would hide the rest."""
+    """A pointwise function's inputs are near -20 or 20 (40 in float64), or near 0. Needs a reference.
+
+    Where e^-|x| is lost beside 1. Every element goes there, or the larger results would hide the rest.
+    """
     for at in inputs.varied[:1] if inputs.task.oracle.independent else ():
         if all(isinstance(trait, Range) for trait in inputs.contract.traits[at]) and inputs.is_pointwise(at):
             far, tiny = (40.0, 1e-14) if inputs.call.arrays[at].dtype == np.float64 else (20.0, 1e-6)
@@ -97,7 +104,7 @@ def _near(centre: float, x: Array) -> Array:
 
 @value_variant("thresholds", EXTREME)
 def thresholds(inputs: Inputs) -> Trials:
-    """At and on both sides of each number at which a pointwise function changes its formula."""
+    """Inputs at and on both sides of each number at which a pointwise function changes its formula."""
     for at in inputs.varied[:1]:
         if inputs.is_pointwise(at) and (numbers := ops_seen.thresholds(inputs.task, inputs.base.sample)[:4]):
             words = f"{{}} at and around {', '.join(f'{n:g}' for n in numbers)}"
@@ -112,7 +119,7 @@ def _around(numbers: list[float], limits: Range, x: Array) -> Array:
 
 @value_variant("unnormalised", excuses=[excuses.UNIT_LENGTH])
 def unnormalised(inputs: Inputs) -> Trials:
-    """A reference that normalises an input itself does not rely on its length."""
+    """Rows of unit length are doubled, if the reference normalises them itself."""
     for at in inputs.varied if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Normalised):
             call = inputs.contract.without(at, Normalised, Range).edited(inputs.call, [at], lambda x: 2 * x)
@@ -122,7 +129,7 @@ def unnormalised(inputs: Inputs) -> Trials:
 
 @value_variant("asymmetric")
 def asymmetric(inputs: Inputs) -> Trials:
-    """If both forwards tell a matrix from its transpose, the backward must too."""
+    """A symmetric matrix is made asymmetric, if both forwards tell it from its transpose and agree."""
     for at in inputs.call.wrt if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Symmetric):
             loose = inputs.contract.without(at, Symmetric, Definite)
@@ -143,7 +150,7 @@ def _one_side_shrunk(upper: bool, x: Array) -> Array:
 
 @value_variant("outside", EXTREME, is_outside=always)
 def outside(inputs: Inputs) -> Trials:
-    """Points at which an image is sampled may lie beyond its edges."""
+    """Points at which an image is sampled lie beyond its edges."""
     call, contract = inputs.call, inputs.contract
     for at in inputs.floating if refuses_harmlessly(inputs.task) and inputs.task.oracle.independent else ():
         images = [array for other, array in enumerate(call.arrays) if other != at and array.ndim > 2]

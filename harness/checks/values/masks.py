@@ -63,6 +63,7 @@ def _lost_total(task: Task, sample: Sample) -> Outcome | None:
 
 @value_variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW, excuses.EMPTY_INNER_ROW])
 def masks(inputs: Inputs) -> Trials:
+    """A mask hides the start of a row, or all of it. The gradients of a row of -1e9 must still add up."""
     for at in range(len(inputs.call.arrays)):
         if mask_levels(inputs.contract, inputs.call, at):
             yield from _hiding(inputs.contract, inputs.call, at, is_long=False)
@@ -88,7 +89,7 @@ def _hiding(contract: Contract, call: Call, at: int, is_long: bool) -> Trials:
 
 @value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS, excuses.EMPTY_INNER_ROW])
 def left_padding(inputs: Inputs) -> Trials:
-    """A function may take padding to come last. One that is right with the first element hidden does not."""
+    """A mask hides the first three quarters of some rows, if the function is right with one hidden."""
     for at in range(len(inputs.call.arrays)):
         loose, name = inputs.contract.without(at, Sorted, InEveryRow), inputs.call.names[at]
         for level in mask_levels(inputs.contract, inputs.call, at):
@@ -112,6 +113,7 @@ def _in_rows(where: Any, value: Any, x: Array) -> Array:
 
 @value_variant("masked", RARE, excuses=[excuses.INFINITE_ANYWAY])
 def masked(inputs: Inputs) -> Trials:
+    """Logits start with a run of -inf, or a whole row is -inf."""
     for at in inputs.varied:
         array = inputs.call.arrays[at]
         if not (array.ndim and array.shape[-1] > 1 and not dtype_of(array).complex and inputs.is_logits(at)):

@@ -37,7 +37,10 @@ def _is_tested_for(task: Task, call: Call) -> bool:
 
 @value_variant("infinite", RARE, is_outside=_is_tested_for, excuses=[excuses.INFINITE_ANYWAY])
 def infinite(inputs: Inputs) -> Trials:
-    """Where elements are added up, a sound algorithm may spread one infinity over all, so none is tried."""
+    """Infinities, for a pointwise function, a maximum, or a reference that tests for them.
+
+    Where elements are added up, a sound algorithm may spread one infinity over all, so none is tried.
+    """
     call, forward = inputs.few, inputs.few.with_wrt(())
     for group in inputs.groups() if inputs.task.once(ops_seen.expects_non_finite) else ():
         yield inputs.edited(group[:1], partial(_at_both_ends, np.inf), "inf in {}", forward)
@@ -120,6 +123,7 @@ def _gradient_by_position(task: Task, sample: Sample, seen: Observation) -> Outc
 
 @value_variant("nan", RARE, judge=_treats_all_alike, excuses=[excuses.DROPS_EVERY_NAN, excuses.ORDER_OF_NAN])
 def nan(inputs: Inputs) -> Trials:
+    """NaN at the start, middle and end of rows. Its effect must not depend on where. Needs a reference."""
     for at in _unconstrained(inputs):
         call = inputs.few
         if inputs.is_pointwise(at):

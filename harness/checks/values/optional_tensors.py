@@ -30,6 +30,7 @@ _MOST_ARGUMENTS = 4
 
 @value_variant("optional-tensors", EXTREME, is_outside=always, excuses=[excuses.EMPTY_ROW])
 def optional_tensors(inputs: Inputs) -> Trials:
+    """A mask, weight, bias or state that is None becomes a tensor, in a shape that the reference takes."""
     task, call = inputs.task, inputs.call
     unset = [
         path for path in plain_arguments(call, [type(None)]) if _MASK.search(path) or _NUMBERS.search(path)

@@ -14,6 +14,7 @@ from harness.variants.variant import EXTREME, Trial, Trials, always, variant
 
 @variant("parameters", EXTREME)
 def parameters(base: Comparison) -> Trials:
+    """A module's parameters and buffers get values such as training would give them."""
     if (call := base.once(trained_call)) is base.call:
         return
     whole = Trial(call, "with other values for the parameters and buffers")
@@ -33,6 +34,7 @@ def parameters(base: Comparison) -> Trials:
 
 @variant("far-parameters", EXTREME, is_outside=always)
 def far_parameters(base: Comparison) -> Trials:
+    """Gains of 1 and biases of 0 take both signs, up to 2; a slope passes 1; a larger scalar doubles."""
     call = base.once(trained_call)
     if (far := far_weights(base, call)) is not call:
         yield Trial(far, "with gains and biases of both signs, and far from their initial values")

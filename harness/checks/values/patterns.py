@@ -152,11 +152,32 @@ def _only_empty_rows(task: Task, finding: Finding) -> str | None:
 
 _variant = partial(Variant, start=Inputs, excuses=[replace(excuses.EMPTY_ROW, reason=_only_empty_rows)])
 VARIANTS = (
-    _variant("dense-row", partial(_repatterned, _filled, True), Policy(resized=True)),
-    _variant("empty-rows", partial(_repatterned, _emptied, False), EXTREME),
     _variant(
-        "uncoalesced", partial(_stored_otherwise, _uncoalesced, "with repeated, unsorted entries in {}")
+        "dense-row",
+        partial(_repatterned, _filled, True),
+        Policy(resized=True),
+        doc="A sparse matrix has one dense row or column, also at a larger size.",
     ),
-    _variant("stored-zeros", partial(_stored_otherwise, _with_zeros, "with zeros stored in {}"), EXTREME),
-    _variant("index-dtype", partial(_stored_otherwise, _other_indices, "with the other index dtype in {}")),
+    _variant(
+        "empty-rows",
+        partial(_repatterned, _emptied, False),
+        EXTREME,
+        doc="A sparse matrix has an empty row or column, or no entries.",
+    ),
+    _variant(
+        "uncoalesced",
+        partial(_stored_otherwise, _uncoalesced, "with repeated, unsorted entries in {}"),
+        doc="A COO tensor's entries are repeated and unsorted.",
+    ),
+    _variant(
+        "stored-zeros",
+        partial(_stored_otherwise, _with_zeros, "with zeros stored in {}"),
+        EXTREME,
+        doc="Some stored entries of a sparse tensor are zero.",
+    ),
+    _variant(
+        "index-dtype",
+        partial(_stored_otherwise, _other_indices, "with the other index dtype in {}"),
+        doc="A compressed sparse layout has int32 indices for int64, or the reverse.",
+    ),
 )

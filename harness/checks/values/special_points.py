@@ -19,6 +19,7 @@ from harness.variants.variant import RARE, Trials, always
 
 @value_variant("ties")
 def ties(inputs: Inputs) -> Trials:
+    """Equal elements, and equal rows within and across inputs; for a selection, long rows of two values."""
     if not inputs.varied:
         return
     call, traits, first = inputs.few, inputs.contract.traits, inputs.varied[0]
@@ -88,6 +89,7 @@ def _reaches_an_open_end(task: Task, call: Call) -> bool:
 
 @value_variant("zeros", is_outside=_reaches_an_open_end)
 def zeros(inputs: Inputs) -> Trials:
+    """Some elements are exactly zero."""
     for group in inputs.groups():
         yield inputs.edited(group, _with_a_zero, "one zero in {}", inputs.few)
         yield inputs.edited(group, _with_zeros, "several zeros in {}", inputs.few)
@@ -110,6 +112,7 @@ def _with_zeros(x: Array) -> Array:
 
 @value_variant("zero-row", RARE, is_outside=_reaches_an_open_end)
 def zero_row(inputs: Inputs) -> Trials:
+    """A whole row is zero, and then a whole input."""
     for group in inputs.groups():
         yield inputs.edited(group, _with_zero_row, "a row of zeros in {}", inputs.few)
         if len(inputs.varied) > 1 and all(inputs.call.arrays[at].ndim > 1 for at in group):
@@ -124,6 +127,7 @@ def _with_zero_row(x: Array) -> Array:
 
 @value_variant("saturated", RARE, is_outside=always)
 def saturated(inputs: Inputs) -> Trials:
+    """One element of an input between 0 and 1, such as an opacity, is exactly 1."""
     traits, arrays = inputs.contract.traits, inputs.call.arrays
     for group in inputs.groups(lambda at: traits[at] == (Range(0, 1),) and arrays[at].size >= 16):
         yield inputs.edited(group, _with_a_one, "one element of {} equal to 1", inputs.few)
