@@ -50,7 +50,7 @@ def check(
         reference: The same mathematics as a plain function or module, or the name of a catalogue op. With
             None, a pass shows only that the backward is the derivative of the forward.
         dtypes: Repeat the example in each. The default is its own.
-        devices: Likewise.
+        devices: Repeat the example on each. The default is its own.
         checks: Run only these checks.
         skip: Checks, variants or tensors to leave out, such as `"vmap"` or `"gradient to w"`.
         order: The highest order of derivative to check, up to 6.

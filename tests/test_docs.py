@@ -66,7 +66,8 @@ def test_the_commands_of_a_how_to_do_what_it_shows(page, project):
     for name, text in (files(DOCS / "backends.md") | files(DOCS / page)).items():
         project.write(name, text)
     for arguments, exit_code, printed in commands(DOCS / page):
-        code, text = project.harness(*arguments)
+        # A worker would import torch again.
+        code, text = project.run(*arguments[1:]) if arguments[0] == "run" else project.harness(*arguments)
         assert code == exit_code and all(line in text for line in printed), text
 
 

@@ -33,7 +33,7 @@ def _default(param: Any) -> str:
         return param.show_default
     if param.default is True:
         return f"`{param.opts[0]}`"
-    return f"`{param.default}`" if param.show_default and param.default else ""
+    return str(param.default) if param.show_default and param.default else ""
 
 
 def pytest_options() -> str:

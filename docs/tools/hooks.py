@@ -29,4 +29,6 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 
     if page.file.generated_by:
         return markdown.replace("](docs/", "](")
+    # In a table's code, GitHub needs a pipe escaped, and MkDocs would show the backslash.
+    markdown = re.sub(r"`[^`\n]*`", lambda code: code[0].replace(r"\|", "|"), markdown)
     return DOCSTRING.sub(r"\1", OUTSIDE.sub(inside, markdown))

@@ -17,9 +17,8 @@ def prose(text: str) -> str:
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(cells: Sequence[object]) -> str:
-        return (
-            f"| {' | '.join(prose(' '.join(str(cell).split())).replace('|', '&#124;') for cell in cells)} |"
-        )
+        texts = (prose(" ".join(str(cell).split())).replace("|", r"\|") for cell in cells)
+        return f"| {' | '.join(texts)} |"
 
     return "\n".join([line(head), "|---" * len(head) + "|", *map(line, rows)])
 

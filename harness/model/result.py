@@ -44,7 +44,7 @@ class Outcome:
     not_checked: dict[str, str] = field(default_factory=dict)
     # Variants that failed and were no fair test, each with its allowance.
     excused: dict[str, str] = field(default_factory=dict)
-    # The allowances that the verdict rests on, by their names in docs/allowances.md.
+    # The allowances that the verdict rests on, by name.
     allowances: list[str] = field(default_factory=list)
     finding: Finding | None = field(default=None, repr=False, compare=False)
     failure: Failure | None = field(default=None, repr=False, compare=False)
