@@ -42,7 +42,8 @@ def tf32_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     for at in list(fine)[:_MOST_INPUTS]:
         own, without, control = (result(at, change) for change in (np.copy, _without_last_bits, _nudged))
         if np.array_equal(own, without) and not np.array_equal(own, control):
-            text = f'it ignores the last bits of {call.names[at]}, and passes with precision="tf32"'
+            text = f"it ignores the last bits of {call.names[at]}, as TF32 and float16 do"
+            text += ', and passes with precision="tf32"'
             return Clue("tf32", text + (_TRITON if call.device.startswith("cuda") else ""))
     return None
 

@@ -60,7 +60,7 @@ fault(
 fault(
     "constants",
     "weight_of_ones_left_out",
-    custom(torch.mul, lambda g, x, w: (g.clone(), (g * x).sum(0))),
+    custom(torch.mul, lambda g, x, w: (g.clone(), (g * x).sum_to_size(w.shape))),
     torch.mul,
     lambda: [torch.randn(6, 32), torch.ones(32)],
 )
@@ -208,7 +208,7 @@ fault(
 fault(
     "very-long",
     "rows_past_the_grid",
-    custom(torch.sin, lambda g, x: sine_backward(g, x) * (torch.arange(len(x)) < 65535)[:, None]),
+    custom(torch.sin, lambda g, x: sine_backward(g, x).index_fill(0, torch.arange(len(x))[65535:], 0)),
     torch.sin,
 )
 fault(

@@ -273,7 +273,8 @@ def boxes_apart_on_both_axes_overlap(wrong):
 def neither_branch_takes_three(wrong):
     def kernel(x):
         upper = x > 3 if wrong else x >= 3
-        return torch.where(upper, x, torch.where((x > -3) & (x < 3), x * (x + 3) / 6, 0))
+        middle = torch.where((x > -3) & (x < 3), x, 0)
+        return torch.where(upper, x, middle * (middle + 3) / 6)
 
     return kernel
 

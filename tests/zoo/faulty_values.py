@@ -168,7 +168,9 @@ precision(
     dtype=torch.bfloat16,
     causes="dtype forward factor block",
 )
-precision("float32_through_half", lambda x: x.half().to(x.dtype).sin(), torch.sin, causes="dtype forward")
+precision(
+    "float32_through_half", lambda x: x.half().to(x.dtype).sin(), torch.sin, causes="dtype forward tf32"
+)
 precision(
     "saved_in_bfloat16",
     custom(torch.sin, lambda g, x: g * x.bfloat16().to(x.dtype).cos()),
