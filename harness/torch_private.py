@@ -4,8 +4,9 @@ Each is looked up on first use, as some take seconds to import.
 """
 
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -212,6 +213,7 @@ def reentrant_checkpoints_allowed() -> Iterator[None]:
         torch.autograd._is_checkpoint_valid = before
 
 
+@cache
 def __getattr__(name: str) -> Any:
     if name not in PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -220,3 +222,9 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise ImportError(f"torch {torch.__version__} lacks {PATHS[name]}, which the harness uses") from error
     return globals()[name]
+
+
+def grad(roots: Sequence[Any], inputs: Sequence[Any], weights: Sequence[Any], *graphs: bool) -> Any:
+    """`torch.autograd.grad`, with `retain_graph` and `create_graph`. That would first import SymPy."""
+    engine = __getattr__("run_backward")
+    return engine(tuple(roots), tuple(weights), *graphs, tuple(inputs), True, accumulate_grad=False)

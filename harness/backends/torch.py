@@ -237,7 +237,7 @@ def differentiate(
     if not pairs or not inputs:
         return [None] * len(inputs)
     tracked, weights = zip(*pairs)
-    return torch.autograd.grad(tracked, inputs, weights, repeatable, create_graph, allow_unused=True)
+    return torch_private.grad(tracked, inputs, weights, repeatable, create_graph)  # type: ignore[no-any-return]
 
 
 def writable_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,10 @@ from harness.judge import accounting, verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.confirmation import confirm
 from harness.judge.observing import draw_cotangents
-from harness.model.dtypes import dtype_of
 from harness.model.errors import listed
 from harness.model.result import Outcome
 
 _REDRAWS = 3
-# A sum kept in half precision stalls from about this many terms on.
-_LONG_SUM = 256
 
 
 def run(comparison: Comparison) -> Outcome:
@@ -23,7 +20,7 @@ def run(comparison: Comparison) -> Outcome:
         return failure
     by_tensor, seed = agreement.by_subject, comparison.task.settings.seed
     # A gradient may be small by the luck of one cotangent, and random signs hide a sum that stalls.
-    draws = [(seed, False)] if _may_stall(comparison) else []
+    draws = [(seed, False)] if comparison.may_stall and not comparison.has_one_cotangent else []
     draws += [(seed + 1000 * draw, True) for draw in range(1, _REDRAWS + 1)]
     for other_seed, signed in draws:
         if signed and not any(stats.doubt for stats in by_tensor.values()):
@@ -67,12 +64,6 @@ def unless_gradients_compare(comparison: Comparison) -> Outcome | None:
         why = "no output has a gradient" if comparison.call.wrt else "no input takes a gradient"
         return Outcome("skipped", f"nothing is differentiable: {why}")
     return comparison.backward_problem()
-
-
-def _may_stall(comparison: Comparison) -> bool:
-    outputs = comparison.seen.outputs
-    half = any(dtype_of(tensor).half for tensor in (*outputs, *comparison.call.arrays))
-    return half and any(output.size >= _LONG_SUM for output in outputs)
 
 
 def _confirmed(comparison: Comparison, outcome: Outcome) -> Outcome:

@@ -39,6 +39,11 @@ def mutation(base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed")
 
 
+def _run_again(base: Comparison) -> Observation:
+    cotangents = None if base.seen.gradients is None else base.seen.cotangents
+    return observe(base.task, replace(base.sample, cotangents=cotangents))
+
+
 @rerun_variant(
     "second-backward", "in a second backward", lambda base: base.seen.gradients is not None, start=None
 )
@@ -48,7 +53,7 @@ def second_backward(base: Comparison, sample: Sample) -> Outcome:
     For the opposite cotangent, so that handing back the first answer does not do.
     """
     # A large example has let go of its graph.
-    first = base.seen if base.seen.is_live else observe(base.task, sample)
+    first = base.seen if base.seen.is_live else base.once(_run_again)
     # What is wrong in a first backward is for `repeat` to say.
     if sample.cotangents is None or compare_again(base, sample, first).status != "passed":
         return Outcome("skipped", "the first backward could not be run again")
@@ -61,10 +66,10 @@ def second_backward(base: Comparison, sample: Sample) -> Outcome:
     return compare_again(base, sample, again)
 
 
-@variant("repeat", _NO_REFUSAL, start=None, judge=None)
-def repeat(example: Comparison) -> Trials:
+@rerun_variant("repeat", "when run again", policy=_NO_REFUSAL, start=None)
+def repeat(base: Comparison, sample: Sample) -> Outcome:
     """The same call again, at full size, which finds races."""
-    yield Trial.like(example, "when run again")
+    return compare_again(base, sample, base.take(_run_again))
 
 
 @rerun_variant("poisoned-memory", "when fresh memory holds NaN")

@@ -9,6 +9,7 @@ from harness.judge.elements import ErrorStats, exactly, remaining, within
 from harness.judge.expectation import Expectation
 from harness.judge.nearby import judge_nearby
 from harness.judge.other_algorithm import room_for_rounding
+from harness.judge.own_errors import own_errors
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, as_array, widen
@@ -37,7 +38,7 @@ class Agreement:
         self.stats: dict[int, ErrorStats] = {}
         # How much a variant's pass proves is worked out only for a tensor that nothing has proved yet.
         self._counted = {at for at in actual if not sample.variant or task.ledger.is_open(self.subjects[at])}
-        gross = self._by_the_bound()
+        gross = self._by_the_bound(task)
         if self.wrong:
             self._by_the_other_rules(task, sample, gross)
 
@@ -63,13 +64,16 @@ class Agreement:
     def by_subject(self) -> dict[str, ErrorStats]:
         return {self.subjects[index]: stats for index, stats in self.stats.items()}
 
-    def _by_the_bound(self) -> bool:
+    def _by_the_bound(self, task: Task) -> bool:
         """Refine the bounds until all elements are within them. True if it gave up on a gross error."""
         expectation, pending = self._expectation, list(self.actual)
         counts = _AS_NEEDED if self._is_variant or expectation.is_large else _FROM_TWO
         for count in (0,) if all(map(expectation.is_exact, pending)) else counts:
             expectation.refine(count, pending)
             self.stats.update({index: self._measure(index) for index in pending})
+            if expectation.own_errors is None and not all(map(expectation.is_exact, self.wrong)):
+                known = expectation.own_errors = own_errors(task, expectation)
+                self.stats.update({index: self._measure(index) for index in self.wrong if index in known})
             if not (pending := list(self.wrong)):
                 break
             if count >= 4 and any(map(self._is_gross, pending)):

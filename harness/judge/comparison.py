@@ -11,7 +11,7 @@ import numpy as np
 from harness.backends.protocol import Arrays
 from harness.judge import verdicts
 from harness.judge.agreement import Agreement
-from harness.judge.expectation import Expectation
+from harness.judge.expectation import Expectation, any_large
 from harness.judge.observing import Observation, draw_cotangents, gradient_name, output_name
 from harness.judge.reference_run import ReferenceRun
 from harness.judge.symmetry import on_symmetric_matrices
@@ -27,6 +27,10 @@ from harness.oracles.protocol import Evaluation
 Value = TypeVar("Value")
 # From this many bytes in one tensor on, the example's graph is not kept for a second backward.
 _MANY_BYTES = 1 << 23
+# A sum kept in half precision stalls from about this many terms on, unless random signs keep it small.
+_LONG_SUM = 256
+# With this share of random signs a sum still grows, so one cotangent shows that and a lost sign too.
+_FEW_SIGNS = 0.25
 
 
 class Comparison:
@@ -55,16 +59,32 @@ class Comparison:
         seen, sample, seed = self.seen, self.sample, self.task.settings.seed
         self.overwritten_by_forward = seen.overwritten()
         if self.differentiable:
-            tracked, signed = self.evaluation.tracked, sample.policy.signed
+            tracked = self.evaluation.tracked
+            signed = _FEW_SIGNS if self.has_one_cotangent and self.may_stall else sample.policy.signed
             seen.pull(sample.cotangents or draw_cotangents(seen.outputs, tracked, seed, signed))
         if not sample.variant and any(array.nbytes >= _MANY_BYTES for array in (*self.arrays, *seen.outputs)):
             seen.let_go()
+
+    @property
+    def may_stall(self) -> bool:
+        half = any(dtype_of(tensor).half for tensor in (*self.seen.outputs, *self.call.arrays))
+        return half and any(output.size >= _LONG_SUM for output in self.seen.outputs)
+
+    @property
+    def has_one_cotangent(self) -> bool:
+        """Whether it is an example too large for another backward of the reference, unless in doubt."""
+        return not self.sample.variant and any_large([*self.arrays, *self.seen.outputs])
 
     def once(self, compute: Callable[["Comparison"], Value]) -> Value:
         """`compute(self)`, kept for the other checks that need it."""
         if compute not in self._memo:
             self._memo[compute] = compute(self)
         return self._memo[compute]  # type: ignore[no-any-return]
+
+    def take(self, compute: Callable[["Comparison"], Value]) -> Value:
+        """As `once`, for the last that needs it."""
+        self.once(compute)
+        return self._memo.pop(compute)  # type: ignore[no-any-return]
 
     @property
     def agreements(self) -> list[Agreement]:
@@ -162,8 +182,7 @@ class Comparison:
             policy = replace(policy, extreme=True)
         reference = ReferenceRun(self.oracle, self.call, self.arrays, self.evaluation, dtypes, cotangents)
         expectation = Expectation(reference, self.task.settings, policy)
-        # Free the reference's graph, unless a second cotangent will need it, as in half precision.
-        if expectation.is_large and not any(dtype.half for dtype in expectation.dtypes):
+        if expectation.is_large:
             self.evaluation = self.evaluation.without_graph(self.oracle, self.call, self.arrays)
         return expectation
 

@@ -25,6 +25,11 @@ _OWN_ROUNDINGS, _OWN_HALF_STEPS = 8, 4
 _MANY_ELEMENTS = 1 << 18
 
 
+def any_large(arrays: Sequence[Array]) -> bool:
+    """Whether a further run of the reference costs so much that an example gets none unless it needs it."""
+    return any(array.size >= _MANY_ELEMENTS for array in arrays)
+
+
 class Expectation:
     """An `index` is a position in `values`: the outputs, then any gradients."""
 
@@ -40,6 +45,11 @@ class Expectation:
         for index, dtype in enumerate(self.dtypes[: self.output_count]):
             if dtype.inexact and self.is_exact(index):
                 self.values[index] = widen(round_to(self.values[index], dtype))
+        given, pulled = coarsest(reference.call.dtypes), coarsest(reference.cotangent_dtypes)
+        self._roundoffs = [
+            max(coarsest([dtype]) or given or FLOAT32_ROUNDOFF, pulled * (at >= self.output_count))
+            for at, dtype in enumerate(self.dtypes)
+        ]
         # The precision of the coarsest tensor.
         roundoff = max(map(self.roundoff, range(len(self.values))), default=FLOAT32_ROUNDOFF)
         self.precision = Precision(roundoff, self.declared)
@@ -47,18 +57,17 @@ class Expectation:
         self.undefined = Undefined(reference, made_up=policy.extreme or policy.resized)
         # By the roundoff of the tensors that they are for.
         self._spreads: dict[float, Spread] = {}
+        # By index: what stands for the spread until a noisy run is needed. None until it is worked out.
+        self.own_errors: dict[int, Array] | None = None
         self._input_spread: Spread | None = None
 
     def roundoff(self, index: int) -> float:
         """What the tensor is judged in. A gradient is no finer than the cotangents that it comes from."""
-        own = coarsest([self.dtypes[index]]) or coarsest(self.reference.call.dtypes) or FLOAT32_ROUNDOFF
-        pulled = coarsest(self.reference.cotangent_dtypes) if index >= self.output_count else 0.0
-        return max(own, pulled, self.declared, FLOAT64_ROUNDOFF)
+        return max(self._roundoffs[index], self.declared, FLOAT64_ROUNDOFF)
 
     @property
     def is_large(self) -> bool:
-        """Whether noisy runs cost so much that an example which passes without them gets none."""
-        return any(value.size >= _MANY_ELEMENTS for value in self.values)
+        return any_large(self.values)
 
     def is_exact(self, index: int) -> bool:
         dtype = self.dtypes[index]
@@ -70,6 +79,7 @@ class Expectation:
         """Derive these tensors' bounds from at least `count` runs of the reference with rounding errors."""
         if not count:
             return
+        self.own_errors = self.own_errors or {}
         runs, linear = self.noisy_runs, not self.oracle.own_roundoff
         floating = {at: value for at, value in enumerate(self.values) if self.dtypes[at].inexact}
         for roundoff in {self.roundoff(at) for at in floating if indices is None or at in indices}:
@@ -94,7 +104,7 @@ class Expectation:
     def spread(self, index: int) -> Any:
         """How far the flat tensor moves when the inputs and every intermediate result are rounded."""
         spread = self._spreads.get(self.roundoff(index))
-        return spread.means.get(index, 0.0) if spread else 0.0
+        return (spread.means if spread else self.own_errors or {}).get(index, 0.0)
 
     def is_smooth(self, index: int) -> bool:
         """Whether the noisy runs have shown that no kink leads to the tensor."""
@@ -132,7 +142,7 @@ class Expectation:
         error = self.noisy_runs.largest_error(roundoff) if narrow else error_of(roundoff)
         natural_error = None if hard else error * self.natural_size(index)
         floor = floor_of(self.values[index], relative, spread, natural_error) if allowances.FLOOR else 0.0
-        if hard and np.ndim(spread) and self._spreads[roundoff].count > 1:
+        if hard and np.ndim(spread) and roundoff in self._spreads and self._spreads[roundoff].count > 1:
             ordinary = relative * self._ordinary_sizes[index]
             if ordinary > floor:
                 return ordinary, allowances.HARD_VALUES

@@ -126,9 +126,9 @@ def gradient_name(call: Call, position: int) -> str:
 
 
 def draw_cotangents(
-    outputs: Sequence[Array], tracked: Sequence[bool] | None, seed: int, signed: bool = True
+    outputs: Sequence[Array], tracked: Sequence[bool] | None, seed: int, signed: float = True
 ) -> list[Array | None]:
-    """Between 0.5 and 2 in size, so that no output is hidden, with random signs."""
+    """Between 0.5 and 2 in size, so that no output is hidden. The share `signed` has random signs."""
     return [
         _cotangent(output, 7919 * seed + 10007 * index + 101, signed)
         if dtype_of(output).inexact and (tracked is None or tracked[index])
@@ -137,10 +137,14 @@ def draw_cotangents(
     ]
 
 
-def _cotangent(output: Array, start: int, signed: bool) -> Array:
+def _cotangent(output: Array, start: int, signed: float) -> Array:
     def away_from_zero(unit: Array) -> Array:
         values = 1.5 * unit + np.copysign(0.5, unit)
-        return values if signed else np.abs(values)
+        if signed in (0, 1):
+            return values if signed else np.abs(values)
+        # The later digits choose, so that the sign does not go with the size.
+        later = 1000 * np.abs(unit)
+        return np.where(later - np.floor(later) < signed, values, np.abs(values))
 
     dtype = dtype_of(output)
     if not dtype.complex:

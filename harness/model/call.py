@@ -78,7 +78,10 @@ class Call:
         return flatten_outputs(fn(*args, **kwargs))
 
     def with_arrays(self, arrays: Sequence[Array]) -> "Call":
-        return replace(self, arrays=arrays)
+        # A check makes a thousand of these, and `replace` is slow.
+        other = object.__new__(Call)
+        vars(other).update(vars(self), arrays=arrays)
+        return other
 
     def with_array(self, position: int, array: Array) -> "Call":
         return self.with_arrays([array if at == position else old for at, old in enumerate(self.arrays)])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from harness.model.errors import users_code
-from harness.torch_private import forward_class
+from harness.torch_private import forward_class, grad
 
 
 def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
@@ -43,4 +43,4 @@ def backward(outputs: Iterable[Any] | None, inputs: Iterable[torch.Tensor]) -> N
     """Run a backward for its effects, or for its Refusal. The graph is kept."""
     if (roots := tracked(outputs)) and (wanted := tracked(inputs)):
         with users_code():
-            torch.autograd.grad(roots, wanted, list(map(torch.ones_like, roots)), True, allow_unused=True)
+            grad(roots, wanted, list(map(torch.ones_like, roots)), True, False)

@@ -1,10 +1,10 @@
 """What a torch function ran: one recorder of its ops, and the questions that are asked of the record."""
 
-import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ WIDER = {
     torch.complex32: torch.complex128,
     torch.complex64: torch.complex128,
 }
+_SEQUENCES = (list, tuple)
 ROUNDOFFS = {dtype: torch.finfo(dtype).eps / 2 for dtype in WIDER}
 MOVING = frozenset(
     """clone copy _to_copy _unsafe_view cat stack index index_select gather take embedding flip
@@ -34,6 +35,7 @@ ALLOCATING = frozenset(
 )
 
 
+@cache
 def op_name(op: Any) -> str:
     return str(op.__name__).partition(".")[0].removesuffix("_")
 
@@ -44,10 +46,10 @@ def is_stock(op: Any) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
+    for item in value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, _SEQUENCES):
             yield from tensors_in(item)
 
 
@@ -123,12 +125,6 @@ class OpLog(Mode):
         return [entry.note for entry in self.entries if entry.note is not None]
 
     @property
-    def result_sizes(self) -> list[int]:
-        """The element count of each result that takes memory."""
-        made = (entry for entry in self.entries if not entry.is_view)
-        return [math.prod(result.shape) for entry in made for result in entry.results]
-
-    @property
     def attends(self) -> bool:
         return any("attention" in name for name in self.names)
 
@@ -150,6 +146,22 @@ class OpLog(Mode):
         for entry in self.entries:
             if not entry.is_view and entry.name not in ALLOCATING:
                 yield from ((entry.name, result.dtype) for result in entry.results if is_inexact(result))
+
+
+class SizeLog(Mode):
+    """A far cheaper record: the count of ops, and the op, dtype and size of each result that takes memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops = 0
+        self.results: list[tuple[str, torch.dtype, int]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.ops += 1
+        if not getattr(func, "is_view", False):
+            self.results += [(op_name(func), y.dtype, y.numel()) for y in tensors_in(result)]
+        return result
 
 
 class PythonCalls:

@@ -8,6 +8,7 @@ from harness.backends.protocol import Arrays
 from harness.model.call import Call, Derivative
 from harness.model.dtypes import Array, DType
 from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import OpLog
 from harness.oracles.rounding.native_dtypes import NativeDtypes
 from harness.oracles.rounding.noise import Noise
 
@@ -45,6 +46,8 @@ class Oracle:
     rounds_constants = False
     # The labels that it is declared to ignore by default.
     ignored_labels: Sequence[int] = ()
+    # The example and the ops that it ran on that, if that has been seen.
+    probed: tuple[Call, OpLog] | None = None
 
     @property
     def knows_outputs(self) -> bool:
@@ -61,6 +64,13 @@ class Oracle:
     def run_natively(self, call: Call, *modes: AbstractContextManager[Any]) -> NativeRun[Any] | None:
         """A torch forward in the call's own dtypes, inside `modes`. None if the oracle is not torch's."""
         return None
+
+    def log_of(self, call: Call) -> OpLog:
+        """The ops of that forward. There are none if the oracle is not torch's."""
+        if self.probed and self.probed[0] is call:
+            return self.probed[1]
+        self.run_natively(call, log := OpLog())
+        return log
 
     def native_dtypes(self, call: Call, outputs: Sequence[DType]) -> NativeDtypes | None:
         """None if there is nothing to tell apart: it is not torch's, or has one dtype throughout."""

@@ -48,7 +48,7 @@ class TorchOracle(Oracle):
     def but_of(self, fn: Any) -> "TorchOracle":
         other = copy.copy(self)
         other.fn, other._widens = fn.replace(eager=True), {}
-        other.attends, other.dtype_queries = True, DtypeQueries()
+        other.attends, other.dtype_queries, other.probed = True, DtypeQueries(), None
         return other
 
     def derivative(self, like: Derivative) -> "TorchOracle":

@@ -11,6 +11,7 @@ import numpy as np
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.observing import Observation
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.dtypes import Array, dtype_of, widen
@@ -19,7 +20,7 @@ from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.result import Outcome, Reason
 from harness.variants import excuses
 from harness.variants.excuses import excused
-from harness.variants.judging import has_no_value, judge, natively, tensor_names
+from harness.variants.judging import has_no_value, judge, tensor_names
 from harness.variants.validity import skip_reason
 
 # The reference fails from this share of the bound on.

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
-from harness.backends.protocol import Arrays
 from harness.judge import accounting
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.confirmation import confirm
 from harness.judge.observing import Observation, gradient_name, observe, output_name
-from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.errors import Refusal
@@ -70,15 +67,6 @@ def reduced(example: Comparison, limit: int = REDUCED_SIZE) -> Comparison:
 
 def free_sizes(comparison: Comparison) -> tuple[list[Group], list[Group]]:
     return Resizer(comparison.task, comparison.call).free_groups()
-
-
-def natively(task: Task, call: Call, cotangents: Arrays | None) -> Observation | None:
-    """The reference, run in the working dtypes as if it were the function."""
-    reference = getattr(task.oracle, "fn", None)
-    if reference is None or not task.oracle.independent:
-        return None
-    native = Observation(replace(task, fn=reference), call)
-    return native.pull(cotangents) if native.error is None and cotangents else native
 
 
 def tensor_names(call: Call, outputs: int) -> list[str]:

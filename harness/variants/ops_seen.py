@@ -17,9 +17,7 @@ _SELECTING = ("topk", "sort", "argmax", "argmin", "kthvalue")
 
 def of_the_reference(task: Task, call: Call) -> set[str]:
     """In its forward, without views and casts."""
-    log = OpLog()
-    if task.oracle.independent:
-        task.oracle.run_natively(call, log)
+    log = task.oracle.log_of(call) if task.oracle.independent else OpLog()
     return {entry.name for entry in log.entries if not entry.is_view} - {"_to_copy", "clone"}
 
 
@@ -47,9 +45,7 @@ def of_the_example(task: Task) -> set[str]:
 
 def expects_non_finite(task: Task) -> bool:
     """Whether the reference looks for infinity or NaN, as a step that is skipped on overflow does."""
-    log = OpLog()
-    if task.oracle.independent:
-        task.oracle.run_natively(task.call, log)
+    log = task.oracle.log_of(task.call) if task.oracle.independent else OpLog()
     tests = (entry for entry in log.entries if entry.name == "ne" and entry.args[1] == math.inf)
     return any(tests) or not log.names.isdisjoint(["isinf", "isnan", "nansum"])
 

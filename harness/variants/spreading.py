@@ -15,7 +15,7 @@ from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.result import Reason
 from harness.model.tree import slots_in
-from harness.oracles.op_log import OpLog, is_inexact
+from harness.oracles.op_log import is_inexact
 from harness.variants.arguments import plain_arguments, unpinned, with_arguments
 from harness.variants.contract import example_contract
 from harness.variants.indexing import edges
@@ -121,7 +121,7 @@ def _plain_indices(task: Task, call: Call) -> list[int]:
 
 def _arithmetic(task: Task) -> tuple[set[int], set[int]]:
     """The numbers by which the reference multiplies integers, and those by which it takes remainders."""
-    task.oracle.run_natively(task.call, log := OpLog())
+    log = task.oracle.log_of(task.call)
     whole = [entry for entry in log.entries if entry.results and not is_inexact(entry.results[0])]
     # A tensor as the second operand counts as a number that bounds nothing.
     named = [(entry.name, n if type(n) is int else LARGE) for entry in whole for n in entry.args[1:2]]

@@ -31,7 +31,7 @@ def reference_oracle(probe: Probe, tapes: Tapes | None = None) -> TorchOracle:
     oracle.learn_form(probe)
     oracle.dtype_queries = probe.dtype_queries
     if probe.outputs is not None:
-        oracle.attends = probe.log.attends
+        oracle.attends, oracle.probed = probe.log.attends, (call, probe.log)
         # A reference that allocates, or that leaves torch, may compute out of our sight.
         unseen = probe.log.allocates or probe.fn.detached or not all(map(torch.is_tensor, probe.outputs))
         oracle.exact = probe.log.only_moves and not unseen

@@ -138,7 +138,16 @@ class Axis:
         lengths = VERY_LONG if size > LONG else (LONG, *_LESS_LONG) if size == LONG else (size,)
         work = _LIGHT_WORK if size in _LESSER_SIZES else _MOST_WORK
         plans = ({**self._shortest, self.group: length} for length in lengths)
-        return next((sizes for sizes in plans if self._affords(sizes, work)), None)
+        plan = next((sizes for sizes in plans if self._affords(sizes, work)), None)
+        return self._with_two_rows(plan) if plan and plan[self.group] in _LESS_LONG else plan
+
+    def _with_two_rows(self, sizes: dict[Group, int]) -> dict[Group, int]:
+        """Of a batch and heads, one axis is enough to show a second row, at half the quadratic work."""
+        pairs = [group for group in self._others if sizes.get(group, group.size) == 2]
+        fewer = sizes | dict.fromkeys([g for g in pairs if not _is_last(self.call, g)][:-1], 1)
+        if fewer == sizes or "size-1" in self.task.settings.skip:
+            return sizes
+        return fewer if self._usable({g: n for g, n in fewer.items() if g != self.group}) else sizes
 
     def is_costly(self, size: int) -> bool:
         return size > 65 and self._growth.exceeds(size, _MOST_WORK, _MOST_OPERATIONS // 4)

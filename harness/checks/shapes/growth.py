@@ -10,9 +10,11 @@ from harness.model.allowances import Allowance
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
 from harness.model.errors import Refusal
-from harness.oracles.op_log import OpLog
+from harness.oracles.op_log import WIDER, SizeLog
 from harness.oracles.rounding.noise import Noise
 from harness.oracles.rounding.precision import Precision
+from harness.oracles.rounding.rules import rule_of
+from harness.oracles.torch_callable import TorchOracle
 from harness.variants.dimensions import Resizer, Sizes, largest_tensor
 from harness.variants.resizing import Group
 from harness.variants.torch_contexts import can_look_inside
@@ -95,18 +97,22 @@ class Growth:
 
     def _work(self, call: Call) -> Array | None:
         """Each side's elements, then each side's operations. The larger of two lines would look curved."""
-        task, noise = self._task, _Counting(self._precision)
+        task = self._task
+        noise = None if isinstance(task.oracle, TorchOracle) else _Counting(self._precision)
         if skip_reason(task, call):
             return None
         try:
-            with OpLog() as log:
+            with SizeLog() as log:
                 found = probing(task, call, task.oracle.evaluate, call, list(map(widen, call.arrays)), noise)
         except Refusal:
             return None
-        reference = [*noise.sizes, largest_tensor(call), *(output.size for output in found.outputs)]
+        computed = (result for result in log.results if rule_of(result[0]) != "exact")
+        rounded = (size for _, dtype, size in computed if dtype in WIDER.values())
+        reference = [*(noise.sizes if noise else rounded), largest_tensor(call)]
+        reference += [output.size for output in found.outputs]
         elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
-        steps = max(len(reference), len(log.entries) / 8)
+        steps = max(len(reference), log.ops / 8)
         return np.array([elements, sum(reference), operations / 8, steps], float)
 
     def _of_the_function(self, call: Call) -> tuple[int, int]:
@@ -114,10 +120,10 @@ class Growth:
         task = self._task
         if not can_look_inside(task):
             return 0, 0
-        with OpLog() as log:
+        with SizeLog() as log:
             seen = probe(task, call)
-            elements = sum(log.result_sizes)
+            elements = sum(size for *_, size in log.results)
             if seen.error is None and call.wrt and task.wants_gradients:
                 probing(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
         # A backward usually makes a few times as much as its forward, and sometimes far more.
-        return max(elements, sum(log.result_sizes) // 16), len(log.result_sizes)
+        return max(elements, sum(size for *_, size in log.results) // 16), len(log.results)

@@ -13,6 +13,7 @@ from harness.checks.shapes.axes import LONG, RESIZED, Axes, resized
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.observing import observe
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model.dtypes import FLOAT32_ROUNDOFF, dtype_of, widen
 from harness.model.finding import Sample
@@ -20,7 +21,7 @@ from harness.model.result import Outcome
 from harness.oracles.op_log import ROUNDOFFS, OpLog, is_inexact, op_name, tensors_in
 from harness.variants import torch_contexts
 from harness.variants.controls import compare
-from harness.variants.judging import natively, reduced
+from harness.variants.judging import reduced
 from harness.variants.variant import Trial, Trials, variant
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -8,6 +8,7 @@ import numpy as np
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
@@ -17,7 +18,6 @@ from harness.oracles.op_log import OpLog, op_name
 from harness.variants import torch_contexts
 from harness.variants.arguments import plain_arguments, with_arguments
 from harness.variants.controls import compare
-from harness.variants.judging import natively
 from harness.variants.validity import is_valid
 from harness.variants.variant import Trial, Trials
 

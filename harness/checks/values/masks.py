@@ -8,6 +8,7 @@ import numpy as np
 from harness.checks.values.inputs import LONG_ROW, Inputs, value_variant
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
@@ -17,7 +18,6 @@ from harness.variants import excuses
 from harness.variants.contract import Contract
 from harness.variants.controls import compare
 from harness.variants.indexing import MASKING, mask_levels
-from harness.variants.judging import natively
 from harness.variants.matrices import Diagonal
 from harness.variants.traits import InEveryRow, Sorted, is_constant
 from harness.variants.variant import EXTREME, RARE, Trial, Trials

@@ -8,6 +8,7 @@ from harness.checks.values.inputs import Inputs, value_variant
 from harness.checks.values.magnitudes import size_of
 from harness.judge import verdicts
 from harness.judge.observing import Observation, gradient_name, output_name
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, widen
@@ -15,7 +16,6 @@ from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome, Reason
 from harness.variants import excuses, ops_seen
 from harness.variants.edits import like
-from harness.variants.judging import natively
 from harness.variants.validity import outputs_on, skip_reason
 from harness.variants.variant import RARE, Trials
 

@@ -63,13 +63,14 @@ class Rounding(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, noise = kwargs or {}, op_name(func), self._noise
-        if any(tensor.layout == torch.jagged for tensor in tensors_in(args)):
+        irregular = [tensor for tensor in tensors_in(args) if tensor.is_nested or is_sparse(tensor)]
+        if any(tensor.layout == torch.jagged for tensor in irregular):
             # Its class then runs plain ops, which come back here.
             return NotImplemented
         if getattr(func, "is_view", True):
             noise.smooth &= hasattr(func, "is_view") and func not in _OPAQUE_VIEWS
             return func(*args, **kwargs)
-        if any(tensor.is_nested or is_sparse(tensor) for tensor in tensors_in(args)):
+        if irregular:
             return self._of_entries(func(*args, **kwargs), name, args)
         if name in DECOMPOSED and func in torch_private.decomposition_table:
             with self:
