@@ -10,7 +10,7 @@ FALSE_ALARM = 1e-12
 
 
 def require_binomial(hits: Array, chance: float, what: str) -> None:
-    count, trials = int(hits.sum()), hits.size
+    count, trials = int(np.count_nonzero(hits)), hits.size
     at_least = bdtrc(count - 1, trials, chance) if count else 1.0
     if trials and min(bdtr(count, trials, chance), at_least) < FALSE_ALARM:
         raise AssertionError(f"{count} of {trials} {what}, where about {chance * trials:.0f} should be")
@@ -23,9 +23,10 @@ def require_independent(hits: Array, telling: Array, chance: float, alike: str) 
     )
     hits, telling = np.ravel(hits), np.ravel(telling)
     for period in sorted(period for period in periods if 0 < period < hits.size):
-        first = np.flatnonzero(np.arange(hits.size - period) // period % 2 == 0)
-        first = first[telling[first] & telling[first + period]]
-        agreeing = hits[first] == hits[first + period]
+        is_first = np.tile(np.repeat([True, False], period), hits.size // period // 2 + 1)[
+            : hits.size - period
+        ]
+        agreeing = (hits[:-period] == hits[period:])[is_first & telling[:-period] & telling[period:]]
         require_binomial(
             agreeing, chance**2 + (1 - chance) ** 2, f"pairs of elements {period} apart are {alike}"
         )
