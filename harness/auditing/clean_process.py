@@ -19,20 +19,28 @@ from harness.torch_private import tree_leaves, tree_map_only
 # This module must import nothing that registers a kernel, and torch must not load a vendor's plug-in.
 _TEMPLATE = Template(__name__, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
 _STDERR = 2
-_FOREIGN = re.compile(r"^(CPU|Composite\w+\[alias\]): registered at (?!.*(ATen|csrc.jit))", re.MULTILINE)
+_FOREIGN = re.compile(r"\n(CPU|Composite\w+\[alias\]): registered at (?!.*(ATen|csrc.jit))")
 
 
 def has_overrides() -> bool:
     """Whether some ATen op has a CPU kernel that is not PyTorch's. Any stock kernel may call that op."""
-    return _has_overrides(
-        frozenset(torch_private.python_kernels), len(sys.modules), len(torch.ops.loaded_libraries)
+    # Asking about every op is slow. Python lists its own kernels, and others come with a module or a library.
+    keys = [key for key in list(torch_private.python_kernels) if key[:5] == "aten/" and key[-5:] != "/Meta"]
+    in_python = [f"aten::{key.split('/')[1]}" for key in keys]
+    return any(
+        map(_is_overridden, in_python + _overridden(len(sys.modules), len(torch.ops.loaded_libraries)))
     )
 
 
 @lru_cache(1)
-def _has_overrides(*_what_registers_kernels: Any) -> bool:
-    names = (name for name in torch_private.all_op_names() if name.startswith("aten::"))
-    return any(_FOREIGN.search(torch_private.dispatch_dump(name)) for name in names)
+def _overridden(*_what_registers_kernels: int) -> list[str]:
+    return [
+        name for name in torch_private.all_op_names() if name.startswith("aten::") and _is_overridden(name)
+    ]
+
+
+def _is_overridden(name: str) -> bool:
+    return bool(_FOREIGN.search(torch_private.dispatch_dump(name)))
 
 
 def call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
