@@ -1,6 +1,7 @@
 """An answer for a call of an ATen op that does not come from the op's own kernel."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from harness.adapters.torch.probe import Probe
 from harness.auditing import attention_formulas, bindings, clean_process, cuda_formulas, draws, formulas  # noqa: F401
 from harness.auditing.blocks import PRODUCTS, OpCall
 from harness.auditing.schemas import Given, Schema, flat, schema_of
-from harness.backends.torch_arrays import dtype_name, to_tensor
+from harness.backends.torch_arrays import dtype_name, to_array, to_tensor
 from harness.judge import screening
 from harness.model.call import Call
 from harness.model.dtypes import DTYPES, FLOATS, Array, DType, dtype_of, round_to, widen
 from harness.model.op import Op
 from harness.model.tree import map_leaves
 from harness.oracles.catalogue import OpOracle
+from harness.oracles.op_log import OpLog
 from harness.oracles.protocol import Oracle
 from harness.process.forking import require_fork
 from harness.torch_private import Mode
@@ -31,6 +33,8 @@ _PARTLY_BOUND = frozenset(
     "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax linalg_slogdet "
     "linalg_det".split()
 )
+# Their `self`, or a multiple of it, is one term of a sum.
+_SUMS = ("add", "sub", "lerp", "addcmul", "addcdiv")
 _MASKS = ("condition", "mask")
 
 
@@ -49,7 +53,7 @@ def oracles(call: OpCall) -> Iterator[tuple[str, Oracle]]:
     schema = call.schema
     if in_numpy := _in_numpy(call):
         yield in_numpy.name, _numpy_oracle(call, in_numpy)
-    if schema.random or schema.base in draws.RULES or schema.base in formulas.FORMULAS:
+    if _is_left_to_numpy(schema):
         return
     if schema.op in torch_private.decomposition_table:
         reference = _InTorch(call, torch_private.decomposition_table[schema.op])
@@ -57,6 +61,10 @@ def oracles(call: OpCall) -> Iterator[tuple[str, Oracle]]:
         yield "a clean process" if reference.used_itself else "a decomposition", oracle
     require_fork(f"judging {schema.label} in a clean process")
     yield "a clean process", _InTorch(call, schema.op).oracle(call.flattened)
+
+
+def _is_left_to_numpy(schema: Schema) -> bool:
+    return schema.random or schema.base in draws.RULES or schema.base in formulas.FORMULAS
 
 
 def doubt(call: OpCall) -> str | None:
@@ -69,19 +77,50 @@ def doubt(call: OpCall) -> str | None:
 
 
 def screened(block: OpCall) -> float | None:
-    """The margin of a block that its NumPy reference clears in float32, or None if it is in doubt."""
+    """The margin of a block that its best reference clears in float32, or None if it is in doubt."""
     schema, dtype = block.schema, block.dtype
     is_plain = len(block.outputs) == 1 and dtype.inexact and not (dtype.quantised or dtype.complex)
-    reference = is_plain and len(schema.elements(block.given)) <= 1 and _in_numpy(block)
-    if not reference or reference.properties:
+    if not is_plain or len(schema.elements(block.given)) > 1:
         return None
-    arguments = schema.arguments(map_leaves(screening.at_least_float32, block.given))
-    factors = [arguments[name] for name in PRODUCTS.get(schema.base, ()) if arguments.get("alpha", 1) == 1]
+    reference, given = _in_numpy(block), map_leaves(screening.at_least_float32, block.given)
+    spreads: Iterable[Any] = [0.0]
     # Whatever a reference raises here, it raises again for the engine, which reports it.
     with np.errstate(all="ignore"), suppress(Exception):
-        if isinstance(expected := reference.forward(arguments), np.ndarray) and expected.dtype.kind != "c":
-            return screening.cleared(block.outputs[0], expected, reference.exact, factors)
+        if reference and not reference.properties:
+            expected, exact = reference.forward(arguments := schema.arguments(given)), reference.exact
+            spreads = _least_spreads(block, reference, arguments, expected)
+        elif not (reference or _is_left_to_numpy(schema)) and schema.op in torch_private.decomposition_table:
+            expected, exact = _decomposed(block, given)
+        else:
+            return None
+        if isinstance(expected, np.ndarray) and expected.dtype.kind != "c":
+            return screening.cleared(block.outputs[0], expected, exact, spreads)
     return None
+
+
+def _least_spreads(block: OpCall, reference: _InNumpy, arguments: Given, expected: Array) -> Iterator[Any]:
+    base, roundoff, first = block.schema.base, block.dtype.roundoff, arguments.get("self")
+    if base in PRODUCTS and arguments.get("alpha", 1) == 1:
+        product = expected - arguments["beta"] * first if arguments.get("beta") else expected
+        yield from screening.spreads_of_product(roundoff, product, *(arguments[x] for x in PRODUCTS[base]))
+        return
+    yield 0.0
+    if base in _SUMS and isinstance(first, np.ndarray) and dtype_of(first).inexact:
+        others = reference.forward(arguments | {"self": np.zeros((), first.dtype)})
+        yield screening.spread_of_term(roundoff, expected - others)
+
+
+def _decomposed(block: OpCall, given: Given) -> tuple[Array, bool]:
+    """Its decomposition's result in the dtypes that it is given, and whether that only moves elements."""
+
+    def copied(leaf: Any, _: str) -> Any:
+        return to_tensor(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
+
+    args, kwargs = block.schema.arranged(map_leaves(copied, given))
+    reference = _InTorch(block, torch_private.decomposition_table[block.schema.op])
+    with warnings.catch_warnings(action="ignore"), OpLog() as log:
+        (result,) = reference(*args, **kwargs)
+    return screening.at_least_float32(to_array(result)), log.only_moves
 
 
 def _in_numpy(call: OpCall) -> _InNumpy | None:

@@ -5,6 +5,7 @@ of a bound that is never wider than the full one. Screening fails nothing.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,28 +18,49 @@ from harness.oracles.rounding.precision import Precision, error_of
 _SHARE = 0.5
 
 
-def cleared(output: Array, expected: Array, exact: bool, factors: list[Array]) -> float | None:
-    """The worst error as a share of the bound, or None if in doubt. `factors` are a matrix product's."""
+def cleared(output: Array, expected: Array, exact: bool, spreads: Iterable[Any]) -> float | None:
+    """The worst error as a share of the bound, or None if in doubt.
+
+    `spreads` are ever closer to the engine's, from below. Each is asked for only if the last left doubt.
+    """
     if expected.shape != output.shape:
         return None
     if exact:
         return 0.0 if np.array_equal(expected.astype(output.dtype, copy=False), output) else None
-    dtype, expected = dtype_of(output), expected.reshape(-1)
-    relative, spread = error_of(dtype.roundoff), _least_spread(dtype.roundoff, *factors) if factors else 0.0
-    floor = floor_of(expected, relative, spread, natural_error=0.0)
-    if not math.isfinite(floor + np.sum(spread)):
-        return None
-    errors = np.abs(at_least_float32(output).reshape(-1) - expected)
-    errors /= Bound(relative, spread, floor, underflow=dtype.underflow).at(np.abs(expected))
-    return margin if (margin := float(errors.max())) <= _SHARE else None
+    errors = (at_least_float32(output) - expected).reshape(-1)
+    # Equal infinities differ by NaN, and so stay in doubt.
+    if np.abs(errors, out=errors).max() == 0:
+        return 0.0
+    dtype, sizes = dtype_of(output), np.abs(expected, dtype=errors.dtype).reshape(-1)
+    relative = error_of(dtype.roundoff)
+    for spread in spreads:
+        floor = floor_of(sizes, relative, spread, natural_error=0.0)
+        if not math.isfinite(floor + np.max(spread)):
+            return None
+        limit = Bound(relative, spread, floor, underflow=dtype.underflow).at(sizes)
+        if (margin := float(np.divide(errors, limit, out=limit).max())) <= _SHARE:
+            return margin
+    return None
 
 
-def _least_spread(roundoff: float, left: Array, right: Array) -> Array:
-    """Each term of a product has an error of its own, however the terms cancel."""
+def spread_of_term(roundoff: float, term: Array) -> Array:
+    """A term of a sum has an error of its own, however the sum cancels."""
+    return _least_error(roundoff, 1) * np.abs(term).reshape(-1)
+
+
+def spreads_of_product(roundoff: float, product: Array, left: Array, right: Array) -> Iterator[Array]:
+    """Each term has an error of its own, and so has their sum. An eighth of the terms is mostly enough."""
+    count = left.shape[-1]
+    for terms in (count // 8, count):
+        squares = np.square(left[..., :terms]) @ np.square(right[..., :terms, :])
+        squares += np.square(product)
+        yield _least_error(roundoff, count) * np.sqrt(squares, out=squares).reshape(-1)
+
+
+def _least_error(roundoff: float, terms: int) -> float:
     noise = Noise(0, 1.0, Precision(roundoff))
     # The sampled errors are uniform up to this size, so their deviation is above half of it.
-    error = max(noise.accumulator, noise.summing(left.shape[-1])) / 2
-    return error * np.sqrt(np.square(left) @ np.square(right)).reshape(-1)
+    return max(noise.accumulator, noise.summing(terms)) / 2
 
 
 def at_least_float32(leaf: Any, _path: str = "") -> Any:
