@@ -88,9 +88,13 @@ def corner(call: OpCall) -> OpCall:
 
 
 def _best_halves(call: OpCall, largest_share: float) -> tuple[OpCall, OpCall] | None:
-    halves = filter(None, (_halves(call, cut) for cut in _cuts(call)))
-    # Of cuts that save as much, the first is along the outermost axis.
-    best = min(halves, key=lambda pair: round(pair[1].size / call.size, 1), default=None)
+    best, least = None, math.inf
+    for halves in filter(None, (_halves(call, cut) for cut in _cuts(call))):
+        # Of cuts that save as much, the first is along the outermost axis. None saves more than half.
+        if (share := round(halves[1].size / call.size, 1)) < least:
+            best, least = halves, share
+        if least <= 0.5:
+            break
     return best if best and best[1].size / call.size <= largest_share else None
 
 

@@ -39,8 +39,8 @@ class OpKernel:
 
 
 def judge(call: OpCall) -> Verdict:
-    sample, parts = corner(call), list(blocks(call))
-    if sample is call:
+    parts = list(blocks(call))
+    if (sample := corner(parts[0])) is call:
         return _of_blocks(call, parts)
     margins = list(map(references.screened, parts))
     doubtful = [block for block, margin in zip(parts, margins) if margin is None]

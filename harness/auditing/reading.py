@@ -133,7 +133,10 @@ def _worst_in(value: Any) -> Worst:
     elif isinstance(value, torch.Tensor) and _has_floats(value):
         value = value.detach()
         value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-        low, high = map(float, torch.aminmax(value.float() if value.element_size() == 1 else value))
+        value = value.float() if value.element_size() == 1 else value
+        # In the order of its memory, or `aminmax` would copy a transposed tensor first.
+        axes = sorted(range(value.ndim), key=value.stride, reverse=True)
+        low, high = map(float, torch.aminmax(value if value.is_contiguous() else value.permute(axes)))
     else:
         return Worst.FINITE
     if math.isnan(low) or math.isnan(high):
