@@ -1,5 +1,6 @@
 """Whether finite differences of a function confirm its own gradient."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.locating import locate
+from harness.judge.finite_differences.pooling import Part, Pool
 from harness.judge.finite_differences.readings import Differencer, Reading
 from harness.judge.finite_differences.slopes import Step, steps_for
 from harness.judge.nearby import judge_nearby
@@ -84,9 +86,7 @@ def _subject(comparison: Comparison) -> Oracle:
     return ImplementationOracle(task.backend, task.fn, None, roundoff)
 
 
-def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
-    readings: list[tuple[int, Reading]] = []
-    call, smooth = comparison.call, True
+def _parts(comparison: Comparison, differencer: Differencer) -> Iterator[Part]:
     for index, position in enumerate(comparison.call.wrt, comparison.expectation.output_count):
         if position in comparison.task.sampled:
             continue
@@ -96,18 +96,25 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
         if (free := differencer.structures[position].free) is not None:
             nonzero, defined = nonzero & free, defined & free
         # Zeros are where kinks lie, so they are moved apart from the rest.
-        for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
-            if not moved.any():
-                continue
-            reading, kinked = _settle(differencer, position, moved)
-            smooth &= not kinked
-            if reading.disagrees and _is_overruled(comparison, differencer):
-                why = "finite differences in this dtype disagree with a gradient that matches the reference"
-                return Confirmation(Outcome("inconclusive", why))
-            if reading.disagrees:
-                return Confirmation(locate(comparison, differencer, reading))
-            if main:
-                readings.append((position, reading))
+        for of_zeros, moved in ((False, nonzero & defined), (True, ~nonzero & defined)):
+            if moved.any():
+                yield Part(position, moved, of_zeros, is_main=not (of_zeros and nonzero.any()))
+
+
+def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
+    readings: list[tuple[int, Reading]] = []
+    call, smooth = comparison.call, True
+    pool = Pool(differencer, list(_parts(comparison, differencer)))
+    for part in pool.parts:
+        reading, kinked = _settle(differencer, pool, part)
+        smooth &= not kinked
+        if reading.disagrees and _is_overruled(comparison, differencer):
+            why = "finite differences in this dtype disagree with a gradient that matches the reference"
+            return Confirmation(Outcome("inconclusive", why))
+        if reading.disagrees:
+            return Confirmation(locate(comparison, differencer, reading))
+        if part.is_main:
+            readings.append((part.position, reading))
     if not smooth and (failure := _outside_own_hull(comparison, differencer)):
         return Confirmation(failure)
     if sampled := [f"gradient to {call.names[at]}" for at in call.wrt if at in comparison.task.sampled]:
@@ -128,7 +135,7 @@ def _is_overruled(comparison: Comparison, differencer: Differencer) -> bool:
     return not comparison.once(Comparison.compare_gradients).wrong
 
 
-def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Reading, bool]:
+def _settle(differencer: Differencer, pool: Pool, part: Part) -> tuple[Reading, bool]:
     """The reading that decides, and whether any crossed a kink. To fail takes two steps that disagree."""
     readings: list[Reading] = []
     for attempt in range(4):
@@ -139,7 +146,8 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
         step = (
             steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
         )
-        reading = differencer.read(position, moved, step, wary=bool(against))
+        pooled = None if against else pool.reading(part, step)
+        reading = pooled or differencer.read(part.position, part.moved, step, wary=bool(against))
         readings.append(reading)
         if reading.disagrees and against:
             # Prefer the later one if it left out more kinks, or is more sensitive.

@@ -1,12 +1,14 @@
 """One gradient along one direction, beside the finite difference of the outputs along it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from harness.backends.protocol import Arrays
 from harness.judge.bounds import magnitudes, typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.expectation import Expectation
@@ -37,6 +39,18 @@ _PLAIN_KINK = 0.3
 _CONSTANTS_ERROR = 8 * FLOAT32_ROUNDOFF
 
 
+class Change(NamedTuple):
+    """Of sum(cotangents * outputs), along one direction."""
+
+    measured: float
+    # How far off that may be.
+    noise: float
+    # Its size for a direction of ordinary luck.
+    size: float
+    # The outputs' own rounding.
+    level: float
+
+
 @dataclass(frozen=True, eq=False)
 class Reading:
     position: int
@@ -55,6 +69,11 @@ class Reading:
     norm: float = 0.0
     # Whether both sides agree that the gradient is zero.
     is_zero: bool = False
+
+    def prediction(self) -> tuple[float, float]:
+        """The change that the gradient predicts, and its size for a direction of ordinary luck."""
+        terms = np.where(self.displacement != 0, np.conj(self.gradient) * self.displacement, 0).real
+        return float(terms.sum()), _norm(magnitudes(terms))
 
     @property
     def disagrees(self) -> bool:
@@ -133,10 +152,27 @@ class Differencer:
 
     def read(self, position: int, moved: Array, step: Step, wary: bool) -> Reading:
         """`wary` spends more calls on finding kinks."""
-        displacement = self._direction(position, step, 0) * moved
-        found = self._slopes(position, displacement)
+        displacement = self.direction(position, step) * moved
+        found = self.slopes({position: displacement})
         if wary:
             found = self._with_hidden_kinks(position, displacement, step, found)
+        cotangents, gradients, coverage = self.without_kinks(found, step)
+        gradient = self.structures[position].folded(gradients[position])
+        spoilt = moved & ~np.isfinite(gradient)
+        if spoilt.any() and cotangents is not self.cotangents:
+            # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
+            return self.read(position, moved & ~spoilt, step, wary)
+        coverage = coverage if moved.any() else 0.0
+        blank = Reading(position, step, as_array(displacement), cotangents, gradient, coverage)
+        return self.judged(blank, self.change(cotangents, found))
+
+    def along(self, reading: Reading, displacement: Array) -> Reading:
+        """The same gradient and cotangents, along another direction."""
+        change = self.change(reading.cotangents, self.slopes({reading.position: displacement}))
+        return self.judged(replace(reading, displacement=displacement), change)
+
+    def without_kinks(self, found: Sequence[Slope], step: Step) -> tuple[Arrays, dict[int, Array], float]:
+        """Cotangents that leave out the outputs which cross a kink, their gradients, and their coverage."""
         cotangents, moving, rough = list(self.cotangents), 0, 0
         for index, slope in zip(self.used, found):
             value = self.evaluation.outputs[index]
@@ -144,25 +180,13 @@ class Differencer:
             if kinked.any():
                 cotangents[index] = np.where(kinked, 0, cotangents[index])  # type: ignore[arg-type]
                 rough += int(np.count_nonzero(kinked & np.isfinite(value)))
-            moving += int(np.count_nonzero(((slope.value != 0) | (slope.error > 0)) & np.isfinite(value)))
-        at = self.comparison.call.wrt.index(position)
+            moving += int(np.count_nonzero(slope.moves & np.isfinite(value)))
         whole = all(kept is given for kept, given in zip(cotangents, self.cotangents))
-        gradient = self.gradients[at] if whole else self.evaluation.pullback(cotangents)[at]
-        gradient = self.structures[position].folded(gradient)
-        spoilt = moved & ~np.isfinite(gradient)
-        if spoilt.any() and not whole:
-            # Zero times an infinite slope is NaN, so an output that was left out can still spoil these.
-            return self.read(position, moved & ~spoilt, step, wary)
-        coverage = 1 - rough / max(moving, 1) if moved.any() else 0.0
-        blank = Reading(position, step, as_array(displacement), cotangents, gradient, coverage)
-        return self._measured(blank, found)
+        gradients = self.gradients if whole else self.evaluation.pullback(cotangents)
+        by_position = dict(zip(self.comparison.call.wrt, gradients))
+        return self.cotangents if whole else cotangents, by_position, 1 - rough / max(moving, 1)
 
-    def along(self, reading: Reading, displacement: Array) -> Reading:
-        """The same gradient and cotangents, along another direction."""
-        found = self._slopes(reading.position, displacement)
-        return self._measured(replace(reading, displacement=displacement), found)
-
-    def _direction(self, position: int, step: Step, draw: int) -> Array:
+    def direction(self, position: int, step: Step, draw: int = 0) -> Array:
         seed = 104729 * self.comparison.task.settings.seed + 15013 * position + 3001 * draw
         return direction(self.comparison.arrays[position], step.size, seed)
 
@@ -173,13 +197,14 @@ class Differencer:
         except Refusal:
             return None
 
-    def _line(self, position: int, displacement: Array) -> Line:
+    def _line(self, displacements: Mapping[int, Array]) -> Line:
         centre = [self.evaluation.outputs[index] for index in self.used]
-        kept = self.structures[position].kept(displacement)
-        return Line(self._outputs, self.comparison.arrays, centre, {position: kept})
+        kept = {at: self.structures[at].kept(displacement) for at, displacement in displacements.items()}
+        return Line(self._outputs, self.comparison.arrays, centre, kept)
 
-    def _slopes(self, position: int, displacement: Array) -> list[Slope]:
-        found, self.roundoff = self._line(position, displacement).slopes(self.roundoff)
+    def slopes(self, displacements: Mapping[int, Array]) -> list[Slope]:
+        """Of the outputs that are used."""
+        found, self.roundoff = self._line(displacements).slopes(self.roundoff)
         return found
 
     def _with_hidden_kinks(
@@ -190,8 +215,8 @@ class Differencer:
         kinked = [slope.rough(step.roughness) for slope in found]
         last_find, whole, of_whole = 0, displacement, [slope.value for slope in found]
         for draw in range(1, _MOST_SPLITS):
-            part = self._direction(position, step, draw) * (displacement != 0)
-            of_part, of_rest = (self._line(position, half).central() for half in (part, whole - part))
+            part = self.direction(position, step, draw) * (displacement != 0)
+            of_part, of_rest = (self._line({position: half}).central() for half in (part, whole - part))
             for index, slope in enumerate(found):
                 gap = Slope(slope.value, np.abs(of_part[index] + of_rest[index] - of_whole[index]))
                 new = gap.rough(_PLAIN_KINK * step.roughness**0.5) & ~kinked[index]
@@ -203,27 +228,32 @@ class Differencer:
                 break
         return [Slope(slope.value, error) for slope, error in zip(found, errors)]
 
-    def _measured(self, reading: Reading, found: Sequence[Slope]) -> Reading:
-        """`reading` with its figures, from the slopes of the outputs along its displacement."""
-        # Over all outputs: the change, its error, its size for ordinary luck, and the outputs' rounding.
+    def change(self, cotangents: Arrays, found: Sequence[Slope]) -> Change:
         measured = noise = size = level = 0.0
         for index, slope in zip(self.used, found):
-            weights = as_array(reading.cotangents[index])
+            weights = as_array(cotangents[index])
             sizes, rounding = np.abs(weights), self.roundoff * magnitudes(self.evaluation.outputs[index])
             measured += float(np.vdot(weights, slope.value).real)
             # An output that does not move adds no rounding, unless none does.
-            moves = (slope.value != 0) | (slope.error > 0)
+            moves = slope.moves
             errors = np.where(sizes > 0, slope.error + rounding * (moves if moves.any() else 1), 0)
             # Under a cotangent of one sign, errors that the outputs share do not cancel.
             shared = weights.size > 64 and not (weights.real < 0).any()
             noise = math.hypot(noise, float(np.sum(sizes * errors)) if shared else _norm(sizes * errors))
             size = math.hypot(size, _norm(sizes * slope.value))
             level = math.hypot(level, _norm(sizes * rounding))
-        terms = np.where(reading.displacement != 0, np.conj(reading.gradient) * reading.displacement, 0).real
-        claimed = _norm(magnitudes(terms))
+        return Change(measured, _DEVIATIONS * noise, size, level)
+
+    @property
+    def allowed_share(self) -> float:
+        """The relative error that any gradient may have."""
+        return max(self._approximation, 16 * self.roundoff) + self._constants_error
+
+    def judged(self, reading: Reading, change: Change) -> Reading:
+        """`reading` with its figures, from the change along its displacement."""
+        (measured, noise, size, level), (predicted, claimed) = change, reading.prediction()
         norm = max(size, claimed)
-        tolerance = _DEVIATIONS * noise + max(self._approximation, 16 * self.roundoff) * norm
-        predicted = float(terms.sum())
+        tolerance = noise + max(self._approximation, 16 * self.roundoff) * norm
         reading = replace(reading, measured=measured, predicted=predicted, tolerance=tolerance, norm=norm)
         rounding_of_gradient = 64 * reading.step.size * level
         if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):

@@ -45,6 +45,10 @@ class Slope:
     value: Array
     error: Array
 
+    @property
+    def moves(self) -> Array:
+        return as_array((self.value != 0) | (self.error > 0))
+
     def rough(self, roughness: float) -> Array:
         sizes = np.abs(self.value)
         return as_array(self.error > roughness * (sizes + mean(sizes)))
