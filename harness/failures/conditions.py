@@ -41,7 +41,8 @@ def layout_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     if not strided:
         other = in_layout(sample, "stepped")
         varied = any(tensor is not None and not is_plain(tensor) for tensor in tensors_of(other))
-        if reruns.task.backend.strides and varied and _passes_twice(reruns, other):
+        may_differ = reruns.task.backend.strides and varied and not reruns.repeats(finding, other)
+        if may_differ and _passes_twice(reruns, other):
             return Clue("layout", "only when dense: the same values pass with gaps between them")
         return None
     if not _passes_twice(reruns, in_layout(sample, "dense")):

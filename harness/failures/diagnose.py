@@ -5,18 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from harness.failures.conditions import block_clue, dtype_clue, layout_clue, values_clue
-from harness.failures.heatmap import severity
 from harness.failures.linearity import accumulation_clue, cotangent_clue
 from harness.failures.patterns import Clue, tail_of, value_pattern
-from harness.failures.reruns import Budget, Reruns, element_count
+from harness.failures.reruns import CLEAR_OF_BOUND, Budget, Reruns, element_count
 from harness.failures.shrink import REDUCED_SIZE
 from harness.failures.tf32 import tf32_clue
 from harness.model.finding import Finding
 from harness.variants.edits import like, with_tensors
 
 BUDGET = Budget(calls=80, elements=2_000_000, seconds=5.0)
-# An error nearer to its bound than this may come and go with any change, so experiments prove nothing.
-_CLEAR_OF_BOUND = 3.0
 _REPEATS = 3
 
 Experiment = Callable[[Reruns, Finding], Clue | None]
@@ -29,8 +26,7 @@ def diagnose(reruns: Reruns, finding: Finding, reduced: Finding) -> list[Clue]:
     """
     first = finding.mismatches[0] if finding.mismatches else None
     pattern = first and value_pattern(first)
-    mismatch = reruns.mismatch_in(reduced)
-    if finding.sample.check == "state" or (mismatch and severity(mismatch).max() < _CLEAR_OF_BOUND):
+    if finding.sample.check == "state" or reruns.is_marginal(reduced):
         return [pattern] if pattern else []
     if unstable := _unstable_clue(reruns, reduced):
         return [unstable]
@@ -59,13 +55,15 @@ def _unless_refused(experiment: Experiment, reruns: Reruns, finding: Finding) ->
 def _unstable_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     before = reruns.mismatch_in(finding)
     for _ in range(_REPEATS if element_count(finding.sample.call) <= REDUCED_SIZE else 0):
+        if reruns.repeats(finding, finding.sample):
+            continue
         outcome = reruns.ask(finding.sample)
         if outcome.status == "passed":
             return Clue("unstable", "it differs between runs: the same inputs passed when run again")
         after = reruns.mismatch_in(outcome.finding)
         if not (before and after):
             continue
-        if np.any(np.abs(after.actual * 1.0 - before.actual) > _CLEAR_OF_BOUND * before.bound):
+        if np.any(np.abs(after.actual * 1.0 - before.actual) > CLEAR_OF_BOUND * before.bound):
             return Clue("unstable", "it differs between runs on the same inputs")
     return None
 
@@ -76,7 +74,7 @@ def _tail_clue(reruns: Reruns, finding: Finding, reduced: Finding) -> Clue | Non
     if tail is None:
         return None
     reversed_sample = with_tensors(finding.sample, lambda _, tensor: like(np.flip(tensor), tensor))
-    again = reruns.mismatch_in(reruns.fails(reversed_sample))
+    again = reruns.mismatch_in(reruns.fails(reversed_sample, in_full=True))
     if not (again and tail.holds(again.wrong)):
         return None
     # State that is lost after some chunks spoils a tail too, but then whole blocks do not pass.

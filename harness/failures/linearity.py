@@ -96,7 +96,7 @@ def _has_one_source(reruns: Reruns, sample: Sample, mismatch: Mismatch, output: 
 
         source = _first_true(reaches, original.size)
 
-    others = reruns.mismatch_in(reruns.fails(masked(order != source)))
+    others = reruns.mismatch_in(reruns.fails(masked(order != source), in_full=True))
     if others is None or others.actual.flat[element] != 0 or not others.wrong.flat[element]:
         return False
     return reruns.passes(masked(order == source))

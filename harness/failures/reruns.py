@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from harness import engine
 from harness.backends.protocol import Run
 from harness.engine import progress
 from harness.failures.grouping import symptom
+from harness.failures.heatmap import severity
 from harness.model.call import Call
+from harness.model.dtypes import Array, map_present, widen
 from harness.model.finding import Finding, Mismatch, Sample
 from harness.model.layouts import copy_with_layout
 from harness.model.result import Outcome
@@ -19,6 +21,9 @@ from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
 from harness.variants.resizing import Group, resized
 from harness.variants.validity import skip_reason
+
+# An error nearer to its bound than this may come and go with any change, so experiments prove nothing.
+CLEAR_OF_BOUND = 3.0
 
 
 @dataclass(frozen=True)
@@ -77,16 +82,23 @@ class Reruns:
         with engine.session(self.task.backend, call.device):
             return call if self.spent else Resizer(self.task, call, self.contract).cut_down(limit, ladder)
 
-    def ask(self, sample: Sample) -> Outcome:
-        with progress.shown(self.task, "explaining the failure"):
-            return engine.recheck(self.task, sample) if self._charge(sample.call) else Outcome("skipped")
+    def ask(self, sample: Sample, in_full: bool = False) -> Outcome:
+        task = replace(self.task, is_rerun=not in_full)
+        with progress.shown(task, "explaining the failure"):
+            return engine.recheck(task, sample) if self._charge(sample.call) else Outcome("skipped")
+
+    def in_full(self, finding: Finding) -> Finding:
+        """With all its wrong elements, if a rerun has located only one."""
+        if finding.complete or finding is self.finding:
+            return finding
+        return self.fails(finding.sample, in_full=True) or finding
 
     def passes(self, sample: Sample) -> bool:
         return self.ask(sample).status == "passed"
 
-    def fails(self, sample: Sample) -> Finding | None:
+    def fails(self, sample: Sample, in_full: bool = False) -> Finding | None:
         """The evidence, if the sample fails as the original did. Another symptom may be another bug."""
-        found = self.ask(sample).finding
+        found = self.ask(sample, in_full).finding
         if found is None:
             return None
         if not self.finding.mismatches:
@@ -110,6 +122,10 @@ class Reruns:
         mismatches = finding.mismatches if finding else ()
         return next((found for found in mismatches if (found.kind, found.position) in wanted), None)
 
+    def is_marginal(self, finding: Finding) -> bool:
+        mismatch = self.mismatch_in(finding)
+        return mismatch is not None and bool(severity(mismatch).max() < CLEAR_OF_BOUND)
+
     @contextmanager
     def forward(self, call: Call) -> Iterator[Run]:
         """The implementation alone, for what needs no reference. It counts as one call."""
@@ -119,6 +135,26 @@ class Reruns:
         with backend.session(call.device):
             private = call.with_arrays([copy_with_layout(array) for array in call.arrays])
             yield Run(*backend.forward(self.task.fn, private))
+
+    def computed(self, sample: Sample, mismatch: Mismatch) -> Array:
+        """What the implementation alone gives for the mismatch's output or gradient."""
+        with self.forward(sample.call) as run:
+            if mismatch.kind == "output":
+                return np.array(run.outputs[mismatch.position])
+            assert run.pullback is not None
+            gradients = run.pullback(map_present(copy_with_layout, sample.cotangents or ()))
+            return np.array(gradients[sample.call.wrt.index(mismatch.position)])
+
+    def repeats(self, finding: Finding, sample: Sample) -> bool:
+        """Whether a sample of the finding's values gives the same wrong bits, and so needs no comparison."""
+        mismatch = self.mismatch_in(finding)
+        if not (mismatch and mismatch.kind in ("output", "gradient") and self.task.oracle.independent):
+            return False
+        try:
+            return np.array_equal(widen(self.computed(sample, mismatch)), mismatch.actual, equal_nan=True)
+        except Exception:
+            # The kernel raised, and the comparison will say what that means.
+            return False
 
 
 def _finite(mismatch: Mismatch) -> bool:

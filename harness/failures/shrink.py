@@ -44,7 +44,7 @@ def reduced(reruns: Reruns, finding: Finding) -> Finding:
     for limit in (REDUCED_SIZE // 2, REDUCED_SIZE // 32):
         smaller = reruns.cut_down(call, limit, _ODD_SIZES)
         if smaller is not call and (found := _smaller(reruns, finding, [smaller])):
-            return found
+            return reruns.in_full(found)
         call = smaller
     return finding
 
@@ -58,7 +58,7 @@ def shrink(reruns: Reruns, finding: Finding) -> Finding:
         finding = _fewer_axes(reruns, _shorter_axes(reruns, finding))
     if "values" not in waived and element_count(finding.sample.call) <= _READABLE_SIZE:
         finding = _plainer_values(reruns, finding)
-    return finding
+    return reruns.in_full(finding)
 
 
 def _smaller(reruns: Reruns, finding: Finding, calls: Iterable[Call]) -> Finding | None:
@@ -71,6 +71,8 @@ def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
     tiny = (cut for size in (1, 2) if (cut := reruns.cut_down(call, 0, [size])) is not call)
     finding = _smaller(reruns, finding, tiny) or finding
     settled: set[Group] = set()
+    # The axes that have just been cut to their shortest prefix.
+    shortest: tuple[tuple[int, int], ...] = ()
     while not reruns.spent:
         call = finding.sample.call
         groups = [group for group in reruns.groups(call) if group.size > 1 and group not in settled]
@@ -78,12 +80,11 @@ def _shorter_axes(reruns: Reruns, finding: Finding) -> Finding:
             break
         group = max(groups, key=lambda group: (group.size, len(group.axes)))
         settled.add(group)
+        found = None if group.axes == shortest else _shortest_prefix(reruns, finding, call, group)
+        shortest = group.axes if found else ()
         # The shortest prefix that fails ends in an element that matters, so next that one goes first.
-        finding = (
-            _shortest_prefix(reruns, finding, call, group)
-            or _shortest_prefix(reruns, finding, _last_first(call, group), group, bisect=False)
-            or finding
-        )
+        found = found or _shortest_prefix(reruns, finding, _last_first(call, group), group, bisect=False)
+        finding = found or finding
     return finding
 
 
@@ -102,6 +103,9 @@ def _shortest_prefix(
             break
         passing = size
     while (best or bisect) and failing - passing > 1 and not reruns.spent:
+        # An error that grows with the size has no edge to find, and is slow to judge near its bound.
+        if best and failing > _READABLE_SIZE and reruns.is_marginal(best):
+            break
         middle = (passing + failing) // 2
         if found := attempt(middle):
             best, failing = found, middle

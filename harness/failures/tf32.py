@@ -23,18 +23,16 @@ def tf32_clue(reruns: Reruns, finding: Finding) -> Clue | None:
     task, sample, call = reruns.task, finding.sample, finding.sample.call
     if task.dtype != "float32" or task.settings.precision or finding.kind not in ("output", "gradient"):
         return None
-    declared = replace(task, settings=replace(task.settings, precision="tf32"))
+    declared = replace(task, settings=replace(task.settings, precision="tf32"), is_rerun=True)
     if reruns.spent or engine.recheck(declared, sample).status != "passed":
         return None
 
     def result(position: int, change: Callable[[Array], Array]) -> Array:
-        array, wrong = call.arrays[position], finding.mismatches[0].position
+        array = call.arrays[position]
         changed = like(np.asarray(change(array.view(np.int32)), np.int32).view(np.float32), array)
-        with reruns.forward(call.with_array(position, changed)) as run:
-            if finding.kind == "output":
-                return np.array(run.outputs[wrong])
-            assert run.pullback is not None
-            return np.array(run.pullback(sample.cotangents or ())[call.wrt.index(wrong)])
+        return reruns.computed(
+            replace(sample, call=call.with_array(position, changed)), finding.mismatches[0]
+        )
 
     fine = (
         at for at, x in enumerate(call.arrays) if x.dtype == np.float32 and (x.view(np.int32) % _STEP).any()

@@ -19,6 +19,8 @@ from harness.oracles.rounding.precision import error_of
 _AS_NEEDED, _FROM_TWO = (0, 1, 2, 4, 16), (2, 6, 16)
 # Stop sampling once 16 elements exceed 10 times their bound: more samples cannot save them.
 _GROSS, _MANY_WRONG = 10.0, 16
+# So does one element that exceeds this many times its bound, if no step has a kink.
+_HOPELESS = 1000.0
 
 
 class Agreement:
@@ -33,6 +35,7 @@ class Agreement:
         subject: Callable[[int], str],
     ) -> None:
         self.actual, self._expectation, self._is_variant = actual, expectation, bool(sample.variant)
+        self._is_rerun = task.is_rerun
         self.subjects = {index: subject(index) for index in actual}
         self.stats: dict[int, ErrorStats] = {}
         # How much a variant's pass proves is worked out only for a tensor that nothing has proved yet.
@@ -66,19 +69,34 @@ class Agreement:
     def _by_the_bound(self) -> bool:
         """Refine the bounds until all elements are within them. True if it gave up on a gross error."""
         expectation, pending = self._expectation, list(self.actual)
-        counts = _AS_NEEDED if self._is_variant or expectation.is_large else _FROM_TWO
+        counts = _AS_NEEDED if self._is_variant or self._is_rerun or expectation.is_large else _FROM_TWO
         for count in (0,) if all(map(expectation.is_exact, pending)) else counts:
             expectation.refine(count, pending)
             self.stats.update({index: self._measure(index) for index in pending})
             if not (pending := list(self.wrong)):
                 break
-            if count >= 4 and any(map(self._is_gross, pending)):
+            if self._gives_up(count, pending):
                 return True
         return False
+
+    def _gives_up(self, samples: int, wrong: list[int]) -> bool:
+        """Whether more samples cannot save these tensors. A rerun decides no verdict, and needs less proof."""
+
+        def most_beyond(bounds: float) -> int:
+            return max(int(np.count_nonzero(self.stats[at].wrong & self._beyond(at, bounds))) for at in wrong)
+
+        if self._is_rerun:
+            return samples > 0 and most_beyond(_GROSS if samples >= 4 else _HOPELESS) > 0
+        return samples >= 4 and (
+            most_beyond(_GROSS) >= _MANY_WRONG
+            or (all(map(self._has_no_kink, wrong)) and most_beyond(_HOPELESS) > 0)
+        )
 
     def _has_no_kink(self, index: int) -> bool:
         """In half precision or at extreme values, even a smooth step may saturate, and so jump."""
         expectation = self._expectation
+        if self._is_rerun:
+            return not expectation.noisy_runs.has_kinks
         fine = expectation.noisy_runs.largest_error(expectation.roundoff(index)) <= error_of(FLOAT32_ROUNDOFF)
         return fine and not expectation.policy.extreme and expectation.is_smooth(index)
 
@@ -86,7 +104,9 @@ class Agreement:
         self._expectation.refine(4, indices)
         actual = {index: widen(self.actual[index]) for index in indices}
         settled = {index: self._settled(index, wrong.get(index)) for index in indices}
-        nearby = judge_nearby(self._expectation, actual, settled, move_inputs=move_inputs)
+        nearby = judge_nearby(
+            self._expectation, actual, settled, move_inputs=move_inputs, brief=self._is_rerun
+        )
         # Tied elements leave the hull together. Those that also differ from the reference show it best.
         both = {at: remaining(mask & wrong[at]) for at, mask in nearby.wrong.items() if at in wrong}
         shown = {at: mask for at, mask in both.items() if mask is not None} or nearby.wrong
@@ -140,6 +160,3 @@ class Agreement:
         settled, undefined = self._beyond(index, 1), self._undefined(index)
         settled = settled if wrong is None else settled & ~wrong
         return as_array(settled if undefined is None else settled | undefined)
-
-    def _is_gross(self, index: int) -> bool:
-        return int(np.count_nonzero(self.wrong[index] & self._beyond(index, _GROSS))) >= _MANY_WRONG

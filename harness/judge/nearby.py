@@ -52,17 +52,19 @@ def judge_nearby(
     *,
     move_inputs: bool,
     holds_reference: bool = True,
+    brief: bool = False,
 ) -> Nearby:
     """Judge the tensors in `actual`, but for their `settled` elements.
 
-    `holds_reference` is False if the reference's own value is in doubt.
+    `holds_reference` is False if the reference's own value is in doubt. A `brief` search may give up after
+    its first round.
     """
     points = _Neighbourhood(expectation, list(actual), move_inputs, holds_reference)
     measured = points.flat(list(actual.values()))
     free = points.flat([np.broadcast_to(settled.get(at, False), actual[at].shape) for at in actual]) != 0
     free |= ~np.isfinite(points.centre) & equal_or_both_nan(measured, points.centre)
     points.live &= ~free
-    search = _Search(points, np.where(free, 0, measured - points.centre))
+    search = _Search(points, np.where(free, 0, measured - points.centre), brief)
     search.run()
     return search.conclusion()
 
@@ -70,8 +72,8 @@ def judge_nearby(
 class _Search:
     """Samples nearby points until they explain every wrong element, or stop explaining more."""
 
-    def __init__(self, points: "_Neighbourhood", error: Array) -> None:
-        self._points, self._bound, self._error = points, points.bound, error
+    def __init__(self, points: "_Neighbourhood", error: Array, brief: bool) -> None:
+        self._points, self._bound, self._error, self._brief = points, points.bound, error, brief
         self._hull = Hull(error, points.holds_reference, points.inputs)
         # How far each element is outside the hull, and what near kinks add to its bound.
         self._excess, self._near = np.abs(error), np.zeros_like(error)
@@ -122,7 +124,7 @@ class _Search:
             self._wrong, is_settled = hull.disagreeing(self._error, self._bound + self._near)
             return is_settled
         self._is_wide_tie = hull.is_wide_tie(self._wrong, self._error, self._bound, self._near)
-        many, late = count >= _MANY, len(self._counts) > 3
+        many, late = count >= _MANY, self._brief or len(self._counts) > 3
         stuck = count > 0.9 * before and (many or late)
         return bool(stuck and (self._is_wide_tie or not hull.may_reach(self._wrong) or (many and late)))
 

@@ -19,6 +19,8 @@ class NoisyRuns:
         self._reference, self._declared = reference, declared
         # By roundoff: the allowances that have added to the errors.
         self.used: dict[float, set[str]] = defaultdict(set)
+        # Whether some run took a step that may have a kink.
+        self.has_kinks = False
 
     @cached_property
     def _native(self) -> NativeDtypes | None:
@@ -56,6 +58,7 @@ class NoisyRuns:
             ]
         found = reference.at(self.rounded_inputs(noise), cotangents, noise)
         smooth = bool(found) and noise.smooth and reference.oracle.independent
+        self.has_kinks |= not smooth
         # Noise can carry an input or an intermediate result out of the domain, as in a probability above 1.
         found = found or reference.at(reference.arrays, cotangents, spare)
         found = found or reference.at(self.rounded_inputs(spare), cotangents)

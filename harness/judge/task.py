@@ -94,6 +94,8 @@ class Task:
     on_variant: Callable[[Call], None] | None = None
     # What tangents and finite differences keep of a call's input, given its position.
     structure: Callable[["Task", Call, int], Structure] = lambda *_: Structure()
+    # Whether the verdict is a failure already, so that the answer only decides a hint or a waiver.
+    is_rerun: bool = False
     context: Context = field(default_factory=Context)
 
     def once(self, compute: Callable[["Task"], Value]) -> Value:

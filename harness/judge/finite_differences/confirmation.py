@@ -15,7 +15,7 @@ from harness.judge.finite_differences.slopes import Step, steps_for
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import gradient_name
 from harness.model import allowances
-from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_named
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, DType, dtype_named
 from harness.model.errors import Refusal
 from harness.model.failure import as_skip
 from harness.model.result import Outcome

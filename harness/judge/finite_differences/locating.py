@@ -9,15 +9,16 @@ from harness.model.dtypes import Array
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 
-# Up to this many elements, each is differenced on its own.
-_FEW = 256
+# Up to this many elements, each is differenced on its own. In a rerun, only if that is cheaper than bisection.
+_FEW, _FEW_IN_A_RERUN = 256, 4
 _SOURCE = "expected values are finite differences of the function itself"
 _MIRRORED = ", in which each element moves with its mirror image, so their gradients are taken together"
 
 
 def locate(comparison: Comparison, differencer: Differencer, reading: Reading) -> Outcome:
     gradient, moved = np.asarray(reading.gradient), np.flatnonzero(reading.displacement)
-    places = moved if moved.size <= _FEW else _bisect(differencer, reading, moved)
+    few = _FEW_IN_A_RERUN if comparison.task.is_rerun else _FEW
+    places = moved if moved.size <= few else _bisect(differencer, reading, moved)
     expected, bound = gradient.copy(), np.zeros(gradient.shape)
     for place in places:
         expected.flat[place], bound.flat[place] = _difference(differencer, reading, int(place))
