@@ -44,7 +44,8 @@ class VariantLoop:
 
     def _try(self, variant: Variant, trial: Trial) -> None:
         assert trial.call is not None
-        task, name = self._task, variant.name
+        # After a failure, the others only add names to its waiver.
+        task, name = replace(self._task, is_rerun=True) if self._failed else self._task, variant.name
         if self._failed and trial.is_costly():
             # The waiver names it untried.
             self._failed.append(name)
