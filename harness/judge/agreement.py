@@ -80,7 +80,7 @@ class Agreement:
         return False
 
     def _gives_up(self, samples: int, wrong: list[int]) -> bool:
-        """Whether more samples cannot save these tensors. A rerun decides no verdict, and needs less proof."""
+        """Whether more samples cannot save these tensors. A rerun needs less proof of that."""
 
         def most_beyond(bounds: float) -> int:
             return max(int(np.count_nonzero(self.stats[at].wrong & self._beyond(at, bounds))) for at in wrong)

@@ -9,7 +9,7 @@ from harness.model.dtypes import Array
 from harness.model.finding import Finding
 from harness.model.result import Outcome
 
-# Up to this many elements, each is differenced on its own. In a rerun, only if that is cheaper than bisection.
+# Up to this many elements, each is differenced on its own. A rerun needs only one that is wrong.
 _FEW, _FEW_IN_A_RERUN = 256, 4
 _SOURCE = "expected values are finite differences of the function itself"
 _MIRRORED = ", in which each element moves with its mirror image, so their gradients are taken together"

@@ -1,4 +1,4 @@
-"""Many gradients along one direction through all their tensors, so that the runs do not grow with their count.
+"""Many gradients along one direction through all their tensors, so that more tensors take no more runs.
 
 Such a reading can only confirm. It confirms a gradient if the error of the whole is within what that gradient
 would be allowed alone: the directions are independent, so a fault is no likelier to slip through than alone.
@@ -11,7 +11,6 @@ from functools import cache
 
 import numpy as np
 
-from harness.judge.bounds import mean_size
 from harness.judge.finite_differences.readings import Differencer, Reading
 from harness.judge.finite_differences.slopes import Slope, Step, steps_for
 from harness.model.dtypes import Array, as_array
@@ -20,8 +19,8 @@ from harness.model.dtypes import Array, as_array
 _FEWEST = 3
 # An output that is left out for one tensor's kink might have shown another's fault, so next to none may be.
 _WHOLE = 0.999
-# Outputs within this factor of each other round alike.
-_ALIKE = 16.0
+# A tensor that is read alone has about this many of the outputs' roundings for its noise, or more.
+_ROUNDINGS = 12.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +39,7 @@ class Pool:
 
     def __init__(self, differencer: Differencer, parts: Sequence[Part]) -> None:
         self._differencer, self.parts = differencer, parts
+        self._is_variant = bool(differencer.comparison.sample.variant)
         self._confirmed: dict[tuple[Part, Step], Reading] = {}
         # The group in which each part is to be read next.
         self._groups: dict[tuple[Part, Step], Sequence[Part]] = {}
@@ -90,22 +90,27 @@ class Pool:
             return {}
 
         @cache
-        def noise_alone() -> float | None:
-            """The least that a part would have: that of the weakest, if the outputs round alike."""
-            if not self._round_alike(found):
-                return None
-            weakest = min(group, key=lambda part: predictions[part][1])
-            return min(change.noise, differencer.change(cotangents, self._slopes([weakest], step)[1]).noise)
+        def noise_alone() -> float:
+            """What a part would be allowed alone: the outputs' rounding, or on a variant the weakest's noise."""
+            noise = _ROUNDINGS * change.level
+            if abs(error) > noise and self._is_variant:
+                weakest = min(group, key=lambda part: predictions[part][1])
+                noise = differencer.change(cotangents, self._slopes([weakest], step)[1]).noise
+            return min(noise, change.noise)
 
+        # The example leaves no gradient in doubt without a reading of its own.
+        must_be_sharp = not self._is_variant and step == steps_for(differencer.roundoff)[-1]
         confirmed = {}
         for part, (predicted, size) in predictions.items():
             allowed = differencer.allowed_share * size
             is_clear = abs(error) <= allowed and change.noise + allowed < step.roughness * size
             noise = change.noise if is_clear or is_rough else noise_alone()
-            if noise is not None and abs(error) <= allowed + noise:
+            if abs(error) <= allowed + noise:
                 own = change._replace(measured=predicted + error, noise=noise, size=0.0)
-                confirmed[part] = differencer.judged(blanks[part], own)
-        return {part: reading for part, reading in confirmed.items() if not reading.disagrees}
+                reading = differencer.judged(blanks[part], own)
+                if not reading.disagrees and (reading.is_sharp or not must_be_sharp):
+                    confirmed[part] = reading
+        return confirmed
 
     def _crosses_by_chance(self, group: Sequence[Part], step: Step) -> bool:
         """Whether no tensor is at a kink, so that a shorter step than the usual one crosses none."""
@@ -115,12 +120,6 @@ class Pool:
         return self._differencer.without_kinks(self._slopes(group, others[0])[1], others[0])[2] >= _WHOLE
 
     def _is_second_look(self, group: Sequence[Part], step: Step) -> bool:
-        """Whether the usual step has confirmed them all on a variant, whose extreme values spoil a longer one."""
+        """Whether the usual step has confirmed them all on a variant, whose values may spoil a longer one."""
         usual = steps_for(self._differencer.roundoff)[0]
-        is_variant = bool(self._differencer.comparison.sample.variant)
-        return is_variant and step != usual and all((part, usual) in self._confirmed for part in group)
-
-    def _round_alike(self, found: Sequence[Slope]) -> bool:
-        outputs = (self._differencer.evaluation.outputs[index] for index in self._differencer.used)
-        sizes = [mean_size(output) for output, slope in zip(outputs, found) if slope.moves.any()]
-        return not sizes or max(sizes) <= _ALIKE * min(sizes)
+        return self._is_variant and step != usual and all((part, usual) in self._confirmed for part in group)
