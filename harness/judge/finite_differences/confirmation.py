@@ -143,9 +143,7 @@ def _settle(differencer: Differencer, pool: Pool, part: Part) -> tuple[Reading, 
         against = [earlier for earlier in readings if earlier.disagrees]
         if attempt >= len(steps) and not against:
             break
-        step = (
-            steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
-        )
+        step = steps[attempt] if attempt < len(steps) else _step_again(differencer, readings, attempt)
         pooled = None if against else pool.reading(part, step)
         reading = pooled or differencer.read(part.position, part.moved, step, wary=bool(against))
         readings.append(reading)
@@ -160,6 +158,15 @@ def _settle(differencer: Differencer, pool: Pool, part: Part) -> tuple[Reading, 
     agreeing = [reading for reading in readings if not reading.disagrees]
     best = min(agreeing, key=lambda reading: (reading.weak, reading.sensitivity))
     return best, any(reading.coverage < 1 for reading in readings[:2])
+
+
+def _step_again(differencer: Differencer, readings: list[Reading], attempt: int) -> Step:
+    """Near the usual step, unless only the long one can see the error of a small gradient of the example."""
+    step, last = steps_for(differencer.roundoff)[0], readings[-1]
+    if differencer.roundoff <= FLOAT64_ROUNDOFF and not differencer.comparison.sample.variant:
+        is_unseen = all(earlier.sensitivity > last.relative_error / 2 for earlier in readings[:-1])
+        step = last.step if last.disagrees and is_unseen else step
+    return Step(step.size * 0.8**attempt, step.roughness)
 
 
 def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:

@@ -91,7 +91,7 @@ class Pool:
 
         @cache
         def noise_alone() -> float:
-            """What a part would be allowed alone: the outputs' rounding, or on a variant the weakest's noise."""
+            """What a part would have alone: the outputs' rounding, or on a variant the weakest one's."""
             noise = _ROUNDINGS * change.level
             if abs(error) > noise and self._is_variant:
                 weakest = min(group, key=lambda part: predictions[part][1])
