@@ -37,6 +37,7 @@ class Expectation:
         self.slack = settings.slack if allowances.SLACK else 1.0
         declared = PRECISIONS.get(settings.precision or "", 0.0) if allowances.DECLARED else 0.0
         self.declared = max(least_roundoff, declared)
+        self._cotangent_roundoff = coarsest(reference.cotangent_dtypes)
         for index, dtype in enumerate(self.dtypes[: self.output_count]):
             if dtype.inexact and self.is_exact(index):
                 self.values[index] = widen(round_to(self.values[index], dtype))
@@ -52,7 +53,7 @@ class Expectation:
     def roundoff(self, index: int) -> float:
         """What the tensor is judged in. A gradient is no finer than the cotangents that it comes from."""
         own = coarsest([self.dtypes[index]]) or coarsest(self.reference.call.dtypes) or FLOAT32_ROUNDOFF
-        pulled = coarsest(self.reference.cotangent_dtypes) if index >= self.output_count else 0.0
+        pulled = self._cotangent_roundoff if index >= self.output_count else 0.0
         return max(own, pulled, self.declared, FLOAT64_ROUNDOFF)
 
     @property
