@@ -1,6 +1,8 @@
 """Varying each of many tensors, in a number of runs that grows only with their logarithm."""
 
+import math
 from collections.abc import Sequence
+from itertools import combinations, count
 
 from harness.model.call import Call
 from harness.model.errors import listed
@@ -13,10 +15,11 @@ def groups_of(positions: Sequence[int]) -> list[list[int]]:
     if len(positions) <= 2 * _ALONE:
         return [[position] for position in positions]
     rest = positions[_ALONE:]
+    # Each goes into its own half of the groups. No half holds another, and no fewer groups can do that.
+    size = next(size for size in count() if math.comb(size, size // 2) >= len(rest))
+    halves = dict(zip(rest, combinations(range(size), size // 2)))
     return groups_of(positions[:_ALONE]) + [
-        [position for index, position in enumerate(rest) if index >> bit & 1 == side]
-        for bit in range((len(rest) - 1).bit_length())
-        for side in (0, 1)
+        [at for at in rest if group in halves[at]] for group in range(size)
     ]
 
 
