@@ -32,7 +32,14 @@ def other_values(task: Task, call: Call, positions: Sequence[int]) -> Call:
     """Valid other values at these positions, as far as there are any."""
     contract, other = example_contract(task).kept_by(call), call
     changes: list[Callable[[Array], Array]] = [lambda x: 0.75 * np.flip(x), lambda x: 0.75 * x, np.flip]
-    for at in positions:
+    # Together where they can, since each edit looks at the whole contract again.
+    free = [at for at in positions if not contract.is_related(at)]
+    for change in changes:
+        other = (
+            contract.edited(other, [at for at in free if other.arrays[at] is call.arrays[at]], change)
+            or other
+        )
+    for at in filter(contract.is_related, positions):
         other = next(filter(None, (contract.edited(other, [at], change) for change in changes)), other)
     return call if skip_reason(task, other) else other
 
