@@ -33,6 +33,7 @@ LONG_ROW = 192
 LONG_SEGMENT = 600
 # Sampling the subgradients of many ties is slow, and may not decide.
 _TIED_SIZE = 512
+_ASKED = 8
 # It is given a 64-bit copy.
 Change = Callable[[Array], Array]
 
@@ -112,6 +113,11 @@ class Inputs(Resizer):
     def _ignores_a_shift(self, at: int) -> bool:
         """As a softmax does: its gradient, or else its output, ignores a shift but not a scale."""
         if not refuses_harmlessly(self.task) and range_in(self.contract.traits[at]).high < math.inf:
+            return False
+        lists = [name.partition("[")[0] for name in self.call.names]
+        peers = [other for other in self.floating if lists[other] == lists[at]]
+        # The middle of a long list is asked only if its start holds logits.
+        if at in peers[_ASKED:-1] and not any(map(self.is_logits, peers[:_ASKED])):
             return False
 
         def result(change: Change) -> list[Array]:
