@@ -15,6 +15,7 @@ from harness.variants.validity import alike, is_valid, outputs_on, refuses_harml
 
 _LARGEST_PART, _MOST_TRIES = 3, 24
 _LARGE = 1 << 16
+MANY_SIZES = 16
 # Most variants run on a copy whose tensors have at most this many elements.
 REDUCED_SIZE = 4096
 _ROUND_SIZES = (1024, 64, 32, 16, 8, 4, 2)
@@ -71,10 +72,14 @@ class Resizer:
     def free_groups(self) -> tuple[list[Group], list[Group]]:
         """The sets of equal axes that can change together, and their smallest parts that can change alone."""
         wholes, parts = [], []
+        # The many sizes of a long list change at once, in a way that keeps no ratio and no difference.
+        grown = {group: 2 * group.size + 1 for group in self.equal_axes}
+        all_free = len(grown) > MANY_SIZES and self.valid_at(grown) is not None
         for group in self.equal_axes:
             found = self._free_parts(group) if self.may_split(group) else []
             parts += found
-            if (whole := self._if_free(group)) and all(part.axes != whole.axes for part in found):
+            whole = group if all_free else self._if_free(group)
+            if whole and all(part.axes != whole.axes for part in found):
                 wholes.append(whole)
         return wholes, parts
 

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
 from harness import check
+from harness.engine import variants_of
 from harness.variants.grouping import groups_of
 from tests.variants.checking import failure
 from tests.zoo.entries import custom
@@ -159,3 +161,19 @@ for targets, skip in ((torch.randint(1, 6, (3, 4)), []), (torch.randint(1, 4, (9
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_the_last_of_many_sizes_is_varied():
+    def whole_blocks(x):
+        return x.sin() * (torch.arange(len(x)) < 64)
+
+    torch.manual_seed(0)
+    inputs, others = [torch.randn(5 + at) for at in range(20)], set(variants_of("shapes")) - {"size-65"}
+    options = {"reference": lambda xs: torch.cat(xs).sin(), "checks": ["shapes"], "skip": sorted(others)}
+    with mock.patch("harness.checks.shapes._at_size", return_value=[]):
+        check(
+            lambda xs: torch.cat([x.sin() for x in xs]), inputs, **options | {"checks": ["output", "shapes"]}
+        )
+        failure(
+            check, lambda xs: torch.cat([*map(torch.sin, xs[:-1]), whole_blocks(xs[-1])]), inputs, **options
+        )

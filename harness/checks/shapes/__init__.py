@@ -9,6 +9,7 @@ import numpy as np
 from harness.checks.shapes import proportions
 from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
 from harness.checks.shapes.batch_axes import batch_axes, broadcast
+from harness.checks.shapes.growth import MOST_ELEMENTS
 from harness.checks.shapes.guards import guarded
 from harness.checks.shapes.overflow import large_indices
 from harness.judge.task import Task
@@ -18,6 +19,7 @@ from harness.model.finding import Policy
 from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.contract import example_contract
+from harness.variants.dimensions import MANY_SIZES
 from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by_name, variant
 
 # Axes that can only change together, and those after the first few, get just these sizes.
@@ -37,7 +39,15 @@ def cut_down(axes: Axes) -> Trials:
 
 
 def _each_axis(name: str, size: int, axes: Axes) -> Trials:
+    # Of many axes, the later ones take the size together, and each alone only if that does not pass.
+    later = axes.generic(axes.wholes[MANY_SIZES:]) if size in _FEW_SIZES else []
+    together = later and axes.valid_at(dict.fromkeys(later, size), MOST_ELEMENTS // 16)
+    if together:
+        yield (trial := resized(together, [at for group in later for at, _ in group.axes]))
+    covered = set(later) if together and trial.outcome and trial.outcome.status == "passed" else set()
     for at, axis in enumerate(axes.all):
+        if axis.group in covered:
+            continue
         if size in _FEW_SIZES or (axis.group in axes.finest and at < _FULLY_VARIED):
             yield from _at_size(name, size, axis)
         elif axis.group in axes.finest:

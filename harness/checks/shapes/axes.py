@@ -14,7 +14,7 @@ from harness.model.result import Outcome
 from harness.oracles.op_log import PythonCalls
 from harness.variants import excuses
 from harness.variants.controls import compare
-from harness.variants.dimensions import Resizer, Sizes
+from harness.variants.dimensions import MANY_SIZES, Resizer, Sizes
 from harness.variants.judging import free_sizes, reduced
 from harness.variants.resizing import Group
 from harness.variants.validity import probe
@@ -61,10 +61,16 @@ class Axes(Resizer):
 
     def together(self, groups: Sequence[Group], size: int) -> Call | None:
         """As many of them near that size at once as are valid. Features stay even, and all stay unequal."""
+        sizes = {
+            group: size + 2 * at + (_is_last(self.call, group) and size > 64)
+            for at, group in enumerate(groups)
+        }
+        if len(sizes) > MANY_SIZES and (call := self.valid_at(sizes, MOST_ELEMENTS // 16)):
+            return call
         kept: dict[Group, int] = {}
         found = None
-        for at, group in enumerate(groups):
-            wanted = kept | {group: size + 2 * at + (_is_last(self.call, group) and size > 64)}
+        for group, length in sizes.items():
+            wanted = kept | {group: length}
             if call := self.valid_at(wanted, MOST_ELEMENTS // 16):
                 kept, found = wanted, call
         return found

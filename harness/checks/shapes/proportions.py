@@ -6,9 +6,9 @@ from itertools import chain, combinations, islice, product
 
 from harness.checks.shapes.axes import RESIZED, Axes, resized
 from harness.variants import excuses
-from harness.variants.dimensions import Sizes, may_part
+from harness.variants.dimensions import MANY_SIZES, Sizes, may_part
 from harness.variants.resizing import Group, strands
-from harness.variants.variant import Trial, Trials, always, variant
+from harness.variants.variant import LeftOut, Trial, Trials, always, variant
 
 _MOST_CALLS, _MOST_TRIES, _MOST_ELEMENTS = 8, 16, 1 << 15
 
@@ -24,7 +24,10 @@ def _valid(axes: Axes, *plans: Sizes) -> Iterator[Trial]:
 @variant("unequal-sizes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SIZES])
 def unequal(axes: Axes) -> Trials:
     """Sizes that are equal in the example differ: fewer queries than keys, or more query heads."""
-    for group in filter(axes.may_split, axes.generic(axes.finest)) if axes.task.oracle.independent else ():
+    groups = list(filter(axes.may_split, axes.generic(axes.finest))) if axes.task.oracle.independent else []
+    if groups[MANY_SIZES:]:
+        yield LeftOut("unequal-sizes (further sizes)", f"only {MANY_SIZES} sizes are parted")
+    for group in groups[:MANY_SIZES]:
         counts = Counter(position for position, _ in group.axes)
         once = [axis for axis in group.axes if counts[axis[0]] == 1]
         # A mask has the queries' axis first.
