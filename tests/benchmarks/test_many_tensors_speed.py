@@ -1,6 +1,5 @@
 """What ten times the layers of a model, or the tensors of a list, cost in processor time."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -14,22 +13,20 @@ from tests.benchmarks.test_failing_speed import processor_time
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.activation = nn.Linear(8, 8), nn.Tanh()
+        self.linear = nn.Linear(8, 8)
 
     def forward(self, x):
-        return x + 0.3 * self.activation(self.linear(x))
+        return x + 0.3 * self.linear(x).tanh()
 
 
-class TanhBySigmoid(nn.Module):
+class PlainBlock(Block):
     def forward(self, x):
-        return 2 * torch.sigmoid(2 * x) - 1
+        return x + 0.3 * (x @ self.linear.weight.T + self.linear.bias).tanh()
 
 
 def model(layers, has_reference):
-    fn = nn.Sequential(*(Block() for _ in range(layers)))
-    reference = copy.deepcopy(fn)
-    for block in reference:
-        block.activation = TanhBySigmoid()
+    fn, reference = (nn.Sequential(*(kind() for _ in range(layers))) for kind in (Block, PlainBlock))
+    reference.load_state_dict(fn.state_dict())
     return partial(harness.check, fn, torch.randn(4, 8), reference=reference if has_reference else None)
 
 

@@ -180,7 +180,8 @@ def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outco
     gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
     # Where it is infinite or NaN at a kink, the mathematics may have no value either.
     excused = {index: mask for index in gradients if (mask := own.undefined.mask(index)) is not None}
-    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False).wrong
+    brief = comparison.task.is_rerun
+    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False, brief=brief).wrong
     if not wrong:
         return None
     nearby = differencer.nearby_values()

@@ -259,8 +259,8 @@ class Differencer:
         if reading.disagrees or (reading.weak and reading.coverage > 0.5 and claimed > rounding_of_gradient):
             # The gradient has rounding errors of its own, which matter where it cancels to about zero.
             own = self.comparison.expectation if self._has_rounded_constants else self.expectation
-            own.refine(2)
             index = own.output_count + self.comparison.call.wrt.index(reading.position)
+            own.refine(2, [index])
             rounding_of_gradient = _norm(
                 own.bound(index) * self.structures[reading.position].kept(reading.displacement)
             )
