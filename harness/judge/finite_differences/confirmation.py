@@ -1,5 +1,6 @@
 """Whether finite differences of a function confirm its own gradient."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -8,12 +9,13 @@ import numpy as np
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.finite_differences.locating import locate
+from harness.judge.finite_differences.pooling import Part, Pool
 from harness.judge.finite_differences.readings import Differencer, Reading
 from harness.judge.finite_differences.slopes import Step, steps_for
 from harness.judge.nearby import judge_nearby
 from harness.judge.observing import gradient_name
 from harness.model import allowances
-from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, Array, DType, dtype_named
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, DType, dtype_named
 from harness.model.errors import Refusal
 from harness.model.failure import as_skip
 from harness.model.result import Outcome
@@ -84,9 +86,7 @@ def _subject(comparison: Comparison) -> Oracle:
     return ImplementationOracle(task.backend, task.fn, None, roundoff)
 
 
-def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
-    readings: list[tuple[int, Reading]] = []
-    call, smooth = comparison.call, True
+def _parts(comparison: Comparison, differencer: Differencer) -> Iterator[Part]:
     for index, position in enumerate(comparison.call.wrt, comparison.expectation.output_count):
         if position in comparison.task.sampled:
             continue
@@ -96,18 +96,25 @@ def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
         if (free := differencer.structures[position].free) is not None:
             nonzero, defined = nonzero & free, defined & free
         # Zeros are where kinks lie, so they are moved apart from the rest.
-        for main, moved in ((True, nonzero & defined), (not nonzero.any(), ~nonzero & defined)):
-            if not moved.any():
-                continue
-            reading, kinked = _settle(differencer, position, moved)
-            smooth &= not kinked
-            if reading.disagrees and _is_overruled(comparison, differencer):
-                why = "finite differences in this dtype disagree with a gradient that matches the reference"
-                return Confirmation(Outcome("inconclusive", why))
-            if reading.disagrees:
-                return Confirmation(locate(comparison, differencer, reading))
-            if main:
-                readings.append((position, reading))
+        for of_zeros, moved in ((False, nonzero & defined), (True, ~nonzero & defined)):
+            if moved.any():
+                yield Part(position, moved, of_zeros, is_main=not (of_zeros and nonzero.any()))
+
+
+def _confirm(comparison: Comparison, differencer: Differencer) -> Confirmation:
+    readings: list[tuple[int, Reading]] = []
+    call, smooth = comparison.call, True
+    pool = Pool(differencer, list(_parts(comparison, differencer)))
+    for part in pool.parts:
+        reading, kinked = _settle(differencer, pool, part)
+        smooth &= not kinked
+        if reading.disagrees and _is_overruled(comparison, differencer):
+            why = "finite differences in this dtype disagree with a gradient that matches the reference"
+            return Confirmation(Outcome("inconclusive", why))
+        if reading.disagrees:
+            return Confirmation(locate(comparison, differencer, reading))
+        if part.is_main:
+            readings.append((part.position, reading))
     if not smooth and (failure := _outside_own_hull(comparison, differencer)):
         return Confirmation(failure)
     if sampled := [f"gradient to {call.names[at]}" for at in call.wrt if at in comparison.task.sampled]:
@@ -128,7 +135,7 @@ def _is_overruled(comparison: Comparison, differencer: Differencer) -> bool:
     return not comparison.once(Comparison.compare_gradients).wrong
 
 
-def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Reading, bool]:
+def _settle(differencer: Differencer, pool: Pool, part: Part) -> tuple[Reading, bool]:
     """The reading that decides, and whether any crossed a kink. To fail takes two steps that disagree."""
     readings: list[Reading] = []
     for attempt in range(4):
@@ -136,10 +143,9 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
         against = [earlier for earlier in readings if earlier.disagrees]
         if attempt >= len(steps) and not against:
             break
-        step = (
-            steps[attempt] if attempt < len(steps) else Step(steps[0].size * 0.8**attempt, steps[0].roughness)
-        )
-        reading = differencer.read(position, moved, step, wary=bool(against))
+        step = steps[attempt] if attempt < len(steps) else _step_again(differencer, readings, attempt)
+        pooled = None if against else pool.reading(part, step)
+        reading = pooled or differencer.read(part.position, part.moved, step, wary=bool(against))
         readings.append(reading)
         if reading.disagrees and against:
             # Prefer the later one if it left out more kinks, or is more sensitive.
@@ -154,6 +160,15 @@ def _settle(differencer: Differencer, position: int, moved: Array) -> tuple[Read
     return best, any(reading.coverage < 1 for reading in readings[:2])
 
 
+def _step_again(differencer: Differencer, readings: list[Reading], attempt: int) -> Step:
+    """Near the usual step, unless only the long one can see the error of a small gradient of the example."""
+    step, last = steps_for(differencer.roundoff)[0], readings[-1]
+    if differencer.roundoff <= FLOAT64_ROUNDOFF and not differencer.comparison.sample.variant:
+        is_unseen = all(earlier.sensitivity > last.relative_error / 2 for earlier in readings[:-1])
+        step = last.step if last.disagrees and is_unseen else step
+    return Step(step.size * 0.8**attempt, step.roughness)
+
+
 def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outcome | None:
     """At a kink, the gradient must lie between the function's own gradients at nearby points."""
     size = sum(comparison.arrays[position].size for position in comparison.call.wrt)
@@ -165,7 +180,8 @@ def _outside_own_hull(comparison: Comparison, differencer: Differencer) -> Outco
     gradients = {index: own.values[index] for index in range(own.output_count, len(own.values))}
     # Where it is infinite or NaN at a kink, the mathematics may have no value either.
     excused = {index: mask for index in gradients if (mask := own.undefined.mask(index)) is not None}
-    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False).wrong
+    brief = comparison.task.is_rerun
+    wrong = judge_nearby(own, gradients, excused, move_inputs=True, holds_reference=False, brief=brief).wrong
     if not wrong:
         return None
     nearby = differencer.nearby_values()
