@@ -1,9 +1,13 @@
 """The arguments of a call that variants may change."""
 
+import inspect
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.tree import Packed, is_packed, map_leaves
@@ -38,6 +42,25 @@ def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
     }
     args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
     return replace(call, args=args, kwargs=changed)
+
+
+def in_words(change: Mapping[str, Any]) -> str:
+    return "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
+
+
+def parameter_of(task: Task, path: str) -> str:
+    """The path, with the reference's own name for an argument that is passed by position."""
+    names = dict(enumerate(task.once(_parameters)))
+    return re.sub(r"^argument (\d+)", lambda found: names.get(int(found[1]), found[0]), path)
+
+
+def _parameters(task: Task) -> list[str]:
+    reference: Any = getattr(getattr(task.oracle, "fn", None), "fn", None)
+    # A builtin has no signature.
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(reference, "forward", reference)).parameters.values()
+        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 def packed_in(call: Call) -> list[Packed]:

@@ -32,10 +32,10 @@ class Session:
 
     def __init__(self, fn: Any, run: Callable[..., list[Any]], arguments: Arguments, state: Values) -> None:
         self._fn, self._run, self._arguments, self._state = fn, run, arguments, state
-        self._modules: list[torch.nn.Module] = fn.captures.modules
-        self._modes = [module.training for module in self._modules]
-        inner = {id(child) for module in self._modules for child in module.children()}
-        self._roots = [module for module in self._modules if id(module) not in inner]
+        self.modules: list[torch.nn.Module] = fn.captures.modules
+        self._modes = [module.training for module in self.modules]
+        inner = {id(child) for module in self.modules for child in module.children()}
+        self._roots = [module for module in self.modules if id(module) not in inner]
         self._tables = [(ref, ref.get()) for ref in (*fn.captures.attributes, *fn.captures.tables)]
         self._copies = [held.current() for held in (*fn.copied_in_history, *fn.private)]
         # Whether a change of mode wrote into a weight, as merging an adapter does.
@@ -117,9 +117,9 @@ class Session:
 
     def train(self, training: bool | None) -> None:
         """By `train`, which a module may override. With None, back to the modes of the example."""
-        watched = filter(is_ordinary, self._state.values() if overrides_train(self._modules) else ())
+        watched = filter(is_ordinary, self._state.values() if overrides_train(self.modules) else ())
         before = [(x, version_of(x), x.detach().clone()) for x in watched]
-        modes = dict(zip(self._modules, self._modes))
+        modes = dict(zip(self.modules, self._modes))
         for root in self._roots:
             root.train(modes[root] if training is None else training)
         for module, mode in modes.items() if training is None else ():
@@ -162,6 +162,17 @@ History = Callable[[Session], list[Any]]
 
 def overrides_train(modules: Sequence[torch.nn.Module]) -> bool:
     return any(type(module).train is not torch.nn.Module.train for module in modules)
+
+
+def with_frozen_norms(session: Session) -> list[Any]:
+    for norm in inner_norms(session.modules):
+        norm.eval()
+    return session.judged()
+
+
+def inner_norms(modules: Sequence[torch.nn.Module]) -> list[torch.nn.Module]:
+    inner = dict.fromkeys(child for module in modules for child in module.children())
+    return [child for child in inner if getattr(child, "running_var", None) is not None]
 
 
 def entering(training: bool | None) -> History:

@@ -13,6 +13,7 @@ from harness.variants import torch_contexts
 _EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
 _COMPARING = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
 _SELECTING = ("topk", "sort", "argmax", "argmin", "kthvalue")
+_SIGNED, _KEEPING_SIGNS = ("abs", "sign", "sgn", "atan2", "remainder"), ("_to_copy", "clone", "mul", "div")
 
 
 def of_the_reference(task: Task, call: Call) -> set[str]:
@@ -43,6 +44,24 @@ def selects(task: Task, call: Call) -> bool:
 def of_the_example(task: Task) -> set[str]:
     """For `Task.once`."""
     return of_the_reference(task, task.call)
+
+
+def expecting_both_signs(task: Task) -> set[int]:
+    """The inputs whose signs the reference tells apart. A clamp or a test for 0 may only guard a domain."""
+    run = task.oracle.run_natively(task.call, log := OpLog())
+    origins = {tensor.memory: at for at, tensor in enumerate(run.inputs if run else ())}
+    # The floor of a coordinate is an index, which need not be meant to wrap.
+    telling = _SIGNED if log.names & {"index", "gather", "index_select"} else (*_SIGNED, "floor")
+    found: set[int] = set()
+    for entry in (entry for entry in log.entries if not entry.is_view):
+        operands = entry.operands if entry.name == "atan2" else entry.operands[:1]
+        sources = [origins[operand.memory] for operand in operands if operand.memory in origins]
+        found.update(sources if entry.name in telling else ())
+        for result in entry.results:
+            origins.pop(result.memory, None)
+            if sources and len(entry.operands) == 1 and entry.name in _KEEPING_SIGNS:
+                origins[result.memory] = sources[0]
+    return found
 
 
 def expects_non_finite(task: Task) -> bool:

@@ -16,6 +16,7 @@ from harness.oracles.rounding.noise import pattern
 from harness.variants.edits import like
 from harness.variants.histories import is_ordinary
 from harness.variants.judging import has_no_value, is_sound, reduced
+from harness.variants.torch_contexts import reference_of
 from harness.variants.traits import is_constant
 from harness.variants.validity import probing, skip_reason
 
@@ -35,6 +36,25 @@ def state_positions(task: Task, call: Call) -> list[int]:
 
 def changeable(task: Task, call: Call) -> list[int]:
     return [at for at in state_positions(task, call) if at not in task.unshared and call.arrays[at].size]
+
+
+def learnt_but_frozen(base: Comparison) -> list[str]:
+    """The frozen matrices in both sides' checkpoints that hold no table, and so differ between two."""
+    task, call = base.task, base.call
+    theirs = getattr(reference_of(task), "captured", {}) if task.oracle.independent else {}
+    frozen = (at for at in state_positions(task, call) if at not in call.wrt and call.names[at] in theirs)
+    names = [call.names[at] for at in frozen if _is_irregular(call.arrays[at])]
+    held = {name: task.fn.captured[name] for name in names if theirs[name].persistent}
+    return [name for name in held if held[name].persistent and held[name] not in task.fn.updated_buffers]
+
+
+def _is_irregular(array: Array) -> bool:
+    """A causal mask, a filter or a table of positions has rows that resemble their neighbours."""
+    if array.ndim < 2 or min(array.shape[:2]) < 4:
+        return False
+    x = widen(array) * 1.0
+    is_symmetric = x.shape == x.T.shape and np.array_equal(x, x.T)
+    return bool(np.isfinite(x).all() and not is_symmetric and _rms(np.diff(x, axis=0)) > 1.15 * x.std() > 0)
 
 
 def _changed(call: Call, values: dict[int, Array]) -> Call:
@@ -124,6 +144,15 @@ def far_weights(base: Comparison, call: Call) -> Call:
         return 2 * x if abs(x.item()) >= 1 else None if x.any() else x - 1.5
 
     return _of_trainable(base, call, far)
+
+
+def zeroed_gains(base: Comparison, call: Call) -> Call:
+    """`call`, with one zero in each gain of ones."""
+
+    def holed(x: Array, _: int) -> Array | None:
+        return np.arange(x.size).reshape(x.shape) != 1 if x.size > 1 and (x == 1).all() else None
+
+    return _of_trainable(base, call, holed)
 
 
 def trained_call(base: Comparison) -> Call:

@@ -15,6 +15,7 @@ VARIANTS = by_name(
     calling.no_grad,
     switching.in_eval,
     switching.in_training,
+    switching.frozen_norms,
     calling.updated,
     later_state.later_state,
     later_state.accumulated,

@@ -16,19 +16,19 @@ from harness.model.call import Call
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.variants.aftermath import Story, is_self_driven, memory_of, verdict_after
-from harness.variants.arguments import unpinned, with_arguments
+from harness.variants.arguments import in_words, unpinned, with_arguments
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, other_values
-from harness.variants.histories import Session
+from harness.variants.histories import Session, living
 from harness.variants.judging import free_sizes
-from harness.variants.training import changeable, state_positions, trained
-from harness.variants.validity import is_valid
+from harness.variants.training import changeable, learnt_but_frozen, state_positions, trained
+from harness.variants.validity import alike, is_valid, probe
 from harness.variants.variant import Variant, rerun_variant
 
 # The same call works on a module that was never called.
 _NO_REFUSAL = Policy(extreme=True, forward_may_refuse=False, backward_may_refuse=False)
-_MOST_AXES, _MOST_ARGUMENTS, _MOST_ELEMENTS = 3, 6, 1 << 15
+_MOST_AXES, _MOST_ARGUMENTS, _MOST_FROZEN, _MOST_ELEMENTS = 3, 6, 3, 1 << 15
 Stories = Iterable[Story]
 
 
@@ -121,7 +121,8 @@ def optimizer_step(base: Comparison) -> Stories:
 
 @_history_variant("loaded")
 def loaded(base: Comparison) -> Stories:
-    """A module is called again after a call in eval mode and `load_state_dict`."""
+    """A module is called again after a call in eval mode and `load_state_dict`. If it has weights that
+    train, the checkpoint's frozen weights differ too."""
 
     def history(session: Session) -> list[object]:
         # An adapter of zeros would not show that it is merged, or merged twice.
@@ -141,6 +142,26 @@ def loaded(base: Comparison) -> Stories:
     if _own_weights(base):
         words = "in eval mode under no_grad, once before load_state_dict and again after it"
         yield Story(words, history, with_grad=False, training=False)
+        for name in learnt_but_frozen(base)[:_MOST_FROZEN] if base.once(memory_of).holds_tensors else ():
+            words = f"after load_state_dict has given {name} other values"
+            story = Story(words, partial(_resumed, base.call, name), with_grad=False, on_both=True)
+            yield from [story] * _goes_unnoticed(base, story)
+
+
+def _resumed(call: Call, name: str, session: Session) -> list[object]:
+    """Whole rows change places, so that a mask or a packed format stays valid."""
+    with torch.no_grad():
+        session.call(call)
+        session.load({name: session.parameters({name: None})[name].roll(1, 0)})
+        return session.judged()
+
+
+def _goes_unnoticed(base: Comparison, story: Story) -> bool:
+    """Only then is it a fair test: a tensor that the function reads may have to agree with another."""
+    task, call = base.task, base.call
+    with living(story.history, task.fn):
+        seen = probe(task, call)
+    return seen.error is None and alike(seen.outputs[:1], base.seen.outputs[:1], 8 * call.roundoff)
 
 
 @_history_variant("inference-first")
@@ -199,10 +220,9 @@ def earlier_calls(base: Comparison) -> Stories:
             if first := next(filter(None, resized), None):
                 words = f"after a call with {call.names[position]} of shape {first.arrays[position].shape}"
                 yield Story(words, partial(_after, [first]))
-    for change in itertools.islice(other_arguments(call), _MOST_ARGUMENTS):
+    for change in itertools.islice(other_arguments(task, call), _MOST_ARGUMENTS):
         if is_valid(task, first := with_arguments(call, change)):
-            words = " and ".join(f"{path} set to {value}" for path, value in change.items())
-            yield Story(f"after a call with {words}", partial(_after, [first]))
+            yield Story(f"after a call {in_words(change)}", partial(_after, [first]))
 
 
 @_history_variant("used-twice", Policy(extreme=True))

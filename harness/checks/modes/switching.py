@@ -11,7 +11,7 @@ from harness.model.finding import Sample
 from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.controls import compare
-from harness.variants.histories import entering, living
+from harness.variants.histories import entering, inner_norms, living, with_frozen_norms
 from harness.variants.judging import judge
 from harness.variants.torch_contexts import calling, modules_of, reference_of, without_grad
 from harness.variants.training import trained
@@ -51,6 +51,18 @@ def in_eval(base: Comparison, sample: Sample) -> Outcome:
                 return outcome
             base = Comparison(task, sample)
         return no_grad.rerun(base, replace(sample, detail=serving.detail))
+
+
+def _trains_norms(base: Comparison) -> bool:
+    own, theirs = (inner_norms(modules_of(fn)) for fn in (base.task.fn, reference_of(base.task)))
+    return base.task.oracle.independent and len(own) == len(theirs) and any(norm.training for norm in own)
+
+
+@rerun_variant("frozen-norms", "with its norms in eval mode", _trains_norms, policy=EXTREME, start=trained)
+def frozen_norms(base: Comparison, sample: Sample) -> Outcome:
+    """Submodules with running statistics are put in eval mode while the rest trains, as in fine-tuning."""
+    with living(with_frozen_norms, base.task.fn, reference_of(base.task)):
+        return compare(base.task, replace(sample, cotangents=None))
 
 
 def _is_evaluating(base: Comparison) -> bool:

@@ -54,7 +54,7 @@ def broadcast(axes: Axes) -> Trials:
     for at in (
         later[-1:] if task.oracle.independent and may_part(task) and task.once(runs_no_raw_kernel) else ()
     ):
-        for axis in {0, len(shapes[at]) - 1}:
+        for axis in {0, len(shapes[at]) - 1, *[1] * (len(shapes[at]) > 2 and task.has_own_backward)}:
             thin = call.with_array(at, call.arrays[at].take([0], axis))
             repeated = call.with_array(at, thin.arrays[at].repeat(shapes[at][axis], axis))
             found = outputs_on(task, thin) if axes.contract.holds(repeated) else None

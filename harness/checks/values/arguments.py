@@ -10,12 +10,13 @@ import numpy as np
 
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.checks.values.magnitudes import made_small
+from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of
 from harness.model.result import Reason
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
 from harness.variants.indexing import mask_levels
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
@@ -52,7 +53,7 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "stride|top_k|^k|^n": (1, 3),
     "rounding_mode": ("floor", "trunc"),
 }
-_MOST_PAIRS, _FEW_NUMBERS = 6, 2
+_MOST_PAIRS, _MOST_FLAGS, _FEW_NUMBERS = 6, 3, 2
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
 _STEPS = re.compile("^(step|iteration|t|count|global_step)$")
@@ -72,19 +73,38 @@ def flags(inputs: Inputs) -> Trials:
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
     """Each number changes, also to 0 and 1; an axis counts from the other end; a window exceeds the
-    sequence; a scale, limit, stride or axis that is None gets a value."""
-    changes = [*_other_numbers(inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
+    sequence; a scale, limit, stride or axis that is None gets a value. Then all that were 0 are on at
+    once, with each flag."""
+    changes = [*_other_numbers(inputs.task, inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
-    return _with_arguments(inputs, "arguments", changes)
+    return _with_arguments(inputs, "arguments", itertools.chain(changes, _together(inputs)))
+
+
+def switched_on(inputs: Inputs) -> dict[str, Any]:
+    """The numbers that are 0 in the example, as a decay is, at the other values that have passed."""
+    off = [path for path, value in plain_arguments(inputs.call, [float]).items() if not value]
+    return {path: _other_float(0) for path in off if {path: _other_float(0)} in inputs.sound_changes}
+
+
+def sound_flags(inputs: Inputs) -> list[dict[str, Any]]:
+    alone = (change for change in inputs.sound_changes if len(change) == 1)
+    return [change for change in alone if type(*change.values()) in (bool, str)][:_MOST_FLAGS]
+
+
+def _together(inputs: Inputs) -> Iterator[dict[str, Any]]:
+    """A term that is off in the example may be wrong only beside another one."""
+    if on := switched_on(inputs):
+        yield from [on] * (len(on) > 1)
+        yield from (on | flag for flag in sound_flags(inputs))
 
 
 def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]) -> Trials:
     for change in changes:
         call = with_arguments(inputs.call, change)
-        detail = "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
+        detail = in_words(change)
         # A word of our list that the reference does not know is no variant of this function.
-        if any(type(word) is str for word in change.values()) and not _knows_the_word(inputs, change):
+        if {*map(type, change.values())} == {str} and not _knows_the_word(inputs, change):
             continue
         if why := _unusable(inputs, call, change):
             yield LeftOut(f"{name} ({detail})", why)
@@ -123,8 +143,8 @@ def _unusable(inputs: Inputs, call: Call, change: dict[str, Any]) -> str | None:
     return None
 
 
-def other_arguments(call: Call) -> Iterator[dict[str, Any]]:
-    return itertools.chain(_other_numbers(call), _turned_flags(call))
+def other_arguments(task: Task, call: Call) -> Iterator[dict[str, Any]]:
+    return itertools.chain(_other_numbers(task, call), _turned_flags(call))
 
 
 def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
@@ -137,18 +157,20 @@ def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
     yield from map(dict, itertools.islice(itertools.combinations(flags, 2), _MOST_PAIRS))
 
 
-def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
+def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
     floats = plain_arguments(call, [float]).values()
     for path, value in plain_arguments(call, [int, float]).items():
         if type(value) is int:
-            if _STEPS.search(path):
+            name = parameter_of(task, path)
+            # By position, a `count` is more often one of segments than of steps.
+            if _STEPS.search(path if name == "count" else name):
                 yield from ({path: value + later} for later in (1, 9, 999))
             elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
-            elif 4 < value <= 128 and _EXTENTS.search(path):
+            elif 4 < value <= 128 and _EXTENTS.search(name):
                 yield from ({path: value + 1}, {path: 2 * value}, {path: value + value // 2 + 1})
-                yield from [{path: 4096}] * ("window" in path)
+                yield from [{path: 4096}] * ("window" in name)
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
                 yield from ({path: value + 1}, {path: 2 * value})
@@ -167,7 +189,8 @@ def _other_numbers(call: Call) -> Iterator[dict[str, Any]]:
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """An optional number gets a value. An index to ignore gets 0, which `if index:` overlooks."""
     for path in plain_arguments(inputs.call, [type(None)]) if inputs.task.oracle.independent else ():
-        values = next((values for ends, values in _OPTIONAL.items() if re.search(f"({ends})$", path)), ())
+        name = parameter_of(inputs.task, path)
+        values = next((values for ends, values in _OPTIONAL.items() if re.search(f"({ends})$", name)), ())
         yield from ({path: value} for value in values)
     ignored = {label for role in roles_of(inputs.task).values() for label in role.ignored}
     yield from (
@@ -182,7 +205,7 @@ def _other_spellings(inputs: Inputs) -> Iterator[dict[str, Any]]:
     task, call = inputs.task, inputs.call
     rank = max((x.ndim for x in unpinned(call).values()), default=0)
     for path, value in plain_arguments(call, [int]).items() if task.oracle.independent else ():
-        if rank == 4 and _SIDES.search(path):
+        if rank == 4 and _SIDES.search(parameter_of(task, path)):
             yield {path: (value, value + 1)}
         elif -rank <= value < rank and refuses_harmlessly(task):
             twin = {path: value + rank if value < 0 else value - rank}

@@ -16,7 +16,7 @@ from harness.model.call import Call
 from harness.model.finding import Policy
 from harness.model.layouts import relayout
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import in_words, plain_arguments, unpinned, with_arguments
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.variant import Trial, Trials, variant
 
@@ -37,7 +37,7 @@ def combined(example: Comparison) -> Trials:
     awkward, square = _awkward(inputs, axes), None
     awkward = awkward if inputs.passes("combined", awkward) else None
     for change in [*_one_for_each(inputs.sound_changes), *_far_numbers(inputs)][:_MOST_CHANGES]:
-        words = "with " + " and ".join(f"{path} set to {value}" for path, value in change.items())
+        words = in_words(change)
         if awkward:
             yield Trial(with_arguments(awkward, change), f"{words}, at odd sizes, strided and scaled")
         if single := axes.at(dict.fromkeys(axes.generic(axes.wholes), 1)):

@@ -109,7 +109,8 @@ def _all_alike(x: Array) -> Array:
 
 @value_variant("boundaries", skip_reason=_needs_the_cpu)
 def boundaries(inputs: Inputs) -> Trials:
-    """Lengths and indices lie at the ends of blocks and of their range, and positions start later."""
+    """Lengths and indices lie at the ends of blocks and of their range, and positions start later, by
+    another amount in each row."""
     call, contract = inputs.call, inputs.contract
     for at in indices_in(contract, call):
         for values in _boundary_values(call, call.arrays[at]):
@@ -118,6 +119,8 @@ def boundaries(inputs: Inputs) -> Trials:
     for at, (array, traits) in enumerate(zip(call.arrays, contract.traits)):
         for shift in (3, 1000) if has(traits, Consecutive) and array.itemsize >= 4 else ():
             yield inputs.edited([at], partial(np.add, shift), f"{{}} greater by {shift}")
+        if has(traits, Consecutive) and array.ndim == 2 and len(array) > 1 and (array == array[0]).all():
+            yield inputs.edited([at], lambda x: x + np.arange(len(x))[:, None] % 3, "other rows in {}")
         if (partition := partition_in(traits)) and len(partition.lengths(array)) > 1:
             yield from (_of_length(call, at, partition, 0, length) for length in (8, 16, 32, 64))
 
@@ -127,7 +130,8 @@ def _boundary_values(call: Call, array: Array) -> list[list[int]]:
     sizes = sorted({size for x in call.arrays for size in x.shape if size > 1})
     counts = plain_arguments(call, [int]).values()
     if (highest := int(array.max())) <= 1:
-        return []
+        # Offsets that all start at zero.
+        return [[1]] if array.ndim == 1 and not array.any() else []
     limit = next((size for size in sizes if size > highest), min(highest + 1, np.iinfo(array.dtype).max))
     limit = min([limit, *(count for count in counts if count > highest)])
     ends = [end for end in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if end <= highest][:6]

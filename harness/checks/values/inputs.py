@@ -44,6 +44,8 @@ class Inputs(Resizer):
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
+        others = [at for at in self.floating if at not in (*self.varied, *self.call.mutates)]
+        self.frozen = others if self.task.treatment.infers_contract else []
         # The changes of arguments that have passed so far, or that the function has refused.
         self.sound_changes: list[dict[str, Any]] = []
         self.is_logits, self.is_pointwise = cache(self._ignores_a_shift), cache(self._is_pointwise)
@@ -72,6 +74,15 @@ class Inputs(Resizer):
             return False
         sample = Sample("values", call.with_wrt(()), None, name, "on a trial input")
         return watched(self.task.backend, sample, compare, self.task, sample).status == "passed"
+
+    def binds_backward(self, name: str, call: Call | None) -> bool:
+        """Whether there is a hand-written one, and its forward `passes`."""
+        return bool(self.call.wrt) and self.task.has_own_backward and self.passes(name, call)
+
+    @property
+    def may_be_loosened(self) -> bool:
+        task = self.task
+        return task.treatment.infers_contract and task.oracle.independent and refuses_harmlessly(task)
 
     def with_long_rows(self, at: int, size: int = LONG_ROW) -> Call | None:
         if "shapes" in self.task.settings.skip:

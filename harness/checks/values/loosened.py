@@ -9,13 +9,19 @@ from harness.checks.values.inputs import Change, Inputs, value_variant
 from harness.model.dtypes import Array, widen
 from harness.oracles.rounding.noise import pattern
 from harness.variants import ops_seen
+from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract
-from harness.variants.matrices import Symmetric, Triangle
+from harness.variants.indexing import mask_levels
+from harness.variants.integers import Consecutive, Starts
+from harness.variants.matrices import Diagonal, Symmetric, Triangle
+from harness.variants.roles import roles_of
 from harness.variants.traits import Columns, EvenlySpaced, InEveryRow, Levels, Range, Sorted, has, range_in
-from harness.variants.validity import alike, outputs_on, refuses_harmlessly
-from harness.variants.variant import EXTREME, Trial, Trials
+from harness.variants.validity import alike, outputs_on, refuses_harmlessly, runs_no_raw_kernel
+from harness.variants.variant import EXTREME, Trial, Trials, always
 
 _CLAMPING = {"clamp", "clamp_min", "clamp_max", "abs"}
+_PIVOTING = ("argmax", "linalg_lu_factor_ex", "linalg_lu")
+_OF_ONE_SIGN, _MOST_INPUTS = [(Range(0, 1),), (Range(0, np.inf),), (Range(-np.inf, 0),)], 2
 
 
 @value_variant("loosened", EXTREME)
@@ -74,6 +80,48 @@ def _filled(x: Array) -> Array:
 
 def _shuffled(x: Array) -> Array:
     return x[..., np.argsort(pattern(x.shape[-1:], 0))]
+
+
+@value_variant("negative", EXTREME, is_outside=always)
+def negative(inputs: Inputs) -> Trials:
+    """An input of one sign gets both, if the reference takes its magnitude, sign, floor or remainder.
+    Otherwise, if the forward is right there, the backward must be."""
+    call, contract = inputs.call, inputs.contract
+    signed = [at for at in inputs.floating if contract.traits[at] in _OF_ONE_SIGN and inputs.may_be_loosened]
+    for at in [at for at in signed if not mask_levels(contract, call, at)][:_MOST_INPUTS]:
+        both = contract.without(at, Range).edited(call, [at], _of_both_signs)
+        if at in inputs.task.once(ops_seen.expecting_both_signs) or inputs.binds_backward("negative", both):
+            yield Trial(both, f"with both signs in {call.names[at]}")
+
+
+def _of_both_signs(x: Array) -> Array:
+    """Also the whole first row changes sign, for a maximum that starts at zero."""
+    signs = np.where(pattern(x.shape, 2) > 0, -1, 1)
+    signs[(0,) * max(x.ndim - 1, x.ndim > 0)] = -1
+    return np.asarray(x * signs)
+
+
+@value_variant("reordered", EXTREME, is_outside=always)
+def reordered(inputs: Inputs) -> Trials:
+    """Ordered indices are shuffled, and two rows of a matrix with a dominant diagonal change places. If the
+    forward is right there, the backward must be. A page table, or a function that pivots, must be right."""
+    for at in unpinned(inputs.call) if inputs.may_be_loosened else ():
+        for change, words, binds_forward in _reorderings(inputs, at):
+            loose = inputs.contract.without(at, Sorted, Consecutive, Diagonal)
+            other = loose.edited(inputs.call, [at], change) if inputs.task.once(runs_no_raw_kernel) else None
+            if binds_forward or inputs.binds_backward("reordered", other):
+                yield Trial(other, f"with {words.format(inputs.call.names[at])}")
+
+
+def _reorderings(inputs: Inputs, at: int) -> Iterator[tuple[Change, str, bool]]:
+    task, x, traits = inputs.task, inputs.call.arrays[at], inputs.contract.traits[at]
+    if traits in ((Diagonal(None),), (Diagonal(None, True),)) and x.shape[-1] > 1:
+        pivots = not ops_seen.of_the_function(task, inputs.base.sample).isdisjoint(_PIVOTING)
+        yield (lambda a: a[..., [1, 0, *range(2, a.shape[-1])], :]), "two rows of {} exchanged", pivots
+    elif x.dtype.kind == "i" and has(traits, Sorted, Consecutive) and not has(traits, Starts) and x.max() > 1:
+        # Positions start again in each row, and pages go on.
+        goes_on = x.ndim == 2 and len(x) > 1 and np.array_equal(x.ravel(), np.arange(x.size))
+        yield _shuffled, "{} out of order", goes_on and roles_of(task)[at].indexes
 
 
 @value_variant("boxes", EXTREME)

@@ -48,9 +48,11 @@ def small(inputs: Inputs) -> Trials:
 
 @value_variant("scaled", EXTREME)
 def scaled(inputs: Inputs) -> Trials:
-    """Inputs 5 and 30 times as large."""
+    """Inputs 5 and 30 times as large, also those without a gradient that the example does not constrain."""
     yield inputs.edited(inputs.varied, partial(enlarged, 5), "{} scaled by 5")
     yield inputs.edited(inputs.varied[:1], partial(enlarged, 30), "{} scaled by 30")
+    frozen = [at for at in inputs.frozen if not inputs.contract.traits[at]]
+    yield inputs.edited(frozen, partial(enlarged, 30), "{} scaled by 30")
 
 
 @value_variant("large", RARE)
@@ -120,7 +122,7 @@ def _around(numbers: list[float], limits: Range, x: Array) -> Array:
 @value_variant("unnormalised", excuses=[excuses.UNIT_LENGTH])
 def unnormalised(inputs: Inputs) -> Trials:
     """Rows of unit length are doubled, if the reference normalises them itself."""
-    for at in inputs.varied if inputs.task.oracle.independent else ():
+    for at in [*inputs.varied, *inputs.frozen] if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Normalised):
             call = inputs.contract.without(at, Normalised, Range).edited(inputs.call, [at], lambda x: 2 * x)
             if alike(outputs_on(inputs.task, call), inputs.base.evaluation.outputs, 1e-4):
@@ -130,7 +132,8 @@ def unnormalised(inputs: Inputs) -> Trials:
 @value_variant("asymmetric")
 def asymmetric(inputs: Inputs) -> Trials:
     """A symmetric matrix is made asymmetric, if both forwards tell it from its transpose and agree."""
-    for at in inputs.call.wrt if inputs.task.oracle.independent else ():
+    frozen = inputs.frozen if inputs.task.has_own_backward else []
+    for at in [*inputs.call.wrt, *frozen] if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Symmetric):
             loose = inputs.contract.without(at, Symmetric, Definite)
             calls = [

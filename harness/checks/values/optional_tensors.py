@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.checks.values.arguments import sound_flags, switched_on
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.judge.observing import draw_cotangents
 from harness.model.call import Call
@@ -13,7 +14,7 @@ from harness.model.dtypes import Array, round_to, widen
 from harness.model.tree import Slot
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
 from harness.variants.validity import (
     alike,
     outputs_on,
@@ -30,22 +31,25 @@ _MOST_ARGUMENTS = 4
 
 @value_variant("optional-tensors", EXTREME, is_outside=always, excuses=[excuses.EMPTY_ROW])
 def optional_tensors(inputs: Inputs) -> Trials:
-    """A mask, weight, bias or state that is None becomes a tensor, in a shape that the reference takes."""
+    """A mask, weight, bias or state that is None becomes a tensor, in a shape that the reference takes;
+    also with each flag."""
     task, call = inputs.task, inputs.call
-    unset = [
-        path for path in plain_arguments(call, [type(None)]) if _MASK.search(path) or _NUMBERS.search(path)
-    ]
+    names = {path: parameter_of(task, path) for path in plain_arguments(call, [type(None)])}
+    unset = [path for path, name in names.items() if _MASK.search(name) or _NUMBERS.search(name)]
     # Only the reference tells a shape that fits, and a raw kernel may need more than that.
     if not (unset and inputs.floating and task.oracle.independent and refuses_harmlessly(task)):
         return
     for path in unset[:_MOST_ARGUMENTS] if task.once(runs_no_raw_kernel) else ():
-        outputs = inputs.base.evaluation.outputs
-        for shape in _shapes(inputs, is_mask=bool(_MASK.search(path))):
-            given = _with_tensor(call, path, shape)
+        outputs, name = inputs.base.evaluation.outputs, names[path]
+        for shape in _shapes(inputs, is_mask=bool(_MASK.search(name))):
+            given = _with_tensor(call, path, name, shape)
             found = outputs_on(task, given)
             same_form = found is not None and [y.shape for y in found] == [y.shape for y in outputs]
             if same_form and not alike(found, outputs, 1e-9):
-                yield Trial(_with_its_gradient(inputs, given), f"with a tensor of shape {shape} for {path}")
+                words = f"with a tensor of shape {shape} for {name}"
+                yield Trial(given := _with_its_gradient(inputs, given), words)
+                for change in filter(None, [switched_on(inputs), *sound_flags(inputs)]):
+                    yield Trial(with_arguments(given, change), f"{words}, and {in_words(change)}")
                 break
 
 
@@ -60,14 +64,14 @@ def _shapes(inputs: Inputs, is_mask: bool) -> Iterator[tuple[int, ...]]:
     return iter(filter(None, dict.fromkeys([y[-1:], x[-1:], y[1:2], *rows, y, x[:1] + x[2:], x])))
 
 
-def _with_tensor(call: Call, path: str, shape: tuple[int, ...]) -> Call:
-    tensor: Array = round_to(0.75 + 0.5 * pattern(shape, len(path)), call.working_dtype)
-    if _MASK.search(path):
+def _with_tensor(call: Call, path: str, name: str, shape: tuple[int, ...]) -> Call:
+    tensor: Array = round_to(0.75 + 0.5 * pattern(shape, len(name)), call.working_dtype)
+    if _MASK.search(name):
         # Padding at the end of each row, which any masked kernel takes.
         lengths = np.ceil((0.6 + 0.25 * pattern((*shape[:-1], 1), 0)) * (shape[-1:] or (1,))[0])
         tensor = (np.arange((shape[-1:] or (1,))[0]) < lengths).reshape(shape)
     named = with_arguments(call, {path: Slot(len(call.arrays))})
-    return replace(named, arrays=[*call.arrays, tensor], names=(*call.names, path))
+    return replace(named, arrays=[*call.arrays, tensor], names=(*call.names, name))
 
 
 def _with_its_gradient(inputs: Inputs, call: Call) -> Call:

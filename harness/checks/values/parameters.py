@@ -8,6 +8,7 @@ from harness.variants.training import (
     other_constants,
     other_weights,
     trained_call,
+    zeroed_gains,
 )
 from harness.variants.variant import EXTREME, Trial, Trials, always, variant
 
@@ -34,7 +35,10 @@ def parameters(base: Comparison) -> Trials:
 
 @variant("far-parameters", EXTREME, is_outside=always)
 def far_parameters(base: Comparison) -> Trials:
-    """Gains of 1 and biases of 0 take both signs, up to 2; a slope passes 1; a larger scalar doubles."""
+    """Gains of 1 and biases of 0 take both signs, up to 2; a slope passes 1; a larger scalar doubles; a gain
+    has a zero."""
     call = base.once(trained_call)
     if (far := far_weights(base, call)) is not call:
         yield Trial(far, "with gains and biases of both signs, and far from their initial values")
+    if base.task.has_own_backward and (holed := zeroed_gains(base, call)) is not call:
+        yield Trial(holed, "with a zero in each gain")

@@ -1,6 +1,7 @@
 """Ties, zeros and the ends of a range, where kinks and poles lie."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -13,13 +14,14 @@ from harness.model.dtypes import Array, widen
 from harness.oracles.rounding.noise import pattern
 from harness.variants.contract import example_contract
 from harness.variants.matrices import is_square
-from harness.variants.traits import Normalised, Range, has, range_in
+from harness.variants.traits import EvenlySpaced, Normalised, Range, Sorted, Trait, has, range_in
 from harness.variants.variant import RARE, Trials, always
 
 
 @value_variant("ties")
 def ties(inputs: Inputs) -> Trials:
-    """Equal elements, and equal rows within and across inputs; for a selection, long rows of two values."""
+    """Equal elements, and equal rows within and across inputs; queries at the knots of a sorted input; for a
+    selection, long rows of two values."""
     if not inputs.varied:
         return
     call, traits, first = inputs.few, inputs.contract.traits, inputs.varied[0]
@@ -33,6 +35,13 @@ def ties(inputs: Inputs) -> Trials:
     for a, b in pairs if len(pairs) == 1 else ():
         words = f"every other row of {{}} equal to that of {call.names[a]}"
         yield inputs.edited([b], partial(_with_rows_of, widen(call.arrays[a])), words, call)
+    for at in (at for at in inputs.floating if has(traits[at], Sorted) and call.arrays[at].ndim == 1):
+        knots = widen(call.arrays[at])
+        # A function may find its cell on an even grid by a division, which rounds either way.
+        knots = knots[[-1, 0] if has(traits[at], EvenlySpaced) else [-1, 0, len(knots) // 2]]
+        others = [other for other in rows if _are_queries(widen(call.arrays[other]), knots, traits[other])]
+        words = f"some of {{}} equal to elements of {call.names[at]}"
+        yield inputs.edited(others[:1], partial(_starting_with, knots), words, call)
     # Equal rows would make a square matrix singular.
     if call.arrays[first].ndim > 1 and not is_square(inputs.task.call.arrays[first]):
         yield inputs.edited([first], _with_equal_rows, "two equal rows in {}", call)
@@ -59,6 +68,16 @@ def _tied(x: Array) -> Array:
         if x.min() > 0 or x.max() < 0 or np.abs(x).max() < 1:
             rounded = np.clip(rounded, x.min(), x.max())
     return rounded
+
+
+def _are_queries(x: Array, knots: Array, traits: Sequence[Trait]) -> bool:
+    plain = x.dtype.kind == "f" and x.size > 3 and all(isinstance(trait, Range) for trait in traits)
+    return bool(plain and np.mean((knots.min() <= x) & (x <= knots.max())) > 0.6)
+
+
+def _starting_with(values: Array, x: Array) -> Array:
+    x.flat[: len(values)] = values
+    return x
 
 
 def _with_rows_of(other: Array, x: Array) -> Array:
@@ -98,6 +117,10 @@ def zeros(inputs: Inputs) -> Trials:
     for at in inputs.floating:
         if at not in inputs.varied and has(inputs.contract.traits[at], Normalised):
             yield inputs.edited([at], _with_zeros, "several zeros in {}", inputs.few)
+    # Targets and weights, where zero stands for "missing".
+    plain = [at for at in inputs.frozen if inputs.call.arrays[at].size > 3]
+    plain = [at for at in plain if all(isinstance(trait, Range) for trait in inputs.contract.traits[at])]
+    yield inputs.edited(plain, _with_zeros, "several zeros in {}", inputs.few)
 
 
 def _with_a_zero(x: Array) -> Array:

@@ -93,7 +93,10 @@ def _blank(call: Call, at: int) -> Call:
 
 @excuse(allowances.REPEATS)
 def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
-    """A graph that has no repeated edge or no self-loop may be meant to have none."""
+    """A graph that has no repeated edge or no self-loop may be meant to have none. But if the forward takes
+    them, a finite gradient must be right."""
+    if finding.kind == "gradient" and not finding.has_no_value("gradient"):
+        return None
     # Two rows of tokens or labels are a batch of 2.
     batched = any(
         name == "embedding" or name.startswith("nll_loss") for name in task.once(ops_seen.of_the_example)
