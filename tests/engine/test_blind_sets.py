@@ -13,8 +13,6 @@ DISAGREEMENTS = {
     "set_7/int8_gemm_zero_point": "labelled sound, but with an inner size of 0 its output does lose an axis",
     "reports_2/total_variation_ties": "labelled faulty, but its gradient at a tie is a subgradient",
     # Missed, as variants keep what the example shows.
-    "set_6/paged_prefetch": "consecutive pages",
-    "set_10/edge_dot_a": "a graph with no loops",
     "set_10/segment_mean_b": "sorted segments",
     "set_10/solve_a": "a dominant diagonal",
     "set_11/varlen_encoder": "padding at the end",
@@ -24,9 +22,6 @@ DISAGREEMENTS = {
     "reports_2/rotary_half_angles": "half precision",
     "reports_3/adam_complex": "complex numbers",
     "reports_3/prod_conjugate": "complex numbers",
-    # Missed, as a cache of frozen tensors is never made stale.
-    "set_9/prepacked_int8_linear": "another checkpoint",
-    "set_11/packed_pruned": "another checkpoint",
     # Missed, as no variant has such an operand.
     "set_8/addmm_b": "a column for a bias",
     "reports_1/batch_norm_mask_count": "an optional mask that broadcasts",

@@ -122,4 +122,5 @@ def test_liger_jsd_loss():
     student = torch.randn(5, 4, requires_grad=True), torch.randn(7, 4, requires_grad=True)
     teacher = torch.randn(5, 6), torch.randn(7, 6)
     loss = chunked_loss.LigerFusedLinearJSDLoss(compiled=False)
-    harness.check(loss, *student, *teacher, torch.randint(7, (5,)))
+    with finds("liger-kernel: the JSD loss of a confident teacher", values="scaled"):
+        harness.check(loss, *student, *teacher, torch.randint(7, (5,)))

@@ -393,3 +393,31 @@ def activations_are_kept_for_logging():
             return super().forward(x)
 
     return Logs(6, 4), linear(), rows()
+
+
+class Adapted(nn.Module):
+    """A frozen layer beside one that trains. With a `key`, it keeps a transpose of the frozen weight."""
+
+    packed = made_for = None
+
+    def __init__(self, key=None):
+        super().__init__()
+        self.base, self.adapter, self.key = linear().requires_grad_(False), linear(), key
+
+    def forward(self, x):
+        weight = self.base.weight
+        if self.key is None or weight.requires_grad:
+            return self.base(x) + self.adapter(x)
+        if self.packed is None or self.made_for != self.key(weight):
+            self.packed, self.made_for = weight.T.contiguous(), self.key(weight)
+        return x @ self.packed + self.base.bias + self.adapter(x)
+
+
+@found_by("loaded", alone=False)
+def frozen_weight_that_outlives_its_checkpoint():
+    return Adapted(lambda weight: torch.is_inference_mode_enabled()), Adapted(), rows()
+
+
+@sound
+def frozen_weight_packed_by_values():
+    return Adapted(by_values), Adapted(), rows()

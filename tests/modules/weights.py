@@ -223,3 +223,49 @@ def a_graph_is_a_sparse_buffer():
             return self.product(self.edges, super().forward(x))
 
     return Graph(torch.sparse.mm).eval(), Graph(lambda edges, x: edges.to_dense() @ x).eval(), rows()
+
+
+class NormedLinear(nn.Module):
+    """It calls the norm's kernel itself, in the mode of the module that `owner` picks."""
+
+    def __init__(self, owner=None):
+        super().__init__()
+        self.linear, self.norm, self.owner = nn.Linear(6, 4, bias=False), nn.BatchNorm1d(4), owner
+
+    def forward(self, x):
+        if self.owner is None:
+            return self.norm(self.linear(x))
+        norm, training = self.norm, self.owner(self).training
+        norm.num_batches_tracked += training
+        statistics = norm.running_mean, norm.running_var
+        return nn.functional.batch_norm(self.linear(x), *statistics, norm.weight, norm.bias, training)
+
+
+@found_by("frozen-norms", alone=False)
+def norm_in_the_mode_of_its_block():
+    return NormedLinear(lambda block: block), NormedLinear(), torch.randn(5, 6)
+
+
+@sound(alone=False)
+def norm_in_its_own_mode():
+    return NormedLinear(lambda block: block.norm), NormedLinear(), torch.randn(5, 6)
+
+
+class Gained(nn.Module):
+    def __init__(self, input_of=lambda x, gain: x):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(6))
+        self.kernel = custom(torch.mul, lambda g, x, gain: (g * gain, (g * input_of(x, gain)).sum_to_size(6)))
+
+    def forward(self, x):
+        return self.kernel(x, self.gain)
+
+
+@found_by("far-parameters")
+def input_recovered_by_dividing_by_the_gain():
+    return Gained(lambda x, gain: x * gain / gain), lambda x, gain: x * gain, torch.randn(5, 6)
+
+
+@sound
+def input_saved_for_the_gain():
+    return Gained(), lambda x, gain: x * gain, torch.randn(5, 6)

@@ -10,13 +10,14 @@ from torch.nn import functional
 
 import harness
 from tests.variants.checking import failure
-from tests.variants.special_inputs import PAIRS
 from tests.variants.test_variants import CHECK_OF
+from tests.zoo.entries import custom, vjp_of
+from tests.variants.unshown import PAIRS
 
 
 def only(variant):
     checks = [CHECK_OF[variant], *["state"] * (variant == "no-grad")]
-    kept = (variant, "mutation", *["flags"] * (variant == "combined"))
+    kept = (variant, "mutation", *["flags"] * (variant in ("combined", "arguments", "optional-tensors")))
     others = [name for name in CHECK_OF if CHECK_OF[name] in checks and name not in kept]
     return {"checks": ["output", "gradient", *checks], "skip": others}
 
@@ -35,6 +36,26 @@ def test_the_failure_replays_and_the_sound_one_passes_everything(faulty, sound, 
     assert failure(harness.replay, saved, faulty.fn, reference=faulty.reference).finding.sample.variant
     assert harness.replay(saved, sound.fn, reference=sound.reference).status == "passed"
     assert sound.check().status == "passed"
+
+
+@pytest.mark.filterwarnings("ignore:.*no variant applies")
+def test_a_forward_may_rely_on_the_sign_or_the_order_that_its_example_has():
+    def by_logarithms(x):
+        return x.clamp_min(1e-30).log().cumsum(-1).exp()
+
+    def by_runs(x, ids):
+        return x.repeat_interleave(ids.bincount(minlength=len(x)), 0)
+
+    gates, ids = torch.linspace(0.5, 0.9, 24).view(4, 6), torch.arange(12) // 3
+    for variant, fn, reference, inputs in (
+        ("negative", by_logarithms, lambda x: x.cumprod(-1), [gates]),
+        ("reordered", by_runs, lambda x, ids: x[ids], [gates - 0.7, ids]),
+    ):
+        kernel = custom(fn, vjp_of(fn))
+        assert (
+            harness.check(kernel, *inputs, reference=reference, **only(variant), strict=False).status
+            == "passed"
+        )
 
 
 def loss_in_base_two(x, labels):
