@@ -143,8 +143,8 @@ UNKNOWN_LABEL = Allowance("unknown-label", "a label that nobody names need not b
 UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be kept in step with the rest")
 """The reference ignores an input or an argument that the function reads."""
 REPEATS = Allowance("repeats", "repeated indices may have no single answer, or be ruled out by the example")
-"""The answer depends on the order of repeated indices, or a graph gets a new loop or double edge, and
-the output is wrong or the gradient is not finite."""
+"""The answer depends on the order of repeated indices, or a graph gets a new loop or double edge. Not
+for a finite gradient that differs from a reference's at a loop."""
 OWN_CONSTANTS = Allowance("own-constants", "a function that picks a limit by dtype is another one in float64")
 """There is no reference, and the function's ops use a number that its float64 run lacks."""
 AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")

@@ -14,8 +14,7 @@ def test_geometric_softmax():
 
 def test_geometric_sparse_cross_entropy():
     labels = torch.tensor([[0, 0, 1, 2, 3], [0, 4, 2, 1, 5]])
-    title = "torch-geometric: sparse_cross_entropy with a repeated label"
-    with finds(title, shapes="size-64", values="repeated-indices"):
+    with finds("torch-geometric: sparse_cross_entropy with a repeated label", shapes="very-long"):
         harness.check(sparse_cross_entropy, torch.randn(4, 6), labels)
 
 

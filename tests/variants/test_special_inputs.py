@@ -11,8 +11,8 @@ from torch.nn import functional
 import harness
 from tests.variants.checking import failure
 from tests.variants.test_variants import CHECK_OF
-from tests.zoo.entries import custom, vjp_of
 from tests.variants.unshown import PAIRS
+from tests.zoo.entries import custom, vjp_of
 
 
 def only(variant):

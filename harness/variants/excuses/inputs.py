@@ -93,16 +93,14 @@ def _blank(call: Call, at: int) -> Call:
 
 @excuse(allowances.REPEATS)
 def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
-    """A graph that has no repeated edge or no self-loop may be meant to have none. But if the forward takes
-    them, a finite gradient must be right."""
-    if finding.kind == "gradient" and not finding.has_no_value("gradient"):
-        return None
+    """A graph that has no repeated edge or no self-loop may be meant to have none."""
     # Two rows of tokens or labels are a batch of 2.
     batched = any(
         name == "embedding" or name.startswith("nll_loss") for name in task.once(ops_seen.of_the_example)
     )
     if batched or not _is_like_the_example(task, finding):
         return None
+    is_finite_gradient = finding.kind == "gradient" and not finding.has_no_value("gradient")
     for before, after in zip(indexing.edges(task, task.call), indexing.edges(task, finding.sample.call)):
         if before is None or after is None or before.shape[1] < 4 or (after < 0).any():
             continue
@@ -110,6 +108,9 @@ def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
         if has and not had:
             return "it repeats a pair of indices, as the example does not"
         if (after[0] == after[1]).any() and not (before[0] == before[1]).any():
+            # If the forward takes a loop as the reference does, the backward must.
+            if task.oracle.independent and is_finite_gradient:
+                return None
             return "it pairs an index with itself, as the example does not"
     return None
 
