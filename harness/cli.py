@@ -1,5 +1,7 @@
 """The `harness` command. Each subcommand imports what it needs only when it runs."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -33,7 +35,10 @@ app.command()(compare)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Or Python would walk all of torch's objects, twice, on its way out.
+        atexit.register(gc.freeze)
     # The parser would drop the `--`, and take pytest's arguments for paths.
     cut = (
         arguments.index("--")

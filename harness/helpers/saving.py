@@ -37,11 +37,14 @@ def write_atomically(path: PathLike, write: Callable[[BinaryIO], object]) -> Non
 
 def save_checkpoint(state: Any, is_best: bool, filename: PathLike) -> None:
     """Save `state` with torch.save. With `is_best`, also keep a copy beside it named `best_<name>`."""
-    path = Path(filename)
+    write_checkpoint(Path(filename), partial(_torch_save, state), is_best)
+
+
+def write_checkpoint(path: Path, save: Callable[[BinaryIO], object], is_best: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
     def write(file: BinaryIO) -> None:
-        _torch_save(state, file)
+        save(file)
         if is_best:
             # Copied before the rename: after it, `path` may already hold another process's checkpoint.
             file.flush()

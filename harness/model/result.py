@@ -1,6 +1,6 @@
 """Verdicts: an Outcome per check, and a Result per item."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -174,7 +174,7 @@ class Result:
 
 
 def _own_fields(kind: type, record: dict[str, Any]) -> dict[str, Any]:
-    return {own.name: record[own.name] for own in fields(kind) if own.name in record}
+    return {name: value for name, value in record.items() if name in kind.__annotations__}
 
 
 def _proof(outcome: Outcome) -> str:

@@ -8,6 +8,7 @@ keeper reports it. It also ends the process and deletes its folder, even if the 
 """
 
 import atexit
+import gc
 import importlib
 import json
 import os
@@ -112,8 +113,12 @@ def _command(main: str, *arguments: Any) -> list[str]:
 
 def serve(descriptor: int, modules: Sequence[str]) -> None:
     """The template's whole life."""
+    # What is imported stays. To look for garbage in it takes time, and in a fork it copies every page.
+    gc.disable()
     for module in modules:
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     requests = socket.socket(fileno=descriptor)
     requests.setblocking(True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

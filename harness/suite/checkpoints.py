@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import pickle
 import time
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NoReturn
 
-from harness.helpers.saving import save_checkpoint
+from harness.helpers.saving import write_checkpoint
 from harness.model.errors import UsageError
 from harness.model.result import Result
 from harness.report import results_file
@@ -47,7 +49,14 @@ class Checkpoints:
         self.path = out / FOLDER / f"checkpoint_{digest}.pt"
 
     def save(self, state: State, is_best: bool = False) -> None:
-        save_checkpoint({"format": FORMAT, "options": self._options, **vars(state)}, is_best, self.path)
+        def save(file: BinaryIO) -> None:
+            # The archive that torch.save would write. To import torch for it takes seconds.
+            stored = {"format": FORMAT, "options": self._options, **vars(state)}
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr("archive/data.pkl", pickle.dumps(stored, protocol=2))
+                archive.writestr("archive/version", "3\n")
+
+        write_checkpoint(self.path, save, is_best)
 
     def resume(self) -> State | None:
         """The last state of this run, or None if no run has left any."""
@@ -89,13 +98,18 @@ class Checkpoints:
         return sorted(self.path.parent.glob("checkpoint_*.pt"), key=lambda path: -path.stat().st_mtime)
 
 
+class _PlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
 def read(path: Path) -> tuple[dict[str, Any], State]:
     """The options and the state in a checkpoint."""
-    import torch
-
     damaged = UsageError(f"{path} is damaged, or is not a checkpoint of the harness")
     try:
-        stored = dict(torch.load(path, weights_only=True))
+        with zipfile.ZipFile(path) as archive:
+            [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            stored = dict(_PlainData(archive.open(name)).load())
         version = stored.pop("format")
     except Exception:
         raise damaged from None

@@ -26,8 +26,9 @@ class Cluster:
         self._slots = {id(spec): slot for spec, slot in zip(specs, controller.slots)}
         self._proxies: dict[Any, WorkerProxy] = {}
         self._collected: set[Any] = set()
-        self._running: dict[Any, str] = {}
-        self._cause = ""
+        self._started: set[str] = set()
+        # Of the worker that went down last.
+        self._cause, self._interrupted = "", False
         # A user's own pytest run keeps xdist's scheduler, unless its workers may have different devices.
         mixed = len(set(map(str, specs))) > 1
         controller.routes_by_device = config.option.dist == "load" and (controller.standalone or mixed)
@@ -70,16 +71,12 @@ class Cluster:
         self._proxies[node].slot.collected = True
         self._controller.stop_if_aborted()
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.when == "setup":
-            self._running[report.node] = report.nodeid
-        elif report.when == "teardown":
-            self._running.pop(report.node, None)
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._started.add(nodeid)
 
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         controller, proxy = self._controller, self._proxies[node]
-        if error == "keyboard-interrupt":
-            self._running.pop(node, None)
+        self._interrupted = error == "keyboard-interrupt"
         if not error or (not controller.standalone and proxy.folder is None):
             proxy.slot.collected |= not error
             return
@@ -102,8 +99,9 @@ class Cluster:
         controller, proxy = self._controller, self._proxies[report.node]
         if proxy.folder is None:
             return
-        if self._running.pop(report.node, None) != crashitem:
-            # The worker died before it started the item.
+        if self._interrupted or crashitem not in self._started:
+            # The item is not to blame.
+            self._started.discard(crashitem)
             if controller.standalone:
                 sched.mark_test_pending(crashitem)
             return

@@ -3,8 +3,10 @@
 Every xdist run has a controller, so nothing more is loaded until a worker has met a case.
 """
 
+import gc
 import io
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
@@ -112,7 +114,12 @@ class Controller(Plugin):
             return
         if self.interrupted:
             recorder.why_stopped = "it was interrupted"
-        self.conclusion = recorder.conclude("--" if self.standalone else "--harness-")
+        with ExitStack() as stack:
+            if gc.isenabled():
+                # The reports are millions of small objects, which the collector would walk again and again.
+                gc.disable()
+                stack.callback(gc.enable)
+            self.conclusion = recorder.conclude("--" if self.standalone else "--harness-")
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = self._exit_status(self.conclusion)
 

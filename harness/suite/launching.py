@@ -1,11 +1,9 @@
 """`harness run`, from its options to its exit code."""
 
-import importlib
 import json
 import os
 import re
 import signal
-import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,13 +28,15 @@ _ALWAYS = (
 _WITHOUT_PYTEST_ARGS = (
     *("--disable-plugin-autoload", "-pgradient_harness_plugin", "-pxdist", "-ptimeout"),
     *("-pno:cacheprovider", "-pno:warnings", "-pno:logging"),
+    # These only make warnings, and the first collects all garbage five times at the end.
+    *("-pno:unraisableexception", "-pno:threadexception"),
 )
 
 
 def launch(given: Mapping[str, Any], pytest_args: Sequence[str], folder: Path) -> int:
     options = resolve(given, folder)
     os.environ.pop("PYTEST_ADDOPTS", None)
-    command = json.dumps({"paths": options.paths, "device": options.device})
+    command = json.dumps({"paths": options.paths, "device": options.device, "bare": not pytest_args})
     arguments = [*_ALWAYS, f"--harness-command={command}", *_local_workers(options, given, pytest_args)]
     plugin = _Command(options)
     with _stopping_once():
@@ -81,8 +81,6 @@ class _Command:
         self._options = options
         self._controller: Controller | None = None
         self._progress: Progress | None = None
-        # Checkpoints need torch. It loads while the workers do, on a thread that Ctrl-C cannot break into.
-        self._loader = threading.Thread(target=importlib.import_module, args=["torch"])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -94,11 +92,6 @@ class _Command:
         if not standalone.shows_pytest_output(config):
             self._progress = Progress(recorder)
         return (yield)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodeready(self) -> None:
-        if self._loader.ident is None:
-            self._loader.start()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and self._controller:
@@ -124,8 +117,6 @@ class _Command:
         _ignore_stop_signals()
         if self._progress:
             self._progress.close()
-        if self._loader.is_alive():
-            self._loader.join()
         return (yield)
 
     def finish(self, pytest_code: int) -> int:

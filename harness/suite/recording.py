@@ -1,7 +1,6 @@
 """The record of a run: what it was asked, what has been judged, and what it leaves on disk."""
 
 import copy
-import importlib
 import json
 import threading
 import time
@@ -121,7 +120,6 @@ class Recorder:
         pause = CHECKPOINT_SECONDS
         while not self._closed.wait(pause):
             if self._unsaved:
-                importlib.import_module("torch")
                 with self._lock:
                     self._unsaved = False
                     state = State(**{name: copy.copy(value) for name, value in vars(self.state).items()})

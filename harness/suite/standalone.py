@@ -17,6 +17,10 @@ def configure(config: pytest.Config) -> None:
         # Ctrl-C reaches the whole process group, and is the controller's to answer.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         resources.limit_threads(slot["workers_on_host"])
+        # What is imported and collected stays to the end, so there is no garbage to look for yet.
+        gc.disable()
+        if command["bare"]:
+            config.pluginmanager.register(_WithoutReports(), "harness-without-reports")
         if slot["workers_on_host"] > 1 and not any(":" in device for device in command["device"]):
             resources.take_one_gpu(slot["rank_on_host"])
     if slot or not shows_pytest_output(config):
@@ -33,6 +37,21 @@ def _silence(config: pytest.Config) -> None:
     """This also spares the memory in which pytest's reporter keeps every report."""
     config.pluginmanager.unregister(name="terminalreporter")
     xdist_internals.silence(config)
+
+
+class _WithoutReports:
+    """Three reports of each item would go to the controller, where nothing reads them."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        # Only a mark gives the set-up something to do.
+        if any(item.iter_markers()):
+            return None
+        hook = item.config.hook
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=("", None, ""))
+        stops = pytest.exit.Exception, KeyboardInterrupt
+        pytest.CallInfo.from_call(lambda: hook.pytest_runtest_call(item=item), "call", stops)
+        return True
 
 
 class _Collection:
@@ -54,9 +73,10 @@ class _Collection:
                 files.append(case_files.CaseFile.from_parent(collector, path=path, nodeid=name))
         return pytest.CollectReport(collector.nodeid, "passed", None, files)
 
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
         # Otherwise each full garbage collection walks every item, which makes a run quadratic.
         gc.freeze()
-
-    def pytest_unconfigure(self) -> None:
-        gc.unfreeze()
+        if hasattr(session.config, "workerinput"):
+            gc.enable()
+        else:
+            session.config.add_cleanup(gc.unfreeze)
