@@ -44,7 +44,7 @@ def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
 
 def taken_by(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """Those that it has a parameter for. A predicate need not list the defaults that were spelt out."""
-    parameters = _parameters(fn)
+    parameters = _parameters(fn) if keywords else []
     if any(param.kind == param.VAR_KEYWORD for param in parameters):
         return keywords
     return {param.name: keywords[param.name] for param in parameters if param.name in keywords}

@@ -5,6 +5,7 @@ This guards against accidents. It is no sandbox: the other process has all the r
 
 import faulthandler
 import importlib
+import io
 import os
 import pickle
 import shutil
@@ -115,7 +116,8 @@ class Process:
         pickling.write(self.folder / "start", (Surroundings(), imports))
         # It is ready when the process has answered or died.
         self.line, far_end = Pipe()
-        with far_end, (self.folder / LOG_NAME).open("ab") as log:
+        self._log = self.folder / LOG_NAME
+        with far_end, self._log.open("ab") as log:
             descriptors = far_end.fileno(), stdout, stderr or log.fileno()
             self._keeper = template.fork(f"{__name__}:serve", str(self.folder), descriptors)
         self._used = False
@@ -149,9 +151,8 @@ class Process:
 
     def send(self, work: Callable[..., Any], *args: Any, timeout: float | None = None) -> None:
         """The first half of `call`. It raises whatever pickling does."""
-        message, self._used = pickling.dumps((work, args)), True
+        message, self._used = pickling.dumps(timeout, (work, args)), True
         with suppress(OSError):
-            self.line.send(timeout)
             self.line.send_bytes(message)
 
     def receive(self) -> Any:
@@ -160,9 +161,9 @@ class Process:
             answer = self.line.recv_bytes()
         except (EOFError, OSError):
             return self._death
-        if (log := self.folder / LOG_NAME).stat().st_size:
-            sys.stderr.write(log.read_text(errors="replace"))
-            os.truncate(log, 0)
+        if self._log.stat().st_size:
+            sys.stderr.write(self._log.read_text(errors="replace"))
+            os.truncate(self._log, 0)
         return pickle.loads(answer)
 
     def stack_now(self) -> str:
@@ -232,12 +233,13 @@ def serve(folder_name: str, descriptor: int) -> NoReturn:
 
 
 def _answer(child: Child, imports: list[str], line: Connection) -> bytes:
-    timeout, message, loaded = line.recv(), line.recv_bytes(), False
+    message, loaded = io.BytesIO(line.recv_bytes()), False
+    timeout = pickle.load(message)
     try:
         child.allow(timeout and STARTING_SECONDS)
         for module in imports:
             importlib.import_module(module)
-        work, args = pickle.loads(message)
+        work, args = pickle.load(message)
         # It may be large.
         del message
         loaded = True

@@ -17,11 +17,18 @@ import cloudpickle
 import numpy as np
 import torch
 
+from harness.model.dtypes import DTYPES, Array
 from harness.model.layouts import is_plain, storage_of, view_into
 
+_OURS = "harness.ranks.", "harness.process.", "harness.model.objects"
+_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items()}
 
-def dumps(value: Any) -> bytes:
-    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+
+def dumps(*values: Any) -> bytes:
+    """One pickle after the other."""
+    file = io.BytesIO()
+    for value in values:
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
@@ -55,6 +62,10 @@ def module_sent_along(fn: Any) -> Iterator[None]:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        named = value if type(value) in (type, FunctionType) else type(value)
+        if str(named.__module__).startswith(_OURS) and "<" not in named.__qualname__:
+            # Most of a message, and every process of ours can import it.
+            return NotImplemented
         if type(value) is CodeType:
             # cloudpickle drops the name of a lambda's file, which a stack should show.
             return marshal.loads, (marshal.dumps(value),)
@@ -69,10 +80,11 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is torch.UntypedStorage:
             # Torch cannot unpickle one that has no dtype.
             return _typed(value, torch.uint8).__reduce__()
-        if type(value) is np.ndarray and not (is_plain(value) or value.dtype.hasobject):
-            # NumPy would make it contiguous.
-            storage, strides, offset = storage_of(value)
-            return view_into, (storage.copy(), value.shape, strides, offset)
+        if type(value) is np.ndarray and value.size and (dtype := _NAMES.get(value.dtype)):
+            # NumPy would make it contiguous, and is slow to describe a dtype.
+            storage, strides, offset = (value, None, 0) if is_plain(value) else storage_of(value)
+            memory = pickle.PickleBuffer(storage.ravel().view(np.uint8))
+            return _array, (memory, dtype, value.shape, strides, offset)
         if type(value).__module__ == "torch._ops" and callable(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if _is_wrapper(value) and id(value) in self._wrappers:
@@ -98,6 +110,11 @@ def _is_wrapper(value: Any) -> bool:
     if kind is FunctionType:
         return "__wrapped__" in vars(value)
     return str(kind.__module__).startswith(("torch._library.", "triton.runtime."))
+
+
+def _array(memory: Any, dtype: str, shape: tuple[int, ...], strides: Any, offset: int) -> Array:
+    storage = np.frombuffer(memory, DTYPES[dtype].numpy)
+    return storage.reshape(shape) if strides is None else view_into(storage.copy(), shape, strides, offset)
 
 
 def _global(module: str, name: str) -> Any:

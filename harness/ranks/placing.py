@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
@@ -29,7 +30,7 @@ class Declaration:
     timeout: float
     prepare: Callable[..., Any] | None
 
-    @property
+    @cached_property
     def signature(self) -> inspect.Signature:
         try:
             return inspect.signature(self.fn.forward if isinstance(self.fn, torch.nn.Module) else self.fn)
@@ -41,8 +42,7 @@ class Declaration:
             require_fit(arg.name, arg.tensor.shape, arg.placement, size, self.uneven)
 
 
-@dataclass(frozen=True, eq=False)
-class Placed:
+class Placed(NamedTuple):
     name: str
     tensor: torch.Tensor
     placement: Placement

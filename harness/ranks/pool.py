@@ -1,11 +1,12 @@
 """Ranks that the harness starts on this machine, and keeps between checks."""
 
 import os
+import select
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Pool:
     def run(self, program: Program, jobs: Sequence[Job], stage: str, timeout: float) -> list[Reply]:
         with _lock:
             # An idle rank has nothing to say, unless it was killed.
-            if any(rank.line.poll() for rank in self._ranks):
+            if _ready(self._ranks, 0):
                 self._stop()
             if program is not self._program:
                 self._load(program)
@@ -100,6 +101,9 @@ class Pool:
             child.state = child.state or Worker()
             if not dist.is_initialized():
                 torch.set_num_threads(max(1, threads // size))
+                # On shared cores gloo's threads, once woken, would push aside the one that they wait for.
+                with suppress(AttributeError, OSError):
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 if on_gpu:
                     torch.cuda.set_device(rank)
                 backend, store = "cpu:gloo,cuda:nccl" if on_gpu else "gloo", dist.FileStore(meeting, size)
@@ -135,10 +139,10 @@ class Pool:
 
     def _receive(self, timeout: float) -> list[Any]:
         replies: dict[Process, Any] = {}
-        pending: dict[Any, Process] = {rank.line: rank for rank in self._ranks}
-        deadline = time.monotonic() + timeout
-        while pending and (ready := wait(pending, max(0.0, deadline - time.monotonic()))):
-            for rank in map(pending.pop, ready):
+        pending, deadline = list(self._ranks), time.monotonic() + timeout
+        while pending and (ready := _ready(pending, deadline - time.monotonic())):
+            for rank in ready:
+                pending.remove(rank)
                 replies[rank] = rank.receive()
                 if isinstance(replies[rank], Raised | Died):
                     deadline = min(deadline, time.monotonic() + _GRACE)
@@ -159,8 +163,16 @@ class Pool:
                 _TEMPLATE.end()
 
 
+def _ready(ranks: Sequence[Process], seconds: float) -> list[Process]:
+    """Those that have answered or died, once any has."""
+    lines, poll = {rank.line.fileno(): rank for rank in ranks}, select.poll()
+    for line in lines:
+        poll.register(line, select.POLLIN)
+    return [lines[line] for line, _ in poll.poll(max(0.0, seconds) * 1000)]
+
+
 def _take(child: Child, program: Program) -> None:
-    child.state.program = program
+    child.state.take(program)
 
 
 def _answer(child: Child, job: Job) -> Any:

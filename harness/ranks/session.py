@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ class Session:
         outputs |= {count + at: joined for at, joined in written.items()}
         # The graph must lead to a tensor as it was before it is overwritten.
         before = [
-            replace(arg, tensor=arg.tensor.clone()) if at in written and not arg.tensor.is_leaf else arg
+            arg._replace(tensor=arg.tensor.clone()) if at in written and not arg.tensor.is_leaf else arg
             for at, arg in enumerate(inputs)
         ]
         tensors = self._attached(_Graph(ranks, str(device), before, outputs, jobs, ranks.generation))

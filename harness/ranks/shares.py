@@ -4,7 +4,8 @@ It is all done in NumPy, out of sight of the dispatch modes that watch a functio
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,10 @@ from harness.backends.torch_arrays import to_tensor
 from harness.judge.bounds import magnitudes
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, round_to, widen
 from harness.model.errors import UsageError
-from harness.model.layouts import copy_with_layout, storage_of, view_into
+from harness.model.layouts import copy_with_layout, is_plain, storage_of, view_into
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """One rank's tensor. Our pickler keeps the array's strides."""
 
     array: Array
@@ -48,14 +48,14 @@ def is_average(placement: Placement) -> bool:
 def require_fit(name: str, shape: Sequence[int], placement: Placement, size: int, uneven: bool) -> None:
     if not isinstance(placement, Shard):
         return
-    misfit = f"{describe(placement)} does not fit {name}, of shape {tuple(shape)}"
     if not -len(shape) <= placement.dim < len(shape):
-        raise UsageError(f"{misfit}: it has no such axis")
-    if shape[placement.dim] % size and not uneven:
-        raise UsageError(
-            f"{misfit}: {size} ranks cannot share {shape[placement.dim]} evenly. "
-            "If the function takes uneven shards, pass uneven=True"
-        )
+        why = "it has no such axis"
+    elif shape[placement.dim] % size and not uneven:
+        why = f"{size} ranks cannot share {shape[placement.dim]} evenly. "
+        why += "If the function takes uneven shards, pass uneven=True"
+    else:
+        return
+    raise UsageError(f"{describe(placement)} does not fit {name}, of shape {tuple(shape)}: {why}")
 
 
 def chunk_sizes(length: int, size: int) -> list[int]:
@@ -65,7 +65,8 @@ def chunk_sizes(length: int, size: int) -> list[int]:
 
 
 def cut(array: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
-    return np.split(array, np.cumsum(lengths)[:-1], axis)
+    before, starts = (slice(None),) * (axis % array.ndim), accumulate(lengths[:-1], initial=0)
+    return [array[(*before, slice(*ends))] for ends in pairwise([*starts, None])]
 
 
 def split(array: Array, placement: Placement, size: int) -> list[Array]:
@@ -95,6 +96,8 @@ def _laid_out_as(array: Array, storages: Sequence[Array]) -> list[Array]:
 def _shards(array: Array, axis: int, lengths: Sequence[int]) -> list[Array]:
     """Each is laid out as the whole is: dense, dense with its axes in another order, or a view with gaps."""
     shards = cut(array, axis, lengths)
+    if is_plain(array) and array.ndim == np.squeeze(array).ndim:
+        return [shard.copy() for shard in shards]
     order = np.argsort(np.negative(array.strides), kind="stable")
     if storage_of(array)[2] or not array.transpose(order).flags.c_contiguous:
         return shards
@@ -127,8 +130,8 @@ def join(name: str, parts: Sequence[Array], placement: Placement, replica: int) 
     if isinstance(placement, Shard):
         for part in parts:
             require_fit(f"a rank's share of {name}", part.shape, placement, 1, uneven=True)
-    forms = [f"{part.dtype} of shape {part.shape}" for part in parts]
     if len({(part.dtype, _common_shape(part, placement)) for part in parts}) > 1:
+        forms = [f"{part.dtype} of shape {part.shape}" for part in parts]
         found = ", ".join(f"{form} on rank {rank}" for rank, form in enumerate(forms))
         raise SharesDiffer(f"{describe(placement)} does not fit {name}, which is {found}")
     if isinstance(placement, Shard):

@@ -13,6 +13,9 @@ from harness.model.tree import map_leaves
 
 
 def _replaced(kind: type, change: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
+    if isinstance(value, kind):
+        return change(value, path)
+
     def visit(leaf: Any, at: str) -> Any:
         return change(leaf, at) if isinstance(leaf, kind) else leaf
 

@@ -82,7 +82,6 @@ class Group:
         return pickle.loads(received[0])
 
     def _exchange(self, program: Program, job: Job, timeout: float) -> list[Any]:
-        self._worker.program = program
         device = torch.cuda.current_device() if job.modes.device_type == "cuda" else -1
         answers: list[Any] = []
 
@@ -95,8 +94,9 @@ class Group:
 
         # A collective cannot be interrupted, but a thread can be left behind in one.
         thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        thread.join(timeout)
+        with self._worker.take(program):
+            thread.start()
+            thread.join(timeout)
         if thread.is_alive():
             # It wakes when another rank exits, and aborts this process if Python is shutting down by then.
             atexit.register(thread.join, _SECONDS_AT_EXIT)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,8 +28,7 @@ class Program:
     prepare: Callable[..., Any] | None
 
 
-@dataclass(frozen=True)
-class Modes:
+class Modes(NamedTuple):
     """The caller's global settings, which the ranks take on."""
 
     device_type: str
@@ -49,7 +48,7 @@ class Modes:
             torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
             torch.get_default_dtype(),
             torch.are_deterministic_algorithms_enabled(),
-            zlib.crc32(torch.get_rng_state().numpy().tobytes()),
+            zlib.crc32(torch.get_rng_state().numpy()),
         )
 
     @contextmanager
@@ -57,8 +56,6 @@ class Modes:
         with ExitStack() as stack:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self.default_dtype)
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(full_precision())
             stack.enter_context(torch.inference_mode(self.inference))
             stack.enter_context(torch.set_grad_enabled(self.grad))
             # Under torchrun, autograd's own thread may be the one that waits for this rank.
@@ -78,8 +75,7 @@ class Modes:
         return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     modes: Modes
     # By position: the forward's tensors, or the cotangents of those outputs that have one.
     inputs: Mapping[int, Share]
@@ -129,6 +125,15 @@ class Worker:
     def __init__(self) -> None:
         self.program = Program(None, None)
         self._graphs: dict[int, _Graph] = {}
+        self._settings = ExitStack()
+
+    def take(self, program: Program) -> ExitStack:
+        """As in one process, the settings of a check hold for all its calls. Closing the result ends them."""
+        self._settings.close()
+        self.program = program
+        self._settings.enter_context(warnings.catch_warnings(action="ignore"))
+        self._settings.enter_context(full_precision())
+        return self._settings
 
     def answer(self, job: Job) -> Reply:
         for key in job.released:
@@ -212,10 +217,11 @@ class Worker:
 
 
 def _share(tensor: torch.Tensor, whole: bool) -> Share:
-    # The copy waits for an asynchronous collective, and leaves a plain tensor.
-    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    plain.copy_(tensor.detach().to_dense())
-    return Share(to_array(plain), tensor.is_cuda, requires_grad=tensor.requires_grad, whole=whole)
+    plain = tensor
+    if type(tensor) is not torch.Tensor:
+        # The copy waits for an asynchronous collective.
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach().to_dense())
+    return Share(to_array(plain).copy(), tensor.is_cuda, requires_grad=tensor.requires_grad, whole=whole)
 
 
 def with_state(module: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> torch.nn.Module:
