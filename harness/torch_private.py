@@ -197,6 +197,12 @@ def forward_class(node: Any) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
+def run_engine(outputs: Any, cotangents: Any, retain: bool, create: bool, inputs: Any) -> Any:
+    """`torch.autograd.grad` of tuples, with `allow_unused`, and without its checks."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    return run(outputs, cotangents, retain, create, inputs, True, accumulate_grad=False)
+
+
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from harness import torch_private
 from harness.backends.built_in import KNOWN, map_present, present, with_gaps
@@ -66,9 +67,7 @@ class TorchBackend(Backend):
         def read_back() -> tuple[Arrays, Arrays, Arrays]:
             return map_present(read, tensors), map_present(read, outputs), map_present(read, last_cotangents)
 
-        devices = [
-            str(getattr(output, "device", "cpu")) if torch.is_tensor(output) else "" for output in outputs
-        ]
+        devices = list(map(_device_of, outputs))
         return Run([read(output) for output in outputs], pullback, read_back, devices)
 
     def tensors(self, call: Call) -> list[torch.Tensor]:
@@ -237,7 +236,15 @@ def differentiate(
     if not pairs or not inputs:
         return [None] * len(inputs)
     tracked, weights = zip(*pairs)
+    if all(map(_are_alike, tracked, weights)) and not has_torch_function((*tracked, *weights, *inputs)):
+        # What `grad` comes to. Its checks take as long as a small backward, and the first imports sympy.
+        return torch_private.run_engine(tracked, weights, repeatable, create_graph, tuple(inputs))
     return torch.autograd.grad(tracked, inputs, weights, repeatable, create_graph, allow_unused=True)
+
+
+def _are_alike(output: torch.Tensor, cotangent: Any) -> bool:
+    plain = type(output) is type(cotangent) is torch.Tensor and not (output.is_nested or cotangent.is_nested)
+    return plain and output.shape == cotangent.shape and output.dtype is cotangent.dtype
 
 
 def writable_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -265,12 +272,16 @@ def _has_error_node(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _beside(array: Array | None, value: Any) -> Any:
     """`array`, if there is one, as a tensor on the device of `value`."""
-    return None if array is None else _aligned(array, str(value.device) if torch.is_tensor(value) else "cpu")
+    return None if array is None else _aligned(array, _device_of(value) or "cpu")
+
+
+def _device_of(value: Any) -> str:
+    return "" if not isinstance(value, torch.Tensor) else "cpu" if value.is_cpu else str(value.device)
 
 
 def _aligned(array: Array, device: str) -> torch.Tensor:
     """The array as a tensor whose storage starts where one of torch's own might."""
     tensor = to_tensor(array, device)
-    if tensor.is_cpu and tensor.untyped_storage().data_ptr() % ALIGNMENT:
+    if tensor.is_cpu and (tensor.data_ptr() - tensor.storage_offset() * array.itemsize) % ALIGNMENT:
         return to_tensor(copy_with_layout(array))
     return tensor

@@ -30,8 +30,8 @@ def to_tensor(array: Array, device: str = "cpu") -> torch.Tensor:
 
 
 def _dense_tensor(array: Array, device: str) -> torch.Tensor:
-    if array.dtype in _TO_TORCH:
-        bits, dtype = _TO_TORCH[array.dtype]
+    if carrier := _TO_TORCH.get(array.dtype):
+        bits, dtype = carrier
         tensor = torch.from_numpy(array.view(bits)).view(dtype)
     else:
         tensor = torch.from_numpy(array)
@@ -53,7 +53,7 @@ def to_array(value: Any) -> Array:
         value = value.to(torch.complex64)
     if value.dtype in _TO_NUMPY:
         bits, dtype = _TO_NUMPY[value.dtype]
-        return value.detach().resolve_neg().view(bits).numpy(force=True).view(dtype)
+        return value.resolve_neg().view(bits).numpy(force=True).view(dtype)
     return value.numpy(force=True)
 
 
