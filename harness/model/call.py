@@ -78,7 +78,10 @@ class Call:
         return flatten_outputs(fn(*args, **kwargs))
 
     def with_arrays(self, arrays: Sequence[Array]) -> "Call":
-        return replace(self, arrays=arrays)
+        # For each run of a kernel, and several times as fast as `replace`.
+        call = object.__new__(Call)
+        vars(call).update(vars(self), arrays=arrays)
+        return call
 
     def with_array(self, position: int, array: Array) -> "Call":
         return self.with_arrays([array if at == position else old for at, old in enumerate(self.arrays)])

@@ -2,8 +2,8 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ContextDecorator
 
 
 class UsageError(ValueError):
@@ -29,15 +29,17 @@ class Refusal(Exception):
         return one_line(self.error)
 
 
-@contextmanager
-def users_code() -> Iterator[None]:
+class users_code(ContextDecorator):
     """Around a call of a kernel, a reference or a predicate: what that raises becomes a Refusal."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Refusal | TooDeep) or _is_bug_in_a_mode(error):
-            raise
-        raise Refusal(error) from error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if isinstance(error, Exception) and not (
+            isinstance(error, Refusal | TooDeep) or _is_bug_in_a_mode(error)
+        ):
+            raise Refusal(error) from error
 
 
 def _is_bug_in_a_mode(error: Exception) -> bool:

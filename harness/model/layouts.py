@@ -1,6 +1,8 @@
 """Memory layouts, as NumPy views into one flat buffer."""
 
+import math
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 
 import numpy as np
 
@@ -26,7 +28,7 @@ def storage_of(array: Array) -> tuple[Array, tuple[int, ...], int]:
         return array.reshape(-1), _dense_strides(array.shape), 0
     size = array.itemsize
     offset = (array.ctypes.data - base.ctypes.data) // size
-    return base, tuple(stride // size for stride in array.strides), offset
+    return base, tuple([stride // size for stride in array.strides]), offset
 
 
 def is_plain(array: Array) -> bool:
@@ -42,9 +44,9 @@ def aligned_copy(array: Array) -> Array:
         array = np.asarray(array)
     if type(array) is not np.ndarray or not array.size:
         return array.copy()
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return copy_into(np.frombuffer(memory.data, array.dtype, array.size, start).reshape(array.shape), array)
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8).data
+    start = -addressof(c_char.from_buffer(memory)) % ALIGNMENT
+    return copy_into(np.frombuffer(memory, array.dtype, array.size, start).reshape(array.shape), array)
 
 
 def copy_with_layout(array: Array) -> Array:
@@ -89,7 +91,7 @@ def relayout(array: Array, layout: str) -> Array | None:
         strides = list(_dense_strides(array.shape))
         strides[axis] = 0
     # Never shorter than a dense array, so that a kernel which ignores strides reads poison, not other memory.
-    extent = max(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)), int(np.prod(shape)))
+    extent = max(1 + sum((size - 1) * stride for size, stride in zip(shape, strides)), math.prod(shape))
     storage = np.full(offset + extent, _poison(array), array.dtype)
     view = view_into(storage, shape, strides, offset)
     view[...] = array

@@ -80,7 +80,9 @@ def fill(template: Any, tensors: Sequence[Any]) -> Any:
         return tensors[template.index]
     if type(template) is Packed:
         return template.unpacked(tensors)
-    if not isinstance(template, list | tuple | dict | Ragged):
+    if type(template) in (list, tuple):
+        return type(template)([fill(part, tensors) for part in template])
+    if not isinstance(template, (list, tuple, dict, Ragged)):
         return template
     return map_leaves(
         lambda leaf, _: fill(leaf, tensors) if type(leaf) in (Slot, Packed) else leaf, template, "", is_packed
