@@ -49,7 +49,10 @@ class VariantLoop:
             # The waiver names it untried.
             self._failed.append(name)
             return self._add(name, Outcome("skipped", "it is costly, and another variant has failed"))
-        variant = replace(variant, policy=trial.policy or variant.policy, rerun=trial.rerun or variant.rerun)
+        if trial.policy or trial.rerun:
+            variant = replace(
+                variant, policy=trial.policy or variant.policy, rerun=trial.rerun or variant.rerun
+            )
         sample = Sample(self._check, trial.call, trial.cotangents, name, trial.detail, variant.policy)
         with progress.shown(task, f"{self._check}, {name} {trial.detail}"):
             outcome = watched(task.backend, sample, variant.verdict, task, sample, trial.base)

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 from harness.backends.liveness import why_dead
@@ -95,6 +96,7 @@ def _call(work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     return work(*args)
 
 
+@lru_cache(1024)
 def _named(name: str) -> Callable[..., Any]:
     """A fatal error's dump lists the names of the running functions, and nothing else."""
     return types.FunctionType(_call.__code__.replace(co_name=name), globals())
