@@ -114,8 +114,7 @@ class Noise:
     def relative(self, array: Array, error: Any, in_place: bool = False) -> Array:
         """`array` with a random relative error of up to `error`."""
         large = type(array) is np.ndarray and array.size > _PERIOD and array.flags.c_contiguous
-        one_error_a_row = not np.ndim(error) or error.shape == (*array.shape[:-1], 1)
-        if large and array.dtype.kind == "f" and one_error_a_row:
+        if large and array.dtype.kind == "f" and np.shape(error) in ((), (*array.shape[:-1], 1)):
             product = array if in_place else np.empty_like(array)
             _multiply_in_blocks(array, self._starts.getrandbits(30), self.scale * error, product)
             return product

@@ -38,7 +38,7 @@ class NoisyArray(np.ndarray):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         operands = [x.view(np.ndarray) if type(x) is NoisyArray else x for x in inputs]
         targets = options.get("out")
-        options = {key: plain(value) for key, value in options.items()}
+        options = options and {key: plain(value) for key, value in options.items()}
         name, noise = ufunc.__name__, _NOISE.get()
         function = getattr(ufunc, method)
         if (name, method) == ("add", "at") and _is_floating(operands[2]):
@@ -56,7 +56,10 @@ class NoisyArray(np.ndarray):
             result = noise.stored(result, extra=_softmax_error(noise, result))
         else:
             noise.exponentiated |= name == "exp"
-            result = _computed(noise, _METHODS.get(method, name), function, operands, options, result)
+            if method == "__call__" and not ufunc.signature:
+                result = noise.stored(result)
+            else:
+                result = _computed(noise, _METHODS.get(method, name), function, operands, options, result)
         if targets:
             options["out"][0][...] = result
             return targets[0]
@@ -93,14 +96,14 @@ def _map_floating(change: Callable[[Array], Array], value: Any) -> Any:
 
 
 def _map_parts(change: Callable[[Any], Any], value: Any) -> Any:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         return change(value)
     parts = [_map_parts(change, part) for part in value]
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 
 
 def _is_floating(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "fc"
 
 
 def _add_at(noise: Noise, total: Array, index: Any, values: Array) -> None:

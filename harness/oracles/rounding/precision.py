@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, DType
 
@@ -10,6 +11,7 @@ from harness.model.dtypes import FLOAT32_ROUNDOFF, FLOAT64_ROUNDOFF, DType
 _WIDE_ROUNDINGS, _HALF_ROUNDINGS = 16.0, 3.0
 
 
+@lru_cache
 def error_of(roundoff: float) -> float:
     """The relative error that one step of the reference may have in a dtype."""
     roundoff = max(roundoff, FLOAT64_ROUNDOFF)
