@@ -18,9 +18,10 @@ from harness.model.result import Outcome
 from harness.model.tree import Slot, map_leaves
 from harness.variants.contract import example_contract
 from harness.variants.controls import compare
-from harness.variants.edits import other_values
+from harness.variants.edits import other_values, with_values
 from harness.variants.grouping import groups_of, names_of
 from harness.variants.judging import compare_again
+from harness.variants.validity import is_valid
 from harness.variants.variant import EXTREME, LeftOut, Trial, Trials, by_name, rerun_variant, variant
 
 _MOST_PAIRS = 8
@@ -85,17 +86,26 @@ def interleaved(base: Comparison, sample: Sample) -> Outcome:
     seen = Observation(task, call)
     if seen.error is None:
         # Other values of the same shapes, which would land in the same workspace.
-        floating = [at for at, array in enumerate(call.arrays) if dtype_of(array).inexact and array.size]
-        other = other_values(task, call, floating)
-        if other is call:
-            # The parameters may be what cannot change.
-            other = other_values(task, call, [at for at in floating if at not in call.pinned])
-        Observation(task, other)
+        Observation(task, _with_other_values(task, call))
         if (victim := seen.overwritten()) and not base.overwritten_by_forward:
             return verdicts.failure(sample, f"{victim} was overwritten")
         if sample.cotangents is not None:
             seen.pull(sample.cotangents)
     return compare_again(base, sample, seen)
+
+
+def _with_other_values(task: Task, call: Call) -> Call:
+    floating = [at for at, array in enumerate(call.arrays) if dtype_of(array).inexact and array.size]
+    if not task.treatment.infers_contract:
+        # An op's definition says what is valid, which is quicker than to read that from the example.
+        other = with_values(Sample("state", call), floating, lambda x: 0.75 * np.flip(x)).call
+        if is_valid(task, other):
+            return other
+    other = other_values(task, call, floating)
+    # The parameters may be what cannot change.
+    return (
+        other_values(task, call, [at for at in floating if at not in call.pinned]) if other is call else other
+    )
 
 
 @variant("frozen", _NO_REFUSAL, judge=partial(compare, controlled=False))
