@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,7 +97,7 @@ class Issue:
         return any(_matches(name.lower(), wanted) for name in (device, device.partition(":")[0]))
 
     def names(self, op: str, case: str, dtype: str) -> bool:
-        return _matches(op, self.op) and _matches(case, self.case) and _matches(dtype, self.dtype)
+        return _matches(case, self.case) and _matches(dtype, self.dtype) and _matches(op, self.op)
 
     def holds_for(self, versions: Mapping[str, str]) -> bool:
         try:
@@ -107,8 +109,8 @@ class Issue:
             return False
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return name in patterns or any(map(partial(fnmatchcase, name), filterfalse(str.isidentifier, patterns)))
 
 
 class KnownIssues:
