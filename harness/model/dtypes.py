@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,42 +29,60 @@ FLOAT64_ROUNDOFF = 4 * 2.0**-53
 
 @dataclass(frozen=True)
 class DType:
-    name: str
-    numpy: np.dtype[Any]
-    inexact: bool = False
-    complex: bool = False
-    roundoff: float = 0.0
-    largest: float = float("inf")
-    # Absolute error near zero. Only bfloat16 and wider dtypes may flush their subnormals.
-    underflow: float = 0.0
+    """Its facts are looked up when first needed, as ml_dtypes takes most of a second to import."""
 
-    @property
+    name: str
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(np if self.name in _OF_NUMPY else import_module("ml_dtypes"), self.name))
+
+    @cached_property
+    def inexact(self) -> bool:
+        return self.numpy.kind not in "biu"
+
+    @cached_property
+    def complex(self) -> bool:
+        return self.numpy.kind == "c"
+
+    @cached_property
+    def roundoff(self) -> float:
+        return self._limit("eps", 0.0) / 2
+
+    @cached_property
+    def largest(self) -> float:
+        return self._limit("max", float("inf"))
+
+    @cached_property
+    def underflow(self) -> float:
+        """Absolute error near zero. Only bfloat16 and wider dtypes may flush their subnormals."""
+        if self.name == "float16":
+            return 2 * self._limit("smallest_subnormal", 0.0)
+        return 0.0 if self.quantised else self._limit("smallest_normal", 0.0)
+
+    @cached_property
     def half(self) -> bool:
         return self.roundoff > 1e-6
 
-    @property
+    @cached_property
     def quantised(self) -> bool:
         """Whether it is an 8-bit float: a format to store values in, and none to compute in."""
         return self.inexact and self.numpy.itemsize == 1
 
-
-def _describe(scalar: Any) -> DType:
-    numpy = np.dtype(scalar)
-    if numpy.kind in "biu":
-        return DType(numpy.name, numpy)
-    info = ml_dtypes.finfo(numpy)
-    underflow = 2 * float(info.smallest_subnormal) if numpy == np.float16 else float(info.smallest_normal)
-    if numpy.itemsize == 1:
-        underflow = 0.0
-    return DType(numpy.name, numpy, True, numpy.kind == "c", float(info.eps) / 2, float(info.max), underflow)
+    def _limit(self, name: str, of_integers: float) -> float:
+        if not self.inexact:
+            return of_integers
+        return float(getattr(import_module("ml_dtypes").finfo(self.numpy), name))
 
 
-_NUMPY_NAMES = (
-    "float64 float32 float16 complex128 complex64 int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool"
-)
-_SCALARS = [*_NUMPY_NAMES.split(), *(getattr(ml_dtypes, name) for name in ("bfloat16", *FLOAT8S))]
-DTYPES = {dtype.name: dtype for dtype in map(_describe, _SCALARS)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_OF_NUMPY = """float64 float32 float16 complex128 complex64
+    int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool""".split()
+DTYPES = {name: DType(name) for name in (*_OF_NUMPY, "bfloat16", *FLOAT8S)}
+
+
+@cache
+def _by_numpy() -> dict[np.dtype[Any], DType]:
+    return {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 
 def dtype_named(name: str) -> DType:
@@ -73,7 +92,7 @@ def dtype_named(name: str) -> DType:
 
 
 def dtype_of(array: Array) -> DType:
-    return _BY_NUMPY[array.dtype]
+    return _by_numpy()[array.dtype]
 
 
 def counterpart(dtype: DType, *, complex: bool) -> DType:
@@ -86,7 +105,7 @@ def counterpart(dtype: DType, *, complex: bool) -> DType:
 
 def widen(array: Array, *, copy: bool = False) -> Array:
     """The same values, dense, in float64 or complex128. Integers and booleans keep their dtype."""
-    dtype = _BY_NUMPY[array.dtype]
+    dtype = _by_numpy()[array.dtype]
     wide = np.complex128 if dtype.complex else np.float64 if dtype.inexact else array.dtype
     if copy or wide != array.dtype:
         return dense_copy(array, wide)
