@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from harness.model.errors import UsageError
 from harness.report.writing import NAMES
 from harness.suite import checkpoints
 from tests.suite.project import CUBES, finish, wait_for
@@ -127,3 +128,9 @@ def test_two_runs_share_a_folder(project):
     assert [torch.load(path, weights_only=True)["op"] for path in saved] == ["cube"] * 4
     for each in project.record()["results"]:
         assert not each["saved"] or each["saved"] in Path("reports/junit.xml").read_text()
+
+
+def test_a_checkpoint_that_names_code_is_refused(tmp_path):
+    torch.save({"format": 1, "options": {}, "items": Path("x")}, tmp_path / "checkpoint.pt")
+    with pytest.raises(UsageError, match="is not a checkpoint"):
+        checkpoints.read(tmp_path / "checkpoint.pt")

@@ -95,3 +95,19 @@ def test_a_lone_surrogate_in_an_error_stops_no_run_and_can_be_a_known_issue(proj
     project.write("known.toml", draft.replace('reason = ""', 'reason = "it raises"'))
     project.run(*CUBES, "--known", "known.toml")
     assert project.statuses()["garbled"] == "known"
+
+
+@pytest.mark.slow
+def test_the_controller_imports_no_framework_and_a_worker_heeds_marks(project):
+    project.fate("fine")
+    skipped = "import pytest, kernels\npytestmark = pytest.mark.skip\ncube_cases = kernels.fated('wrong')"
+    project.write("marked.py", skipped)
+    project.write(
+        "watched.py",
+        "import atexit, sys, harness.cli\n"
+        "atexit.register(lambda: print('imported:', [*sys.modules.keys() & {'torch', 'ml_dtypes'}]))\n"
+        "harness.cli.main()",
+    )
+    code, text = project.spawn("run", "marked.py", *CUBES, module="watched")
+    assert (code, project.statuses()) == (0, {"fine": "passed", "wrong": "skipped"}), text
+    assert text.splitlines()[-1] == "imported: []"
