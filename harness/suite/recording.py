@@ -150,7 +150,8 @@ class Recorder:
         try:
             # As the user gave it, for the message, unless a test has moved to another folder.
             folder = Path(self.options.out) if Path.cwd() == self._folder else self._out
-            write_reports(Overview(record, baseline), folder, self._folder)
+            overview = conclusion.overview if flag == "--" else Overview(record, baseline)
+            write_reports(overview, folder, self._folder)
             conclusion.remarks.append(f"Reports are in {self.options.out}")
             if drafts := self.options.draft_known:
                 added = drafting.write_draft(self._folder / drafts, record.results)
