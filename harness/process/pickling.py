@@ -83,7 +83,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is np.ndarray and value.size and (dtype := _NAMES.get(value.dtype)):
             # NumPy would make it contiguous, and is slow to describe a dtype.
             storage, strides, offset = (value, None, 0) if is_plain(value) else storage_of(value)
-            memory = pickle.PickleBuffer(storage.ravel().view(np.uint8))
+            memory = pickle.PickleBuffer(storage.ravel().view(np.uint8).data)
             return _array, (memory, dtype, value.shape, strides, offset)
         if type(value).__module__ == "torch._ops" and callable(value):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)

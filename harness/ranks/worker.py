@@ -48,7 +48,7 @@ class Modes(NamedTuple):
             torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
             torch.get_default_dtype(),
             torch.are_deterministic_algorithms_enabled(),
-            zlib.crc32(torch.get_rng_state().numpy()),
+            zlib.crc32(torch.get_rng_state().numpy().data),
         )
 
     @contextmanager
