@@ -198,6 +198,12 @@ def forward_class(node: Any) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
+def run_engine(outputs: Any, cotangents: Any, retain: bool, create: bool, inputs: Any) -> Any:
+    """`torch.autograd.grad` of tuples, with `allow_unused`, and without its checks."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    return run(outputs, cotangents, retain, create, inputs, True, accumulate_grad=False)
+
+
 def dual_level() -> int:
     return torch.autograd.forward_ad._current_level
 
@@ -213,7 +219,6 @@ def reentrant_checkpoints_allowed() -> Iterator[None]:
         torch.autograd._is_checkpoint_valid = before
 
 
-@cache
 def __getattr__(name: str) -> Any:
     if name not in PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -222,9 +227,3 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise ImportError(f"torch {torch.__version__} lacks {PATHS[name]}, which the harness uses") from error
     return globals()[name]
-
-
-def grad(roots: Sequence[Any], inputs: Sequence[Any], weights: Sequence[Any], *graphs: bool) -> Any:
-    """`torch.autograd.grad`, with `retain_graph` and `create_graph`. That would first import SymPy."""
-    engine = __getattr__("run_backward")
-    return engine(tuple(roots), tuple(weights), *graphs, tuple(inputs), True, accumulate_grad=False)

@@ -1,7 +1,6 @@
 """The record of a run: what it was asked, what has been judged, and what it leaves on disk."""
 
 import copy
-import importlib
 import json
 import threading
 import time
@@ -121,7 +120,6 @@ class Recorder:
         pause = CHECKPOINT_SECONDS
         while not self._closed.wait(pause):
             if self._unsaved:
-                importlib.import_module("torch")
                 with self._lock:
                     self._unsaved = False
                     state = State(**{name: copy.copy(value) for name, value in vars(self.state).items()})
@@ -152,7 +150,8 @@ class Recorder:
         try:
             # As the user gave it, for the message, unless a test has moved to another folder.
             folder = Path(self.options.out) if Path.cwd() == self._folder else self._out
-            write_reports(Overview(record, baseline), folder, self._folder)
+            overview = conclusion.overview if flag == "--" else Overview(record, baseline)
+            write_reports(overview, folder, self._folder)
             conclusion.remarks.append(f"Reports are in {self.options.out}")
             if drafts := self.options.draft_known:
                 added = drafting.write_draft(self._folder / drafts, record.results)
