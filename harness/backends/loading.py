@@ -28,9 +28,10 @@ BUILT_IN = {
     "paddle": "harness.backends.paddle:PaddleBackend",
     "paddle-static": "harness.backends.paddle:StaticPaddleBackend",
     "mlx": "harness.backends.mlx:MlxBackend",
+    "tinygrad": "harness.backends.tinygrad:TinygradBackend",
 }
 # Each extra is named after the module that it provides; this is the distribution to install.
-_EXTRAS = {"jax": "jax", "paddle": "paddlepaddle", "mlx": '"mlx[cpu]"'}
+_EXTRAS = {"jax": "jax", "paddle": "paddlepaddle", "mlx": '"mlx[cpu]"', "tinygrad": "tinygrad"}
 _FRAMEWORKS = {"torch", "jax", "paddle", "mlx", "triton", "numpy", "scipy", "cupy", "tensorflow", "tinygrad"}
 # A call of `cases`, or a name such as `softmax_cases` in a file that imports the harness.
 _DEFINES_CASES = re.compile(

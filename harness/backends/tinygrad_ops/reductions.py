@@ -1,0 +1,52 @@
+"""Reductions, scans, sorting, products and factorizations."""
+
+from typing import Any
+
+from tinygrad import Tensor
+
+from harness.backends.array_ops.arguments import Binding, Bindings, Sizes
+from harness.backends.tinygrad_ops._arguments import lacking, method, methods
+
+
+def _reduction(name: str) -> Binding:
+    def binding(x: Any, *, dim: Sizes | None = None, **options: Any) -> Any:
+        # To PyTorch an empty `dim` is every axis, and to tinygrad none.
+        return getattr(x, name)(dim if isinstance(dim, int) else dim or None, **options)
+
+    return binding
+
+
+def _in_int64(binding: Binding) -> Binding:
+    """PyTorch totals integers in int64, and tinygrad in int32 or their own dtype."""
+    return lambda x, **options: binding(x if x.is_floating_point() else x.cast("int64"), **options)
+
+
+def _extreme(values: Binding, indices: Binding) -> Binding:
+    return lambda x, *, dim, keepdim=False: (values(x, dim, keepdim), indices(x, dim, keepdim))
+
+
+def qr(A: Any, *, mode: str = "reduced") -> tuple[Any, Any]:
+    lacking(mode == "r", "QR factorization without Q")
+    (Q, R), kept = A.qr(), min(A.shape[-2:]) if mode == "reduced" else None
+    return Q[..., :kept], R[..., :kept, :]
+
+
+OPS: Bindings = {
+    **{name: _reduction(name) for name in "logsumexp mean std std_mean var var_mean".split()},
+    **methods("all any argmax argmin cummax cummin log_softmax logcumsumexp softmax softmin", dim="axis"),
+    **methods("dot einsum matmul normalize"),
+    "amax": _reduction("max"),
+    "amin": _reduction("min"),
+    "argsort": lambda x, *, stable=False, **options: x.argsort(**options),
+    "bmm": Tensor.matmul,
+    "cumprod": _in_int64(method("cumprod", dim="axis")),
+    "cumsum": _in_int64(method("cumsum", dim="axis")),
+    "max": _extreme(Tensor.max, Tensor.argmax),
+    "min": _extreme(Tensor.min, Tensor.argmin),
+    "mm": Tensor.matmul,
+    "prod": _in_int64(_reduction("prod")),
+    "qr": qr,
+    "sort": lambda x, *, stable=False, **options: x.sort(**options),
+    "sum": _in_int64(_reduction("sum")),
+    "topk": method("topk", sorted="sorted_"),
+}
