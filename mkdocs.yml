@@ -66,6 +66,7 @@ nav:
           - findings-jax.md
           - findings-mlx.md
           - findings-paddle.md
+          - findings-tinygrad.md
           - findings-torch-compile.md
           - findings-libraries.md
       - interface.md

@@ -64,7 +64,7 @@ class TinygradBackend(BuiltInBackend):
 
     def session(self, device: str) -> AbstractContextManager[Any]:
         # Neither of the last two changes a kernel: no pool of compiling processes, and no names for profiles.
-        return Context(DEV="CPU", PARALLEL=0, TRACEMETA=0)  # type: ignore[no-any-return]
+        return Context(DEV="CPU", PARALLEL=0, TRACEMETA=0)
 
     def seed(self, seed: int, device: str) -> None:
         self._seeds = np.random.default_rng(seed)

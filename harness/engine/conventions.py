@@ -40,7 +40,8 @@ def is_out_of_bounds(op: Op, call: Call) -> bool:
 
 def index_outputs(op: Op, call: Call, dtype: str) -> list[int]:
     """The outputs that are int64 even when the inputs are floating."""
-    if not any(dtype_named(name).inexact for name in op.dtypes):
+    # An op that takes no tensor, such as arange, is told its dtype.
+    if not call.arrays or not any(dtype_named(name).inexact for name in op.dtypes):
         return []
     working = [at for at, array in enumerate(call.arrays) if dtype_of(array).name == dtype]
     # In an int64 item, the later tensors may be indices themselves.

@@ -16,6 +16,7 @@ _WRITERS = {
     "harness.backends.torch": "harness.failures.script_torch:TorchWriter",
     "harness.backends.jax": "harness.failures.script_jax:JaxWriter",
     "harness.backends.mlx": "harness.failures.script_mlx:MlxWriter",
+    "harness.backends.tinygrad": "harness.failures.script_tinygrad:TinygradWriter",
 }
 
 
@@ -50,4 +51,4 @@ def _writer_for(task: Task) -> type[Writer]:
     for kind in type(task.backend).__mro__:
         if kind.__module__ in _WRITERS:
             return pkgutil.resolve_name(_WRITERS[kind.__module__])  # type: ignore[no-any-return]
-    raise UsageError(f"--script writes torch, JAX or MLX code, and {task.backend.name} is none of those")
+    raise UsageError(f"--script writes torch, JAX, MLX or tinygrad code, and {task.backend.name} is none of those")

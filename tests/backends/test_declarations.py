@@ -112,6 +112,14 @@ def test_integer_values_are_not_taken_for_indices():
         assert (result.status, result.notes) == ("passed", [])
 
 
+def test_a_dtype_that_an_op_is_told_is_not_taken_for_that_of_indices():
+    def full(*, size, fill_value, dtype):
+        return torch.full(size, fill_value, dtype=getattr(torch, dtype))
+
+    mine = backend(None, Conventions(index_dtype="int32"), full=full)
+    assert verdict(mine, "full", dtype="int64", checks=QUICK).status == "passed"
+
+
 @pytest.mark.parametrize(
     ("convention", "case"), [("scalar_axis", "zero_dim"), ("empty_inputs", "empty_batch")]
 )

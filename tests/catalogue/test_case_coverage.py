@@ -26,7 +26,7 @@ from tests.catalogue.inventory import (
     with_argument,
 )
 
-FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "triton", "tensorflow"}
+FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "tinygrad", "triton", "tensorflow"}
 # Momentum only updates the running statistics, which are not outputs.
 NO_EFFECT_ON_RESULTS = {("batch_norm", "momentum"), ("instance_norm", "momentum")}
 

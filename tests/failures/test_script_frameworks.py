@@ -1,4 +1,4 @@
-"""Scripts for JAX, for MLX and for overridden ATen kernels. Each runs in a process of its own."""
+"""Scripts for JAX, MLX, tinygrad and for overridden ATen kernels. Each runs in a process of its own."""
 
 import ast
 import importlib
@@ -65,6 +65,13 @@ class Mine(MlxBackend):
         "log": raising,
     }
 """
+TINYGRAD = """
+from harness.backends.tinygrad import TinygradBackend
+
+
+class Mine(TinygradBackend):
+    ops = {"square": lambda x: x * x.detach()}
+"""
 SOURCES = {"jax": JAX, "mlx": MLX}
 FAILURES = [
     ("abs", "bfloat16", "output"),
@@ -85,9 +92,10 @@ for file in sys.argv[1:]:
 """
 
 
-def saved_failure(project, op, dtype, *checks, case=None):
+def saved_failure(project, op, dtype, *checks, case=None, budget=None):
     case = case or next(each for each in valid_cases(op) if dtype in CASES[op].dtypes(each))
-    task = case_task(CASES[op], case, dtype, load_backend("mine.py:Mine"), settings=Settings(checks, True))
+    settings = Settings(checks, True, budget=budget)
+    task = case_task(CASES[op], case, dtype, load_backend("mine.py:Mine"), settings=settings)
     result = run(task)
     assert result.status == "failed", result.message
     explain(task, result, project.folder / "failures", ["--backend", "mine.py:Mine"])
@@ -132,6 +140,16 @@ def test_each_kind_of_failure_is_shown_without_the_harness(project, framework):
     assert error == {"raised": "out of registers"}
     script = (project.folder / "repro1.py").read_text()
     assert "torch" not in script and "raising" not in script and len(script.splitlines()) < 40
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_in_tinygrad_is_shown_without_the_harness(project):
+    require("tinygrad")
+    project.write("mine.py", TINYGRAD)
+    # Shrinking would compile a kernel for each size that it tries.
+    path = saved_failure(project, "square", "float32", "gradient", budget=0)
+    (printed,) = printed_by(project, [path])
+    assert printed["got"] == pytest.approx(printed["expected"] / 2)
 
 
 @pytest.mark.slow

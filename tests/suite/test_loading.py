@@ -20,6 +20,8 @@ def test_a_missing_extra_gets_the_command_that_installs_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install paddlepaddle"):
         load_backend("paddle-static")
+    with pytest.raises(UsageError, match=r"pip install tinygrad.*\[tinygrad\]"):
+        load_backend("tinygrad")
 
 
 @pytest.mark.parametrize(

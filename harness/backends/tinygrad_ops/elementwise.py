@@ -29,12 +29,15 @@ OPS: Bindings = {
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 floor log log10 log2 neg reciprocal "
         "rsqrt sign sin sinh sqrt square tan trunc "
         "celu elu hardsigmoid hardswish hardtanh logsigmoid mish relu relu6 selu sigmoid silu softsign tanh "
-        "copysign div fmod lerp logaddexp masked_fill maximum minimum mul where "
+        "div fmod lerp logaddexp maximum minimum mul where "
         "bitwise_and bitwise_not bitwise_or bitwise_xor eq isinf isnan logical_not ne"
     ),
     **{name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "pow")},
     "add": lambda x, other, *, alpha=1: x + scaled(other, alpha),
     "clamp": method("clamp", min="min_", max="max_"),
+    # These two differ from PyTorch's only in how they promote dtypes.
+    "copysign": lambda x, other: (x if x.is_floating_point() else x.float()).copysign(other),
+    "masked_fill": lambda x, mask, *, value: x.masked_fill(mask, value).cast(x.dtype),
     "dropout": dropout,
     # Its default is the approximation.
     "gelu": lambda x, *, approximate="none": Tensor.gelu(x, approximate),

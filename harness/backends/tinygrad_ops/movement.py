@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from tinygrad import Tensor
 
@@ -60,7 +61,7 @@ def one_hot(x: Any, *, num_classes: int = -1) -> Any:
 
 
 OPS: Bindings = {
-    **methods("chunk flatten gather masked_select nonzero reshape roll scatter_reduce transpose"),
+    **methods("chunk flatten gather nonzero reshape roll scatter_reduce transpose"),
     **methods("full_like tril triu unsqueeze"),
     "arange": lambda *, start=0, end, step=1, dtype: Tensor.arange(start, end, step, dtype),
     "batch_permute": lambda perm, x: x[perm],
@@ -74,6 +75,7 @@ OPS: Bindings = {
     "index_fill": lambda x, *, dim, index, value: _assigned(x, _along(x, dim, index.flatten()), value),
     "index_put": index_put,
     "index_select": lambda x, *, dim, index: x[_along(x, dim, index.flatten())],
+    "masked_select": lambda x, mask: x.expand(np.broadcast_shapes(x.shape, mask.shape)).masked_select(mask),
     "narrow": narrow,
     "one_hot": one_hot,
     "pad": lambda x, *, pad, mode="constant", value=None: x.pad(pad, mode, value or 0),
