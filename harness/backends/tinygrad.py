@@ -113,10 +113,8 @@ def to_arrays(tensors: Tensors) -> list[Array]:
     stored = [tensor.contiguous() for tensor in tensors]
     if stored:
         Tensor.realize(*stored)
-    # `numpy` would widen bfloat16.
+    # `numpy` gives bfloat16 as float32.
     return [
-        tensor.bitcast(dtypes.uint16).numpy().view(ml_dtypes.bfloat16)
-        if tensor.dtype == dtypes.bfloat16
-        else tensor.numpy()
+        tensor.numpy().astype(ml_dtypes.bfloat16) if tensor.dtype == dtypes.bfloat16 else tensor.numpy()
         for tensor in stored
     ]

@@ -78,7 +78,7 @@ OPS: Bindings = {
     "masked_select": lambda x, mask: x.expand(np.broadcast_shapes(x.shape, mask.shape)).masked_select(mask),
     "narrow": narrow,
     "one_hot": one_hot,
-    "pad": lambda x, *, pad, mode="constant", value=None: x.pad(pad, mode, value or 0),
+    "pad": lambda x, *, pad, mode="constant", value=None: x.pad(pad, mode, value or 0).cast(x.dtype),
     "permute": method("permute", dims="order"),
     "pixel_shuffle": lambda x, *, upscale_factor: x.rearrange(
         "... (c i j) h w -> ... c (h i) (w j)", i=upscale_factor, j=upscale_factor

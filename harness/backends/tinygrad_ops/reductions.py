@@ -21,8 +21,14 @@ def _in_int64(binding: Binding) -> Binding:
     return lambda x, **options: binding(x if x.is_floating_point() else x.cast("int64"), **options)
 
 
-def _extreme(values: Binding, indices: Binding) -> Binding:
-    return lambda x, *, dim, keepdim=False: (values(x, dim, keepdim), indices(x, dim, keepdim))
+def _extreme(locate: Binding) -> Binding:
+    """`Tensor.max` is PyTorch's amax. Here the gradient among ties must go where the index points."""
+
+    def binding(x: Any, *, dim: int, keepdim: bool = False) -> list[Any]:
+        indices = locate(x, dim, keepdim=True)
+        return [y if keepdim else y.squeeze(dim) for y in (x.gather(dim, indices), indices)]
+
+    return binding
 
 
 def qr(A: Any, *, mode: str = "reduced") -> tuple[Any, Any]:
@@ -41,8 +47,8 @@ OPS: Bindings = {
     "bmm": Tensor.matmul,
     "cumprod": _in_int64(method("cumprod", dim="axis")),
     "cumsum": _in_int64(method("cumsum", dim="axis")),
-    "max": _extreme(Tensor.max, Tensor.argmax),
-    "min": _extreme(Tensor.min, Tensor.argmin),
+    "max": _extreme(Tensor.argmax),
+    "min": _extreme(Tensor.argmin),
     "mm": Tensor.matmul,
     "prod": _in_int64(_reduction("prod")),
     "qr": qr,
