@@ -51,4 +51,6 @@ def _writer_for(task: Task) -> type[Writer]:
     for kind in type(task.backend).__mro__:
         if kind.__module__ in _WRITERS:
             return pkgutil.resolve_name(_WRITERS[kind.__module__])  # type: ignore[no-any-return]
-    raise UsageError(f"--script writes torch, JAX, MLX or tinygrad code, and {task.backend.name} is none of those")
+    raise UsageError(
+        f"--script writes torch, JAX, MLX or tinygrad code, and {task.backend.name} is none of those"
+    )

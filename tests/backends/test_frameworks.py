@@ -17,11 +17,11 @@ both_graphs = pytest.mark.parametrize("name", ["paddle", "paddle-static"])
 
 @functools.cache
 def backend(name):
-    require(MODULES[name])
+    require(MODULES.get(name, name))
     return load_backend(name)
 
 
-@every_backend
+@pytest.mark.parametrize("name", [*MODULES, "tinygrad"])
 def test_it_binds_at_least_130_ops_of_the_catalogue(name):
     assert len(backend(name).ops) >= 130 and set(backend(name).ops) <= set(case_sets())
 

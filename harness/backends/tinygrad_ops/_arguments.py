@@ -6,10 +6,18 @@ from tinygrad import Tensor
 
 from harness.backends.array_ops.arguments import Binding, Bindings
 
+_LONGEST_UNROLLED = 64
+
 
 def lacking(asked: object, what: str) -> None:
     if asked:
         raise NotImplementedError(f"tinygrad has no {what}")
+
+
+def unrolled_over(length: int, op: str) -> None:
+    """For an op whose graph grows with an axis. The item then shows as unsupported, and does not time out."""
+    if length > _LONGEST_UNROLLED:
+        raise NotImplementedError(f"tinygrad's {op} of {length} elements takes too long to compile")
 
 
 def method(name: str, /, **renamed: str) -> Binding:

@@ -51,7 +51,9 @@ def conv(x: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
     return _holding(layer, weight=weight, bias=bias)(x)
 
 
-def _pool(function: Binding, x: Any, *, stride: Any = None, divisor_override: Any = None, **options: Any) -> Any:
+def _pool(
+    function: Binding, x: Any, *, stride: Any = None, divisor_override: Any = None, **options: Any
+) -> Any:
     lacking(divisor_override is not None, "other divisor for an average")
     return function(x, stride=stride or None, **options)
 
@@ -76,7 +78,14 @@ def interpolate(
 
 
 def batch_norm(
-    x: Any, mean: Any, var: Any, weight: Any = None, bias: Any = None, *, training: bool = False, **options: Any
+    x: Any,
+    mean: Any,
+    var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    training: bool = False,
+    **options: Any,
 ) -> Any:
     layer = nn.BatchNorm(x.shape[1], track_running_stats=not training, **options)
     with Context(TRAINING=training):
@@ -114,7 +123,9 @@ def rms_norm(x: Any, *, normalized_shape: Sequence[int], weight: Any = None, eps
     return _holding(layer, weight=None if weight is None else weight.flatten())(rows).reshape(x.shape)
 
 
-def embedding(x: Any, weight: Any, *, padding_idx: int | None = None, scale_grad_by_freq: bool = False) -> Any:
+def embedding(
+    x: Any, weight: Any, *, padding_idx: int | None = None, scale_grad_by_freq: bool = False
+) -> Any:
     lacking(padding_idx is not None or scale_grad_by_freq, "lookup that changes its gradient")
     return _holding(nn.Embedding(*weight.shape), weight=weight)(x)
 
@@ -124,7 +135,9 @@ def lstm_cell(x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any
     return _holding(layer, weight_ih=w_ih, weight_hh=w_hh, bias_ih=b_ih, bias_hh=b_hh)(x, hx)
 
 
-def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *, scale: Any = None, **options: Any) -> Any:
+def attention(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, *, scale: Any = None, **options: Any
+) -> Any:
     lacking(scale is not None, "other scale for attention")
     if attn_mask is not None:
         seen = attn_mask != -math.inf if attn_mask.is_floating_point() else attn_mask
@@ -133,7 +146,9 @@ def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *, scale:
     return query.scaled_dot_product_attention(key, value, attn_mask, **options)
 
 
-def cross_entropy(x: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, **options: Any) -> Any:
+def cross_entropy(
+    x: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, **options: Any
+) -> Any:
     lacking(weight is not None, "class weights for cross_entropy")
     if target.is_floating_point() or ignore_index not in target.numpy():
         return x.cross_entropy(target, **options)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tinygrad import Tensor
 
 from harness.backends.array_ops.arguments import Bindings, Sizes
-from harness.backends.tinygrad_ops._arguments import lacking, method, methods
+from harness.backends.tinygrad_ops._arguments import lacking, method, methods, unrolled_over
 
 
 def _along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
@@ -42,6 +42,16 @@ def index_put(x: Any, indices: Sequence[Any], values: Any, *, accumulate: bool =
     return _assigned(x, tuple(indices), values)
 
 
+def scatter(x: Any, *, dim: int, index: Any, src: Any = None, value: Any = None) -> Any:
+    unrolled_over(index.shape[dim], "scatter")
+    return x.scatter(dim, index, value if src is None else src)
+
+
+def scatter_reduce(x: Any, *, reduce: str, **options: Any) -> Any:
+    lacking(reduce == "mean" and not x.is_floating_point(), "mean that rounds to an integer")
+    return x.scatter_reduce(reduce=reduce, **options)
+
+
 def slice_scatter(
     x: Any, src: Any, *, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Any:
@@ -61,7 +71,7 @@ def one_hot(x: Any, *, num_classes: int = -1) -> Any:
 
 
 OPS: Bindings = {
-    **methods("chunk flatten gather nonzero reshape roll scatter_reduce transpose"),
+    **methods("chunk flatten gather nonzero reshape roll transpose"),
     **methods("full_like tril triu unsqueeze"),
     "arange": lambda *, start=0, end, step=1, dtype: Tensor.arange(start, end, step, dtype),
     "batch_permute": lambda perm, x: x[perm],
@@ -90,10 +100,9 @@ OPS: Bindings = {
     "randn": lambda *, size, dtype: Tensor.randn(size, dtype=dtype),
     "randperm": lambda *, n: Tensor.randperm(n, dtype="int64"),
     "repeat_interleave": repeat_interleave,
-    "scatter": lambda x, *, dim, index, src=None, value=None: x.scatter(
-        dim, index, value if src is None else src
-    ),
+    "scatter": scatter,
     "scatter_add": lambda x, **options: x.scatter_reduce(reduce="sum", **options),
+    "scatter_reduce": scatter_reduce,
     "select": lambda x, *, dim, index: x[_along(x, dim, index)],
     "select_scatter": lambda x, src, *, dim, index: _assigned(x, _along(x, dim, index), src),
     "slice_scatter": slice_scatter,

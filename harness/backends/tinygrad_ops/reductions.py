@@ -1,11 +1,11 @@
-"""Reductions, scans, sorting, products and factorizations."""
+"""Reductions, scans, sorting and products."""
 
 from typing import Any
 
 from tinygrad import Tensor
 
 from harness.backends.array_ops.arguments import Binding, Bindings, Sizes
-from harness.backends.tinygrad_ops._arguments import lacking, method, methods
+from harness.backends.tinygrad_ops._arguments import method, methods, unrolled_over
 
 
 def _reduction(name: str) -> Binding:
@@ -31,12 +31,17 @@ def _extreme(locate: Binding) -> Binding:
     return binding
 
 
-def qr(A: Any, *, mode: str = "reduced") -> tuple[Any, Any]:
-    lacking(mode == "r", "QR factorization without Q")
-    (Q, R), kept = A.qr(), min(A.shape[-2:]) if mode == "reduced" else None
-    return Q[..., :kept], R[..., :kept, :]
+def _sorting(own: Binding) -> Binding:
+    """Its sort is always stable."""
+
+    def binding(x: Any, *, dim: int = -1, stable: bool = False, **options: Any) -> Any:
+        unrolled_over(x.shape[dim], "differentiable sort")
+        return own(x, dim=dim, **options)
+
+    return binding
 
 
+# qr and svd are left out: they compile several kernels for each step of their loops.
 OPS: Bindings = {
     **{name: _reduction(name) for name in "logsumexp mean std std_mean var var_mean".split()},
     **methods("all any argmax argmin cummax cummin log_softmax logcumsumexp softmax softmin", dim="axis"),
@@ -51,8 +56,7 @@ OPS: Bindings = {
     "min": _extreme(Tensor.argmin),
     "mm": Tensor.matmul,
     "prod": _in_int64(_reduction("prod")),
-    "qr": qr,
-    "sort": lambda x, *, stable=False, **options: x.sort(**options),
+    "sort": _sorting(Tensor.sort),
     "sum": _in_int64(_reduction("sum")),
-    "topk": method("topk", sorted="sorted_"),
+    "topk": _sorting(method("topk", sorted="sorted_")),
 }
