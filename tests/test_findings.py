@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
+from docs.tools.findings import counted
 from harness.backends import known_issues
 from harness.backends.loading import load_backend
 from tests.catalogue.inventory import CASES
@@ -94,6 +95,13 @@ def test_a_mended_value_does_not_agree():
         ("[1.0]", "the process dies of SIGSEGV"),
     ]:
         assert not agree(mended, documented)
+
+
+def test_defects_are_counted_by_kind_and_conventions_are_not():
+    page = "# In\n## Wrong gradients\n### a\n### b\n## Crashes\n### c\n## Notes\n## Conventions\n### d\n"
+    assert counted(page) == {"wrong derivatives": 2, "errors and crashes": 1}
+    with pytest.raises(ValueError, match="no column counts the findings under 'Notes'"):
+        counted(page.replace("## Notes\n", "## Notes\n### e\n"))
 
 
 @pytest.mark.slow

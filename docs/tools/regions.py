@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from docs.tools import api, checks, commands, ops
+from docs.tools import api, checks, commands, findings, ops
 
 DOCS = Path(__file__).parents[1]
 REGION = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -18,6 +18,7 @@ WRITERS = {
     "commands": commands.commands,
     "pytest-options": commands.pytest_options,
     "ops": ops.ops,
+    "defects": findings.defects,
 }
 
 

@@ -200,9 +200,11 @@ def apply(issues: Sequence[Issue], result: Result, hidden: Sequence[tuple[str, O
 
 def _no_longer_fails(issue: Issue, result: Result) -> bool:
     statuses = {outcome.status for name, outcome in result.checks.items() if issue.names_check(name)}
-    # A crash may lie in any check that its entry names, so a quick run cannot tell that it has gone.
-    unrun = set(filter(issue.names_check, LEVELS["standard"])) - {"forms", "errors", *result.checks}
-    if issue.intermittent or (issue.crashes and unrun and "errors" not in result.checks):
+    # A crash or a variant may lie in any check that its entry names, so a run without one cannot tell.
+    by_variant = any(pin.variant for pin in issue.pins)
+    named = set(filter(issue.names_check, LEVELS["thorough" if by_variant else "standard"]))
+    unrun = named - {"forms", "errors", *result.checks}
+    if issue.intermittent or ((issue.crashes or by_variant) and unrun and "errors" not in result.checks):
         return False
     return "passed" in statuses and "failed" not in statuses
 

@@ -57,10 +57,7 @@ def _locate(spec: str) -> str:
     if spec in BUILT_IN:
         extra = spec.partition("-")[0]
         if extra in _EXTRAS and importlib.util.find_spec(extra) is None:
-            raise UsageError(
-                f"backend {spec} needs {extra}, which is not installed: run `pip install {_EXTRAS[extra]}`, "
-                f'or `pip install ".[{extra}]"` in a clone of gradient-harness'
-            )
+            raise UsageError(f"backend {spec} needs {extra}, which is not installed: {_installing(extra)}")
         return BUILT_IN[spec]
     if ":" in spec:
         return spec
@@ -73,6 +70,10 @@ def _locate(spec: str) -> str:
     if spec not in installed:
         raise unknown_name("backend", spec, [*BUILT_IN, *installed])
     return installed[spec]
+
+
+def _installing(extra: str) -> str:
+    return f'run `pip install {_EXTRAS[extra]}`, or `pip install ".[{extra}]"` in a clone of gradient-harness'
 
 
 def backend_classes(module: ModuleType) -> dict[str, type[Backend]]:
@@ -216,4 +217,6 @@ def describe(error: BaseException) -> str:
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)
     ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{error if isinstance(error, UsageError) else one_line(error)}{where}"
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    advice = f": {_installing(missing)}" if missing and missing in _EXTRAS else ""
+    return f"{error if isinstance(error, UsageError) else one_line(error)}{where}{advice}"

@@ -13,6 +13,20 @@ BAR_SECONDS = 0.2
 LOG_SECONDS = 10.0
 
 
+def pace(done: int, resumed: int, total: int, seconds: float) -> str:
+    """Such as "600 of 3,000 after 20 s, about 80 s left". Items from a checkpoint took no time."""
+    line = f"{done:,} of {total:,} after {_duration(seconds)}"
+    if done <= resumed:
+        return line
+    return f"{line}, about {_duration(seconds * (total - done) / (done - resumed))} left"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 class Progress:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -34,8 +48,10 @@ class Progress:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=counts.total(), description=tally(counts))
         else:
-            done = f"{counts.total():,} of {self._recorder.total:,}"
-            self._console.print(f"{done} after {now - self._started:.0f} s: {tally(counts)}")
+            resumed, total = len(self._recorder.resumed_ids), self._recorder.total or 0
+            self._console.print(
+                f"{pace(counts.total(), resumed, total, now - self._started)}: {tally(counts)}"
+            )
 
     def _begin(self) -> None:
         total, resumed = self._recorder.total or 0, len(self._recorder.resumed_ids)
@@ -52,6 +68,8 @@ class Progress:
                 console=self._console,
                 transient=True,
                 refresh_per_second=4,
+                # The default of 30 s sees only a few items of a backend that compiles.
+                speed_estimate_period=600,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )

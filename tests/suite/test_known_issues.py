@@ -115,6 +115,17 @@ def test_an_entry_is_stale_only_if_its_check_ran_and_none_of_its_items_fails():
     assert fixed.stale is None
 
 
+@pytest.mark.parametrize(("checks", "is_stale"), [(["gradient"], False), (["gradient", "state"], True)])
+def test_an_entry_for_a_variant_is_stale_only_if_all_its_checks_ran(tmp_path, checks, is_stale):
+    entry = ENTRY.replace('check = "*"', 'check = ["gradient", "state"]')
+    symptom = "{ tensor = 'gradient of x', variant = 'frozen', size = 1.0 }"
+    (tmp_path / "known.toml").write_text(f"{entry}symptoms = [{symptom}]")
+    outcomes = {name: Outcome("passed") for name in checks}
+    result = Result("id", "prod", "one_zero", "float32", "Mine", "cpu", "passed", outcomes)
+    known_issues.apply(known_issues.read(tmp_path / "known.toml"), result)
+    assert bool(result.stale) == is_stale
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [

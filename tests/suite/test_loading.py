@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 
 import numpy as np
 import pytest
@@ -20,6 +21,15 @@ def test_a_missing_extra_gets_the_command_that_installs_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install paddlepaddle"):
         load_backend("paddle-static")
+
+
+@pytest.mark.parametrize(("module", "is_extra"), [("jax", True), ("no_such_kernels", False)])
+def test_so_does_a_users_file_that_imports_it(project, monkeypatch, module, is_extra):
+    project.write("mine.py", f"import {module}")
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="does not import") as raised:
+        patch.setitem(sys.modules, module, None)
+        load_backend("mine.py:Mine")
+    assert (f'pip install ".[{module}]"' in str(raised.value)) == is_extra
 
 
 @pytest.mark.parametrize(
