@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from harness.backends.torch import differentiate
 from harness.model.errors import users_code
-from harness.torch_private import forward_class, grad
+from harness.torch_private import forward_class
 
 
 def tracked(outputs: Iterable[Any] | None) -> list[torch.Tensor]:
@@ -43,4 +44,4 @@ def backward(outputs: Iterable[Any] | None, inputs: Iterable[torch.Tensor]) -> N
     """Run a backward for its effects, or for its Refusal. The graph is kept."""
     if (roots := tracked(outputs)) and (wanted := tracked(inputs)):
         with users_code():
-            grad(roots, wanted, list(map(torch.ones_like, roots)), True, False)
+            differentiate(roots, wanted, list(map(torch.ones_like, roots)))
