@@ -30,6 +30,8 @@ _MOST_WORK, _MOST_OPERATIONS = 1 << 22, 4000
 _LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # For a function that loops along an axis in Python, as Triton's interpreter does: about two seconds' worth.
 _MOST_PYTHON_CALLS = 1_500_000
+# As many calls at the long size come to that at the least of the very long ones.
+_FEW_CALLS, _MEDIUM = _MOST_PYTHON_CALLS * LONG / VERY_LONG[-1], 512
 
 
 def resized(call: Call, positions: Sequence[int] | None = None) -> Trial:
@@ -177,15 +179,21 @@ class Axis:
 
     @cached_property
     def _python_calls_when_long(self) -> float:
-        """A count, as a time would make the verdict depend on the machine's load. A first run may compile."""
-        if not (call := self.axes.valid_at({**self._shortest, self.group: LONG + 1})):
+        """A count, as a time would make the verdict depend on the machine's load."""
+        if not (long := self.axes.valid_at({**self._shortest, self.group: LONG + 1})):
             return math.inf
+        # What is too many on a shorter axis need not be counted on the long one.
+        shorter = self.axes.valid_at({**self._shortest, self.group: _MEDIUM})
+        return math.inf if shorter and self._python_calls(shorter) > _FEW_CALLS else self._python_calls(long)
+
+    def _python_calls(self, call: Call) -> int:
+        # A first run may compile.
         for _ in range(2):
             with PythonCalls().recording() as calls:
                 probe(self.task, call)
-            if (count := calls.count) * VERY_LONG[0] / LONG <= _MOST_PYTHON_CALLS:
+            if calls.count * VERY_LONG[0] / LONG <= _MOST_PYTHON_CALLS:
                 break
-        return count
+        return calls.count
 
 
 def _is_last(call: Call, group: Group) -> bool:
