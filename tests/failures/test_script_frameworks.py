@@ -149,7 +149,8 @@ def test_a_wrong_gradient_in_tinygrad_is_shown_without_the_harness(project):
     # Shrinking would compile a kernel for each size that it tries.
     path = saved_failure(project, "square", "float32", "gradient", budget=0)
     (printed,) = printed_by(project, [path])
-    assert printed["got"] == pytest.approx(printed["expected"] / 2)
+    assert np.any(printed["got"])
+    np.testing.assert_allclose(printed["got"], np.divide(printed["expected"], 2), rtol=1e-5)
 
 
 @pytest.mark.slow
