@@ -17,7 +17,8 @@ from tests.zoo.entries import custom, vjp_of
 
 def only(variant):
     checks = [CHECK_OF[variant], *["state"] * (variant == "no-grad")]
-    kept = (variant, "mutation", *["flags"] * (variant in ("combined", "arguments", "optional-tensors")))
+    needs = {"combined": ["flags", "arguments"], "arguments": ["flags"], "optional-tensors": ["flags"]}
+    kept = (variant, "mutation", *needs.get(variant, []))
     others = [name for name in CHECK_OF if CHECK_OF[name] in checks and name not in kept]
     return {"checks": ["output", "gradient", *checks], "skip": others}
 

@@ -160,3 +160,30 @@ def middle_axis_not_summed(wrong):
         torch.mul,
         vjp_of(lambda x, y: (x * y)[:, :1].expand_as(x) if wrong and y.shape[1:2] == (1,) else x * y),
     )
+
+
+@pair("arguments", lambda x, dim: x.softmax(dim), lambda: [*trained((6, 10)), 1])
+def backward_always_along_the_last_axis(wrong):
+    def kernel(x, dim):
+        def backward(g, x):
+            y = x.softmax(dim)
+            return y * (g - (g * y).sum(-1 if wrong else dim, keepdim=True))
+
+        return custom(lambda x: x.softmax(dim), backward)(x)
+
+    return kernel
+
+
+def windowed_sum(x, window):
+    return x.new_ones(len(x), len(x)).tril().triu(1 - window) @ x
+
+
+@pair("combined", windowed_sum, lambda: [*trained((32, 4)), 12])
+def window_that_reaches_one_tile_back(wrong):
+    def kernel(x, window):
+        at = torch.arange(len(x))
+        lag, tiles_back = at[:, None] - at, at[:, None] // 16 - at // 16
+        is_read = (tiles_back <= 1) | (not wrong)
+        return ((lag >= 0) & (lag < window) & is_read).to(x.dtype) @ x
+
+    return kernel

@@ -72,9 +72,9 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
-    """Each number changes, also to 0 and 1; an axis counts from the other end; a window exceeds the
-    sequence; a scale, limit, stride or axis that is None gets a value. Then all that were 0 are on at
-    once, with each flag."""
+    """Each number changes, also to 0 and 1; an axis is each other one, and counts from the other end; a
+    window exceeds the sequence; a scale, limit, stride or axis that is None gets a value. Then all that
+    were 0 are on at once, with each flag."""
     changes = [*_other_numbers(inputs.task, inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
@@ -159,13 +159,16 @@ def _turned_flags(call: Call) -> Iterator[dict[str, Any]]:
 
 def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
     """Each number at a value that is as likely to be valid, and is no neutral element."""
-    floats = plain_arguments(call, [float]).values()
+    floats, rank = plain_arguments(call, [float]).values(), _rank(call)
     for path, value in plain_arguments(call, [int, float]).items():
         if type(value) is int:
             name = parameter_of(task, path)
             # By position, a `count` is more often one of segments than of steps.
             if _STEPS.search(path if name == "count" else name):
                 yield from ({path: value + later} for later in (1, 9, 999))
+            elif name in AXIS_ARGUMENTS and -rank <= value < rank:
+                others = [axis - rank * (value < 0) for axis in range(rank) if axis != value % rank]
+                yield from ({path: axis} for axis in sorted(others, key=lambda axis: abs(axis - value))[:3])
             elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
                 yield {path: -2 if value == -1 else value + 1}
             elif 4 < value <= 128 and _EXTENTS.search(name):
@@ -202,8 +205,7 @@ def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:
 
 def _other_spellings(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """An axis counted from the other end, and a window with another size for each side of an image."""
-    task, call = inputs.task, inputs.call
-    rank = max((x.ndim for x in unpinned(call).values()), default=0)
+    task, call, rank = inputs.task, inputs.call, _rank(inputs.call)
     for path, value in plain_arguments(call, [int]).items() if task.oracle.independent else ():
         if rank == 4 and _SIDES.search(parameter_of(task, path)):
             yield {path: (value, value + 1)}
@@ -212,6 +214,10 @@ def _other_spellings(inputs: Inputs) -> Iterator[dict[str, Any]]:
             same = alike(outputs_on(task, with_arguments(call, twin)), inputs.base.evaluation.outputs, 0.0)
             if same and (path in AXIS_ARGUMENTS or (path.startswith("argument") and value in (-1, 1))):
                 yield from [twin] * (not ignores(task, call, twin))
+
+
+def _rank(call: Call) -> int:
+    return max((x.ndim for x in unpinned(call).values()), default=0)
 
 
 def _other_float(value: float) -> float:

@@ -16,17 +16,18 @@ from harness.model.call import Call
 from harness.model.finding import Policy
 from harness.model.layouts import relayout
 from harness.variants import excuses
-from harness.variants.arguments import in_words, plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.variant import Trial, Trials, variant
 
 _MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
+_WIDE_WINDOW, _LONG_SEQUENCE = 70, 192
 
 
 @variant("combined", Policy(extreme=True, resized=True), start=None, excuses=[excuses.HALVED_AXIS])
 def combined(example: Comparison) -> Trials:
     """Each other flag or count, together with odd sizes, a strided layout and larger values, or with every
-    size 1; another axis, with all sizes equal.
+    size 1; another axis, with all sizes equal; a wider window, on a sequence that it does not cover.
 
     Each change that `flags` and `arguments` did not fail, on an input that is sound without it.
     """
@@ -48,6 +49,18 @@ def combined(example: Comparison) -> Trials:
                 axes.valid_at(dict.fromkeys(groups, 6), _MOST_ELEMENTS) if groups[1:] else None
             )
             yield Trial(square and with_arguments(square, change), f"{words}, and all sizes equal")
+    yield from _wide_windows(inputs, axes)
+
+
+def _wide_windows(inputs: Inputs, axes: Axes) -> Trials:
+    """A kernel that looks back a fixed number of tiles is right while either is short."""
+    for path, value in plain_arguments(inputs.call, [int]).items():
+        if "window" in parameter_of(inputs.task, path) and {path: 2 * value} in inputs.sound_changes:
+            change = {path: _WIDE_WINDOW + value % 2}
+            for group in [group for group in axes.generic(axes.wholes) if group.size > value][:2]:
+                if (long := axes.valid_at({group: _LONG_SEQUENCE})) and inputs.passes("combined", long):
+                    detail = f"{in_words(change)}, and an axis of {_LONG_SEQUENCE}"
+                    yield Trial(with_arguments(long, change), detail)
 
 
 def _one_for_each(changes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
