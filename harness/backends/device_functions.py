@@ -15,7 +15,7 @@ TORCH_DTYPES = {dtype.numpy: getattr(torch, name) for name, dtype in DTYPES.item
 REDUCTIONS = ("sum", "max", "min", "any", "all", "mean")
 _SAME_NAME = """add subtract multiply negative absolute sign sqrt square minimum maximum fmin fmax copysign
     less less_equal greater greater_equal not_equal isfinite isnan isinf logical_and logical_or logical_not
-    bitwise_and bitwise_or exp hypot matmul"""
+    bitwise_and bitwise_or exp floor hypot matmul"""
 UFUNCS: dict[str, Callable[..., torch.Tensor]] = {
     name: getattr(torch, name) for name in _SAME_NAME.split()
 } | {
