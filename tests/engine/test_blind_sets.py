@@ -5,7 +5,7 @@ import pytest
 from tests.zoo.blind import SETS
 from tests.zoo.snapshot import as_recorded
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 # Where the verdict and the label disagree, and why.
 DISAGREEMENTS = {
     "set_1/fp8_emulated": "its example asks for no gradient, which does differ from the reference's",
@@ -17,7 +17,12 @@ DISAGREEMENTS = {
     "set_10/solve_a": "a dominant diagonal",
     "set_11/varlen_encoder": "padding at the end",
     "reports_2/roi_align_small_box": "boxes of whole pixels",
+    "set_12/linear_sampler": "positions of one sign",
+    "set_12/box_iou": "centres that lie closer than the sizes",
+    "set_13/attention_trimmed_padding": "padding at the end",
+    "set_13/row_adagrad_scattered": "distinct indices",
     # Missed, as they need another dtype than the example's.
+    "set_13/rms_norm_compact": "float16",
     "set_10/poisson_log_prob_b": "float64",
     "reports_2/rotary_half_angles": "half precision",
     "reports_3/adam_complex": "complex numbers",
@@ -29,6 +34,12 @@ DISAGREEMENTS = {
     # Missed, as the reference jumps there, or has no value nearby.
     "set_10/azimuth_b": "a branch cut",
     "reports_2/power_of_zero": "a base of zero",
+    # Missed, as a sound function may do the same.
+    "set_13/attention_sdpa_dropout": "it ignores training mode, as a module for inference does",
+    "set_13/mlp_reentrant": "as PyTorch documents, a reentrant checkpoint needs an input that requires grad",
+    # Missed for another reason.
+    "set_13/rms_norm_saved_rstd": "only its second derivative is wrong, which takes order=2",
+    "set_13/lion_fused": "a sign differs only in a narrow range of gradients, which no element meets",
 }
 
 
