@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # With the sweeps whole.
+  schedule:
+    - cron: "11 3 * * *"
 
 permissions:
   contents: read
@@ -15,7 +18,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       # These runners have no GPU, and the CUDA build of torch is several GB.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -33,6 +36,8 @@ jobs:
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
       - run: bash .ci/run
+        env:
+          SHARDS: ${{ github.event_name == 'schedule' && 1 || 8 }}
       - name: Job summary
         if: ${{ !cancelled() && hashFiles('reports/summary.md') != '' }}
         run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"

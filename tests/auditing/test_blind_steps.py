@@ -5,7 +5,7 @@ import pytest
 import harness
 from tests.zoo.blind_steps import ENTRIES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 _OTHER_DATA = "missed: every gradient of this step is right, and only other data would show the fault"
 _HARMLESS_WRITE = "missed: the write changes no value in this step"
 DISAGREEMENTS = {

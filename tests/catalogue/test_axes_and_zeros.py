@@ -109,6 +109,7 @@ def _catches_a_fault_at_zero(name, parameter):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @every_differentiable_op
 def test_a_fault_at_an_exact_zero_is_caught(name):
     parameters = {argument_of(call, at) for call in wide_calls(name).values() for at in call.wrt}

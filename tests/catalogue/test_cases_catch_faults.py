@@ -29,6 +29,7 @@ FORM_ONLY = ("keepdim", "return_indices")
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @every_differentiable_op
 def test_spoilt_gradients_are_caught_in_the_coarsest_dtype(name):
     dtype = _first_of(name, "bfloat16", "float16", "float32", "complex64")

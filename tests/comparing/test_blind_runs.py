@@ -6,7 +6,7 @@ import harness
 from tests.verdicts import raises_failure
 from tests.zoo.blind_runs import ENTRIES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)

@@ -37,6 +37,7 @@ def test_the_check_for_its_kind_catches_the_fault(entry):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("entry", [entry for entry in FAULTY if entry.alone], ids=repr)
 def test_fault_is_caught_without_a_reference(entry):
     assert as_recorded(f"alone/{entry.name}").status == "failed"
@@ -44,7 +45,7 @@ def test_fault_is_caught_without_a_reference(entry):
 
 def sound_in_each_dtype():
     return [
-        pytest.param(entry, dtype, marks=[pytest.mark.slow] * (dtype != torch.float32))
+        pytest.param(entry, dtype, marks=[pytest.mark.slow, pytest.mark.sweep] * (dtype != torch.float32))
         for entry in SOUND
         for dtype in DTYPES
         if (entry.name, dtype) not in UNPROVED
@@ -64,6 +65,7 @@ def test_a_dtype_that_shows_nothing_is_unproved(name, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("entry", [entry for entry in SOUND if entry.alone], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_sound_function_passes_without_a_reference(entry, dtype):
@@ -72,6 +74,7 @@ def test_sound_function_passes_without_a_reference(entry, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("entry", "dtype"), sound_in_each_dtype(), ids=str)
 def test_the_example_of_a_sound_function_passes_on_twenty_seeds(entry, dtype):
     results = (entry.check(dtype, seed, checks=["output", "gradient"]) for seed in range(1, 20))
