@@ -54,7 +54,7 @@ def _is_bug_in_a_mode(error: Exception) -> bool:
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest real one."""
-    names = sorted(known)
+    names = sorted(set(known))
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
     advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
     if len(names) <= 16:

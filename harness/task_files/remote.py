@@ -104,8 +104,7 @@ class RemoteSolution(Backend):
             if other or self.may_refuse or repr(call.args) != repr(self.example.args):
                 raise
             raise Fault(f"the forward raised {error}") from None
-        if other:
-            self.took_other.add(other)
+        self.took_other |= other
         pullback = partial(self.ask, Solution.pull, run_id, on=call)
         weakref.finalize(pullback, self._released.append, run_id)
         return Run(outputs, pullback, partial(self.ask, Solution.read_back, run_id, on=call), devices)
@@ -154,10 +153,14 @@ class _InFloat64(Oracle):
         return Evaluation(run(None), run)
 
 
-def _differs_in(call: Call, example: Call) -> str | None:
-    """Which of "shapes" and "layout" differs, if any. A solution may be specialised for the example's."""
+def _differs_in(call: Call, example: Call) -> set[str]:
+    """Which of "shapes" and "layout" differ. A solution may be specialised for the example's."""
     pairs = list(zip(call.arrays, example.arrays))
     if any(new.shape != old.shape for new, old in pairs):
-        return "shapes"
+        # The layouts of a large example are tried on a smaller copy.
+        is_relaid = any(
+            is_plain(new) != is_plain(old) and 1 not in new.shape for new, old in pairs if new.size
+        )
+        return {"shapes", "layout"} if is_relaid else {"shapes"}
     forms = (((array.strides, array.dtype, is_plain(array)) for array in pair) for pair in pairs)
-    return "layout" if any(new != old for new, old in forms) else None
+    return {"layout"} if any(new != old for new, old in forms) else set()

@@ -107,6 +107,16 @@ def test_sizes_that_were_asked_for_and_all_refused_are_no_pass(check):
     assert check(LINEAR, solution("self.layer(x).tanh()", LAYER), "--shapes", "--layouts").code == 0
 
 
+@pytest.mark.slow
+def test_layouts_that_were_tried_on_a_smaller_copy_count(check):
+    large, flags = RELU.replace("64", "4096"), ("--shapes", "--layouts")
+    assert large != RELU and check(large, solution("x.relu()"), *flags).code == 0
+    code, text = check(
+        large, solution("assert x.is_contiguous() and not x.storage_offset()\nreturn x.relu()"), *flags
+    )
+    assert code == 2 and "no other layout" in text, text
+
+
 def test_a_sound_solution_passes_with_its_gradient_and_one_versioned_record(record):
     renamed = "print('built'); self.inner = nn.Linear(width, 16)"
     found = record(LINEAR, solution("Tanh.apply(self.inner(x))", renamed, BACKWARD % "y * y"))
