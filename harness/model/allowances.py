@@ -146,7 +146,7 @@ REPEATS = Allowance("repeats", "repeated indices may have no single answer, or b
 """The answer depends on the order of repeated indices, or a graph gets a new loop or double edge. Not
 for a finite gradient that differs from a reference's at a loop."""
 OWN_CONSTANTS = Allowance("own-constants", "a function that picks a limit by dtype is another one in float64")
-"""There is no reference, and the function's ops use a number that its float64 run lacks."""
+"""There is no reference, and the function's ops use a number that its float64 run lacks. Not for a NaN."""
 AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")
 """Under autocast, fewer than half of the elements differ."""
 MODE_UNKNOWN = Allowance("mode-unknown", "the reference has no answer for that way of calling it")

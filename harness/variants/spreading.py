@@ -101,7 +101,8 @@ class Spread:
 
     @property
     def trial_size(self) -> int:
-        return 4 * self.run + 32
+        """No multiple of 4: new rows then repeat old ones unequally, which shows whether they count."""
+        return 4 * self.run + 34
 
 
 def _counts(call: Call) -> dict[str, int]:

@@ -6,9 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+import harness
 from harness.variants import excuses
 from tests.judge.kernels import KERNELS, randn
 from tests.judge.unfair_variants import on_variant
+from tests.verdicts import raises_failure
 from tests.zoo.entries import custom
 
 
@@ -215,3 +217,12 @@ def test_a_sound_kernel_needs_it_and_a_wrong_one_is_not_excused(name, monkeypatc
     assert check(True).status == "failed"
     monkeypatch.setattr(excuse, "reason", lambda *_: None)
     assert check(False).status == "failed"
+
+
+def test_a_limit_that_goes_by_dtype_excuses_no_nan():
+    def sinc(x):
+        norm = x.norm(dim=-1, keepdim=True)
+        return torch.where(norm > (1e-4 if x.dtype == torch.float32 else 1e-7), x * norm.sin() / norm, x)
+
+    with raises_failure(match="zero-row"):
+        harness.check(sinc, torch.randn(5, 4), checks=["output", "gradient", "values"])

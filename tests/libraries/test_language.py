@@ -115,7 +115,8 @@ def test_liger_simpo_loss():
 def test_liger_orpo_loss():
     loss = chunked_loss.LigerFusedLinearORPOLoss(compiled=False)
     example = torch.randn(7, 6), torch.randn(4, 3, 6), torch.randint(7, (4, 3))
-    harness.check(lambda weight, hidden, labels: loss(weight, hidden, labels)[0], *example)
+    with finds("liger-kernel: the ORPO loss of an odd batch", shapes="guarded"):
+        harness.check(lambda weight, hidden, labels: loss(weight, hidden, labels)[0], *example)
 
 
 def test_liger_jsd_loss():

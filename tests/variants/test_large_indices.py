@@ -169,3 +169,14 @@ def test_the_failure_is_replayed(form, tmp_path):
     with raises_failure(), unexplained():
         harness.replay(path, partial(fn, torch.int32), reference=reference)
     assert harness.replay(path, partial(fn, torch.int64), reference=reference).status == "passed"
+
+
+def test_labels_that_fit_the_features_by_chance_do_not_make_a_long_sum():
+    def similarity(x, labels):
+        x = torch.nn.functional.normalize(x)
+        same = labels[:, None] * 1 == labels
+        return (x @ x.T)[same].mean()
+
+    torch.manual_seed(0)
+    outcome = check(similarity, torch.randn(6, 4), torch.tensor([0, 1, 2, 0, 1, 2]), strict=False)
+    assert "depend on where" in outcome.not_checked["large-indices"]

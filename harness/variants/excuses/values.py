@@ -146,6 +146,8 @@ def OTHER_CONSTANTS(task: Task, finding: Finding) -> str | None:
     """With no reference, the function in float64 stands for one. It cannot if its limits go by dtype."""
     if task.oracle.independent or not (finding.mismatches and torch_contexts.can_look_inside(task)):
         return None
+    if any((np.isnan(each.actual) & each.wrong).any() for each in finding.mismatches):
+        return None
     call, native, wide = finding.sample.call, OpLog(), OpLog()
     with wide:
         outputs_on(task, call)
