@@ -26,7 +26,7 @@ NO_REFERENCE = {
     r"miopen_(?!batch_norm).*": "it runs only on ROCm",
     r"_cslt_.*|_(to_)?sparse_semi_structured.*": "its 2:4 sparse format is private to the kernel",
     r".*int4pack.*|_mixed_dtypes_linear": "its packed weights have a layout that is private to the kernel",
-    r"_scaled_grouped_mm.*|.*\.quantized": "it is a product in float8, with scales",
+    r"_scaled_grouped_mm.*|_scaled_mm_v2|.*\.quantized": "it is a product in float8, with scales",
     r"_philox_.*|_fill_mem_eff_dropout_mask_": "it gives the stream of one particular generator",
     r"_fused_dropout|_triton_.*": "no function of torch.nn calls it",
     r"_flash_attention_forward_no_dropout_inplace": "it is for inference from a paged cache",
