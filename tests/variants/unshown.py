@@ -187,3 +187,8 @@ def window_that_reaches_one_tile_back(wrong):
         return ((lag >= 0) & (lag < window) & is_read).to(x.dtype) @ x
 
     return kernel
+
+
+@pair("arguments", lambda x, y, dim: torch.stack([x, y], dim), lambda: [*trained((6, 10), (6, 10)), 1])
+def new_axis_never_the_last(wrong):
+    return lambda x, y, dim: torch.stack([x, y], min(dim, x.ndim - 1) if wrong and dim > 0 else dim) * 1

@@ -72,9 +72,9 @@ def flags(inputs: Inputs) -> Trials:
 
 @value_variant("arguments", excuses=[excuses.UNREAD_ARGUMENT])
 def numbers(inputs: Inputs) -> Trials:
-    """Each number changes, also to 0 and 1; an axis is each other one, and counts from the other end; a
-    window exceeds the sequence; a scale, limit, stride or axis that is None gets a value. Then all that
-    were 0 are on at once, with each flag."""
+    """Each number changes, also to 0 and 1; an axis moves to its neighbours, and counts from the other
+    end; a window exceeds the sequence; a scale, limit, stride or axis that is None gets a value. Then
+    all that were 0 are on at once, with each flag."""
     changes = [*_other_numbers(inputs.task, inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
@@ -166,11 +166,11 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             # By position, a `count` is more often one of segments than of steps.
             if _STEPS.search(path if name == "count" else name):
                 yield from ({path: value + later} for later in (1, 9, 999))
-            elif name in AXIS_ARGUMENTS and -rank <= value < rank:
-                others = [axis - rank * (value < 0) for axis in range(rank) if axis != value % rank]
-                yield from ({path: axis} for axis in sorted(others, key=lambda axis: abs(axis - value))[:3])
-            elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS:
-                yield {path: -2 if value == -1 else value + 1}
+            elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS or (name in AXIS_ARGUMENTS and value < rank):
+                # The next one may lie past the last axis, as `stack` allows.
+                others = [-2 if value == -1 else value + 1]
+                others += _nearest_axes(value, rank) if name in AXIS_ARGUMENTS else []
+                yield from ({path: other} for other in dict.fromkeys(others))
             elif 4 < value <= 128 and _EXTENTS.search(name):
                 yield from ({path: value + 1}, {path: 2 * value}, {path: value + value // 2 + 1})
                 yield from [{path: 4096}] * ("window" in name)
@@ -214,6 +214,12 @@ def _other_spellings(inputs: Inputs) -> Iterator[dict[str, Any]]:
             same = alike(outputs_on(task, with_arguments(call, twin)), inputs.base.evaluation.outputs, 0.0)
             if same and (path in AXIS_ARGUMENTS or (path.startswith("argument") and value in (-1, 1))):
                 yield from [twin] * (not ignores(task, call, twin))
+
+
+def _nearest_axes(axis: int, rank: int) -> list[int]:
+    """Up to three others, counted from the same end."""
+    axes = range(-rank, 0) if axis < 0 else range(rank)
+    return sorted(axes, key=lambda other: abs(other - axis))[1:4] if axis in axes else []
 
 
 def _rank(call: Call) -> int:
