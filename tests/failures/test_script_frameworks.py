@@ -150,7 +150,7 @@ def test_a_wrong_gradient_in_tinygrad_is_shown_without_the_harness(project):
     path = saved_failure(project, "square", "float32", "gradient", budget=0)
     (printed,) = printed_by(project, [path])
     assert np.any(printed["got"])
-    np.testing.assert_allclose(printed["got"], np.divide(printed["expected"], 2), rtol=1e-5)
+    np.testing.assert_allclose(printed["got"], np.divide(printed["expected"], 2), rtol=1e-6)
 
 
 @pytest.mark.slow

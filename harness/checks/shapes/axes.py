@@ -30,8 +30,9 @@ _MOST_WORK, _MOST_OPERATIONS = 1 << 22, 4000
 _LIGHT_WORK, _LESSER_SIZES = 1 << 19, (63, 64)
 # For a function that loops along an axis in Python, as Triton's interpreter does: about two seconds' worth.
 _MOST_PYTHON_CALLS = 1_500_000
-# As many calls at the long size come to that at the least of the very long ones.
-_FEW_CALLS, _MEDIUM = _MOST_PYTHON_CALLS * LONG / VERY_LONG[-1], 512
+# With more calls than this at the long size, no very long one is affordable.
+_MOST_CALLS_WHEN_LONG = _MOST_PYTHON_CALLS * LONG / VERY_LONG[-1]
+_MEDIUM = 512
 
 
 def resized(call: Call, positions: Sequence[int] | None = None) -> Trial:
@@ -184,7 +185,9 @@ class Axis:
             return math.inf
         # What is too many on a shorter axis need not be counted on the long one.
         shorter = self.axes.valid_at({**self._shortest, self.group: _MEDIUM})
-        return math.inf if shorter and self._python_calls(shorter) > _FEW_CALLS else self._python_calls(long)
+        if shorter and self._python_calls(shorter) > _MOST_CALLS_WHEN_LONG:
+            return math.inf
+        return self._python_calls(long)
 
     def _python_calls(self, call: Call) -> int:
         # A first run may compile.

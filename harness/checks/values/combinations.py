@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.checks.shapes.axes import Axes
-from harness.checks.values.inputs import Inputs
+from harness.checks.values.inputs import LONG_ROW, Inputs
 from harness.checks.values.magnitudes import enlarged
 from harness.judge.comparison import Comparison
 from harness.model.call import Call
@@ -21,7 +21,7 @@ from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.variant import Trial, Trials, variant
 
 _MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
-_WIDE_WINDOW, _LONG_SEQUENCE = 70, 192
+_WIDE_WINDOW = 70
 
 
 @variant("combined", Policy(extreme=True, resized=True), start=None, excuses=[excuses.HALVED_AXIS])
@@ -58,8 +58,8 @@ def _wide_windows(inputs: Inputs, axes: Axes) -> Trials:
         if "window" in parameter_of(inputs.task, path) and {path: 2 * value} in inputs.sound_changes:
             change = {path: _WIDE_WINDOW + value % 2}
             for group in [group for group in axes.generic(axes.wholes) if group.size > value][:2]:
-                if (long := axes.valid_at({group: _LONG_SEQUENCE})) and inputs.passes("combined", long):
-                    detail = f"{in_words(change)}, and an axis of {_LONG_SEQUENCE}"
+                if (long := axes.valid_at({group: LONG_ROW})) and inputs.passes("combined", long):
+                    detail = f"{in_words(change)}, and an axis of {LONG_ROW}"
                     yield Trial(with_arguments(long, change), detail)
 
 
