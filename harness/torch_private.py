@@ -83,6 +83,10 @@ PATHS = {
     "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
     "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
     "DynamoUserError": "torch._dynamo.exc:UserError",
+    "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
+    "load_pybinding": "torch._inductor.codecache:CppPythonBindingsCodeCache.load_pybinding",
+    "CppCompileError": "torch._inductor.exc:CppCompileError",
+    "inductor_cache_dir": "torch._inductor.runtime.runtime_utils:cache_dir",
 }
 
 

@@ -1,6 +1,6 @@
 """What a backend is: a forward that returns its outputs and a pullback. All else is optional."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,6 +68,9 @@ class Backend:
     def forward(self, fn: Any, call: Call) -> Run | tuple[Sequence[Array], Callable[[Arrays], Arrays] | None]:
         """Run `fn`, the entry of `ops`, on `call.arrays`."""
         raise NotImplementedError("the backend has no forward")
+
+    def prepare(self, calls: Iterable[tuple[Any, Call]]) -> None:
+        """The `fn` and `call` of the next few items, so that one run of a compiler can serve them all."""
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
         """Each output's tangent, given one for each of `call.wrt`."""

@@ -1,13 +1,16 @@
 """The torch bindings under `torch.compile`, with proof on every call that compiled code ran."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 
 from harness import torch_private
 from harness.backends.built_in import BuiltInBackend
+from harness.backends.inductor_batches import batched_kernels
 from harness.backends.protocol import Arrays
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_ops import stock_ops
@@ -19,16 +22,23 @@ from harness.model.tree import flatten_outputs
 _GRAPHS_PER_ITEM = 1024
 
 
+class _Compiled(Exception):
+    """Ends a call that was only to be compiled."""
+
+
 class CountingInductor:
     """Inductor as a compiler for Dynamo, counting the calls of the graphs that it has compiled."""
 
     def __init__(self) -> None:
         self.calls = 0
+        self.only_compiles = False
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
         compiled = torch_private.lookup_backend("inductor")(graph, inputs)
 
         def counted(*tensors: torch.Tensor) -> Any:
+            if self.only_compiles:
+                raise _Compiled
             self.calls += 1
             return compiled(*tensors)
 
@@ -43,6 +53,14 @@ def _call(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs)
 
 
+# Dynamo keeps graphs by code object, so each call that was compiled ahead has a `_call` of its own.
+_prepared: dict[Hashable, Callable[..., Any]] = {}
+
+
+def _key(call: Call) -> Hashable:
+    return call.op, call.device, *((array.shape, array.dtype) for array in call.arrays)
+
+
 class CompiledTorch(BuiltInBackend, TorchBackend):
     """The built-in backend `torch-compile`. A subclass that lists `ops` has its own functions compiled."""
 
@@ -50,9 +68,20 @@ class CompiledTorch(BuiltInBackend, TorchBackend):
     level = "quick"
     compiles = True
 
+    def prepare(self, calls: Iterable[tuple[Any, Call]]) -> None:
+        while _prepared:
+            torch_private.remove_from_cache(_prepared.popitem()[1])
+        with batched_kernels(), mock.patch.object(_inductor, "only_compiles", True):
+            for fn, call in calls:
+                _prepared.setdefault(_key(call), FunctionType(_call.__code__.replace(), globals()))
+                # What fails here fails again in its own item, which reports it.
+                with self.session(call.device), suppress(Exception):
+                    self.forward(fn, call)
+
     def apply(self, fn: Any, call: Call, tensors: Sequence[torch.Tensor]) -> list[Any]:
         # With a graph break, part of the op would run eagerly and pass in the compiler's name.
-        compiled = torch.compile(_call, backend=_inductor, fullgraph=True, dynamic=False)
+        entry = _prepared.get(_key(call), _call)
+        compiled = torch.compile(entry, backend=_inductor, fullgraph=True, dynamic=False)
         before = _inductor.calls
         try:
             outputs = compiled(fn, *call.bind(tensors))

@@ -23,6 +23,7 @@ from harness.report.results_file import dumps, loads
 from harness.suite import judging, known_crashes
 from harness.suite.connection import Channel, WorkerProxy
 from harness.suite.items import CaseItem
+from harness.suite.lookahead import Lookahead
 from harness.suite.options import Options
 
 DEFAULT_TIMEOUT = 300.0
@@ -50,6 +51,7 @@ class Runner:
         self._error_dir = (folder if self._remote else Path(options.out)) / "failures"
         self._dead_devices: dict[str, str] = {}
         self._shrunk: dict[str, Sample | None] = {}
+        self._lookahead = Lookahead()
         self._standalone = standalone = bool(config.option.harness_command)
         default_timeout = DEFAULT_TIMEOUT if standalone else 0
         self._timeout = default_timeout if options.timeout is None else options.timeout
@@ -76,8 +78,9 @@ class Runner:
         if why := self._dead_devices.get(item.entry.device):
             # It gets no result, so the run is partial and can be resumed.
             raise VerificationError(f"not run: {why}")
-        started = time.perf_counter()
         with self._watchdog or nullcontext():
+            self._lookahead.reach(item, self._watchdog.allow if self._watchdog else lambda: None)
+            started = time.perf_counter()
             result, task = self._judge(item)
             result.seconds = round(time.perf_counter() - started, 4)
             if task is None:
@@ -150,6 +153,7 @@ class Runner:
 
     def report_crash(self, item: CaseItem, crash: dict[str, Any]) -> None:
         """Finish the verdict on the item that this worker's predecessor died in, without running it."""
+        self._lookahead.pause()
         folder = Path(crash["folder"])
         timed_out, fatal_error, evidence = read_log(folder)
         cause = crash["cause"]

@@ -49,6 +49,18 @@ def kill_if_busy(node: Any) -> None:
             node.gateway._io.kill()
 
 
+def queued_after(item: pytest.Item) -> list[pytest.Item]:
+    """The items that this process is to run next, in order."""
+    items = item.session.items
+    for plugin in item.config.pluginmanager.get_plugins():
+        # It is sent as source, so its class is not the one that could be imported.
+        if type(plugin).__name__ == "WorkerInteractor":
+            worker: Any = plugin
+            with worker.torun.lock() as queue:
+                return [items[at] for at in (worker.nextitem_index, *queue) if isinstance(at, int)]
+    return items[items.index(item) + 1 :]
+
+
 class SocketServers:
     """Makes each `socket=` worker a child of its server, which it would otherwise take down in a crash."""
 
