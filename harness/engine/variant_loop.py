@@ -4,10 +4,13 @@ import time
 from dataclasses import replace
 
 from harness.engine import progress
+from harness.judge import verdicts
 from harness.judge.crash_context import watched
 from harness.judge.task import Task
 from harness.model.finding import Sample
 from harness.model.result import Outcome, Reason
+from harness.variants.generic import as_initialised, generic
+from harness.variants.grouping import names_of
 from harness.variants.variant import LeftOut, Trial, Trials, Variant
 
 # Once this many of a check's variants have failed, the rest are not tried.
@@ -56,6 +59,8 @@ class VariantLoop:
         sample = Sample(self._check, trial.call, trial.cotangents, name, trial.detail, variant.policy)
         with progress.shown(task, f"{self._check}, {name} {trial.detail}"):
             outcome = watched(task.backend, sample, variant.verdict, task, sample, trial.base)
+            if outcome.finding and variant.start is generic and task.context.initial_values:
+                outcome = _nearest_the_example(task, variant, sample, outcome)
         trial.outcome, label = outcome, trial.detail if outcome.excused else trial.label or trial.detail
         if outcome.excused or not (trial.label and outcome.status == "skipped"):
             self._add(f"{name} ({label})" if label else name, outcome)
@@ -84,3 +89,14 @@ class VariantLoop:
         elif total.status == "skipped" and Reason.BUDGET_SPENT in total.not_checked.values():
             total.message = Reason.BUDGET_SPENT.value
         return total
+
+
+def _nearest_the_example(task: Task, variant: Variant, sample: Sample, outcome: Outcome) -> Outcome:
+    """The failure at the example's initial values or, if it needs others, one that says so."""
+    assert outcome.finding is not None
+    initial = replace(sample, call=as_initialised(task, sample.call))
+    if (plain := watched(task.backend, initial, variant.verdict, task, initial)).finding:
+        return plain
+    names, failed = names_of(sample.call, list(task.context.initial_values)), outcome.finding.sample
+    detail = ", and ".join(filter(None, [failed.detail, f"with other values for {names}"]))
+    return verdicts.failed(replace(outcome.finding, sample=replace(failed, detail=detail)))

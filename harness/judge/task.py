@@ -47,6 +47,8 @@ class Context:
     runs_on_cpu: bool | None = None
     # Whether the function has given the reference's very bits whenever that was tried.
     repeats_reference: bool = True
+    # By position: the example's own values, where the call that variants start from has others.
+    initial_values: dict[int, Array] = field(default_factory=dict)
     # What `Task.once` has computed.
     facts: dict[Any, Any] = field(default_factory=dict)
 

@@ -115,8 +115,13 @@ def _other_constant(call: Call, at: int, is_updated: bool) -> Array | None:
         return np.asarray(1 + (_noise(x, at) > 0)) if is_zero_point else None
     if x.size == 1:
         return np.asarray(x + 1) if x.item() in (0, 1) else None
-    spread = 0.625 + 0.25 * pattern(x.shape, 7919 * at + x.size)
-    return np.asarray(x * spread if x.any() else x + spread - 0.25) if np.isfinite(x.flat[0]) else None
+    return spread(x, 7919 * at + x.size) if np.isfinite(x.flat[0]) else None
+
+
+def spread(x: Array, salt: int) -> Array:
+    """A constant, such as a weight of ones or a state of zeros, as training would leave it."""
+    factors = 0.625 + 0.25 * pattern(x.shape, salt)
+    return np.asarray(x * factors if x.any() else x + factors - 0.25)
 
 
 def _of_trainable(base: Comparison, call: Call, change: Callable[[Array, int], Array | None]) -> Call:
@@ -165,10 +170,15 @@ def trained(example: Comparison) -> Comparison:
 
 def at_trained_values(base: Comparison) -> Comparison:
     """It is `base` if the sides disagree on those, which is for `parameters` to say."""
-    task, call = base.task, base.once(trained_call)
-    if call is base.call or "parameters" in task.settings.skip or skip_reason(task, call):
+    return if_sound(base, base.once(trained_call), "parameters")
+
+
+def if_sound(base: Comparison, call: Call, variant: str) -> Comparison:
+    """The comparison on the call that this variant makes of `base`, or else `base`."""
+    task = base.task
+    if call is base.call or variant in task.settings.skip or skip_reason(task, call):
         return base
-    sample = Sample("values", call, None, "parameters", "", Policy(extreme=True))
+    sample = Sample("values", call, None, variant, "", Policy(extreme=True))
     with suppress(Refusal):
         found = probing(task, call, Comparison, replace(task, on_variant=None), sample)
         if not has_no_value(found.arrays, found.evaluation.outputs) and found.once(is_sound):

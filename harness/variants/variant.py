@@ -14,7 +14,8 @@ from harness.model.result import Outcome, Reason
 from harness.variants import excuses
 from harness.variants.controls import compare
 from harness.variants.excuses import Excuse, excused
-from harness.variants.judging import compare_again, reduced
+from harness.variants.generic import generic
+from harness.variants.judging import compare_again
 
 _ORDINARY, EXTREME, RARE = Policy(), Policy(extreme=True), Policy(extreme=True, rare=True)
 Rerun = Callable[[Comparison, Sample], Outcome]
@@ -63,10 +64,11 @@ Trials = Iterable[Trial | LeftOut]
 class Variant:
     # As `skip` takes it.
     name: str
-    # It is given `start(example)`, which all variants share, or with no `start` the example at full size.
+    # It is given `view(start(example))`, which variants share. With no `start`, the example is at full size.
     make: Callable[[Any], Trials]
     policy: Policy = _ORDINARY
-    start: Callable[[Comparison], object] | None = reduced
+    start: Callable[[Comparison], Comparison] | None = generic
+    view: Callable[[Comparison], object] | None = None
     # Why no trial may be made for a task.
     skip_reason: Callable[[Task], str | None] = lambda _: None
     # The verdict on a sample by itself, as a replay needs it. If None, `rerun` gives it after a plain run.
@@ -83,7 +85,8 @@ class Variant:
     def trials(self, example: Comparison) -> Trials:
         if why := self.skip_reason(example.task):
             return [LeftOut(self.name, why)]
-        return self.make(example.once(self.start) if self.start else example)
+        base = example.once(self.start) if self.start else example
+        return self.make(base.once(self.view) if self.view else base)
 
     def verdict(self, task: Task, sample: Sample, base: Comparison | None = None) -> Outcome:
         rules = (excuses.NO_ANSWER, *self.excuses) if self.is_outside(task, sample.call) else self.excuses

@@ -12,7 +12,7 @@ from harness.model.result import Outcome
 from harness.variants.aftermath import memory_of
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, other_values
-from harness.variants.judging import free_sizes, has_no_value
+from harness.variants.judging import free_sizes, has_no_value, reduced
 from harness.variants.training import state_positions
 from harness.variants.validity import alike, outputs_on, probe, probing
 from harness.variants.variant import EXTREME, Trial, Trials, variant
@@ -39,7 +39,7 @@ def _agree(call: Call, actual: Sequence[Array], expected: Sequence[Array] | None
     return alike(actual, expected, max(16 * call.roundoff, 1e-9))
 
 
-@variant("later-state", EXTREME)
+@variant("later-state", EXTREME, start=reduced)
 def later_state(base: Comparison) -> Trials:
     """The buffers or optimizer state that up to 11 earlier calls leave; also inputs of length 1 and 2."""
     task, call, advance = base.task, base.call, base.task.advance
@@ -88,7 +88,7 @@ def _after_the_backward(base: Comparison, sample: Sample) -> Outcome:
     return state_after_backward(base) or Outcome("passed")
 
 
-@variant("accumulated", judge=None, rerun=_after_the_backward)
+@variant("accumulated", start=reduced, judge=None, rerun=_after_the_backward)
 def accumulated(base: Comparison) -> Trials:
     """A second backward, for state that the backward adds to, such as a `main_grad`."""
     call = base.call

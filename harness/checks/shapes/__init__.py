@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.checks.shapes import proportions
-from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, Axes, Axis, resized
+from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, WHOLE_BLOCKS, Axes, Axis, resized
 from harness.checks.shapes.batch_axes import batch_axes, broadcast
 from harness.checks.shapes.growth import MOST_ELEMENTS
 from harness.checks.shapes.guards import guarded
@@ -26,12 +26,13 @@ from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by
 _FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
 _RARE, _UNSIGNED = replace(RESIZED, rare=True), replace(RESIZED, signed=False)
 _MORE = dict.fromkeys((1, 65), ", and then several axes at once") | {
+    WHOLE_BLOCKS[0]: " (less if that costs too much), so that the last block of any usual size is full",
     LONG: " (less if that costs too much), with values of one sign, which finds a narrow accumulator",
     VERY_LONG[0]: " (less if that costs too much); in half precision, also with values of one sign",
 }
 
 
-@variant("cut-down", RESIZED, start=Axes)
+@variant("cut-down", RESIZED, view=Axes)
 def cut_down(axes: Axes) -> Trials:
     """A smaller copy of a large example."""
     if axes.call is not axes.base.call:
@@ -96,12 +97,13 @@ def _of_one_sign(task: Task, call: Call) -> Call:
 def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse, **parts: Any) -> Variant:
     trials = partial(_each_axis, name, size)
     doc = f"Each axis in turn has size {size:,}{_MORE.get(size, '')}."
-    return Variant(name, trials, policy, start=Axes, excuses=[*more, excuses.HALVED_AXIS], doc=doc, **parts)
+    return Variant(name, trials, policy, view=Axes, excuses=[*more, excuses.HALVED_AXIS], doc=doc, **parts)
 
 
 VARIANTS = by_name(
     cut_down,
     *(_size(f"size-{size}", size) for size in (64, 7, 65, 63, 2, 257, 1)),
+    _size("whole-blocks", WHOLE_BLOCKS[0]),
     _size("long", LONG, _UNSIGNED),
     proportions.linked,
     proportions.in_other_ratios,

@@ -15,13 +15,14 @@ from harness.oracles.op_log import PythonCalls
 from harness.variants import excuses
 from harness.variants.controls import compare
 from harness.variants.dimensions import MANY_SIZES, Resizer, Sizes
-from harness.variants.judging import free_sizes, reduced
+from harness.variants.judging import free_sizes
 from harness.variants.resizing import Group
 from harness.variants.validity import probe
 from harness.variants.variant import Trial
 
 RESIZED = Policy(resized=True)
 LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
+WHOLE_BLOCKS = (1024, 256, 128)
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 # The elements of all the intermediate results of a forward, and the count of those results.
@@ -46,13 +47,12 @@ def resized(call: Call, positions: Sequence[int] | None = None) -> Trial:
 class Axes(Resizer):
     """The free axes of the reduced example."""
 
-    def __init__(self, example: Comparison) -> None:
-        self.base = example.once(reduced)
-        call = self.base.call
+    def __init__(self, base: Comparison) -> None:
+        self.base, task, call = base, base.task, base.call
         # A smaller copy on which the function fails is still a variant.
-        if all(a.shape == b.shape for a, b in zip(call.arrays, example.call.arrays)):
-            call = Resizer(example.task, call).cut_down()
-        super().__init__(example.task, call)
+        if all(a.shape == b.shape for a, b in zip(call.arrays, task.call.arrays)):
+            call = Resizer(task, call).cut_down()
+        super().__init__(task, call)
         self.wholes, parts = self.base.once(free_sizes) if call is self.base.call else self.free_groups()
         undivided = [whole for whole in self.wholes if all(part.size != whole.size for part in parts)]
         self.finest = undivided + parts
@@ -144,8 +144,10 @@ class Axis:
         """The sizes of every axis, with this one at `size` or as near as the cost allows."""
         if size <= LONG and self._affords(sizes := {**self._short, self.group: size}, _LIGHT_WORK):
             return sizes
-        lengths = VERY_LONG if size > LONG else (LONG, *_LESS_LONG) if size == LONG else (size,)
-        work = _LIGHT_WORK if size in _LESSER_SIZES else _MOST_WORK
+        lengths = next(
+            (sizes for sizes in (VERY_LONG, (LONG, *_LESS_LONG), WHOLE_BLOCKS) if sizes[0] == size), (size,)
+        )
+        work = _LIGHT_WORK if size in (*_LESSER_SIZES, WHOLE_BLOCKS[0]) else _MOST_WORK
         plans = ({**self._shortest, self.group: length} for length in lengths)
         plan = next((sizes for sizes in plans if self._affords(sizes, work)), None)
         return self._with_two_rows(plan) if plan and plan[self.group] in _LESS_LONG else plan

@@ -13,7 +13,7 @@ from harness.variants.variant import Trials, always, variant
 _TWO_AXES, _MOST_ELEMENTS = (2, 3), 1 << 14
 
 
-@variant("batch-axes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
+@variant("batch-axes", RESIZED, view=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
 def batch_axes(axes: Axes) -> Trials:
     """One leading axis more, and one fewer. If the forward is right there, the backward must be.
 
@@ -43,7 +43,7 @@ def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Ca
     return other if alike(flat[0], flat[1], max(1e-9, 8 * task.oracle.own_roundoff)) else None
 
 
-@variant("broadcast", RESIZED, start=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
+@variant("broadcast", RESIZED, view=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
 def broadcast(axes: Axes) -> Trials:
     """Of two inputs of one shape, the later gets an axis of 1, if the reference then repeats it."""
     task, call = axes.task, axes.call

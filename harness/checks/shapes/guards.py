@@ -95,7 +95,7 @@ def _with_guards(task: Task, sample: Sample) -> Outcome:
     return compare_again(plain, sample, seen) if plain.once(is_sound) else compare(task, dense)
 
 
-@variant("guarded", RESIZED, start=Axes, judge=_with_guards)
+@variant("guarded", RESIZED, view=Axes, judge=_with_guards)
 def guarded(axes: Axes) -> Trials:
     """NaN follows each tensor's last element, which finds a load or store past the end."""
     if axes.task.backend.strides:

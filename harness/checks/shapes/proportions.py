@@ -21,7 +21,7 @@ def _valid(axes: Axes, *plans: Sizes) -> Iterator[Trial]:
             yield resized(call, [at for at, (new, old) in pairs if new.shape != old.shape])
 
 
-@variant("unequal-sizes", RESIZED, start=Axes, is_outside=always, excuses=[excuses.EQUAL_SIZES])
+@variant("unequal-sizes", RESIZED, view=Axes, is_outside=always, excuses=[excuses.EQUAL_SIZES])
 def unequal(axes: Axes) -> Trials:
     """Sizes that are equal in the example differ: fewer queries than keys, or more query heads."""
     groups = list(filter(axes.may_split, axes.generic(axes.finest))) if axes.task.oracle.independent else []
@@ -41,7 +41,7 @@ def unequal(axes: Axes) -> Trials:
             yield from islice((trial for trial in trials if not axes.ignores_surplus(trial.call, group)), 1)
 
 
-@variant("equal-sizes", RESIZED, start=Axes, excuses=[excuses.HALVED_AXIS])
+@variant("equal-sizes", RESIZED, view=Axes, excuses=[excuses.HALVED_AXIS])
 def equal(axes: Axes) -> Trials:
     """One axis is as long as another, which misleads a function that tells axes apart by size."""
     sizes = sorted({size for array in axes.call.arrays for size in array.shape if 2 < size <= 128})
@@ -50,7 +50,7 @@ def equal(axes: Axes) -> Trials:
     return islice(_valid(axes, *plans[:_MOST_TRIES]), _MOST_CALLS)
 
 
-@variant("linked-sizes", RESIZED, start=Axes)
+@variant("linked-sizes", RESIZED, view=Axes)
 def linked(axes: Axes) -> Trials:
     """Sizes that can only change together, as those of packed weights and their input, or of bin edges."""
     if not may_part(axes.task):
@@ -72,7 +72,7 @@ def linked(axes: Axes) -> Trials:
                 yield from _valid(axes, *ladder)
 
 
-@variant("size-ratios", RESIZED, start=Axes)
+@variant("size-ratios", RESIZED, view=Axes)
 def in_other_ratios(axes: Axes) -> Trials:
     """Other ratios where one size must divide another, as key heads divide query heads."""
     groups = axes.equal_axes

@@ -24,7 +24,7 @@ VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
     optional_tensors.optional_tensors,
-    arguments.constants,
+    parameters.constants,
     parameters.parameters,
     indices.ignored_labels,
     indices.repeated_indices,

@@ -12,16 +12,12 @@ from harness.checks.values.inputs import Inputs, value_variant
 from harness.checks.values.magnitudes import made_small
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of
 from harness.model.result import Reason
-from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
 from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
-from harness.variants.indexing import mask_levels
+from harness.variants.generic import as_initialised
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
-from harness.variants.training import state_positions
-from harness.variants.traits import is_constant
 from harness.variants.validity import alike, ignores, outputs_on, refuses_harmlessly, skip_reason
 from harness.variants.variant import LeftOut, Trial, Trials
 
@@ -111,7 +107,8 @@ def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]
             continue
         if any(type(value) is float and 0 < abs(value) < 1e-3 for value in change.values()):
             # An epsilon matters only beside small values.
-            yield Trial(inputs.contract.edited(call, inputs.varied, made_small), f"{detail}, on small inputs")
+            small = inputs.contract.edited(as_initialised(inputs.task, call), inputs.varied, made_small)
+            yield Trial(small, f"{detail}, on small inputs")
         yield (trial := Trial(call, detail))
         if trial.outcome and trial.outcome.status in ("passed", "unsupported"):
             inputs.sound_changes.append(change)
@@ -235,32 +232,3 @@ def _other_float(value: float) -> float:
     if abs(value) >= 4 and value.is_integer():
         return value // 2
     return float(f"{value * (0.75 if abs(value) >= 1e-3 else 0.25):.3g}")
-
-
-@value_variant("constants")
-def constants(inputs: Inputs) -> Trials:
-    """An input that holds one value, such as a weight of ones, gets other values."""
-    call = inputs.call
-    constant = [
-        at
-        for at, array in enumerate(call.arrays)
-        if dtype_of(array).inexact and is_constant(array) and np.isfinite(array.flat[0])
-        if at not in (*inputs.task.unshared, *state_positions(inputs.task, call))
-    ]
-    masks = [at for at in constant if mask_levels(inputs.contract, call, at)]
-    tensors = [at for at in constant if call.arrays[at].size > 1 and at not in masks]
-    scalars = [at for at in constant if call.arrays[at].size == 1 and call.arrays[at].item() in (0, 1)]
-    tensors += [at for at in scalars if at in call.wrt]
-    detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
-    yield Trial(inputs.contract.edited(call, tensors, _as_trained), detail)
-    # Counts of steps, which need not be the same for all parameters.
-    counts = [at for at, x in unpinned(call).items() if x.dtype.kind == "i" and not x.ndim and x >= 0]
-    for at in scalars + counts[:3] * (inputs.task.oracle.independent and refuses_harmlessly(inputs.task)):
-        if at not in call.wrt:
-            yield inputs.edited([at], lambda x: x + 1, "{} greater by 1")
-
-
-def _as_trained(x: Array) -> Array:
-    """A constant, such as a weight of ones or a state of zeros, as training would leave it."""
-    spread = 0.625 + 0.25 * pattern(x.shape, x.size)
-    return np.asarray(x * spread if x.any() else x + spread - 0.25)

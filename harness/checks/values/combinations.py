@@ -24,17 +24,17 @@ _MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
 _WIDE_WINDOW = 70
 
 
-@variant("combined", Policy(extreme=True, resized=True), start=None, excuses=[excuses.HALVED_AXIS])
-def combined(example: Comparison) -> Trials:
+@variant("combined", Policy(extreme=True, resized=True), excuses=[excuses.HALVED_AXIS])
+def combined(base: Comparison) -> Trials:
     """Each other flag or count, together with odd sizes, a strided layout and larger values, or with every
     size 1; another axis, with all sizes equal; a wider window, on a sequence that it does not cover.
 
     Each change that `flags` and `arguments` did not fail, on an input that is sound without it.
     """
-    inputs = example.once(Inputs)
-    if not inputs.sound_changes or "shapes" in example.task.settings.skip:
+    inputs = base.once(Inputs)
+    if not inputs.sound_changes or "shapes" in base.task.settings.skip:
         return
-    axes = example.once(Axes)
+    axes = base.once(Axes)
     awkward, square = _awkward(inputs, axes), None
     awkward = awkward if inputs.passes("combined", awkward) else None
     for change in [*_one_for_each(inputs.sound_changes), *_far_numbers(inputs)][:_MOST_CHANGES]:

@@ -21,7 +21,6 @@ from harness.model.result import Outcome
 from harness.oracles.op_log import ROUNDOFFS, OpLog, is_inexact, op_name, tensors_in
 from harness.variants import torch_contexts
 from harness.variants.controls import compare
-from harness.variants.judging import reduced
 from harness.variants.variant import Trial, Trials, variant
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -93,20 +92,19 @@ def _beside_the_control(task: Task, sample: Sample) -> Outcome:
     return outcome
 
 
-@variant("coarse-steps", RESIZED, judge=_beside_the_control, start=None)
-def coarse_steps(example: Comparison) -> Trials:
+@variant("coarse-steps", RESIZED, judge=_beside_the_control)
+def coarse_steps(base: Comparison) -> Trials:
     """If a half-precision function's ops use a coarser format, or large whole numbers in its own, it may
     be at most 3 times as far off as the reference in the same dtypes. Needs a reference."""
-    task = example.task
+    task = base.task
     suspect = task.call.roundoff > FLOAT32_ROUNDOFF and not task.settings.precision
     if not (suspect and task.oracle.independent and torch_contexts.can_look_inside(task)):
         return
-    base = example.once(reduced)
     if not _coarse_step(task, base.sample, 2):
         return
     yield Trial(base.call)
     # Whole numbers are exact up to 256 in bfloat16.
-    for axis in example.once(Axes).all[:4] if "shapes" not in task.settings.skip else ():
+    for axis in base.once(Axes).all[:4] if "shapes" not in task.settings.skip else ():
         sizes = axis.affordable(LONG)
         # With such a step in sight, a length well past that is worth more than its usual cost.
         if not sizes and (sizes := axis.affordable(_AFFORDABLE)):

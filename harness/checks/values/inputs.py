@@ -39,9 +39,9 @@ Change = Callable[[Array], Array]
 
 
 class Inputs(Resizer):
-    def __init__(self, example: Comparison) -> None:
-        self.base = example.once(reduced)
-        super().__init__(example.task, self.base.call)
+    def __init__(self, base: Comparison) -> None:
+        self.base = base
+        super().__init__(base.task, base.call)
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
@@ -145,4 +145,6 @@ class Inputs(Resizer):
 
 
 # For a variant whose function is given the Inputs.
-value_variant = partial(variant, start=Inputs)
+value_variant = partial(variant, view=Inputs)
+# Small values and zeros reach a pole or an epsilon only while no state or bias is added to them.
+special_value_variant = partial(value_variant, start=reduced)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks.values.inputs import Inputs, value_variant
+from harness.checks.values.inputs import Inputs, special_value_variant, value_variant
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.oracles.rounding.noise import pattern
@@ -40,7 +40,7 @@ def _of_size(size: float, x: Array) -> Array:
     return x * 2.0 ** round(math.log2(size / size_of(x)))
 
 
-@value_variant("small", RARE)
+@special_value_variant("small", RARE)
 def small(inputs: Inputs) -> Trials:
     """Values of about 0.001."""
     yield inputs.edited(inputs.varied, made_small, "{} scaled to about 0.001")
@@ -64,7 +64,7 @@ def large(inputs: Inputs) -> Trials:
         yield inputs.edited(inputs.varied[:2], partial(enlarged, 100), "two inputs scaled by 100")
 
 
-@value_variant("range", RARE)
+@special_value_variant("range", RARE)
 def beyond_float16(inputs: Inputs) -> Trials:
     """bfloat16 values outside float16's range, which a kernel loses if it passes through float16."""
     groups = inputs.groups(lambda at: dtype_of(inputs.call.arrays[at]).name == "bfloat16")
@@ -85,7 +85,7 @@ def shifted(inputs: Inputs) -> Trials:
         yield inputs.edited(group, partial(np.add, shift), f"{{}} shifted by {shift:g}")
 
 
-@value_variant("tails", Policy(rare=True, tests_rounding=True), excuses=[excuses.SATURATED])
+@special_value_variant("tails", Policy(rare=True, tests_rounding=True), excuses=[excuses.SATURATED])
 def tails(inputs: Inputs) -> Trials:
     """A pointwise function's inputs are near -20 or 20 (40 in float64), or near 0. Needs a reference.
 
@@ -104,7 +104,7 @@ def _near(centre: float, x: Array) -> Array:
     return np.asarray(centre + pattern(x.shape, 0))
 
 
-@value_variant("thresholds", EXTREME)
+@special_value_variant("thresholds", EXTREME)
 def thresholds(inputs: Inputs) -> Trials:
     """Inputs at and on both sides of each number at which a pointwise function changes its formula."""
     for at in inputs.varied[:1]:

@@ -1,7 +1,10 @@
-"""Other values for a module's parameters and buffers."""
+"""Other values for constant inputs, and for a module's parameters and buffers."""
 
 from harness.judge.comparison import Comparison
-from harness.variants.judging import judge
+from harness.variants.arguments import unpinned
+from harness.variants.contract import example_contract
+from harness.variants.generic import constant_inputs, initial_inputs, without_constants
+from harness.variants.judging import judge, reduced
 from harness.variants.training import (
     at_trained_values,
     far_weights,
@@ -10,10 +13,27 @@ from harness.variants.training import (
     trained_call,
     zeroed_gains,
 )
+from harness.variants.validity import refuses_harmlessly
 from harness.variants.variant import EXTREME, Trial, Trials, always, variant
 
 
-@variant("parameters", EXTREME)
+@variant("constants", start=reduced)
+def constants(base: Comparison) -> Trials:
+    """An input that holds one value, such as a weight of ones, gets other values."""
+    task, call = base.task, base.call
+    tensors = initial_inputs(task, call)
+    detail = f"with other values for the constant {', '.join(call.names[at] for at in tensors[:3])}"
+    yield Trial(without_constants(task, call, tensors), detail)
+    scalars = [at for at in constant_inputs(task, call) if call.arrays[at].size == 1]
+    scalars = [at for at in scalars if call.arrays[at].item() in (0, 1) and at not in call.wrt]
+    # Counts of steps, which need not be the same for all parameters.
+    counts = [at for at, x in unpinned(call).items() if x.dtype.kind == "i" and not x.ndim and x >= 0]
+    for at in scalars + counts[:3] * (task.oracle.independent and refuses_harmlessly(task)):
+        greater = example_contract(task).edited(call, [at], lambda x: x + 1)
+        yield Trial(greater, f"with {call.names[at]} greater by 1")
+
+
+@variant("parameters", EXTREME, start=reduced)
 def parameters(base: Comparison) -> Trials:
     """A module's parameters and buffers get values such as training would give them."""
     if (call := base.once(trained_call)) is base.call:
@@ -33,7 +53,7 @@ def parameters(base: Comparison) -> Trials:
             yield from (Trial(part, f"with other values for the {name}") for name, part in parts.items())
 
 
-@variant("far-parameters", EXTREME, is_outside=always)
+@variant("far-parameters", EXTREME, start=reduced, is_outside=always)
 def far_parameters(base: Comparison) -> Trials:
     """Gains of 1 and biases of 0 take both signs, up to 2; a slope passes 1; a larger scalar doubles; a gain
     has a zero."""

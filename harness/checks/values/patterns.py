@@ -150,7 +150,7 @@ def _only_empty_rows(task: Task, finding: Finding) -> str | None:
     return None
 
 
-_variant = partial(Variant, start=Inputs, excuses=[replace(excuses.EMPTY_ROW, reason=_only_empty_rows)])
+_variant = partial(Variant, view=Inputs, excuses=[replace(excuses.EMPTY_ROW, reason=_only_empty_rows)])
 VARIANTS = (
     _variant(
         "dense-row",

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
+from harness.checks.values.inputs import LONG_SEGMENT, Inputs, special_value_variant
 from harness.checks.values.magnitudes import size_of
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -18,7 +18,7 @@ from harness.variants.traits import EvenlySpaced, Normalised, Range, Sorted, Tra
 from harness.variants.variant import RARE, Trials, always
 
 
-@value_variant("ties")
+@special_value_variant("ties")
 def ties(inputs: Inputs) -> Trials:
     """Equal elements, and equal rows within and across inputs; queries at the knots of a sorted input; for a
     selection, long rows of two values."""
@@ -106,7 +106,7 @@ def _reaches_an_open_end(task: Task, call: Call) -> bool:
     )
 
 
-@value_variant("zeros", is_outside=_reaches_an_open_end)
+@special_value_variant("zeros", is_outside=_reaches_an_open_end)
 def zeros(inputs: Inputs) -> Trials:
     """Some elements are exactly zero."""
     for group in inputs.groups():
@@ -133,7 +133,7 @@ def _with_zeros(x: Array) -> Array:
     return _with_a_zero(x)
 
 
-@value_variant("zero-row", RARE, is_outside=_reaches_an_open_end)
+@special_value_variant("zero-row", RARE, is_outside=_reaches_an_open_end)
 def zero_row(inputs: Inputs) -> Trials:
     """A whole row is zero, and then a whole input."""
     for group in inputs.groups():
@@ -148,7 +148,7 @@ def _with_zero_row(x: Array) -> Array:
     return x
 
 
-@value_variant("saturated", RARE, is_outside=always)
+@special_value_variant("saturated", RARE, is_outside=always)
 def saturated(inputs: Inputs) -> Trials:
     """One element of an input between 0 and 1, such as an opacity, is exactly 1."""
     traits, arrays = inputs.contract.traits, inputs.call.arrays
