@@ -10,7 +10,7 @@ from typing import Any
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array
-from harness.model.tree import Packed, is_packed, map_leaves
+from harness.model.tree import Packed, Slot, is_packed, map_leaves, slots_in
 
 # These change what counts as an answer, not the answer.
 _UNTURNED = frozenset(["inplace", "in_place", "sorted", "stable", "sparse", "sparse_grad"])
@@ -41,7 +41,9 @@ def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
         for name, value in _by_name(call).items()
     }
     args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
-    return replace(call, args=args, kwargs=changed)
+    # A tensor that is no longer passed stays among the arrays.
+    dropped = set(slots_in(_by_name(call))) - set(slots_in([args, changed]))
+    return replace(call, args=args, kwargs=changed, wrt=tuple(at for at in call.wrt if at not in dropped))
 
 
 def in_words(change: Mapping[str, Any]) -> str:
@@ -50,16 +52,25 @@ def in_words(change: Mapping[str, Any]) -> str:
 
 def parameter_of(task: Task, path: str) -> str:
     """The path, with the reference's own name for an argument that is passed by position."""
-    names = dict(enumerate(task.once(_parameters)))
+    names = dict(enumerate(p.name for p in task.once(_parameters) if p.kind <= p.POSITIONAL_OR_KEYWORD))
     return re.sub(r"^argument (\d+)", lambda found: names.get(int(found[1]), found[0]), path)
 
 
-def _parameters(task: Task) -> list[str]:
+def other_defaults(task: Task, call: Call) -> dict[str, Any]:
+    """The reference's plain defaults, for the arguments to which the call gives a tensor or another value."""
+    defaults = {p.name: p.default for p in task.once(_parameters) if type(p.default) in WITH_NONE}
+    given = {path: x for path, x in _by_name(call).items() if type(x) in (*WITH_NONE, Slot)}
+    names = {
+        path: name for path in given if (name := parameter_of(task, path)) in defaults.keys() - _UNTURNED
+    }
+    return {path: defaults[name] for path, name in names.items() if defaults[name] != given[path]}
+
+
+def _parameters(task: Task) -> list[inspect.Parameter]:
     reference: Any = getattr(getattr(task.oracle, "fn", None), "fn", None)
     # A builtin has no signature.
     with suppress(TypeError, ValueError):
-        parameters = inspect.signature(getattr(reference, "forward", reference)).parameters.values()
-        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return list(inspect.signature(getattr(reference, "forward", reference)).parameters.values())
     return []
 
 

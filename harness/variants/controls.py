@@ -35,15 +35,19 @@ def compare(task: Task, sample: Sample, controlled: bool = True) -> Outcome:
         task.on_variant(sample.call)
     if why:
         return Outcome("skipped", why)
+    forward = replace(sample, call=sample.call.with_wrt(()), cotangents=None)
     try:
         comparison = Comparison(task, sample)
         outcome = _controlled(comparison) if controlled else judge(comparison)
     except Refusal as refusal:
         # It may be only the backward that refuses.
-        forward = replace(sample, call=sample.call.with_wrt(()), cotangents=None)
         if sample.call.wrt and (outcome := compare(task, forward, controlled)).status == "failed":
             return outcome
         return Outcome("skipped", f"{Reason.REFUSED}: {refusal}")
+    # So may the function refuse only to record a graph, as when it writes into an input.
+    declined = outcome.status == "unsupported" and comparison.broken and sample.call.wrt
+    if declined and task.treatment.looks_inside and Observation(task, forward.call).error is None:
+        return found if (found := compare(task, forward, controlled)).status == "failed" else outcome
     watches_writes = "state" in task.settings.checks and "mutation" not in task.settings.skip
     if watches_writes and outcome.status == "passed" and (victim := comparison.seen.overwritten()):
         return verdicts.failure(comparison.sample, f"{victim} was overwritten")

@@ -2,12 +2,13 @@
 
 import math
 import re
+from typing import Any
 
-from harness.judge.observing import observe
+from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
-from harness.oracles.op_log import OpLog, is_inexact
+from harness.oracles.op_log import OpLog, TensorInfo, is_inexact
 from harness.variants import torch_contexts
 
 _EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
@@ -59,6 +60,29 @@ def expecting_both_signs(task: Task) -> set[int]:
             origins.pop(result.memory, None)
             if sources and len(entry.operands) == 1 and entry.name in _KEEPING_SIGNS:
                 origins[result.memory] = sources[0]
+    return found
+
+
+def guarded_below_zero(task: Task) -> set[int]:
+    """The floating inputs from which the function makes indices that it tests for being negative."""
+    log, call = OpLog(), task.call.with_wrt(())
+    origins: dict[int, set[int]] = {}
+
+    def way(fn: torch_contexts.Function, _: Call, tensors: torch_contexts.Tensors) -> list[Any]:
+        origins.update({TensorInfo.of(x).memory: {at} for at, x in enumerate(tensors) if is_inexact(x)})
+        with log:
+            return fn(tensors)
+
+    if torch_contexts.can_look_inside(task):
+        Observation(torch_contexts.calling(task, way), call)
+    found: set[int] = set()
+    for entry in (entry for entry in log.entries if not entry.is_view):
+        sources = {at for operand in entry.operands for at in origins.get(operand.memory, ())}
+        if entry.name in ("ge", "lt") and entry.args[1] == 0 and not is_inexact(entry.operands[0]):
+            found |= sources if len(sources) == 1 else set()
+        # What a comparison or a search gives is no coordinate.
+        is_arithmetic = entry.name in (*_KEEPING_SIGNS, "add", "sub", "floor", "trunc")
+        origins |= {result.memory: sources if is_arithmetic else set() for result in entry.results}
     return found
 
 

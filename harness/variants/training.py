@@ -152,10 +152,11 @@ def far_weights(base: Comparison, call: Call) -> Call:
 
 
 def zeroed_gains(base: Comparison, call: Call) -> Call:
-    """`call`, with one zero in each gain of ones."""
+    """`call`, with one zero in each gain, which starts near 1."""
 
     def holed(x: Array, _: int) -> Array | None:
-        return np.arange(x.size).reshape(x.shape) != 1 if x.size > 1 and (x == 1).all() else None
+        is_gain = x.size > 1 and (np.abs(x - 1) < 0.5).all()
+        return x * (np.arange(x.size).reshape(x.shape) != 1) if is_gain else None
 
     return _of_trainable(base, call, holed)
 

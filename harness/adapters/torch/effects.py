@@ -17,7 +17,7 @@ from harness.adapters.torch.paths import (
     tensors_by_path,
     value_name,
 )
-from harness.adapters.torch.probe import Effects, Probe, effects_of
+from harness.adapters.torch.probe import Effects, Probe, effects_of, run_forward
 from harness.adapters.torch.recipes import unwrapped
 from harness.backends.torch_arrays import snapshot
 from harness.judge.elements import identical
@@ -53,11 +53,14 @@ def with_effects(
     kept = writes.state(candidate, reference)
     shapes = [call.arrays[writes.positions[path]].shape for path in written]
     fills = written if not written_too and expected.shapes == shapes else ()
-    return (
-        candidate.replace(written=written, kept=kept, counters=counters),
-        reference and reference.replace(written=written_too, kept=kept, counters=counters, fills=fills),
-        replace(call, mutates=tuple(sorted(writes.mutates))),
+    candidate = candidate.replace(written=written, kept=kept, counters=counters)
+    reference = reference and reference.replace(
+        written=written_too, kept=kept, counters=counters, fills=fills
     )
+    call = replace(call, mutates=tuple(sorted(writes.mutates)))
+    if reference and (kept or written_too) and not run_forward(reference, call, owns_its_state=True).error:
+        return candidate.replace(owns_its_state=True), reference.replace(owns_its_state=True), call
+    return candidate, reference, call
 
 
 class _Writes:

@@ -12,6 +12,7 @@ import torch
 from harness.adapters.outputs import Components, Form, form_of, in_order_of
 from harness.adapters.randomness import Seeds
 from harness.adapters.torch import compiling, reentrant
+from harness.adapters.torch.aliasing import memories, require_no_new_alias
 from harness.adapters.torch.caches import Changes, redo, watching
 from harness.adapters.torch.captures import CapturedTensor, Captures, swap_in
 from harness.adapters.torch.matching import by_name_or_order
@@ -46,6 +47,8 @@ class FlatFunction:
 
     # It raises with this reason, if its results cannot be paired with the reference's.
     misnamed: str | None = None
+    # It raises if it leaves state in the memory of another argument.
+    owns_its_state = False
     # It raises unless its results fit these arguments, which the function under test fills.
     fills: Sequence[str] = ()
 
@@ -140,6 +143,7 @@ class FlatFunction:
         return Subclassed(torch.Tensor, leaf.detach(), attributes).made() if attributes else leaf.detach()
 
     def _outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        before = memories(tensors_by_path(args, kwargs)) if self.owns_its_state else {}
         outputs = self.returned(args, kwargs)
         if self.misnamed:
             raise Fault(self.misnamed)
@@ -149,6 +153,8 @@ class FlatFunction:
                 raise ValueError("the results do not have the shapes of the arguments that are to hold them")
         if self.written or self.kept:
             after = tensors_by_path(args, kwargs)
+            if before:
+                require_no_new_alias((*self.written, *self.kept), before, memories(after))
             outputs += [tensor for path in self.written if path in after for tensor in unwrapped(after[path])]
             state = (tensor for path in self.kept if path in after for tensor in unwrapped(after[path]))
             outputs += [tensor.detach().clone() for tensor in state]

@@ -56,8 +56,12 @@ def positions_by_path(call: Call) -> dict[str, int]:
 
 def label(path: str, call: Call) -> str:
     """A path as the caller would write it."""
-    if (position := positions_by_path(call).get(path)) is not None:
-        return call.names[position]
+    position = positions_by_path(call).get(path)
+    return as_written(path) if position is None else call.names[position]
+
+
+def as_written(path: str) -> str:
+    path = re.sub(rf"^\[1\]\['{STATE}'\]\['(.+?)'\]", r"\1", path)
     path = re.sub(r"^\[1\]\['(\w+)'\]", r"\1", path)
     return re.sub(r"^\[0\]\[(\d+)\]", r"argument \1", path)
 

@@ -2,6 +2,7 @@
 
 from harness.checks.values import (
     arguments,
+    codes,
     combinations,
     cotangents,
     degenerate,
@@ -23,12 +24,14 @@ from harness.variants.variant import by_name
 VARIANTS = by_name(
     arguments.flags,
     arguments.numbers,
+    arguments.defaults,
     optional_tensors.optional_tensors,
     parameters.constants,
     parameters.parameters,
     indices.ignored_labels,
     indices.repeated_indices,
     indices.boundaries,
+    codes.codes,
     *patterns.VARIANTS,
     magnitudes.scaled,
     cotangents.cotangents,

@@ -14,11 +14,25 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.result import Reason
 from harness.variants import excuses
-from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
+from harness.variants.arguments import (
+    in_words,
+    other_defaults,
+    parameter_of,
+    plain_arguments,
+    unpinned,
+    with_arguments,
+)
 from harness.variants.generic import as_initialised
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.roles import roles_of
-from harness.variants.validity import alike, ignores, outputs_on, refuses_harmlessly, skip_reason
+from harness.variants.validity import (
+    alike,
+    ignores,
+    outputs_on,
+    refuses_harmlessly,
+    runs_no_raw_kernel,
+    skip_reason,
+)
 from harness.variants.variant import LeftOut, Trial, Trials
 
 _CHOICES = [
@@ -49,7 +63,7 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "stride|top_k|^k|^n": (1, 3),
     "rounding_mode": ("floor", "trunc"),
 }
-_MOST_PAIRS, _MOST_FLAGS, _FEW_NUMBERS = 6, 3, 2
+_MOST_PAIRS, _MOST_FLAGS, _MOST_DEFAULTS, _FEW_NUMBERS = 6, 3, 6, 2
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
 _STEPS = re.compile("^(step|iteration|t|count|global_step)$")
@@ -75,6 +89,22 @@ def numbers(inputs: Inputs) -> Trials:
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
     return _with_arguments(inputs, "arguments", itertools.chain(changes, _together(inputs)))
+
+
+@value_variant("defaults", excuses=[excuses.UNREAD_ARGUMENT])
+def defaults(inputs: Inputs) -> Trials:
+    """Each argument that the example sets has the reference's default, such as no bias or no decay; then
+    also with each flag; then all at once."""
+    task, call = inputs.task, inputs.call
+    if not (inputs.may_be_loosened and task.once(runs_no_raw_kernel)):
+        return
+    found = other_defaults(task, call)
+    alone = [{path: value} for path, value in found.items() if type(value) is not bool][:_MOST_DEFAULTS]
+    flags, tried = sound_flags(inputs), list(inputs.sound_changes)
+    # A default that switches a term off leaves a shorter path.
+    paired = [change | flag for change in alone for flag in flags if not any(change.values())]
+    changes = [*alone, *paired[:_MOST_PAIRS], *[found] * (len(found) > 1)]
+    yield from _with_arguments(inputs, "defaults", (change for change in changes if change not in tried))
 
 
 def switched_on(inputs: Inputs) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Numbers at the ends of their usual range and beyond it, where a function often takes another branch."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -11,7 +12,8 @@ from harness.variants.variant import EXTREME, Trial, Trials, always
 
 # By a parameter's name. The step lies past most schedules, and is a multiple of most periods.
 _FAR: dict[str, tuple[float, ...]] = {
-    "^(step|iteration|global_step)$": (25_200,),
+    "^(step|iteration|global_step)$": (25_200, 1),
+    "^(norm_type|ord)$": (math.inf,),
     "momentum$": (0.0,),
     "(^lam|lambda_?|discount)$": (1.0,),
     "(^pad|padding|shifts?)$": (0,),
@@ -21,13 +23,13 @@ _FAR: dict[str, tuple[float, ...]] = {
 _FACTORS = re.compile("slope|alpha|scale|gain|weight|offset")
 # An implicit gradient is right only once its iteration has converged.
 _NO_COUNT = re.compile("^(dim|ax[ei]s)|iter|steps")
-_MOST_CHANGES = 4
+_MOST_CHANGES = 6
 
 
 @value_variant("far-arguments", EXTREME, is_outside=always, excuses=[excuses.UNREAD_ARGUMENT])
 def far_arguments(inputs: Inputs) -> Trials:
-    """A count of 1, a late step, no momentum or padding, a negative shift. If the forward is right with a
-    negative factor or offset, the backward must be."""
+    """A count of 1, the first and a late step, the maximum norm, no momentum or padding, a negative shift. If
+    the forward is right with a negative factor or offset, the backward must be."""
     for path, value, binds in [*_far_values(inputs)][:_MOST_CHANGES] if inputs.may_be_loosened else ():
         call = with_arguments(inputs.call, {path: value})
         # A raw kernel takes a count on trust.
@@ -47,6 +49,10 @@ def _far_values(inputs: Inputs) -> Iterator[tuple[str, float, bool]]:
         if is_count and not (named or value in counted or _NO_COUNT.search(name)):
             named = [1]
         tried = [change[path] for change in inputs.sound_changes if path in change]
-        yield from ((path, type(value)(far), True) for far in named if far not in (value, *tried))
+        yield from (
+            (path, far if far == math.inf else type(value)(far), True)
+            for far in named
+            if far not in (value, *tried)
+        )
         if value > 0 and _FACTORS.search(name):
             yield path, -value, False

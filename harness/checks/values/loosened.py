@@ -84,13 +84,15 @@ def _shuffled(x: Array) -> Array:
 
 @value_variant("negative", EXTREME, is_outside=always)
 def negative(inputs: Inputs) -> Trials:
-    """An input of one sign gets both, if the reference takes its magnitude, sign, floor or remainder.
-    Otherwise, if the forward is right there, the backward must be."""
+    """An input of one sign gets both, if the reference takes its magnitude, sign, floor or remainder, or
+    the function guards against a negative index made of it. Otherwise, if the forward is right there, the
+    backward must be."""
     call, contract = inputs.call, inputs.contract
     signed = [at for at in inputs.floating if contract.traits[at] in _OF_ONE_SIGN and inputs.may_be_loosened]
     for at in [at for at in signed if not mask_levels(contract, call, at)][:_MOST_INPUTS]:
         both = contract.without(at, Range).edited(call, [at], _of_both_signs)
-        if at in inputs.task.once(ops_seen.expecting_both_signs) or inputs.binds_backward("negative", both):
+        evidence = ops_seen.expecting_both_signs, ops_seen.guarded_below_zero
+        if any(at in inputs.task.once(seen) for seen in evidence) or inputs.binds_backward("negative", both):
             yield Trial(both, f"with both signs in {call.names[at]}")
 
 
@@ -98,7 +100,10 @@ def _of_both_signs(x: Array) -> Array:
     """Also the whole first row changes sign, for a maximum that starts at zero."""
     signs = np.where(pattern(x.shape, 2) > 0, -1, 1)
     signs[(0,) * max(x.ndim - 1, x.ndim > 0)] = -1
-    return np.asarray(x * signs)
+    both = np.asarray(x * signs)
+    # Just past zero, truncating is not flooring.
+    both.flat[:1] = np.clip(both.flat[0], -0.375, 0.375)
+    return both
 
 
 @value_variant("reordered", EXTREME, is_outside=always)

@@ -37,13 +37,14 @@ def _is_tested_for(task: Task, call: Call) -> bool:
 
 @value_variant("infinite", RARE, is_outside=_is_tested_for, excuses=[excuses.INFINITE_ANYWAY])
 def infinite(inputs: Inputs) -> Trials:
-    """Infinities, for a pointwise function, a maximum, or a reference that tests for them.
+    """Infinities, for a pointwise function, a maximum, or a reference that tests for them (also NaN).
 
     Where elements are added up, a sound algorithm may spread one infinity over all, so none is tried.
     """
     call, forward = inputs.few, inputs.few.with_wrt(())
     for group in inputs.groups() if inputs.task.once(ops_seen.expects_non_finite) else ():
-        yield inputs.edited(group[:1], partial(_at_both_ends, np.inf), "inf in {}", forward)
+        for value in (np.inf, -np.inf, np.nan):
+            yield inputs.edited(group[:1], partial(_at_both_ends, value), f"{value} in {{}}", forward)
     for at in _unconstrained(inputs):
         if inputs.is_pointwise(at):
             for value in (-np.inf, np.inf):
