@@ -1,5 +1,6 @@
 """What the reference does with each integer input, read from the ops that it runs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -139,6 +140,13 @@ def _roles(task: Task) -> dict[int, Role]:
         # With no reference, a blank tensor is made for a kernel that takes every value on trust.
         roles[at].unknown |= not (safe or log.names.isdisjoint(ALLOCATING))
     return {at: roles[at] for at in integers}
+
+
+def longest_list(task: Task, call: Call) -> int:
+    """The most elements that the reference takes out with `tolist`. What it does with them is in no op."""
+    task.oracle.run_natively(call.with_wrt(()), _PythonUses(log := OpLog()))
+    listed = (entry.operands[0] for entry in log.entries if entry.op.__name__ == "tolist")
+    return max((math.prod(tensor.shape) for tensor in listed), default=0)
 
 
 def may_crash(task: Task, call: Call) -> bool:

@@ -17,6 +17,7 @@ from harness.variants.controls import compare
 from harness.variants.dimensions import MANY_SIZES, Resizer, Sizes
 from harness.variants.judging import free_sizes
 from harness.variants.resizing import Group
+from harness.variants.roles import longest_list
 from harness.variants.validity import probe
 from harness.variants.variant import Trial
 
@@ -188,6 +189,8 @@ class Axis:
         # What is too many on a shorter axis need not be counted on the long one.
         shorter = self.axes.valid_at({**self._shortest, self.group: _MEDIUM})
         if shorter and self._python_calls(shorter) > _MOST_CALLS_WHEN_LONG:
+            return math.inf
+        if shorter and longest_list(self.task, shorter) >= _MEDIUM:
             return math.inf
         return self._python_calls(long)
 
