@@ -12,7 +12,10 @@ from harness import torch_private
 from harness.adapters.torch.flat_function import FlatFunction
 from harness.adapters.torch.oracles import reference_oracle
 from harness.adapters.torch.probe import Probe
-from harness.auditing import attention_formulas, bindings, clean_process, cuda_formulas, draws, formulas  # noqa: F401
+from harness.auditing import attention_formulas, cuda_formulas, layer_formulas, signal_formulas  # noqa: F401
+
+# isort: split
+from harness.auditing import bindings, clean_process, draws, formulas
 from harness.auditing.blocks import PRODUCTS, OpCall
 from harness.auditing.schemas import Given, Schema, flat, schema_of
 from harness.backends.torch_arrays import dtype_name, to_array, to_tensor
@@ -28,11 +31,8 @@ from harness.process.forking import require_fork
 from harness.torch_private import Mode
 
 BY_PROPERTIES = "its properties"
-# The catalogue's op gives only the first of their results, or differs on a row that is wholly masked.
-_PARTLY_BOUND = frozenset(
-    "native_layer_norm fused_rms_norm nll_loss_forward nll_loss2d_forward safe_softmax linalg_slogdet "
-    "linalg_det".split()
-)
+# The catalogue's op gives only the first of their results.
+_PARTLY_BOUND = frozenset({"fused_rms_norm", "linalg_slogdet", "linalg_det"})
 # Their `self`, or a multiple of it, is one term of a sum.
 _SUMS = ("add", "sub", "lerp", "addcmul", "addcdiv")
 _MASKS = ("condition", "mask")
@@ -64,7 +64,8 @@ def oracles(call: OpCall) -> Iterator[tuple[str, Oracle]]:
 
 
 def _is_left_to_numpy(schema: Schema) -> bool:
-    return schema.random or schema.base in draws.RULES or schema.base in formulas.FORMULAS
+    has_only_a_formula = schema.base in formulas.FORMULAS and schema.base not in layer_formulas.NAMES
+    return schema.random or schema.base in draws.RULES or has_only_a_formula
 
 
 def doubt(call: OpCall) -> str | None:
@@ -146,7 +147,8 @@ def _by_formula(call: OpCall) -> _InNumpy:
         try:
             return formulas.FORMULAS[base](**arguments)
         except Exception as error:
-            call.errors.append(error)
+            if not (base in layer_formulas.NAMES and isinstance(error, layer_formulas.REFUSALS)):
+                call.errors.append(error)
             raise
 
     return _InNumpy("a formula", forward, base in formulas.EXACT)
@@ -241,6 +243,8 @@ def _floats(call: OpCall) -> set[DType]:
 
 def _working_dtype(call: OpCall) -> DType | None:
     """The dtype that a lone floating result must have, where the call leaves no doubt."""
+    if "input_dtype" in call.given:
+        return DTYPES[dtype_name(call.given["input_dtype"])]
     chosen = call.schema.written or any(call.given.get(k) for k in ("dtype", "out_dtype", "half_to_float"))
     numbers = any(isinstance(leaf, float | complex) for leaf in flat(list(call.given.values())))
     if len(floats := _floats(call)) != 1 or chosen or len(call.outputs) != 1 or call.dtype.complex:
