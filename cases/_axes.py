@@ -29,8 +29,8 @@ def scattered(dim: int, **options) -> Case:
 
 _BY_NAMES: dict[str, Callable[[int], Case]] = {
     "cumsum diff fft fftshift ifft ifftshift irfft log_softmax logcumsumexp logsumexp mean nanmean nansum "
-    "normalize rfft softmax softmin std std_mean sum unbind var var_mean vector_norm": lambda dim: Case(
-        X, dim=dim
+    "normalize rfft softmax softmin sparsemax std std_mean sum unbind var var_mean vector_norm": lambda dim: (
+        Case(X, dim=dim)
     ),
     "amax amin argmax argmin argsort cummax cummin max median min sort": lambda dim: Case(APART, dim=dim),
     "cumprod prod": lambda dim: Case(nonzero(*SHAPE), dim=dim),
@@ -48,6 +48,7 @@ _BY_NAMES: dict[str, Callable[[int], Case]] = {
     "chunk": lambda dim: Case(X, chunks=2, dim=dim),
     "split": lambda dim: Case(X, split_size_or_sections=2, dim=dim),
     "narrow": lambda dim: Case(X, dim=dim, start=1, length=2),
+    "slice_copy": lambda dim: Case(X, dim=dim, start=1, step=2),
     "squeeze": lambda dim: Case(normal(*sized(dim, 1)), dim=dim),
     "unsqueeze": lambda dim: Case(normal(3, 4), dim=dim),
     "flatten": lambda dim: Case(X, start_dim=dim, end_dim=dim if dim in (0, 2, -1) else dim + 1),

@@ -18,6 +18,7 @@ from ._axes import along_every_axis
 _NOT_SMOOTH = {
     "x": "abs acosh angle binary_cross_entropy ceil copysign digamma dropout entr floor i0e leaky_relu "
     "lgamma log log10 log2 logit ndtri pow prelu reciprocal relu relu6 remainder rsqrt selu sgn sign sqrt",
+    "beta": "snake",
     "other": "copysign div fmod remainder xlogy",
     "target": "binary_cross_entropy",
     "tensor2": "addcdiv",

@@ -1,7 +1,13 @@
 import numpy as np
 
 from harness import Case, Invalid, normal, values, with_value
-from harness.reference.attention_variants import paged_attention, sliding_window_attention, softcap_attention
+from harness.reference.attention_variants import (
+    merge_attention_states,
+    paged_attention,
+    sink_attention,
+    sliding_window_attention,
+    softcap_attention,
+)
 
 from ._aligned import fast
 from ._catalogue import cases
@@ -58,4 +64,28 @@ paged_attention_cases = cases(
     head_64=fast(*paged([[2, 0], [1, 0]], [32, 9], size=16, heads=4, key_heads=2, width=64)),
     head_128=fast(*paged([[1, 0]], [23], size=16, heads=4, key_heads=1, width=128)),
     context_beyond_table=Invalid(*paged([[0, 1]], [9])),
+)
+
+sink_attention_cases = cases(
+    sink_attention,
+    causal=Case(*qkv(6, 6, batch=2), normal(2), is_causal=True),
+    grouped_heads=Case(*qkv(5, 7, heads=4, key_heads=2, value_width=6), normal(4, mean=1), scale=0.6),
+    partial_block=Case(*qkv(3, 131), normal(2, mean=4)),
+    more_queries_than_keys=Case(*qkv(7, 3), normal(2), is_causal=True),
+    extreme_sinks=Case(*qkv(4, 5, heads=3), values([200, 0.5, -200])),
+    head_64=fast(*qkv(32, 32, 64), normal(2, mean=2), is_causal=True),
+    head_128=fast(*qkv(16, 16, 128), normal(2, mean=2)),
+    sink_for_each_key_head=Invalid(*qkv(3, 3, heads=4, key_heads=2), normal(2)),
+)
+
+merge_attention_states_cases = cases(
+    merge_attention_states,
+    two_parts=Case(normal(2, 5, 3, 8), normal(2, 5, 3)),
+    many_parts=Case(normal(37, 2, 2, 5), normal(37, 2, 2, std=2)),
+    part_without_keys=Case(normal(3, 4, 2, 6), with_value(normal(3, 4, 2), -np.inf, np.s_[0, ::2])),
+    large_scores=Case(normal(2, 4, 2, 6), normal(2, 4, 2).map(lambda lse: lse + np.c_[[0, 800, 0, -800]])),
+    one_part=Case(normal(1, 3, 2, 4), normal(1, 3, 2)),
+    head_64=fast(normal(4, 4, 2, 64), normal(4, 4, 2)),
+    head_128=fast(normal(2, 4, 2, 128), normal(2, 4, 2)),
+    heads_first=Invalid(normal(2, 5, 3, 8), normal(2, 3, 5)),
 )

@@ -2,10 +2,23 @@ from functools import partial
 
 import numpy as np
 
-from harness import Case, Invalid, indices, nonzero, normal, positive, tied, uniform, values, with_value
+from harness import (
+    Case,
+    Invalid,
+    constant,
+    indices,
+    nonzero,
+    normal,
+    positive,
+    tied,
+    uniform,
+    values,
+    with_value,
+)
 from harness.model.dtypes import COMPLEX, FLOATS, INTEGERS
 from harness.reference import binary
 
+from ._catalogue import cases
 from ._pointwise import INEXACT, broadcast_cases, floats, powers, signed, sweep
 
 NUMBERS = INEXACT + INTEGERS
@@ -175,4 +188,16 @@ addcdiv_cases = broadcast_cases(
     value=Case(normal(4, 1), normal(4, 5), nonzero(5), value=-0.3),
     complex_value=Case(normal(4, 5), normal(4, 5), nonzero(5), value=0.5 - 2j).only(*COMPLEX),
     small_denominator=floats(normal(24), normal(24, std=0.02), sweep(0.01, 0.03, 24)),
+)
+
+polar_cases = cases(
+    binary.polar,
+    both_broadcast=Case(positive(3, 1, 5), normal(4, 1, std=3)),
+    partial_block=Case(positive(1031), normal(1031, std=3)),
+    same_shape=Case(positive(4, 4), normal(4, 4)),
+    fixed_magnitude=Case(constant(positive(4, 6)), normal(4, 6, std=3)),
+    many_turns=Case(positive(24), sweep(-200, 200, 24)),
+    zero_dim=Case(positive(), normal()),
+    empty=Case(positive(0, 3), normal(3)),
+    shape_mismatch=Invalid(positive(3, 4), normal(3)),
 )

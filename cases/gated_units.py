@@ -1,5 +1,5 @@
 from harness import Case, Invalid, normal, tied, values
-from harness.reference.gated_units import geglu, swiglu
+from harness.reference.gated_units import clamped_swiglu, geglu, swiglu
 
 from ._aligned import fast
 from ._catalogue import cases
@@ -28,4 +28,12 @@ geglu_cases = cases(
     **SHARED,
     tanh_wide_gates=Case(WIDE_GATES, normal(14), approximate="tanh"),
     unknown_approximation=Invalid(normal(4), normal(4), approximate="sigmoid"),
+)
+
+clamped_swiglu_cases = cases(
+    clamped_swiglu,
+    clamped=Case(normal(4, 37, std=2), normal(4, 37, std=2), alpha=0.75, limit=1.5),
+    **SHARED,
+    wide_ups=Case(normal(14), WIDE_GATES),
+    on_the_limit=Case(tied(4, 5), tied(4, 5), limit=1.0),
 )

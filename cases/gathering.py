@@ -1,5 +1,5 @@
-from harness import Case, Invalid, indices, normal
-from harness.reference.gathering import gather, index_select, one_hot, take_along_dim
+from harness import Case, Invalid, booleans, indices, normal
+from harness.reference.gathering import gather, index, index_select, one_hot, take_along_dim
 
 from ._catalogue import cases, moving_cases
 from ._moving import MANY, at, beyond_float, big_integers, distinct_indices, not_finite, same_place
@@ -61,4 +61,18 @@ one_hot_cases = cases(
     empty=Case(at([]), num_classes=3),
     class_out_of_range=Invalid(at([0, 3]), num_classes=3),
     negative_class=Invalid(at([0, -1]), num_classes=3),
+)
+
+index_cases = moving_cases(
+    index,
+    rows=Case(normal(5, 4), [indices(2, 6, low=-5, high=5)]),
+    broadcast=Case(normal(4, 5, 3), [indices(3, 1, high=4), indices(6, high=5)]),
+    mask=Case(normal(4, 5, 2), [booleans(4, 5)]),
+    inner_axis=Case(normal(3, 5, 2), [None, at([4, 0, 4])]),
+    axes_apart=Case(normal(3, 4, 5), [at([2, 0]), None, at([1, 4])]),
+    partial_block=Case(normal(3, 1031), [at([2, 0], "int32")]),
+    not_finite=Case(not_finite(3, 5), [at([1, 2, 1])]),
+    no_indices=Case(normal(3, 4), [indices(0, high=3)]),
+    out_of_range=Invalid(normal(3, 4), [at([3])]),
+    shapes_differ=Invalid(normal(3, 4), [at([0, 1]), at([0, 1, 2])]),
 )

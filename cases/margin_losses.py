@@ -1,9 +1,10 @@
-from harness import Case, Invalid, constant, normal, values
+from harness import Case, Invalid, constant, indices, normal, positive, values
 from harness.model.dtypes import WIDE_FLOATS
 from harness.reference.margin_losses import (
     cosine_embedding_loss,
     hinge_embedding_loss,
     margin_ranking_loss,
+    multi_margin_loss,
     triplet_margin_loss,
 )
 
@@ -70,4 +71,18 @@ triplet_margin_loss_cases = cases(
     empty_batch=Case(*vectors(3, 0, 5), reduction="sum"),
     rank_mismatch=Invalid(normal(3, 4), normal(3, 4), normal(4)),
     negative_margin=Invalid(*vectors(3, 3, 4), margin=-1.0),
+)
+
+multi_margin_loss_cases = cases(
+    multi_margin_loss,
+    mean=Case(normal(6, 5), indices(6, high=5)),
+    squared=Case(
+        normal(6, 5), indices(6, high=5), p=2, margin=0.5, weight=constant(positive(5)), reduction="none"
+    ),
+    partial_block=Case(normal(2, 1031), indices(2, high=1031), reduction="sum"),
+    on_the_margin=Case(values([[2, 1, 0], [0, 1, 1]]), values([0, 1], "int64"), reduction="none"),
+    unbatched=Case(normal(5), indices(high=5), margin=3.0),
+    empty_batch=Case(normal(0, 5), indices(0, high=5), reduction="sum"),
+    no_such_class=Invalid(normal(2, 3), values([0, 3], "int64")),
+    cubed=Invalid(normal(2, 3), indices(2, high=3), p=3),
 )

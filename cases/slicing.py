@@ -1,5 +1,12 @@
 from harness import Case, Invalid, normal
-from harness.reference.slicing import diagonal_scatter, select, select_scatter, slice_scatter
+from harness.reference.slicing import (
+    as_strided,
+    diagonal_scatter,
+    select,
+    select_scatter,
+    slice_copy,
+    slice_scatter,
+)
 
 from ._catalogue import moving_cases
 from ._moving import not_finite
@@ -48,4 +55,27 @@ diagonal_scatter_cases = moving_cases(
     beyond_the_corner=Case(normal(3, 3), normal(0), offset=3),
     shape_mismatch=Invalid(normal(3, 4), normal(4)),
     repeated_axis=Invalid(normal(3, 3), normal(3), dim1=1, dim2=-1),
+)
+
+slice_copy_cases = moving_cases(
+    slice_copy,
+    stepped=Case(normal(3, 9, 2), dim=1, start=1, end=8, step=3),
+    from_the_end=Case(normal(7, 3), start=-5, end=-1),
+    partial_block=Case(normal(2, 1031), dim=-1, step=2),
+    past_both_ends=Case(normal(4, 3), start=-9, end=9),
+    nothing=Case(normal(4, 3), start=3, end=1),
+    not_finite=Case(not_finite(2, 6), dim=1, start=1),
+    backwards=Invalid(normal(4), step=-1),
+)
+
+as_strided_cases = moving_cases(
+    as_strided,
+    overlapping=Case(normal(12), size=(4, 5), stride=(2, 1), storage_offset=1),
+    transposed=Case(normal(3, 4), size=(4, 3), stride=(1, 4)),
+    with_gaps=Case(normal(4, 6), size=(2, 3), stride=(12, 2), storage_offset=7),
+    repeated=Case(normal(5), size=(3, 4), stride=(0, 1)),
+    partial_block=Case(normal(1031), size=(2, 516), stride=(515, 1)),
+    not_finite=Case(not_finite(2, 4), size=(3,), stride=(2,)),
+    past_the_end=Invalid(normal(6), size=(2, 3), stride=(4, 1)),
+    negative_stride=Invalid(normal(6), size=(2,), stride=(-1,), storage_offset=3),
 )

@@ -1,7 +1,7 @@
 import numpy as np
 
 from harness import Case, Invalid, masked, normal, tied
-from harness.reference.softmaxes import log_softmax, softmax, softmin
+from harness.reference.softmaxes import log_softmax, softmax, softmin, sparsemax
 
 from ._aligned import fast
 from ._catalogue import cases
@@ -46,3 +46,16 @@ def softmax_family(op, sign=1):
 softmax_cases = softmax_family(softmax)
 log_softmax_cases = softmax_family(log_softmax)
 softmin_cases = softmax_family(softmin, sign=-1)
+
+sparsemax_cases = cases(
+    sparsemax,
+    middle_axis=Case(normal(2, 5, 3, std=0.5), dim=1),
+    partial_block=Case(late_peak(3, 1031, peak=3.5), dim=-1),
+    masked_row=Case(masked(normal(4, 8, std=0.3)), dim=-1),
+    full_support=Case(normal(6, 4, std=0.05), dim=0),
+    extreme_rows=Case(extreme_rows(4, 6), dim=-1),
+    ties=Case(tied(5, 6), dim=1),
+    one_class=Case(normal(3, 1), dim=1),
+    empty_batch=Case(normal(0, 4), dim=1),
+    no_such_axis=Invalid(normal(3, 4), dim=2),
+)

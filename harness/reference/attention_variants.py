@@ -1,4 +1,4 @@
-"""Attention within a window, with capped scores, and over a paged cache. Keys may have fewer heads."""
+"""Attention with a window, capped scores, sinks, a paged cache or in parts. Keys may have fewer heads."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,11 @@ import numpy as np
 
 from harness.model.dtypes import Array
 from harness.model.op import op
+from harness.reference._composing import require_axes
 from harness.reference._indexing import in_range, summed_at
 from harness.reference.attention import attend, attention_gradients
+from harness.reference.repeating import pad
+from harness.reference.softmaxes import softmax, softmax_gradient
 
 
 def _window(query: Array, key: Array, window_size: tuple[int, int]) -> Array:
@@ -105,3 +108,58 @@ def _(
         summed_at(key_cache.shape, used, to_keys),
         summed_at(value_cache.shape, used, to_values),
     )
+
+
+def _with_sink(query: Array, key: Array, value: Array, sinks: Array, is_causal: bool) -> tuple[Array, ...]:
+    """Keys, values and an additive mask, in which the sink is a last key and value of zeros."""
+    require_axes(
+        query=(query, "batch heads queries width"),
+        key=(key, "batch groups keys width"),
+        value=(value, "batch groups keys value_width"),
+        sinks=(sinks, "heads"),
+    )
+    queries, keys = query.shape[2], key.shape[2]
+    mask = np.zeros_like(sinks, shape=(len(sinks), queries, keys + 1))
+    mask[:, ~np.tri(queries, keys + 1, dtype=bool) & is_causal] = -np.inf
+    mask[..., -1] = sinks[:, None]
+    return pad(key, pad=(0, 0, 0, 1)), pad(value, pad=(0, 0, 0, 1)), mask
+
+
+@op
+def sink_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    sinks: Array,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    """`scaled_dot_product_attention`, where each head's softmax has one more score, whose value is zero."""
+    return attend(query, *_with_sink(query, key, value, sinks, is_causal), scale=scale)
+
+
+@sink_attention.vjp
+def _(g: Array, y: Array, query: Array, key: Array, value: Array, sinks: Array, **options: Any) -> Any:
+    extended = _with_sink(query, key, value, sinks, options["is_causal"])
+    to_query, to_key, to_value, to_scores = attention_gradients(
+        g, y, query, *extended, scale=options["scale"]
+    )
+    return to_query, to_key[:, :, :-1], to_value[:, :, :-1], to_scores[..., -1].sum((0, 2))
+
+
+@op
+def merge_attention_states(outputs: Array, lse: Array) -> tuple[Array, Array]:
+    """Attention over all keys and its scores' logsumexp, from those over each part of the keys.
+
+    outputs is [parts, tokens, heads, width]. A part that saw no key has an `lse` of -inf.
+    """
+    require_axes(outputs=(outputs, "parts tokens heads width"), lse=(lse, "parts tokens heads"))
+    peak = lse.max(0)
+    return (softmax(lse, dim=0)[..., None] * outputs).sum(0), peak + np.log(np.exp(lse - peak).sum(0))
+
+
+@merge_attention_states.vjp
+def _(g: Any, y: Any, outputs: Array, lse: Array) -> tuple[Array, Array]:
+    shares = softmax(lse, dim=0)
+    return shares[..., None] * g[0], softmax_gradient((g[0] * outputs).sum(-1), shares, 0) + shares * g[1]

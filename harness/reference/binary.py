@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, Array
+from harness.model.dtypes import ALL_DTYPES, COMPLEX, FLOATS, WIDE_FLOATS, Array
 from harness.model.op import op
 from harness.reference._pointwise import NUMBERS, ORDERED, REALS, floating
 
@@ -235,3 +235,13 @@ def addcdiv(x: Array, tensor1: Array, tensor2: Array, *, value: complex = 1) -> 
 def _(g: Array, y: Array, x: Array, tensor1: Array, tensor2: Array, *, value: complex) -> Triple:
     to_numerator = g * np.conj(value / tensor2)
     return g, to_numerator, -to_numerator * np.conj(tensor1 / tensor2)
+
+
+@op(dtypes=WIDE_FLOATS)
+def polar(abs: Array, angle: Array) -> Array:
+    return abs * np.exp(1j * angle)
+
+
+@polar.vjp
+def _(g: Array, y: Array, abs: Array, angle: Array) -> tuple[Array, Array]:
+    return g * np.exp(-1j * angle), g * np.conj(1j * y)

@@ -1,5 +1,7 @@
 """Reading at indices. Where an index repeats, the gradients add up."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from harness.model.dtypes import Array
@@ -34,3 +36,9 @@ def one_hot(x: Array, *, num_classes: int = -1) -> Array:
     if count < 1:
         raise ValueError(f"num_classes must be positive, not {count}")
     return (in_range(x, count)[..., None] == np.arange(count)).astype(np.int64)
+
+
+@moves("x")
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    """`x[indices]`: integer tensors that broadcast, or masks. None keeps a whole axis."""
+    return x[tuple(slice(None) if at is None else at for at in indices)]

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.model.dtypes import Array
+from harness.model.dtypes import WIDE_FLOATS, Array
 from harness.model.op import in_pytorch, op
+from harness.reference._composing import require_axes
+from harness.reference._indexing import in_range
 from harness.reference._losses import reduced, unreduced
 from harness.reference.distances import distance_gradients, pairwise_distance
 
@@ -136,3 +138,43 @@ def _(
         return pull - push, -pull, push
     swapped, _ = distance_gradients(np.where(rival < far, each, 0.0), rival, positive, negative, **metric)
     return pull - push, -pull - swapped, push + swapped
+
+
+def _shortfalls(x: Array, target: Array, margin: float, weight: Array | None) -> tuple[Array, Array, Any]:
+    """By how much each other class is within the margin; the target's place; and each sample's factor."""
+    if x.ndim not in (1, 2) or target.shape != x.shape[:-1] or not x.shape[-1]:
+        raise ValueError(f"a target of shape {target.shape} does not fit an input of shape {x.shape}")
+    require_axes(weight=(weight, str(x.shape[-1])))
+    target = in_range(target, x.shape[-1])[..., None]
+    chosen = target == np.arange(x.shape[-1])
+    shortfalls = np.where(chosen, 0, np.maximum(margin - np.take_along_axis(x, target, -1) + x, 0))
+    return shortfalls, chosen, (1 if weight is None else weight[target]) / x.shape[-1]
+
+
+@in_pytorch("input, target, p, margin, weight, size_average=None, reduce=None, reduction")
+@op(dtypes=WIDE_FLOATS)
+def multi_margin_loss(
+    x: Array,
+    target: Array,
+    *,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Array | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """`weight` takes no gradient."""
+    if p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, not {p}")
+    shortfalls, _, factor = _shortfalls(x, target, margin, weight)
+    return reduced((factor * shortfalls**p).sum(-1), reduction)
+
+
+@multi_margin_loss.vjp
+def _(
+    g: Array, y: Array, x: Array, target: Array, *, p: int, margin: float, weight: Any, reduction: str
+) -> Array:
+    shortfalls, chosen, factor = _shortfalls(x, target, margin, weight)
+    pushes = (
+        unreduced(g, reduction, target)[..., None] * factor * (shortfalls > 0 if p == 1 else 2 * shortfalls)
+    )
+    return pushes - chosen * pushes.sum(-1, keepdims=True)

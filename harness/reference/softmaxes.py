@@ -47,3 +47,17 @@ def softmin(x: Array, *, dim: int) -> Array:
 @softmin.vjp
 def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
     return -softmax_gradient(g, y, dim)
+
+
+@op
+def sparsemax(x: Array, *, dim: int) -> Array:
+    """The nearest probability distribution: `max(x - t, 0)`, with the `t` at which that sums to 1."""
+    rows = np.moveaxis(_below_peak(x, dim), dim, -1)
+    levels = (np.sort(rows)[..., ::-1].cumsum(-1) - 1) / np.arange(1, rows.shape[-1] + 1)
+    return np.moveaxis(np.maximum(rows - levels.max(-1, keepdims=True), 0), -1, dim)
+
+
+@sparsemax.vjp
+def _(g: Array, y: Array, x: Array, *, dim: int) -> Array:
+    support = y > 0
+    return support * (g - (g * support).sum(dim, keepdims=True) / support.sum(dim, keepdims=True))

@@ -31,8 +31,8 @@ FRAMEWORKS = {"torch", "jax", "jaxlib", "paddle", "tinygrad", "triton", "tensorf
 NO_EFFECT_ON_RESULTS = {("batch_norm", "momentum"), ("instance_norm", "momentum")}
 
 
-def test_there_are_at_least_320_ops_and_280_have_gradients():
-    assert len(OPS) >= 320 and sum(op.differentiable for op in OPS.values()) >= 280
+def test_there_are_at_least_370_ops_and_330_have_gradients():
+    assert len(OPS) >= 370 and sum(op.differentiable for op in OPS.values()) >= 330
 
 
 @pytest.mark.parametrize("name", sorted(OPS | CASES))

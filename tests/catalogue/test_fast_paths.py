@@ -10,9 +10,11 @@ from tests.catalogue.inventory import CASES, evaluate, valid_cases, wide_call
 TILED = """add_rms_norm addmm baddbmm batch_norm bilinear bmm causal_conv1d cross_entropy dot einsum geglu
 group_norm grouped_mm instance_norm kron layer_norm linear linear_cross_entropy local_response_norm
 log_softmax matmul mm nll_loss normalize outer rms_norm selective_scan softmax softmin swiglu
-tensordot vector_norm""".split()
+tensordot vector_norm clamped_swiglu gated_rms_norm global_response_norm linear_recurrence
+modulated_layer_norm moe_route""".split()
 WITH_HEADS = """gated_delta_rule gated_linear_attention paged_attention rotary_embedding
-scaled_dot_product_attention sliding_window_attention softcap_attention varlen_attention""".split()
+scaled_dot_product_attention sliding_window_attention softcap_attention varlen_attention
+merge_attention_states sink_attention ssd_scan""".split()
 
 
 def _too_large(op, call):

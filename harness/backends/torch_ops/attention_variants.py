@@ -1,4 +1,4 @@
-"""Windowed, soft-capped and paged attention, composed from what PyTorch has."""
+"""The variants of attention, composed from what PyTorch has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from harness.backends.torch_ops._widening import fused
 
 
 def sliding_window_attention(
@@ -59,7 +61,32 @@ def paged_attention(
     return torch.stack(attended)[:, :, 0].to(query.dtype)
 
 
+@fused
+def sink_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    extended = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    return extended.softmax(-1)[..., :-1] @ value
+
+
+@fused
+def merge_attention_states(outputs: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return (lse.softmax(0)[..., None] * outputs).sum(0), lse.logsumexp(0)
+
+
 OPS: dict[str, Callable[..., Any]] = {
+    "sink_attention": sink_attention,
+    "merge_attention_states": merge_attention_states,
     "sliding_window_attention": sliding_window_attention,
     "softcap_attention": softcap_attention,
     "paged_attention": paged_attention,
