@@ -50,10 +50,9 @@ class _InNumpy(NamedTuple):
 
 def oracles(call: OpCall) -> Iterator[tuple[str, Oracle]]:
     """The independent references, best first, each with its name. One may refuse the call."""
-    schema = call.schema
     if in_numpy := _in_numpy(call):
         yield in_numpy.name, _numpy_oracle(call, in_numpy)
-    if _is_left_to_numpy(schema):
+    if _is_left_to_numpy(schema := call.schema):
         return
     if schema.op in torch_private.decomposition_table:
         reference = _InTorch(call, torch_private.decomposition_table[schema.op])
