@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.bench import fused_sizes
 from harness.model.case import Case, CaseSet, cases
 from harness.model.dtypes import Array
 from harness.model.inputs import (
@@ -96,6 +97,7 @@ FAMILY_CASES = {
 }
 
 _CASES_BY_NAMES = {
+    **fused_sizes.CASES_BY_NAMES,
     "acos asin atanh entr erfinv logit ndtri tan": Case(probabilities),
     "digamma lgamma log log10 log1p log2 reciprocal rsqrt sqrt": Case(positive(TOKENS, WIDTH)),
     "acosh": Case(uniform(TOKENS, WIDTH, low=1.5, high=4)),

@@ -68,20 +68,27 @@ def test_a_sound_override_passes():
 
 def test_each_op_says_what_it_was_judged_against():
     x = torch.randn(2, 3, 5, requires_grad=True)
-    audit = passing(lambda: nn.functional.avg_pool2d(x.softmax(-1) * (x > 0), 2).square().sum().backward())
+    audit = passing(
+        lambda: (
+            nn.functional.adaptive_max_pool2d(nn.functional.hardswish(x.softmax(-1)) * (x > 0), 2)
+            .square()
+            .sum()
+            .backward()
+        )
+    )
     assert entry(audit, "aten._softmax").references == {"the catalogue"}
     assert entry(audit, "aten.gt").references == {"a formula"}
-    assert entry(audit, "aten._softmax_backward_data", "backward").references == {"a decomposition"}
-    assert entry(audit, "aten.avg_pool2d_backward", "backward").references == {"a clean process"}
+    assert entry(audit, "aten.hardswish_backward", "backward").references == {"a decomposition"}
+    assert entry(audit, "aten.adaptive_max_pool2d_backward", "backward").references == {"a clean process"}
 
 
 def test_an_op_with_no_decomposition_is_not_its_own_reference():
-    def kernel(cotangent, x, *_):
-        return cotangent.repeat_interleave(2, -1).repeat_interleave(2, -2) / 4.004
+    def kernel(cotangent, x, indices):
+        return nn.functional.max_unpool2d(cotangent, indices, 2) / 1.001
 
     x = torch.randn(2, 4, 6, requires_grad=True)
-    with overridden("avg_pool2d_backward", kernel):
-        audit = failing(lambda: nn.functional.avg_pool2d(x, 2).square().sum().backward())
+    with overridden("adaptive_max_pool2d_backward", kernel):
+        audit = failing(lambda: nn.functional.adaptive_max_pool2d(x, (2, 3)).square().sum().backward())
     assert "judged against a clean process" in audit.result.message
 
 
