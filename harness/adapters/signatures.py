@@ -36,10 +36,18 @@ def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
             (param.name, param.default)
             for at, param in enumerate(_parameters(function))
             if param.kind == param.KEYWORD_ONLY or (at >= given and param.kind != param.POSITIONAL_ONLY)
-            if type(param.default) in (bool, int, float, str, type(None))
+            if _is_plain(param.default)
         }
 
     return dict(sorted(flags(fn) & flags(fn if reference is None else reference), key=str))
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value))
+        if type(value) is tuple
+        else type(value) in (bool, int, float, str, type(None))
+    )
 
 
 def taken_by(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -126,7 +126,7 @@ STORED_ZERO = Allowance("stored-zero", "a dense reference cannot tell a stored z
 """The reference takes a stored zero for no entry, and the two agree once the zeros are tiny values."""
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")
 """The function needs three coordinates, an even axis that the reference halves, as many keys as queries,
-or, in its forward, the example's ranks and equal shapes."""
+a state one shorter than its filter, or, in its forward, the example's ranks and equal shapes."""
 SHORT_ROWS = Allowance("short-rows", "among very many short rows, some are ill-conditioned", 4.0)
 """The variant is `very-long`, and misses by at most {size} bounds."""
 SATURATED = Allowance("saturated", "a sigmoid, tanh or erf may round to its limit, as PyTorch's do")

@@ -152,7 +152,9 @@ def _folded(
         if lengths and size > highest and array.itemsize >= 4 and not has(traits, Distinct):
             array = np.where(array == highest, size, array).astype(array.dtype)
         elif size + lengths <= highest <= group.size and (highest > 1 or group.size <= 2 or not size):
-            limit, lowest = min(limit, size + lengths), int(lengths and before.min() > 0)
+            # What looks like an index may be a length too, and the example then has no 0.
+            limit = min(limit, size + lengths)
+            lowest = int(before.min() > 0 and (lengths or (limit > 1 and array.ndim == 1 and not traits)))
             if limit <= lowest:
                 return None
             folded = lowest + (array - lowest) % (limit - lowest)

@@ -162,7 +162,10 @@ def runs_no_raw_kernel(task: Task) -> bool:
 def ignores(task: Task, call: Call, change: Mapping[str, Any]) -> bool:
     """Whether these arguments change nothing in the reference, nor would other integers in their place."""
     usual = outputs_on(task, call)
-    others = ({path: n if type(value) is int else value for path, value in change.items()} for n in (1, -2))
+    others = (
+        {path: times * n + plus if type(n) is int else n for path, n in change.items()}
+        for times, plus in ((0, 1), (0, -2), (2, 1))
+    )
     return all(
         alike(outputs_on(task, with_arguments(call, values)), usual, 1e-12) for values in (change, *others)
     )

@@ -44,6 +44,17 @@ def rotary(wrong):
     return on_variant("size-7", lambda x: x.roll(-(x.shape[-1] // 2), -1), randn(6, 16), reference=reference)
 
 
+def streaming_filter(wrong):
+    def reference(x, taps, state):
+        return (torch.cat([state, x], -1).unfold(-1, len(taps), 1) * taps).sum(-1)
+
+    def kernel(x, taps, state):
+        whole, length = torch.cat([state, x], -1), x.shape[-1] - (wrong and len(taps) == 2)
+        return sum(whole[..., at : at + length] * tap for at, tap in enumerate(taps))
+
+    return on_variant("size-2", kernel, randn(3, 12), randn(6), randn(3, 5), reference=reference)
+
+
 def norm_with_given_lengths(wrong):
     def reference(x, lengths):
         return x * (lengths if wrong else x.detach().norm(dim=-1, keepdim=True))
@@ -191,6 +202,7 @@ BY_EXCUSE = {
     "STORED_ZERO": KERNELS["stored-zero"],
     "EQUAL_SIZES": self_attention,
     "HALVED_AXIS": rotary,
+    "ONE_SHORTER": streaming_filter,
     "SHORT_ROWS": KERNELS["short-rows"],
     "UNIT_LENGTH": KERNELS["unit-length"],
     "UNKNOWN_LABEL": KERNELS["unknown-label"],

@@ -5,7 +5,7 @@ import subprocess
 
 import execnet
 import pytest
-from xdist import dsession, plugin, workermanage
+from xdist import dsession, plugin, remote, workermanage
 from xdist.scheduler import LoadScheduling
 
 from harness.suite import xdist_internals
@@ -22,6 +22,9 @@ from harness.suite import xdist_internals
         (dsession.DSession, "self.nodemanager"),
         (dsession.DSession, "self.terminal"),
         (dsession.DSession, '"terminaldistreporter"'),
+        (remote.WorkerInteractor, "self.torun = TestQueue("),
+        (remote.WorkerInteractor, "self.nextitem_index"),
+        (remote.TestQueue, "def lock(self"),
         (plugin, '"dsession"'),
         (workermanage.NodeManager, "self.group"),
         (workermanage.NodeManager, f'"{xdist_internals._XDIST_FOLDER}"'),

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import harness
+from tests.variants import options  # noqa: F401
 from tests.variants.checking import failure
 from tests.variants.test_variants import CHECK_OF
 from tests.variants.unshown import PAIRS
@@ -18,7 +19,14 @@ from tests.zoo.entries import custom, vjp_of
 def only(variant):
     checks = [CHECK_OF[variant], *["state"] * (variant == "no-grad")]
     needs = {"combined": ["flags", "arguments"], "arguments": ["flags"], "optional-tensors": ["flags"]}
+    needs |= {
+        "defaults": ["flags"],
+        "whole-blocks": ["long"],
+        "size-65": ["constants"],
+        "no-grad": ["constants"],
+    }
     kept = (variant, "mutation", *needs.get(variant, []))
+    checks += sorted({CHECK_OF[name] for name in needs.get(variant, [])} - set(checks))
     others = [name for name in CHECK_OF if CHECK_OF[name] in checks and name not in kept]
     return {"checks": ["output", "gradient", *checks], "skip": others}
 
@@ -122,6 +130,10 @@ ONCE_FLAGGED = {
     "stock_bags": lambda: (nn.EmbeddingBag(10, 3), None, *bags()),
     "sparse_bags": lambda: (nn.EmbeddingBag(10, 4, sparse=True), None, bags()[0], torch.tensor([0, 2, 5])),
     "offsets_stay_sorted": lambda: (bags_by_searching, bags_in_a_loop, torch.randn(10, 3), *bags()),
+    "offsets_that_add_up_by_chance": lambda: (
+        *(bags_by_searching, bags_in_a_loop, torch.randn(10, 3)),
+        *(bags()[0][:7], torch.tensor([0, 2, 5])),
+    ),
     "stock_ctc": lambda: (
         lambda x, *rest: functional.ctc_loss(x.log_softmax(-1), *rest),
         None,

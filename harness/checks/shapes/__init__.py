@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.checks.shapes import proportions
-from harness.checks.shapes.axes import LONG, RESIZED, VERY_LONG, WHOLE_BLOCKS, Axes, Axis, resized
+from harness.checks.shapes.axes import LONG, RESIZED, RESIZING, VERY_LONG, WHOLE_BLOCKS, Axes, Axis, resized
 from harness.checks.shapes.batch_axes import batch_axes, broadcast
 from harness.checks.shapes.growth import MOST_ELEMENTS
 from harness.checks.shapes.guards import guarded
@@ -94,17 +94,21 @@ def _of_one_sign(task: Task, call: Call) -> Call:
     return contract.edited(call, real, lambda x: np.where(np.isfinite(x), np.abs(x), x)) or call
 
 
+def _without_long_axes(task: Task) -> str | None:
+    return "`long` is waived" if "long" in task.settings.skip else None
+
+
 def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse, **parts: Any) -> Variant:
     trials = partial(_each_axis, name, size)
     doc = f"Each axis in turn has size {size:,}{_MORE.get(size, '')}."
-    return Variant(name, trials, policy, view=Axes, excuses=[*more, excuses.HALVED_AXIS], doc=doc, **parts)
+    return Variant(name, trials, policy, view=Axes, excuses=[*more, *RESIZING], doc=doc, **parts)
 
 
 VARIANTS = by_name(
     cut_down,
     *(_size(f"size-{size}", size) for size in (64, 7, 65, 63, 2, 257, 1)),
-    _size("whole-blocks", WHOLE_BLOCKS[0]),
     _size("long", LONG, _UNSIGNED),
+    _size("whole-blocks", WHOLE_BLOCKS[0], skip_reason=_without_long_axes),
     proportions.linked,
     proportions.in_other_ratios,
     proportions.equal,

@@ -22,6 +22,8 @@ from harness.variants.validity import probe
 from harness.variants.variant import Trial
 
 RESIZED = Policy(resized=True)
+# For any variant that changes sizes which look free.
+RESIZING = (excuses.HALVED_AXIS, excuses.ONE_SHORTER)
 LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 WHOLE_BLOCKS = (1024, 256, 128)
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, combinations, islice, product
 
-from harness.checks.shapes.axes import RESIZED, Axes, resized
+from harness.checks.shapes.axes import RESIZED, RESIZING, Axes, resized
 from harness.variants import excuses
 from harness.variants.dimensions import MANY_SIZES, Sizes, may_part
 from harness.variants.resizing import Group, strands
@@ -41,7 +41,7 @@ def unequal(axes: Axes) -> Trials:
             yield from islice((trial for trial in trials if not axes.ignores_surplus(trial.call, group)), 1)
 
 
-@variant("equal-sizes", RESIZED, view=Axes, excuses=[excuses.HALVED_AXIS])
+@variant("equal-sizes", RESIZED, view=Axes, excuses=RESIZING)
 def equal(axes: Axes) -> Trials:
     """One axis is as long as another, which misleads a function that tells axes apart by size."""
     sizes = sorted({size for array in axes.call.arrays for size in array.shape if 2 < size <= 128})

@@ -64,9 +64,13 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "rounding_mode": ("floor", "trunc"),
 }
 _MOST_PAIRS, _MOST_FLAGS, _MOST_DEFAULTS, _FEW_NUMBERS = 6, 3, 6, 2
+_EARLY_STEPS = 12
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
 _STEPS = re.compile("^(step|iteration|t|count|global_step)$")
+# Of a norm, and 0 gives none.
+ORDERS = re.compile("^(norm_type|ord)$")
+_RATES = re.compile("^(lr|learning_rate)$")
 _SIDES = re.compile("(kernel|kernel_size|stride|padding|dilation)$")
 
 
@@ -84,7 +88,7 @@ def flags(inputs: Inputs) -> Trials:
 def numbers(inputs: Inputs) -> Trials:
     """Each number changes, also to 0 and 1; an axis moves to its neighbours, and counts from the other
     end; a window exceeds the sequence; a scale, limit, stride or axis that is None gets a value. Then
-    all that were 0 are on at once, with each flag."""
+    all that were 0 are on at once, with a large learning rate and each flag."""
     changes = [*_other_numbers(inputs.task, inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
@@ -120,9 +124,14 @@ def sound_flags(inputs: Inputs) -> list[dict[str, Any]]:
 
 def _together(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """A term that is off in the example may be wrong only beside another one."""
-    if on := switched_on(inputs):
-        yield from [on] * (len(on) > 1)
-        yield from (on | flag for flag in sound_flags(inputs))
+    on, floats = switched_on(inputs), plain_arguments(inputs.call, [float])
+    # Beside the parameter itself, a small step hides its own error.
+    rates = [
+        path for path in floats if _RATES.search(parameter_of(inputs.task, path)) and 0 < floats[path] < 0.1
+    ]
+    if together := on | dict.fromkeys(rates, 0.25):
+        yield from [together] * (len(on) > 1 or bool(rates))
+        yield from (together | flag for flag in sound_flags(inputs))
 
 
 def _with_arguments(inputs: Inputs, name: str, changes: Iterable[dict[str, Any]]) -> Trials:
@@ -192,7 +201,9 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             name = parameter_of(task, path)
             # By position, a `count` is more often one of segments than of steps.
             if _STEPS.search(path if name == "count" else name):
-                yield from ({path: value + later} for later in (1, 9, 999))
+                # A warm-up ends at some early step.
+                steps = (value + 1, value + 9, value + 999, *range(2, _EARLY_STEPS))
+                yield from ({path: step} for step in dict.fromkeys(steps) if step != value)
             elif value in (-1, 0, 1) or path in AXIS_ARGUMENTS or (name in AXIS_ARGUMENTS and value < rank):
                 # The next one may lie past the last axis, as `stack` allows.
                 others = [-2 if value == -1 else value + 1]
@@ -213,7 +224,8 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
             # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
             if abs(value) >= 1e-3 and len(floats) <= _FEW_NUMBERS and not re.search("scale|cap", path):
-                yield from ({path: end} for end in (0.0, 1.0) if end != value and end not in floats)
+                ends = (1.0,) if ORDERS.search(parameter_of(task, path)) else (0.0, 1.0)
+                yield from ({path: end} for end in ends if end != value and end not in floats)
 
 
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.shapes.axes import Axes
+from harness.checks.shapes.axes import RESIZING, Axes
 from harness.checks.values.inputs import LONG_ROW, Inputs
 from harness.checks.values.magnitudes import enlarged
 from harness.judge.comparison import Comparison
 from harness.model.call import Call
 from harness.model.finding import Policy
 from harness.model.layouts import relayout
-from harness.variants import excuses
 from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
 from harness.variants.resizing import AXIS_ARGUMENTS
 from harness.variants.variant import Trial, Trials, variant
@@ -24,7 +23,7 @@ _MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
 _WIDE_WINDOW = 70
 
 
-@variant("combined", Policy(extreme=True, resized=True), excuses=[excuses.HALVED_AXIS])
+@variant("combined", Policy(extreme=True, resized=True), excuses=RESIZING)
 def combined(base: Comparison) -> Trials:
     """Each other flag or count, together with odd sizes, a strided layout and larger values, or with every
     size 1; another axis, with all sizes equal; a wider window, on a sequence that it does not cover.

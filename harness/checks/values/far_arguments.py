@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from harness.checks.values.arguments import ORDERS
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.variants import excuses
 from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
@@ -13,7 +14,7 @@ from harness.variants.variant import EXTREME, Trial, Trials, always
 # By a parameter's name. The step lies past most schedules, and is a multiple of most periods.
 _FAR: dict[str, tuple[float, ...]] = {
     "^(step|iteration|global_step)$": (25_200, 1),
-    "^(norm_type|ord)$": (math.inf,),
+    ORDERS.pattern: (math.inf,),
     "momentum$": (0.0,),
     "(^lam|lambda_?|discount)$": (1.0,),
     "(^pad|padding|shifts?)$": (0,),

@@ -131,15 +131,15 @@ def _reorderings(inputs: Inputs, at: int) -> Iterator[tuple[Change, str, bool]]:
 
 @value_variant("boxes", EXTREME)
 def boxes(inputs: Inputs) -> Trials:
-    """Bounding boxes are small and scattered, so that most of them do not meet."""
+    """Bounding boxes are small and scattered, so that most do not meet; or they overlap in a chain."""
     traits, arrays = inputs.contract.traits, inputs.call.arrays
     positions = [at for at in inputs.floating if has(traits[at], Columns) and _are_boxes(widen(arrays[at]))]
-    call = inputs.call
-    for at in positions:
-        loose = inputs.contract.without(at, Columns, Levels)
-        call = loose.kept_by(call).edited(call, [at], partial(_scattered, at)) or call
-    if call is not inputs.call:
-        yield Trial(call, "with small boxes that lie apart")
+    for change, words in ((_scattered, "small boxes that lie apart"), (_chained, "a chain of boxes")):
+        call = inputs.call
+        for at in positions:
+            loose = inputs.contract.without(at, Columns, Levels, Sorted)
+            call = loose.kept_by(call).edited(call, [at], partial(change, at)) or call
+        yield Trial(None if call is inputs.call else call, f"with {words}")
 
 
 def _are_boxes(x: Array) -> bool:
@@ -150,3 +150,11 @@ def _scattered(salt: int, x: Array) -> Array:
     """Within the span of the example's boxes."""
     corner = x.min() + 0.425 * np.ptp(x) * (1 + pattern((*x.shape[:-1], 2), 7919 * salt))
     return np.concatenate([corner, corner + 0.125 * (x[..., 2:] - x[..., :2])], -1)
+
+
+def _chained(salt: int, x: Array) -> Array:
+    """Neighbours share about 0.6 of their union, and the next ones a third."""
+    rows = np.arange(x.size // 4).reshape(*x.shape[:-1], 1)
+    side = np.ptp(x) / (1.5 + rows.size / 4)
+    corner = x.min() + side * (rows * [0.24, 0.0] + 0.01 * (1 + pattern((*x.shape[:-1], 2), 7919 * salt)))
+    return np.concatenate([corner, corner + side], -1)

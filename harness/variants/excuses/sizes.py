@@ -1,5 +1,6 @@
 """Excuses for variants of other sizes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to, widen
+from harness.model.dtypes import Array, dtype_of, round_to
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
 from harness.variants import torch_contexts
@@ -17,7 +18,7 @@ from harness.variants.dimensions import Resizer
 from harness.variants.excuses.rule import Excuse, excuse, when
 from harness.variants.judging import is_sound
 from harness.variants.resizing import Group
-from harness.variants.validity import is_valid, outputs_on
+from harness.variants.validity import alike, is_valid, outputs_on
 
 # No other size of a call is likely to be this, or its double.
 _PRIME = 61
@@ -58,9 +59,34 @@ def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
     for array, (now, before) in zip(arrays, shapes):
         for axis in range(len(now)) if dtype_of(array).inexact else ():
             sizes = (a[axis] for a, b in shapes if len(a) == len(now) == len(b) and b[axis] == before[axis])
-            np.moveaxis(array, axis, 0)[min(sizes, default=now[axis]) :] = np.nan
-    seen = Observation(task, call.with_arrays(arrays))
-    return when(seen.error is None and not any(np.isnan(widen(y)).any() for y in seen.outputs), why)
+            surplus = np.moveaxis(array, axis, 0)[min(sizes, default=now[axis]) :]
+            surplus[...] = 2 + abs(surplus)
+    plain, changed = (Observation(task, given) for given in (call, call.with_arrays(arrays)))
+    return when(changed.error is None and alike(changed.outputs, plain.outputs, 8 * call.roundoff), why)
+
+
+@excuse(allowances.FIXED_SIZE)
+def ONE_SHORTER(task: Task, finding: Finding) -> str | None:
+    """A convolution's state is one shorter than its filter, so that its output is as long as its input."""
+    example, call = task.call, finding.sample.call
+    if finding.mismatches or finding.raised or not task.treatment.infers_contract:
+        return None
+    sizes = {
+        (old.shape[-1], new.shape[-1])
+        for old, new in zip(example.arrays, call.arrays)
+        if old.ndim and new.ndim
+    }
+    if not any(a == b + 1 and now != other + 1 for a, now in sizes for b, other in sizes):
+        return None
+
+    def keeps_shape(given: Call, outputs: Sequence[Array] | None) -> bool:
+        return [y.shape for y in outputs or ()][:1] == [given.arrays[0].shape]
+
+    kept = keeps_shape(example, outputs_on(task, example)) and keeps_shape(
+        call, Observation(task, call).outputs
+    )
+    parted = kept and finding.sample.policy.resized and not keeps_shape(call, outputs_on(task, call))
+    return when(parted, "the function takes two sizes to differ by one, as they do in the example")
 
 
 @excuse(allowances.FIXED_SIZE)

@@ -1,0 +1,178 @@
+"""Pairs that differ only at a default, an optional tensor, or a variant away from the initial values."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from tests.variants.sound import trained
+from tests.variants.special_inputs import pair
+from tests.zoo.entries import custom
+
+
+def affine(x, gain, bias=None, decay=0.0, doubled=False):
+    y = x * gain - decay * x.tanh()
+    return (y if bias is None else y + bias) * (1 + doubled)
+
+
+@pair("defaults", affine, lambda: trained((6, 8), (8,), (8,)))
+def path_without_a_bias_forgets_the_gain(wrong):
+    def kernel(x, gain, bias=None, decay=0.0, doubled=False):
+        return affine(x, gain**0 if wrong and bias is None else gain, bias, decay, doubled) * 1
+
+    return kernel
+
+
+@pair("defaults", affine, lambda: [*trained((6, 8), (8,)), None, 0.3])
+def path_without_decay_ignores_a_flag(wrong):
+    def kernel(x, gain, bias=None, decay=0.0, doubled=False):
+        return affine(x, gain, bias, decay, doubled and not (wrong and not decay)) * 1
+
+    return kernel
+
+
+def running_sum(x, earlier=None):
+    whole = x if earlier is None else torch.cat([earlier, x], -1)
+    return whole.cumsum(-1)[..., whole.shape[-1] - x.shape[-1] :]
+
+
+@pair("optional-tensors", running_sum)
+def only_the_last_earlier_element_is_carried(wrong):
+    def kernel(x, earlier=None):
+        carried = 0 if earlier is None else (earlier[..., -1:] if wrong else earlier).sum(-1, keepdim=True)
+        return x.cumsum(-1) + carried
+
+    return kernel
+
+
+def padded_mean(x, lengths=None):
+    lengths = torch.full([len(x)], x.shape[1]) if lengths is None else lengths
+    return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1) / lengths
+
+
+@pair("optional-tensors", padded_mean)
+def mean_divides_by_the_padded_length(wrong):
+    def kernel(x, lengths=None):
+        return padded_mean(x, lengths) * (lengths / x.shape[1] if wrong and lengths is not None else 1)
+
+    return kernel
+
+
+def symmetric_codes():
+    return [*trained((6, 32)), torch.linspace(-127, 127, 192).view(6, 32).flip(1).roll(5, 1).char()]
+
+
+@pair("codes", lambda x, codes: x * codes.long().abs(), symmetric_codes)
+def magnitude_taken_in_eight_bits(wrong):
+    return lambda x, codes: x * (codes if wrong else codes.short()).abs()
+
+
+def hat_interpolation(signal, at):
+    return signal @ (1 - (torch.arange(signal.shape[-1])[:, None] - at).square().sqrt()).relu()
+
+
+@pair("negative", hat_interpolation, lambda: [*trained((3, 9)), 0.1 + 7.7 * torch.rand(7)])
+def coordinate_truncated_toward_zero(wrong):
+    def kernel(signal, at):
+        def tap(index):
+            inside = (index >= 0) & (index < signal.shape[-1])
+            return signal[..., index.clamp(0, signal.shape[-1] - 1)] * inside
+
+        left = (at if wrong else at.floor()).long()
+        return tap(left).lerp(tap(left + 1), at - left)
+
+    return kernel
+
+
+def clipped(x, norm_type):
+    return x / torch.linalg.vector_norm(x, norm_type)
+
+
+@pair("far-arguments", clipped, lambda: [*trained((6, 8)), 2.0])
+def maximum_norm_by_powers(wrong):
+    def kernel(x, norm_type):
+        norms = torch.linalg.vector_norm(x, norm_type, -1)
+        return x / (norms.pow(norm_type).sum() ** (1 / norm_type) if wrong else norms.norm(norm_type))
+
+    return kernel
+
+
+@pair("arguments", lambda x, step: x * (2 if step > 5 else 1), lambda: [*trained((6, 8)), 1])
+def warm_up_ends_a_step_early(wrong):
+    return lambda x, step: x * (1 + (step >= (5 if wrong else 6)))
+
+
+def decayed(p, g, lr, betas=(0.9, 0.99), decay=0.0):
+    return p * (1 - lr * decay) - lr * (1 - betas[1]) / (1 - betas[0]) * g
+
+
+@pair("arguments", decayed, lambda: [*trained((6, 8), (6, 8)), 1e-4])
+def update_is_decayed_too(wrong):
+    def kernel(p, g, lr, betas=(0.9, 0.99), decay=0.0):
+        return decayed(p, g * (1 - wrong * lr * decay), lr, betas, decay)
+
+    return kernel
+
+
+@pair("arguments", decayed, lambda: [*trained((6, 8), (6, 8)), 0.1])
+def second_of_a_pair_of_defaults_is_ignored(wrong):
+    def kernel(p, g, lr, betas=(0.9, 0.99), decay=0.0):
+        return decayed(p, g, lr, (betas[0], 0.99) if wrong else betas, decay) * 1
+
+    return kernel
+
+
+@pair("infinite", lambda x: torch.where(x.isfinite().all(), x, 0))
+def overflow_test_misses_nan(wrong):
+    return lambda x: x.masked_fill((x.isinf() if wrong else ~x.isfinite()).any(), 0).nan_to_num(1.0)
+
+
+@pair("whole-blocks", lambda x: x.sum(-1))
+def full_last_block_taken_for_an_empty_one(wrong):
+    def kernel(x):
+        start = max(math.ceil(x.shape[-1] / 128) - 1, 0) * 128
+        last = x.shape[-1] % 128 if wrong else x.shape[-1] - start
+        return x[..., :start].sum(-1) + x[..., start : start + last].sum(-1)
+
+    return kernel
+
+
+def with_a_gain_of_ones():
+    return [*trained((6, 32)), torch.ones(32, requires_grad=True)]
+
+
+@pair("size-65", torch.mul, with_a_gain_of_ones)
+def tail_without_its_gain(wrong):
+    def forward(x, gain):
+        whole = x.shape[-1] // 32 * 32 if wrong else x.shape[-1]
+        return x * functional.pad(gain[:whole], (0, len(gain) - whole), value=1.0)
+
+    return custom(forward, lambda g, x, gain: (g * gain, (g * x).sum_to_size(gain.shape)))
+
+
+@pair("no-grad", torch.mul, with_a_gain_of_ones)
+def inference_path_without_the_gain(wrong):
+    return lambda x, gain: x * (1 if wrong and not torch.is_grad_enabled() else gain)
+
+
+def suppressed(boxes, scores, greedy=True):
+    low, high = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
+    shared, areas = (high - low).relu().prod(-1), (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+    beats = (shared > 0.5 * (areas[:, None] + areas - shared)) & (scores[:, None] > scores)
+    kept = torch.ones(len(boxes), dtype=torch.bool)
+    for _ in range(min(len(boxes), 8) if greedy else 1):
+        kept = ~(beats & kept[:, None]).any(0)
+    return scores * kept
+
+
+def boxes_apart():
+    corners = 20 * torch.arange(6.0)[:, None] + torch.rand(6, 2)
+    return [
+        torch.cat([corners, corners + 9], 1),
+        torch.tensor([0.9, 0.8, 0.7, 0.1, 0.5, 0.3]).requires_grad_(),
+    ]
+
+
+@pair("boxes", suppressed, boxes_apart)
+def suppressed_box_still_suppresses(wrong):
+    return lambda boxes, scores: suppressed(boxes, scores, greedy=not wrong) * 1

@@ -1,0 +1,76 @@
+"""What a failure says when variants start from other values, and state that shares an input's memory."""
+
+import pytest
+import torch
+from torch import nn
+
+import harness
+from tests.variants.checking import failure
+from tests.variants.test_special_inputs import only
+
+
+class Gain(nn.Module):
+    def __init__(self, tail=None):
+        super().__init__()
+        self.weight, self.tail = nn.Parameter(torch.ones(8)), tail
+
+    def forward(self, x):
+        y = x * self.weight
+        return (
+            torch.cat([y[:64], self.tail(y[64:], self.weight.detach())]) if self.tail and len(x) > 64 else y
+        )
+
+
+@pytest.mark.parametrize("tail, needs_weights", [(torch.mul, True), (torch.add, False)])
+def test_other_weights_are_named_only_if_the_failure_needs_them(tail, needs_weights, verdicts_only):
+    checks = ["output", "shapes", "values"]
+    result = failure(harness.check, Gain(tail), torch.randn(4, 8), reference=Gain(), checks=checks)
+    assert result.finding.sample.variant == "size-65"
+    assert ("and with other values for weight" in result.message) == needs_weights
+    assert (result.finding.sample.call.arrays[1] != 1).any() == needs_weights
+
+
+def momentum_step(first):
+    def step(p, g, state):
+        state["buffer"] = state["buffer"].mul_(0.9).add_(g) if state else first(g)
+        p.sub_(state["buffer"], alpha=0.1)
+
+    return step
+
+
+def test_state_may_share_an_inputs_memory_only_if_the_references_does(verdicts_only):
+    def check(fn, reference):
+        steps = momentum_step(fn), momentum_step(reference)
+        return harness.check(steps[0], *torch.randn(2, 4, 5), {}, reference=steps[1], checks=["output"])
+
+    assert "['buffer'] now shares its memory" in failure(check, torch.detach, torch.clone).message
+    assert (
+        check(lambda g: g * 1, torch.clone).status == check(torch.detach, lambda g: g[:]).status == "passed"
+    )
+
+
+def test_a_write_into_an_input_is_no_refusal_although_autograd_forbids_it(verdicts_only):
+    def step(p, g, nesterov=False):
+        return p - (g.mul_(2) if nesterov else g)
+
+    def plain(p, g, nesterov=False):
+        return p - g * (1 + nesterov)
+
+    options = only("flags")
+    options["checks"].append("state")
+    result = failure(harness.check, step, *torch.randn(2, 4, 5), reference=plain, **options)
+    assert "the input g was overwritten" in result.message
+
+
+@pytest.mark.filterwarnings("ignore:.*no variant applies")
+def test_a_reference_that_loops_over_a_list_gets_no_very_long_axis():
+    def reference(x, ids):
+        listed = ids.tolist()
+        assert len(listed) < 5000
+        return x * torch.tensor([listed[0] == one for one in listed])
+
+    inputs = torch.randn(20), torch.randint(4, (20,))
+    result = harness.check(
+        lambda x, ids: x * (ids == ids[0]), *inputs, reference=reference, **only("very-long"), strict=False
+    )
+    assert result.checks["shapes"].not_checked["very-long (axis 0 of x)"] == "it would be too large"
