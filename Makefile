@@ -9,14 +9,14 @@ INSTALLED := $(VENV)/.installed
 LIBRARIES := $(VENV)/libraries
 NEW_ENOUGH = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
 
-.PHONY: run test test-slow stand-in libraries cuda lint bench docs reference setup
+.PHONY: run test test-slow stand-in backends libraries cuda lint bench docs reference setup
 
 run: setup
 	$(BIN)/harness run -n $(WORKERS) $(ARGS)
 
 # One thread each, or the workers fight over the cores.
-test test-slow stand-in libraries: export OMP_NUM_THREADS = 1
-test test-slow stand-in libraries: export OPENBLAS_NUM_THREADS = 1
+test test-slow stand-in backends libraries: export OMP_NUM_THREADS = 1
+test test-slow stand-in backends libraries: export OPENBLAS_NUM_THREADS = 1
 
 test: setup
 	$(BIN)/python -m pytest -q -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
@@ -29,6 +29,15 @@ stand-in: setup
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal tests/devices/on_device
 	$(BIN)/harness run --backend tests/devices/backends.py:Stock --device toy --level quick \
 		--dtype float32 -n $(WORKERS) --out reports/stand-in $(ARGS)
+
+# One shard of each backend's quick level, by its count of shards. TURN picks it. The extras must be installed.
+SHARDED := torch-compile/200 jax/100 tinygrad/100 paddle-static/16 paddle/16 mlx/2
+TURN ?= 0
+.PHONY: $(SHARDED)
+backends: $(SHARDED)
+$(SHARDED): setup
+	$(BIN)/harness run --backend $(@D) --level quick --device cpu --out reports/$(@D) \
+		--shard $$(($(TURN) % $(@F) + 1))/$(@F) $(ARGS)
 
 # harness.check on public libraries. They go in a folder of their own, which only this target sees.
 libraries: setup $(LIBRARIES)/.installed

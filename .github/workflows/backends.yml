@@ -28,10 +28,8 @@ jobs:
           - { backend: paddle, extra: paddle, shard: 1, of: 1 }
           - { backend: paddle-static, extra: paddle, shard: 1, of: 1 }
           - { backend: tinygrad, extra: tinygrad, shard: 1, of: 1 }
-          - { backend: torch-compile, shard: 1, of: 4 }
-          - { backend: torch-compile, shard: 2, of: 4 }
-          - { backend: torch-compile, shard: 3, of: 4 }
-          - { backend: torch-compile, shard: 4, of: 4 }
+          - { backend: torch-compile, shard: 1, of: 2 }
+          - { backend: torch-compile, shard: 2, of: 2 }
     env:
       BACKEND: ${{ matrix.backend }}
       PACKAGE: ${{ matrix.extra && format('.[{0}]', matrix.extra) || '.' }}

@@ -70,7 +70,7 @@ class Backend:
         raise NotImplementedError("the backend has no forward")
 
     def prepare(self, calls: Iterable[tuple[Any, Call]]) -> None:
-        """The `fn` and `call` of the next few items, so that one run of a compiler can serve them all."""
+        """Is shown `(fn, call)` for the next few items, so that one run of a compiler can serve them."""
 
     def jvp(self, fn: Any, call: Call, tangents: Sequence[Array]) -> Arrays:
         """Each output's tangent, given one for each of `call.wrt`."""
