@@ -181,6 +181,18 @@ def preference_pairs(wrong):
     return on_variant("size-2" if wrong else "size-7", kernel, randn(4, 8), reference=reference)
 
 
+@pytest.mark.parametrize("wrong", [False, True])
+def test_fewer_key_heads_are_not_excused_for_a_query_of_another_rank(wrong):
+    def reference(q, k):
+        return (q[:, :, None] * k.repeat_interleave(q.shape[1] // k.shape[1], 1)).sum(-1)
+
+    def kernel(q, k):
+        return reference(q, k.repeat(1, q.shape[1] // k.shape[1], 1, 1) if wrong else k) * 1
+
+    result = on_variant("unequal-sizes", kernel, randn(2, 4, 8), randn(2, 4, 11, 8), reference=reference)
+    assert result.status == ("failed" if wrong else "passed")
+
+
 def test_pairs_along_the_batch_need_an_even_batch():
     assert [preference_pairs(wrong).status for wrong in (False, True)] == ["passed", "failed"]
 

@@ -155,6 +155,53 @@ def inference_path_without_the_gain(wrong):
     return lambda x, gain: x * (1 if wrong and not torch.is_grad_enabled() else gain)
 
 
+def scaled_by_rms(x, wide_squares=True):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = (wide if wide_squares else x).square().to(wide.dtype)
+    return (wide * (squares.mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+@pair("half-precision", lambda x: scaled_by_rms(x))
+def squared_before_it_is_widened(wrong):
+    return lambda x: scaled_by_rms(x, wide_squares=not wrong) * 1
+
+
+@pair(
+    "half-precision",
+    lambda x, at: x * at.double().sin().to(x.dtype),
+    lambda: [*trained((6, 8)), torch.arange(8)],
+)
+def positions_in_the_dtype_of_the_activations(wrong):
+    return lambda x, at: x * at.to(x.dtype if wrong else torch.float64).sin().to(x.dtype) * 1
+
+
+def smoothed_loss(x, labels, smoothing=0.0):
+    return functional.cross_entropy(x, labels, label_smoothing=smoothing)
+
+
+@pair("ignored-labels", smoothed_loss, lambda: [*trained((6, 32)), torch.tensor([3, 30, 11, 7, 0, 19])])
+def smoothing_counts_ignored_rows(wrong):
+    def kernel(x, labels, smoothing=0.0):
+        logs = x.log_softmax(1)
+        even = logs.mean() if wrong else logs[labels != -100].mean()
+        return (1 - smoothing) * functional.nll_loss(logs, labels) - smoothing * even
+
+    return kernel
+
+
+def routes():
+    return [*trained((6, 8)), torch.tensor([[0, 2], [3, 1], [2, 3], [1, 0], [3, 0], [2, 1]])]
+
+
+@pair("repeated-indices", lambda x, routes: x.gather(1, routes), routes)
+def capacity_that_skewed_routes_exceed(wrong):
+    def kernel(x, routes):
+        load = routes.flatten().bincount()[routes]
+        return x.gather(1, routes) * (load <= (max(70, 0.9 * len(x)) if wrong else math.inf))
+
+    return kernel
+
+
 def suppressed(boxes, scores, greedy=True):
     low, high = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
     shared, areas = (high - low).relu().prod(-1), (boxes[:, 2:] - boxes[:, :2]).prod(-1)

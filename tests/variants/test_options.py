@@ -74,3 +74,27 @@ def test_a_reference_that_loops_over_a_list_gets_no_very_long_axis():
         lambda x, ids: x * (ids == ids[0]), *inputs, reference=reference, **only("very-long"), strict=False
     )
     assert result.checks["shapes"].not_checked["very-long (axis 0 of x)"] == "it would be too large"
+
+
+def test_float32_code_that_never_widens_is_not_tried_in_half_precision():
+    def plain(x):
+        return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+    def kernel(x):
+        assert x.dtype != torch.float16
+        return x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt()
+
+    result = harness.check(kernel, torch.randn(6, 8), reference=plain, checks=["output", "values"])
+    assert not any(name.startswith("half-precision") for name in result.checks["values"].refused)
+
+
+def test_lengths_stay_within_the_axis_that_one_of_them_fills():
+    seen = []
+
+    def last(x, lengths):
+        seen.append(int(lengths.max()))
+        return torch.stack([rows[:n][-1] for rows, n in zip(x, lengths.tolist())])
+
+    inputs = torch.randn(2, 6, 8), torch.tensor([6, 3])
+    harness.check(last, *inputs, reference=lambda x, n: x[[0, 1], n.clamp(max=6) - 1], **only("boundaries"))
+    assert max(seen) == 6

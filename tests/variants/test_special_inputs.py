@@ -21,6 +21,7 @@ def only(variant):
     needs = {"combined": ["flags", "arguments"], "arguments": ["flags"], "optional-tensors": ["flags"]}
     needs |= {
         "defaults": ["flags"],
+        "ignored-labels": ["arguments"],
         "whole-blocks": ["long"],
         "size-65": ["constants"],
         "no-grad": ["constants"],

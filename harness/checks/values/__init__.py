@@ -8,6 +8,7 @@ from harness.checks.values import (
     degenerate,
     far_arguments,
     formats,
+    half_precision,
     halves,
     indices,
     loosened,
@@ -64,6 +65,7 @@ VARIANTS = by_name(
     degenerate.axis_aligned,
     degenerate.repeated_eigenvalues,
     magnitudes.tails,
+    half_precision.half_precision,
     non_finite.infinite,
     non_finite.nan,
 )

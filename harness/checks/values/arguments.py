@@ -122,6 +122,16 @@ def sound_flags(inputs: Inputs) -> list[dict[str, Any]]:
     return [change for change in alone if type(*change.values()) in (bool, str)][:_MOST_FLAGS]
 
 
+def also_with_options(inputs: Inputs, trial: Trial) -> Trials:
+    """The trial, and then with arguments that have passed alone, since their terms may overlook it."""
+    yield trial
+    if trial.call and trial.outcome and trial.outcome.status == "passed":
+        counts = (change for change in inputs.sound_changes if list(change.values()) == [1])
+        whole = [change for change in counts if type(*change.values()) is int][:1]
+        for change in filter(None, [switched_on(inputs), *sound_flags(inputs), *whole]):
+            yield Trial(with_arguments(trial.call, change), f"{trial.detail}, and {in_words(change)}")
+
+
 def _together(inputs: Inputs) -> Iterator[dict[str, Any]]:
     """A term that is off in the example may be wrong only beside another one."""
     on, floats = switched_on(inputs), plain_arguments(inputs.call, [float])

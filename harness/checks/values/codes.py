@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.model.dtypes import Array
 from harness.oracles.rounding.noise import pattern
@@ -23,7 +24,9 @@ def codes(inputs: Inputs) -> Trials:
     wide = [at for at in bytes_ if int(given[at].max()) - int(given[at].min()) >= _SPAN]
     for draw, words in ((_whole_range, "every code"), (_ends, "the extreme codes")) if wide else ():
         arrays = [draw(x, at).astype(x.dtype) if at in wide else x for at, x in enumerate(call.arrays)]
-        yield Trial(call.with_arrays(arrays), f"with {words} in {names_of(call, wide)}")
+        yield from also_with_options(
+            inputs, Trial(call.with_arrays(arrays), f"with {words} in {names_of(call, wide)}")
+        )
 
 
 def _whole_range(x: Array, salt: int) -> Array:

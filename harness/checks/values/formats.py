@@ -37,7 +37,7 @@ def _largest(op: Any, args: Any, kwargs: Any) -> float:
     return max((float(x.abs().max()) for x in operands if x.numel() and x.dtype in _COUNTING), default=0.0)
 
 
-def _coarse_step(task: Task, sample: Sample, least: float) -> str | None:
+def coarse_step(task: Task, sample: Sample, least: float) -> str | None:
     """In words, if the function takes one. Whole numbers count from `least` on."""
     observe(torch_contexts.inside(task, log := OpLog(_largest), forward=True), sample)
     counting: set[Any] = set()
@@ -67,7 +67,7 @@ def _beside_the_control(task: Task, sample: Sample) -> Outcome:
     if (
         native is None
         or native.error
-        or not (step := _coarse_step(task, comparison.sample, 1 / sample.call.roundoff))
+        or not (step := coarse_step(task, comparison.sample, 1 / sample.call.roundoff))
     ):
         return outcome
     expectation.refine(2)
@@ -100,7 +100,7 @@ def coarse_steps(base: Comparison) -> Trials:
     suspect = task.call.roundoff > FLOAT32_ROUNDOFF and not task.settings.precision
     if not (suspect and task.oracle.independent and torch_contexts.can_look_inside(task)):
         return
-    if not _coarse_step(task, base.sample, 2):
+    if not coarse_step(task, base.sample, 2):
         return
     yield Trial(base.call)
     # Whole numbers are exact up to 256 in bfloat16.

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -44,7 +45,8 @@ def ignored_labels(inputs: Inputs) -> Trials:
             if certain or _is_special(task, call, at, label, label in declared):
                 for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
                     labelled = loose.edited(call, [at], partial(_put, where, label))
-                    yield Trial(labelled, f"with {words} of {name} set to {label}")
+                    trial = Trial(labelled, f"with {words} of {name} set to {label}")
+                    yield from [trial] if words == "all" else also_with_options(inputs, trial)
 
 
 def _put(where: slice, value: float, x: Array) -> Array:
@@ -84,8 +86,8 @@ def repeated_indices(inputs: Inputs) -> Trials:
             uniform = loose.edited(call, [at], _all_alike)
             yield Trial(uniform, f"with the first entry of {name} in every place")
     for at in indices_in(contract, call):
-        if call.arrays[at].ndim == 1 and (longer := inputs.with_long_rows(at, LONG_SEGMENT)):
-            detail = f"with one value in all {LONG_SEGMENT} places of {longer.names[at]}"
+        if call.arrays[at].ndim <= 2 and (longer := inputs.with_long_rows(at, LONG_SEGMENT, axis=0)):
+            detail = f"with one entry in all {LONG_SEGMENT} places of {longer.names[at]}"
             yield Trial(contract.without(at, Distinct).edited(longer, [at], _all_alike), detail)
 
 
@@ -134,6 +136,9 @@ def _boundary_values(call: Call, array: Array) -> list[list[int]]:
         return [[1]] if array.ndim == 1 and not array.any() else []
     limit = next((size for size in sizes if size > highest), min(highest + 1, np.iinfo(array.dtype).max))
     limit = min([limit, *(count for count in counts if count > highest)])
+    if array.ndim == 1 and array.min() > 0 and highest in sizes:
+        # These may be lengths, of which one fills its axis already.
+        limit = highest + 1
     ends = [end for end in dict.fromkeys([64, 32, 16, 8, *sizes[::-1], 4]) if end <= highest][:6]
     inside = [*ends, *(end + step for end in ends[:2] for step in (1, -1) if end < highest)]
     groups = [inside[start : start + array.size] for start in range(0, len(inside), array.size)][:3]

@@ -85,11 +85,12 @@ class Inputs(Resizer):
         task = self.task
         return task.treatment.infers_contract and task.oracle.independent and refuses_harmlessly(task)
 
-    def with_long_rows(self, at: int, size: int = LONG_ROW) -> Call | None:
+    def with_long_rows(self, at: int, size: int = LONG_ROW, axis: int = -1) -> Call | None:
         if "shapes" in self.task.settings.skip:
             return None
         groups = itertools.chain(*reversed(self.base.once(free_sizes)))
-        group = next((group for group in groups if (at, self.call.arrays[at].ndim - 1) in group.axes), None)
+        place = at, axis % (self.call.arrays[at].ndim or 1)
+        group = next((group for group in groups if place in group.axes), None)
         return self.valid_at({group: size}, 1 << 17) if group and group.size < size else None
 
     def reference_on(self, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.checks.values.arguments import sound_flags, switched_on
+from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.judge.observing import draw_cotangents
 from harness.judge.task import Task
@@ -17,7 +17,7 @@ from harness.model.errors import Refusal
 from harness.model.tree import Slot
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
-from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
+from harness.variants.arguments import parameter_of, plain_arguments, with_arguments
 from harness.variants.validity import (
     alike,
     outputs_on,
@@ -28,7 +28,10 @@ from harness.variants.validity import (
 )
 from harness.variants.variant import EXTREME, Trial, Trials, always
 
-_MASK, _NUMBERS = re.compile("mask$"), re.compile("(weights?|bias|residual|state|h0|gamma|beta|gate)$")
+_MASK, _NUMBERS = (
+    re.compile("mask$"),
+    re.compile("(weights?|bias|residual|state|h0|initial|carry|gamma|beta|gate)$"),
+)
 _LENGTHS, _POSITIONS = re.compile("len(gth)?s$"), re.compile("^pos(itions|(ition)?_ids)$")
 _MOST_ARGUMENTS = 4
 
@@ -53,9 +56,7 @@ def optional_tensors(inputs: Inputs) -> Trials:
             same_form = found is not None and [y.shape for y in found] == [y.shape for y in outputs]
             if same_form and not alike(found, outputs, 1e-9) and (_is_named(name) or _is_smooth(task, given)):
                 words = f"with a tensor of shape {shape} for {name}"
-                yield Trial(given := _with_its_gradient(inputs, given), words)
-                for change in filter(None, [switched_on(inputs), *sound_flags(inputs)]):
-                    yield Trial(with_arguments(given, change), f"{words}, and {in_words(change)}")
+                yield from also_with_options(inputs, Trial(_with_its_gradient(inputs, given), words))
                 break
 
 

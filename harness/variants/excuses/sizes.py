@@ -58,7 +58,7 @@ def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
     shapes = [(now.shape, before.shape) for now, before in zip(arrays, task.call.arrays)]
     for array, (now, before) in zip(arrays, shapes):
         for axis in range(len(now)) if dtype_of(array).inexact else ():
-            sizes = (a[axis] for a, b in shapes if len(a) == len(now) == len(b) and b[axis] == before[axis])
+            sizes = (a[axis] for a, b in shapes if axis < len(a) == len(b) and b[axis] == before[axis])
             np.moveaxis(array, axis, 0)[min(sizes, default=now[axis]) :] = np.nan
     plain, changed = (Observation(task, given) for given in (call, call.with_arrays(arrays)))
     return when(changed.error is None and alike(changed.outputs, plain.outputs, 8 * call.roundoff), why)
