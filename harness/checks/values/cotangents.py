@@ -13,7 +13,7 @@ from harness.model.result import Outcome
 from harness.oracles.rounding.noise import pattern
 from harness.variants.controls import compare
 from harness.variants.edits import with_cotangents
-from harness.variants.judging import is_sound
+from harness.variants.judging import is_sound, reduced
 from harness.variants.variant import Trial, Trials, variant
 
 # Powers of two, which change no digit of a linear backward's result.
@@ -32,7 +32,8 @@ def _scaled(factor: float, base: Comparison, sample: Sample) -> Outcome:
     return Outcome("passed") if exact else compare(base.task, sample)
 
 
-@variant("cotangents", _POLICY)
+# From the example's own values, whose ties a gradient of the other sign may split otherwise.
+@variant("cotangents", _POLICY, start=reduced)
 def cotangents(base: Comparison) -> Trials:
     """The cotangent is negated, and scaled by 2^24 and 2^-40 (in float16, by 2^6), as loss scaling does."""
     if base.seen.gradients is None:
