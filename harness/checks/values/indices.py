@@ -87,6 +87,8 @@ def repeated_indices(inputs: Inputs) -> Trials:
             yield Trial(uniform, f"with the first entry of {name} in every place")
     for at in indices_in(contract, call):
         if call.arrays[at].ndim <= 2 and (longer := inputs.with_long_rows(at, LONG_SEGMENT, axis=0)):
+            # Equal rows, such as routes to experts, make a backward add equal terms, whose roundings pile up.
+            longer = longer if call.arrays[at].ndim == 1 else longer.with_wrt(())
             detail = f"with one entry in all {LONG_SEGMENT} places of {longer.names[at]}"
             yield Trial(contract.without(at, Distinct).edited(longer, [at], _all_alike), detail)
 
