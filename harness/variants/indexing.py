@@ -21,6 +21,15 @@ def indices_in(contract: Contract, call: Call) -> list[int]:
     return [at for at in wide if not has(contract.traits[at], Partition, Consecutive, Permutation)]
 
 
+def has_a_new_zero(task: Task, call: Call) -> bool:
+    """In what may be lengths, which have none in the example. A partition may always have an empty part."""
+    vectors = zip(task.call.arrays, call.arrays, example_contract(task).traits)
+    return any(
+        old.dtype.kind == "i" and old.ndim == 1 and old.all() and not new.all() and not has(traits, Partition)
+        for old, new, traits in vectors
+    )
+
+
 def declared_labels(call: Call) -> list[int]:
     """Integers that may stand for a label to ignore: negative labels, and arguments."""
     lowest = (int(array.min()) for array in call.arrays if array.dtype.kind == "i" and array.size)

@@ -202,6 +202,45 @@ def capacity_that_skewed_routes_exceed(wrong):
     return kernel
 
 
+def adam(p, g, square, lr, eps=1e-8):
+    return p - lr * g / ((square / 0.01).sqrt() + eps)
+
+
+@pair("arguments", adam, lambda: [*torch.randn(2, 6, 8), 0.5 + torch.rand(6, 8), 1e-3])
+def epsilon_outside_the_bias_correction(wrong):
+    return lambda p, g, square, lr, eps=1e-8: p - 0.1 * lr * g / (square.sqrt() + eps * (1 if wrong else 0.1))
+
+
+@pair("no-grad", torch.sin)
+def inference_reuses_its_output(wrong):
+    outputs = {}
+
+    def kernel(x):
+        if torch.is_grad_enabled() or not wrong:
+            return x.sin() * 1
+        return outputs.setdefault((x.shape, x.dtype), torch.empty_like(x)).copy_(x.sin())
+
+    return kernel
+
+
+def bags():
+    return [*trained((12, 5)), torch.randint(12, (11,)), torch.tensor([0, 3, 4, 8])]
+
+
+@pair(
+    "empty-sequence",
+    lambda table, ids, starts: functional.embedding_bag(ids, table, starts, mode="sum"),
+    bags,
+)
+def boundaries_marked_only_once(wrong):
+    def kernel(table, ids, starts):
+        marks = starts[1:].bincount(minlength=len(ids) + 1)
+        bag = (marks.clamp(max=1) if wrong else marks).cumsum(0)[: len(ids)]
+        return table.new_zeros(len(starts), table.shape[1]).index_add(0, bag, table[ids])
+
+    return kernel
+
+
 def suppressed(boxes, scores, greedy=True):
     low, high = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
     shared, areas = (high - low).relu().prod(-1), (boxes[:, 2:] - boxes[:, :2]).prod(-1)

@@ -1,5 +1,7 @@
 """What a failure says when variants start from other values, and state that shares an input's memory."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -98,3 +100,35 @@ def test_lengths_stay_within_the_axis_that_one_of_them_fills():
     inputs = torch.randn(2, 6, 8), torch.tensor([6, 3])
     harness.check(last, *inputs, reference=lambda x, n: x[[0, 1], n.clamp(max=6) - 1], **only("boundaries"))
     assert max(seen) == 6
+
+
+@pytest.mark.parametrize("of_nothing, status", [(torch.nan, "passed"), (1.0, "failed")])
+def test_a_length_of_zero_may_have_no_answer_but_not_a_wrong_one(of_nothing, status, verdicts_only):
+    def total(x, lengths):
+        return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1)
+
+    def kernel(x, lengths):
+        return total(x, lengths).masked_fill(lengths == 0, of_nothing)
+
+    check = partial(harness.check, kernel, torch.randn(3, 9), torch.tensor([7, 5, 8]), reference=total)
+    result = (check if status == "passed" else partial(failure, check))(**only("empty-sequence"))
+    assert result.status == status
+
+
+class Served(Gain):
+    def __init__(self, copies):
+        super().__init__()
+        self.copies, self.spaces = copies, {}
+
+    def forward(self, x):
+        y = super().forward(x)
+        if torch.is_grad_enabled():
+            return y
+        space = self.spaces.setdefault((y.shape, y.dtype), torch.empty_like(y)).copy_(y)
+        return space.clone() if self.copies else space
+
+
+def test_a_module_may_not_serve_from_a_workspace_that_its_next_call_overwrites(verdicts_only):
+    options = {"reference": Gain(), **only("used-twice")}
+    assert harness.check(Served(True), torch.randn(4, 8), **options).status == "passed"
+    assert "under no_grad" in failure(harness.check, Served(False), torch.randn(4, 8), **options).message

@@ -24,7 +24,7 @@ def only(variant):
         "ignored-labels": ["arguments"],
         "whole-blocks": ["long"],
         "size-65": ["constants"],
-        "no-grad": ["constants"],
+        "no-grad": ["constants", "interleaved"],
     }
     kept = (variant, "mutation", *needs.get(variant, []))
     checks += sorted({CHECK_OF[name] for name in needs.get(variant, [])} - set(checks))

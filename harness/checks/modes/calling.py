@@ -36,8 +36,10 @@ _GROSS, _AUTOCAST_SLACK = 0.1, 4.0
 
 @rerun_variant("no-grad", "under no_grad", policy=Policy(forward_may_refuse=False))
 def no_grad(base: Comparison, sample: Sample) -> Outcome:
-    """A call under `torch.no_grad()`. The function may neither refuse it nor overwrite its input."""
-    seen = Observation(calling(base.task, torch_contexts.without_grad), sample.call)
+    """A call under `torch.no_grad()`. The function may neither refuse it nor overwrite its input or
+    an earlier output."""
+    serving = calling(base.task, torch_contexts.without_grad)
+    seen = Observation(serving, sample.call)
     # A function that differentiates inside itself, as a force field does, cannot do without.
     if seen.error is not None and "require grad" in str(seen.error):
         return Outcome("unsupported", one_line(seen.error))
@@ -51,6 +53,10 @@ def no_grad(base: Comparison, sample: Sample) -> Outcome:
         return verdicts.failure(
             sample, f"the forward overwrote {victim}", "if that is meant, say so with `mutates`"
         )
+    if watches_writes and seen.error is None and not seen.overwritten():
+        Observation(serving, other_values(base.task, sample.call, free_positions(sample.call)))
+        if "interleaved" not in base.task.settings.skip and (victim := seen.overwritten()):
+            return verdicts.failure(sample, f"the next call overwrote {victim}")
     return compare_again(base, replace(sample, cotangents=None), seen)
 
 

@@ -227,12 +227,14 @@ def earlier_calls(base: Comparison) -> Stories:
 
 @_history_variant("used-twice", Policy(extreme=True))
 def used_twice(base: Comparison) -> Stories:
-    """A module's second forward and backward come before the backward that is judged."""
+    """A module's second forward and backward come before the judged backward; also under `no_grad`."""
 
-    def history(session: Session) -> list[object]:
+    def twice(session: Session) -> list[object]:
         outputs, state = session.judged(), set(map(id, session.buffers.values()))
         outputs = [output.clone() if id(output) in state else output for output in outputs]
         session.call(base.once(_other_inputs), backward=True)
         return outputs
 
-    yield Story("when the module is used again before its backward", history, ends_later=True)
+    yield Story("when the module is used again before its backward", twice, ends_later=True)
+    words = "under no_grad, when the module is used again before its output is read"
+    yield Story(words, torch.no_grad()(twice), with_grad=False, ends_later=True)

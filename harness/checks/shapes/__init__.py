@@ -20,6 +20,7 @@ from harness.model.result import Outcome
 from harness.variants import excuses
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import MANY_SIZES
+from harness.variants.indexing import has_a_new_zero
 from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by_name, variant
 
 # Axes that can only change together, and those after the first few, get just these sizes.
@@ -94,12 +95,6 @@ def _of_one_sign(task: Task, call: Call) -> Call:
     return contract.edited(call, real, lambda x: np.where(np.isfinite(x), np.abs(x), x)) or call
 
 
-def _has_a_new_zero(task: Task, call: Call) -> bool:
-    """Integers that fit the axis are brought inside it, and may be lengths that count another one."""
-    pairs = zip(task.call.arrays, call.arrays)
-    return any(old.dtype.kind == "i" and old.ndim == 1 and old.all() and not new.all() for old, new in pairs)
-
-
 def _without_long_axes(task: Task) -> str | None:
     return "`long` is waived" if "long" in task.settings.skip else None
 
@@ -113,7 +108,8 @@ def _size(name: str, size: int, policy: Policy = RESIZED, *more: excuses.Excuse,
 VARIANTS = by_name(
     cut_down,
     *(_size(f"size-{size}", size) for size in (64, 7, 65, 63, 2, 257)),
-    _size("size-1", 1, is_outside=_has_a_new_zero),
+    # Integers that fit an axis are brought inside it, and may be lengths that count another one.
+    _size("size-1", 1, is_outside=has_a_new_zero),
     _size("long", LONG, _UNSIGNED),
     _size("whole-blocks", WHOLE_BLOCKS[0], skip_reason=_without_long_axes),
     proportions.linked,

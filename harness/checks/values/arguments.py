@@ -60,7 +60,7 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "window|window_size": (5, 4096),
     "padding_idx|ignore_index|dim|axis": (1, 0),
     "min|max|lower|upper": (0.0, 0.5),
-    "stride|top_k|^k|^n": (1, 3),
+    "stride|hop|hop_length|chunk_size|block_size|groups|top_k|^k|^n": (1, 3),
     "rounding_mode": ("floor", "trunc"),
 }
 _MOST_PAIRS, _MOST_FLAGS, _MOST_DEFAULTS, _FEW_NUMBERS = 6, 3, 6, 2
@@ -88,7 +88,7 @@ def flags(inputs: Inputs) -> Trials:
 def numbers(inputs: Inputs) -> Trials:
     """Each number changes, also to 0 and 1; an axis moves to its neighbours, and counts from the other
     end; a window exceeds the sequence; a scale, limit, stride or axis that is None gets a value. Then
-    all that were 0 are on at once, with a large learning rate and each flag."""
+    all that were 0 are on at once, with a large learning rate and epsilon, and each flag."""
     changes = [*_other_numbers(inputs.task, inputs.call), *_unset_and_zero(inputs), *_other_spellings(inputs)]
     if changes and not refuses_harmlessly(inputs.task):
         return [LeftOut("arguments", Reason.NEEDS_CPU)]
@@ -139,7 +139,9 @@ def _together(inputs: Inputs) -> Iterator[dict[str, Any]]:
     rates = [
         path for path in floats if _RATES.search(parameter_of(inputs.task, path)) and 0 < floats[path] < 0.1
     ]
-    if together := on | dict.fromkeys(rates, 0.25):
+    # A step's epsilon, too, is lost beside any second moment but the first few.
+    epsilons = [path for path in floats if rates and parameter_of(inputs.task, path) == "eps"]
+    if together := on | dict.fromkeys(rates + epsilons, 0.25):
         yield from [together] * (len(on) > 1 or bool(rates))
         yield from (together | flag for flag in sound_flags(inputs))
 

@@ -13,7 +13,7 @@ from harness.model.dtypes import Array
 from harness.model.result import Reason
 from harness.variants import excuses
 from harness.variants.arguments import plain_arguments, with_arguments
-from harness.variants.indexing import declared_labels, indices_in
+from harness.variants.indexing import declared_labels, has_a_new_zero, indices_in
 from harness.variants.integers import Consecutive, Distinct, Partition, Starts
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
@@ -161,7 +161,13 @@ def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
     return x
 
 
-@value_variant("empty-sequence", EXTREME, excuses=[excuses.EMPTY_ROW], skip_reason=_needs_the_cpu)
+@value_variant(
+    "empty-sequence",
+    EXTREME,
+    is_outside=has_a_new_zero,
+    excuses=[excuses.EMPTY_ROW],
+    skip_reason=_needs_the_cpu,
+)
 def empty_sequence(inputs: Inputs) -> Trials:
     """A packed sequence, a bag or a component of a nested tensor has length 1 or 0."""
     call, contract = inputs.call, inputs.contract
@@ -170,8 +176,10 @@ def empty_sequence(inputs: Inputs) -> Trials:
             for part, length in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
                 yield _of_length(call, at, partition, part, length)
         elif has(traits, Starts):
-            emptied = contract.without(at, Starts).edited(call, [at], partial(_put, np.s_[1:2], 0))
-            yield Trial(emptied, f"with part 0 of {call.names[at]} of length 0")
+            for part in range(min(2, array.size - 1)):
+                empty = partial(_put, np.s_[part + 1 : part + 2], array[part])
+                emptied = contract.without(at, Starts).edited(call, [at], empty)
+                yield Trial(emptied, f"with part {part} of {call.names[at]} of length 0")
         elif at in indices_in(contract, call) and array.ndim == 1 and array.min() > 0:
             for length in () if has(traits, Sorted) else (1, 0):
                 yield inputs.edited([at], partial(_put, np.s_[1:2], length), f"{{}}[1] = {length}")
