@@ -14,7 +14,7 @@ import numpy as np
 from harness.backends.torch import TorchBackend
 from harness.backends.torch_devices import moved_to_host, raw_kernels_refused
 from harness.judge.crash_context import current, watched
-from harness.judge.observing import Observation
+from harness.judge.observing import Observation, draw_cotangents
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -111,6 +111,14 @@ def outputs_on(task: Task, call: Call | None, trust_the_cpu: bool = False) -> Se
     if task.oracle.independent and call.device == "cpu":
         return answer(task.oracle, call)
     return probing(task, call, answer, task.oracle, call)
+
+
+def gradients_on(task: Task, call: Call) -> Sequence[Array]:
+    """The reference's, for some cotangent. There are none if it refuses."""
+    with suppress(Refusal):
+        found = task.oracle.evaluate(call, list(map(widen, call.arrays)))
+        return found.pullback(draw_cotangents(found.outputs, found.tracked, 0))
+    return ()
 
 
 def is_valid(task: Task, call: Call | None, trust_the_cpu: bool = False) -> bool:

@@ -241,6 +241,19 @@ def boundaries_marked_only_once(wrong):
     return kernel
 
 
+def cached_sums(cache, lengths):
+    return torch.stack([rows[:length].sum(0) for rows, length in zip(cache, lengths.tolist())])
+
+
+@pair("unwritten-slots", cached_sums, lambda: [torch.randn(2, 6, 8), torch.tensor([6, 3])])
+def stale_slots_are_multiplied_by_zero(wrong):
+    def kernel(cache, lengths):
+        live = (torch.arange(cache.shape[1]) < lengths[:, None])[..., None]
+        return (cache * live if wrong else cache.where(live, 0)).sum(1)
+
+    return kernel
+
+
 def suppressed(boxes, scores, greedy=True):
     low, high = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
     shared, areas = (high - low).relu().prod(-1), (boxes[:, 2:] - boxes[:, :2]).prod(-1)

@@ -95,7 +95,9 @@ def _of_one_sign(task: Task, call: Call) -> Call:
     return contract.edited(call, real, lambda x: np.where(np.isfinite(x), np.abs(x), x)) or call
 
 
-def _without_long_axes(task: Task) -> str | None:
+def _without_whole_blocks(task: Task) -> str | None:
+    if not task.treatment.looks_inside:
+        return "an op has cases of its own for that"
     return "`long` is waived" if "long" in task.settings.skip else None
 
 
@@ -111,7 +113,7 @@ VARIANTS = by_name(
     # Integers that fit an axis are brought inside it, and may be lengths that count another one.
     _size("size-1", 1, is_outside=has_a_new_zero),
     _size("long", LONG, _UNSIGNED),
-    _size("whole-blocks", WHOLE_BLOCKS[0], skip_reason=_without_long_axes),
+    _size("whole-blocks", WHOLE_BLOCKS[0], skip_reason=_without_whole_blocks),
     proportions.linked,
     proportions.in_other_ratios,
     proportions.equal,

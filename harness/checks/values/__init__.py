@@ -68,4 +68,5 @@ VARIANTS = by_name(
     half_precision.half_precision,
     non_finite.infinite,
     non_finite.nan,
+    non_finite.unwritten_slots,
 )

@@ -16,8 +16,9 @@ from harness.model.finding import Mismatch, Sample
 from harness.model.result import Outcome, Reason
 from harness.variants import excuses, ops_seen
 from harness.variants.edits import like
-from harness.variants.validity import outputs_on, skip_reason
-from harness.variants.variant import RARE, Trials
+from harness.variants.roles import roles_of
+from harness.variants.validity import alike, gradients_on, outputs_on, skip_reason
+from harness.variants.variant import RARE, Trial, Trials
 
 # More than any vector register holds, and no multiple of one.
 _WITH_A_TAIL = 67
@@ -139,3 +140,20 @@ def _in_each_position(x: Array) -> Array:
         if index != 1:
             row[(0, -1, row.size // 2)[(len(rows) - index) % 3]] = np.nan
     return x
+
+
+@value_variant("unwritten-slots", RARE)
+def unwritten_slots(inputs: Inputs) -> Trials:
+    """A cache holds NaN past its lengths, as one from `torch.empty` may, if the reference slices by those."""
+    task, call = inputs.task, inputs.call
+    roles = roles_of(task).items() if inputs.may_be_loosened else ()
+    if not any(role.opaque and call.arrays[at].ndim == 1 for at, role in roles):
+        return
+    caches = [at for at in inputs.floating if call.arrays[at].ndim > 2 and at not in call.mutates]
+    for at, gradient in zip(caches, gradients_on(task, call.with_wrt(caches)) if caches else ()):
+        unread = np.broadcast_to(~gradient.any(-1, keepdims=True), gradient.shape)
+        stale = call.with_array(at, like(np.where(unread, np.nan, inputs.base.arrays[at]), call.arrays[at]))
+        if unread.any() and alike(outputs_on(task, stale), inputs.base.evaluation.outputs, 1e-12):
+            yield Trial(
+                stale.with_wrt(()), f"with NaN in the slots of {call.names[at]} that lie past its lengths"
+            )

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +12,13 @@ from harness.judge.observing import draw_cotangents
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, round_to, widen
-from harness.model.errors import Refusal
 from harness.model.tree import Slot
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses
 from harness.variants.arguments import parameter_of, plain_arguments, with_arguments
 from harness.variants.validity import (
     alike,
+    gradients_on,
     outputs_on,
     probe,
     probing,
@@ -71,11 +70,7 @@ def _takes_no_number(inputs: Inputs, path: str) -> bool:
 
 def _is_smooth(task: Task, call: Call) -> bool:
     """Whether the reference has a gradient to the last tensor, which is then no mask and no index."""
-    call = call.with_wrt([len(call.arrays) - 1])
-    with suppress(Refusal):
-        found = task.oracle.evaluate(call, list(map(widen, call.arrays)))
-        return bool(found.pullback(draw_cotangents(found.outputs, found.tracked, 0))[0].any())
-    return False
+    return any(gradient.any() for gradient in gradients_on(task, call.with_wrt([len(call.arrays) - 1])))
 
 
 def _shapes(inputs: Inputs, name: str) -> Iterator[tuple[int, ...]]:
