@@ -80,11 +80,11 @@ def test_a_reference_that_loops_over_a_list_gets_no_very_long_axis():
 
 def test_float32_code_that_never_widens_is_not_tried_in_half_precision():
     def plain(x):
-        return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+        return nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6)
 
     def kernel(x):
         assert x.dtype != torch.float16
-        return x / ((x * x).sum(-1, keepdim=True) + 1e-6).sqrt()
+        return x / ((x * x).mean(-1, keepdim=True) + 1e-6).sqrt()
 
     result = harness.check(kernel, torch.randn(6, 8), reference=plain, checks=["output", "values"])
     assert not any(name.startswith("half-precision") for name in result.checks["values"].refused)

@@ -1,9 +1,11 @@
 """A float32 example in half precision, if the code shows that it is meant for that too."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from harness.checks.shapes.axes import LONG, Axes, resized
 from harness.checks.values.formats import coarse_step
@@ -16,12 +18,13 @@ from harness.model.call import Call
 from harness.model.dtypes import DTYPES, dtype_of, round_to, widen
 from harness.model.finding import Sample
 from harness.model.result import Outcome
-from harness.oracles.op_log import OpLog
+from harness.oracles.native_run import NativeRun
+from harness.oracles.op_log import tensors_in
 from harness.variants import torch_contexts
 from harness.variants.controls import compare
 from harness.variants.integers import Consecutive
 from harness.variants.traits import has
-from harness.variants.validity import alike, outputs_on, probe, runs_no_raw_kernel
+from harness.variants.validity import alike, outputs_on, probe, probing, runs_no_raw_kernel
 from harness.variants.variant import RARE, Trial, Trials, always, variant
 
 # As shares of an output's norm: the most that is only rounding, and the least that is a gross error.
@@ -34,16 +37,24 @@ def _cast(call: Call, name: str) -> Call:
     return call.with_arrays(arrays).with_wrt(())
 
 
+class _Widenings(TorchFunctionMode):
+    """It sees the code's own calls, and not the casts inside a stock op, which its caller may not know of."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(result, "dtype", None) in (torch.float32, torch.float64):
+            self.found |= {x.dtype for x in tensors_in([args, *(kwargs or {}).values()])} == {torch.bfloat16}
+        return result
+
+
 def _is_meant(task: Task, call: Call) -> bool:
     """Whether either side widens a half-precision tensor, or the function narrows whole numbers."""
-    with OpLog() as log:
-        if probe(task, call).error:
-            return False
-    casts = (entry for entry in (*log.entries, *task.oracle.log_of(call).entries) if entry.name == "_to_copy")
-    widened = (
-        cast.operands[0].dtype for cast in casts if cast.results and cast.results[0].dtype.itemsize > 2
-    )
-    return torch.bfloat16 in widened or bool(coarse_step(task, Sample("values", call), 2))
+    if probing(task, call, NativeRun(task.fn, call).run, widenings := _Widenings()).error:
+        return False
+    task.oracle.run_natively(call, widenings)
+    return widenings.found or bool(coarse_step(task, Sample("values", call), 2))
 
 
 def _if_gross(task: Task, sample: Sample) -> Outcome:
