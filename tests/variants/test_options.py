@@ -132,3 +132,14 @@ def test_a_module_may_not_serve_from_a_workspace_that_its_next_call_overwrites(v
     options = {"reference": Gain(), **only("used-twice")}
     assert harness.check(Served(True), torch.randn(4, 8), **options).status == "passed"
     assert "under no_grad" in failure(harness.check, Served(False), torch.randn(4, 8), **options).message
+
+
+@pytest.mark.filterwarnings("ignore:.*no variant applies")
+def test_a_reference_with_a_square_one_hot_matrix_gets_no_very_long_axis():
+    def reference(x):
+        assert x.shape[-1] < 5000
+        return x @ nn.functional.one_hot(torch.arange(x.shape[-1]).flip(0)).to(x)
+
+    options = only("very-long") | {"reference": reference, "strict": False}
+    result = harness.check(lambda x: x.flip(-1), torch.randn(3, 16), **options)
+    assert result.checks["shapes"].not_checked["very-long (axis 1 of x)"] == "it would be too large"
