@@ -254,6 +254,19 @@ def stale_slots_are_multiplied_by_zero(wrong):
     return kernel
 
 
+def padded_lookup(table, ids, padding_idx):
+    return functional.embedding(ids, table, padding_idx)
+
+
+@pair("far-arguments", padded_lookup, lambda: [*trained((6, 8)), torch.tensor([[5, 0, 2], [1, 5, 3]]), 0])
+def negative_padding_row_is_not_found(wrong):
+    def kernel(table, ids, padding_idx):
+        is_padding = ids == (padding_idx if wrong else padding_idx % len(table))
+        return torch.where(is_padding[..., None], table.detach()[ids], table[ids])
+
+    return kernel
+
+
 def suppressed(boxes, scores, greedy=True):
     low, high = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
     shared, areas = (high - low).relu().prod(-1), (boxes[:, 2:] - boxes[:, :2]).prod(-1)

@@ -143,3 +143,34 @@ def test_a_reference_with_a_square_one_hot_matrix_gets_no_very_long_axis():
     options = only("very-long") | {"reference": reference, "strict": False}
     result = harness.check(lambda x: x.flip(-1), torch.randn(3, 16), **options)
     assert result.checks["shapes"].not_checked["very-long (axis 1 of x)"] == "it would be too large"
+
+
+class Streaming(nn.Module):
+    def __init__(self, forgets=False):
+        super().__init__()
+        self.taps, self.forgets, self.tail = nn.Parameter(torch.linspace(1, 2, 4)), forgets, None
+
+    def forward(self, x):
+        whole = nn.functional.pad(x, (3, 0)) if self.tail is None else torch.cat([self.tail, x], -1)
+        self.tail = (nn.functional.pad(x, (3, 0)) if self.forgets else whole)[..., -3:].detach()
+        return whole.unfold(-1, 4, 1) @ self.taps
+
+
+def test_a_short_chunk_must_keep_a_part_of_the_state_in_a_plain_attribute(verdicts_only):
+    options = {"reference": Streaming(), **only("earlier-calls")}
+    assert harness.check(Streaming(), torch.randn(7), **options).status == "passed"
+    assert "(1,), in call 3" in failure(harness.check, Streaming(True), torch.randn(7), **options).message
+
+
+def test_a_step_with_state_is_not_asked_for_a_gradient_that_nobody_marked(verdicts_only):
+    def plain(p, g, total):
+        total += g.square()
+        p -= g / (total.sqrt() + 1e-10)
+
+    def masked(p, g, total, rate=1.0):
+        total[g != 0] += g[g != 0].square()
+        p[g != 0] -= rate * g[g != 0] / (total[g != 0].sqrt() + 1e-10)
+
+    inputs, options = (*torch.randn(2, 4, 4), torch.zeros(4, 4)), {"reference": plain, "skip": ["shapes"]}
+    assert harness.check(masked, *inputs, **options).status == "passed"
+    failure(harness.check, partial(masked, rate=1.01), *inputs, **options)

@@ -213,6 +213,9 @@ class Pair:
         nodes = autograd_graph.nodes(candidate.outputs) if by_default else []
         if any("Foreach" in node.name() for node in nodes) and not any(map(autograd_graph.is_custom, nodes)):
             unmeant, is_step = (True, True) if candidate.backward_error else (unmeant, is_step)
+        # Nor has anybody meant the gradient that autograd happens to record for a step with state.
+        has_state = not returned and len(run.fn.written) > 1
+        is_step |= by_default and has_state and not any(map(autograd_graph.is_custom, nodes))
         if unmeant and (candidate.lacks_backward or (wanted and (candidate.refuses_backward or is_step))):
             self._differentiate(())
         elif wanted and by_default and not candidate.fn.substitutions:

@@ -53,11 +53,17 @@ def no_grad(base: Comparison, sample: Sample) -> Outcome:
         return verdicts.failure(
             sample, f"the forward overwrote {victim}", "if that is meant, say so with `mutates`"
         )
-    if watches_writes and seen.error is None and not seen.overwritten():
-        Observation(serving, other_values(base.task, sample.call, free_positions(sample.call)))
-        if "interleaved" not in base.task.settings.skip and (victim := seen.overwritten()):
-            return verdicts.failure(sample, f"the next call overwrote {victim}")
+    interleaves = watches_writes and "interleaved" not in base.task.settings.skip
+    if interleaves and (victim := _overwritten_by_the_next(serving, sample.call.with_wrt(()))):
+        return verdicts.failure(sample, f"the next call overwrote {victim}")
     return compare_again(base, replace(sample, cotangents=None), seen)
+
+
+def _overwritten_by_the_next(task: Task, call: Call) -> str | None:
+    if (seen := Observation(task, call)).error or seen.overwritten():
+        return None
+    Observation(task, other_values(task, call, free_positions(call)))
+    return seen.overwritten()
 
 
 def _trained(call: Call) -> list[int]:

@@ -15,6 +15,8 @@ from harness.variants.variant import EXTREME, Trial, Trials, always
 _FAR: dict[str, tuple[float, ...]] = {
     "^(step|iteration|global_step)$": (25_200, 1),
     ORDERS.pattern: (math.inf,),
+    "(interval|period|every|frequency)$": (1,),
+    "^padding_idx$": (-1,),
     "momentum$": (0.0,),
     "(^lam|lambda_?|discount)$": (1.0,),
     "(^pad|padding|shifts?)$": (0,),
@@ -29,8 +31,8 @@ _MOST_CHANGES = 6
 
 @value_variant("far-arguments", EXTREME, is_outside=always, excuses=[excuses.UNREAD_ARGUMENT])
 def far_arguments(inputs: Inputs) -> Trials:
-    """A count of 1, the first and a late step, the maximum norm, no momentum or padding, a negative shift. If
-    the forward is right with a negative factor or offset, the backward must be."""
+    """A count of 1, the first and a late step, the maximum norm, no momentum or padding, a negative shift
+    or row. If the forward is right with a negative factor or offset, the backward must be."""
     for path, value, binds in [*_far_values(inputs)][:_MOST_CHANGES] if inputs.may_be_loosened else ():
         call = with_arguments(inputs.call, {path: value})
         # A raw kernel takes a count on trust.

@@ -147,7 +147,8 @@ def unwritten_slots(inputs: Inputs) -> Trials:
     """A cache holds NaN past its lengths, as one from `torch.empty` may, if the reference slices by those."""
     task, call = inputs.task, inputs.call
     roles = roles_of(task).items() if inputs.may_be_loosened else ()
-    if not any(role.opaque and call.arrays[at].ndim == 1 for at, role in roles):
+    in_python = (at for at, role in roles if role.opaque or "_local_scalar_dense" in role.unknown_ops)
+    if not any(call.arrays[at].ndim == 1 for at in in_python):
         return
     caches = [at for at in inputs.floating if call.arrays[at].ndim > 2 and at not in call.mutates]
     for at, gradient in zip(caches, gradients_on(task, call.with_wrt(caches)) if caches else ()):
