@@ -147,7 +147,7 @@ def unwritten_slots(inputs: Inputs) -> Trials:
     """A cache holds NaN past its lengths, as one from `torch.empty` may, if the reference slices by those."""
     task, call = inputs.task, inputs.call
     roles = roles_of(task).items() if inputs.may_be_loosened else ()
-    in_python = (at for at, role in roles if role.opaque or "_local_scalar_dense" in role.unknown_ops)
+    in_python = (at for at, role in roles if role.opaque or not role.indexes)
     if not any(call.arrays[at].ndim == 1 for at in in_python):
         return
     caches = [at for at in inputs.floating if call.arrays[at].ndim > 2 and at not in call.mutates]
