@@ -43,11 +43,9 @@ def shared_defaults(fn: Any, reference: Any, given: int) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        all(map(_is_plain, value))
-        if type(value) is tuple
-        else type(value) in (bool, int, float, str, type(None))
-    )
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (bool, int, float, str, type(None))
 
 
 def taken_by(fn: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -78,9 +78,8 @@ class Runner:
         if why := self._dead_devices.get(item.entry.device):
             # It gets no result, so the run is partial and can be resumed.
             raise VerificationError(f"not run: {why}")
+        started = time.perf_counter()
         with self._watchdog or nullcontext():
-            self._lookahead.reach(item, self._watchdog.allow if self._watchdog else lambda: None)
-            started = time.perf_counter()
             result, task = self._judge(item)
             result.seconds = round(time.perf_counter() - started, 4)
             if task is None:
@@ -94,6 +93,7 @@ class Runner:
     def _judge(self, item: CaseItem) -> tuple[Result, Task | None]:
         entry = item.entry
         try:
+            self._lookahead.reach(item, self._watchdog.allow if self._watchdog else lambda: None)
             if known_crashes.expected(entry):
                 return self._judge_apart(item), None
             return judging.judge(entry, self._drafting)

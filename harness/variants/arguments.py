@@ -59,7 +59,12 @@ def parameter_of(task: Task, path: str) -> str:
 def other_defaults(task: Task, call: Call) -> dict[str, Any]:
     """The reference's plain defaults, for the arguments to which the call gives a tensor or another value."""
     defaults = {p.name: p.default for p in task.once(_parameters) if type(p.default) in WITH_NONE}
-    given = {path: x for path, x in _by_name(call).items() if type(x) in (*WITH_NONE, Slot)}
+    given = {
+        path: x
+        for path, x in _by_name(call).items()
+        # Without a tensor that it writes into, a function has other outputs.
+        if type(x) in WITH_NONE or (type(x) is Slot and x.index not in call.mutates)
+    }
     names = {
         path: name for path in given if (name := parameter_of(task, path)) in defaults.keys() - _UNTURNED
     }

@@ -34,3 +34,10 @@ def test_each_item_is_prepared_once(project, workers):
     batches = list(map(int, (project.folder / "batches").read_text().split()))
     assert (code, sum(batches)) == (0, len(project.record()["results"])), text
     assert 1 < max(batches) <= ITEMS_AHEAD
+
+
+def test_an_error_in_prepare_is_reported_with_its_item(project):
+    project.write("prepared.py", BACKEND.replace('with open("batches", "a")', 'with open("no/such/folder")'))
+    code, text = project.run("--backend", "prepared.py:Prepared", "--device", "cpu", "--op", "exp")
+    assert code == 1 and "FileNotFoundError" in text
+    assert [each["status"] for each in project.record()["results"]].count("crashed") == 1

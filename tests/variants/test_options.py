@@ -9,6 +9,7 @@ from torch import nn
 import harness
 from tests.variants.checking import failure
 from tests.variants.test_special_inputs import only
+from tests.zoo.entries import custom
 
 
 class Gain(nn.Module):
@@ -174,3 +175,34 @@ def test_a_step_with_state_is_not_asked_for_a_gradient_that_nobody_marked(verdic
     inputs, options = (*torch.randn(2, 4, 4), torch.zeros(4, 4)), {"reference": plain, "skip": ["shapes"]}
     assert harness.check(masked, *inputs, **options).status == "passed"
     failure(harness.check, partial(masked, rate=1.01), *inputs, **options)
+
+
+class Rescaled(Gain):
+    """Its backward finds the input again by dividing the output, or else has saved it."""
+
+    def __init__(self, divides):
+        super().__init__()
+        self.weight.data += torch.linspace(-0.1, 0.1, 8)
+        self.kernel = custom(torch.mul, lambda g, x, w: (g * w, (g * (x * w / w if divides else x)).sum(0)))
+
+    def forward(self, x):
+        return self.kernel(x, self.weight)
+
+
+def test_a_gain_that_starts_near_one_gets_a_zero(verdicts_only):
+    options = {"reference": Gain(), **only("far-parameters")}
+    assert harness.check(Rescaled(False), torch.randn(4, 8), **options).status == "passed"
+    assert (
+        "a zero in each gain" in failure(harness.check, Rescaled(True), torch.randn(4, 8), **options).message
+    )
+
+
+def test_optional_positions_start_later_than_zero(verdicts_only):
+    def turned(x, positions=None, start=lambda positions: 0):
+        positions = torch.arange(x.shape[-2]) if positions is None else positions
+        return x * (positions - start(positions)).double().cos().to(x.dtype)[..., None]
+
+    options = {"reference": turned, **only("optional-tensors")}
+    sound = harness.check(lambda x, positions=None: turned(x, positions) * 1, torch.randn(2, 6, 8), **options)
+    assert sound.status == "passed"
+    failure(harness.check, partial(turned, start=torch.min), torch.randn(2, 6, 8), **options)

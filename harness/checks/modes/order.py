@@ -221,15 +221,10 @@ def earlier_calls(base: Comparison) -> Stories:
                 words = f"after a call with {call.names[position]} of shape {first.arrays[position].shape}"
                 yield Story(words, partial(_after, [first]))
         # A chunk that is shorter than the state must keep a part of it.
-        if (
-            memory.counts_calls
-            and task.oracle.independent
-            and (short := Resizer(task, call).valid_at({group: 1}))
-        ):
-            words = (
-                f"after a call with {call.names[position]} of shape {short.arrays[position].shape}, in call 3"
-            )
-            yield Story(words, partial(_after, [other, short]), on_both=True)
+        streams = memory.counts_calls and task.oracle.independent
+        if streams and (short := Resizer(task, call).valid_at({group: 1})):
+            words = f"after a call with {call.names[position]} of shape {short.arrays[position].shape}"
+            yield Story(f"{words}, in call 3", partial(_after, [other, short]), on_both=True)
     for change in itertools.islice(other_arguments(task, call), _MOST_ARGUMENTS):
         if is_valid(task, first := with_arguments(call, change)):
             yield Story(f"after a call {in_words(change)}", partial(_after, [first]))

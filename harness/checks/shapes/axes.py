@@ -26,6 +26,7 @@ RESIZED = Policy(resized=True)
 RESIZING = (excuses.HALVED_AXIS, excuses.ONE_SHORTER)
 LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 WHOLE_BLOCKS = (1024, 256, 128)
+_FALLBACKS = {sizes[0]: sizes for sizes in (VERY_LONG, (LONG, *_LESS_LONG), WHOLE_BLOCKS)}
 # While one size is varied the others are short, and unequal, so that they cannot be mistaken for each other.
 _SHORT = (3, 5, 4, 2)
 # The elements of all the intermediate results of a forward, and the count of those results.
@@ -147,9 +148,7 @@ class Axis:
         """The sizes of every axis, with this one at `size` or as near as the cost allows."""
         if size <= LONG and self._affords(sizes := {**self._short, self.group: size}, _LIGHT_WORK):
             return sizes
-        lengths = next(
-            (sizes for sizes in (VERY_LONG, (LONG, *_LESS_LONG), WHOLE_BLOCKS) if sizes[0] == size), (size,)
-        )
+        lengths = _FALLBACKS.get(size, (size,))
         work = _LIGHT_WORK if size in (*_LESSER_SIZES, WHOLE_BLOCKS[0]) else _MOST_WORK
         plans = ({**self._shortest, self.group: length} for length in lengths)
         plan = next((sizes for sizes in plans if self._affords(sizes, work)), None)

@@ -27,10 +27,8 @@ from harness.variants.validity import (
 )
 from harness.variants.variant import EXTREME, Trial, Trials, always
 
-_MASK, _NUMBERS = (
-    re.compile("mask$"),
-    re.compile("(weights?|bias|residual|state|h0|initial|carry|gamma|beta|gate)$"),
-)
+_MASK = re.compile("mask$")
+_NUMBERS = re.compile("(weights?|bias|residual|state|h0|initial|carry|gamma|beta|gate)$")
 _LENGTHS, _POSITIONS = re.compile("len(gth)?s$"), re.compile("^pos(itions|(ition)?_ids)$")
 _MOST_ARGUMENTS = 4
 
@@ -93,9 +91,7 @@ def _made_up(inputs: Inputs, name: str, shape: tuple[int, ...]) -> Array:
         return np.reshape(np.arange(width) < np.ceil(shares * width), shape)
     if _LENGTHS.search(name):
         # They fit whichever axis they count.
-        longest = min(
-            size for at in inputs.floating[:3] for size in inputs.call.arrays[at].shape[1:] or [1 << 30]
-        )
+        longest = min(size for at in inputs.floating[:3] for size in inputs.call.arrays[at].shape[1:])
         return np.asarray(np.maximum(longest - np.arange(width) % 3, 1))
     if _POSITIONS.search(name):
         return np.asarray(np.arange(width) + np.ceil(4 * shares).astype(int))

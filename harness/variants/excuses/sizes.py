@@ -70,21 +70,16 @@ def ONE_SHORTER(task: Task, finding: Finding) -> str | None:
     example, call = task.call, finding.sample.call
     if finding.mismatches or finding.raised or not task.treatment.infers_contract:
         return None
-    sizes = {
-        (old.shape[-1], new.shape[-1])
-        for old, new in zip(example.arrays, call.arrays)
-        if old.ndim and new.ndim
-    }
+    pairs = zip(example.arrays, call.arrays)
+    sizes = {(old.shape[-1], new.shape[-1]) for old, new in pairs if old.ndim and new.ndim}
     if not any(a == b + 1 and now != other + 1 for a, now in sizes for b, other in sizes):
         return None
 
     def keeps_shape(given: Call, outputs: Sequence[Array] | None) -> bool:
         return [y.shape for y in outputs or ()][:1] == [given.arrays[0].shape]
 
-    kept = keeps_shape(example, outputs_on(task, example)) and keeps_shape(
-        call, Observation(task, call).outputs
-    )
-    parted = kept and finding.sample.policy.resized and not keeps_shape(call, outputs_on(task, call))
+    kept = keeps_shape(example, outputs_on(task, example)) and not keeps_shape(call, outputs_on(task, call))
+    parted = kept and keeps_shape(call, Observation(task, call).outputs)
     return when(parted, "the function takes two sizes to differ by one, as they do in the example")
 
 
