@@ -142,7 +142,7 @@ with pytest.raises(harness.UsageError, match="sharded needs a system that can fo
     harness.check(harness.sharded(torch.tanh, None, torch.distributed.tensor.Replicate()), x)
 with pytest.raises(harness.UsageError, match="clean process needs a system that can fork"):
     with harness.audit():
-        torch.nn.functional.avg_pool2d(x, 2).square().sum().backward()
+        torch.nn.functional.adaptive_max_pool2d(x, 2).square().sum().backward()
 """
 
 

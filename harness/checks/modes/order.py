@@ -240,6 +240,13 @@ def used_twice(base: Comparison) -> Stories:
         session.call(base.once(_other_inputs), backward=True)
         return outputs
 
+    def serving(session: Session) -> list[object]:
+        # There a module drops what it has folded from other weights.
+        session.train(True)
+        session.train(None)
+        with torch.no_grad():
+            return twice(session)
+
     yield Story("when the module is used again before its backward", twice, ends_later=True)
     words = "under no_grad, when the module is used again before its output is read"
-    yield Story(words, torch.no_grad()(twice), with_grad=False, ends_later=True)
+    yield Story(words, serving, with_grad=False, ends_later=True)
