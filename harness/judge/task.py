@@ -49,6 +49,8 @@ class Context:
     repeats_reference: bool = True
     # By position: the example's own values, where the call that variants start from has others.
     initial_values: dict[int, Array] = field(default_factory=dict)
+    # The changes of arguments, by path, that have passed so far or that the function has refused.
+    sound_changes: list[dict[str, Any]] = field(default_factory=list)
     # What `Task.once` has computed.
     facts: dict[Any, Any] = field(default_factory=dict)
 

@@ -53,6 +53,8 @@ class Memory:
     # Whether the reference stores something too.
     is_mutual: bool = False
     may_matter: bool = False
+    # Whether the function puts anything into a plain attribute.
+    stores: bool = False
 
 
 def _traces(base: Comparison, fn: Any) -> tuple[list[Any], bool]:
@@ -98,7 +100,7 @@ def memory_of(base: Comparison) -> Memory:
     tables = any(not (held.persistent and held in fn.updated_buffers) for held in others)
     holds = tables or bool(fn.captures.memos or objects.leaves(stored, torch.Tensor))
     may_matter = holds or counts or bool(stored or others) or overrides_train(modules_of(fn))
-    return Memory(holds, counts, bool(theirs), may_matter)
+    return Memory(holds, counts, bool(theirs), may_matter, bool(stored))
 
 
 def _start_of(task: Task, call: Call, session: Session) -> Call:

@@ -95,6 +95,11 @@ class Resizer:
         )
         return may_part(self.task) and group.size > 1 and not labelled
 
+    def tolerates(self, part: Group, group: Group) -> bool:
+        """Whether the reference drops the surplus if the part is longer or shorter, as `zip` does."""
+        sizes = (size for size in (group.size + 1, group.size - 1) if size > 1)
+        return any(self.ignores_surplus(self.at({part: size}), group) for size in sizes)
+
     def ignores_surplus(self, call: Call | None, group: Group) -> bool:
         """Whether the reference merely tolerates that some of these tensors are longer, as `gather` does."""
         alone = len({at for at, _ in group.axes}) == 1
@@ -126,7 +131,7 @@ class Resizer:
                 if tries < _MOST_TRIES and set(chosen) < set(left):
                     tries += 1
                     part = self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1)
-                    if part and not self.ignores_surplus(self.at({part: group.size + 1}), group):
+                    if part and not self.tolerates(part, group):
                         found.append(part)
                         left = [strand for strand in left if strand not in chosen]
         rest = self._if_free(Group(group.size, tuple(sorted(sum(left, ()))))) if found else None

@@ -146,6 +146,14 @@ class Session:
         # Those that belong to no module.
         self.assign({name: new for name, new in values.items() if not torch.equal(self._state[name], new)})
 
+    def resume(self) -> None:
+        """As in a new process: the attributes are a fresh module's, and the checkpoint is this one's."""
+        saved = [objects.copied(root.state_dict(), _cloned) for root in self._roots]
+        for ref, before in self._tables:
+            ref.set(before)
+        for root, checkpoint in zip(self._roots, saved):
+            root.load_state_dict(checkpoint)
+
 
 def _cloned(leaf: Any, _: str) -> Any:
     return leaf.clone() if torch.is_tensor(leaf) else leaf

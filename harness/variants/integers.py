@@ -144,6 +144,8 @@ def _partition(x: Array, sizes: Collection[int]) -> Partition | None:
         lengths = Partition(form, True).lengths(x)
         # Segment ids end at a size less one, and a few small labels add up to a size by chance.
         plausible = form == "offsets" or bool(lengths.sum() > x.size and (form == "lengths" or x.size > 2))
+        # More parts than elements, and one entry for each row of another input, make sorted ids.
+        plausible &= not (form == "offsets" and x[-1] < x.size - 1 and x.size in sizes)
         plausible &= not (form == "lengths" and x.size > 2 and Starts(True, True).holds(x))
         if Partition(form, True).holds(x) and int(lengths.sum()) in sizes and lengths.any() and plausible:
             return Partition(form, not lengths.all())

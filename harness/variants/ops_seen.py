@@ -2,14 +2,20 @@
 
 import math
 import re
+from contextlib import AbstractContextManager
 from typing import Any
+
+from torch.overrides import TorchFunctionMode
 
 from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
+from harness.oracles.native_run import NativeRun
 from harness.oracles.op_log import OpLog, TensorInfo, is_inexact
 from harness.variants import torch_contexts
+from harness.variants.arguments import parameter_of, plain_arguments, with_arguments
+from harness.variants.dimensions import Resizer
 
 _EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
 _COMPARING = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
@@ -63,18 +69,59 @@ def expecting_both_signs(task: Task) -> set[int]:
     return found
 
 
-def guarded_below_zero(task: Task) -> set[int]:
-    """The floating inputs from which the function makes indices that it tests for being negative."""
-    log, call = OpLog(), task.call.with_wrt(())
-    origins: dict[int, set[int]] = {}
+def _forward_of(task: Task, watch: AbstractContextManager[Any]) -> list[TensorInfo]:
+    """Runs the function's forward on the example inside `watch`, and gives its inputs."""
+    inputs: list[TensorInfo] = []
 
     def way(fn: torch_contexts.Function, _: Call, tensors: torch_contexts.Tensors) -> list[Any]:
-        origins.update({TensorInfo.of(x).memory: {at} for at, x in enumerate(tensors) if is_inexact(x)})
-        with log:
+        inputs.extend(map(TensorInfo.of, tensors))
+        with watch:
             return fn(tensors)
 
     if torch_contexts.can_look_inside(task):
-        Observation(torch_contexts.calling(task, way), call)
+        Observation(torch_contexts.calling(task, way), task.call.with_wrt(()))
+    return inputs
+
+
+def sorted_by_the_function(task: Task) -> set[int]:
+    """The inputs that it sorts, and so does not take to be in order."""
+    inputs = _forward_of(task, log := OpLog())
+    sorts = (entry for entry in log.entries if entry.name in ("sort", "_unique2"))
+    memories = {entry.operands[0].memory for entry in sorts}
+    return {at for at, tensor in enumerate(inputs) if tensor.memory in memories}
+
+
+class RankUses(TorchFunctionMode):
+    """What code does that makes sense only if its inputs may have other ranks."""
+
+    # Whether it reads a rank; counts axes from the end; calls an op that takes any axes after the channels.
+    asks = from_the_end = has_channels = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        given = [*args[1:], *(kwargs or {}).values()]
+        given = [part for value in given for part in (value if type(value) is tuple else [value])]
+        self.asks |= name in ("ndim", "dim")
+        self.from_the_end |= any(value is ... or (type(value) is int and value == -2) for value in given)
+        self.has_channels |= name in ("batch_norm", "group_norm", "instance_norm", "prelu")
+        return func(*args, **(kwargs or {}))
+
+
+def rank_uses(task: Task) -> tuple[RankUses, RankUses]:
+    """The function's, and the reference's."""
+    own, theirs = RankUses(), RankUses()
+    if task.oracle.independent and torch_contexts.can_look_inside(task):
+        small = Resizer(task, task.call).cut_down().with_wrt(())
+        NativeRun(task.fn, small).run(own)
+        task.oracle.run_natively(small, theirs)
+    return own, theirs
+
+
+def guarded_below_zero(task: Task) -> set[int]:
+    """The floating inputs from which the function makes indices that it tests for being negative."""
+    inputs = _forward_of(task, log := OpLog())
+    origins = {tensor.memory: {at} for at, tensor in enumerate(inputs) if is_inexact(tensor)}
     found: set[int] = set()
     for entry in (entry for entry in log.entries if not entry.is_view):
         sources = {at for operand in entry.operands for at in origins.get(operand.memory, ())}
@@ -101,3 +148,19 @@ def thresholds(task: Task, sample: Sample) -> list[float]:
     comparing = (entry for entry in log.entries if entry.name in _COMPARING and is_inexact(entry.operands[0]))
     numbers = (float(n) for entry in comparing for n in entry.args if type(n) in (int, float))
     return [n for n in dict.fromkeys(numbers) if 1e-6 < abs(n) < 1e4]
+
+
+def norm_orders(task: Task) -> set[str]:
+    """The arguments that the reference takes for the order of a norm."""
+
+    def reaches(path: str, order: float) -> bool:
+        log = task.oracle.log_of(with_arguments(task.call, {path: order}))
+        return any(entry.name == "linalg_vector_norm" and order in entry.args[1:2] for entry in log.entries)
+
+    numbers = plain_arguments(task.call, [int, float])
+    named = {path for path in numbers if parameter_of(task, path) in ("norm_type", "ord")}
+    if "linalg_vector_norm" not in task.once(of_the_example):
+        return named
+    return named | {
+        path for path, value in numbers.items() if reaches(path, value) and reaches(path, value + 1)
+    }

@@ -22,6 +22,7 @@ from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, other_values
 from harness.variants.histories import Session, living
 from harness.variants.judging import free_sizes
+from harness.variants.torch_contexts import modules_of, reference_of
 from harness.variants.training import changeable, learnt_but_frozen, state_positions, trained
 from harness.variants.validity import alike, is_valid, probe
 from harness.variants.variant import Variant, rerun_variant
@@ -122,7 +123,7 @@ def optimizer_step(base: Comparison) -> Stories:
 @_history_variant("loaded")
 def loaded(base: Comparison) -> Stories:
     """A module is called again after a call in eval mode and `load_state_dict`. If it has weights that
-    train, the checkpoint's frozen weights differ too."""
+    train, the checkpoint's frozen weights differ too. A fresh one resumes from a later checkpoint."""
 
     def history(session: Session) -> list[object]:
         # An adapter of zeros would not show that it is merged, or merged twice.
@@ -146,6 +147,23 @@ def loaded(base: Comparison) -> Stories:
             words = f"after load_state_dict has given {name} other values"
             story = Story(words, partial(_resumed, base.call, name), with_grad=False, on_both=True)
             yield from [story] * _goes_unnoticed(base, story)
+    memory = base.once(memory_of)
+    # What the reference keeps in plain attributes is in no checkpoint.
+    if (
+        memory.stores
+        and base.task.fn.updated_buffers
+        and modules_of(reference_of(base.task))
+        and not memory.is_mutual
+    ):
+        words = "in a fresh module, after load_state_dict of the state that two calls left"
+        yield Story(words, partial(_restarted, [base.once(_other_inputs), base.call]), on_both=True)
+
+
+def _restarted(calls: list[Call], session: Session) -> list[object]:
+    for call in calls:
+        session.call(call)
+    session.resume()
+    return session.judged()
 
 
 def _resumed(call: Call, name: str, session: Session) -> list[object]:

@@ -1,11 +1,16 @@
 """One batch axis more, one fewer, and an operand that broadcasts."""
 
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
 from harness.checks.shapes.axes import RESIZED, Axes, resized
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.variants import excuses
+from harness.variants import excuses, ops_seen
 from harness.variants.arguments import unpinned
 from harness.variants.dimensions import may_part
+from harness.variants.edits import free_positions, other_values
 from harness.variants.resizing import Group
 from harness.variants.validity import alike, outputs_on, runs_no_raw_kernel
 from harness.variants.variant import Trials, always, variant
@@ -13,9 +18,10 @@ from harness.variants.variant import Trials, always, variant
 _TWO_AXES, _MOST_ELEMENTS = (2, 3), 1 << 14
 
 
-@variant("batch-axes", RESIZED, view=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
+@variant("batch-axes", RESIZED, view=Axes, is_outside=always, excuses=[excuses.ONE_RANK])
 def batch_axes(axes: Axes) -> Trials:
-    """One leading axis more, and one fewer. If the forward is right there, the backward must be.
+    """One leading axis more, and one fewer. If the forward is right there, the backward must be. Code that
+    reads a rank, or counts axes from the end, must be right with an axis more, also a trailing one.
 
     Only where the reference gives the same rows at the other rank, so that it leaves the rank open.
     """
@@ -29,6 +35,31 @@ def batch_axes(axes: Axes) -> Trials:
                 other := _split(axes.task, call, group, shape)
             ):
                 yield resized(other, [position for position, _ in group.axes])
+    if may_part(axes.task):
+        yield from map(resized, _with_an_axis_more(axes))
+
+
+def _with_an_axis_more(axes: Axes) -> Iterator[Call]:
+    """Every input stacked, as the parameters of several layers are; then channels with a length."""
+    task, call = axes.task, axes.call
+    own, theirs = task.once(ops_seen.rank_uses)
+    if not ((theirs.asks or own.asks or own.from_the_end) and task.once(runs_no_raw_kernel)):
+        return
+    tensors = {at: x for at, x in unpinned(call).items() if x.ndim}
+    other = other_values(task, call, [at for at in free_positions(call) if at in tensors])
+
+    def stacked(positions: Collection[int], axis: int) -> Call:
+        pairs = enumerate(zip(call.arrays, other.arrays))
+        return call.with_arrays([np.stack(pair, axis) if at in positions else pair[0] for at, pair in pairs])
+
+    found, usual = outputs_on(task, batch := stacked(tensors, 0)), outputs_on(task, call) or ()
+    if found and axes.contract.holds(batch):
+        firsts = [y[0] if y.ndim > row.ndim else y for y, row in zip(found, usual)]
+        if theirs.asks or alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
+            yield batch
+    images = [at for at, x in tensors.items() if x.ndim > 1 and x.shape == call.arrays[0].shape]
+    if images and (theirs.asks or (own.asks and theirs.has_channels)):
+        yield from filter(axes.contract.holds, [stacked(images, -1)])
 
 
 def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Call | None:

@@ -26,6 +26,8 @@ MOST_ELEMENTS = 1 << 19
 _MEASURED = (64, 128, 256)
 # A loop over larger blocks than 64 looks quadratic at those sizes, and linear at these.
 _FURTHER = (512, 1024)
+# How many elements of a mask, or of a backward's results, count as one of a forward's.
+_CHEAPER = 16
 
 
 class _Counting(Noise):
@@ -111,7 +113,7 @@ class Growth:
         reference = [*(noise.sizes if noise else rounded), largest_tensor(call)]
         reference += [output.size for output in found.outputs]
         # A mask or a one-hot matrix is quick to make, but must fit in memory.
-        reference.append(max((size for *_, size in log.results), default=0) // 16)
+        reference.append(max((size for *_, size in log.results), default=0) // _CHEAPER)
         elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
         steps = max(len(reference), log.ops / 8)
@@ -128,4 +130,4 @@ class Growth:
             if seen.error is None and call.wrt and task.wants_gradients:
                 probing(task, call, seen.pull, draw_cotangents(seen.outputs, None, 0))
         # A backward usually makes a few times as much as its forward, and sometimes far more.
-        return max(elements, sum(size for *_, size in log.results) // 16), len(log.results)
+        return max(elements, sum(size for *_, size in log.results) // _CHEAPER), len(log.results)

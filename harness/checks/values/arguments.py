@@ -10,10 +10,11 @@ import numpy as np
 
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.checks.values.magnitudes import made_small
+from harness.checks.values.options import SWITCHED_ON, sound_flags, switched_on
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.result import Reason
-from harness.variants import excuses
+from harness.variants import excuses, ops_seen
 from harness.variants.arguments import (
     in_words,
     other_defaults,
@@ -63,13 +64,11 @@ _OPTIONAL: dict[str, tuple[Any, ...]] = {
     "stride|hop|hop_length|chunk_size|block_size|groups|top_k|^k|^n": (1, 3),
     "rounding_mode": ("floor", "trunc"),
 }
-_MOST_PAIRS, _MOST_FLAGS, _MOST_DEFAULTS, _FEW_NUMBERS = 6, 3, 6, 2
+_MOST_PAIRS, _MOST_DEFAULTS, _FEW_NUMBERS = 6, 6, 2
 _EARLY_STEPS = 12
 # Lengths that are no size of a tensor, even if they equal one, and that a kernel may take to fill its tiles.
 _EXTENTS = re.compile("window|radius|chunk|stride")
 _STEPS = re.compile("^(step|iteration|t|count|global_step)$")
-# Of a norm, and 0 gives none.
-ORDERS = re.compile("^(norm_type|ord)$")
 _RATES = re.compile("^(lr|learning_rate)$")
 _SIDES = re.compile("(kernel|kernel_size|stride|padding|dilation)$")
 
@@ -109,27 +108,6 @@ def defaults(inputs: Inputs) -> Trials:
     paired = [change | flag for change in alone for flag in flags if not any(change.values())]
     changes = [*alone, *paired[:_MOST_PAIRS], *[found] * (len(found) > 1)]
     yield from _with_arguments(inputs, "defaults", (change for change in changes if change not in tried))
-
-
-def switched_on(inputs: Inputs) -> dict[str, Any]:
-    """The numbers that are 0 in the example, as a decay is, at the other values that have passed."""
-    off = [path for path, value in plain_arguments(inputs.call, [float]).items() if not value]
-    return {path: _other_float(0) for path in off if {path: _other_float(0)} in inputs.sound_changes}
-
-
-def sound_flags(inputs: Inputs) -> list[dict[str, Any]]:
-    alone = (change for change in inputs.sound_changes if len(change) == 1)
-    return [change for change in alone if type(*change.values()) in (bool, str)][:_MOST_FLAGS]
-
-
-def also_with_options(inputs: Inputs, trial: Trial) -> Trials:
-    """The trial, and then with arguments that have passed alone, since their terms may overlook it."""
-    yield trial
-    if trial.call and trial.outcome and trial.outcome.status == "passed":
-        counts = (change for change in inputs.sound_changes if list(change.values()) == [1])
-        whole = [change for change in counts if type(*change.values()) is int][:1]
-        for change in filter(None, [switched_on(inputs), *sound_flags(inputs), *whole]):
-            yield Trial(with_arguments(trial.call, change), f"{trial.detail}, and {in_words(change)}")
 
 
 def _together(inputs: Inputs) -> Iterator[dict[str, Any]]:
@@ -236,7 +214,8 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
             # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
             if abs(value) >= 1e-3 and len(floats) <= _FEW_NUMBERS and not re.search("scale|cap", path):
-                ends = (1.0,) if ORDERS.search(parameter_of(task, path)) else (0.0, 1.0)
+                # A norm of order 0 is none.
+                ends = (1.0,) if path in task.once(ops_seen.norm_orders) else (0.0, 1.0)
                 yield from ({path: end} for end in ends if end != value and end not in floats)
 
 
@@ -279,7 +258,7 @@ def _rank(call: Call) -> int:
 
 def _other_float(value: float) -> float:
     if value == 0:
-        return 0.25
+        return SWITCHED_ON
     if abs(value) in (2, 3):
         # Exponents and orders stay whole.
         return math.copysign(5 - abs(value), value)

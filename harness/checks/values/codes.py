@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import Inputs, value_variant
+from harness.checks.values.options import with_options
 from harness.model.dtypes import Array
 from harness.oracles.rounding.noise import pattern
 from harness.variants.arguments import unpinned
@@ -16,6 +16,7 @@ _SPAN = 96
 
 
 @value_variant("codes", EXTREME, is_outside=always)
+@with_options
 def codes(inputs: Inputs) -> Trials:
     """8-bit integers that span much of their range take all of it, and then only its ends."""
     task, call, traits = inputs.task, inputs.call, inputs.contract.traits
@@ -24,9 +25,7 @@ def codes(inputs: Inputs) -> Trials:
     wide = [at for at in bytes_ if int(given[at].max()) - int(given[at].min()) >= _SPAN]
     for draw, words in ((_whole_range, "every code"), (_ends, "the extreme codes")) if wide else ():
         arrays = [draw(x, at).astype(x.dtype) if at in wide else x for at, x in enumerate(call.arrays)]
-        yield from also_with_options(
-            inputs, Trial(call.with_arrays(arrays), f"with {words} in {names_of(call, wide)}")
-        )
+        yield Trial(call.with_arrays(arrays), f"with {words} in {names_of(call, wide)}")
 
 
 def _whole_range(x: Array, salt: int) -> Array:

@@ -1,92 +1,172 @@
-"""Other arguments together with other sizes, layouts and values, as a fault may need two of those at once."""
+"""Other arguments, sizes, values and layouts at once, as a fault may need several of those."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.checks.shapes.axes import RESIZING, Axes
+from harness.checks.shapes.axes import RESIZING, Axes, resized
 from harness.checks.values.inputs import LONG_ROW, Inputs
-from harness.checks.values.magnitudes import enlarged
+from harness.checks.values.magnitudes import enlarged, made_small
 from harness.judge.comparison import Comparison
 from harness.model.call import Call
-from harness.model.finding import Policy
-from harness.model.layouts import relayout
-from harness.variants.arguments import in_words, parameter_of, plain_arguments, unpinned, with_arguments
-from harness.variants.resizing import AXIS_ARGUMENTS
+from harness.model.finding import Policy, Sample
+from harness.model.layouts import LAYOUTS, relayout
+from harness.model.result import Outcome
+from harness.variants import excuses
+from harness.variants.arguments import in_words, plain_arguments, with_arguments
+from harness.variants.controls import compare
+from harness.variants.dimensions import Sizes
+from harness.variants.indexing import has_a_new_zero
 from harness.variants.variant import Trial, Trials, variant
 
-_MOST_CHANGES, _MOST_ELEMENTS = 8, 1 << 13
-_WIDE_WINDOW = 70
+_LEAST_MIXTURES, _FOR_EACH_ARGUMENT, _MOST_MIXTURES = 3, 7, 30
+_MOST_ELEMENTS, _LONGEST = 1 << 13, 23
+_POLICY = Policy(extreme=True, resized=True)
+Random = np.random.Generator
 
 
-@variant("combined", Policy(extreme=True, resized=True), excuses=RESIZING)
+class Edit(NamedTuple):
+    words: str
+    # It gives None if it cannot be made.
+    apply: Callable[[Call], Call | None]
+
+
+@variant("combined", _POLICY, is_outside=has_a_new_zero, excuses=[*RESIZING, excuses.UNREAD_ARGUMENT])
 def combined(base: Comparison) -> Trials:
-    """Each other flag or count, together with odd sizes, a strided layout and larger values, or with every
-    size 1; another axis, with all sizes equal; a wider window, on a sequence that it does not cover.
+    """Seeded mixtures of other flags and numbers, sizes, magnitudes and layouts. Only arguments that have
+    passed alone take part, and a failure names the changes that it needs."""
+    task, inputs = base.task, base.once(Inputs)
+    if not task.treatment.looks_inside:
+        return
+    random, passed = np.random.default_rng(task.settings.seed), defaultdict(list)
+    for change in inputs.sound_changes:
+        for path, value in change.items() if len(change) == 1 else ():
+            passed[path].append(value)
+    for turn in range(min(_LEAST_MIXTURES + _FOR_EACH_ARGUMENT * len(passed), _MOST_MIXTURES)):
+        edits = [
+            *_resizing(base, random, turn),
+            *_of_values(inputs, random),
+            *_of_arguments(inputs, passed, random),
+        ]
+        call, edits = _applied(base.call, edits)
+        if edits:
+            yield Trial(call, _in_words(edits), base=base, label="mixtures", rerun=partial(_verdict, edits))
 
-    Each change that `flags` and `arguments` did not fail, on an input that is sound without it.
-    """
-    inputs = base.once(Inputs)
-    if not inputs.sound_changes or "shapes" in base.task.settings.skip:
+
+def _applied(call: Call, edits: Sequence[Edit]) -> tuple[Call, list[Edit]]:
+    """The call, and the edits that could be made."""
+    made = []
+    for edit in edits:
+        if edited := edit.apply(call):
+            call, made = edited, [*made, edit]
+    return call, made
+
+
+def _in_words(edits: Sequence[Edit]) -> str:
+    return "with " + ", and ".join(edit.words.removeprefix("with ") for edit in reversed(edits))
+
+
+def _verdict(edits: list[Edit], base: Comparison, sample: Sample) -> Outcome:
+    """A failure is stripped of each edit that it can do without."""
+    outcome = compare(base.task, sample)
+    for spare in edits[::-1] if outcome.finding else ():
+        call, others = _applied(base.call, [edit for edit in edits if edit is not spare])
+        fewer = Sample(sample.check, call, None, sample.variant, _in_words(others), sample.policy)
+        if others and (simpler := compare(base.task, fewer)).finding:
+            outcome, edits = simpler, others
+    return outcome
+
+
+def _resizing(base: Comparison, random: Random, turn: int) -> Iterator[Edit]:
+    # Any waived size could come up again here.
+    if any(name in ("shapes", "long") or "size" in name for name in base.task.settings.skip):
         return
     axes = base.once(Axes)
-    awkward, square = _awkward(inputs, axes), None
-    awkward = awkward if inputs.passes("combined", awkward) else None
-    for change in [*_one_for_each(inputs.sound_changes), *_far_numbers(inputs)][:_MOST_CHANGES]:
-        words = in_words(change)
-        if awkward:
-            yield Trial(with_arguments(awkward, change), f"{words}, at odd sizes, strided and scaled")
-        if single := axes.at(dict.fromkeys(axes.generic(axes.wholes), 1)):
-            yield Trial(with_arguments(single, change), f"{words}, and every size 1", label="every size 1")
-        if any(type(n) is int and (path in AXIS_ARGUMENTS or abs(n) <= 2) for path, n in change.items()):
-            groups = axes.generic(axes.wholes)
-            square = square or (
-                axes.valid_at(dict.fromkeys(groups, 6), _MOST_ELEMENTS) if groups[1:] else None
-            )
-            yield Trial(square and with_arguments(square, change), f"{words}, and all sizes equal")
-    yield from _wide_windows(inputs, axes)
+    for sizes in _sizes(axes, random, turn):
+        if sizes and (call := axes.valid_at(sizes, _MOST_ELEMENTS)):
+            positions = [at for group in sizes for at, _ in group.axes]
+            yield Edit(resized(call, positions).detail, lambda _: call)
+            return
 
 
-def _wide_windows(inputs: Inputs, axes: Axes) -> Trials:
-    """A kernel that looks back a fixed number of tiles is right while either is short."""
-    for path, value in plain_arguments(inputs.call, [int]).items():
-        if "window" in parameter_of(inputs.task, path) and {path: 2 * value} in inputs.sound_changes:
-            change = {path: _WIDE_WINDOW + value % 2}
-            for group in [group for group in axes.generic(axes.wholes) if group.size > value][:2]:
-                if (long := axes.valid_at({group: LONG_ROW})) and inputs.passes("combined", long):
-                    detail = f"{in_words(change)}, and an axis of {LONG_ROW}"
-                    yield Trial(with_arguments(long, change), detail)
+def _sizes(axes: Axes, random: Random, turn: int) -> Iterator[Sizes | None]:
+    """In turn: any, one long, any, all 1, and all equal. The later plans are for if the first is refused."""
+    groups = axes.generic(axes.finest)
+    if not groups:
+        return
+    if turn % 5 == 1:
+        longest_first = sorted(
+            (axis for axis in axes.all if axis.group in groups), key=lambda a: -a.group.size
+        )
+        yield longest_first[turn // 5 % len(groups)].affordable(LONG_ROW + 2)
+    elif turn % 5 > 2:
+        yield dict.fromkeys(axes.generic(axes.wholes), 1 if turn % 5 == 3 else 6)
+    drawn = {group: int(random.integers(2, _LONGEST + 1)) for group in groups}
+    yield drawn
+    yield {group: 2 + size // 6 * 2 for group, size in drawn.items()}
+    one = groups[random.integers(len(groups))]
+    yield {one: drawn[one]}
 
 
-def _one_for_each(changes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Numbers take a branch less often than flags and counts do."""
-    first = {tuple(change): change for change in reversed(changes) if float not in map(type, change.values())}
-    return reversed(first.values())
+def _of_values(inputs: Inputs, random: Random) -> Iterator[Edit]:
+    if not inputs.varied:
+        return
+    task, contract = inputs.task, inputs.contract
+    at, draw = int(random.choice(inputs.varied[:3])), random.random()
+    name, factor = inputs.call.names[at], 30 if inputs.is_pointwise(inputs.varied[0]) else 3
+    if draw < 0.4 and "scaled" not in task.settings.skip:
+        yield Edit(
+            f"{name} scaled by {factor}", lambda c: contract.edited(c, [at], partial(enlarged, factor))
+        )
+    elif draw > 0.8 and "small" not in task.settings.skip:
+        yield Edit(f"{name} scaled to about 0.001", lambda call: contract.edited(call, [at], made_small))
+    layout = "channels-last" if inputs.call.arrays[at].ndim > 3 else "transposed"
+    if random.random() < 0.4 and task.backend.strides and task.settings.skip.isdisjoint(["layout", *LAYOUTS]):
+        yield Edit(f"{name} {layout}", partial(_laid_out, at, layout))
 
 
-def _far_numbers(inputs: Inputs) -> Iterator[dict[str, Any]]:
-    """A limit that ignores a factor is wrong only if that factor is far from the usual one."""
-    floats = plain_arguments(inputs.call, [float])
-    for path, value in floats.items() if len(floats) == 1 and inputs.task.oracle.independent else ():
-        if 0.1 <= value <= 10 and not re.search("max|upper|limit", path):
-            yield {path: value / 8}
+def _laid_out(at: int, layout: str, call: Call) -> Call | None:
+    strided = relayout(np.asarray(call.arrays[at]), layout)
+    return None if strided is None else call.with_array(at, strided)
 
 
-def _awkward(inputs: Inputs, axes: Axes) -> Call | None:
-    groups = axes.generic(axes.wholes)[::-1][:3]
-    call = axes.together(groups, 5 if groups[1:] else 33) or axes.call
-    first = inputs.varied[:1]
-    factor = 30 if first and inputs.is_pointwise(first[0]) else 2
-    call = inputs.contract.edited(call, first, partial(enlarged, factor)) or call
-    if not inputs.task.backend.strides or "layout" in inputs.task.settings.skip:
-        return call
-    arrays = list(call.arrays)
-    for at, x in unpinned(call).items():
-        layout = "channels-last" if x.ndim > 3 else "transposed"
-        if at in first and layout not in inputs.task.settings.skip:
-            arrays[at] = strided if (strided := relayout(np.asarray(x), layout)) is not None else x
-    return replace(call, arrays=arrays)
+def _of_arguments(inputs: Inputs, passed: dict[str, list[Any]], random: Random) -> Iterator[Edit]:
+    own, floats = plain_arguments(inputs.call), plain_arguments(inputs.call, [float])
+    chosen = [path for path in passed if random.random() < 0.6] or random.permutation([*passed])[:1].tolist()
+    change = {path: _drawn(inputs, own.get(path), passed[path], random) for path in chosen}
+    for first, second in pairwise(floats):
+        # They may be a lower and an upper limit.
+        low, high = (change.get(path, floats[path]) for path in (first, second))
+        if floats[first] < floats[second] and low >= high:
+            change = {path: value for path, value in change.items() if path not in (first, second)}
+    for path, value in change.items():
+        yield Edit(in_words({path: value}), partial(with_arguments, values={path: value}))
+
+
+def _drawn(inputs: Inputs, own: Any, passed: list[Any], random: Random) -> Any:
+    """One of the values that have passed, a count between those, or a float of the example's kind."""
+    known = passed[random.integers(len(passed))]
+    if random.random() < 0.3 or not inputs.task.oracle.independent or type(known) is not type(own):
+        return known
+    if type(own) is float and own not in (0, 2, 3):
+        return math.copysign(float(f"{_of_the_same_kind(abs(own), random.uniform(-1, 1)):.3g}"), own)
+    if type(own) is not int or own < 2:
+        return known
+    counts = [own, *(count for count in passed if type(count) is int and count > 0)]
+    return round(math.exp(random.uniform(math.log(min(counts)), math.log(max(counts)))))
+
+
+def _of_the_same_kind(value: float, shift: float) -> float:
+    """A share stays below 1, and a factor above it. `shift` is between -1 and 1."""
+    if value < 1e-3:
+        return min(value * 1000 ** (1 + shift), 0.25)
+    if value < 0.5:
+        return min(value * 12**shift, 0.9)
+    if value < 1:
+        return min(max(1 - (1 - value) * 10**shift, 0.1), 0.999)
+    return 1 + (value - 1) * 4**shift if value > 1 else 3 ** (shift - 1)

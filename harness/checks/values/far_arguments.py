@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from harness.checks.values.arguments import ORDERS
 from harness.checks.values.inputs import Inputs, value_variant
-from harness.variants import excuses
+from harness.variants import excuses, ops_seen
 from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
 from harness.variants.validity import runs_no_raw_kernel
 from harness.variants.variant import EXTREME, Trial, Trials, always
@@ -14,7 +13,6 @@ from harness.variants.variant import EXTREME, Trial, Trials, always
 # By a parameter's name. The step lies past most schedules, and is a multiple of most periods.
 _FAR: dict[str, tuple[float, ...]] = {
     "^(step|iteration|global_step)$": (25_200, 1),
-    ORDERS.pattern: (math.inf,),
     "(interval|period|every|frequency)$": (1,),
     "^padding_idx$": (-1,),
     "momentum$": (0.0,),
@@ -38,7 +36,9 @@ def far_arguments(inputs: Inputs) -> Trials:
         # A raw kernel takes a count on trust.
         is_safe = type(value) is float or value > 1 or inputs.task.once(runs_no_raw_kernel)
         if is_safe and (binds or inputs.binds_backward("far-arguments", call)):
-            yield Trial(call, in_words({path: value}))
+            yield (trial := Trial(call, in_words({path: value})))
+            if binds and trial.outcome and trial.outcome.status == "passed":
+                inputs.sound_changes.append({path: value})
 
 
 def _far_values(inputs: Inputs) -> Iterator[tuple[str, float, bool]]:
@@ -48,6 +48,7 @@ def _far_values(inputs: Inputs) -> Iterator[tuple[str, float, bool]]:
     for path, value in plain_arguments(inputs.call, [int, float]).items():
         name = parameter_of(inputs.task, path)
         named = [far for words, values in _FAR.items() if re.search(words, name) for far in values]
+        named += [math.inf] * (path in inputs.task.once(ops_seen.norm_orders))
         is_count = type(value) is int and 1 < value <= 8 and (value <= 4 or value not in sizes)
         if is_count and not (named or value in counted or _NO_COUNT.search(name)):
             named = [1]

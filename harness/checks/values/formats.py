@@ -4,6 +4,7 @@ Each element then stays within its bound. So the function's ops must show such a
 whole tensor must be several times that of the reference in the same dtypes.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,9 @@ def coarse_step(task: Task, sample: Sample, least: float) -> str | None:
     observe(torch_contexts.inside(task, log := OpLog(_largest), forward=True), sample)
     counting: set[Any] = set()
     for entry in log.entries:
-        of_integers = any(operand.dtype in (torch.int32, torch.int64) for operand in entry.operands)
+        # A single count, as a mean divides by, is rounded only once.
+        many = (operand for operand in entry.operands if math.prod(operand.shape) > 1)
+        of_integers = any(operand.dtype in (torch.int32, torch.int64) for operand in many)
         counts = entry.name == "arange" or (
             of_integers and torch.Tag.pointwise in getattr(entry.op, "tags", ())
         )

@@ -1,18 +1,20 @@
 """Other contents for labels, indices and sequence lengths."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
+from harness.checks.values.options import with_options
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array
 from harness.model.result import Reason
 from harness.variants import excuses
-from harness.variants.arguments import plain_arguments, with_arguments
+from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
 from harness.variants.indexing import declared_labels, has_a_new_zero, indices_in
 from harness.variants.integers import Consecutive, Distinct, Partition, Starts
 from harness.variants.resizing import AXIS_ARGUMENTS, partition_in
@@ -29,6 +31,7 @@ def _needs_the_cpu(task: Task) -> str | None:
 
 
 @value_variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL], skip_reason=_needs_the_cpu)
+@with_options
 def ignored_labels(inputs: Inputs) -> Trials:
     """A third of the labels, and then all, are one that the reference singles out, as `ignore_index`."""
     task, call, declared = inputs.task, inputs.call, declared_labels(inputs.task.call)
@@ -45,8 +48,22 @@ def ignored_labels(inputs: Inputs) -> Trials:
             if certain or _is_special(task, call, at, label, label in declared):
                 for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
                     labelled = loose.edited(call, [at], partial(_put, where, label))
-                    trial = Trial(labelled, f"with {words} of {name} set to {label}")
-                    yield from [trial] if words == "all" else also_with_options(inputs, trial)
+                    yield Trial(labelled, f"with {words} of {name} set to {label}")
+        for change in _other_labels(inputs, at):
+            labelled = loose.edited(call, [at], partial(_put, np.s_[1::3], *change.values()))
+            detail = f"{in_words(change)}, and a third of {name} too"
+            yield Trial(labelled and with_arguments(labelled, change), detail)
+
+
+def _other_labels(inputs: Inputs, at: int) -> Iterator[dict[str, Any]]:
+    """The changes that have passed, of an argument that names the label to ignore."""
+    task, own = inputs.task, plain_arguments(inputs.call, [int])
+    for change in inputs.sound_changes:
+        for path, label in change.items() if len(change) == 1 else ():
+            named = re.search("(pad(ding)?|ignore)_(idx|index|id)$", parameter_of(task, path))
+            is_label = named or (own.get(path) in roles_of(task)[at].ignored and path not in AXIS_ARGUMENTS)
+            if is_label and type(label) is int and 0 <= label <= inputs.call.arrays[at].max():
+                yield change
 
 
 def _put(where: slice, value: float, x: Array) -> Array:
@@ -75,6 +92,7 @@ def _is_special(task: Task, call: Call, at: int, label: int, declared: bool) -> 
 
 
 @value_variant("repeated-indices", excuses=[excuses.ORDER_OF_REPEATS])
+@with_options
 def repeated_indices(inputs: Inputs) -> Trials:
     """Indices repeat, which leaves others unused; one segment has 600. A row with no repeats gets none."""
     call, contract = inputs.call, inputs.contract
@@ -112,6 +130,7 @@ def _all_alike(x: Array) -> Array:
 
 
 @value_variant("boundaries", skip_reason=_needs_the_cpu)
+@with_options
 def boundaries(inputs: Inputs) -> Trials:
     """Lengths and indices lie at the ends of blocks and of their range, and positions start later, by
     another amount in each row."""
@@ -168,6 +187,7 @@ def _with_values(values: list[int], ordered: bool, x: Array) -> Array:
     excuses=[excuses.EMPTY_ROW],
     skip_reason=_needs_the_cpu,
 )
+@with_options
 def empty_sequence(inputs: Inputs) -> Trials:
     """A packed sequence, a bag or a component of a nested tensor has length 1 or 0."""
     call, contract = inputs.call, inputs.contract

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -47,8 +46,7 @@ class Inputs(Resizer):
         self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
         others = [at for at in self.floating if at not in (*self.varied, *self.call.mutates)]
         self.frozen = others if self.task.treatment.infers_contract else []
-        # The changes of arguments that have passed so far, or that the function has refused.
-        self.sound_changes: list[dict[str, Any]] = []
+        self.sound_changes = self.task.context.sound_changes
         self.is_logits, self.is_pointwise = cache(self._ignores_a_shift), cache(self._is_pointwise)
 
     @cached_property

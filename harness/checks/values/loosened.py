@@ -1,5 +1,6 @@
 """Inputs without a property that the example has, where both sides show that they do not rely on it."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -31,7 +32,8 @@ def loosened(inputs: Inputs) -> Trials:
     task, call = inputs.task, inputs.call
     for at in inputs.floating if task.oracle.independent and refuses_harmlessly(task) else ():
         for contract, change, words in _loosenings(inputs, at) if call.wrt else ():
-            if inputs.passes("loosened", loose := contract.edited(call, [at], change)):
+            loose = contract.edited(call, [at], change)
+            if (change is _softened and _are_targets(inputs, at)) or inputs.passes("loosened", loose):
                 yield Trial(loose, f"with {words.format(call.names[at])}")
         # A reference that sorts does not take its input to be sorted.
         if has(inputs.contract.traits[at], Sorted) and "sort" in task.once(ops_seen.of_the_example):
@@ -57,6 +59,14 @@ def _loosenings(inputs: Inputs, at: int) -> Iterator[tuple[Contract, Change, str
         and _CLAMPING & inputs.task.once(ops_seen.of_the_example)
     ):
         yield contract.without(at, Range), _widened, "{} beyond the range that the example has"
+
+
+def _are_targets(inputs: Inputs, at: int) -> bool:
+    """Whether they are those of a cross entropy, which is defined for soft labels too."""
+    if inputs.call.arrays[at].shape != inputs.call.arrays[inputs.varied[0]].shape:
+        return False
+    named = re.search("target|label|^y$", inputs.call.names[at])
+    return bool(named) or any("cross_entropy" in op for op in inputs.task.once(ops_seen.of_the_example))
 
 
 def _softened(x: Array) -> Array:
@@ -109,7 +119,8 @@ def _of_both_signs(x: Array) -> Array:
 @value_variant("reordered", EXTREME, is_outside=always)
 def reordered(inputs: Inputs) -> Trials:
     """Ordered indices are shuffled, and two rows of a matrix with a dominant diagonal change places. If the
-    forward is right there, the backward must be. A page table, or a function that pivots, must be right."""
+    forward is right there, the backward must be. A page table, or a function that sorts or pivots, must be
+    right."""
     for at in unpinned(inputs.call) if inputs.may_be_loosened else ():
         for change, words, binds_forward in _reorderings(inputs, at):
             loose = inputs.contract.without(at, Sorted, Consecutive, Diagonal)
@@ -126,7 +137,8 @@ def _reorderings(inputs: Inputs, at: int) -> Iterator[tuple[Change, str, bool]]:
     elif x.dtype.kind == "i" and has(traits, Sorted, Consecutive) and not has(traits, Starts) and x.max() > 1:
         # Positions start again in each row, and pages go on.
         goes_on = x.ndim == 2 and len(x) > 1 and np.array_equal(x.ravel(), np.arange(x.size))
-        yield _shuffled, "{} out of order", goes_on and roles_of(task)[at].indexes
+        is_table = goes_on and roles_of(task)[at].indexes
+        yield _shuffled, "{} out of order", is_table or at in task.once(ops_seen.sorted_by_the_function)
 
 
 @value_variant("boxes", EXTREME)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from harness.checks.values.inputs import Inputs, special_value_variant, value_variant
+from harness.checks.values.options import with_options
 from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Policy
 from harness.oracles.rounding.noise import pattern
@@ -17,6 +18,7 @@ from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
 
 _SMALL, _LARGE, _SHIFT = 1e-3, 300.0, 200.0
+_GRID = 2048
 # Above its largest number, and below its smallest.
 _BEYOND_FLOAT16 = (2.0**17, 2.0**-27)
 
@@ -41,6 +43,7 @@ def _of_size(size: float, x: Array) -> Array:
 
 
 @special_value_variant("small", RARE)
+@with_options
 def small(inputs: Inputs) -> Trials:
     """Values of about 0.001."""
     yield inputs.edited(inputs.varied, made_small, "{} scaled to about 0.001")
@@ -56,6 +59,7 @@ def scaled(inputs: Inputs) -> Trials:
 
 
 @value_variant("large", RARE)
+@with_options
 def large(inputs: Inputs) -> Trials:
     """Values of a few hundred."""
     for group in inputs.groups():
@@ -106,12 +110,23 @@ def _near(centre: float, x: Array) -> Array:
 
 @special_value_variant("thresholds", EXTREME)
 def thresholds(inputs: Inputs) -> Trials:
-    """Inputs at and on both sides of each number at which a pointwise function changes its formula."""
+    """Inputs at and on both sides of each number at which a pointwise function changes its formula; then a
+    dense grid, which finds a narrow band."""
     for at in inputs.varied[:1]:
         if inputs.is_pointwise(at) and (numbers := ops_seen.thresholds(inputs.task, inputs.base.sample)[:4]):
             words = f"{{}} at and around {', '.join(f'{n:g}' for n in numbers)}"
             limits = range_in(inputs.contract.traits[at])
             yield inputs.edited([at], partial(_around, numbers, limits), words, inputs.few)
+        if inputs.is_pointwise(at) and inputs.task.treatment.looks_inside and not inputs.contract.traits[at]:
+            x = inputs.call.arrays[at]
+            longer = inputs.with_long_rows(at, _GRID * x.shape[0] // x.size, axis=0)
+            yield inputs.edited([at], _on_a_grid, "{} on a dense grid", longer)
+
+
+def _on_a_grid(x: Array) -> Array:
+    """Finest near zero, and out to about 50 times the values' size."""
+    steps = np.linspace(-3.9, 3.9, x.size) + pattern((x.size,), 0) / x.size
+    return np.asarray(2 * size_of(x) * np.sinh(steps[np.argsort(pattern((x.size,), 1))]).reshape(x.shape))
 
 
 def _around(numbers: list[float], limits: Range, x: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.checks.values.inputs import LONG_ROW, Inputs, value_variant
+from harness.checks.values.options import with_options
 from harness.judge import verdicts
 from harness.judge.comparison import Comparison
 from harness.judge.own_errors import natively
@@ -62,6 +63,7 @@ def _lost_total(task: Task, sample: Sample) -> Outcome | None:
 
 
 @value_variant("masks", EXTREME, judge=_with_totals, excuses=[excuses.EMPTY_ROW, excuses.EMPTY_INNER_ROW])
+@with_options
 def masks(inputs: Inputs) -> Trials:
     """A mask hides the start of a row, or all of it. The gradients of a row of -1e9 must still add up."""
     for at in range(len(inputs.call.arrays)):
@@ -89,16 +91,21 @@ def _hiding(contract: Contract, call: Call, at: int, is_long: bool) -> Trials:
 
 @value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS, excuses.EMPTY_INNER_ROW])
 def left_padding(inputs: Inputs) -> Trials:
-    """A mask hides the first three quarters of some rows, if the function is right with one hidden."""
+    """A mask hides the first three quarters of some rows."""
     for at in range(len(inputs.call.arrays)):
         loose, name = inputs.contract.without(at, Sorted, InEveryRow), inputs.call.names[at]
         for level in mask_levels(inputs.contract, inputs.call, at):
-            if not inputs.passes("left-padding", loose.edited(inputs.call, [at], partial(_padded, level, 1))):
+            one = loose.edited(inputs.call, [at], partial(_padded, level, 1))
+            if not (inputs.passes("left-padding", one) or _reads_each_place(inputs, at)):
                 continue
             for call in filter(None, (inputs.call, inputs.with_long_rows(at))):
                 width = call.arrays[at].shape[-1]
                 detail = f"with the first {3 * width // 4} of {width} in some rows of {name} set to {level:g}"
                 yield Trial(loose.edited(call, [at], partial(_padded, level, 3 * width // 4)), detail)
+
+
+def _reads_each_place(inputs: Inputs, at: int) -> bool:
+    return inputs.may_be_loosened
 
 
 def _padded(level: float, count: int, x: Array) -> Array:
@@ -112,6 +119,7 @@ def _in_rows(where: Any, value: Any, x: Array) -> Array:
 
 
 @value_variant("masked", RARE, excuses=[excuses.INFINITE_ANYWAY])
+@with_options
 def masked(inputs: Inputs) -> Trials:
     """Logits start with a run of -inf, or a whole row is -inf."""
     for at in inputs.varied:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.checks.values.arguments import also_with_options
 from harness.checks.values.inputs import Inputs, value_variant
+from harness.checks.values.options import with_options
 from harness.judge.observing import draw_cotangents
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -34,6 +34,7 @@ _MOST_ARGUMENTS = 4
 
 
 @value_variant("optional-tensors", EXTREME, is_outside=always, excuses=[excuses.EMPTY_ROW])
+@with_options
 def optional_tensors(inputs: Inputs) -> Trials:
     """An argument that is None becomes a tensor, in a shape that the reference takes; also with each flag.
     It is a mask, lengths or positions by its name, or else numbers to which the reference has a gradient."""
@@ -53,7 +54,7 @@ def optional_tensors(inputs: Inputs) -> Trials:
             same_form = found is not None and [y.shape for y in found] == [y.shape for y in outputs]
             if same_form and not alike(found, outputs, 1e-9) and (_is_named(name) or _is_smooth(task, given)):
                 words = f"with a tensor of shape {shape} for {name}"
-                yield from also_with_options(inputs, Trial(_with_its_gradient(inputs, given), words))
+                yield Trial(_with_its_gradient(inputs, given), words)
                 break
 
 

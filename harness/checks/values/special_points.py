@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.checks.values.inputs import LONG_SEGMENT, Inputs, special_value_variant
 from harness.checks.values.magnitudes import size_of
+from harness.checks.values.options import with_options
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, widen
@@ -19,6 +20,7 @@ from harness.variants.variant import RARE, Trials, always
 
 
 @special_value_variant("ties")
+@with_options
 def ties(inputs: Inputs) -> Trials:
     """Equal elements, and equal rows within and across inputs; queries at the knots of a sorted input; for a
     selection, long rows of two values."""
@@ -107,6 +109,7 @@ def _reaches_an_open_end(task: Task, call: Call) -> bool:
 
 
 @special_value_variant("zeros", is_outside=_reaches_an_open_end)
+@with_options
 def zeros(inputs: Inputs) -> Trials:
     """Some elements are exactly zero."""
     for group in inputs.groups():
@@ -134,6 +137,7 @@ def _with_zeros(x: Array) -> Array:
 
 
 @special_value_variant("zero-row", RARE, is_outside=_reaches_an_open_end)
+@with_options
 def zero_row(inputs: Inputs) -> Trials:
     """A whole row is zero, and then a whole input."""
     for group in inputs.groups():

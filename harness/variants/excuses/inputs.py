@@ -100,7 +100,9 @@ def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
     )
     if batched or not _is_like_the_example(task, finding):
         return None
-    is_finite_gradient = finding.kind == "gradient" and not finding.has_no_value("gradient")
+    # If the forward takes such a graph as the reference does, the backward must.
+    if task.oracle.independent and finding.kind == "gradient" and not finding.has_no_value("gradient"):
+        return None
     for before, after in zip(indexing.edges(task, task.call), indexing.edges(task, finding.sample.call)):
         if before is None or after is None or before.shape[1] < 4 or (after < 0).any():
             continue
@@ -108,9 +110,6 @@ def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
         if has and not had:
             return "it repeats a pair of indices, as the example does not"
         if (after[0] == after[1]).any() and not (before[0] == before[1]).any():
-            # If the forward takes a loop as the reference does, the backward must.
-            if task.oracle.independent and is_finite_gradient:
-                return None
             return "it pairs an index with itself, as the example does not"
     return None
 

@@ -13,7 +13,7 @@ from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
-from harness.variants import torch_contexts
+from harness.variants import ops_seen, torch_contexts
 from harness.variants.dimensions import Resizer
 from harness.variants.excuses.rule import Excuse, excuse, when
 from harness.variants.judging import is_sound
@@ -115,6 +115,15 @@ def FIXED_RANK(task: Task, finding: Finding) -> str | None:
     """`x[:, 0]` is right for the example. But if a forward holds at another rank, so must its backward."""
     why = "the forward is written for ranks and equal shapes like the example's"
     return when(finding.kind != "gradient" and not finding.raised, why)
+
+
+@excuse(allowances.FIXED_SIZE)
+def ONE_RANK(task: Task, finding: Finding) -> str | None:
+    """As FIXED_RANK, but not for wrong values at a higher rank, if the code is meant for several."""
+    own, theirs = task.once(ops_seen.rank_uses)
+    is_higher = any(now.ndim > old.ndim for now, old in zip(finding.sample.call.arrays, task.call.arrays))
+    is_meant = is_higher and finding.mismatches and (theirs.asks or own.asks or own.from_the_end)
+    return None if is_meant else FIXED_RANK.reason(task, finding)
 
 
 def components(size: int) -> Excuse:
