@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -55,9 +56,10 @@ def room_for_rounding(
 def _slight(sample: Sample, sizes: Array, bound: Array, natural_size: float) -> Array:
     """The largest errors that may still be rounding."""
     roundoff = sample.call.roundoff
-    share = allowances.OTHER_ALGORITHM.size * roundoff if roundoff <= FLOAT32_ROUNDOFF else 0.0
+    share: Any = allowances.OTHER_ALGORITHM.size * roundoff if roundoff <= FLOAT32_ROUNDOFF else 0.0
     if sample.variant:
-        share = 0.0 if sample.policy.tests_rounding else share * _FOR_A_VARIANT
+        # Terms that cancel exactly are not the rounding that such a variant is after.
+        share = share * _FOR_A_VARIANT * (sizes == 0 if sample.policy.tests_rounding else 1)
         bound = _BOUNDS_FOR_A_VARIANT * bound
     size = mean(sizes * sizes) ** 0.5
     # A tensor that has cancelled to zero has no size of its own. Its terms had that of the inputs.

@@ -56,6 +56,11 @@ def parameter_of(task: Task, path: str) -> str:
     return re.sub(r"^argument (\d+)", lambda found: names.get(int(found[1]), found[0]), path)
 
 
+def key_of(parameter: str) -> str:
+    """The innermost name in a parameter's path: "step" for `states[0]['step']`."""
+    return re.findall(r"[^\W\d][\w ]*", parameter)[-1]
+
+
 def other_defaults(task: Task, call: Call) -> dict[str, Any]:
     """The reference's plain defaults, for the arguments to which the call gives a tensor or another value."""
     defaults = {p.name: p.default for p in task.once(_parameters) if type(p.default) in WITH_NONE}

@@ -96,7 +96,7 @@ class Contract:
 
 
 def _holds(trait: Trait, array: Array) -> bool:
-    return not array.size or trait.holds(np.atleast_1d(widen(array)))
+    return trait.holds(np.atleast_1d(widen(array))) if array.size else trait.holds_if_empty(array.shape)
 
 
 def contract_of(example: Call) -> Contract:

@@ -56,7 +56,8 @@ def expecting_both_signs(task: Task) -> set[int]:
     run = task.oracle.run_natively(task.call, log := OpLog())
     origins = {tensor.memory: at for at, tensor in enumerate(run.inputs if run else ())}
     # The floor of a coordinate is an index, which need not be meant to wrap.
-    telling = _SIGNED if log.names & {"index", "gather", "index_select"} else (*_SIGNED, "floor")
+    indexes = log.names & {"index", "gather", "index_select"} and "remainder" not in log.names
+    telling = _SIGNED if indexes else (*_SIGNED, "floor")
     found: set[int] = set()
     for entry in (entry for entry in log.entries if not entry.is_view):
         operands = entry.operands if entry.name == "atan2" else entry.operands[:1]
@@ -103,7 +104,7 @@ class RankUses(TorchFunctionMode):
         given = [*args[1:], *(kwargs or {}).values()]
         given = [part for value in given for part in (value if type(value) is tuple else [value])]
         self.asks |= name in ("ndim", "dim")
-        self.from_the_end |= any(value is ... or (type(value) is int and value == -2) for value in given)
+        self.from_the_end |= any(type(value) is int and value == -2 for value in given)
         self.has_channels |= name in ("batch_norm", "group_norm", "instance_norm", "prelu")
         return func(*args, **(kwargs or {}))
 

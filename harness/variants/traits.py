@@ -22,6 +22,9 @@ class Trait:
     def holds(self, x: Array) -> bool:
         raise NotImplementedError
 
+    def holds_if_empty(self, shape: tuple[int, ...]) -> bool:
+        return True
+
     def restore(self, x: Array) -> Array:
         """Something near `x` that has the property, where there is a natural choice."""
         return x
@@ -81,6 +84,9 @@ class Normalised(Trait):
 
     def holds(self, x: Array) -> bool:
         return x.ndim >= -(self.axis or 0) and bool((np.abs(self._totals(x) - 1) <= self.tolerance).all())
+
+    def holds_if_empty(self, shape: tuple[int, ...]) -> bool:
+        return self.axis is None or shape[self.axis :][:1] != (0,)
 
     def restore(self, x: Array) -> Array:
         if self.norm == "log":

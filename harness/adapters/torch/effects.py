@@ -177,7 +177,8 @@ class LateWrites:
         self._known: dict[FlatFunction, set[str] | None] = {}
         if reference is None:
             return
-        has_flags = any(type(value) is bool for value in plain_arguments(candidate.call).values())
+        # A count of calls may say when a step writes.
+        has_flags = bool(plain_arguments(candidate.call, [bool, int] if candidate.fn.written else [bool]))
         if any(captured.role == "buffer" for captured in reference.fn.captured.values()):
             self._known = {reference.fn: None, candidate.fn: None}
         elif has_flags or not reference.log.names.isdisjoint(_READING):

@@ -135,6 +135,14 @@ class Pair:
                 self._owe_the_references_parameters(self.reference)
             self._owe_outputs_without_a_reference_gradient(self.reference.tracked)
 
+    @property
+    def is_step(self) -> bool:
+        def only_updates(run: Probe) -> bool:
+            updates = len(run.fn.written) + len(run.fn.kept) + len(run.fn.counters)
+            return 0 < len(run.outputs or ()) == updates and not any(run.tracked)
+
+        return self.reference is not None and only_updates(self.candidate) and only_updates(self.reference)
+
     def _differentiate(self, wrt: Sequence[int]) -> None:
         if (call := self.call.with_wrt(wrt)).wrt != self.call.wrt:
             self.candidate = self.candidate.again(call)

@@ -53,6 +53,8 @@ class Plan:
     reference: Any
     shared: SharedKernels
     late_writes: LateWrites
+    # Whether both sides only update their arguments, and record no graph of that.
+    is_step: bool
 
 
 def task_for(fn: Any, call: Call, reference: Any, settings: Settings) -> Task:
@@ -70,7 +72,9 @@ def plan_for(attempt: Attempt) -> Plan:
     task = replace(task, assume=attempt.assume, deadline=attempt.deadline)
     reference = pair.reference and pair.reference.fn
     late_writes = LateWrites(pair.candidate, pair.reference)
-    return Plan(task, pair.notes, pair.drawing_otherwise, pair.unmatched, reference, shared, late_writes)
+    return Plan(
+        task, pair.notes, pair.drawing_otherwise, pair.unmatched, reference, shared, late_writes, pair.is_step
+    )
 
 
 def _pair_for(attempt: Attempt) -> Pair:

@@ -187,9 +187,9 @@ def _qualified(plan: Plan, result: Result, asked: Settings, example: Example) ->
         task.ledger.owe(f"the gradient to {name}", remedy, reason, asked, ("opaque", name))
     for name in asked.waived_backwards:
         task.ledger.owe(f"the {BACKWARD_OF}{name}", "", "it is waived", asked)
-    # A parameter that an optimizer updates requires grad, but not of the step.
+    # A parameter that an optimizer updates, or an average reads, requires grad, but not of the step.
     wanted = [at for at in example.wrt if not asked.waives(gradient_name(task.call, at))]
-    marked = not (example.wrt_is_default or set(wanted) <= set(task.call.mutates))
+    marked = not (example.wrt_is_default or plan.is_step or set(wanted) <= set(task.call.mutates))
     result = accounted_for(result, task, asked, has_reference, marked)
     if result.status == "passed" and plan.reference and plan.reference.is_reweighted:
         said = "the reference has other weights, so its weights were taken from the function"

@@ -112,8 +112,9 @@ class Growth:
         rounded = (size for _, dtype, size in computed if dtype in WIDER.values())
         reference = [*(noise.sizes if noise else rounded), largest_tensor(call)]
         reference += [output.size for output in found.outputs]
-        # A mask or a one-hot matrix is quick to make, but must fit in memory.
-        reference.append(max((size for *_, size in log.results), default=0) // _CHEAPER)
+        # A mask is quick to make, but must fit in memory. Masked numbers are reduced in every noisy run.
+        sizes = (size if dtype.is_floating_point else size // _CHEAPER for _, dtype, size in log.results)
+        reference.append(max(sizes, default=0))
         elements, operations = self._of_the_function(call)
         # An operation of the reference is dearer, as it is run with rounding errors too.
         steps = max(len(reference), log.ops / 8)

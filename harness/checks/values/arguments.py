@@ -17,6 +17,7 @@ from harness.model.result import Reason
 from harness.variants import excuses, ops_seen
 from harness.variants.arguments import (
     in_words,
+    key_of,
     other_defaults,
     parameter_of,
     plain_arguments,
@@ -190,7 +191,7 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
         if type(value) is int:
             name = parameter_of(task, path)
             # By position, a `count` is more often one of segments than of steps.
-            if _STEPS.search(path if name == "count" else name):
+            if _STEPS.search(path if name == "count" else key_of(name)):
                 # A warm-up ends at some early step.
                 steps = (value + 1, value + 9, value + 999, *range(2, _EARLY_STEPS))
                 yield from ({path: step} for step in dict.fromkeys(steps) if step != value)
@@ -205,6 +206,8 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
                 yield from ({path: value + 1}, {path: 2 * value})
+            elif 256 < value <= 10**6 and not any(value in x.shape for x in call.arrays):
+                yield from [{path: 2 * value}] * task.treatment.looks_inside
         elif abs(value) <= 1e6:
             other = _other_float(value)
             # A lower and an upper limit stay in their order.
@@ -213,10 +216,15 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
             # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
-            if abs(value) >= 1e-3 and len(floats) <= _FEW_NUMBERS and not re.search("scale|cap", path):
+            if abs(value) >= 1e-3 and not re.search("scale|cap", path):
+                ends = [0.0, 1.0] if len(floats) <= _FEW_NUMBERS else [0.0] * (0 < value < 1)
                 # A norm of order 0 is none.
-                ends = (1.0,) if path in task.once(ops_seen.norm_orders) else (0.0, 1.0)
-                yield from ({path: end} for end in ends if end != value and end not in floats)
+                ends = ends[1:] if path in task.once(ops_seen.norm_orders) else ends
+                yield from (
+                    {path: end}
+                    for end in ends
+                    if end != value and (end not in floats or len(floats) > _FEW_NUMBERS)
+                )
 
 
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:

@@ -142,7 +142,7 @@ def _of_arguments(inputs: Inputs, passed: dict[str, list[Any]], random: Random) 
     for first, second in pairwise(floats):
         # They may be a lower and an upper limit.
         low, high = (change.get(path, floats[path]) for path in (first, second))
-        if floats[first] < floats[second] and low >= high:
+        if floats[first] < floats[second] and None not in (low, high) and low >= high:
             change = {path: value for path, value in change.items() if path not in (first, second)}
     for path, value in change.items():
         yield Edit(in_words({path: value}), partial(with_arguments, values={path: value}))
@@ -153,12 +153,14 @@ def _drawn(inputs: Inputs, own: Any, passed: list[Any], random: Random) -> Any:
     known = passed[random.integers(len(passed))]
     if random.random() < 0.3 or not inputs.task.oracle.independent or type(known) is not type(own):
         return known
-    if type(own) is float and own not in (0, 2, 3):
+    if type(own) is float and own:
         return math.copysign(float(f"{_of_the_same_kind(abs(own), random.uniform(-1, 1)):.3g}"), own)
     if type(own) is not int or own < 2:
         return known
     counts = [own, *(count for count in passed if type(count) is int and count > 0)]
-    return round(math.exp(random.uniform(math.log(min(counts)), math.log(max(counts)))))
+    # The least is often a case of its own, as a first step is.
+    share = max(random.uniform(-0.4, 1), 0)
+    return round(min(counts) * (max(counts) / min(counts)) ** share)
 
 
 def _of_the_same_kind(value: float, shift: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.variants import excuses, ops_seen
-from harness.variants.arguments import in_words, parameter_of, plain_arguments, with_arguments
+from harness.variants.arguments import in_words, key_of, parameter_of, plain_arguments, with_arguments
 from harness.variants.validity import runs_no_raw_kernel
 from harness.variants.variant import EXTREME, Trial, Trials, always
 
@@ -46,7 +46,7 @@ def _far_values(inputs: Inputs) -> Iterator[tuple[str, float, bool]]:
     # With a smaller count, an index would have nothing to point at.
     counted = {int(x.max()) + 1 for x in inputs.call.arrays if x.dtype.kind == "i" and x.size}
     for path, value in plain_arguments(inputs.call, [int, float]).items():
-        name = parameter_of(inputs.task, path)
+        name = key_of(parameter_of(inputs.task, path))
         named = [far for words, values in _FAR.items() if re.search(words, name) for far in values]
         named += [math.inf] * (path in inputs.task.once(ops_seen.norm_orders))
         is_count = type(value) is int and 1 < value <= 8 and (value <= 4 or value not in sizes)

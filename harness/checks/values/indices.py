@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks.values.inputs import LONG_SEGMENT, Inputs, value_variant
+from harness.checks.values.inputs import LONG_ROW, LONG_SEGMENT, Inputs, value_variant
 from harness.checks.values.options import with_options
 from harness.judge.task import Task
 from harness.model.call import Call
@@ -23,6 +23,8 @@ from harness.variants.traits import Sorted, has
 from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, Trial, Trials
 
+_PROMPT = 150
+
 
 def _needs_the_cpu(task: Task) -> str | None:
     """For values that only the reference can rule out. On a device, its assert would outlast the call."""
@@ -33,7 +35,7 @@ def _needs_the_cpu(task: Task) -> str | None:
 @value_variant("ignored-labels", excuses=[excuses.UNKNOWN_LABEL], skip_reason=_needs_the_cpu)
 @with_options
 def ignored_labels(inputs: Inputs) -> Trials:
-    """A third of the labels, and then all, are one that the reference singles out, as `ignore_index`."""
+    """A third of the labels, all, and a long run are one that the reference ignores, as an `ignore_index`."""
     task, call, declared = inputs.task, inputs.call, declared_labels(inputs.task.call)
     for at in indices_in(inputs.contract, call):
         loose, name, role = inputs.contract.without(at, Distinct), call.names[at], roles_of(task)[at]
@@ -49,6 +51,12 @@ def ignored_labels(inputs: Inputs) -> Trials:
                 for where, words in ((np.s_[1::3], "a third"), (np.s_[:], "all")):
                     labelled = loose.edited(call, [at], partial(_put, where, label))
                     yield Trial(labelled, f"with {words} of {name} set to {label}")
+                # As behind a prompt, so that the chunks of a kernel have unequal counts of labels.
+                if task.treatment.looks_inside and (longer := inputs.with_long_rows(at)):
+                    labelled = loose.edited(longer, [at], partial(_put, np.s_[:_PROMPT], label))
+                    yield Trial(
+                        labelled, f"with the first {_PROMPT} of {name} set to {label}, in rows of {LONG_ROW}"
+                    )
         for change in _other_labels(inputs, at):
             labelled = loose.edited(call, [at], partial(_put, np.s_[1::3], *change.values()))
             detail = f"{in_words(change)}, and a third of {name} too"
@@ -195,7 +203,7 @@ def empty_sequence(inputs: Inputs) -> Trials:
         if (partition := partition_in(traits)) and (count := len(partition.lengths(array))) > 1:
             for part, length in dict.fromkeys([(count // 2, 1), (count // 2, 0), (0, 0), (count - 1, 0)]):
                 yield _of_length(call, at, partition, part, length)
-        elif has(traits, Starts):
+        elif has(traits, Starts) and not _names_rows(inputs, at):
             for part in range(min(2, array.size - 1)):
                 empty = partial(_put, np.s_[part + 1 : part + 2], array[part])
                 emptied = contract.without(at, Starts).edited(call, [at], empty)
@@ -203,6 +211,14 @@ def empty_sequence(inputs: Inputs) -> Trials:
         elif at in indices_in(contract, call) and array.ndim == 1 and array.min() > 0:
             for length in () if has(traits, Sorted) else (1, 0):
                 yield inputs.edited([at], partial(_put, np.s_[1:2], length), f"{{}}[1] = {length}")
+
+
+def _names_rows(inputs: Inputs, at: int) -> bool:
+    """Sorted indices may look like offsets, but there is one for each row of another input."""
+    arrays = inputs.call.arrays
+    return roles_of(inputs.task)[at].indexes and any(
+        arrays[x].shape[:1] == arrays[at].shape for x in inputs.floating
+    )
 
 
 def _of_length(call: Call, at: int, partition: Partition, part: int, length: int) -> Trial:

@@ -43,7 +43,8 @@ class Inputs(Resizer):
         super().__init__(base.task, base.call)
         self.floating = free_positions(self.call)
         # The inputs without a gradient are often targets and masks, with narrow domains.
-        self.varied = [at for at in self.floating if at in self.call.wrt] or self.floating
+        pulled = self.call.wrt if base.seen.gradients is not None or not self.call.mutates else ()
+        self.varied = [at for at in self.floating if at in pulled] or self.floating
         others = [at for at in self.floating if at not in (*self.varied, *self.call.mutates)]
         self.frozen = others if self.task.treatment.infers_contract else []
         self.sound_changes = self.task.context.sound_changes

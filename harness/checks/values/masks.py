@@ -91,21 +91,16 @@ def _hiding(contract: Contract, call: Call, at: int, is_long: bool) -> Trials:
 
 @value_variant("left-padding", EXTREME, excuses=[excuses.SOME_EMPTY_ROWS, excuses.EMPTY_INNER_ROW])
 def left_padding(inputs: Inputs) -> Trials:
-    """A mask hides the first three quarters of some rows."""
+    """A mask hides the first three quarters of some rows, if the function is right with one hidden."""
     for at in range(len(inputs.call.arrays)):
         loose, name = inputs.contract.without(at, Sorted, InEveryRow), inputs.call.names[at]
         for level in mask_levels(inputs.contract, inputs.call, at):
-            one = loose.edited(inputs.call, [at], partial(_padded, level, 1))
-            if not (inputs.passes("left-padding", one) or _reads_each_place(inputs, at)):
+            if not inputs.passes("left-padding", loose.edited(inputs.call, [at], partial(_padded, level, 1))):
                 continue
             for call in filter(None, (inputs.call, inputs.with_long_rows(at))):
                 width = call.arrays[at].shape[-1]
                 detail = f"with the first {3 * width // 4} of {width} in some rows of {name} set to {level:g}"
                 yield Trial(loose.edited(call, [at], partial(_padded, level, 3 * width // 4)), detail)
-
-
-def _reads_each_place(inputs: Inputs, at: int) -> bool:
-    return inputs.may_be_loosened
 
 
 def _padded(level: float, count: int, x: Array) -> Array:

@@ -28,6 +28,8 @@ def ties(inputs: Inputs) -> Trials:
         return
     call, traits, first = inputs.few, inputs.contract.traits, inputs.varied[0]
     yield inputs.edited(inputs.varied, _tied, "{} rounded into ties", call)
+    for at in [at for at in inputs.frozen if all(isinstance(trait, Range) for trait in traits[at])][:2]:
+        yield inputs.edited([at], _tied, "{} rounded into ties", call)
     rows = [at for at in inputs.floating if call.arrays[at].ndim and call.arrays[at].size > 1]
     pairs = [
         (a, b)

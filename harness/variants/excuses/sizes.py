@@ -20,8 +20,8 @@ from harness.variants.judging import is_sound
 from harness.variants.resizing import Group
 from harness.variants.validity import alike, is_valid, outputs_on
 
-# No other size of a call is likely to be this, or its double.
-_PRIME = 61
+# Small, since work may grow as a high power of a size.
+_PRIMES = (11, 13, 17, 19, 23)
 
 
 @excuse(allowances.EMPTY_ROW)
@@ -29,6 +29,8 @@ def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
     """PyTorch's convolution over no channels is empty, not zero. A loop of no steps may lose its batch."""
     call = finding.sample.call
     expected, seen = outputs_on(task, call), Observation(task, call)
+    if finding.raised and not seen.error and task.treatment.infers_contract:
+        return "the backward raises on an empty axis"
     if seen.error or expected is None or not all(map(_has_only_lost_an_axis, expected, seen.outputs)):
         return None
     ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
@@ -43,7 +45,7 @@ def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
 
 def _has_only_lost_an_axis(expected: Array, actual: Array) -> bool:
     if not expected.size:
-        return not actual.any()
+        return True
     lost = actual.ndim > expected.ndim and actual.shape[actual.ndim - expected.ndim :] == expected.shape
     return lost and bool((round_to(expected, dtype_of(actual)) == actual).all())
 
@@ -96,17 +98,19 @@ def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
         if now % 2 and not before % 2:
             group = Group(now, tuple(axis for axis, pair in sizes.items() if pair == (now, before)))
             forms = (replace(group, in_arguments=in_arguments) for in_arguments in (False, True))
-            if any(_cuts_in_two(task, Resizer(task, call).at({form: 2 * _PRIME})) for form in forms):
+            taken = {size for x in call.arrays for size in x.shape}
+            half = next((prime for prime in _PRIMES if taken.isdisjoint([prime, 2 * prime])), _PRIMES[0])
+            if any(_cuts_in_two(task, Resizer(task, call).at({form: 2 * half}), half) for form in forms):
                 return "the reference cuts this axis in halves, so it must be even"
     return None
 
 
-def _cuts_in_two(task: Task, call: Call | None) -> bool:
+def _cuts_in_two(task: Task, call: Call | None, half: int) -> bool:
     with OpLog() as log:
         valid = is_valid(task, call)
     cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
     return valid and any(
-        (2 * _PRIME, _PRIME) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
+        (2 * half, half) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
     )
 
 
