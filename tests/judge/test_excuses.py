@@ -24,6 +24,13 @@ def loss_with_no_smoothing(wrong):
     return on_variant("masked", kernel, randn(6, 32), labels, reference=functional.cross_entropy)
 
 
+def softmax_of_a_matrix(wrong):
+    def kernel(x):
+        return x.softmax(min(x.ndim - 1, 1) if wrong else 1)
+
+    return on_variant("batch-axes", kernel, randn(6, 32), reference=lambda x: x.softmax(-1))
+
+
 def self_attention(wrong):
     def reference(q, k, v):
         return (q @ k.mT).softmax(-1) @ v
@@ -201,6 +208,7 @@ BY_EXCUSE = {
     "OTHER_CONSTANTS": KERNELS["own-constants"],
     "DETACHED_UPDATE": spectral_norm_in_training,
     "FIXED_RANK": chunked_mean,
+    "ONE_RANK": softmax_of_a_matrix,
     "SATURATED": KERNELS["saturated"],
     "DROPS_EVERY_NAN": KERNELS["nan-convention"],
     "ORDER_OF_NAN": largest_in_a_loop,

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import harness
-from tests.variants import options  # noqa: F401
+from tests.variants import mixtures, options  # noqa: F401
 from tests.variants.checking import failure
 from tests.variants.test_variants import CHECK_OF
 from tests.variants.unshown import PAIRS
@@ -18,10 +18,15 @@ from tests.zoo.entries import custom, vjp_of
 
 def only(variant):
     checks = [CHECK_OF[variant], *["state"] * (variant == "no-grad")]
-    needs = {"combined": ["flags", "arguments"], "arguments": ["flags"], "optional-tensors": ["flags"]}
+    needs = {
+        "combined": ["flags", "arguments", "far-arguments", "scaled"],
+        "arguments": ["flags"],
+        "optional-tensors": ["flags"],
+    }
     needs |= {
         "defaults": ["flags"],
         "ignored-labels": ["arguments"],
+        "empty-sequence": ["flags"],
         "whole-blocks": ["long"],
         "size-65": ["constants"],
         "no-grad": ["constants", "interleaved"],

@@ -54,6 +54,9 @@ def later_state(base: Comparison) -> Trials:
     for count in range(1, 1 + (_CALLS if task.oracle.independent else 2)):
         if (expected := outputs_on(task, call)) is None or has_no_value(call.arrays, expected):
             return
+        # This may be the first call that writes some argument.
+        if task.on_variant:
+            task.on_variant(call)
         outputs, following = probing(task, call, advance, call)
         if count == 2 or (count > 2 and not _agree(call, outputs, expected)):
             yield Trial(call, f"in call {count}, from the state that the earlier ones left")

@@ -26,6 +26,8 @@ from harness.variants.variant import Trial, Trials, variant
 
 _LEAST_MIXTURES, _FOR_EACH_ARGUMENT, _MOST_MIXTURES = 3, 7, 30
 _MOST_ELEMENTS, _LONGEST = 1 << 13, 23
+# In turn. A number is the size of every axis.
+_SIZE_KINDS = ("any", "each long", "any", 1, "longest long", 6)
 _POLICY = Policy(extreme=True, resized=True)
 Random = np.random.Generator
 
@@ -60,7 +62,7 @@ def combined(base: Comparison) -> Trials:
 
 def _applied(call: Call, edits: Sequence[Edit]) -> tuple[Call, list[Edit]]:
     """The call, and the edits that could be made."""
-    made = []
+    made: list[Edit] = []
     for edit in edits:
         if edited := edit.apply(call):
             call, made = edited, [*made, edit]
@@ -95,17 +97,18 @@ def _resizing(base: Comparison, random: Random, turn: int) -> Iterator[Edit]:
 
 
 def _sizes(axes: Axes, random: Random, turn: int) -> Iterator[Sizes | None]:
-    """In turn: any, one long, any, all 1, and all equal. The later plans are for if the first is refused."""
-    groups = axes.generic(axes.finest)
-    if not groups:
-        return
-    if turn % 5 == 1:
-        longest_first = sorted(
-            (axis for axis in axes.all if axis.group in groups), key=lambda a: -a.group.size
-        )
-        yield longest_first[turn // 5 % len(groups)].affordable(LONG_ROW + 2)
-    elif turn % 5 > 2:
-        yield dict.fromkeys(axes.generic(axes.wholes), 1 if turn % 5 == 3 else 6)
+    """The later plans are for if the first is refused."""
+    groups, (cycle, kind) = axes.generic(axes.finest), divmod(turn, len(_SIZE_KINDS))
+    longest_first = sorted((axis for axis in axes.all if axis.group in groups), key=lambda a: -a.group.size)
+    match _SIZE_KINDS[kind] if groups else None:
+        case None:
+            return
+        case "each long":
+            yield longest_first[cycle % len(groups)].affordable(LONG_ROW + 2)
+        case "longest long":
+            yield longest_first[0].affordable(2 * int(random.integers(33, 50)))
+        case int(size):
+            yield dict.fromkeys(axes.generic(axes.wholes), size)
     drawn = {group: int(random.integers(2, _LONGEST + 1)) for group in groups}
     yield drawn
     yield {group: 2 + size // 6 * 2 for group, size in drawn.items()}

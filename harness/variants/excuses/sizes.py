@@ -34,10 +34,14 @@ def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
     if seen.error or expected is None or not all(map(_has_only_lost_an_axis, expected, seen.outputs)):
         return None
     ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
-    usual = [y.shape for y in outputs_on(task, call.with_arrays(ones)) or ()]
+    of_zeros = outputs_on(task, call.with_arrays(ones)) or ()
+    usual = [y.shape for y in of_zeros]
     # An axis of 1 where the input is empty is a row that the function has made up.
     same = usual == [y.shape for y in seen.outputs] and all(
         size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
+    )
+    same = same and (
+        not any(y.any() for y in seen.outputs) or alike(seen.outputs, of_zeros, 8 * call.roundoff)
     )
     same = same or all(y.size for y in expected)
     return when(same, "the reference drops an axis of its output where it sums over nothing")

@@ -1,0 +1,181 @@
+"""What a mixture's failure says, and sound functions that one made-up input is no fair test of."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import harness
+from tests.variants.checking import failure
+from tests.variants.mixtures import damped
+from tests.variants.test_special_inputs import only
+from tests.zoo.entries import custom
+
+pytestmark = [
+    pytest.mark.usefixtures("verdicts_only"),
+    pytest.mark.filterwarnings("ignore:.*no variant applies"),
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def passes(variant, fn, *inputs, **options):
+    return harness.check(fn, *inputs, **only(variant), **options, strict=False).status == "passed"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_failure_names_only_the_changes_that_it_needs(seed):
+    def kernel(x, step, dampening=0.0):
+        return x - x * dampening
+
+    result = failure(
+        harness.check, kernel, torch.randn(6, 8), 5, reference=damped, seed=seed, **only("combined")
+    )
+    assert result.finding.sample.detail == "with dampening set to 0.25, and argument 1 set to 1"
+
+
+def test_a_waived_size_is_not_mixed_in():
+    def kernel(x, doubled=False):
+        return x * (1 + doubled) * (len(x) > 1)
+
+    options = {"reference": lambda x, doubled=False: x * (1 + doubled), "checks": ["output", "values"]}
+    assert failure(harness.check, kernel, torch.randn(6, 8), **options).finding.sample.variant == "combined"
+    assert harness.check(kernel, torch.randn(6, 8), **options, skip=["size-1"]).status == "passed"
+
+
+def test_the_order_of_a_norm_is_known_by_its_use():
+    def total(a, b, order, outer=None):
+        norms = torch.stack([torch.linalg.vector_norm(x, order) for x in (a, b)])
+        return torch.linalg.vector_norm(norms, min(order, outer or order))
+
+    def plain(a, b, order):
+        return torch.linalg.vector_norm(torch.cat([a, b]), order)
+
+    inputs = (*torch.randn(2, 7), 2.0)
+    assert passes("arguments", total, *inputs, reference=plain)
+    assert passes("far-arguments", total, *inputs, reference=plain)
+    failure(harness.check, lambda *given: total(*given, 9), *inputs, reference=plain, **only("far-arguments"))
+
+
+def test_sizes_that_the_reference_only_zips_stay_equal():
+    def plain(rows, weights):
+        return sum(row * weight for row, weight in zip(rows, weights)) / weights.sum()
+
+    def kernel(rows, weights):
+        weights = weights[: len(rows)]
+        return weights @ rows / weights.sum()
+
+    assert passes("size-7", kernel, torch.randn(4, 3), torch.rand(4) + 1, reference=plain)
+
+
+def test_an_empty_row_is_not_of_unit_length():
+    def plain(a, b):
+        return (a[:, None] - b).square().sum(-1)
+
+    rows, options = [functional.normalize(torch.randn(count, 6)) for count in (4, 7)], only("size-0")
+    options["skip"].append("gradient")
+    assert harness.check(lambda a, b: 2 - 2 * a @ b.T, *rows, reference=plain, **options).status == "passed"
+
+
+def test_a_backward_may_raise_on_an_empty_axis_but_not_on_another():
+    def check(variant, least):
+        kernel = custom(torch.sin, lambda g, x: g * x.cos() if len(x) >= least else g.new_zeros(9, 9))
+        return harness.check(kernel, torch.randn(4, 3), reference=torch.sin, **only(variant))
+
+    assert check("size-0", 1).checks["shapes"].excused
+    failure(check, "size-1", 2)
+
+
+def test_sorted_rows_of_a_table_are_no_offsets():
+    def kernel(table, rows, grads):
+        return table.index_copy(0, rows, table[rows] + grads)
+
+    inputs = torch.randn(12, 3), torch.tensor([0, 2, 3, 7, 9]), torch.randn(5, 3)
+    assert passes(
+        "empty-sequence", kernel, *inputs, reference=lambda table, rows, g: table.index_add(0, rows, g)
+    )
+
+
+def test_dividing_by_a_count_does_not_ask_for_half_precision():
+    def kernel(x, labels):
+        assert x.dtype != torch.float16
+        return (x / (labels >= 0).sum()).sum(0)
+
+    result = harness.check(
+        kernel,
+        torch.randn(6, 8),
+        torch.arange(6),
+        reference=lambda x, labels: x.sum(0) / (labels >= 0).count_nonzero(),
+        checks=["output", "values"],
+    )
+    assert not any(name.startswith("half-precision") for name in result.checks["values"].refused)
+
+
+def test_an_average_of_parameters_owes_no_gradient():
+    def average(share):
+        return torch.no_grad()(
+            lambda means, params: [*map(torch.Tensor.lerp_, means, params, [share] * 2)] and None
+        )
+
+    inputs = [torch.randn(3, 4), torch.randn(3)], list(nn.Linear(4, 3).parameters())
+    options = {"reference": average(0.1), "skip": ["shapes", "values"]}
+    assert harness.check(average(0.1), *inputs, **options).status == "passed"
+    failure(harness.check, average(0.11), *inputs, **options)
+
+
+def test_a_step_may_write_only_every_few_calls():
+    def step(rate):
+        @torch.no_grad()
+        def accumulate(p, g, total, state):
+            total += g
+            state["calls"] += 1
+            if state["calls"] % 4 == 0:
+                p.sub_(total, alpha=rate)
+
+        return accumulate
+
+    inputs, options = (
+        (*torch.randn(3, 5), {"calls": 1}),
+        {"reference": step(0.1), "checks": ["output", "state", "modes"]},
+    )
+    assert harness.check(step(0.1), *inputs, **options).status == "passed"
+    assert "is wrong" in failure(harness.check, step(0.2), *inputs, **options).message
+
+
+class Counted(nn.Module):
+    def __init__(self, reads=None):
+        super().__init__()
+        self.reads = reads
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        if self.reads is not None:
+            self.seen = getattr(self, "seen", int(self.calls) - 1 if self.reads else 0) + 1
+        return x / getattr(self, "seen", int(self.calls))
+
+
+def test_a_fresh_module_resumes_from_a_checkpoint():
+    assert passes("loaded", Counted(True), torch.randn(4, 3), reference=Counted())
+    result = failure(harness.check, Counted(False), torch.randn(4, 3), reference=Counted(), **only("loaded"))
+    assert "in a fresh module" in result.message
+
+
+def test_an_odd_size_is_looked_into_at_a_small_even_one():
+    seen = []
+
+    def reference(x):
+        seen.append(x.shape[-1])
+        return x.sin()
+
+    failure(
+        harness.check,
+        lambda x: x.sin() + x.shape[-1] % 2,
+        torch.randn(2, 8),
+        reference=reference,
+        **only("size-7"),
+    )
+    assert max(seen) < 50
