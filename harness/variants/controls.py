@@ -35,23 +35,27 @@ def compare(task: Task, sample: Sample, controlled: bool = True) -> Outcome:
         task.on_variant(sample.call)
     if why:
         return Outcome("skipped", why)
-    forward = replace(sample, call=sample.call.with_wrt(()), cotangents=None)
     try:
         comparison = Comparison(task, sample)
         outcome = _controlled(comparison) if controlled else judge(comparison)
     except Refusal as refusal:
-        # It may be only the backward that refuses.
-        if sample.call.wrt and (outcome := compare(task, forward, controlled)).status == "failed":
-            return outcome
-        return Outcome("skipped", f"{Reason.REFUSED}: {refusal}")
-    # So may the function refuse only to record a graph, as when it writes into an input.
-    declined = outcome.status == "unsupported" and comparison.broken and sample.call.wrt
-    if declined and task.treatment.looks_inside and Observation(task, forward.call).error is None:
-        return found if (found := compare(task, forward, controlled)).status == "failed" else outcome
+        return _forward_failure(task, sample, controlled) or Outcome(
+            "skipped", f"{Reason.REFUSED}: {refusal}"
+        )
+    if outcome.status == "unsupported" and comparison.broken and task.treatment.looks_inside:
+        return _forward_failure(task, sample, controlled) or outcome
     watches_writes = "state" in task.settings.checks and "mutation" not in task.settings.skip
     if watches_writes and outcome.status == "passed" and (victim := comparison.seen.overwritten()):
         return verdicts.failure(comparison.sample, f"{victim} was overwritten")
     return outcome
+
+
+def _forward_failure(task: Task, sample: Sample, controlled: bool) -> Outcome | None:
+    """A side may refuse only its backward, or only to record a graph, as when it writes into an input."""
+    if not sample.call.wrt:
+        return None
+    outcome = compare(task, replace(sample, call=sample.call.with_wrt(()), cotangents=None), controlled)
+    return outcome if outcome.status == "failed" else None
 
 
 def _controlled(comparison: Comparison) -> Outcome:

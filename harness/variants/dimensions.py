@@ -96,8 +96,9 @@ class Resizer:
         return may_part(self.task) and group.size > 1 and not labelled
 
     def tolerates(self, part: Group, group: Group) -> bool:
-        """Whether the reference drops the surplus if the part is longer or shorter, as `zip` does."""
-        sizes = (size for size in (group.size + 1, group.size - 1) if size > 1)
+        """Whether the reference drops the part's surplus or, as `zip` does, the surplus rows of the rest."""
+        of_rows = group.size > 2 and not any(axis for _, axis in group.axes)
+        sizes = [group.size + 1, *[group.size - 1] * of_rows]
         return any(self.ignores_surplus(self.at({part: size}), group) for size in sizes)
 
     def ignores_surplus(self, call: Call | None, group: Group) -> bool:
