@@ -29,8 +29,7 @@ from harness.variants.variant import Trial, Trials, variant
 _LEAST_MIXTURES, _FOR_EACH_ARGUMENT, _MOST_MIXTURES = 3, 17, 40
 _MOST_ARGUMENTS, _MOST_LEVELS = 10, 4
 _MOST_ELEMENTS, _LONGEST = 1 << 13, 23
-# A number is the size of every axis.
-_SIZE_KINDS = (None, "drawn", "long", 1, 6)
+_SIZE_KINDS = (None, "drawn", "long", "ones", "equal")
 _POLICY = Policy(extreme=True, resized=True)
 Random = np.random.Generator
 
@@ -102,7 +101,7 @@ def _verdict(edits: list[Edit], base: Comparison, sample: Sample) -> Outcome:
     return outcome
 
 
-def _resizing(base: Comparison, kind: str | int | None, arguments: list[Edit], random: Random) -> list[Edit]:
+def _resizing(base: Comparison, kind: str | None, arguments: list[Edit], random: Random) -> list[Edit]:
     """Which sizes are valid depends on the arguments, such as a padding."""
     if kind is None:
         return []
@@ -121,7 +120,7 @@ def _resizing(base: Comparison, kind: str | int | None, arguments: list[Edit], r
     return [Edit(resized(found, changed).detail, lambda _: found)] if changed else []
 
 
-def _sizes(axes: Axes, kind: str | int, random: Random) -> Iterator[Sizes | None]:
+def _sizes(axes: Axes, kind: str, random: Random) -> Iterator[Sizes | None]:
     """The later plans are for if the first is refused."""
     if not (groups := axes.generic(axes.finest)):
         return
@@ -130,9 +129,9 @@ def _sizes(axes: Axes, kind: str | int, random: Random) -> Iterator[Sizes | None
         free = [axis for axis in axes.all if axis.group in groups]
         axis = max(free, key=lambda axis: axis.group.size * random.uniform(0.3, 1))
         yield from (axis.affordable(2 * int(random.integers(33, most))) for most in (LONG_ROW // 2 + 4, 36))
-    elif isinstance(kind, int):
-        yield dict.fromkeys(axes.generic(axes.wholes), kind)
-    drawn = {group: int(random.integers(2, _LONGEST + 1)) for group in groups}
+    for size in {"ones": [1], "equal": [12, 6]}.get(kind, ()):
+        yield dict.fromkeys(axes.generic(axes.wholes), size)
+    drawn = {group: int(random.integers(3, _LONGEST + 1)) for group in groups}
     yield drawn
     yield {group: 2 + size // 6 * 2 for group, size in drawn.items()}
     one = groups[random.integers(len(groups))]
