@@ -66,7 +66,7 @@ LONG_SUM = Allowance("long-sum", "a sum may be taken in any order", 0.2)
 and a batch norm's statistics are sums too."""
 EQUAL_TERMS = Allowance("equal-terms", "each addition of the same term rounds the same way", 2.0**-6)
 """sqrt(n x r) unit roundoffs of the partial sums, and at most {size} of them, where each of n terms recurs
-r times, 64 or more."""
+r times, 64 or more. A resized variant in which an index recurs r > 1,024 times may be off by r of them."""
 LOGSUMEXP = Allowance("logsumexp", "a softmax may be rebuilt from a saved logsumexp")
 """An error in a softmax or its logarithm that grows with the row's largest logit; in CTC, with the loss."""
 FACTORIZATION = Allowance("factorization", "a factorization's error is relative to the whole matrix")
@@ -81,7 +81,9 @@ COORDINATES = Allowance(
 # Elements that may lie outside the bound.
 OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")
 """Infinity where expected value plus bound is beyond the dtype; in fp8 also the largest number, or NaN.
-Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN."""
+Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. The variant
+`large` is excused for those beyond a quarter of float32's range, or if the reference
+refuses the input in the working dtypes."""
 UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics has no value")
 """Any gradient that depends on a NaN, a pole or an overflow, and on a variant any such output. On one with
 other sizes or extreme values, a gradient beyond a quarter of the dtype's range."""
@@ -118,15 +120,17 @@ STOCK_HALF_SUM = Allowance("stock-half-sum", "PyTorch's own backward kernel sums
 runs them so too."""
 NO_ANSWER = Allowance("no-answer", "outside what the example shows, NaN or infinity is a refusal")
 """The input is outside the example's contract, or the reference is infinite there, and the only wrong
-outputs are NaN or infinite. So `p * p.log()` may stand for `xlogy(p, p)`."""
+outputs are NaN or infinite. So `p * p.log()` may stand for `xlogy(p, p)`. Also autograd's own NaN
+gradient for -inf in a chain of `logsumexp`."""
 EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
 """A row is all masked or a sequence is empty, and the function gives zero or NaN; or a query deep in a
-model sees no key, and the two agree once its softmax is zero; or the reference drops an empty axis."""
+model sees no key, and the two agree once its softmax is zero. With an empty axis: a backward that raises, a
+softmax over nothing, or another shape, unless an empty batch gains rows."""
 STORED_ZERO = Allowance("stored-zero", "a dense reference cannot tell a stored zero from no entry")
 """The reference takes a stored zero for no entry, and the two agree once the zeros are tiny values."""
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")
 """The function needs three coordinates, an even axis that the reference halves, as many keys as queries,
-a state one shorter than its filter, or, in its forward, the example's ranks and equal shapes."""
+sizes at which the output has the input's shape, or, in its forward, the example's ranks and equal shapes."""
 SHORT_ROWS = Allowance("short-rows", "among very many short rows, some are ill-conditioned", 4.0)
 """The variant is `very-long`, and misses by at most {size} bounds."""
 SATURATED = Allowance("saturated", "a sigmoid, tanh or erf may round to its limit, as PyTorch's do")
@@ -144,7 +148,7 @@ UNREAD_INPUT = Allowance("unread-input", "what the reference ignores cannot be k
 """The reference ignores an input or an argument that the function reads."""
 REPEATS = Allowance("repeats", "repeated indices may have no single answer, or be ruled out by the example")
 """The answer depends on the order of repeated indices, or a graph gets a new loop or double edge. Not
-for a finite gradient that differs from a reference's at a loop."""
+for a finite gradient that differs from a reference's on such a graph."""
 OWN_CONSTANTS = Allowance("own-constants", "a function that picks a limit by dtype is another one in float64")
 """There is no reference, and the function's ops use a number that its float64 run lacks. Not for a NaN."""
 AUTOCAST_CHOICE = Allowance("autocast-choice", "rounding to bfloat16 may change a choice, such as a top k")

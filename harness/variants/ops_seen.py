@@ -2,20 +2,15 @@
 
 import math
 import re
-from contextlib import AbstractContextManager
 from typing import Any
-
-from torch.overrides import TorchFunctionMode
 
 from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.finding import Sample
-from harness.oracles.native_run import NativeRun
 from harness.oracles.op_log import OpLog, TensorInfo, is_inexact
 from harness.variants import torch_contexts
 from harness.variants.arguments import parameter_of, plain_arguments, with_arguments
-from harness.variants.dimensions import Resizer
 
 _EXTREMES = re.compile("(a|adaptive_|cum)?(max|min)|clamp|relu|hardtanh")
 _COMPARING = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
@@ -51,6 +46,12 @@ def of_the_example(task: Task) -> set[str]:
     return of_the_reference(task, task.call)
 
 
+def may_exponentiate(task: Task) -> bool:
+    """Positions ignore a shift just as logits do, but nothing takes their exponential."""
+    names = task.once(of_the_example)
+    return not names or any(re.search("exp|softmax|attention", name) for name in names)
+
+
 def expecting_both_signs(task: Task) -> set[int]:
     """The inputs whose signs the reference tells apart. A clamp or a test for 0 may only guard a domain."""
     run = task.oracle.run_natively(task.call, log := OpLog())
@@ -70,58 +71,31 @@ def expecting_both_signs(task: Task) -> set[int]:
     return found
 
 
-def _forward_of(task: Task, watch: AbstractContextManager[Any]) -> list[TensorInfo]:
-    """Runs the function's forward on the example inside `watch`, and gives its inputs."""
+def _forward(task: Task) -> tuple[list[TensorInfo], OpLog]:
+    """The function's inputs on the example, and the ops of its forward."""
     inputs: list[TensorInfo] = []
+    log = OpLog()
 
     def way(fn: torch_contexts.Function, _: Call, tensors: torch_contexts.Tensors) -> list[Any]:
         inputs.extend(map(TensorInfo.of, tensors))
-        with watch:
+        with log:
             return fn(tensors)
 
     if torch_contexts.can_look_inside(task):
         Observation(torch_contexts.calling(task, way), task.call.with_wrt(()))
-    return inputs
+    return inputs, log
 
 
 def sorted_by_the_function(task: Task) -> set[int]:
     """The inputs that it sorts, and so does not take to be in order."""
-    inputs = _forward_of(task, log := OpLog())
-    sorts = (entry for entry in log.entries if entry.name in ("sort", "_unique2"))
-    memories = {entry.operands[0].memory for entry in sorts}
+    inputs, log = task.once(_forward)
+    memories = {entry.operands[0].memory for entry in log.entries if entry.name in ("sort", "_unique2")}
     return {at for at, tensor in enumerate(inputs) if tensor.memory in memories}
-
-
-class RankUses(TorchFunctionMode):
-    """What code does that makes sense only if its inputs may have other ranks."""
-
-    # Whether it reads a rank; counts axes from the end; calls an op that takes any axes after the channels.
-    asks = from_the_end = has_channels = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        given = [*args[1:], *(kwargs or {}).values()]
-        given = [part for value in given for part in (value if type(value) is tuple else [value])]
-        self.asks |= name in ("ndim", "dim")
-        self.from_the_end |= any(type(value) is int and value == -2 for value in given)
-        self.has_channels |= name in ("batch_norm", "group_norm", "instance_norm", "prelu")
-        return func(*args, **(kwargs or {}))
-
-
-def rank_uses(task: Task) -> tuple[RankUses, RankUses]:
-    """The function's, and the reference's."""
-    own, theirs = RankUses(), RankUses()
-    if task.oracle.independent and torch_contexts.can_look_inside(task):
-        small = Resizer(task, task.call).cut_down().with_wrt(())
-        NativeRun(task.fn, small).run(own)
-        task.oracle.run_natively(small, theirs)
-    return own, theirs
 
 
 def guarded_below_zero(task: Task) -> set[int]:
     """The floating inputs from which the function makes indices that it tests for being negative."""
-    inputs = _forward_of(task, log := OpLog())
+    inputs, log = task.once(_forward)
     origins = {tensor.memory: {at} for at, tensor in enumerate(inputs) if is_inexact(tensor)}
     found: set[int] = set()
     for entry in (entry for entry in log.entries if not entry.is_view):

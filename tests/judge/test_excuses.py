@@ -125,9 +125,39 @@ def attention_before_a_residual(wrong):
 
 def convolution_over_no_channels(wrong):
     def kernel(x, w):
-        return torch.einsum("bclk,ock->bol", x.unfold(-1, w.shape[-1], 1), w) + wrong * (not x.shape[1])
+        y = torch.einsum("bclk,ock->bol", x.unfold(-1, w.shape[-1], 1), w)
+        return y.sum(0, keepdim=True) if wrong and not len(x) else y
 
     return on_variant("size-0", kernel, randn(2, 6, 17), randn(5, 6, 3), reference=functional.conv1d)
+
+
+def mean_of_neighbours(wrong):
+    def reference(x, target):
+        counts = functional.one_hot(target, len(x)).to(x).T @ torch.ones(len(target), 1, dtype=x.dtype)
+        return 4 * x + x * counts / len(target)
+
+    def kernel(x, target):
+        kept = target[: 48_000 if wrong else None]
+        return (4 * x).index_add(0, kept, x[kept] / len(target))
+
+    inputs = randn(3, 6) + 3, torch.tensor([0, 1, 1, 2, 1, 1, 1])
+    return on_variant("very-long", kernel, *inputs, reference=reference)
+
+
+def bell_curve(wrong):
+    def reference(x, log_width):
+        assert log_width.exp().all()
+        return (-(x / log_width.exp()).square()).exp()
+
+    def backward(g, x, log_width):
+        z = x * (-log_width).exp()
+        slope = 2 * g * z * (-z * z).exp()
+        return -slope * (-log_width).exp(), slope * z
+
+    def forward(x, log_width):
+        return (-(x * (-log_width).exp()).square()).exp() + wrong * (log_width > 100)
+
+    return on_variant("large", custom(forward, backward), randn(6, 8), randn(6, 8), reference=reference)
 
 
 def router_with_stable_ties(wrong):
@@ -215,14 +245,16 @@ BY_EXCUSE = {
     "ORDER_OF_TIES": router_with_stable_ties,
     "SOME_EMPTY_ROWS": window_behind_padding,
     "EMPTY_INNER_ROW": attention_before_a_residual,
-    "EMPTY_SUM": convolution_over_no_channels,
+    "EMPTY_AXIS": convolution_over_no_channels,
+    "PILED_UP": mean_of_neighbours,
+    "OVERFLOWS_ANYWAY": bell_curve,
     "NO_ANSWER": KERNELS["no-answer"],
     "INFINITE_ANYWAY": loss_with_no_smoothing,
     "EMPTY_ROW": KERNELS["empty-row"],
     "STORED_ZERO": KERNELS["stored-zero"],
     "EQUAL_SIZES": self_attention,
     "HALVED_AXIS": rotary,
-    "ONE_SHORTER": streaming_filter,
+    "KEPT_SHAPE": streaming_filter,
     "SHORT_ROWS": KERNELS["short-rows"],
     "UNIT_LENGTH": KERNELS["unit-length"],
     "UNKNOWN_LABEL": KERNELS["unknown-label"],

@@ -1,11 +1,15 @@
 """What a mixture's failure says, and sound functions that one made-up input is no fair test of."""
 
+from itertools import combinations, product
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import harness
+from harness.checks.values.covering import covering
 from tests.variants.checking import failure
 from tests.variants.mixtures import damped
 from tests.variants.test_special_inputs import only
@@ -179,3 +183,35 @@ def test_an_odd_size_is_looked_into_at_a_small_even_one():
         **only("size-7"),
     )
     assert max(seen) < 50
+
+
+@pytest.mark.parametrize("fn, shapes", [(torch.pdist, [(5, 3)]), (torch._weight_norm, [(5, 3), (5, 1)])])
+def test_a_kernel_that_crashes_on_nothing_gets_no_empty_axis(fn, shapes):
+    result = harness.check(fn, *map(torch.randn, shapes), **only("size-0"), strict=False)
+    assert "would kill the process" in str(result.checks["shapes"].not_checked)
+
+
+def test_positions_keep_their_range_although_they_ignore_a_shift():
+    def apart(x):
+        return x[:, None] - x
+
+    def kernel(x):
+        return apart(x.clamp(0, 1))
+
+    assert passes("scaled", kernel, torch.rand(9), reference=apart)
+    logits = torch.rand(4, 9)
+    failure(
+        harness.check,
+        lambda x: x.clamp(0, 1).softmax(-1),
+        logits,
+        reference=lambda x: x.softmax(-1),
+        **only("scaled"),
+    )
+
+
+@pytest.mark.parametrize("counts", [[2, 2], [5, 3, 2, 5, 4], [2] * 12])
+def test_every_pair_of_changes_meets(counts):
+    rows = list(covering(counts, np.random.default_rng(0)))
+    for a, b in combinations(range(len(counts)), 2):
+        assert {(row[a], row[b]) for row in rows} >= set(product(range(1, counts[a]), range(1, counts[b])))
+    assert len(rows) < 32

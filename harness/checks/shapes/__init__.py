@@ -12,12 +12,13 @@ from harness.checks.shapes.batch_axes import batch_axes, broadcast
 from harness.checks.shapes.growth import MOST_ELEMENTS
 from harness.checks.shapes.guards import guarded
 from harness.checks.shapes.overflow import large_indices
+from harness.judge.comparison import Comparison
 from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import dtype_of
 from harness.model.finding import Policy
 from harness.model.result import Outcome
-from harness.variants import excuses
+from harness.variants import excuses, ops_seen
 from harness.variants.contract import example_contract
 from harness.variants.dimensions import MANY_SIZES
 from harness.variants.indexing import has_a_new_zero
@@ -25,6 +26,8 @@ from harness.variants.variant import LeftOut, Trial, Trials, Variant, always, by
 
 # Axes that can only change together, and those after the first few, get just these sizes.
 _FEW_SIZES, _FULLY_VARIED = (1, 7, 65), 8
+# These kernels of PyTorch's kill the process.
+_CRASH_IF_EMPTY = ("_pdist_forward", "_weight_norm_interface")
 _RARE, _UNSIGNED = replace(RESIZED, rare=True), replace(RESIZED, signed=False)
 _MORE = dict.fromkeys((1, 65), ", and then several axes at once") | {
     WHOLE_BLOCKS[0]: " (less if that costs too much), so that the last block of any usual size is full",
@@ -65,6 +68,9 @@ def _at_size(name: str, size: int, axis: Axis) -> Trials:
     if axis.spelt_out:
         yield LeftOut(axis.name, axis.spelt_out)
         return
+    if not size and axis.axes.base.once(_crashes_if_empty):
+        yield LeftOut(f"{name} ({axis.name})", "a kernel of PyTorch's would kill the process")
+        return
     if (sizes := axis.affordable(size)) is None:
         yield LeftOut(f"{name} ({axis.name})", "it would be too large")
         return
@@ -80,6 +86,12 @@ def _at_size(name: str, size: int, axis: Axis) -> Trials:
     elif size > LONG and outcome.status == "passed" and _may_stall(task, call):
         policy, detail = replace(_UNSIGNED, rare=True), f"{trial.detail}, of one sign"
         yield replace(trial, call=_of_one_sign(task, call), detail=detail, label=None, policy=policy)
+
+
+def _crashes_if_empty(base: Comparison) -> bool:
+    task, forward = base.task, replace(base.sample, cotangents=None)
+    names = task.once(ops_seen.of_the_example) | ops_seen.of_the_function(task, forward)
+    return task.treatment.looks_inside and not names.isdisjoint(_CRASH_IF_EMPTY)
 
 
 def _may_stall(task: Task, call: Call) -> bool:
@@ -123,5 +135,5 @@ VARIANTS = by_name(
     guarded,
     large_indices,
     _size("very-long", VERY_LONG[0], _RARE, excuses.SHORT_ROWS),
-    _size("size-0", 0, _RARE, excuses.EMPTY_SUM, is_outside=always),
+    _size("size-0", 0, _RARE, excuses.EMPTY_AXIS, is_outside=always),
 )

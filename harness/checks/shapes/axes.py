@@ -23,7 +23,7 @@ from harness.variants.variant import Trial
 
 RESIZED = Policy(resized=True)
 # For any variant that changes sizes which look free.
-RESIZING = (excuses.HALVED_AXIS, excuses.ONE_SHORTER)
+RESIZING = (excuses.HALVED_AXIS, excuses.KEPT_SHAPE, excuses.PILED_UP)
 LONG, _LESS_LONG, VERY_LONG = 4099, (1031, 521), (65_539, 32_771)
 WHOLE_BLOCKS = (1024, 256, 128)
 _FALLBACKS = {sizes[0]: sizes for sizes in (VERY_LONG, (LONG, *_LESS_LONG), WHOLE_BLOCKS)}

@@ -7,10 +7,11 @@ import numpy as np
 from harness.checks.shapes.axes import RESIZED, Axes, resized
 from harness.judge.task import Task
 from harness.model.call import Call
-from harness.variants import excuses, ops_seen
+from harness.variants import excuses
 from harness.variants.arguments import unpinned
 from harness.variants.dimensions import may_part
 from harness.variants.edits import free_positions, other_values
+from harness.variants.ranks import ranks_meant
 from harness.variants.resizing import Group
 from harness.variants.validity import alike, outputs_on, runs_no_raw_kernel
 from harness.variants.variant import Trials, always, variant
@@ -42,8 +43,8 @@ def batch_axes(axes: Axes) -> Trials:
 def _with_an_axis_more(axes: Axes) -> Iterator[Call]:
     """Every input stacked, as the parameters of several layers are; then channels with a length."""
     task, call = axes.task, axes.call
-    own, theirs = task.once(ops_seen.rank_uses)
-    if not ((theirs.asks or own.asks or own.from_the_end) and task.once(runs_no_raw_kernel)):
+    meant = task.once(ranks_meant)
+    if not (any(meant) and task.once(runs_no_raw_kernel)):
         return
     tensors = {at: x for at, x in unpinned(call).items() if x.ndim}
     other = other_values(task, call, [at for at in free_positions(call) if at in tensors])
@@ -55,10 +56,10 @@ def _with_an_axis_more(axes: Axes) -> Iterator[Call]:
     found, usual = outputs_on(task, batch := stacked(tensors, 0)), outputs_on(task, call) or ()
     if found and axes.contract.holds(batch):
         firsts = [y[0] if y.ndim > row.ndim else y for y, row in zip(found, usual)]
-        if theirs.asks or alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
+        if meant.any or alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
             yield batch
     images = [at for at, x in tensors.items() if x.ndim > 1 and x.shape == call.arrays[0].shape]
-    if images and (theirs.asks or (own.asks and theirs.has_channels)):
+    if images and (meant.any or meant.trailing):
         yield from filter(axes.contract.holds, [stacked(images, -1)])
 
 

@@ -216,7 +216,7 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
             # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
-            if abs(value) >= 1e-3 and not re.search("scale|cap", path):
+            if abs(value) >= 1e-3 and not re.search("scale|cap|eps", parameter_of(task, path)):
                 ends = [0.0, 1.0] if len(floats) <= _FEW_NUMBERS else [0.0] * (0 < value < 1)
                 # A norm of order 0 is none.
                 ends = ends[1:] if path in task.once(ops_seen.norm_orders) else ends

@@ -32,6 +32,7 @@ _MOST_ELEMENTS, _LONGEST = 1 << 13, 23
 _SIZE_KINDS = (None, "drawn", "long", "ones", "equal")
 _POLICY = Policy(extreme=True, resized=True)
 Random = np.random.Generator
+Draw = Callable[[Random], Any]
 
 
 class Edit(NamedTuple):
@@ -183,17 +184,18 @@ def _of_arguments(call: Call, change: dict[str, Any]) -> list[Edit]:
     ]
 
 
-def _argument_levels(inputs: Inputs) -> dict[str, list[Callable[[Random], Any]]]:
+def _argument_levels(inputs: Inputs) -> dict[str, list[Draw]]:
     """For each argument that has passed at another value, the ways to draw one."""
     own, passed = plain_arguments(inputs.call), defaultdict(list)
     for change in inputs.sound_changes:
         for path, value in change.items() if len(change) == 1 else ():
             passed[path].append(value)
-    levels: dict[str, list[Callable[[Random], Any]]] = {}
+    levels: dict[str, list[Draw]] = {}
     for path, values in islice(passed.items(), _MOST_ARGUMENTS):
         spans = _spans(own.get(path), values) if inputs.task.oracle.independent else []
         known = [value for value in values if not spans or type(value) is not type(own[path]) or value <= 0]
-        levels[path] = [*spans, *(partial(_known, value) for value in known)][:_MOST_LEVELS]
+        spans += [partial(_known, value) for value in known]
+        levels[path] = spans[:_MOST_LEVELS]
     return levels
 
 
@@ -201,7 +203,7 @@ def _known(value: Any, _: Random) -> Any:
     return value
 
 
-def _spans(own: Any, passed: list[Any]) -> list[Callable[[Random], Any]]:
+def _spans(own: Any, passed: list[Any]) -> list[Draw]:
     """Both ends of a number's range, and what lies between. A count's range is the one that has passed."""
     if type(own) is float and own:
         return [partial(_float_like, own, *span) for span in ((-1, -1), (0.9, 1), (-1, 1))]

@@ -4,7 +4,6 @@ Each element then stays within its bound. So the function's ops must show such a
 whole tensor must be several times that of the reference in the same dtypes.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -42,10 +41,14 @@ def coarse_step(task: Task, sample: Sample, least: float) -> str | None:
     """In words, if the function takes one. Whole numbers count from `least` on."""
     observe(torch_contexts.inside(task, log := OpLog(_largest), forward=True), sample)
     counting: set[Any] = set()
+    # A count of elements, as a mean divides by, loses no more than any other number.
+    tallies: set[Any] = set()
     for entry in log.entries:
-        # A single count, as a mean divides by, is rounded only once.
-        many = (operand for operand in entry.operands if math.prod(operand.shape) > 1)
-        of_integers = any(operand.dtype in (torch.int32, torch.int64) for operand in many)
+        integers = {x.memory for x in entry.operands if x.dtype in (torch.int32, torch.int64)}
+        of_integers = bool(integers - tallies)
+        for result in () if entry.is_view else entry.results:
+            is_tally = entry.name in ("sum", "bincount") or (integers and not of_integers)
+            (tallies.add if is_tally else tallies.discard)(result.memory)
         counts = entry.name == "arange" or (
             of_integers and torch.Tag.pointwise in getattr(entry.op, "tags", ())
         )

@@ -17,6 +17,7 @@ from harness.model.dtypes import Array, dtype_of, widen
 from harness.model.errors import Refusal
 from harness.model.finding import Sample
 from harness.oracles.rounding.noise import pattern
+from harness.variants import ops_seen
 from harness.variants.controls import compare
 from harness.variants.dimensions import Resizer
 from harness.variants.edits import free_positions, like
@@ -63,7 +64,8 @@ class Inputs(Resizer):
         everything, contract = len(positions) > 1 and positions is self.varied, self.contract
         for at in positions:
             # Logits that happen to be drawn from a range are not bound to it.
-            if has(contract.traits[at], Range) and len(contract.traits[at]) == 1 and self.is_logits(at):
+            has_range = has(contract.traits[at], Range) and len(contract.traits[at]) == 1
+            if has_range and self.task.once(ops_seen.may_exponentiate) and self.is_logits(at):
                 contract = contract.without(at, Range)
         name = "the inputs" if everything else names_of(self.call, positions)
         return Trial(contract.edited(call or self.call, positions, change), f"with {words.format(name)}")

@@ -28,15 +28,15 @@ _OF_ONE_SIGN, _MOST_INPUTS = [(Range(0, 1),), (Range(0, np.inf),), (Range(-np.in
 @value_variant("loosened", EXTREME)
 def loosened(inputs: Inputs) -> Trials:
     """A property of the example is dropped: hard labels, an even grid, an unread triangle, a clamped
-    range, a sorted order. If the forward is right without it, the backward must be."""
+    range. If the forward is right without it, the backward must be. A cross entropy must take soft labels,
+    and a function that sorts must take any order."""
     task, call = inputs.task, inputs.call
     for at in inputs.floating if task.oracle.independent and refuses_harmlessly(task) else ():
         for contract, change, words in _loosenings(inputs, at) if call.wrt else ():
             loose = contract.edited(call, [at], change)
             if (change is _softened and _are_targets(inputs, at)) or inputs.passes("loosened", loose):
                 yield Trial(loose, f"with {words.format(call.names[at])}")
-        # A reference that sorts does not take its input to be sorted.
-        if has(inputs.contract.traits[at], Sorted) and "sort" in task.once(ops_seen.of_the_example):
+        if has(inputs.contract.traits[at], Sorted) and at in task.once(ops_seen.sorted_by_the_function):
             shuffled = inputs.contract.without(at, Sorted, EvenlySpaced).edited(call, [at], _shuffled)
             yield Trial(shuffled, f"with {call.names[at]} out of order")
 

@@ -58,7 +58,7 @@ def scaled(inputs: Inputs) -> Trials:
     yield inputs.edited(frozen, partial(enlarged, 30), "{} scaled by 30")
 
 
-@value_variant("large", RARE)
+@value_variant("large", RARE, excuses=[excuses.OVERFLOWS_ANYWAY])
 @with_options
 def large(inputs: Inputs) -> Trials:
     """Values of a few hundred."""

@@ -19,9 +19,6 @@ from harness.variants.excuses.rule import excuse, when
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
 from harness.variants.validity import alike, ignores, outputs_on
 
-# In bounds.
-_PILED_UP = 64
-
 
 @excuse(allowances.UNKNOWN_LABEL)
 def UNKNOWN_LABEL(task: Task, finding: Finding) -> str | None:
@@ -103,14 +100,8 @@ def GRAPH_EDGES(task: Task, finding: Finding) -> str | None:
     )
     if batched or not _is_like_the_example(task, finding):
         return None
-    # If the forward takes such a graph as the reference does, the backward must. Many repeats add rounding.
-    is_gross = not all(mismatch.is_within(_PILED_UP) for mismatch in finding.mismatches)
-    if (
-        task.oracle.independent
-        and finding.kind == "gradient"
-        and not finding.has_no_value("gradient")
-        and is_gross
-    ):
+    # If the forward takes such a graph as the reference does, the backward must.
+    if task.oracle.independent and finding.kind == "gradient" and not finding.has_no_value("gradient"):
         return None
     for before, after in zip(indexing.edges(task, task.call), indexing.edges(task, finding.sample.call)):
         if before is None or after is None or before.shape[1] < 4 or (after < 0).any():

@@ -10,48 +10,35 @@ from harness.judge.observing import Observation, observe
 from harness.judge.task import Task
 from harness.model import allowances
 from harness.model.call import Call
-from harness.model.dtypes import Array, dtype_of, round_to
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
 from harness.variants import ops_seen, torch_contexts
 from harness.variants.dimensions import Resizer
 from harness.variants.excuses.rule import Excuse, excuse, when
 from harness.variants.judging import is_sound
+from harness.variants.ranks import ranks_meant
 from harness.variants.resizing import Group
 from harness.variants.validity import alike, is_valid, outputs_on
 
 # Small, since work may grow as a high power of a size.
 _PRIMES = (11, 13, 17, 19, 23)
+_MANY_REPEATS = 1024
 
 
 @excuse(allowances.EMPTY_ROW)
-def EMPTY_SUM(task: Task, finding: Finding) -> str | None:
-    """PyTorch's convolution over no channels is empty, not zero. A loop of no steps may lose its batch."""
+def EMPTY_AXIS(task: Task, finding: Finding) -> str | None:
+    """A sum over nothing must be zero, and an empty batch must stay empty. The rest is convention."""
     call = finding.sample.call
     expected, seen = outputs_on(task, call), Observation(task, call)
-    if finding.raised and not seen.error and task.treatment.infers_contract:
-        return "the backward raises on an empty axis"
-    if seen.error or expected is None or not all(map(_has_only_lost_an_axis, expected, seen.outputs)):
+    if seen.error or expected is None or not task.treatment.infers_contract:
         return None
-    ones = [x if x.size else np.zeros([size or 1 for size in x.shape], x.dtype) for x in call.arrays]
-    of_zeros = outputs_on(task, call.with_arrays(ones)) or ()
-    usual = [y.shape for y in of_zeros]
-    # An axis of 1 where the input is empty is a row that the function has made up.
-    same = usual == [y.shape for y in seen.outputs] and all(
-        size > 1 for shape, y in zip(usual, expected) for size, own in zip(shape, y.shape) if not own
-    )
-    same = same and (
-        not any(y.any() for y in seen.outputs) or alike(seen.outputs, of_zeros, 8 * call.roundoff)
-    )
-    same = same or all(y.size for y in expected)
-    return when(same, "the reference drops an axis of its output where it sums over nothing")
-
-
-def _has_only_lost_an_axis(expected: Array, actual: Array) -> bool:
-    if not expected.size:
-        return True
-    lost = actual.ndim > expected.ndim and actual.shape[actual.ndim - expected.ndim :] == expected.shape
-    return lost and bool((round_to(expected, dtype_of(actual)) == actual).all())
+    if finding.mismatches:
+        weighs = any("softmax" in op or "attention" in op for op in ops_seen.of_the_reference(task, call))
+        is_inner = any(0 in x.shape[1:] for x in call.arrays)
+        return when(weighs and is_inner and finding.kind == "output", "a softmax over nothing has no weights")
+    rows_made_up = any(y.shape[:1] == (0,) and got.size for y, got in zip(expected, seen.outputs))
+    return when(not rows_made_up, "only a shape differs, and with an empty axis that is a convention")
 
 
 @excuse(allowances.FIXED_SIZE)
@@ -71,22 +58,18 @@ def EQUAL_SIZES(task: Task, finding: Finding) -> str | None:
 
 
 @excuse(allowances.FIXED_SIZE)
-def ONE_SHORTER(task: Task, finding: Finding) -> str | None:
-    """A convolution's state is one shorter than its filter, so that its output is as long as its input."""
+def KEPT_SHAPE(task: Task, finding: Finding) -> str | None:
+    """The output has the input's shape only while sizes fit: a state and its filter, or angles and a head."""
     example, call = task.call, finding.sample.call
-    if finding.mismatches or finding.raised or not task.treatment.infers_contract:
-        return None
-    pairs = zip(example.arrays, call.arrays)
-    sizes = {(old.shape[-1], new.shape[-1]) for old, new in pairs if old.ndim and new.ndim}
-    if not any(a == b + 1 and now != other + 1 for a, now in sizes for b, other in sizes):
+    if finding.mismatches or not task.treatment.infers_contract:
         return None
 
     def keeps_shape(given: Call, outputs: Sequence[Array] | None) -> bool:
         return [y.shape for y in outputs or ()][:1] == [given.arrays[0].shape]
 
     kept = keeps_shape(example, outputs_on(task, example)) and not keeps_shape(call, outputs_on(task, call))
-    parted = kept and keeps_shape(call, Observation(task, call).outputs)
-    return when(parted, "the function takes two sizes to differ by one, as they do in the example")
+    parted = kept and (finding.raised or keeps_shape(call, Observation(task, call).outputs))
+    return when(parted, "the function takes its sizes to fit each other, as they do in the example")
 
 
 @excuse(allowances.FIXED_SIZE)
@@ -128,9 +111,8 @@ def FIXED_RANK(task: Task, finding: Finding) -> str | None:
 @excuse(allowances.FIXED_SIZE)
 def ONE_RANK(task: Task, finding: Finding) -> str | None:
     """As FIXED_RANK, but not for wrong values at a higher rank, if the code is meant for several."""
-    own, theirs = task.once(ops_seen.rank_uses)
     is_higher = any(now.ndim > old.ndim for now, old in zip(finding.sample.call.arrays, task.call.arrays))
-    is_meant = is_higher and finding.mismatches and (theirs.asks or own.asks or own.from_the_end)
+    is_meant = is_higher and finding.mismatches and any(task.once(ranks_meant))
     return None if is_meant else FIXED_RANK.reason(task, finding)
 
 
@@ -144,6 +126,16 @@ def SHORT_ROWS(task: Task, finding: Finding) -> str | None:
     """The faults that only a very long axis shows are gross."""
     near = (mismatch.is_within(allowances.SHORT_ROWS.size) for mismatch in finding.mismatches)
     return when(finding.mismatches and all(near), "it misses its bound only narrowly")
+
+
+@excuse(allowances.EQUAL_TERMS)
+def PILED_UP(task: Task, finding: Finding) -> str | None:
+    """A long list of indices into a short axis adds the same few rows over and over."""
+    indices = [x for x in finding.sample.call.arrays if x.dtype.kind == "i" and x.size > _MANY_REPEATS]
+    repeats = max((np.unique(x, return_counts=True)[1].max() for x in indices), default=0)
+    share = min(repeats * FLOAT32_ROUNDOFF, allowances.EQUAL_TERMS.size)
+    slight = all(alike([wrong.actual], [wrong.expected], share) for wrong in finding.mismatches)
+    return when(finding.mismatches and repeats > _MANY_REPEATS and slight, f"an index recurs {repeats} times")
 
 
 @excuse(allowances.STOCK_HALF_SUM)

@@ -7,9 +7,10 @@ import numpy as np
 from harness.judge.bounds import typical_size
 from harness.judge.comparison import Comparison
 from harness.judge.observing import Observation
+from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model import allowances
-from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
 from harness.variants import indexing, ops_seen, sparsity, torch_contexts
@@ -18,6 +19,7 @@ from harness.variants.judging import is_sound, judge
 from harness.variants.validity import alike, outputs_on
 
 _NUDGE = 2.0**-30
+_OF_LOGARITHMS = ("logsumexp", "logaddexp", "logcumsumexp", "_logcumsumexp")
 # The error is in roundoffs: a few of 1, times an input of a few dozen.
 _SATURATING, _SATURATION_ERROR = ("sigmoid", "tanh", "erf"), 256
 
@@ -34,17 +36,39 @@ def NO_ANSWER(task: Task, finding: Finding) -> str | None:
 def INFINITE_ANYWAY(task: Task, finding: Finding) -> str | None:
     """Masking a label's own logit makes the loss infinite. The gradients still show how -inf is handled."""
     finite = (np.isfinite(mismatch.expected[mismatch.wrong]).any() for mismatch in finding.mismatches)
+    if (
+        finding.has_no_value("gradient")
+        and not task.has_own_backward
+        and _takes_logarithms(task, finding) > 1
+    ):
+        return "autograd gives NaN for a logarithm of zero, in whichever order of sums meets one"
     if not finding.has_no_value() or any(finite) or _loses_a_logarithm_of_zero(task, finding):
         return None
     gradients = judge(Comparison(task, finding.sample), outputs=False)
     return when(gradients.status == "passed", "the reference is infinite there")
 
 
+def _takes_logarithms(task: Task, finding: Finding) -> int:
+    """How many sums the reference takes among logarithms."""
+    log = task.oracle.log_of(finding.sample.call) if task.oracle.independent else OpLog()
+    return sum(entry.name in _OF_LOGARITHMS for entry in log.entries)
+
+
 def _loses_a_logarithm_of_zero(task: Task, finding: Finding) -> bool:
-    """Among logarithms, -inf is an ordinary value."""
+    """For one sum of logarithms, -inf is an ordinary value. A chain of them may be rescaled instead."""
     negative = all((mismatch.expected[mismatch.wrong] < 0).all() for mismatch in finding.mismatches)
-    names = ops_seen.of_the_reference(task, finding.sample.call)
-    return negative and not names.isdisjoint(["logsumexp", "logaddexp", "logcumsumexp", "_logcumsumexp"])
+    return negative and _takes_logarithms(task, finding) == 1
+
+
+@excuse(allowances.OVERFLOW)
+def OVERFLOWS_ANYWAY(task: Task, finding: Finding) -> str | None:
+    """For NaN or infinity, where the control cannot show that the reference does no better."""
+    if not finding.has_no_value(finding.kind):
+        return None
+    if all((abs(m.expected[m.wrong]) > DTYPES["float32"].largest / 4).all() for m in finding.mismatches):
+        return "the value is about to overflow"
+    usual, now = (natively(task, call, None) for call in (task.call, finding.sample.call))
+    return when(usual and now and now.error and not usual.error, f"the reference refuses it in {task.dtype}")
 
 
 @excuse(allowances.NAN_CONVENTION)
