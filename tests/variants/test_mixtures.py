@@ -11,7 +11,7 @@ from torch.nn import functional
 import harness
 from harness.checks.values.covering import covering
 from tests.variants.checking import failure
-from tests.variants.mixtures import damped
+from tests.variants.mixtures import damped, hard_targets
 from tests.variants.test_special_inputs import only
 from tests.zoo.entries import custom
 
@@ -215,3 +215,15 @@ def test_every_pair_of_changes_meets(counts):
     for a, b in combinations(range(len(counts)), 2):
         assert {(row[a], row[b]) for row in rows} >= set(product(range(1, counts[a]), range(1, counts[b])))
     assert len(rows) < 32
+
+
+def test_a_loss_that_is_not_linear_in_its_targets_may_take_them_to_be_hard():
+    def focal(x, target):
+        right = torch.where(target == 1, x.sigmoid(), 1 - x.sigmoid())
+        return -((1 - right) ** 2 * right.log()).mean()
+
+    def kernel(x, target):
+        logit = x * (2 * target - 1)
+        return (logit.neg().sigmoid().square() * functional.softplus(-logit)).mean()
+
+    assert passes("loosened", kernel, *hard_targets(), reference=focal)

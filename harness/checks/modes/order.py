@@ -147,14 +147,9 @@ def loaded(base: Comparison) -> Stories:
             words = f"after load_state_dict has given {name} other values"
             story = Story(words, partial(_resumed, base.call, name), with_grad=False, on_both=True)
             yield from [story] * _goes_unnoticed(base, story)
-    memory = base.once(memory_of)
+    memory, task = base.once(memory_of), base.task
     # What the reference keeps in plain attributes is in no checkpoint.
-    if (
-        memory.stores
-        and base.task.fn.updated_buffers
-        and modules_of(reference_of(base.task))
-        and not memory.is_mutual
-    ):
+    if memory.stores and task.fn.updated_buffers and modules_of(reference_of(task)) and not memory.is_mutual:
         words = "in a fresh module, after load_state_dict of the state that two calls left"
         yield Story(words, partial(_restarted, [base.once(_other_inputs), base.call]), on_both=True)
 

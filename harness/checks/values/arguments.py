@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -215,16 +215,19 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             nearest = min(between, key=lambda limit: abs(limit - value), default=None)
             crosses = nearest is not None and value and abs(nearest) > abs(value) / 2
             yield {path: float(f"{(value + nearest) / 2:.3g}") if nearest is not None and crosses else other}
-            # An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off".
-            if abs(value) >= 1e-3 and not re.search("scale|cap|eps", parameter_of(task, path)):
-                ends = [0.0, 1.0] if len(floats) <= _FEW_NUMBERS else [0.0] * (0 < value < 1)
-                # A norm of order 0 is none.
-                ends = ends[1:] if path in task.once(ops_seen.norm_orders) else ends
-                yield from (
-                    {path: end}
-                    for end in ends
-                    if end != value and (end not in floats or len(floats) > _FEW_NUMBERS)
-                )
+            yield from ({path: end} for end in _ends(task, path, value, floats) if end != value)
+
+
+def _ends(task: Task, path: str, value: float, floats: Collection[float]) -> list[float]:
+    """An exponent or a weight of 0 or 1 is often a branch of its own. Elsewhere 0 may mean "off"."""
+    if abs(value) < 1e-3 or re.search("scale|cap|eps", parameter_of(task, path)):
+        return []
+    if path in task.once(ops_seen.norm_orders):
+        return [1.0]
+    if len(floats) > _FEW_NUMBERS:
+        return [0.0] if 0 < value < 1 else []
+    # Two limits must not meet.
+    return [end for end in (0.0, 1.0) if end not in floats]
 
 
 def _unset_and_zero(inputs: Inputs) -> Iterator[dict[str, Any]]:

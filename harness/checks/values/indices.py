@@ -54,9 +54,8 @@ def ignored_labels(inputs: Inputs) -> Trials:
                 # As behind a prompt, so that the chunks of a kernel have unequal counts of labels.
                 if task.treatment.looks_inside and (longer := inputs.with_long_rows(at)):
                     labelled = loose.edited(longer, [at], partial(_put, np.s_[:_PROMPT], label))
-                    yield Trial(
-                        labelled, f"with the first {_PROMPT} of {name} set to {label}, in rows of {LONG_ROW}"
-                    )
+                    words = f"the first {_PROMPT} of {name} set to {label}, in rows of {LONG_ROW}"
+                    yield Trial(labelled, f"with {words}")
         for change in _other_labels(inputs, at):
             labelled = loose.edited(call, [at], partial(_put, np.s_[1::3], *change.values()))
             detail = f"{in_words(change)}, and a third of {name} too"
@@ -215,10 +214,8 @@ def empty_sequence(inputs: Inputs) -> Trials:
 
 def _names_rows(inputs: Inputs, at: int) -> bool:
     """Sorted indices may look like offsets, but there is one for each row of another input."""
-    arrays = inputs.call.arrays
-    return roles_of(inputs.task)[at].indexes and any(
-        arrays[x].shape[:1] == arrays[at].shape for x in inputs.floating
-    )
+    rows = {inputs.call.arrays[other].shape[:1] for other in inputs.floating}
+    return roles_of(inputs.task)[at].indexes and inputs.call.arrays[at].shape in rows
 
 
 def _of_length(call: Call, at: int, partition: Partition, part: int, length: int) -> Trial:

@@ -12,6 +12,7 @@ from harness.oracles.rounding.noise import pattern
 from harness.variants import ops_seen
 from harness.variants.arguments import unpinned
 from harness.variants.contract import Contract
+from harness.variants.edits import like
 from harness.variants.indexing import mask_levels
 from harness.variants.integers import Consecutive, Starts
 from harness.variants.matrices import Diagonal, Symmetric, Triangle
@@ -62,11 +63,17 @@ def _loosenings(inputs: Inputs, at: int) -> Iterator[tuple[Contract, Change, str
 
 
 def _are_targets(inputs: Inputs, at: int) -> bool:
-    """Whether they are those of a cross entropy, which is defined for soft labels too."""
-    if inputs.call.arrays[at].shape != inputs.call.arrays[inputs.varied[0]].shape:
+    """Those of a cross entropy: the reference is linear in them, which leaves soft labels only one answer."""
+    task, call, labels = inputs.task, inputs.call, inputs.base.arrays[at]
+    is_named = re.search("target|label|^y$", call.names[at])
+    if not (is_named or any("cross_entropy" in op for op in task.once(ops_seen.of_the_example))):
         return False
-    named = re.search("target|label|^y$", inputs.call.names[at])
-    return bool(named) or any("cross_entropy" in op for op in inputs.task.once(ops_seen.of_the_example))
+    flipped, mixed = (
+        outputs_on(task, call.with_array(at, like(values, call.arrays[at])))
+        for values in (1 - labels, 0.75 * labels + 0.25 * (1 - labels))
+    )
+    expected = [0.75 * a + 0.25 * b for a, b in zip(inputs.base.evaluation.outputs, flipped or ())]
+    return alike(mixed, expected, 1e-9)
 
 
 def _softened(x: Array) -> Array:
