@@ -63,7 +63,7 @@ def _loses_a_logarithm_of_zero(task: Task, finding: Finding) -> bool:
 @excuse(allowances.OVERFLOW)
 def OVERFLOWS_ANYWAY(task: Task, finding: Finding) -> str | None:
     """For NaN or infinity, where the control cannot show that the reference does no better."""
-    if not finding.has_no_value(finding.kind):
+    if not (finding.has_no_value() or finding.has_no_value("gradient")):
         return None
     if all((abs(m.expected[m.wrong]) > DTYPES["float32"].largest / 4).all() for m in finding.mismatches):
         return "the value is about to overflow"
