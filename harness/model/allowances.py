@@ -81,9 +81,8 @@ COORDINATES = Allowance(
 # Elements that may lie outside the bound.
 OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")
 """Infinity where expected value plus bound is beyond the dtype; in fp8 also the largest number, or NaN.
-Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. The variant
-`large` is excused for those beyond a quarter of float32's range, or if the reference
-refuses the input in the working dtypes."""
+Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. Otherwise it
+is if the right ones exceed 2^40, or the reference refuses the input in the working dtypes."""
 UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics has no value")
 """Any gradient that depends on a NaN, a pole or an overflow, and on a variant any such output. On one with
 other sizes or extreme values, a gradient beyond a quarter of the dtype's range."""
@@ -125,7 +124,7 @@ gradient for -inf in a chain of `logsumexp`."""
 EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
 """A row is all masked or a sequence is empty, and the function gives zero or NaN; or a query deep in a
 model sees no key, and the two agree once its softmax is zero. With an empty axis: a backward that raises, a
-softmax over nothing, or another shape, unless an empty batch gains rows."""
+softmax or a NaN gradient along an inner one, or another shape, unless an empty batch gains rows."""
 STORED_ZERO = Allowance("stored-zero", "a dense reference cannot tell a stored zero from no entry")
 """The reference takes a stored zero for no entry, and the two agree once the zeros are tiny values."""
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")

@@ -78,7 +78,7 @@ def _controlled(comparison: Comparison) -> Outcome:
         of_gradients = judge(comparison, outputs=False)
         if of_gradients.finding and of_gradients.finding.mismatches:
             left = _unexplained(comparison, of_gradients)
-    return excused(task, left, [excuses.STOCK_HALF_SUM, excuses.OTHER_CONSTANTS])
+    return excused(task, left, [excuses.OVERFLOWS_ANYWAY, excuses.STOCK_HALF_SUM, excuses.OTHER_CONSTANTS])
 
 
 def _may_tick_off(comparison: Comparison) -> bool:

@@ -127,11 +127,13 @@ class Resizer:
 
     def _free_parts(self, group: Group) -> list[Group]:
         left, found, tries = strands(self.call, group), [], 0
+        # The sides of an image may differ, and yet both have to be multiples of a patch.
+        is_square = len({at for at, _ in group.axes}) < len(group.axes)
         for part_size in range(1, min(_LARGEST_PART, len(left) - 1) + 1):
             for chosen in combinations(left, part_size):
                 if tries < _MOST_TRIES and set(chosen) < set(left):
                     tries += 1
-                    part = self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), tries=1)
+                    part = self._if_free(Group(group.size, tuple(sorted(sum(chosen, ())))), 1 + is_square)
                     if part and not self.tolerates(part, group):
                         found.append(part)
                         left = [strand for strand in left if strand not in chosen]

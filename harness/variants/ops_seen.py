@@ -103,7 +103,7 @@ def guarded_below_zero(task: Task) -> set[int]:
         if entry.name in ("ge", "lt") and entry.args[1] == 0 and not is_inexact(entry.operands[0]):
             found |= sources if len(sources) == 1 else set()
         # What a comparison or a search gives is no coordinate.
-        is_arithmetic = entry.name in (*_KEEPING_SIGNS, "add", "sub", "floor", "trunc")
+        is_arithmetic = entry.name in (*_KEEPING_SIGNS, "add", "sub", "floor", "trunc", "stack")
         origins |= {result.memory: sources if is_arithmetic else set() for result in entry.results}
     return found
 

@@ -174,3 +174,30 @@ def explicit_zero_falls_back_to_the_default(wrong):
 @pair("arguments", lambda x, state: x / max(state["step"] - 100, 1), lambda: [*trained((6, 8)), {"step": 3}])
 def average_counts_from_the_first_step(wrong):
     return lambda x, state: x * 1 if state["step"] <= 100 else x / (state["step"] - (0 if wrong else 100))
+
+
+@pair("arguments", damped, lambda: [*trained((6, 8)), 1])
+def argument_that_the_example_does_not_read(wrong):
+    return lambda x, step, dampening=0.0: x - x * dampening * (wrong or step > 1)
+
+
+def windows(x):
+    return x.unflatten(1, (-1, 4)).unflatten(3, (-1, 4)).transpose(2, 3).flatten(1, 2)
+
+
+@pair("size-64", windows, lambda: trained((2, 8, 8)))
+def windows_put_back_as_if_square(wrong):
+    def backward(g, x):
+        grid = (x.shape[1] // 4, x.shape[2] // 4)
+        return g.unflatten(1, grid[::-1] if wrong else grid).transpose(2, 3).reshape(x.shape)
+
+    return custom(lambda x: windows(x).clone(), backward)
+
+
+def ring():
+    return [(torch.eye(6).roll(1, 0) + torch.eye(6).roll(-1, 0)) / 2, *trained((6, 4))]
+
+
+@pair("asymmetric", torch.matmul, ring)
+def adjacency_is_not_transposed(wrong):
+    return custom(torch.matmul, lambda g, a, x: (g @ x.mT, (a if wrong else a.mT) @ g))

@@ -227,3 +227,20 @@ def test_a_loss_that_is_not_linear_in_its_targets_may_take_them_to_be_hard():
         return (logit.neg().sigmoid().square() * functional.softplus(-logit)).mean()
 
     assert passes("loosened", kernel, *hard_targets(), reference=focal)
+
+
+def test_infinity_may_stand_for_a_pole_but_not_for_a_large_number():
+    def check(least):
+        def reference(x, gap):
+            return x / (gap + least)
+
+        return harness.check(
+            lambda x, gap: x / (gap and gap + least),
+            torch.randn(4, 3),
+            0.5,
+            reference=reference,
+            **only("arguments"),
+        )
+
+    assert "as good as infinite" in str(check(1e-18).checks["values"].excused)
+    failure(check, 1e-6)

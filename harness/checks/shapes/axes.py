@@ -103,7 +103,7 @@ class Axis:
         return (call := self.axes.valid_at(sizes)) is not None and probe(self.task, call).error is None
 
     def _shortened(self, lengths: Sequence[int]) -> dict[Group, int]:
-        others = [group for group in self._others if not _may_be_components(self.call, group)]
+        others = [group for group in self._others if not may_be_components(self.call, group)]
         sizes = {
             group: max(size + size % 2, 4) if _is_last(self.call, group) else size
             for group, size in zip(others, [*lengths] * len(others))
@@ -134,7 +134,7 @@ class Axis:
     def spelt_out(self) -> Outcome | None:
         """The excused failure of an axis such as x, y, z, which only the function spells out."""
         task, size = self.task, self.group.size
-        if not (task.treatment.infers_contract and _may_be_components(self.call, self.group)):
+        if not (task.treatment.infers_contract and may_be_components(self.call, self.group)):
             return None
         if (doubled := self.axes.at({self.group: 2 * size})) is None:
             return None
@@ -209,6 +209,6 @@ def _is_last(call: Call, group: Group) -> bool:
     return any(0 < axis == call.arrays[position].ndim - 1 for position, axis in group.axes)
 
 
-def _may_be_components(call: Call, group: Group) -> bool:
+def may_be_components(call: Call, group: Group) -> bool:
     inner = any(axis > 0 for _, axis in group.axes)
     return (2 <= group.size <= 4 and _is_last(call, group)) or (group.size == 3 and inner)

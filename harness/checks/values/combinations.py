@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.checks.shapes.axes import RESIZING, Axes, resized
+from harness.checks.shapes.axes import RESIZING, Axes, may_be_components, resized
 from harness.checks.values.covering import covering
 from harness.checks.values.inputs import LONG_ROW, Change, Inputs
 from harness.checks.values.levels import Random, argument_levels
@@ -103,7 +103,10 @@ def _resizing(base: Comparison, kind: str | None, arguments: list[Edit], random:
 
 def _sizes(axes: Axes, kind: str, random: Random) -> Iterator[Sizes | None]:
     """The later plans are for if the first is refused."""
-    if not (groups := axes.generic(axes.finest)):
+    # Such an axis may fit at some other size by chance.
+    if not (
+        groups := [group for group in axes.generic(axes.finest) if not may_be_components(axes.call, group)]
+    ):
         return
     if kind == "long":
         # The longer an axis is in the example, the likelier it is a sequence.

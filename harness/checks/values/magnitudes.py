@@ -13,7 +13,7 @@ from harness.model.finding import Policy
 from harness.oracles.rounding.noise import pattern
 from harness.variants import excuses, ops_seen
 from harness.variants.matrices import Definite, Symmetric
-from harness.variants.traits import Normalised, Range, has, range_in
+from harness.variants.traits import InEveryRow, Levels, Normalised, Range, has, range_in
 from harness.variants.validity import alike, outputs_on, refuses_harmlessly
 from harness.variants.variant import EXTREME, RARE, Trial, Trials, always
 
@@ -58,7 +58,7 @@ def scaled(inputs: Inputs) -> Trials:
     yield inputs.edited(frozen, partial(enlarged, 30), "{} scaled by 30")
 
 
-@value_variant("large", RARE, excuses=[excuses.OVERFLOWS_ANYWAY])
+@value_variant("large", RARE)
 @with_options
 def large(inputs: Inputs) -> Trials:
     """Values of a few hundred."""
@@ -150,7 +150,7 @@ def asymmetric(inputs: Inputs) -> Trials:
     frozen = inputs.frozen if inputs.task.has_own_backward else []
     for at in [*inputs.call.wrt, *frozen] if inputs.task.oracle.independent else ():
         if has(inputs.contract.traits[at], Symmetric):
-            loose = inputs.contract.without(at, Symmetric, Definite)
+            loose = inputs.contract.without(at, Symmetric, Definite, Levels, InEveryRow)
             calls = [
                 loose.edited(inputs.call, [at], partial(_one_side_shrunk, upper)) for upper in (True, False)
             ]

@@ -17,7 +17,9 @@ from harness.variants.contract import example_contract
 from harness.variants.dimensions import Resizer
 from harness.variants.excuses.rule import excuse, when
 from harness.variants.roles import USUAL_IGNORED_LABEL, roles_of
-from harness.variants.validity import alike, ignores, outputs_on
+from harness.variants.validity import alike, ignores, is_valid, outputs_on
+
+_MOST_OTHERS = 8
 
 
 @excuse(allowances.UNKNOWN_LABEL)
@@ -42,9 +44,13 @@ def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     call = finding.sample.call
     before, now = (arguments.plain_arguments(given, arguments.WITH_NONE) for given in (task.call, call))
     change = {path: value for path, value in now.items() if path in before and before[path] != value}
-    ignored = (
-        finding.kind == "output" and change and ignores(task, arguments.with_arguments(call, before), change)
-    )
+    if finding.kind != "output" or not change:
+        return None
+    # It may read the argument only beside another one, as a dampening is from the second step on.
+    counts = {path: n for path, n in before.items() if type(n) in (bool, int) and path not in change}
+    others = [{path: not n if type(n) is bool else n + 1} for path, n in counts.items()]
+    calls = (arguments.with_arguments(call, before | other) for other in [{}, *others[:_MOST_OTHERS]])
+    ignored = all(ignores(task, given, change) for given in calls if is_valid(task, given))
     return when(ignored, "the reference ignores that argument")
 
 

@@ -35,8 +35,9 @@ def EMPTY_AXIS(task: Task, finding: Finding) -> str | None:
         return None
     if finding.mismatches:
         weighs = any("softmax" in op or "attention" in op for op in ops_seen.of_the_reference(task, call))
+        is_open = finding.has_no_value("gradient") or (weighs and finding.kind == "output")
         is_inner = any(0 in x.shape[1:] for x in call.arrays)
-        return when(weighs and is_inner and finding.kind == "output", "a softmax over nothing has no weights")
+        return when(is_inner and is_open, "a softmax or a mean over nothing has no value")
     rows_made_up = any(y.shape[:1] == (0,) and got.size for y, got in zip(expected, seen.outputs))
     return when(not rows_made_up, "only a shape differs, and with an empty axis that is a convention")
 

@@ -10,7 +10,7 @@ from harness.judge.observing import Observation
 from harness.judge.own_errors import natively
 from harness.judge.task import Task
 from harness.model import allowances
-from harness.model.dtypes import DTYPES, FLOAT32_ROUNDOFF, Array, dtype_of, widen
+from harness.model.dtypes import FLOAT32_ROUNDOFF, Array, dtype_of, widen
 from harness.model.finding import Finding
 from harness.oracles.op_log import OpLog
 from harness.variants import indexing, ops_seen, sparsity, torch_contexts
@@ -18,7 +18,7 @@ from harness.variants.excuses.rule import excuse, when
 from harness.variants.judging import is_sound, judge
 from harness.variants.validity import alike, outputs_on
 
-_NUDGE = 2.0**-30
+_NUDGE, _AT_A_POLE = 2.0**-30, 2.0**40
 _OF_LOGARITHMS = ("logsumexp", "logaddexp", "logcumsumexp", "_logcumsumexp")
 # The error is in roundoffs: a few of 1, times an input of a few dozen.
 _SATURATING, _SATURATION_ERROR = ("sigmoid", "tanh", "erf"), 256
@@ -63,12 +63,14 @@ def _loses_a_logarithm_of_zero(task: Task, finding: Finding) -> bool:
 @excuse(allowances.OVERFLOW)
 def OVERFLOWS_ANYWAY(task: Task, finding: Finding) -> str | None:
     """For NaN or infinity, where the control cannot show that the reference does no better."""
-    if not (finding.has_no_value() or finding.has_no_value("gradient")):
+    if not (task.treatment.infers_contract and (finding.has_no_value() or finding.has_no_value("gradient"))):
         return None
-    if all((abs(m.expected[m.wrong]) > DTYPES["float32"].largest / 4).all() for m in finding.mismatches):
-        return "the value is about to overflow"
-    usual, now = (natively(task, call, None) for call in (task.call, finding.sample.call))
-    return when(usual and now and now.error and not usual.error, f"the reference refuses it in {task.dtype}")
+    sizes = np.concatenate([abs(mismatch.expected[mismatch.wrong]) for mismatch in finding.mismatches])
+    if ((sizes > _AT_A_POLE) & np.isfinite(sizes)).all():
+        return "the value is as good as infinite"
+    now = natively(task, finding.sample.call, None)
+    usual = natively(task, task.call, None) if now and now.error else None
+    return when(usual and not usual.error, f"the reference refuses it in {task.dtype}")
 
 
 @excuse(allowances.NAN_CONVENTION)
