@@ -66,6 +66,7 @@ class VariantLoop:
             self._add(f"{name} ({label})" if label else name, outcome)
         if outcome.status == "failed":
             self._failed.append(name)
+            task.context.failed_variants.add(name)
 
     def _add(self, label: str, outcome: Outcome) -> None:
         total = self._total

@@ -124,7 +124,8 @@ gradient for -inf in a chain of `logsumexp`."""
 EMPTY_ROW = Allowance("empty-row", "a row with nothing in it has a value only by convention")
 """A row is all masked or a sequence is empty, and the function gives zero or NaN; or a query deep in a
 model sees no key, and the two agree once its softmax is zero. With an empty axis: a backward that raises, a
-softmax or a NaN gradient along an inner one, or another shape, unless an empty batch gains rows."""
+softmax or a NaN gradient along an inner one, or another shape, unless an empty batch gains rows or
+a sum is lost."""
 STORED_ZERO = Allowance("stored-zero", "a dense reference cannot tell a stored zero from no entry")
 """The reference takes a stored zero for no entry, and the two agree once the zeros are tiny values."""
 FIXED_SIZE = Allowance("fixed-size", "a function may be written for sizes that the example shows")

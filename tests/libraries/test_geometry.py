@@ -17,7 +17,9 @@ def test_roma_special_procrustes():
 
 
 def test_roma_procrustes():
-    harness.check(roma.procrustes, torch.randn(2, 4, 4), reference=roma.procrustes_naive)
+    # Its backward is damped on purpose, which shows on a small matrix that is forced to be a rotation.
+    undamped = partial(roma.procrustes, gradient_eps=0.0)
+    harness.check(undamped, torch.randn(2, 4, 4), reference=roma.procrustes_naive)
 
 
 def test_roma_rotvec_to_rotmat():

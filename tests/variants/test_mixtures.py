@@ -244,3 +244,11 @@ def test_infinity_may_stand_for_a_pole_but_not_for_a_large_number():
 
     assert "as good as infinite" in str(check(1e-18).checks["values"].excused)
     failure(check, 1e-6)
+
+
+def test_a_size_that_has_failed_alone_is_not_mixed_in():
+    def kernel(x, doubled=False):
+        return x * (1 + doubled) * (x.numel() > 1)
+
+    options = {"reference": lambda x, doubled=False: x * (1 + doubled), "skip": ["gradient"]}
+    assert failure(harness.check, kernel, torch.randn(6, 8), **options).failed_checks == ["shapes"]

@@ -1,6 +1,6 @@
 """Other arguments, sizes, values and layouts at once, as a fault may need several of those."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
@@ -44,8 +44,10 @@ def combined(base: Comparison) -> Trials:
     if not task.treatment.looks_inside:
         return
     random = np.random.default_rng(task.settings.seed)
-    levels, kinds = argument_levels(inputs), _size_kinds(task.settings.skip)
-    of_values, of_layout = [None, *_rescalings(inputs)], [None, *_layouts(inputs)]
+    # What is waived, or has failed alone, would only fail again.
+    skip = task.settings.skip | task.context.failed_variants
+    levels, kinds = argument_levels(inputs), _size_kinds(skip)
+    of_values, of_layout = [None, *_rescalings(inputs, skip)], [None, *_layouts(inputs, skip)]
     counts = [len(kinds), len(of_values), len(of_layout), *(1 + len(own) for own in levels.values())]
     most = min(_LEAST_MIXTURES + _FOR_EACH_ARGUMENT * len(levels), _MOST_MIXTURES)
     # A pair may meet at a size that hides its fault, so what is left of the trials covers them again.
@@ -83,8 +85,7 @@ def _verdict(edits: list[Edit], base: Comparison, sample: Sample) -> Outcome:
     return outcome
 
 
-def _size_kinds(skip: Collection[str]) -> list[str | None]:
-    """A waived size could come up again here."""
+def _size_kinds(skip: frozenset[str]) -> list[str | None]:
     is_waived = any(name in ("shapes", "long") or "size" in name for name in skip)
     return [None] if is_waived else [None, "drawn", "long", "ones", "equal"]
 
@@ -122,7 +123,7 @@ def _sizes(axes: Axes, kind: str, random: Random) -> Iterator[Sizes | None]:
     yield {one: drawn[one]}
 
 
-def _rescalings(inputs: Inputs) -> Iterator[Edit]:
+def _rescalings(inputs: Inputs, skip: frozenset[str]) -> Iterator[Edit]:
     """The first input grows. The second shrinks, which in an optimizer step is the gradient."""
 
     def edit(at: int, change: Change, words: str) -> Edit:
@@ -130,7 +131,7 @@ def _rescalings(inputs: Inputs) -> Iterator[Edit]:
             f"{inputs.call.names[at]} {words}", lambda call: inputs.contract.edited(call, [at], change)
         )
 
-    varied, skip = inputs.varied, inputs.task.settings.skip
+    varied = inputs.varied
     if varied and "scaled" not in skip:
         factor = 30 if inputs.is_pointwise(varied[0]) else 3
         yield edit(varied[0], partial(enlarged, factor), f"scaled by {factor}")
@@ -138,9 +139,8 @@ def _rescalings(inputs: Inputs) -> Iterator[Edit]:
         yield edit(varied[:2][-1], made_small, "scaled to about 0.001")
 
 
-def _layouts(inputs: Inputs) -> Iterator[Edit]:
-    task = inputs.task
-    if inputs.varied and task.backend.strides and task.settings.skip.isdisjoint(["layout", *LAYOUTS]):
+def _layouts(inputs: Inputs, skip: frozenset[str]) -> Iterator[Edit]:
+    if inputs.varied and inputs.task.backend.strides and skip.isdisjoint(["layout", *LAYOUTS]):
         at = inputs.varied[0]
         layout = "channels-last" if inputs.call.arrays[at].ndim > 3 else "transposed"
         yield Edit(f"{inputs.call.names[at]} {layout}", partial(_laid_out, at, layout))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from harness.checks.values.inputs import Inputs
-from harness.variants.arguments import plain_arguments
+from harness.variants.arguments import parameter_of, plain_arguments
+from harness.variants.resizing import AXIS_ARGUMENTS
 
 _MOST_ARGUMENTS, _MOST_LEVELS = 10, 4
 Random = np.random.Generator
@@ -25,6 +26,9 @@ def argument_levels(inputs: Inputs) -> dict[str, list[Draw]]:
             passed[path].append(value)
     levels: dict[str, list[Draw]] = {}
     for path, values in islice(passed.items(), _MOST_ARGUMENTS):
+        # A predicate is written for the example's axes.
+        if inputs.task.assume and parameter_of(inputs.task, path) in AXIS_ARGUMENTS:
+            continue
         spans = _spans(own.get(path), values) if inputs.task.oracle.independent else []
         known = [value for value in values if not spans or type(value) is not type(own[path]) or value <= 0]
         spans += [partial(_known, value) for value in known]

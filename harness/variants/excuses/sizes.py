@@ -38,8 +38,9 @@ def EMPTY_AXIS(task: Task, finding: Finding) -> str | None:
         is_open = finding.has_no_value("gradient") or (weighs and finding.kind == "output")
         is_inner = any(0 in x.shape[1:] for x in call.arrays)
         return when(is_inner and is_open, "a softmax or a mean over nothing has no value")
-    rows_made_up = any(y.shape[:1] == (0,) and got.size for y, got in zip(expected, seen.outputs))
-    return when(not rows_made_up, "only a shape differs, and with an empty axis that is a convention")
+    pairs = zip(expected, seen.outputs)
+    lost_or_made_up = any(not got.size if y.size else y.shape[0] == 0 and got.size for y, got in pairs)
+    return when(not lost_or_made_up, "only a shape differs, and with an empty axis that is a convention")
 
 
 @excuse(allowances.FIXED_SIZE)
