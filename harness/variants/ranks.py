@@ -1,4 +1,4 @@
-"""Whether code is meant for tensors of a higher rank than the example's, by what it does with them."""
+"""Whether code is meant for tensors of another rank than the example's, by what it does with them."""
 
 from typing import Any, NamedTuple
 
@@ -15,15 +15,16 @@ _OF_CHANNELS = ("batch_norm", "group_norm", "instance_norm", "prelu")
 
 
 class Ranks(NamedTuple):
-    # The reference reads a rank, so its answer is meant at any.
-    any: bool = False
-    # The function is ready for further leading axes, and for further trailing ones.
+    # The reference's answer is meant for stacked inputs, even if it does not keep them apart.
+    stacked: bool = False
+    # What the function is ready for: further leading axes, further trailing ones, and one axis fewer.
     leading: bool = False
     trailing: bool = False
+    lower: bool = False
 
 
 class _Uses(TorchFunctionMode):
-    reads_rank = counts_from_the_end = flattens = has_channels = False
+    reads_rank = counts_from_the_end = makes_rows = flattens = has_channels = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -33,6 +34,7 @@ class _Uses(TorchFunctionMode):
         numbers = [part for part in parts if type(part) is int]
         self.reads_rank |= name in ("ndim", "dim")
         self.counts_from_the_end |= -2 in numbers
+        self.makes_rows |= name in ("reshape", "view") and numbers[:-1] == [-1]
         self.flattens |= name == "flatten" or (name in ("reshape", "view") and numbers[2:] == [-1])
         self.has_channels |= name in _OF_CHANNELS
         return func(*args, **(kwargs or {}))
@@ -44,5 +46,9 @@ def ranks_meant(task: Task) -> Ranks:
     small = Resizer(task, task.call).cut_down().with_wrt(())
     probing(task, small, NativeRun(task.fn, small).run, own := _Uses())
     task.oracle.run_natively(small, theirs := _Uses())
-    trailing = theirs.has_channels and (own.reads_rank or own.flattens)
-    return Ranks(theirs.reads_rank, own.reads_rank or own.counts_from_the_end, trailing)
+    return Ranks(
+        stacked=theirs.reads_rank or (theirs.counts_from_the_end and own.counts_from_the_end),
+        leading=own.reads_rank or own.counts_from_the_end or (own.makes_rows and theirs.makes_rows),
+        trailing=theirs.reads_rank or (theirs.has_channels and (own.reads_rank or own.flattens)),
+        lower=own.reads_rank,
+    )

@@ -201,3 +201,25 @@ def ring():
 @pair("asymmetric", torch.matmul, ring)
 def adjacency_is_not_transposed(wrong):
     return custom(torch.matmul, lambda g, a, x: (g @ x.mT, (a if wrong else a.mT) @ g))
+
+
+@pair("negative", lambda x: x.amax(-1), lambda: [torch.rand(6, 32).requires_grad_()])
+def maximum_starts_from_zero(wrong):
+    return lambda x: functional.pad(x, (1, 0), value=0.0 if wrong else -torch.inf).amax(-1)
+
+
+@pair("batch-axes", lambda x: torch.stack([row / row.norm() for row in x]))
+def vector_is_one_unit(wrong):
+    def kernel(x):
+        rows = x if wrong or x.dim() > 1 else x[:, None]
+        return (rows / rows.square().sum(tuple(range(1, rows.dim())), keepdim=True).sqrt()).view_as(x)
+
+    return kernel
+
+
+@pair("broadcast", torch.mul, lambda: trained((6, 32), (6, 32)))
+def shared_row_is_averaged(wrong):
+    def backward(g, x, y):
+        return g * y, (g * x).mean(0) if wrong and y.ndim < x.ndim else g * x
+
+    return custom(torch.mul, backward)

@@ -101,9 +101,9 @@ def _shuffled(x: Array) -> Array:
 
 @value_variant("negative", EXTREME, is_outside=always)
 def negative(inputs: Inputs) -> Trials:
-    """An input of one sign gets both, if the reference takes its magnitude, sign, floor or remainder, or
-    the function guards against a negative index made of it. Otherwise, if the forward is right there, the
-    backward must be."""
+    """An input of one sign gets both, if the reference pools it or takes its magnitude, sign, floor or
+    remainder, or the function guards against a negative index made of it. Otherwise, if the forward is
+    right there, the backward must be."""
     call, contract = inputs.call, inputs.contract
     signed = [at for at in inputs.floating if contract.traits[at] in _OF_ONE_SIGN and inputs.may_be_loosened]
     for at in [at for at in signed if not mask_levels(contract, call, at)][:_MOST_INPUTS]:
@@ -111,6 +111,16 @@ def negative(inputs: Inputs) -> Trials:
         evidence = ops_seen.expecting_both_signs, ops_seen.guarded_below_zero
         if any(at in inputs.task.once(seen) for seen in evidence) or inputs.binds_backward("negative", both):
             yield Trial(both, f"with both signs in {call.names[at]}")
+        if _is_pooled(inputs, at):
+            negated = contract.without(at, Range).edited(call, [at], np.negative)
+            yield Trial(negated, f"with {call.names[at]} negated")
+
+
+def _is_pooled(inputs: Inputs, at: int) -> bool:
+    """Whether the reference only picks the largest or smallest elements, which no sign bears on."""
+    picks = any(re.search("max|min|_reduce", name) for name in inputs.task.once(ops_seen.of_the_example))
+    x, y = inputs.base.arrays[at], inputs.base.evaluation.outputs[0]
+    return bool(picks and 0 < y.size < x.size and y.any() and np.isin(y[y != 0], x).all())
 
 
 def _of_both_signs(x: Array) -> Array:
@@ -145,7 +155,11 @@ def _reorderings(inputs: Inputs, at: int) -> Iterator[tuple[Change, str, bool]]:
         # Positions start again in each row, and pages go on.
         goes_on = x.ndim == 2 and len(x) > 1 and np.array_equal(x.ravel(), np.arange(x.size))
         is_table = goes_on and roles_of(task)[at].indexes
-        yield _shuffled, "{} out of order", is_table or at in task.once(ops_seen.sorted_by_the_function)
+        sorts = at in task.once(ops_seen.sorted_by_the_function)
+        yield _shuffled, "{} out of order", is_table or sorts
+        if sorts:
+            # A short shuffle may be its own inverse.
+            yield partial(np.roll, shift=1, axis=-1), "the last of {} in front", True
 
 
 @value_variant("boxes", EXTREME)
