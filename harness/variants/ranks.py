@@ -1,4 +1,4 @@
-"""Whether code is meant for tensors of another rank than the example's, by what it does with them."""
+"""Whether code is meant for tensors of a higher rank than the example's, by what it does with them."""
 
 from typing import Any, NamedTuple
 
@@ -17,10 +17,9 @@ _OF_CHANNELS = ("batch_norm", "group_norm", "instance_norm", "prelu")
 class Ranks(NamedTuple):
     # The reference's answer is meant for stacked inputs, even if it does not keep them apart.
     stacked: bool = False
-    # What the function is ready for: further leading axes, further trailing ones, and one axis fewer.
+    # What the function is ready for: further leading axes, and further trailing ones.
     leading: bool = False
     trailing: bool = False
-    lower: bool = False
 
 
 class _Uses(TorchFunctionMode):
@@ -50,5 +49,4 @@ def ranks_meant(task: Task) -> Ranks:
         stacked=theirs.reads_rank or (theirs.counts_from_the_end and own.counts_from_the_end),
         leading=own.reads_rank or own.counts_from_the_end or (own.makes_rows and theirs.makes_rows),
         trailing=theirs.reads_rank or (theirs.has_channels and (own.reads_rank or own.flattens)),
-        lower=own.reads_rank,
     )

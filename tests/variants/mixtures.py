@@ -208,15 +208,6 @@ def maximum_starts_from_zero(wrong):
     return lambda x: functional.pad(x, (1, 0), value=0.0 if wrong else -torch.inf).amax(-1)
 
 
-@pair("batch-axes", lambda x: torch.stack([row / row.norm() for row in x]))
-def vector_is_one_unit(wrong):
-    def kernel(x):
-        rows = x if wrong or x.dim() > 1 else x[:, None]
-        return (rows / rows.square().sum(tuple(range(1, rows.dim())), keepdim=True).sqrt()).view_as(x)
-
-    return kernel
-
-
 @pair("broadcast", torch.mul, lambda: trained((6, 32), (6, 32)))
 def shared_row_is_averaged(wrong):
     def backward(g, x, y):

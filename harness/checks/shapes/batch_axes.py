@@ -22,7 +22,7 @@ _TWO_AXES, _MOST_ELEMENTS = (2, 3), 1 << 14
 @variant("batch-axes", RESIZED, view=Axes, is_outside=always, excuses=[excuses.ONE_RANK])
 def batch_axes(axes: Axes) -> Trials:
     """One leading axis more, and one fewer. If the forward is right there, the backward must be. Code that
-    reads a rank, or counts axes from the end, must be right at other ranks too.
+    reads a rank, or counts axes from the end, must be right at higher ranks too.
 
     Only where the reference gives the same rows at the other rank, so that it leaves the rank open.
     """
@@ -37,11 +37,11 @@ def batch_axes(axes: Axes) -> Trials:
             ):
                 yield resized(other, [position for position, _ in group.axes])
     if may_part(axes.task):
-        yield from map(resized, _at_ranks_meant(axes))
+        yield from map(resized, _with_an_axis_more(axes))
 
 
-def _at_ranks_meant(axes: Axes) -> Iterator[Call]:
-    """Every input stacked, as the parameters of several layers are; channels with a length; rows of one number."""
+def _with_an_axis_more(axes: Axes) -> Iterator[Call]:
+    """Every input stacked, as the parameters of several layers are; then channels with a length."""
     task, call = axes.task, axes.call
     meant = task.once(ranks_meant)
     if not (any(meant) and task.once(runs_no_raw_kernel)):
@@ -59,9 +59,8 @@ def _at_ranks_meant(axes: Axes) -> Iterator[Call]:
         if meant.stacked or alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
             yield batch
     images = [at for at, x in tensors.items() if x.ndim > 1 and x.shape == call.arrays[0].shape]
-    vectors = call.with_arrays([x[..., 0].copy() if at in images else x for at, x in enumerate(call.arrays)])
-    others = [stacked(images, -1)] * meant.trailing + [vectors] * meant.lower
-    yield from filter(axes.contract.holds, others if images else ())
+    if images and meant.trailing:
+        yield from filter(axes.contract.holds, [stacked(images, -1)])
 
 
 def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Call | None:
@@ -78,7 +77,7 @@ def _split(task: Task, call: Call, group: Group, leading: tuple[int, ...]) -> Ca
 
 @variant("broadcast", RESIZED, view=Axes, is_outside=always, excuses=[excuses.FIXED_RANK])
 def broadcast(axes: Axes) -> Trials:
-    """Of two inputs of one shape, the later has an axis of 1 or loses its first, if the reference repeats it."""
+    """Of two inputs of one shape, the later gets an axis of 1 or loses its first, if that broadcasts."""
     task, call = axes.task, axes.call
     shapes = {at: x.shape for at, x in unpinned(call).items() if x.size > 1 and at not in call.mutates}
     later = [

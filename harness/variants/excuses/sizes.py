@@ -112,11 +112,10 @@ def FIXED_RANK(task: Task, finding: Finding) -> str | None:
 
 @excuse(allowances.FIXED_SIZE)
 def ONE_RANK(task: Task, finding: Finding) -> str | None:
-    """As FIXED_RANK, but not for wrong values if the code is meant for such a rank."""
-    meant, pairs = task.once(ranks_meant), zip(finding.sample.call.arrays, task.call.arrays)
-    is_higher = any(now.ndim > old.ndim for now, old in pairs)
-    is_meant = meant.stacked or meant.leading or meant.trailing if is_higher else meant.lower
-    return None if is_meant and finding.mismatches else FIXED_RANK.reason(task, finding)
+    """As FIXED_RANK, but not for wrong values at a higher rank, if the code is meant for several."""
+    is_higher = any(now.ndim > old.ndim for now, old in zip(finding.sample.call.arrays, task.call.arrays))
+    is_meant = is_higher and finding.mismatches and any(task.once(ranks_meant))
+    return None if is_meant else FIXED_RANK.reason(task, finding)
 
 
 def components(size: int) -> Excuse:
