@@ -146,6 +146,17 @@ class Session:
         # Those that belong to no module.
         self.assign({name: new for name, new in values.items() if not torch.equal(self._state[name], new)})
 
+    def lengthen(self, length: int, times: int) -> None:
+        """Each list argument of this length gets copies of its entries in front of them."""
+
+        def longer(value: Any) -> Any:
+            if type(value) is not list or len(value) != length:
+                return value
+            return [entry for _ in range(times - 1) for entry in objects.copied(value, _cloned)] + value
+
+        args, kwargs = self._arguments
+        self._arguments = tuple(map(longer, args)), {key: longer(value) for key, value in kwargs.items()}
+
     def resume(self) -> None:
         """As in a new process: the attributes are a fresh module's, and the checkpoint is this one's."""
         saved = [objects.copied(root.state_dict(), _cloned) for root in self._roots]

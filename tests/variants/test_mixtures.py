@@ -252,3 +252,16 @@ def test_a_size_that_has_failed_alone_is_not_mixed_in():
 
     options = {"reference": lambda x, doubled=False: x * (1 + doubled), "skip": ["gradient"]}
     assert failure(harness.check, kernel, torch.randn(6, 8), **options).failed_checks == ["shapes"]
+
+
+def test_a_step_must_reach_the_last_of_many_tensors():
+    def step(most):
+        def update(params, grads):
+            for start in range(0, min(len(params), most), 8):
+                torch._foreach_sub_(params[start : start + 8], grads[start : start + 8])
+
+        return torch.no_grad()(update)
+
+    inputs = [[torch.randn(3, 4), torch.randn(3)] for _ in range(2)]
+    assert passes("long-lists", step(1000), *inputs, reference=step(999))
+    failure(harness.check, step(64), *inputs, reference=step(999), **only("long-lists"))

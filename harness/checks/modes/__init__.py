@@ -1,6 +1,6 @@
 """`modes`: the other ways in which training and serving code calls a torch function."""
 
-from harness.checks.modes import calling, later_state, order, switching
+from harness.checks.modes import calling, later_state, long_lists, order, switching
 from harness.judge.task import Task
 from harness.model.result import Outcome
 from harness.variants import torch_contexts
@@ -19,6 +19,7 @@ VARIANTS = by_name(
     calling.updated,
     later_state.later_state,
     later_state.accumulated,
+    long_lists.long_lists,
     order.optimizer_step,
     order.earlier_calls,
     order.inference_first,
