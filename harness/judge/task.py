@@ -51,6 +51,7 @@ class Context:
     initial_values: dict[int, Array] = field(default_factory=dict)
     # The changes of arguments, by path, that have passed so far or that the function has refused.
     sound_changes: list[dict[str, Any]] = field(default_factory=list)
+    # The variants that have failed so far.
     failed_variants: set[str] = field(default_factory=set)
     # What `Task.once` has computed.
     facts: dict[Any, Any] = field(default_factory=dict)

@@ -66,7 +66,7 @@ LONG_SUM = Allowance("long-sum", "a sum may be taken in any order", 0.2)
 and a batch norm's statistics are sums too."""
 EQUAL_TERMS = Allowance("equal-terms", "each addition of the same term rounds the same way", 2.0**-6)
 """sqrt(n x r) unit roundoffs of the partial sums, and at most {size} of them, where each of n terms recurs
-r times, 64 or more. A resized variant in which an index recurs r > 1,024 times may be off by r of them."""
+r times, 64 or more. A resized variant in which an index recurs r > 1,024 times may be off by r roundoffs."""
 LOGSUMEXP = Allowance("logsumexp", "a softmax may be rebuilt from a saved logsumexp")
 """An error in a softmax or its logarithm that grows with the row's largest logit; in CTC, with the loss."""
 FACTORIZATION = Allowance("factorization", "a factorization's error is relative to the whole matrix")
@@ -81,8 +81,8 @@ COORDINATES = Allowance(
 # Elements that may lie outside the bound.
 OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")
 """Infinity where expected value plus bound is beyond the dtype; in fp8 also the largest number, or NaN.
-Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. Otherwise it
-is if the right ones exceed 2^40, or the reference refuses the input in the working dtypes."""
+Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. Against
+another reference it is only if the right values exceed 2^40, or that refuses the input in the working dtypes."""
 UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics has no value")
 """Any gradient that depends on a NaN, a pole or an overflow, and on a variant any such output. On one with
 other sizes or extreme values, a gradient beyond a quarter of the dtype's range."""

@@ -22,14 +22,14 @@ def unpinned(call: Call) -> dict[int, Array]:
     return {at: array for at, array in enumerate(call.arrays) if at not in call.pinned}
 
 
-def by_name(call: Call) -> dict[str, Any]:
+def named_arguments(call: Call) -> dict[str, Any]:
     return {**{f"argument {at}": value for at, value in enumerate(call.args)}, **call.kwargs}
 
 
 def plain_arguments(call: Call, kinds: Collection[type] = (bool, int, float, str)) -> dict[str, Any]:
     """Every flag, number and word, or only those of some `kinds`, by its path."""
     found: dict[str, Any] = {}
-    for name, value in by_name(call).items():
+    for name, value in named_arguments(call).items():
         if name not in _UNTURNED:
             map_leaves(lambda leaf, path: found.setdefault(path, leaf), value, name)
     return {path: leaf for path, leaf in found.items() if type(leaf) in kinds}
@@ -38,11 +38,11 @@ def plain_arguments(call: Call, kinds: Collection[type] = (bool, int, float, str
 def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
     changed = {
         name: map_leaves(lambda leaf, path: values.get(path, leaf), value, name)
-        for name, value in by_name(call).items()
+        for name, value in named_arguments(call).items()
     }
     args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
     # A tensor that is no longer passed stays among the arrays.
-    dropped = set(slots_in(by_name(call))) - set(slots_in([args, changed]))
+    dropped = set(slots_in(named_arguments(call))) - set(slots_in([args, changed]))
     return replace(call, args=args, kwargs=changed, wrt=tuple(at for at in call.wrt if at not in dropped))
 
 
@@ -66,7 +66,7 @@ def other_defaults(task: Task, call: Call) -> dict[str, Any]:
     defaults = {p.name: p.default for p in task.once(_parameters) if type(p.default) in WITH_NONE}
     given = {
         path: x
-        for path, x in by_name(call).items()
+        for path, x in named_arguments(call).items()
         # Without a tensor that it writes into, a function has other outputs.
         if type(x) in WITH_NONE or (type(x) is Slot and x.index not in call.mutates)
     }

@@ -39,9 +39,8 @@ def compare(task: Task, sample: Sample, controlled: bool = True) -> Outcome:
         comparison = Comparison(task, sample)
         outcome = _controlled(comparison) if controlled else judge(comparison)
     except Refusal as refusal:
-        return _forward_failure(task, sample, controlled) or Outcome(
-            "skipped", f"{Reason.REFUSED}: {refusal}"
-        )
+        refused = Outcome("skipped", f"{Reason.REFUSED}: {refusal}")
+        return _forward_failure(task, sample, controlled) or refused
     if outcome.status == "unsupported" and comparison.broken and task.treatment.looks_inside:
         return _forward_failure(task, sample, controlled) or outcome
     watches_writes = "state" in task.settings.checks and "mutation" not in task.settings.skip

@@ -136,6 +136,4 @@ def norm_orders(task: Task) -> set[str]:
     named = {path for path in numbers if parameter_of(task, path) in ("norm_type", "ord")}
     if "linalg_vector_norm" not in task.once(of_the_example):
         return named
-    return named | {
-        path for path, value in numbers.items() if reaches(path, value) and reaches(path, value + 1)
-    }
+    return named | {path for path, n in numbers.items() if reaches(path, n) and reaches(path, n + 1)}

@@ -120,9 +120,12 @@ def test_dividing_by_a_count_does_not_ask_for_half_precision():
 
 def test_an_average_of_parameters_owes_no_gradient():
     def average(share):
-        return torch.no_grad()(
-            lambda means, params: [*map(torch.Tensor.lerp_, means, params, [share] * 2)] and None
-        )
+        @torch.no_grad()
+        def update(means, params):
+            for mean, p in zip(means, params):
+                mean.lerp_(p, share)
+
+        return update
 
     inputs = [torch.randn(3, 4), torch.randn(3)], list(nn.Linear(4, 3).parameters())
     options = {"reference": average(0.1), "skip": ["shapes", "values"]}
@@ -262,6 +265,12 @@ def test_a_step_must_reach_the_last_of_many_tensors():
 
         return torch.no_grad()(update)
 
+    @torch.no_grad()
+    def plain(params, grads):
+        for p, g in zip(params, grads):
+            p -= g
+
     inputs = [[torch.randn(3, 4), torch.randn(3)] for _ in range(2)]
-    assert passes("long-lists", step(1000), *inputs, reference=step(999))
-    failure(harness.check, step(64), *inputs, reference=step(999), **only("long-lists"))
+    options = {"reference": plain, "checks": ["output", "modes"]}
+    assert harness.check(step(1000), *inputs, **options).status == "passed"
+    assert "lists of about 70" in failure(harness.check, step(64), *inputs, **options).message

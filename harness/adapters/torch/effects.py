@@ -178,10 +178,10 @@ class LateWrites:
         if reference is None:
             return
         # A count of calls may say when a step writes.
-        has_flags = bool(plain_arguments(candidate.call, [bool, int] if candidate.fn.written else [bool]))
+        may_branch = bool(plain_arguments(candidate.call, [bool, int] if candidate.fn.written else [bool]))
         if any(captured.role == "buffer" for captured in reference.fn.captured.values()):
             self._known = {reference.fn: None, candidate.fn: None}
-        elif has_flags or not reference.log.names.isdisjoint(_READING):
+        elif may_branch or not reference.log.names.isdisjoint(_READING):
             # A write of the function's alone into an input is a failure already.
             self._known = {reference.fn: None}
 

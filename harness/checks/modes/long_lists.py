@@ -7,7 +7,7 @@ from harness.judge.comparison import Comparison
 from harness.model.finding import Policy, Sample
 from harness.model.result import Outcome
 from harness.model.tree import slots_in
-from harness.variants.arguments import by_name
+from harness.variants.arguments import named_arguments
 from harness.variants.controls import compare
 from harness.variants.histories import Session, living
 from harness.variants.torch_contexts import reference_of
@@ -22,7 +22,7 @@ def _length_of_lists(base: Comparison) -> int:
     task, call = base.task, base.call
     if not (task.oracle.independent and task.fn.written and hasattr(reference_of(task), "histories")):
         return 0
-    lists = [value for value in by_name(call).values() if type(value) is list]
+    lists = [value for value in named_arguments(call).values() if type(value) is list]
 
     def is_of_parameters(value: list[object]) -> bool:
         """A short list by itself may be a fixed record, as a hidden state and a cell are."""

@@ -68,7 +68,7 @@ def _at_size(name: str, size: int, axis: Axis) -> Trials:
     if axis.spelt_out:
         yield LeftOut(axis.name, axis.spelt_out)
         return
-    if not size and axis.axes.base.once(_crashes_if_empty):
+    if not size and task.treatment.looks_inside and axis.axes.base.once(_crashes_if_empty):
         yield LeftOut(f"{name} ({axis.name})", "a kernel of PyTorch's would kill the process")
         return
     if (sizes := axis.affordable(size)) is None:
@@ -91,7 +91,7 @@ def _at_size(name: str, size: int, axis: Axis) -> Trials:
 def _crashes_if_empty(base: Comparison) -> bool:
     task, forward = base.task, replace(base.sample, cotangents=None)
     names = task.once(ops_seen.of_the_example) | ops_seen.of_the_function(task, forward)
-    return task.treatment.looks_inside and not names.isdisjoint(_CRASH_IF_EMPTY)
+    return not names.isdisjoint(_CRASH_IF_EMPTY)
 
 
 def _may_stall(task: Task, call: Call) -> bool:

@@ -92,10 +92,6 @@ def broadcast(axes: Axes) -> Trials:
             found = outputs_on(task, thin) if axes.contract.holds(repeated) else None
             if found and alike(found, outputs_on(task, repeated), max(1e-9, 8 * task.oracle.own_roundoff)):
                 yield resized(thin, [at])
-                shared = (
-                    call.with_array(at, thin.arrays[at][0].copy())
-                    if thin.arrays[at].ndim > 1 > axis
-                    else None
-                )
-                if shared and task.has_own_backward and alike(outputs_on(task, shared), found, 1e-9):
-                    yield resized(shared, [at])
+                if axis == 0 and len(shapes[at]) > 1 and task.has_own_backward:
+                    shared = call.with_array(at, thin.arrays[at][0].copy())
+                    yield from [resized(shared, [at])] * alike(outputs_on(task, shared), found, 1e-9)

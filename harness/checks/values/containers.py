@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.model.tree import Slot, slots_in
-from harness.variants.arguments import by_name, parameter_of, with_arguments
+from harness.variants.arguments import named_arguments, parameter_of, with_arguments
 from harness.variants.validity import alike, is_valid, outputs_on
 from harness.variants.variant import Trial, Trials
 
@@ -14,12 +14,12 @@ def containers(inputs: Inputs) -> Trials:
     """A dict has its keys in another order, or a list of gradients starts with None, if the reference takes
     that."""
     task, call = inputs.task, inputs.call
-    for name, value in by_name(call).items() if inputs.may_be_loosened else ():
+    for name, value in named_arguments(call).items() if inputs.may_be_loosened else ():
         held = slots_in(value)
         if len(held) < 2 or set(held) & set(call.pinned):
             continue
         if type(value) is dict:
-            turned = by_name(call) | {name: dict(reversed(value.items()))}
+            turned = named_arguments(call) | {name: dict(reversed(value.items()))}
             args = tuple(turned.pop(f"argument {at}") for at in range(len(call.args)))
             other = replace(call, args=args, kwargs=turned)
             if alike(outputs_on(task, other), inputs.base.evaluation.outputs, 1e-12):

@@ -38,9 +38,10 @@ def EMPTY_AXIS(task: Task, finding: Finding) -> str | None:
         is_open = finding.has_no_value("gradient") or (weighs and finding.kind == "output")
         is_inner = any(0 in x.shape[1:] for x in call.arrays)
         return when(is_inner and is_open, "a softmax or a mean over nothing has no value")
-    pairs = zip(expected, seen.outputs)
-    lost_or_made_up = any(not got.size if y.size else y.shape[0] == 0 and got.size for y, got in pairs)
-    return when(not lost_or_made_up, "only a shape differs, and with an empty axis that is a convention")
+    pairs = list(zip(expected, seen.outputs))
+    lost = any(y.size and not got.size for y, got in pairs)
+    made_up = any(y.shape[:1] == (0,) and got.size for y, got in pairs)
+    return when(not (lost or made_up), "only a shape differs, and with an empty axis that is a convention")
 
 
 @excuse(allowances.FIXED_SIZE)
@@ -70,7 +71,8 @@ def KEPT_SHAPE(task: Task, finding: Finding) -> str | None:
         return [y.shape for y in outputs or ()][:1] == [given.arrays[0].shape]
 
     kept = keeps_shape(example, outputs_on(task, example)) and not keeps_shape(call, outputs_on(task, call))
-    parted = kept and (finding.raised or keeps_shape(call, Observation(task, call).outputs))
+    seen = Observation(task, call)
+    parted = kept and not seen.error and (finding.raised or keeps_shape(call, seen.outputs))
     return when(parted, "the function takes its sizes to fit each other, as they do in the example")
 
 

@@ -36,11 +36,8 @@ def NO_ANSWER(task: Task, finding: Finding) -> str | None:
 def INFINITE_ANYWAY(task: Task, finding: Finding) -> str | None:
     """Masking a label's own logit makes the loss infinite. The gradients still show how -inf is handled."""
     finite = (np.isfinite(mismatch.expected[mismatch.wrong]).any() for mismatch in finding.mismatches)
-    if (
-        finding.has_no_value("gradient")
-        and not task.has_own_backward
-        and _takes_logarithms(task, finding) > 1
-    ):
+    is_autograds = finding.has_no_value("gradient") and not task.has_own_backward
+    if is_autograds and _takes_logarithms(task, finding) > 1:
         return "autograd gives NaN for a logarithm of zero, in whichever order of sums meets one"
     if not finding.has_no_value() or any(finite) or _loses_a_logarithm_of_zero(task, finding):
         return None
