@@ -82,7 +82,7 @@ COORDINATES = Allowance(
 OVERFLOW = Allowance("overflow", "a value beyond the dtype's range is infinite, or saturates in 8 bits")
 """Infinity where expected value plus bound is beyond the dtype; in fp8 also the largest number, or NaN.
 Against a catalogue op, such a variant is excused if its only wrong values are infinite or NaN. Against
-another reference it is only if the right values exceed 2^40, or that refuses the input in the working dtypes."""
+another reference, only if the right values exceed 2^40 or it refuses the input in the working dtypes."""
 UNDEFINED = Allowance("undefined", "nothing is demanded where the mathematics has no value")
 """Any gradient that depends on a NaN, a pole or an overflow, and on a variant any such output. On one with
 other sizes or extreme values, a gradient beyond a quarter of the dtype's range."""
