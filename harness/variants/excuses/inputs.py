@@ -46,11 +46,11 @@ def UNREAD_ARGUMENT(task: Task, finding: Finding) -> str | None:
     change = {path: value for path, value in now.items() if path in before and before[path] != value}
     if finding.kind != "output" or not change:
         return None
-    # It may read the argument only beside another one, as a dampening is from the second step on.
+    # It may read the argument only at other sizes, or beside another one, as a dampening from step 2 on.
     counts = {path: n for path, n in before.items() if type(n) in (bool, int) and path not in change}
     others = [{path: not n if type(n) is bool else n + 1} for path, n in counts.items()]
     calls = (arguments.with_arguments(call, before | other) for other in [{}, *others[:_MOST_OTHERS]])
-    ignored = all(ignores(task, given, change) for given in calls if is_valid(task, given))
+    ignored = all(ignores(task, given, change) for given in (*calls, task.call) if is_valid(task, given))
     return when(ignored, "the reference ignores that argument")
 
 
