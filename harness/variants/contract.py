@@ -1,6 +1,7 @@
 """What the example shows about its inputs, which every input that is made from it keeps."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,9 @@ from harness.judge.task import Task
 from harness.model.call import Call
 from harness.model.dtypes import Array, dtype_of, round_to, widen
 from harness.variants.arguments import unpinned
-from harness.variants.integers import integer_traits
+from harness.variants.integers import Distinct, integer_traits
 from harness.variants.matrices import matrix_traits
-from harness.variants.traits import Trait, is_constant, value_traits
+from harness.variants.traits import Trait, has, is_constant, value_traits
 
 _MOST_RELATED = 8
 
@@ -110,7 +111,15 @@ def example_contract(task: Task) -> Contract:
 
 
 def _of_task(task: Task) -> Contract:
-    return contract_of(task.call)
+    contract = contract_of(task.call)
+    if not (task.oracle.independent and any(has(traits, Distinct) for traits in contract.traits)):
+        return contract
+    # The labels of a loss are distinct only by chance.
+    losses = [entry for entry in task.oracle.log_of(task.call).entries if entry.name.startswith("nll_loss")]
+    counts = {math.prod(entry.args[1].shape) for entry in losses}
+    for at, array in enumerate(task.call.arrays):
+        contract = contract.without(at, Distinct) if array.size in counts else contract
+    return contract
 
 
 def _tolerance(array: Array) -> float:

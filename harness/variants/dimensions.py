@@ -79,9 +79,16 @@ class Resizer:
             found = self._free_parts(group) if self.may_split(group) else []
             parts += found
             whole = group if all_free else self._if_free(group)
-            if whole and all(part.axes != whole.axes for part in found):
+            if whole and all(part.axes != whole.axes for part in found) and not self._holds_pairs(whole):
                 wholes.append(whole)
         return wholes, parts
+
+    def _holds_pairs(self, group: Group) -> bool:
+        """Whether it is the two rows of an edge list, to which the reference reads no third."""
+        (at, axis), *others = group.axes
+        if others or (group.size, axis) != (2, 0) or self.call.arrays[at].dtype.kind != "i":
+            return False
+        return alike(outputs_on(self.task, self.at({group: 3})), outputs_on(self.task, self.call), 1e-12)
 
     def may_split(self, group: Group) -> bool:
         """Not an axis of size 1, which would broadcast, nor rows and their labels, which belong together."""

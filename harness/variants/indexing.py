@@ -52,7 +52,10 @@ def edges(task: Task, call: Call) -> list[Array | None]:
         if partition := partition_in(example_contract(task).traits[at]):
             rows = np.arange(rows.size - (partition.form == "offsets")).repeat(partition.lengths(rows))
         others = [call.arrays[other] for other in flat if other != at and (partition or other > at)]
-        found += [np.stack([rows, columns]) if rows.shape == columns.shape else None for columns in others]
+        found += [
+            np.stack([rows, columns]) if rows.ndim == 1 and rows.shape == columns.shape else None
+            for columns in others
+        ]
     return found
 
 

@@ -214,3 +214,26 @@ def shared_row_is_averaged(wrong):
         return g * y, (g * x).mean(0) if wrong and y.ndim < x.ndim else g * x
 
     return custom(torch.mul, backward)
+
+
+@pair("size-65", functional.cross_entropy, lambda: [*trained((6, 11)), torch.tensor([5, 3, 0, 7, 10, 2])])
+def labels_that_are_distinct_by_chance(wrong):
+    def kernel(x, labels):
+        losses = functional.cross_entropy(x, labels, reduction="none")
+        return losses[: 64 if wrong else None].mean()
+
+    return kernel
+
+
+def halved(x):
+    x = functional.pad(x, (0, x.shape[-1] % 2))
+    return x[..., ::2] - x[..., 1::2]
+
+
+@pair("size-7", halved)
+def odd_size_padded_at_the_wrong_end(wrong):
+    def kernel(x):
+        odd = x.shape[-1] % 2
+        return -functional.pad(x, (odd, 0) if wrong else (0, odd)).unflatten(-1, (-1, 2)).diff()[..., 0]
+
+    return kernel

@@ -274,3 +274,19 @@ def test_a_step_must_reach_the_last_of_many_tensors():
     options = {"reference": plain, "checks": ["output", "modes"]}
     assert harness.check(step(1000), *inputs, **options).status == "passed"
     assert "lists of about 70" in failure(harness.check, step(64), *inputs, **options).message
+
+
+def test_an_edge_list_keeps_its_two_rows():
+    def product(x, edges):
+        return x[edges[0]] * x[edges[1]]
+
+    inputs = torch.randn(6), torch.tensor([[0, 1, 1, 3, 5], [1, 2, 2, 4, 0]])
+    assert passes("size-7", lambda x, edges: x[edges].prod(0), *inputs, reference=product)
+
+
+def test_two_single_indices_are_no_graph():
+    def kernel(x, rows, columns):
+        return x[rows, columns] + (rows.ndim == 0)
+
+    inputs = torch.randn(9, 9), torch.tensor([0, 4, 4, 8, 2]), torch.tensor([3, 1, 7, 7, 5])
+    assert passes("batch-axes", kernel, *inputs, reference=lambda x, rows, columns: x[rows, columns])

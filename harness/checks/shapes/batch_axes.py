@@ -56,8 +56,11 @@ def _with_an_axis_more(axes: Axes) -> Iterator[Call]:
     found, usual = outputs_on(task, batch := stacked(tensors, 0)), outputs_on(task, call) or ()
     if found and axes.contract.holds(batch):
         firsts = [y[0] if y.ndim > row.ndim else y for y, row in zip(found, usual)]
-        if meant.stacked or alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
+        if alike(firsts, usual, max(1e-9, 8 * task.oracle.own_roundoff)):
             yield batch
+        elif meant.stacked:
+            # A shared input may fit the others only by chance, and then has no such gradient.
+            yield batch.with_wrt(())
     images = [at for at, x in tensors.items() if x.ndim > 1 and x.shape == call.arrays[0].shape]
     if images and meant.trailing:
         yield from filter(axes.contract.holds, [stacked(images, -1)])

@@ -99,6 +99,8 @@ def HALVED_AXIS(task: Task, finding: Finding) -> str | None:
 def _cuts_in_two(task: Task, call: Call | None, half: int) -> bool:
     with OpLog() as log:
         valid = is_valid(task, call)
+    # A reference that pads is ready for an odd size.
+    valid = valid and "constant_pad_nd" not in log.names
     cuts = (entry for entry in log.entries if entry.name in ("slice", "split", "split_with_sizes"))
     return valid and any(
         (2 * half, half) in zip(cut.args[0].shape, part.shape) for cut in cuts for part in cut.results
