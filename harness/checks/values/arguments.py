@@ -206,6 +206,7 @@ def _other_numbers(task: Task, call: Call) -> Iterator[dict[str, Any]]:
             # Sizes belong to the tensors. A smaller count could leave an index with nothing to point at.
             elif 1 < value <= 128 and (value <= 4 or not any(value in x.shape for x in call.arrays)):
                 yield from ({path: value + 1}, {path: 2 * value})
+                yield from [{path: 4096}] * ("window" in name and task.treatment.looks_inside)
             elif 256 < value <= 10**6 and not any(value in x.shape for x in call.arrays):
                 yield from [{path: 2 * value}] * task.treatment.looks_inside
         elif abs(value) <= 1e6:

@@ -1,0 +1,181 @@
+"""Labels of the norms and adapters: (implementation, reference, faulty, description)."""
+
+from . import adapters, norms, scalers
+
+LABELS = [
+    (
+        norms.PackedMaskedNorm,
+        norms.MaskedNorm,
+        False,
+        "It packs the valid rows for the native batch norm and scatters them back.",
+    ),
+    (
+        norms.WeightedMaskedNorm,
+        norms.MaskedNorm,
+        True,
+        "The running variance's Bessel correction counts padded positions.",
+    ),
+    (
+        norms.NativeRowNorm,
+        norms.RowNorm,
+        True,
+        "A momentum of zero is taken for None, so frozen statistics keep moving.",
+    ),
+    (
+        norms.SavedRowNorm,
+        norms.RowNorm,
+        False,
+        "Its backward uses saved batch statistics, and evaluation treats them as constants.",
+    ),
+    (
+        norms.BatchedGhostNorm,
+        norms.GhostNorm,
+        False,
+        "Full groups share a closed-form running update, and the remainder follows.",
+    ),
+    (
+        norms.ChunkedGhostNorm,
+        norms.GhostNorm,
+        True,
+        "It evens out the group sizes, which moves the boundaries for some ragged batches.",
+    ),
+    (
+        norms.DeployConvNorm,
+        norms.ConvNorm,
+        True,
+        "Folded inference weights go stale when a checkpoint is loaded in evaluation mode.",
+    ),
+    (
+        norms.FoldedConvNorm,
+        norms.ConvNorm,
+        False,
+        "It folds the current statistics into the convolution on every evaluation call.",
+    ),
+    (
+        norms.AffineRenorm,
+        norms.Renorm,
+        False,
+        "Both clamped corrections are folded into the affine map before the statistics move.",
+    ),
+    (
+        norms.RatioRenorm,
+        norms.Renorm,
+        True,
+        "The lower limit of the variance ratio is not squared, so narrow batches are overscaled.",
+    ),
+    (
+        norms.FusedInstanceNorm,
+        norms.InstanceNorm,
+        True,
+        "In evaluation the backward still differentiates through batch statistics.",
+    ),
+    (
+        norms.StackedInstanceNorm,
+        norms.InstanceNorm,
+        False,
+        "Instances become batch norm channels, and their running statistics are averaged.",
+    ),
+    (
+        scalers.MergingScaler,
+        scalers.ObservationScaler,
+        True,
+        "The merge weight assumes that all earlier batches had the present size.",
+    ),
+    (
+        scalers.TiledScaler,
+        scalers.ObservationScaler,
+        False,
+        "It merges tiles by the parallel variance formula, weighted by their row counts.",
+    ),
+    (
+        scalers.BranchlessActNorm,
+        scalers.ActNorm,
+        False,
+        "The stored flag selects between the old statistics and those of the batch.",
+    ),
+    (
+        scalers.HostActNorm,
+        scalers.ActNorm,
+        True,
+        "Its flag is not in the state dict, so a restored layer initializes itself again.",
+    ),
+    (
+        scalers.OuterSpectralLinear,
+        scalers.SpectralLinear,
+        False,
+        "It rescales the output, and the outer product snapshots both singular vectors.",
+    ),
+    (
+        scalers.RayleighSpectralLinear,
+        scalers.SpectralLinear,
+        True,
+        "A second forward overwrites the singular vectors that the first backward needs.",
+    ),
+    (
+        scalers.MixedRMSNorm,
+        scalers.RMSNorm,
+        True,
+        "It squares in float16, so a row with an activation of 256 or more becomes zero.",
+    ),
+    (
+        scalers.SavedRMSNorm,
+        scalers.RMSNorm,
+        False,
+        "Both passes accumulate in float32 and share the saved inverse root.",
+    ),
+    (
+        adapters.SnapshotLoRA,
+        adapters.LoRA,
+        False,
+        "The merged weight is reused only while the scale and all weight values are unchanged.",
+    ),
+    (
+        adapters.VersionedLoRA,
+        adapters.LoRA,
+        True,
+        "The key of the merged inference weight omits the adapter scale.",
+    ),
+    (
+        adapters.GramDoRA,
+        adapters.DoRA,
+        True,
+        "The Gram term of the row norm has the scale where it needs the squared scale.",
+    ),
+    (
+        adapters.TiledDoRA,
+        adapters.DoRA,
+        False,
+        "It sums squared row norms over column tiles and rescales the output.",
+    ),
+    (
+        adapters.GatheredBank,
+        adapters.AdapterBank,
+        True,
+        "Rows that share an adapter overwrite each other's weight gradients.",
+    ),
+    (
+        adapters.GroupedBank,
+        adapters.AdapterBank,
+        False,
+        "Each adapter in use processes all its rows in one product.",
+    ),
+    (
+        adapters.GatedPrefixAttention,
+        adapters.PrefixAttention,
+        True,
+        "The gate that merges the two softmaxes is detached, so its gradient is lost.",
+    ),
+    (
+        adapters.SplitPrefixAttention,
+        adapters.PrefixAttention,
+        False,
+        "Both parts share one maximum and one normalizer.",
+    ),
+    (adapters.FoldedFiLM, adapters.FiLM, False, "The gain is folded into a weight for each sample."),
+    (
+        adapters.LeanFiLM,
+        adapters.FiLM,
+        True,
+        "The backward recovers activations from the output, so a zero gain gets no gradient.",
+    ),
+]
