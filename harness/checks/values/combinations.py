@@ -41,12 +41,12 @@ def combined(base: Comparison) -> Trials:
     """Up to 40 mixtures of other flags and numbers, sizes, magnitudes and layouts, chosen so that each pair
     meets. Only arguments that have passed alone take part. A failure names the changes that it needs."""
     task, inputs = base.task, base.once(Inputs)
-    if not task.treatment.looks_inside:
+    if not (task.treatment.looks_inside and (levels := argument_levels(inputs))):
         return
     random = np.random.default_rng(task.settings.seed)
     # What is waived, or has failed alone, would only fail again.
     skip = task.settings.skip | task.context.failed_variants
-    levels, kinds = argument_levels(inputs), _size_kinds(skip)
+    kinds = _size_kinds(skip)
     of_values, of_layout = [None, *_rescalings(inputs, skip)], [None, *_layouts(inputs, skip)]
     counts = [len(kinds), len(of_values), len(of_layout), *(1 + len(own) for own in levels.values())]
     most = min(_LEAST_MIXTURES + _FOR_EACH_ARGUMENT * len(levels), _MOST_MIXTURES)
