@@ -136,11 +136,11 @@ def soft_labels_are_rounded(wrong):
     return lambda x, target: (functional.softplus(x) - x * (target.round() if wrong else target)).mean()
 
 
-@pair("reordered", lambda x, ids: x * ids[:, None], lambda: [*trained((9, 4)), torch.arange(9) * 3 // 7])
+@pair("reordered", torch.mul, lambda: [*trained((9,)), torch.arange(9) * 3 // 7])
 def sorted_rows_are_not_put_back(wrong):
     def kernel(x, ids):
         order = ids.argsort(stable=True)
-        return (x[order] * ids[order, None])[order if wrong else order.argsort()]
+        return (x[order] * ids[order])[order if wrong else order.argsort()]
 
     return kernel
 
@@ -220,7 +220,7 @@ def shared_row_is_averaged(wrong):
 def labels_that_are_distinct_by_chance(wrong):
     def kernel(x, labels):
         losses = functional.cross_entropy(x, labels, reduction="none")
-        return losses[: 64 if wrong else None].mean()
+        return losses[: 64 if wrong else None].sum() / (labels != -100).sum()
 
     return kernel
 

@@ -117,8 +117,9 @@ def FIXED_RANK(task: Task, finding: Finding) -> str | None:
 @excuse(allowances.FIXED_SIZE)
 def ONE_RANK(task: Task, finding: Finding) -> str | None:
     """As FIXED_RANK, but not for wrong values at a higher rank, if the code is meant for several."""
-    is_higher = any(now.ndim > old.ndim for now, old in zip(finding.sample.call.arrays, task.call.arrays))
-    is_meant = is_higher and finding.mismatches and any(task.once(ranks_meant))
+    # A replay has the variant for its example, so the ranks may be equal.
+    is_lower = any(now.ndim < old.ndim for now, old in zip(finding.sample.call.arrays, task.call.arrays))
+    is_meant = not is_lower and finding.mismatches and any(task.once(ranks_meant))
     return None if is_meant else FIXED_RANK.reason(task, finding)
 
 
