@@ -13,8 +13,13 @@ def test_geometric_softmax():
 
 
 def test_geometric_sparse_cross_entropy():
-    labels = torch.tensor([[0, 0, 1, 2, 3], [0, 4, 2, 1, 5]])
-    with finds("torch-geometric: sparse_cross_entropy with a repeated label", shapes="very-long"):
+    # With no reference, variants keep pairs distinct if the example's are. So this one repeats a label.
+    labels = torch.tensor([[0, 0, 1, 2, 3, 3], [0, 4, 2, 1, 5, 5]])
+    with finds(
+        "torch-geometric: sparse_cross_entropy with a repeated label",
+        gradient="the example",
+        gradcheck="the example",
+    ):
         harness.check(sparse_cross_entropy, torch.randn(4, 6), labels)
 
 
