@@ -26,6 +26,13 @@ def named_arguments(call: Call) -> dict[str, Any]:
     return {**{f"argument {at}": value for at, value in enumerate(call.args)}, **call.kwargs}
 
 
+def with_named_arguments(call: Call, named: Mapping[str, Any]) -> Call:
+    """The inverse of `named_arguments`."""
+    kwargs = dict(named)
+    args = tuple(kwargs.pop(f"argument {at}") for at in range(len(call.args)))
+    return replace(call, args=args, kwargs=kwargs)
+
+
 def plain_arguments(call: Call, kinds: Collection[type] = (bool, int, float, str)) -> dict[str, Any]:
     """Every flag, number and word, or only those of some `kinds`, by its path."""
     found: dict[str, Any] = {}
@@ -40,10 +47,9 @@ def with_arguments(call: Call, values: Mapping[str, Any]) -> Call:
         name: map_leaves(lambda leaf, path: values.get(path, leaf), value, name)
         for name, value in named_arguments(call).items()
     }
-    args = tuple(changed.pop(f"argument {at}") for at in range(len(call.args)))
     # A tensor that is no longer passed stays among the arrays.
-    dropped = set(slots_in(named_arguments(call))) - set(slots_in([args, changed]))
-    return replace(call, args=args, kwargs=changed, wrt=tuple(at for at in call.wrt if at not in dropped))
+    dropped = set(slots_in(named_arguments(call))) - set(slots_in(changed))
+    return with_named_arguments(call, changed).with_wrt([at for at in call.wrt if at not in dropped])
 
 
 def in_words(change: Mapping[str, Any]) -> str:

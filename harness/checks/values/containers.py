@@ -1,10 +1,8 @@
 """Dicts and lists of tensors, as optimizers and checkpoints hold them."""
 
-from dataclasses import replace
-
 from harness.checks.values.inputs import Inputs, value_variant
 from harness.model.tree import Slot, slots_in
-from harness.variants.arguments import named_arguments, parameter_of, with_arguments
+from harness.variants.arguments import named_arguments, parameter_of, with_arguments, with_named_arguments
 from harness.variants.validity import alike, is_valid, outputs_on
 from harness.variants.variant import Trial, Trials
 
@@ -19,9 +17,7 @@ def containers(inputs: Inputs) -> Trials:
         if len(held) < 2 or set(held) & set(call.pinned):
             continue
         if type(value) is dict:
-            turned = named_arguments(call) | {name: dict(reversed(value.items()))}
-            args = tuple(turned.pop(f"argument {at}") for at in range(len(call.args)))
-            other = replace(call, args=args, kwargs=turned)
+            other = with_named_arguments(call, named_arguments(call) | {name: dict(reversed(value.items()))})
             if alike(outputs_on(task, other), inputs.base.evaluation.outputs, 1e-12):
                 yield Trial(other, f"with the keys of {parameter_of(task, name)} in reverse order")
         of_gradients = type(value) is list and type(value[0]) is Slot and "grad" in parameter_of(task, name)

@@ -65,12 +65,11 @@ def ignored_labels(inputs: Inputs) -> Trials:
 def _other_labels(inputs: Inputs, at: int) -> Iterator[dict[str, Any]]:
     """The changes that have passed, of an argument that names the label to ignore."""
     task, own = inputs.task, plain_arguments(inputs.call, [int])
-    for change in inputs.sound_changes:
-        for path, label in change.items() if len(change) == 1 else ():
-            named = re.search("(pad(ding)?|ignore)_(idx|index|id)$", parameter_of(task, path))
-            is_label = named or (own.get(path) in roles_of(task)[at].ignored and path not in AXIS_ARGUMENTS)
-            if is_label and type(label) is int and 0 <= label <= inputs.call.arrays[at].max():
-                yield change
+    for path, label in inputs.sound_values():
+        named = re.search("(pad(ding)?|ignore)_(idx|index|id)$", parameter_of(task, path))
+        is_label = named or (own.get(path) in roles_of(task)[at].ignored and path not in AXIS_ARGUMENTS)
+        if is_label and type(label) is int and 0 <= label <= inputs.call.arrays[at].max():
+            yield {path: label}
 
 
 def _put(where: slice, value: float, x: Array) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,10 @@ class Inputs(Resizer):
     def few(self) -> Call:
         """A copy that is small enough for ties."""
         return reduced(self.base, _TIED_SIZE).call
+
+    def sound_values(self) -> list[tuple[str, Any]]:
+        """Those of `sound_changes` that changed one argument, each as its path and its value."""
+        return [item for change in self.sound_changes if len(change) == 1 for item in change.items()]
 
     def groups(self, suits: Callable[[int], object] = lambda _: True) -> list[list[int]]:
         return groups_of(list(filter(suits, self.varied)))

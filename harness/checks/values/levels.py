@@ -21,9 +21,8 @@ Draw = Callable[[Random], Any]
 def argument_levels(inputs: Inputs) -> dict[str, list[Draw]]:
     """For each argument that has passed at another value, the ways to draw one."""
     own, passed = plain_arguments(inputs.call), defaultdict(list)
-    for change in inputs.sound_changes:
-        for path, value in change.items() if len(change) == 1 else ():
-            passed[path].append(value)
+    for path, value in inputs.sound_values():
+        passed[path].append(value)
     levels: dict[str, list[Draw]] = {}
     for path, values in islice(passed.items(), _MOST_ARGUMENTS):
         # A predicate is written for the example's axes.

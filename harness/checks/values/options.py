@@ -21,13 +21,13 @@ def switched_on(inputs: Inputs) -> dict[str, Any]:
 
 
 def sound_flags(inputs: Inputs) -> list[dict[str, Any]]:
-    alone = (change for change in inputs.sound_changes if len(change) == 1)
-    return [change for change in alone if type(*change.values()) in (bool, str)][:_MOST_FLAGS]
+    return [{path: value} for path, value in inputs.sound_values() if type(value) in (bool, str)][
+        :_MOST_FLAGS
+    ]
 
 
 def _options(inputs: Inputs) -> list[dict[str, Any]]:
-    ones = (change for change in inputs.sound_changes if list(change.values()) == [1])
-    counts = [change for change in ones if type(*change.values()) is int][:1]
+    counts = [{path: n} for path, n in inputs.sound_values() if type(n) is int and n == 1][:1]
     return list(filter(None, [switched_on(inputs), *sound_flags(inputs), *counts]))
 
 
